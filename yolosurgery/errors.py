@@ -1,0 +1,37 @@
+"""The errors that yolosurgery raises on purpose. Anything else is a bug, and keeps its traceback."""
+
+from typing import Any
+
+
+class YolosurgeryError(Exception):
+    """Base class. The message names the cause and the next step."""
+
+
+class InputError(YolosurgeryError):
+    """A file or model cannot be used."""
+
+
+class UnsafeFileError(InputError):
+    """A file would run code, or is past one of the size limits."""
+
+
+class RequestError(YolosurgeryError):
+    """The options contradict each other, or ask for a form that this model cannot take."""
+
+
+class OutputError(YolosurgeryError):
+    """The result cannot be written where it was asked for."""
+
+
+class ParityError(YolosurgeryError):
+    """The result does not compute what the original did. Nothing was written or changed."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def first_line(error: BaseException) -> str:
+    """A foreign exception, short enough to quote inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200] if lines else type(error).__name__

@@ -1,0 +1,72 @@
+"""Cheap copies of a module tree: new modules around the same tensors, or around converted ones."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.standin import Attribute
+
+
+def clone(module: Block, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Block:
+    """Copy every module and its containers. Modules that were shared stay shared."""
+    copies: dict[int, Block] = {}
+
+    def copy_value(value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return copy_module(value)
+        return convert(value) if isinstance(value, Tensor) else value
+
+    def copy_module(original: Block) -> Block:
+        if id(original) in copies:
+            return copies[id(original)]
+        copy = copies[id(original)] = object.__new__(type(original))
+        for name, value in vars(original).items():
+            if name in ("_modules", "_parameters", "_buffers"):
+                value = type(value)((key, copy_value(item)) for key, item in value.items())
+            elif type(value) is list:
+                value = [copy_value(item) for item in value]
+            elif isinstance(value, dict | set):
+                value = value.copy()
+            elif isinstance(value, Attribute) and value.__self__ is original:
+                value = Attribute(copy, value.__name__)
+            elif isinstance(value, MethodType) and value.__self__ is original:
+                value = MethodType(value.__func__, copy)
+            else:
+                value = copy_value(value)
+            vars(copy)[name] = value
+        return copy
+
+    return copy_module(module)
+
+
+def runnable(module: Block, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Block:
+    """An fp32 copy in eval mode. Running it leaves the original's statistics and caches alone."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        plain = tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
+        return nn.Parameter(plain, requires_grad=False) if isinstance(tensor, nn.Parameter) else plain
+
+    copy = clone(module, convert)
+    for part in copy.modules():
+        part.training = False
+        state = vars(part)
+        # A live head's cached grid may have been computed in fp16.
+        if "anchors" in part._buffers and isinstance(state.get("grid"), list):
+            state["grid"] = [torch.zeros(1, device=device) for _ in state["grid"]]
+        if "dfl" in part._modules:
+            state["shape"] = None
+    return copy
+
+
+def folded(conv: Block, norm: Block) -> tuple[Tensor, Tensor]:
+    """The weight and bias, in fp64, of one convolution that does the work of `conv` and then `norm`."""
+    weight = conv.weight.detach().double()
+    bias = weight.new_zeros(len(weight)) if conv.bias is None else conv.bias.detach().double()
+    if norm is None:
+        return weight, bias
+    scale = norm.weight.detach().double() / (norm.running_var.double() + norm.eps).sqrt()
+    return weight * scale.view(-1, 1, 1, 1), (bias - norm.running_mean.double()) * scale + norm.bias.detach().double()

@@ -1,0 +1,90 @@
+"""Making new blocks from the classes that a model already uses, without calling their constructors.
+
+Constructors differ between releases and draw random numbers; the instance state is the same everywhere.
+"""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from yolosurgery.errors import RequestError
+from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.standin import Attribute, StandIn, stand_in_class
+from yolosurgery.nn.stock import class_path
+
+_ULTRALYTICS_FILES = {
+    "conv": ("Conv", "DWConv", "DWConvTranspose2d", "Focus", "GhostConv", "Concat"),
+    "transformer": ("TransformerBlock", "TransformerLayer"),
+    "head": ("Detect", "Classify"),
+}
+
+
+def ultralytics_home(name: str) -> str:
+    file = next((file for file, names in _ULTRALYTICS_FILES.items() if name in names), "block")
+    return f"ultralytics.nn.modules.{file}"
+
+
+def instance(cls: Any, **parts: Any) -> Block:
+    block = cls.__new__(cls)
+    nn.Module.__init__(block)
+    for name, part in parts.items():
+        setattr(block, name, part)
+    return block
+
+
+def fuse_forward(conv: Block, name: str) -> None:
+    """Point a Conv without BatchNorm at its fused forward, as YOLOv5's own `fuse` does."""
+    conv.forward = Attribute(conv, name) if isinstance(conv, StandIn) else getattr(conv, name)
+
+
+def convolution(
+    weight: nn.Parameter,
+    bias: nn.Parameter | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+    transposed: bool = False,
+) -> Block:
+    """A torch convolution around the given parameters."""
+    widths = (weight.shape[0], weight.shape[1] * groups)
+    inputs, outputs = widths if transposed else reversed(widths)
+    cls: Any = nn.ConvTranspose2d if transposed else nn.Conv2d
+    kernel = tuple(weight.shape[2:])
+    conv = cls(inputs, outputs, kernel, stride, padding, groups=groups, dilation=dilation, bias=False, device="meta")
+    conv.weight, conv.bias = weight, bias
+    return conv
+
+
+def batch_norm(weight: nn.Parameter, bias: nn.Parameter, mean: Tensor, variance: Tensor, like: Block) -> Block:
+    """A BatchNorm around the given tensors, with the class and settings of `like`."""
+    norm = type(like)(len(weight), like.eps, like.momentum, device="meta")
+    norm.weight, norm.bias, norm.running_mean, norm.running_var = weight, bias, mean, variance
+    tracked = like._buffers.get("num_batches_tracked")
+    norm.num_batches_tracked = None if tracked is None else tracked.clone()
+    if hasattr(like, "process_group"):
+        norm.process_group = like.process_group
+    return norm
+
+
+class Family:
+    """The package whose classes a model is made of: `models`, `yolov5.models` or `ultralytics.nn`."""
+
+    def __init__(self, member: type) -> None:
+        self._member = member
+        self._home = class_path(member)[0]
+        self.is_ultralytics = self._home.startswith("ultralytics.")
+
+    def _class(self, name: str) -> type:
+        home = ultralytics_home(name) if self._home.startswith("ultralytics.nn.modules.") else self._home
+        if issubclass(self._member, StandIn):
+            return stand_in_class(home, name)
+        # torch.hub may have replaced `models` in sys.modules since this model was built.
+        namespace = vars(sys.modules[home]) if self.is_ultralytics else self._member.__init__.__globals__  # type: ignore[misc]
+        if name not in namespace:
+            raise RequestError(f"This repo's {home} has no {name}. Use a newer YOLOv5, or leave that option out.")
+        return namespace[name]
+
+    def block(self, name: str, **parts: Any) -> Block:
+        return instance(self._class(name), **parts)

@@ -1,0 +1,52 @@
+"""Inert stand-ins for the classes and calls that a file names. They keep its state and run none of its code."""
+
+from functools import cache
+from typing import Any, ClassVar
+
+from torch import nn
+
+from yolosurgery.errors import InputError
+from yolosurgery.nn import stock
+
+
+class StandIn(nn.Module):
+    """A module from a file. It runs only if its path and state are those of a stock block."""
+
+    pickled_as: ClassVar[tuple[str, str]]
+
+    def forward(self, x: Any) -> Any:
+        kind, reason = stock.recognise_state(self)
+        if kind is None:
+            raise InputError(f"{'.'.join(self.pickled_as)} cannot be run without its own code: {reason}.")
+        return stock.SPECS[kind].compute(self, x)
+
+
+class Opaque:
+    """Any other object from a file. The class itself stands for a bare name."""
+
+    pickled_as: ClassVar[tuple[str, str]]
+
+
+@cache
+def stand_in_class(module: str, name: str, base: type = StandIn) -> Any:
+    return type(name, (base,), {"pickled_as": (module, name)})
+
+
+class Attribute:
+    """`getattr(owner, name)`, left undone. YOLOv5 pickles a fused Conv's `forward` this way."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.__self__ = owner
+        self.__name__ = name
+
+    def __call__(self, x: Any) -> Any:
+        return StandIn.forward(self.__self__, x)
+
+
+class Call:
+    """A harmless call, left undone because its class is not ours to import."""
+
+    def __init__(self, function: type, arguments: tuple[Any, ...]) -> None:
+        self.function = function
+        self.arguments = arguments
+        self.state: dict[str, Any] | None = None

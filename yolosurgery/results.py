@@ -1,0 +1,179 @@
+"""What each command returns. The CLI prints these objects, and `--json` is their `to_json()` (docs/reports.md)."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
+
+from yolosurgery.files import PathLike, sha256
+from yolosurgery.version import __version__
+
+FORMAT_VERSION = 1
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@dataclass
+class Document:
+    kind: ClassVar[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "tool_version": __version__,
+            "kind": self.kind,
+            **_finite(asdict(self)),
+        }
+
+
+@dataclass
+class Failure(Document):
+    kind = "error"
+    error: str
+    message: str
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    path: str
+    sha256: str
+
+    @classmethod
+    def of(cls, path: PathLike, stored_at: PathLike | None = None) -> "FileInfo":
+        return cls(str(path), sha256(stored_at or path))
+
+
+@dataclass(frozen=True)
+class Cost:
+    parameters: int
+    fused_parameters: int
+    multiply_adds: int | None  # for one 640-pixel image; None if a block that is not stock hides the shapes
+
+
+@dataclass(frozen=True)
+class BlockInfo:
+    name: str
+    channels_in: int | None
+    channels_out: int | None
+    parameters: int
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One kind of output, compared over every input."""
+
+    name: str
+    worst: float
+    mean: float
+    tolerance: float | None  # None where the figure is reported but does not decide
+    unit: str = ""
+    subject: str = "model"
+
+    @property
+    def passed(self) -> bool:
+        return math.isfinite(self.worst) and (self.tolerance is None or self.worst <= self.tolerance)
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """The largest difference at one layer's output, relative to the largest value there."""
+
+    layer: int
+    other_layer: int
+    name: str
+    error: float
+    rewritten: bool = False
+
+
+@dataclass
+class Parity:
+    passed: bool
+    failure: str | None
+    whole_model: bool  # False if only the rewritten blocks could be compared
+    limitation: str | None  # why
+    inputs: str
+    precision: str  # "fp64" if the original's own fp32 rounding was already near the tolerances
+    outputs: list[Measure]
+    layers: list[LayerError]
+    layer_tolerance: float
+
+
+@dataclass
+class Change:
+    option: str
+    exact: bool
+    layers: list[int]  # as numbered in the input
+    before: str
+    after: str
+    blocks_before: list[BlockInfo] = field(default_factory=list)
+    blocks_after: list[BlockInfo] = field(default_factory=list)
+    cost_before: Cost | None = None
+    cost_after: Cost | None = None
+
+
+@dataclass
+class Conversion(Document):
+    kind = "conversion"
+    passed: bool
+    source: FileInfo | None  # None for a live model
+    output: FileInfo | None  # None for a live model, and when nothing was written
+    changes: list[Change]
+    notes: list[str]
+    unknown_blocks: list[str]
+    cost_before: Cost
+    cost_after: Cost
+    parity: Parity | None  # None for a yaml, which has no weights
+    lossy_difference: list[Measure] = field(default_factory=list)
+    repo_parity: Parity | None = None
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    index: int
+    inputs: list[int]
+    block: BlockInfo
+    stock: bool
+    multiply_adds: int | None
+
+
+@dataclass(frozen=True)
+class RewriteStatus:
+    option: str
+    status: str  # "applies", "already" or "no"
+    layers: list[int]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    construct: str
+    layers: list[int]
+    remedy: str
+
+
+@dataclass
+class Inspection(Document):
+    kind = "inspection"
+    source: FileInfo
+    release: str
+    task: str
+    names: list[str]
+    input_channels: int
+    precision: list[str]
+    fused: bool
+    strides: list[float]
+    anchors: list[list[float]] | None  # in pixels, one list for each level
+    yaml_anchors: list[list[float]] | None  # only when they disagree with `anchors`
+    training_state: list[str]
+    layers: list[LayerInfo]
+    cost: Cost
+    unknown_blocks: list[str]
+    rewrites: list[RewriteStatus]
+    deployment: list[Obstacle]
+    notes: list[str]
