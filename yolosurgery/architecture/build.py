@@ -1,0 +1,114 @@
+"""A whole model from a yaml, with its weights left empty."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from yolosurgery.architecture import dialects, text
+from yolosurgery.architecture.dialects import Dialect
+from yolosurgery.architecture.parser import HEADS, BadRow, Parser, Row, module_name, rows_of
+from yolosurgery.errors import InputError, first_line
+from yolosurgery.nn import family
+from yolosurgery.nn.activations import Activation
+from yolosurgery.nn.blocks import RUN_ERRORS, Block
+from yolosurgery.nn.copies import runnable
+from yolosurgery.nn.leaves import is_count
+from yolosurgery.nn.network import IMAGE, head_of, is_detector, saved_layers, sources, unknown_parts
+from yolosurgery.nn.standin import stand_in_class
+from yolosurgery.nn.stock import class_path, kind_of
+from yolosurgery.nn.widths import width_out
+
+UNKNOWN_HOME = "unknown"
+_UNKNOWN_WIDTH = 16  # after a block that is not stock; no row's spelling depends on it
+
+
+def read(path: Path) -> Block:
+    config = text.read(path)
+    # ultralytics takes the scale from the file's name.
+    scale = re.search(r"yolov?\d+([nslmx])", path.stem)
+    if scale and isinstance(config.get("scales"), dict) and scale[1] in config["scales"]:
+        config["scale"] = scale[1]
+    return build(config)
+
+
+def dialects_for(config: dict[Any, Any]) -> tuple[Dialect, ...]:
+    """The parsers that this yaml could be meant for, newest first."""
+    rows = rows_of(config)
+    if "anchors" not in config and rows and module_name(rows[-1]) in HEADS and len(rows[-1][3]) != 2:
+        return (dialects.ULTRALYTICS,)
+    if rows and module_name(rows[-1]) == "Detect" and (rows[-1][0] == [] or _feeds_head_itself(rows)):
+        return (dialects.V1,)
+    return dialects.NEWEST_FIRST
+
+
+def _feeds_head_itself(rows: list[Row]) -> bool:
+    return len(rows) > 1 and module_name(rows[-2]) == "nn.Conv2d"
+
+
+def build(config: dict[Any, Any]) -> Block:
+    text.refuse_code(config)
+    if config.get("activation") and Activation.parse(config["activation"]) is None:
+        raise InputError(f"its activation {str(config['activation'])[:40]!r} is not one that we know. Use nn.SiLU().")
+    errors = []
+    for dialect in dialects_for(config):
+        try:
+            return _build_in(config, dialect)
+        except BadRow as error:
+            errors.append(error)
+    raise InputError(f"{errors[0]}. Correct that row.")
+
+
+def _build_in(config: dict[Any, Any], dialect: Dialect) -> Block:
+    parser, rows = Parser(config, dialect), rows_of(config)
+    channels = config.get("ch", config.get("channels", 3))
+    if not rows or not is_count(channels, 1, 4096):
+        raise InputError("the yaml needs at least one row, and `ch`, if given, must be the number of input channels.")
+    produced = {IMAGE: channels}
+    layers: list[Block] = []
+    for index, row in enumerate(rows):
+        origin = list(row[0]) if isinstance(row[0], tuple) else row[0]
+        if origin == []:  # v1.0's head finds its own convolutions
+            origin = [i for i in reversed(range(index)) if module_name(rows[i]) == "nn.Conv2d"]
+        inputs = sources(origin, index)
+        if not inputs or not all(0 <= source < index or origin == -1 for source in inputs):
+            raise InputError(f"row {index} reads from {origin}, which is not an earlier layer. Correct its `from`.")
+        widths = [produced[source] for source in inputs]
+        try:
+            layer = parser.layer(row, widths) if parser.knows(row) else _unknown(module_name(row))
+        except BadRow as error:
+            raise BadRow(f"row {index}: {error}") from error
+        layer.i, layer.f, layer.type = index, origin, ".".join(class_path(layer))
+        layer.np = sum(parameter.numel() for parameter in layer.parameters())
+        produced[index] = width_out(layer, widths) or _UNKNOWN_WIDTH
+        layers.append(layer)
+
+    if dialect.is_ultralytics:
+        root = stand_in_class("ultralytics.nn.tasks", "DetectionModel")
+    else:
+        root = stand_in_class("models.yolo", "SegmentationModel" if kind_of(layers[-1]) == "Segment" else "Model")
+    network = family.instance(root, yaml=config, model=nn.Sequential(*layers), save=saved_layers(layers), inplace=True)
+    if is_detector(network):
+        network.nc = head_of(network).nc
+        network.names = config.get("names") or [str(index) for index in range(network.nc)]
+        if not unknown_parts(network):
+            _measure_strides(network, channels)
+    return network.eval()
+
+
+def _unknown(name: str) -> Block:
+    return family.instance(stand_in_class(UNKNOWN_HOME, name.replace("\0", "")))
+
+
+def _measure_strides(network: Block, channels: int) -> None:
+    size = 1024
+    try:
+        maps = runnable(network)(torch.empty(0, channels, size, size))[-1]  # an empty batch costs nothing
+    except RUN_ERRORS as error:
+        raise InputError(f"its layers do not fit together ({first_line(error)}). Check the `from` column.") from error
+    head = head_of(network)
+    network.stride = head.stride = torch.tensor([size / level.shape[2] for level in maps])
+    if "anchors" in head._buffers:
+        head.anchors = head.anchors / head.stride.view(-1, 1, 1)

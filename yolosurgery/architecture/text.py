@@ -1,0 +1,97 @@
+"""Yaml files: bounded reading, and writing in YOLOv5's one-row-a-line style."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from yolosurgery import audit, limits
+from yolosurgery.errors import InputError, UnsafeFileError, first_line
+
+SECTIONS = ("backbone", "head")
+_NUMBER = r"[\d.e+/-]+"
+_PLAIN_CALL = re.compile(
+    rf"(torch\.)?(nn\.)?[A-Z]\w*\(((\w+=)?({_NUMBER}|True|False|None)(,|(?=\))))*\)|[\d.,()\[\]-]+"
+)
+
+
+def _open_node(node: Any) -> tuple[audit.Size, Any]:
+    return audit.Size(), node.value if isinstance(node, yaml.CollectionNode) else ()
+
+
+def read(path: Path) -> dict[Any, Any]:
+    """The mapping in a model or data yaml."""
+    limits.enforce(path.stat().st_size, limits.YAML_BYTES, "the yaml's size in bytes")
+    try:
+        loader = yaml.SafeLoader(path.read_bytes())
+        node = loader.get_single_node()
+        # Measured before it is constructed, because merge keys multiply during construction.
+        audit.measure(node, limits.YAML_VALUES * 2, _open_node)
+        content = loader.construct_document(node) if node else None
+    except RecursionError as error:
+        raise UnsafeFileError("the yaml is nested far deeper than any real one. Get a fresh copy.") from error
+    except yaml.MarkedYAMLError as error:
+        place = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"this is not valid yaml: {error.problem}{place}. Correct it and try again.") from error
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"this is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from error
+    except (ValueError, KeyError, AttributeError, IndexError, OverflowError) as error:  # from PyYAML's constructors
+        raise InputError(f"the yaml has a malformed value ({first_line(error)}). Correct it.") from error
+    if not isinstance(content, dict):
+        raise InputError("the yaml does not hold `key: value` lines. Name a model or data yaml.")
+    audit.measure(content, limits.YAML_VALUES)
+    return content
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _strings(item)
+
+
+def refuse_code(config: dict[Any, Any]) -> None:
+    """YOLOv5 evaluates these strings when it builds a model, so we do not pass on any that could do harm."""
+    for text in _strings([config.get(key) for key in (*SECTIONS, "activation")]):
+        compact = "".join(text.split())
+        if "__" in text or "**" in text or len(text) > 500 or ("(" in text and not _PLAIN_CALL.fullmatch(compact)):
+            raise UnsafeFileError(
+                f"the model yaml holds the expression {text[:60]!r}, which YOLOv5 would run when it trains. "
+                "Replace it with a plain name or value."
+            )
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(bool, lambda dumper, value: dumper.represent_scalar("tag:yaml.org,2002:bool", str(value)))
+
+
+def _inline(value: Any) -> str:
+    return yaml.dump([value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=1 << 30).strip()[1:-1]
+
+
+def render(config: dict[Any, Any]) -> str:
+    """Non-ASCII text is escaped, because YOLOv5 reads model yamls as ASCII."""
+    lines = []
+    for key, value in config.items():
+        if key in SECTIONS:
+            continue
+        if isinstance(value, list) and value and all(isinstance(item, list) for item in value):
+            lines += [f"{_inline(key)}:", *(f"  - {_inline(item)}" for item in value)]
+        elif isinstance(value, dict) and value:
+            lines += [f"{_inline(key)}:", *(f"  {_inline(name)}: {_inline(item)}" for name, item in value.items())]
+        else:
+            lines.append(f"{_inline(key)}: {_inline(value)}")
+    first = 0
+    for section in SECTIONS:
+        rows = config[section]
+        lines += ["", f"{section}:{'' if rows else ' []'}", "  # [from, number, module, args]"]
+        lines += [f"  - {_inline(row)}  # {index}" for index, row in enumerate(rows, first)]
+        first += len(rows)
+    return "\n".join(lines) + "\n"
