@@ -1,0 +1,1 @@
+"""Layers and wiring: the engine that applies Edits to model, EMA, optimizer and yaml, and the lint."""

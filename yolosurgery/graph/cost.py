@@ -1,0 +1,112 @@
+"""Parameters and multiply-adds. Shapes come from running an empty batch, which computes nothing."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from yolosurgery import limits
+from yolosurgery.errors import InputError, first_line
+from yolosurgery.nn.blocks import RUN_ERRORS, Block, norm_of
+from yolosurgery.nn.copies import clone
+from yolosurgery.nn.family import fuse_forward
+from yolosurgery.nn.network import IMAGE, has_stock_root, is_detector, sources, strides_of
+from yolosurgery.nn.standin import StandIn, stand_in_class
+from yolosurgery.nn.stock import SPECS, class_path, kind_of, stock_kind
+from yolosurgery.nn.widths import image_channels, round_up
+from yolosurgery.results import Cost
+
+COST_SIZE = 640
+_MAKE_MAPS = (torch.conv2d, torch.conv_transpose2d, torch.cat, functional.interpolate, functional.pad)
+
+
+def parameters(module: Block) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def fused_parameters(module: Block) -> int:
+    """As after fusing, which turns the two vectors of a convolution's BatchNorm into one bias."""
+    units = [part for part in module.modules() if "conv" in part._modules and norm_of(part) is not None]
+    return parameters(module) - sum(unit.bn.num_features for unit in units if kind_of(unit.bn))
+
+
+class _Counter(TorchFunctionMode):
+    """Counts, for one image, the work of the calls that multiply and the size of the maps that they make."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.work = self.elements = 0
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = function(*arguments, **(options or {}))
+        if function in (torch.conv2d, torch.conv_transpose2d):
+            cells = result if function is torch.conv2d else arguments[0]
+            self.work += arguments[1].numel() * math.prod(cells.shape[2:])
+        elif function is functional.linear:
+            self.work += arguments[1].numel() * (arguments[0].shape[0] if arguments[0].ndim == 3 else 1)
+        elif function is functional.multi_head_attention_forward:
+            tokens, _, width = arguments[0].shape
+            self.work += tokens * width * (4 * width + 2 * tokens)
+            self.elements += tokens * tokens
+        if function in _MAKE_MAPS and result.ndim == 4:
+            self.elements += math.prod(result.shape[1:])
+            limits.enforce(self.elements, limits.ACTIVATION_ELEMENTS, "the size of its feature maps")
+        return result
+
+
+def _hollow(layer: Block) -> Block:
+    """A copy for shapes only: one element stands for each tensor, and our forward for a live block's own."""
+    one = torch.ones(1, dtype=torch.float32, device="cpu")
+    copy = clone(layer, lambda t: one.expand(t.shape) if t.is_floating_point() and t.ndim else t)
+    for part in copy.modules():
+        part.training = False
+        if not isinstance(part, StandIn) and kind_of(part) in SPECS:
+            part.__class__ = stand_in_class(*class_path(part))
+            if "forward" in vars(part):
+                fuse_forward(part, part.forward.__name__)
+    return copy
+
+
+def multiply_adds(block: Block, channels: int, size: int) -> int:
+    """Of one block, for a square input."""
+    copy = _hollow(block)
+    with torch.no_grad(), _Counter() as counter:
+        copy(torch.empty(0, channels, size, size))
+    return counter.work
+
+
+def layer_costs(network: Block) -> list[Cost]:
+    """Multiply-adds are for a 640-pixel image, and unknown from the first block that is not stock."""
+    size = round_up(COST_SIZE, max(map(int, [1, *strides_of(network)]))) if is_detector(network) else COST_SIZE
+    outputs: dict[int, Any] = {IMAGE: torch.empty(0, image_channels(network), size, size, dtype=torch.float32)}
+    is_wired, counter, costs = has_stock_root(network), _Counter(), []
+    for index, layer in enumerate(network.model):
+        inputs = sources(layer.f, index) if is_wired else [IMAGE if index == 0 else index]
+        work = None
+        if stock_kind(layer) and all(source in outputs for source in inputs):
+            copy, before = _hollow(layer), counter.work
+            takes_list = is_wired and not isinstance(layer.f, int)
+            x = [outputs[source] for source in inputs] if takes_list else outputs[inputs[0]]
+            try:
+                with torch.no_grad(), counter:
+                    outputs[index] = copy(x)
+            except RUN_ERRORS as error:
+                raise InputError(
+                    f"layer {index} does not fit its input ({first_line(error)}). "
+                    "YOLOv5 could not run this model either: get a fresh copy."
+                ) from error
+            work = counter.work - before
+        costs.append(Cost(parameters(layer), fused_parameters(layer), work))
+    return costs
+
+
+def total(costs: Sequence[Cost]) -> Cost:
+    work = [cost.multiply_adds for cost in costs if cost.multiply_adds is not None]
+    return Cost(
+        sum(cost.parameters for cost in costs),
+        sum(cost.fused_parameters for cost in costs),
+        sum(work) if len(work) == len(costs) else None,
+    )

@@ -1,0 +1,138 @@
+"""Building replacement blocks, while recording where each new parameter comes from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from yolosurgery.errors import RequestError
+from yolosurgery.nn import family
+from yolosurgery.nn.blocks import Block, norm_of
+from yolosurgery.nn.copies import clone
+from yolosurgery.nn.network import conv_blocks
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A tensor made by moving the elements of `sources`, and perhaps negating them, with zeros elsewhere.
+
+    The engine applies the same `arrange` to gradients and optimizer state. `fresh` is added to the
+    parameter alone.
+    """
+
+    sources: tuple[Tensor, ...]
+    arrange: Callable[..., Tensor]
+    fresh: Tensor | None = None
+
+    def value(self) -> Tensor:
+        moved = self.arrange(*(source.detach() for source in self.sources))
+        return moved.clone(memory_format=torch.contiguous_format) if self.fresh is None else self.fresh + moved
+
+
+class Piece(NamedTuple):
+    """`sign * source[part]`, to be put at `region`."""
+
+    region: Any
+    source: Tensor
+    part: Any = ...
+    sign: int = 1
+
+
+def placed(fresh: Tensor, pieces: Sequence[Piece]) -> Derived | Tensor:
+    """`fresh`, with the pieces written over it."""
+    shape = fresh.shape
+    for piece in pieces:
+        fresh[piece.region] = 0
+
+    def arrange(*sources: Tensor) -> Tensor:
+        result = sources[0].new_zeros(shape)
+        for piece, source in zip(pieces, sources, strict=True):
+            result[piece.region] = piece.sign * source[piece.part]
+        return result
+
+    return Derived(tuple(piece.source for piece in pieces), arrange, fresh) if pieces else fresh
+
+
+class Maker:
+    """Makes blocks in a model's own family, to stand where `replaced` stood."""
+
+    def __init__(self, network: Block, replaced: Sequence[Block], seed: int) -> None:
+        example = next(conv_blocks(network), None)
+        if example is None:
+            raise RequestError(
+                "This model has no stock Conv block to take its classes from, so it cannot be rewritten."
+            )
+        self.family = family.Family(type(example))
+        self.lineage: dict[Tensor, Derived | None] = {}
+        own = [parameter for layer in replaced for parameter in layer.parameters()]
+        self.neighbours: list[Tensor] = own or list(network.parameters())
+        self._like = next(p for p in (*own, example.conv.weight) if p.ndim > 1)
+        self._shared_activation = example.act if sum(c.act is example.act for c in conv_blocks(network)) > 1 else None
+        self._seed = seed
+        self._generator: torch.Generator | None = None
+
+    def tensor(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """`values` on the model's device and in its dtype, or in `dtype` if that is wider."""
+        return values.to(self._like.device, torch.promote_types(dtype or self._like.dtype, self._like.dtype))
+
+    def random_weights(self, *shape: int) -> Tensor:
+        """Drawn as torch initialises a convolution, from a generator of our own: model and EMA get the same."""
+        self._generator = self._generator or torch.Generator().manual_seed(self._seed)
+        bound = (shape[1] * shape[2] * shape[3]) ** -0.5
+        values = torch.empty(shape, dtype=torch.float32, device="cpu")
+        return self.tensor(values.uniform_(-bound, bound, generator=self._generator))
+
+    def parameter(self, content: Derived | Tensor) -> nn.Parameter:
+        if isinstance(content, nn.Parameter):
+            return content
+        derived = content if isinstance(content, Derived) else None
+        trainable = {source.requires_grad for source in derived.sources} if derived else set()
+        if len(trainable) > 1:
+            raise RequestError(
+                "A block is only partly frozen, and its tensors have to be merged. Freeze it after rewriting."
+            )
+        is_trained = trainable.pop() if trainable else any(p.requires_grad for p in self.neighbours)
+        parameter = nn.Parameter(content.value() if isinstance(content, Derived) else content, is_trained)
+        self.lineage[parameter] = derived
+        return parameter
+
+    def block(self, name: str, **parts: Any) -> Block:
+        return self.family.block(name, **parts)
+
+    def norm(
+        self, like: Block, weight: Derived | Tensor, bias: Derived | Tensor, mean: Tensor, variance: Tensor
+    ) -> Block:
+        return family.batch_norm(self.parameter(weight), self.parameter(bias), mean, variance, like)
+
+    def conv(
+        self,
+        like: Block,
+        weight: Derived | Tensor,
+        *,
+        norm: Block,
+        bias: Derived | Tensor | None,
+        stride: Any = 1,
+        padding: Any = 0,
+        act: Block = None,
+    ) -> Block:
+        """A Conv block that is fused if `like` is, and has its activation unless given another."""
+        bias = None if bias is None else self.parameter(bias)
+        conv = family.convolution(self.parameter(weight), bias, stride, padding)
+        if act is None:
+            act = like.act if like.act is self._shared_activation else clone(like.act)
+        keeps_empty_slot = "bn" in like._modules and norm is None  # as v1.0 and v2.0 fuse
+        block = self.block("Conv", conv=conv)
+        if norm is not None or keeps_empty_slot:
+            block.add_module("bn", norm)
+        block.act = act
+        if norm_of(like) is None:
+            family.fuse_forward(block, like.forward.__name__)
+        return block
+
+    def with_weight(self, like: Block, weight: Derived | Tensor, stride: Any, padding: Any) -> Block:
+        """`like` with another kernel. Its BatchNorm, bias and activation carry over as they are."""
+        return self.conv(
+            like, weight, norm=norm_of(like), bias=like.conv.bias, stride=stride, padding=padding, act=like.act
+        )
