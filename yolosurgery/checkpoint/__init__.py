@@ -1,0 +1,1 @@
+"""Safe reading, atomic writing, and what each release expects of a checkpoint."""

@@ -1,0 +1,147 @@
+"""A checkpoint as an object, and loading and saving one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yolosurgery import files
+from yolosurgery.architecture.blueprint import yaml_key
+from yolosurgery.architecture.text import refuse_code
+from yolosurgery.checkpoint import container, contents, pickler
+from yolosurgery.checkpoint.equality import first_difference
+from yolosurgery.errors import InputError, OutputError
+from yolosurgery.files import PathLike
+from yolosurgery.graph.lint import lint
+from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.copies import clone
+from yolosurgery.nn.heads import pixel_anchors
+from yolosurgery.nn.network import head_of, network_of
+from yolosurgery.nn.stock import kind_of
+
+_LABELS = {"model": "model", "ema": "EMA"}
+
+
+@dataclass
+class Checkpoint:
+    """`content` is all that the file holds: YOLOv5's checkpoint dict, or a bare model."""
+
+    content: Any
+    legacy_container: bool = False
+
+    @property
+    def entries(self) -> dict[Any, Any]:
+        return self.content if isinstance(self.content, dict) else {"model": self.content}
+
+    @property
+    def models(self) -> dict[str, nn.Module]:
+        """Under "model" and "EMA", whichever are there."""
+        found = {label: self.entries.get(key) for key, label in _LABELS.items()}
+        return {label: module for label, module in found.items() if isinstance(module, nn.Module)}
+
+    @property
+    def model(self) -> nn.Module:
+        """The weights that YOLOv5 predicts with: the EMA if there is one."""
+        return list(self.models.values())[-1]
+
+    @property
+    def networks(self) -> dict[str, Block]:
+        """`models` without any torch.hub wrapper, and without an EMA that is the model itself."""
+        networks = {label: network_of(module) for label, module in self.models.items()}
+        return {"model": networks["model"]} if networks.get("EMA") is networks.get("model") else networks
+
+    @property
+    def training_state(self) -> list[str]:
+        """What the file holds that only a resumed run needs."""
+        epoch = self.entries.get("epoch")
+        found = {
+            f"epoch {epoch}": type(epoch) is int and epoch >= 0,
+            "EMA": "EMA" in self.models,
+            "optimizer": self.entries.get("optimizer") is not None,
+        }
+        return [name for name, is_there in found.items() if is_there]
+
+    def strip(self) -> None:
+        """Drop the training state as YOLOv5's `strip_optimizer` does, but round no weights."""
+        model = self.model
+        for parameter in model.parameters():
+            parameter.requires_grad_(False)
+        if isinstance(self.content, dict):
+            emptied = {key: None for key in ("ema", "updates", "best_fitness", "scaler") if key in self.content}
+            self.content.update(emptied, model=model, optimizer=None, epoch=-1)
+
+
+def _without_model(content: Any) -> str:
+    nested = [content, *content.values()] if isinstance(content, dict) else []
+    if any(isinstance(d, dict) and d and all(isinstance(v, Tensor) for v in d.values()) for d in nested):
+        return (
+            "this is a bare state dict: weights with no architecture. Load it into its model in YOLOv5, "
+            "then save that with torch.save({'model': model}, ...)."
+        )
+    return "it holds no model under `model` or `ema`. Use a .pt file that YOLOv5's training saved."
+
+
+def _read(path: Path) -> Checkpoint:
+    content, stored_bytes, legacy = container.read(path)
+    contents.check(content, stored_bytes)
+    checkpoint = Checkpoint(content, legacy)
+    if not checkpoint.models:
+        raise InputError(_without_model(content))
+    for network in checkpoint.networks.values():
+        lint(network)
+        if key := yaml_key(network):
+            refuse_code(vars(network)[key])
+    fitness = checkpoint.entries.get("best_fitness")
+    if isinstance(fitness, list) and len(fitness) == 1:  # was a numpy array, which compared like a number
+        content["best_fitness"] = fitness[0]
+    return checkpoint
+
+
+def load(path: PathLike) -> Checkpoint:
+    """Read a checkpoint without YOLOv5's code, and without running any of the file's."""
+    with files.reading(path) as readable:
+        return _read(readable)
+
+
+def reset_grids(network: Block) -> None:
+    """Releases disagree on what a cached grid holds, and trust any that has the right size."""
+    head = head_of(network)
+    if kind_of(head) not in ("Detect", "Segment"):
+        return
+    head.grid = [torch.zeros(1) for _ in range(head.nl)]
+    if "anchor_grid" not in head._buffers:
+        # Later releases overwrite this list. Earlier ones decode with it, so it holds the real anchors.
+        head.anchor_grid = [level.reshape(1, head.na, 1, 1, 2).clone().cpu() for level in pixel_anchors(head)]
+
+
+def write_and_reread(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+    """Write to `path`, and return what is then read from it, having checked that it is the same."""
+    for network in checkpoint.networks.values():
+        reset_grids(network)
+    pickler.write(checkpoint.content, path, checkpoint.legacy_container)
+    try:
+        written = _read(path)
+    except InputError as error:
+        raise OutputError(f"The checkpoint would not load again, so it was not saved: {error}") from error
+    if (place := first_difference(checkpoint.content, written.content)) is not None:
+        raise OutputError(f"The file read back differently at `{place.lstrip('.')}`, so it was not saved.")
+    return written
+
+
+def save(checkpoint: Checkpoint | dict[str, Any] | nn.Module, path: PathLike, *, force: bool = False) -> None:
+    """Write a checkpoint, a checkpoint dict or a model. The file appears only once it has read back the same."""
+    source = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+    if not source.models:
+        raise InputError(f"Nothing was saved: {_without_model(source.content)}")
+
+    def on_cpu(value: Any) -> Any:
+        if not isinstance(value, nn.Module):
+            return value
+        return clone(value, lambda t: t if t.is_cpu else type(t)(t.cpu()) if isinstance(t, nn.Parameter) else t.cpu())
+
+    content = source.content
+    copy = {key: on_cpu(value) for key, value in content.items()} if isinstance(content, dict) else on_cpu(content)
+    with files.staged(path, force) as temporary:
+        write_and_reread(Checkpoint(copy, source.legacy_container), temporary)

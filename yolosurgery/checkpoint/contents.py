@@ -1,0 +1,65 @@
+"""Checks on the unpickled whole. They come last because a pickle can alter a container after handing it over."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yolosurgery import audit, limits
+from yolosurgery.audit import Size
+from yolosurgery.checkpoint.allowed import refusal
+from yolosurgery.errors import InputError
+from yolosurgery.nn.standin import Attribute, Call, Opaque
+
+_MEMBERS = {"_modules": nn.Module, "_parameters": Tensor, "_buffers": Tensor}
+_BOOKKEEPING = {name: type(value) for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)}
+
+
+def _damaged(what: str) -> InputError:
+    return InputError(f"the file is damaged ({what}). Copy or download it again.")
+
+
+def _open_module(module: nn.Module) -> list[Any]:
+    state = vars(module)
+    if not _BOOKKEEPING.keys() <= state.keys():
+        raise _damaged("a module has no state")
+    inside = []
+    for name, value in state.items():
+        if name in _BOOKKEEPING:
+            if not isinstance(value, set if _BOOKKEEPING[name] is set else dict):
+                raise _damaged(f"a module's {name} is of the wrong type")
+            if not value:
+                continue
+            if name.endswith("_hooks") and any(isinstance(hook, type | Attribute) for hook in value.values()):
+                raise refusal("attaches a function to a module as a hook")
+        elif name in ("forward", "_compiled_call_impl", "_slow_forward") and value is not None:
+            if not (name == "forward" and isinstance(value, Attribute) and value.__self__ is module):
+                raise refusal("replaces a module's forward with other code")
+        if name in _MEMBERS and not all(
+            isinstance(key, str) and (member is None or isinstance(member, _MEMBERS[name]))
+            for key, member in value.items()
+        ):
+            raise _damaged(f"a module's {name} holds something else")
+        if not (isinstance(value, Attribute) and value.__self__ is module):
+            inside.append(value)
+    return inside
+
+
+def _open(value: Any) -> tuple[Size, Iterable[Any]]:
+    if isinstance(value, Tensor):
+        return Size(tensor_bytes=value.numel() * value.element_size()), ()
+    if isinstance(value, nn.Module):
+        return Size(modules=1), _open_module(value)
+    if isinstance(value, Opaque | Call | Attribute):
+        return Size(), vars(value).values()
+    if isinstance(value, type | range | torch.dtype | torch.device):
+        return Size(), ()
+    raise refusal("keeps a function or a bare storage as a value")
+
+
+def check(content: Any, stored_bytes: int) -> None:
+    size = audit.measure(content, limits.VALUES, _open)
+    limits.enforce(size.modules, limits.MODULES, "the number of modules")
+    allowance = stored_bytes * limits.VIEWED_RATIO + limits.SLACK_BYTES
+    limits.enforce(size.tensor_bytes, allowance, "the size in bytes that its tensors claim")
