@@ -1,0 +1,1 @@
+"""Measuring that two models compute the same: inputs, comparison, metrics and the report."""

@@ -1,0 +1,64 @@
+"""Renaming classes, and finding the class that a user means. Only labels change."""
+
+import difflib
+from typing import Any
+
+from yolosurgery.architecture.blueprint import yaml_key
+from yolosurgery.errors import RequestError
+from yolosurgery.graph.edit import Already, Edit, Outcome, Site
+from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.network import class_names
+from yolosurgery.options import Request
+
+
+def find_class(wanted: str | int, names: list[str]) -> int:
+    """The index of a class given by name or by number."""
+    named = [index for index, name in enumerate(names) if name == wanted]
+    numbered = [int(wanted)] if str(wanted).isdecimal() and int(wanted) < len(names) else []
+    if isinstance(wanted, str) and wanted[:1] == "#" and wanted[1:].isdecimal() and not named:
+        return find_class(int(wanted[1:]), names)
+    found = sorted({*named, *numbered})
+    if len(found) == 1:
+        return found[0]
+    if found:
+        choices = " or ".join(f"#{index} ({names[index]!r})" for index in found)
+        raise RequestError(f"The class {wanted!r} is ambiguous. Write its index with a '#': {choices}.")
+    if str(wanted).lstrip("-").isdecimal():
+        raise RequestError(f"There is no class {wanted}: the indices run from 0 to {len(names) - 1}.")
+    folded = {name.casefold(): name for name in names}
+    key = str(wanted).casefold()
+    near = [name for name in folded if key in name][:3] + difflib.get_close_matches(key, folded, 3, 0.4)
+    hint = f"The nearest are {', '.join(repr(folded[name]) for name in list(dict.fromkeys(near))[:4])}."
+    raise RequestError(f"There is no class {wanted!r}. {hint if near else '`yolosurgery inspect` lists them.'}")
+
+
+def name_updates(network: Block, names: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What to set on the model and in its yaml, each in the container that it already uses."""
+
+    def like(container: Any) -> Any:
+        return dict(enumerate(names)) if isinstance(container, dict) else list(names)
+
+    config = vars(network).get(yaml_key(network) or "", {})
+    return {"names": like(vars(network).get("names"))}, {"names": like(config["names"])} if "names" in config else {}
+
+
+def plan(site: Site, request: Request) -> Outcome:
+    present = class_names(site.network)
+    if not site.is_head or not present:
+        return None
+    if not site.has_weights and "names" not in site.network.yaml:
+        raise RequestError("This yaml has no `names` to rename. Class names belong to the data yaml or a checkpoint.")
+    names = list(present)
+    for old, new in (request.rename_class or {}).items():
+        if not isinstance(new, str) or not new.strip():
+            raise RequestError(f"The new name for {old!r} is empty. Write --rename-class old=new.")
+        if old in present or new not in present or str(old).lstrip("#").isdecimal():  # else it is renamed already
+            names[find_class(old, present)] = new
+    renamed = [(old, new) for old, new in zip(present, names, strict=True) if old != new]
+    if not renamed:
+        return Already("the classes have those names")
+    if clash := next((new for _, new in renamed if names.count(new) > 1), None):
+        raise RequestError(f"Two classes would be called {clash!r}. Renaming does not merge classes: choose another.")
+    root, yaml = name_updates(site.network, names)
+    summary = ", ".join(old for old, _ in renamed), ", ".join(new for _, new in renamed)
+    return Edit(lambda make: [site.layer], root=root, yaml=yaml, summary=summary)

@@ -1,0 +1,50 @@
+"""Large max pools as chains of 3×3 ones: n of those, at stride 1, see a window of 2n+1.
+
+An SPP or SPPF becomes rows of its own: its first Conv, one chain of pools, a Concat that taps the
+chain at each of its windows, and its second Conv.
+"""
+
+from yolosurgery.graph.edit import Edit, Outcome, Refusal, Site
+from yolosurgery.graph.maker import Maker
+from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.leaves import pair
+from yolosurgery.nn.stock import kind_of
+from yolosurgery.nn.widths import round_up
+from yolosurgery.options import Request
+from yolosurgery.rewrites.lanes import Lanes, reading_lanes, span, why_not_plain
+from yolosurgery.rewrites.spp import pool, window, windows
+
+
+def has_large_pool(layer: Block) -> bool:
+    return any(kind_of(part) == "nn.MaxPool2d" and max(pair(part.kernel_size)) > 3 for part in layer.modules())
+
+
+def _unrolled(make: Maker, block: Block, taps: list[int]) -> list[Block]:
+    first, last = block.cv1, block.cv2
+    hidden = first.conv.out_channels
+    width = round_up(hidden)  # the only widths that a yaml row can have
+    if width != hidden:
+        lanes = Lanes(make, first, width, first.conv.in_channels)
+        lanes.take(0, first)
+        first = lanes.build()
+        pieces = [(branch * width, span(branch * hidden, hidden), 1) for branch in range(len(taps))]
+        last = reading_lanes(make, last, width * len(taps), pieces)
+    return [first, *(pool(3) for _ in range(max(taps))), make.block("Concat", d=1), last]
+
+
+def plan(site: Site, request: Request) -> Outcome:
+    if not has_large_pool(site.layer):
+        return None
+    if refusal := site.unreachable("SPP", "SPPF"):
+        return refusal
+    if site.kind == "nn.MaxPool2d" and (size := window(site.layer)):
+        return Edit(lambda make: [pool(3) for _ in range(size // 2)], becomes=size // 2)
+    if site.kind not in ("SPP", "SPPF"):
+        return Refusal("it has a pool above 3×3, but is not a stock SPP, SPPF or size-keeping MaxPool2d")
+    sizes = windows(site)
+    if isinstance(sizes, Refusal):
+        return sizes
+    if reason := why_not_plain(site.layer.cv1, 1) or why_not_plain(site.layer.cv2, 1):
+        return Refusal(reason)
+    taps = [0, *(size // 2 for size in sizes)]
+    return Edit(lambda make: _unrolled(make, site.layer, taps), becomes=max(taps) + 3, wiring={max(taps) + 1: taps})

@@ -1,0 +1,176 @@
+"""The four forms of one stem.
+
+Focus stacks the pixel phases (dy, dx) = (0,0), (1,0), (0,1), (1,1) as groups g of C channels, then
+convolves with kernel k, stride s and padding p.
+
+- `conv` is one convolution with kernel 2k, stride 2s, padding 2p and W'[o, c, 2i+dy, 2j+dx] = W[o, gC+c, i, j].
+- `conv7` is that kernel with a zero row on top and a zero column on the left, and one more of padding.
+- `conv2-3` is Focus with its slicing done by a fixed one-hot 2×2 convolution of stride 2.
+
+The convolution must be ungrouped, undilated and zero-padded. BatchNorm and activation do not change.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome, Refusal, Site
+from yolosurgery.graph.maker import Derived, Maker
+from yolosurgery.nn.activations import IDENTITY, Activation
+from yolosurgery.nn.blocks import PHASES, Block, norm_of
+from yolosurgery.nn.copies import folded
+from yolosurgery.nn.leaves import pair
+from yolosurgery.nn.network import task_of
+from yolosurgery.nn.stock import stock_kind
+from yolosurgery.nn.widths import round_up
+from yolosurgery.options import Request
+from yolosurgery.rewrites.lanes import Lanes, span
+
+_PIXEL_STATISTICS = (0.45, 0.06)  # the rough mean and variance of photos scaled to 0..1
+
+
+def merge_phases(weight: Tensor) -> Tensor:
+    """A Focus kernel as the kernel of one convolution."""
+    outputs, inputs, rows, columns = weight.shape
+    merged = weight.new_zeros(outputs, inputs // 4, 2 * rows, 2 * columns)
+    for (dy, dx), group in zip(PHASES, weight.chunk(4, 1), strict=True):
+        merged[..., dy::2, dx::2] = group
+    return merged
+
+
+def split_phases(weight: Tensor) -> Tensor:
+    return torch.cat([weight[..., dy::2, dx::2] for dy, dx in PHASES], 1)
+
+
+@dataclass(frozen=True)
+class Stem:
+    """A stem in any form, described by its `conv` form."""
+
+    form: str
+    trained: Block  # the Conv block that holds the learned weights
+    merged: Callable[[Tensor], Tensor]  # from those weights to the `conv` form's
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    channels: int
+    problem: str | None = None  # why it cannot change form
+
+    @property
+    def layers(self) -> int:
+        return 2 if self.form == "conv2-3" else 1
+
+
+def _scaled(sides: tuple[int, ...], factor: float) -> tuple[int, ...]:
+    return tuple(int(side * factor) for side in pair(sides))
+
+
+def _irregularity(conv: Block) -> str | None:
+    for name, value in (("groups", 1), ("dilation", (1, 1)), ("padding_mode", "zeros")):
+        if getattr(conv, name) != value:
+            return f"its convolution has {name} {getattr(conv, name)}, and the identity needs {value}"
+    return None
+
+
+def _after_slicing(form: str, trained: Block, channels: int, problem: str | None = None) -> Stem:
+    conv = trained.conv
+    stride, padding = _scaled(conv.stride, 2), _scaled(conv.padding, 2)
+
+    def merged(weight: Tensor) -> Tensor:
+        return merge_phases(weight[:, : 4 * channels])
+
+    return Stem(form, trained, merged, stride, padding, channels, problem or _irregularity(conv))
+
+
+def _two_layer_stem(site: Site) -> Stem | None:
+    slicer, conv, following = site.layer, site.layer.conv, None
+    shape = (pair(conv.kernel_size), pair(conv.stride), pair(conv.padding), conv.out_channels)
+    if shape == ((2, 2), (2, 2), (0, 0), round_up(4 * conv.in_channels)) and Activation.of(slicer.act) == IDENTITY:
+        following = site.sole_reader
+    if following is None or stock_kind(following) != "Conv" or _irregularity(conv):
+        return None
+    problem = None
+    if site.has_weights:
+        weight, bias = (tensor.cpu() for tensor in folded(conv, norm_of(slicer)))
+        one_hot = torch.eye(conv.out_channels, 4 * conv.in_channels, dtype=torch.float64)[..., None, None]
+        if not ((weight - merge_phases(one_hot)).abs().max() < 2e-5 and bias.abs().max() < 2e-5):
+            problem = "training has changed the fixed weights of its 2×2 convolution, so it no longer only slices"
+    return _after_slicing("conv2-3", following, conv.in_channels, problem)
+
+
+def _one_layer_stem(site: Site) -> Stem | str:
+    """The layer as a stem, or why it is none."""
+    conv = site.layer.conv
+    kernel, stride, padding = pair(conv.kernel_size), pair(conv.stride), pair(conv.padding)
+    parities = {side % 2 for side in (*kernel, *padding)}
+    found = f"it is a {kernel[0]}×{kernel[1]} convolution with stride {stride[0]} and padding {padding[0]}"
+    if reason := _irregularity(conv):
+        return reason
+    if all(side % 2 == 0 for side in stride) and parities == {0}:
+        return Stem("conv", site.layer, lambda weight: weight, stride, padding, conv.in_channels)
+    if all(side % 2 == 0 for side in stride) and parities == {1} and min(kernel) > 1:
+        has_border = bool(conv.weight[..., 0, :].any() or conv.weight[..., 0].any()) if site.has_weights else None
+        is_padded = min(kernel) >= 7 if has_border is None else not has_border
+        if is_padded or (site.index == 0 and kernel == (7, 7)):
+            problem = None if is_padded else "the top row and left column of its 7×7 kernel are not zero"
+            inner = tuple(side - 1 for side in padding)
+            return Stem("conv7", site.layer, lambda w: w[..., 1:, 1:], stride, inner, conv.in_channels, problem)
+    return f"{found}, and a Focus equals one whose kernel, stride and padding are all even"
+
+
+def recognise(site: Site) -> Stem | str:
+    if site.kind == "Focus":
+        return _after_slicing("focus", site.layer.conv, site.layer.conv.conv.in_channels // 4)
+    if site.kind == "Conv":
+        return _two_layer_stem(site) or _one_layer_stem(site)
+    return "it is neither a stock Focus nor a stock Conv"
+
+
+def _slicer(make: Maker, site: Site, stem: Stem) -> Block:
+    """Its width is padded to a multiple of 8, the only widths that a yaml can give."""
+    lanes = Lanes(make, stem.trained, round_up(4 * stem.channels), stem.channels, kernel=2)
+    sees_pixels = site.index == 0 and task_of(site.network) != "classify"
+    mean, variance = (
+        torch.full((stem.channels,), value, dtype=torch.float64)
+        for value in (_PIXEL_STATISTICS if sees_pixels else (0, 1))
+    )
+    lanes.weight.zero_()
+    for group, tap in enumerate(PHASES):
+        where = span(group * stem.channels, stem.channels)
+        lanes.pass_through(where, [(0, 1)], (mean, variance), site.exact_dtype, tap=tap)
+    return lanes.build(stride=2, padding=0, act=nn.Identity())
+
+
+def _build(make: Maker, site: Site, stem: Stem, form: str | None) -> list[Block]:
+    def conv(reshape: Callable[[Tensor], Tensor], stride: tuple[int, ...], padding: tuple[int, ...]) -> Block:
+        weight = Derived((stem.trained.conv.weight,), lambda stored: reshape(stem.merged(stored)))
+        return make.with_weight(stem.trained, weight, stride, padding)
+
+    if form == "conv":
+        return [conv(lambda weight: weight, stem.stride, stem.padding)]
+    if form == "conv7":
+        return [conv(lambda w: functional.pad(w, (1, 0, 1, 0)), stem.stride, tuple(p + 1 for p in stem.padding))]
+    halves = _scaled(stem.stride, 0.5), _scaled(stem.padding, 0.5)
+    if form == "focus":
+        return [make.block("Focus", conv=conv(split_phases, *halves))]
+    spare = round_up(4 * stem.channels) - 4 * stem.channels
+    return [_slicer(make, site, stem), conv(lambda w: functional.pad(split_phases(w), (0, 0, 0, 0, 0, spare)), *halves)]
+
+
+def plan(site: Site, request: Request) -> Outcome:
+    if refusal := site.unreachable("Focus"):
+        return refusal
+    stem = recognise(site)
+    if isinstance(stem, str):
+        if site.index > 0:
+            return None
+        if request.stem == "conv" and site.kind == "Conv" and max(site.layer.conv.kernel_size) <= 3:
+            return Already("the stem is a plain convolution")
+        return LeftAlone(stem)
+    if stem.form == request.stem:
+        return Already("the stem has that form", covers=stem.layers)
+    if stem.problem:
+        return Refusal(stem.problem)
+    becomes = 2 if request.stem == "conv2-3" else 1
+    return Edit(lambda make: _build(make, site, stem, request.stem), replaces=stem.layers, becomes=becomes)

@@ -1,0 +1,39 @@
+"""Nearest-neighbour upsampling by s is a transposed s×s convolution of stride s that copies each channel.
+
+The convolution is depthwise, with weights of one and no bias.
+"""
+
+import torch
+
+from yolosurgery.graph.edit import Edit, LeftAlone, Outcome, Refusal, Site
+from yolosurgery.graph.maker import Maker
+from yolosurgery.nn import family
+from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.leaves import pair
+from yolosurgery.nn.stock import class_name
+from yolosurgery.options import Request
+
+
+def has_upsample(layer: Block) -> bool:
+    return any(class_name(part) == "Upsample" for part in layer.modules())
+
+
+def plan(site: Site, request: Request) -> Outcome:
+    layer, width = site.layer, site.width
+    if site.kind != "nn.Upsample":
+        if not has_upsample(layer):
+            return None
+        return LeftAlone("the Upsample inside it has no yaml row, so training would put it back")
+    if layer.mode not in ("nearest", "nearest-exact"):
+        return Refusal(f"its mode is {layer.mode!r}, and only nearest-neighbour upsampling is a copy")
+    if layer.size is not None or any(factor != int(factor) for factor in pair(layer.scale_factor)):
+        return Refusal("it does not scale by a whole number")
+    if width is None:
+        return Refusal("it follows a block that is not stock, so its number of channels is unknown")
+    factors = tuple(map(int, pair(layer.scale_factor)))
+
+    def build(make: Maker) -> list[Block]:
+        weight = make.parameter(make.tensor(torch.ones(width, 1, *factors)))
+        return [family.convolution(weight, stride=factors, groups=width, transposed=True)]
+
+    return Edit(build)
