@@ -1,0 +1,58 @@
+"""Rewrite trained YOLOv5 checkpoints without retraining, and measure that they compute the same."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from yolosurgery.errors import InputError, OutputError, ParityError, RequestError, UnsafeFileError, YolosurgeryError
+from yolosurgery.version import __version__
+
+if TYPE_CHECKING:
+    from yolosurgery import nn
+    from yolosurgery.checkpoint.checkpoint import Checkpoint, load, save
+    from yolosurgery.inspection import inspect
+    from yolosurgery.live import rewrite
+    from yolosurgery.nn import register
+    from yolosurgery.results import Conversion, Inspection
+    from yolosurgery.surgery import convert
+
+# Imported on first use, so that `import yolosurgery` does not import torch.
+_HOMES = {
+    "convert": "surgery",
+    "rewrite": "live",
+    "inspect": "inspection",
+    "register": "nn",
+    **dict.fromkeys(("Checkpoint", "load", "save"), "checkpoint.checkpoint"),
+    **dict.fromkeys(("Conversion", "Inspection"), "results"),
+}
+
+__all__ = [
+    "Checkpoint",
+    "Conversion",
+    "InputError",
+    "Inspection",
+    "OutputError",
+    "ParityError",
+    "RequestError",
+    "UnsafeFileError",
+    "YolosurgeryError",
+    "__version__",
+    "convert",
+    "inspect",
+    "load",
+    "nn",
+    "register",
+    "rewrite",
+    "save",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("yolosurgery.nn")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'yolosurgery' has no attribute {name!r}")
+    return getattr(import_module(f"yolosurgery.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

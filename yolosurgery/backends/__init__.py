@@ -1,0 +1,1 @@
+"""Other runtimes and packages. Each is imported only when it is used."""

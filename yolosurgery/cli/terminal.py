@@ -1,0 +1,172 @@
+"""Reports in the terminal. Every string passes through `_text`, so a file's words stay words."""
+
+from collections.abc import Iterable, Sequence
+from functools import singledispatch
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from yolosurgery import wording
+from yolosurgery.results import Change, Conversion, Document, Inspection, Measure, Parity
+from yolosurgery.wording import error, quantity, ranges
+
+_COLOURS = {"PASS": "green", "DONE": "green", "FAIL": "red"}
+_PIPED_WIDTH = 110
+
+
+def _text(value: object, style: str = "") -> Text:
+    return value if isinstance(value, Text) else Text(wording.printable(value), style)
+
+
+class Screen:
+    def __init__(self) -> None:
+        self.console = Console(highlight=False)
+        if not self.console.is_terminal:
+            self.console.width = _PIPED_WIDTH
+
+    def line(self, value: object = "", style: str = "") -> None:
+        self.console.print(_text(value, style), soft_wrap=True)
+
+    def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        """A header that starts with '>' marks a right-aligned column. With no header text, none is shown."""
+        table = Table(box=None, pad_edge=False, show_header=any(headers), header_style="dim")
+        for header in headers:
+            table.add_column(
+                _text(header.lstrip(">")), justify="right" if header[:1] == ">" else "left", overflow="fold"
+            )
+        for row in rows:
+            table.add_row(*map(_text, row))
+        if table.row_count:
+            self.line()
+            for line in self.console.render_lines(Padding(table, (0, 0, 0, 2), expand=False), pad=False):
+                text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+                text.rstrip()
+                self.line(text)
+
+    def notes(self, lines: Iterable[str]) -> None:
+        self.table(["", ""], [("•", line) for line in lines])
+
+    def verdict(self, word: str, sentence: str) -> None:
+        self.line()
+        self.line(
+            _text(word, f"bold {_COLOURS.get(word, 'yellow')}") + Text("  ") + _text(sentence, "not bold default")
+        )
+
+
+def _mark(passed: bool) -> Text:
+    return Text("ok", "green") if passed else Text("FAIL", "bold red")
+
+
+def measure_rows(measures: Sequence[Measure]) -> list[list[object]]:
+    several = len({measure.subject for measure in measures}) > 1
+    return [
+        [
+            f"{m.subject} {m.name}" if several else m.name,
+            error(m.worst, m.unit),
+            error(m.mean, m.unit),
+            error(m.tolerance, m.unit),
+            _mark(m.passed) if m.tolerance is not None or not m.passed else "",
+        ]
+        for m in measures
+    ]
+
+
+MEASURE_HEADERS = (">worst", ">mean", ">tolerance", "")
+
+
+def _show_parity(screen: Screen, title: str, parity: Parity) -> None:
+    rows: list[list[object]] = []
+    for label, rewritten in (("rewritten blocks", True), ("other layers", False)):
+        if errors := [layer.error for layer in parity.layers if layer.rewritten == rewritten]:
+            passed = max(errors) <= parity.layer_tolerance
+            rows.append([f"{label} (relative)", error(max(errors)), "", error(parity.layer_tolerance), _mark(passed)])
+    title += " (in fp64: fp32 rounding swamps this model)" * (parity.precision == "fp64")
+    screen.table([title, *MEASURE_HEADERS], rows + measure_rows(parity.outputs))
+
+
+def _change_row(change: Change) -> list[str]:
+    def pair(before: int | None, after: int | None) -> str:
+        return quantity(before) if before == after else f"{quantity(before)} → {quantity(after)}"
+
+    before, after = change.cost_before, change.cost_after
+    figures = (
+        [pair(before.parameters, after.parameters), pair(before.multiply_adds, after.multiply_adds)]
+        if before and after
+        else []
+    )
+    return [ranges(change.layers) if len(change.layers) < 4 else "all", f"{change.before} → {change.after}", *figures]
+
+
+@singledispatch
+def show(report: Document) -> None:
+    raise NotImplementedError(type(report))
+
+
+@show.register
+def _conversion(report: Conversion) -> None:
+    screen = Screen()
+    screen.line(" → ".join(info.path for info in (report.source, report.output) if info), "bold")
+    screen.table([">layer", "change", ">parameters", ">multiply-adds"], map(_change_row, report.changes))
+    screen.table(["", ""], wording.cost_lines(report.cost_before, report.cost_after))
+    screen.table(
+        ["change in the outputs", *MEASURE_HEADERS[:2]], [row[:3] for row in measure_rows(report.lossy_difference)]
+    )
+    has_exact_part = not report.lossy_difference or any(change.exact for change in report.changes) or not report.passed
+    if report.parity and has_exact_part:
+        _show_parity(screen, "parity of the exact changes" if report.lossy_difference else "parity", report.parity)
+    if report.repo_parity:
+        _show_parity(screen, "parity in your repo's code", report.repo_parity)
+    screen.notes([*(f"Not stock, carried through unchanged: {line}." for line in report.unknown_blocks), *report.notes])
+    screen.verdict(*wording.conversion_verdict(report))
+
+
+def _anchors(levels: list[list[float]]) -> list[str]:
+    return ["  ".join(f"{w:.4g}×{h:.4g}" for w, h in zip(level[::2], level[1::2], strict=False)) for level in levels]
+
+
+@show.register
+def _inspection(report: Inspection) -> None:
+    screen = Screen()
+    screen.line(report.source.path, "bold")
+    weights = ", ".join([*report.precision, *(["fused"] if report.fused else [])])
+    shown = ", ".join(report.names[:100]) + (", … (--json lists all)" if len(report.names) > 100 else "")
+    facts: list[tuple[str, object]] = [
+        ("likely release", report.release),
+        ("task", f"{report.task}, {report.input_channels} input channel{'s' * (report.input_channels != 1)}"),
+        (f"classes ({len(report.names)})", shown),
+        ("weights", weights or "none"),
+        ("training state", ", ".join(report.training_state) or "none"),
+        ("strides", ", ".join(f"{stride:g}" for stride in report.strides) or "unknown"),
+    ]
+    for label, levels in (("anchors (px)", report.anchors), ("yaml disagrees", report.yaml_anchors)):
+        facts += [("" if number else label, line) for number, line in enumerate(_anchors(levels or []))]
+    screen.table(["", ""], facts)
+
+    rows = [
+        [
+            layer.index,
+            "" if layer.inputs == [layer.index - 1] else ", ".join(map(str, layer.inputs)),
+            layer.block.name + ("" if layer.stock else " (not stock)"),
+            layer.block.channels_out or "",
+            f"{layer.block.parameters:,}",
+            quantity(layer.multiply_adds),
+        ]
+        for layer in report.layers
+    ]
+    rows.append(["", "", "total, at 640 px", "", f"{report.cost.parameters:,}", quantity(report.cost.multiply_adds)])
+    screen.table([">layer", "from", "block", ">channels", ">parameters", ">multiply-adds"], rows)
+
+    def detail(status: str, layers: list[int], text: str) -> str:
+        return f"layer{'s' * (len(layers) > 1)} {ranges(layers)}; {text}" if status == "applies" else text
+
+    screen.table(
+        ["rewrite", "", ""], [(r.option, r.status, detail(r.status, r.layers, r.detail)) for r in report.rewrites]
+    )
+    screen.table(
+        ["often rejected in deployment", "layers", "removed by"],
+        [(item.construct, ranges(item.layers), item.remedy) for item in report.deployment],
+    )
+    stale = ["The yaml's anchors are not the ones the model uses. Copy the live ones."] if report.yaml_anchors else []
+    screen.notes([*(f"Not stock: {line}." for line in report.unknown_blocks), *stale, *report.notes])

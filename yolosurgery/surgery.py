@@ -1,0 +1,114 @@
+"""Converting a file: read, plan, apply, write, read back, compare, publish."""
+
+from pathlib import Path
+from typing import Any
+
+from yolosurgery import files
+from yolosurgery.architecture import build, text
+from yolosurgery.checkpoint import retarget
+from yolosurgery.checkpoint.checkpoint import Checkpoint, load, write_and_reread
+from yolosurgery.checkpoint.releases import RELEASES, likely_release
+from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
+from yolosurgery.errors import ParityError, RequestError
+from yolosurgery.files import PathLike
+from yolosurgery.graph.engine import Place
+from yolosurgery.nn.network import is_ultralytics_own, refresh_wrappers
+from yolosurgery.operation import Operation, candidate_dialects, read_blueprint
+from yolosurgery.options import Request
+from yolosurgery.results import Conversion, FileInfo
+
+
+def convert(old: PathLike, new: PathLike, *, force: bool = False, **options: Any) -> Conversion:
+    """Rewrite the checkpoint or model yaml `old` as `new`. The options are the command line's.
+
+    Raises ParityError, and writes no `new`, if the result does not compute the same.
+    """
+    request = Request.parse(options)
+    if files.is_yaml(old) != files.is_yaml(new):
+        raise RequestError("A checkpoint converts to a checkpoint, and a yaml to a yaml. Give NEW the ending of OLD.")
+    if files.is_onnx(new):
+        raise RequestError("convert writes a checkpoint. For ONNX, run `yolosurgery export` on it afterwards.")
+    with files.reading(old):
+        files.check_destination(new, force, [old])
+    if files.is_yaml(old):
+        return _convert_yaml(old, new, request, force)
+    checkpoint = load(old)
+    operation = _operate(checkpoint, request)
+    with files.staged(new, force) as temporary:
+        written = write_and_reread(checkpoint, temporary)
+        result = operation.report(written.networks, FileInfo.of(old))
+        if result.parity and not result.passed:
+            raise ParityError(f"{result.parity.failure} Nothing was written.", result)
+        result.output = FileInfo.of(new, temporary)
+    return result
+
+
+def _operate(checkpoint: Checkpoint, request: Request) -> Operation:
+    dropped = checkpoint.training_state if request.strip else []
+    if request.strip:
+        checkpoint.strip()
+    network = next(iter(checkpoint.networks.values()))
+    if request.target and not is_ultralytics_own(network):
+        retarget.check_expressible(network, RELEASES[request.target])
+        retarget.check_training_state(checkpoint, RELEASES[request.target])
+    saved = checkpoint.entries.get("optimizer")
+    optimizer = None if saved is None else SavedOptimizer(saved, network)
+    _, dialect = likely_release(network, set(checkpoint.entries))
+    parsers = candidate_dialects(dialect, trains_where_it_is=optimizer is not None)
+
+    operation = Operation(checkpoint.networks, request, parsers, optimizer and optimizer.training)
+    operation.run()
+    release = operation.release
+    if release:
+        retarget.retarget(checkpoint, release)
+    if optimizer:
+        checkpoint.content["optimizer"] = optimizer.state_dict(network, release and release.optimizer_layout)
+    for model in checkpoint.models.values():
+        refresh_wrappers(model)
+    _renumber_frozen_layers(checkpoint, operation.engine.places)
+    if dropped:
+        operation.notes.append(
+            f"--strip kept the weights that YOLOv5 predicts with, and dropped: {', '.join(dropped)}."
+        )
+    return operation
+
+
+def _renumber_frozen_layers(checkpoint: Checkpoint, places: list[Place]) -> None:
+    """A resumed run freezes layers by number: a count of leading layers, or a list of them."""
+    for key in ("opt", "train_args"):
+        options = checkpoint.entries.get(key)
+        frozen = options.get("freeze") if isinstance(options, dict) else None
+        is_count = type(frozen) is int or (key == "opt" and isinstance(frozen, list) and len(frozen) == 1)
+        numbers = frozen if isinstance(frozen, list) else [frozen]
+        if not isinstance(options, dict) or not all(type(number) is int for number in numbers):
+            continue
+        if is_count:
+            count = sum(place.origin.start < numbers[0] for place in places)
+            options["freeze"] = [count] if isinstance(frozen, list) else count
+        else:
+            options["freeze"] = [index for index, place in enumerate(places) if place.origin.start in numbers]
+
+
+def _convert_yaml(old: PathLike, new: PathLike, request: Request, force: bool) -> Conversion:
+    if request.strip or request.target == "ultralytics":
+        option = "--strip" if request.strip else "--target ultralytics"
+        raise RequestError(f"{option} applies to a trained checkpoint, not to a yaml. Leave it out.")
+    with files.reading(old) as path:
+        network = build.read(path)
+    operation = Operation({"model": network}, request, build.dialects_for(network.yaml), has_weights=False)
+    operation.run()
+    with files.staged(new, force) as temporary:
+        temporary.write_text(text.render(network.yaml), encoding="ascii")
+        _check_yaml(network, temporary, operation)
+        result = operation.report(None, FileInfo.of(old))
+        result.output = FileInfo.of(new, temporary)
+    return result
+
+
+def _check_yaml(network: Any, path: Path, operation: Operation) -> None:
+    """The text that was written must build the rewritten layers."""
+    blueprint = operation.engine.blueprint
+    network.yaml = text.read(path)
+    _, remark = read_blueprint(network, [blueprint.dialect] if blueprint else [])
+    if remark:
+        raise ParityError(f"The yaml that was written does not build the rewritten model. {remark}")
