@@ -40,7 +40,7 @@ def seed_weights(network: Block, seed: int = 0) -> Block:
             parameter.normal_(0, parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2, generator=generator)
         for norm in norms:
             norm.weight.uniform_(0.4, 0.9, generator=generator)
-            norm.bias += 0.5
+            norm.bias.add_(0.5)
         batch = probes_for(network)[0]
         hooks = [norm.register_forward_pre_hook(calibrate) for norm in norms]
         network.eval()(batch)

@@ -56,13 +56,13 @@ def _operate(checkpoint: Checkpoint, request: Request) -> Operation:
     _, dialect = likely_release(network, set(checkpoint.entries))
     parsers = candidate_dialects(dialect, trains_where_it_is=optimizer is not None)
 
-    operation = Operation(checkpoint.networks, request, parsers, optimizer and optimizer.training)
+    operation = Operation(checkpoint.networks, request, parsers, optimizer.training if optimizer else None)
     operation.run()
     release = operation.release
     if release:
         retarget.retarget(checkpoint, release)
     if optimizer:
-        checkpoint.content["optimizer"] = optimizer.state_dict(network, release and release.optimizer_layout)
+        checkpoint.content["optimizer"] = optimizer.state_dict(network, release.optimizer_layout if release else None)
     for model in checkpoint.models.values():
         refresh_wrappers(model)
     _renumber_frozen_layers(checkpoint, operation.engine.places)
@@ -79,7 +79,7 @@ def _renumber_frozen_layers(checkpoint: Checkpoint, places: list[Place]) -> None
         options = checkpoint.entries.get(key)
         frozen = options.get("freeze") if isinstance(options, dict) else None
         is_count = type(frozen) is int or (key == "opt" and isinstance(frozen, list) and len(frozen) == 1)
-        numbers = frozen if isinstance(frozen, list) else [frozen]
+        numbers: list[Any] = frozen if isinstance(frozen, list) else [frozen]
         if not isinstance(options, dict) or not all(type(number) is int for number in numbers):
             continue
         if is_count:

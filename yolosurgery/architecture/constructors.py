@@ -94,7 +94,7 @@ class Constructors:
 
     def dw_conv_transpose(self, c1: int, c2: int, k: Any = 1, s: Any = 1, p: Any = 0, extra: Any = 0) -> Block:
         block = self.block("DWConvTranspose2d")
-        vars(block).update(vars(self.conv_transpose2d(c1, c2, k, s, p, extra, math.gcd(c1, c2))))
+        block.__dict__.update(vars(self.conv_transpose2d(c1, c2, k, s, p, extra, math.gcd(c1, c2))))
         return block
 
     def norm(self, channels: int) -> Block:

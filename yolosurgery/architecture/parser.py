@@ -73,6 +73,7 @@ class Parser:
         scale = scale_of(config) if dialect.is_ultralytics else None
         multiple = config.get("channel_multiple") if dialect.has_dilation and not dialect.is_ultralytics else None
         self.multiple = multiple or 8
+        self.max_width: float
         try:
             plain = config.get("depth_multiple", 1), config.get("width_multiple", 1), float("inf")
             self.depth, self.width, self.max_width = config["scales"][scale] if scale else plain
@@ -85,7 +86,7 @@ class Parser:
 
     def _output_width(self) -> int | None:
         """YOLOv5 leaves a width unscaled when it equals anchors × (classes + 5)."""
-        anchors, nc = self.config.get("anchors"), self.config.get("nc")
+        anchors, nc = self.config.get("anchors", 0), self.config.get("nc", 0)
         if isinstance(anchors, list) and anchors and isinstance(anchors[0], list):
             anchors = len(anchors[0]) // 2
         return anchors * (nc + 5) if is_count(anchors) and is_count(nc) and not self.dialect.is_ultralytics else None
@@ -108,7 +109,7 @@ class Parser:
 
     def knows(self, row: Row) -> bool:
         name = module_name(row)
-        return name in self.constructors.by_name or name == "Detect" or (name == "Segment" and not self.dialect.is_ultralytics)  # fmt: skip
+        return name in self.constructors.by_name or name in (("Detect",) if self.dialect.is_ultralytics else HEADS)
 
     def layer(self, row: Row, widths: list[int]) -> Block:
         """The layer that `row` builds when its inputs have these widths."""

@@ -33,7 +33,7 @@ def _other_format(start: bytes) -> str:
 
 
 def _fill(stream: IO[bytes], storage: Storage) -> None:
-    target = memoryview(storage.elements.view(torch.uint8).numpy())
+    target = storage.elements.view(torch.uint8).numpy().data
     for start in range(0, len(target), _CHUNK):
         chunk = target[start : start + _CHUNK]
         if stream.readinto(chunk) != len(chunk):  # type: ignore[attr-defined]

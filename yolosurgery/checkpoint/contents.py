@@ -26,22 +26,22 @@ def _open_module(module: nn.Module) -> list[Any]:
         raise _damaged("a module has no state")
     inside = []
     for name, value in state.items():
+        is_own_method = isinstance(value, Attribute) and value.__self__ is module
         if name in _BOOKKEEPING:
             if not isinstance(value, set if _BOOKKEEPING[name] is set else dict):
                 raise _damaged(f"a module's {name} is of the wrong type")
             if not value:
                 continue
-            if name.endswith("_hooks") and any(isinstance(hook, type | Attribute) for hook in value.values()):
+            if name.endswith("_hooks") and any(isinstance(hook, type | Attribute) for hook in state[name].values()):
                 raise refusal("attaches a function to a module as a hook")
-        elif name in ("forward", "_compiled_call_impl", "_slow_forward") and value is not None:
-            if not (name == "forward" and isinstance(value, Attribute) and value.__self__ is module):
-                raise refusal("replaces a module's forward with other code")
+        elif name in ("forward", "_compiled_call_impl") and value is not None and not is_own_method:
+            raise refusal("replaces a module's forward with other code")
         if name in _MEMBERS and not all(
             isinstance(key, str) and (member is None or isinstance(member, _MEMBERS[name]))
             for key, member in value.items()
         ):
             raise _damaged(f"a module's {name} holds something else")
-        if not (isinstance(value, Attribute) and value.__self__ is module):
+        if not is_own_method:
             inside.append(value)
     return inside
 

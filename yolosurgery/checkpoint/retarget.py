@@ -139,7 +139,7 @@ def _retarget_modules(network: Block, release: Release) -> None:
         _retarget_head(head_of(network), release)
     else:
         for name in ("export", "format"):
-            vars(head_of(network)).pop(name, None)
+            head_of(network).__dict__.pop(name, None)
     for module in network.model.modules():
         if module in classes:
             module.__class__ = classes[module]
@@ -167,7 +167,7 @@ def _retarget_network(network: Block, release: Release) -> None:
     network.nc = class_count(network)
     _retarget_modules(network, release)
     network.names = dict(enumerate(names)) if release.names_are_dict else names
-    state = vars(network)
+    state = network.__dict__
     for name in _ULTRALYTICS_STATE:
         state.pop(name, None)
     if "md" in state:
@@ -228,7 +228,7 @@ def fine_tuning_notes(network: Block, release: Release) -> list[str]:
     """Where the release's train.py would rebuild another function than the one in the file."""
     if release.optimizer_layout is None:
         return [
-            "ultralytics can predict, validate, track and export with this file. To train, go back with --target v7.0."
+            "ultralytics can predict, validate, track and export with this file. To train it, use --target v7.0."
         ]
     notes = []
     if (activation := usual_activation(network)) != SILU and not release.reads_yaml_activation:

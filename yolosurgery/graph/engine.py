@@ -196,4 +196,4 @@ class Engine:
             config = self.blueprint.written(self.networks[0])
             for network in self.networks:
                 if key := yaml_key(network):
-                    vars(network)[key] = deepcopy(config)
+                    setattr(network, key, deepcopy(config))

@@ -7,7 +7,8 @@ from torch import nn
 
 PLAIN = ("SiLU", "ReLU", "ReLU6", "Hardswish", "Mish", "Sigmoid", "Tanh", "Hardsigmoid", "Identity")
 NAMES = (*PLAIN, "LeakyReLU")
-_SPELLING = re.compile(r"(?:torch\.)?nn\.(\w+)\((?:(?:negative_slope=)?([\d.e-]+)(?:/([\d.]+))?)?,?(?:(?:inplace=)?(?:True|False))?\)")  # fmt: skip
+_SLOPE = r"(?:negative_slope=)?([\d.e-]+)(?:/([\d.]+))?"
+_SPELLING = re.compile(rf"(?:torch\.)?nn\.(\w+)\((?:{_SLOPE})?,?(?:(?:inplace=)?(?:True|False))?\)")
 
 
 class Activation(NamedTuple):

@@ -81,7 +81,7 @@ class Family:
         if issubclass(self._member, StandIn):
             return stand_in_class(home, name)
         # torch.hub may have replaced `models` in sys.modules since this model was built.
-        namespace = vars(sys.modules[home]) if self.is_ultralytics else self._member.__init__.__globals__  # type: ignore[misc]
+        namespace = vars(sys.modules[home]) if self.is_ultralytics else self._member.__init__.__globals__
         if name not in namespace:
             raise RequestError(f"This repo's {home} has no {name}. Use a newer YOLOv5, or leave that option out.")
         return namespace[name]

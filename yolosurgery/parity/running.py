@@ -24,9 +24,13 @@ def full_precision() -> Iterator[None]:
     if uses_cuda:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
-            with torch.autocast("cuda", enabled=False) if uses_cuda else nullcontext():
-                yield
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False) if uses_cuda else nullcontext(),
+        ):
+            yield
     finally:
         if uses_cuda:
             torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = saved

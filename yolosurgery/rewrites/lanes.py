@@ -113,7 +113,7 @@ class Lanes:
 
 
 def reading_lanes(make: Maker, conv: Block, inputs: int, pieces: Sequence[tuple[int, slice, int]]) -> Block:
-    """`conv` with `inputs` input lanes. Each piece is (first lane, its present input lanes, sign); others are unread."""
+    """`conv`, reading from `inputs` lanes. Each piece is (first new lane, present input lanes, sign)."""
     weight = conv.conv.weight
     blank = weight.new_zeros(weight.shape[0], inputs, *weight.shape[2:])
     everything = slice(None)

@@ -1,0 +1,164 @@
+"""Runs inside a stock release. Only that release's code touches the files here, never ours."""
+
+import copy
+import importlib
+import logging
+import os
+import pickle
+import sys
+import traceback
+
+import models.common
+import models.yolo
+import numpy as np
+import torch
+from models.experimental import attempt_load
+
+
+def run(model, images):
+    """The decoded predictions or logits, then the mask prototypes if there are any."""
+    with torch.no_grad():
+        output = model(torch.from_numpy(np.asarray(images, dtype=np.float32)))
+    if isinstance(output, torch.Tensor):
+        return [output.numpy()]
+    return [part.numpy() for part in output[:2] if isinstance(part, torch.Tensor)]
+
+
+def stored_model(path, prefer_ema=True):
+    checkpoint = torch.load(path, map_location="cpu")
+    if not isinstance(checkpoint, dict):
+        return checkpoint.float().eval()
+    return ((prefer_ema and checkpoint.get("ema")) or checkpoint["model"]).float().eval()
+
+
+def predict(path, inputs, loader="attempt_load"):
+    model = attempt_load(path, torch.device("cpu")) if loader == "attempt_load" else stored_model(path)
+    return [run(model, images) for images in inputs]
+
+
+def build(config):
+    """Model(config), undoing its process-wide change of the default activation."""
+    default = getattr(models.common.Conv, "default_act", None)
+    try:
+        return models.yolo.Model(copy.deepcopy(config))
+    finally:
+        if default is not None:
+            models.common.Conv.default_act = default
+
+
+def rebuilt(path):
+    """As train.py does: a new model from the embedded yaml, given every tensor that fits."""
+    stored = stored_model(path, prefer_ema=False)
+    model = build(stored.yaml)
+    have, want = stored.state_dict(), model.state_dict()
+    fitting = {key: value for key, value in have.items() if key in want and value.shape == want[key].shape}
+    model.load_state_dict(fitting, strict=False)
+    return model, sorted(key for key in {*have, *want} - set(fitting) if "anchor_grid" not in key)
+
+
+def rebuild(path, images):
+    """The tensors left out on either side, and what the rebuilt model then computes."""
+    model, left_out = rebuilt(path)
+    return left_out, run(model.eval(), images)
+
+
+def register():
+    importlib.import_module("yolosurgery").register()
+
+
+def shapes_of_yaml(path):
+    return {key: tuple(value.shape) for key, value in build(path).state_dict().items()}
+
+
+def save_new_model(config, path, images, seed=0):
+    """Build a model, give it live BatchNorm statistics, save it, and return what it computes."""
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        model = build(config)
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 0.5
+                module.weight.uniform_(0.4, 0.9)
+                module.bias.normal_(0.5, 0.2)
+        for _ in range(8):
+            model.train()(torch.rand(4, *images.shape[1:]))
+    torch.save({"model": model.eval(), "epoch": -1, "optimizer": None}, path)
+    return run(model, images)
+
+
+def optimizer_for(model, name="SGD"):
+    """The release's own where it has a function for it; before v6.2, the groups that its train.py makes."""
+    helpers = importlib.import_module("utils.torch_utils")
+    if hasattr(helpers, "smart_optimizer"):
+        return helpers.smart_optimizer(model, name, 0.01, 0.9, 5e-4)
+    trained = [module for module in model.modules() if isinstance(getattr(module, "weight", None), torch.nn.Parameter)]
+    norms = [module.weight for module in trained if isinstance(module, torch.nn.BatchNorm2d)]
+    weights = [module.weight for module in trained if not isinstance(module, torch.nn.BatchNorm2d)]
+    biases = [module.bias for module in trained if module.bias is not None]
+    groups = [{"params": norms}, {"params": weights, "weight_decay": 5e-4}, {"params": biases}]
+    return getattr(torch.optim, name)(groups, lr=0.01, **({"momentum": 0.9, "nesterov": True} if name == "SGD" else {}))
+
+
+def step(model, optimizer, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    maps = model.train()(torch.rand(2, 3, 64, 64, generator=generator, dtype=next(model.parameters()).dtype))
+    loss = sum((level - torch.randn(level.shape, generator=generator)).pow(2).mean() for level in maps)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def resumed(path, name="SGD"):
+    checkpoint = torch.load(path, map_location="cpu")
+    model, left_out = rebuilt(path)
+    assert not left_out, left_out
+    optimizer = optimizer_for(model, name)
+    if checkpoint["optimizer"] is not None:
+        optimizer.load_state_dict(checkpoint["optimizer"])
+    if checkpoint.get("ema"):
+        copy.deepcopy(model).load_state_dict(checkpoint["ema"].float().state_dict())  # strict, as in train.py
+    return checkpoint, model, optimizer
+
+
+def resume_and_step(path, output, name="SGD"):
+    checkpoint, model, optimizer = resumed(path, name)
+    step(model, optimizer)
+    torch.save({**checkpoint, "model": model, "optimizer": optimizer.state_dict()}, output)
+
+
+def start_training(path, output, name):
+    """`path` after one step with a new optimizer of that kind."""
+    checkpoint = torch.load(path, map_location="cpu")
+    model, _ = rebuilt(path)
+    optimizer = optimizer_for(model, name)
+    step(model, optimizer, seed=1)
+    torch.save({**checkpoint, "epoch": 0, "model": model, "optimizer": optimizer.state_dict()}, output)
+
+
+def training_state(path, name="SGD"):
+    """For each parameter's name, its value and its optimizer state, as the release restores them."""
+    _, model, optimizer = resumed(path, name)
+    return {
+        key: {"value": parameter.detach().numpy(), **{k: np.asarray(v) for k, v in optimizer.state[parameter].items()}}
+        for key, parameter in model.named_parameters()
+    }
+
+
+def serve():
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
+    answers = os.fdopen(int(os.environ["ANSWERS_FD"]), "wb")
+    while sys.stdin.buffer.peek(1):
+        function, arguments, options = pickle.load(sys.stdin.buffer)
+        module, _, name = function.rpartition(".")
+        try:
+            answer = True, getattr(importlib.import_module(module), name)(*arguments, **options)
+        except Exception:
+            answer = False, traceback.format_exc()
+        pickle.dump(answer, answers, protocol=4)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve()
