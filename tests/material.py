@@ -8,9 +8,7 @@ PROJECT = Path(__file__).parents[1]
 SHARED = PROJECT.parent / "shared"
 COCO128 = SHARED / "coco128"
 
-RELEASE_FILES = (
-    "v1.0 v2.0 v3.1 v4.0 v5.0 v5.0_fused v5.0_p6 v5.0_transformer v6.0 v6.1 v6.2 v7.0 v7.0_fused v7.0_ghost v7.0_seg"
-).split()
+RELEASE_FILES = ["v1.0", "v2.0", "v3.1", "v4.0", "v5.0", "v5.0_fused", "v5.0_p6", "v5.0_transformer", "v6.0", "v6.1", "v6.2", "v7.0", "v7.0_fused", "v7.0_ghost", "v7.0_seg"]
 YOLOV5S, YOLOV5N, MIDRUN = "focus_c3_coco_yolov5s", "v61_coco_yolov5n", "current_midrun_focus"
 CLASSIFIER, HELMET = "cls_yolov5n_user", "focus_csp_hardswish_helmet"
 TRAINED_FILES = [YOLOV5S, HELMET, YOLOV5N, "user_windows_n", "user_tiny_sign", "c3x_dwconv_coco_n", CLASSIFIER]

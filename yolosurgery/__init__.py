@@ -8,41 +8,56 @@ from yolosurgery.version import __version__
 
 if TYPE_CHECKING:
     from yolosurgery import nn
+    from yolosurgery.benchmarking import bench
     from yolosurgery.checkpoint.checkpoint import Checkpoint, load, save
+    from yolosurgery.exporting import export
     from yolosurgery.inspection import inspect
     from yolosurgery.live import rewrite
     from yolosurgery.nn import register
-    from yolosurgery.results import Conversion, Inspection
+    from yolosurgery.phases import focus_phases
+    from yolosurgery.results import Benchmark, Conversion, Export, Inspection, Verification
     from yolosurgery.surgery import convert
+    from yolosurgery.verification import verify
 
 # Imported on first use, so that `import yolosurgery` does not import torch.
 _HOMES = {
     "convert": "surgery",
     "rewrite": "live",
     "inspect": "inspection",
+    "verify": "verification",
+    "export": "exporting",
+    "bench": "benchmarking",
+    "focus_phases": "phases",
     "register": "nn",
     **dict.fromkeys(("Checkpoint", "load", "save"), "checkpoint.checkpoint"),
-    **dict.fromkeys(("Conversion", "Inspection"), "results"),
+    **dict.fromkeys(("Benchmark", "Conversion", "Export", "Inspection", "Verification"), "results"),
 }
 
 __all__ = [
+    "Benchmark",
     "Checkpoint",
     "Conversion",
+    "Export",
     "InputError",
     "Inspection",
     "OutputError",
     "ParityError",
     "RequestError",
     "UnsafeFileError",
+    "Verification",
     "YolosurgeryError",
     "__version__",
+    "bench",
     "convert",
+    "export",
+    "focus_phases",
     "inspect",
     "load",
     "nn",
     "register",
     "rewrite",
     "save",
+    "verify",
 ]
 
 

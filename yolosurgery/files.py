@@ -65,6 +65,12 @@ def check_destination(path: PathLike, force: bool, inputs: Iterable[PathLike] = 
         raise OutputError(f"The folder {path.parent} is read-only. Choose another path.")
 
 
+def check_page_destination(path: PathLike, force: bool, others: Iterable[PathLike]) -> None:
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise OutputError(f"--report writes a web page, so {path} must end in .html.")
+    check_destination(path, force, others)
+
+
 @contextmanager
 def staged(path: PathLike, force: bool) -> Iterator[Path]:
     """Yield a temporary name beside `path`. It becomes `path` only if the block ends without an error."""

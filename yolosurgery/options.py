@@ -7,6 +7,7 @@ from typing import Any
 from yolosurgery.errors import RequestError
 
 TARGETS = ("v4.0", "v5.0", "v6.0", "v6.1", "v6.2", "v7.0", "ultralytics")
+RUNTIMES = ("torch", "onnxruntime", "openvino")
 
 
 @dataclass(frozen=True)

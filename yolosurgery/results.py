@@ -177,3 +177,134 @@ class Inspection(Document):
     rewrites: list[RewriteStatus]
     deployment: list[Obstacle]
     notes: list[str]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    path: str
+    sha256: str | None  # None for a live model
+    format: str  # "checkpoint", "onnx" or "live"
+    precision: str  # "fp32", "fp16" or "int8"
+    detail: str
+
+
+@dataclass(frozen=True)
+class MetadataCheck:
+    name: str
+    same: bool | None  # None if one side does not record it
+    detail: str
+
+
+@dataclass
+class DetectionCounts:
+    matched: int = 0
+    lost: int = 0
+    gained: int = 0
+    relabelled: int = 0
+    borderline: int = 0  # on one side only, but by no more than rounding; these count as neither lost nor gained
+
+    @property
+    def changed(self) -> int:
+        return self.lost + self.gained + self.relabelled
+
+
+@dataclass(frozen=True)
+class ImageResult:
+    path: str
+    counts: DetectionCounts
+    score_error: float
+
+
+@dataclass(frozen=True)
+class Detections:
+    counts: DetectionCounts
+    allowed_changes: int
+    worst_images: list[ImageResult]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """mAP of A, of B, and B's minus A's."""
+
+    a: float
+    b: float
+    difference: float
+
+
+@dataclass(frozen=True)
+class ClassAccuracy:
+    name: str
+    instances: int
+    map50: Precision
+    map50_95: Precision
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    overall: ClassAccuracy
+    classes: list[ClassAccuracy]
+    max_drop: float
+
+
+@dataclass(frozen=True)
+class SkippedImage:
+    path: str
+    reason: str
+
+
+@dataclass
+class Verification(Document):
+    kind = "verification"
+    passed: bool
+    failures: list[str]
+    likely_cause: str | None
+    a: ModelInfo
+    b: ModelInfo
+    precision: str  # the coarser of the two sides, which chose the default tolerances
+    image_size: list[int]
+    images: int
+    skipped_images: list[SkippedImage]
+    metadata: list[MetadataCheck]
+    outputs: list[Measure]
+    layers: list[LayerError]
+    layer_tolerance: float | None
+    first_divergence: LayerError | None
+    changes: list[Change]
+    detections: Detections | None
+    accuracy: Accuracy | None
+    notes: list[str]
+
+
+@dataclass
+class Export(Document):
+    kind = "export"
+    passed: bool
+    source: FileInfo
+    output: FileInfo | None  # None when nothing was written
+    sidecar: FileInfo | None
+    opset: int
+    inputs: dict[str, list[int | str]]
+    outputs: dict[str, list[int | str]]
+    operators: dict[str, int]
+    verification: Verification
+
+
+@dataclass(frozen=True)
+class Timing:
+    model: str
+    runtime: str
+    median_ms: float
+    quartiles_ms: tuple[float, float]
+    ratio: float  # to the first model on the same runtime: the median over rounds
+    ratio_interval: tuple[float, float]  # 95%
+    within_noise: bool
+
+
+@dataclass
+class Benchmark(Document):
+    kind = "benchmark"
+    device: str
+    image_size: list[int]
+    threads: int
+    rounds: int
+    timings: list[Timing]

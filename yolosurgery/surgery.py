@@ -1,24 +1,38 @@
 """Converting a file: read, plan, apply, write, read back, compare, publish."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from yolosurgery import files
 from yolosurgery.architecture import build, text
+from yolosurgery.backends.repo import Repo
 from yolosurgery.checkpoint import retarget
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load, write_and_reread
 from yolosurgery.checkpoint.releases import RELEASES, likely_release
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
-from yolosurgery.errors import ParityError, RequestError
+from yolosurgery.errors import InputError, ParityError, RequestError
 from yolosurgery.files import PathLike
 from yolosurgery.graph.engine import Place
 from yolosurgery.nn.network import is_ultralytics_own, refresh_wrappers
 from yolosurgery.operation import Operation, candidate_dialects, read_blueprint
 from yolosurgery.options import Request
+from yolosurgery.repo_check import check_in_repo
 from yolosurgery.results import Conversion, FileInfo
+from yolosurgery.wording import conversion_verdict
 
 
-def convert(old: PathLike, new: PathLike, *, force: bool = False, **options: Any) -> Conversion:
+def convert(
+    old: PathLike,
+    new: PathLike,
+    *,
+    force: bool = False,
+    report: PathLike | None = None,
+    repo: PathLike | None = None,
+    python: PathLike | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> Conversion:
     """Rewrite the checkpoint or model yaml `old` as `new`. The options are the command line's.
 
     Raises ParityError, and writes no `new`, if the result does not compute the same.
@@ -30,17 +44,42 @@ def convert(old: PathLike, new: PathLike, *, force: bool = False, **options: Any
         raise RequestError("convert writes a checkpoint. For ONNX, run `yolosurgery export` on it afterwards.")
     with files.reading(old):
         files.check_destination(new, force, [old])
+    if report:
+        files.check_page_destination(report, force, [old, new])
+    own_code = Repo.named(repo, python, timeout)
     if files.is_yaml(old):
+        if report or own_code:
+            raise RequestError("--report and --repo need weights to run, and a yaml has none. Leave them out.")
         return _convert_yaml(old, new, request, force)
     checkpoint = load(old)
     operation = _operate(checkpoint, request)
     with files.staged(new, force) as temporary:
         written = write_and_reread(checkpoint, temporary)
         result = operation.report(written.networks, FileInfo.of(old))
-        if result.parity and not result.passed:
-            raise ParityError(f"{result.parity.failure} Nothing was written.", result)
-        result.output = FileInfo.of(new, temporary)
+        if own_code and result.passed:
+            check_in_repo(own_code, (old, new, temporary), operation, written, result)
+        if result.passed:
+            result.output = FileInfo.of(new, temporary)
+        if report:
+            _write_report(report, force, result, operation, written)
+        if not result.passed:
+            raise ParityError(conversion_verdict(result)[1], result)
     return result
+
+
+def _write_report(path: PathLike, force: bool, result: Conversion, operation: Operation, written: Checkpoint) -> None:
+    # Imported here because drawing detections needs ultralytics, which a plain conversion does without.
+    from yolosurgery.page import conversion_page, write_page
+    from yolosurgery.parity.comparison import Comparison
+    from yolosurgery.subjects import module_subject
+
+    before, after = (list(networks.values())[-1] for networks in (operation.originals, written.networks))
+    comparison = None
+    if not result.unknown_blocks:
+        comparison = Comparison(module_subject(before, "old", None), module_subject(after, "new", None))
+        with suppress(InputError):  # a model that failed parity may not run at all
+            comparison.look_at_photos(operation.relation.kept_classes)
+    write_page(path, conversion_page(result, (before, after), comparison), force)
 
 
 def _operate(checkpoint: Checkpoint, request: Request) -> Operation:

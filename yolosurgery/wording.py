@@ -2,9 +2,10 @@
 
 import math
 import unicodedata
+from collections.abc import Sequence
 from itertools import groupby
 
-from yolosurgery.results import Conversion, Cost
+from yolosurgery.results import ClassAccuracy, Conversion, Cost, DetectionCounts, Measure, ModelInfo, Verification
 
 
 def printable(text: object) -> str:
@@ -65,3 +66,70 @@ def conversion_verdict(report: Conversion) -> tuple[str, str]:
     checked = "Each rewritten block computes the same" if report.changes else "Every layer is unchanged"
     advice = " --repo runs it in your own code." if report.unknown_blocks and report.source and not in_repo else ""
     return "PASS (blocks only)", f"{checked}. {parity.limitation}{advice}"
+
+
+def conversion_notes(report: Conversion) -> list[str]:
+    return [*(f"Not stock, carried through unchanged: {line}." for line in report.unknown_blocks), *report.notes]
+
+
+MEASURE_HEADERS = (">worst", ">mean", ">tolerance", "")
+ACCURACY_HEADERS = ("class", ">objects", ">mAP50 A", ">B", ">B − A", ">mAP50-95 A", ">B", ">B − A")
+
+
+def measure_rows(measures: Sequence[Measure]) -> list[list[str]]:
+    several = len({measure.subject for measure in measures}) > 1
+    return [
+        [
+            (f"{m.subject} {m.name}" if several else m.name) + " (relative)" * (m.unit == "relative"),
+            *(error(value, m.unit) for value in (m.worst, m.mean, m.tolerance)),
+            "FAIL" if not m.passed else "" if m.tolerance is None else "ok",
+        ]
+        for m in measures
+    ]
+
+
+def accuracy_row(entry: ClassAccuracy) -> list[str]:
+    figures = [
+        (f"{p.a:.3f}", f"{p.b:.3f}", f"{round(p.difference, 4) + 0:+.4f}") for p in (entry.map50, entry.map50_95)
+    ]
+    return [entry.name, str(entry.instances), *figures[0], *figures[1]]
+
+
+def model_line(info: ModelInfo) -> str:
+    precision = info.precision if info.format == "onnx" else f"{info.precision} weights run in fp32"
+    return f"{info.path} ({', '.join(filter(None, (info.detail, precision)))})"
+
+
+def inputs_line(report: Verification) -> str:
+    height, width = report.image_size
+    skipped = f" ({len(report.skipped_images)} skipped)" if report.skipped_images else ""
+    return (
+        f"{report.images} image{'s' * (report.images != 1)}{skipped} at {width}×{height}, judged as {report.precision}"
+    )
+
+
+def detection_line(counts: DetectionCounts) -> str:
+    line = f"{counts.matched} matched, {counts.lost} lost, {counts.gained} gained, {counts.relabelled} relabelled"
+    return line + (f", {counts.borderline} borderline" if counts.borderline else "")
+
+
+def metadata_rows(report: Verification) -> list[list[str]]:
+    return [
+        [check.name, {True: "same", False: "DIFFER", None: "–"}[check.same], check.detail] for check in report.metadata
+    ]
+
+
+def verification_notes(report: Verification, most: int) -> list[str]:
+    skipped = [f"Skipped {image.path}: {image.reason}." for image in report.skipped_images]
+    more = [f"Skipped {len(skipped) - most} more; --json lists them."] if len(skipped) > most else []
+    return [*report.notes, *skipped[:most], *more]
+
+
+def verification_verdict(report: Verification) -> tuple[str, list[str]]:
+    if report.passed:
+        return "PASS", [f"B is the same model as A, within the {report.precision} tolerances shown."]
+    sentences = [*report.failures]
+    if layer := report.first_divergence:
+        in_b = f", layer {layer.other_layer} in B" if layer.other_layer != layer.layer else ""
+        sentences.append(f"The first layer that diverges is layer {layer.layer} ({layer.name}){in_b}.")
+    return "FAIL", [*sentences, *([f"Likely cause: {report.likely_cause}"] if report.likely_cause else [])]

@@ -28,7 +28,9 @@ def newest():
 
 @functools.cache
 def offline_prefix():
-    can_unshare = shutil.which("unshare") and subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode == 0
+    can_unshare = (
+        shutil.which("unshare") and subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode == 0
+    )
     return ["unshare", "-n"] if can_unshare else []
 
 

@@ -227,9 +227,7 @@ def yaml_updates(network: Block, release: Release) -> dict[str, Any]:
 def fine_tuning_notes(network: Block, release: Release) -> list[str]:
     """Where the release's train.py would rebuild another function than the one in the file."""
     if release.optimizer_layout is None:
-        return [
-            "ultralytics can predict, validate, track and export with this file. To train it, use --target v7.0."
-        ]
+        return ["ultralytics can predict, validate, track and export with this file. To train it, use --target v7.0."]
     notes = []
     if (activation := usual_activation(network)) != SILU and not release.reads_yaml_activation:
         notes.append(

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 import yolosurgery
-from yolosurgery.cli.runtime import Group, reporting
-from yolosurgery.options import TARGETS, forms_of
+from yolosurgery.cli.runtime import Group, progress_bar, reporting
+from yolosurgery.options import RUNTIMES, TARGETS, forms_of
 from yolosurgery.results import Document
 
 
@@ -29,6 +29,29 @@ def _form(option: str, help_text: str) -> Any:
     return click.option(f"--{option}", type=click.Choice(forms_of(option)), help=help_text)
 
 
+def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    sides = [] if text is None else [side.strip() for side in text.split(",")]
+    if len(sides) > 2 or not all(side.isdecimal() and len(side) < 9 for side in sides):
+        raise click.BadParameter("write a size such as 640, or a height and a width such as 384,640")
+    return (int(sides[0]), int(sides[-1])) if sides else None
+
+
+def _repo_options(command: Any) -> Any:
+    options = (
+        click.option("--repo", metavar="DIR", help="Run the checkpoints in this YOLOv5 folder. This RUNS ITS CODE."),
+        click.option("--python", metavar="EXE", help="The interpreter for --repo, if it has its own environment."),
+        click.option("--timeout", type=float, metavar="SECONDS", help="For each step in --repo.  [default: 300]"),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+_imgsz = click.option(
+    "--imgsz", metavar="SIZE|H,W", callback=_size, help="Image size.  [default: 640; classifiers 224]"
+)
+_device = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
+_report = click.option("--report", metavar="OUT.html", help="Also write a self-contained page.")
 _force = click.option("--force", is_flag=True, help="Replace output files that exist.")
 
 
@@ -56,6 +79,8 @@ def main() -> None:
 @click.option("--target", type=click.Choice(TARGETS), help="Write a file for this release. v7.0 also serves master.")
 @click.option("--strip", is_flag=True, help="Keep the EMA weights and drop the training state.")
 @click.option("--allow-lossy", is_flag=True, help="Permit options that change what the model computes.")
+@_repo_options
+@_report
 @_force
 @reporting
 def convert(old: str, new: str, **options: Any) -> Document:
@@ -73,6 +98,60 @@ def convert(old: str, new: str, **options: Any) -> Document:
 def inspect(file: str) -> Document:
     """Describe a checkpoint or yaml, and which rewrites apply."""
     return yolosurgery.inspect(file)
+
+
+@main.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("--images", metavar="PATH", help="A folder, a file or a quoted glob.  [default: two sample photos]")
+@click.option("--data", metavar="DATA.yaml", help="Compare on this data set's validation images, with mAP.")
+@_imgsz
+@_device
+@click.option("--box-tolerance", type=float, metavar="PIXELS", help="The defaults follow from the precision.")
+@click.option("--score-tolerance", type=float, metavar="NUMBER", help="For scores, and relative errors.")
+@click.option("--max-changed", type=float, metavar="SHARE", help="Of the boxes: lost, gained or relabelled.")
+@click.option("--max-map-drop", type=float, metavar="NUMBER", help="In mAP50 or mAP50-95, from A to B.")
+@_repo_options
+@_report
+@_force
+@reporting
+def verify(a: str, b: str, **options: Any) -> Document:
+    """Check that B is still the model A. Each is a checkpoint or an ONNX file."""
+    with progress_bar("images") as progress:
+        return yolosurgery.verify(a, b, progress=progress, **options)
+
+
+@main.command()
+@click.argument("model")
+@click.argument("output", metavar="OUT.onnx")
+@_imgsz
+@click.option("--dynamic", is_flag=True, help="Accept any batch and image size.")
+@click.option("--opset", type=int, default=17, show_default=True)
+@click.option("--raw-heads", is_flag=True, help="End at the head's convolutions, and write OUT.json for decoding.")
+@_force
+@reporting
+def export(model: str, output: str, **options: Any) -> Document:
+    """Write a checkpoint as ONNX, and verify it."""
+    return yolosurgery.export(model, output, **options)
+
+
+@main.command()
+@click.argument("models", nargs=-1, required=True)
+@click.option(
+    "--runtime",
+    "runtimes",
+    multiple=True,
+    type=click.Choice(RUNTIMES),
+    help="Repeatable.  [default: torch, or onnxruntime for ONNX files]",
+)
+@_imgsz
+@_device
+@click.option("--rounds", type=int, default=30, show_default=True)
+@reporting
+def bench(models: tuple[str, ...], **options: Any) -> Document:
+    """Time checkpoints or ONNX files side by side."""
+    with progress_bar("rounds") as progress:
+        return yolosurgery.bench(*models, progress=progress, **options)
 
 
 @main.command()

@@ -2,10 +2,13 @@
 
 import gc
 import json
+import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from functools import wraps
 from typing import Any, NoReturn
 
@@ -43,6 +46,42 @@ def _import_torch() -> None:
         gc.enable()
 
 
+@contextmanager
+def _scratch_settings() -> Iterator[None]:
+    """ultralytics and matplotlib write settings and caches as they are imported. A command leaves none behind."""
+    names = [name for name in ("YOLO_CONFIG_DIR", "MPLCONFIGDIR") if name not in os.environ]
+    with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder:
+        os.environ.update(dict.fromkeys(names, folder))
+        try:
+            yield
+        finally:
+            for name in names:
+                del os.environ[name]
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """On stderr: a bar in a terminal, and a line every ten seconds in a log."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console, last_line = Console(stderr=True), time.monotonic()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, visible=False)
+
+        def advance(done: int, total: int) -> None:
+            nonlocal last_line
+            bar.update(task, completed=done, total=total, visible=True, refresh=True)
+            if not console.is_terminal and time.monotonic() - last_line > 10:
+                last_line = time.monotonic()
+                click.echo(f"{label}: {done}/{total}", err=True)
+
+        yield advance
+
+
 def reporting(command: Callable[..., Document]) -> Callable[..., None]:
     """Turn a function that returns a report into a command that prints it and sets the exit status."""
 
@@ -52,7 +91,7 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
         try:
             _import_torch()
-            with redirect_stdout(sys.stderr):
+            with redirect_stdout(sys.stderr), _scratch_settings():
                 document = command(**arguments)
         except ParityError as error:
             if error.report is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import singledispatch
+from itertools import groupby
 
 from rich.console import Console
 from rich.padding import Padding
@@ -9,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from yolosurgery import wording
-from yolosurgery.results import Change, Conversion, Document, Inspection, Measure, Parity
-from yolosurgery.wording import error, quantity, ranges
+from yolosurgery.results import Benchmark, Change, Conversion, Document, Export, Inspection, Parity, Verification
+from yolosurgery.wording import MEASURE_HEADERS, error, measure_rows, quantity, ranges
 
 _COLOURS = {"PASS": "green", "DONE": "green", "FAIL": "red"}
 _PIPED_WIDTH = 110
@@ -48,42 +49,31 @@ class Screen:
     def notes(self, lines: Iterable[str]) -> None:
         self.table(["", ""], [("•", line) for line in lines])
 
-    def verdict(self, word: str, sentence: str) -> None:
+    def verdict(self, word: str, sentence: str, *more: str) -> None:
         self.line()
         self.line(
             _text(word, f"bold {_COLOURS.get(word, 'yellow')}") + Text("  ") + _text(sentence, "not bold default")
         )
+        for line in more:
+            self.line(" " * (len(word) + 2) + line)
 
 
-def _mark(passed: bool) -> Text:
-    return Text("ok", "green") if passed else Text("FAIL", "bold red")
-
-
-def measure_rows(measures: Sequence[Measure]) -> list[list[object]]:
-    several = len({measure.subject for measure in measures}) > 1
-    return [
-        [
-            f"{m.subject} {m.name}" if several else m.name,
-            error(m.worst, m.unit),
-            error(m.mean, m.unit),
-            error(m.tolerance, m.unit),
-            _mark(m.passed) if m.tolerance is not None or not m.passed else "",
-        ]
-        for m in measures
-    ]
-
-
-MEASURE_HEADERS = (">worst", ">mean", ">tolerance", "")
+def _marked(rows: Iterable[Sequence[str]], column: int = -1) -> list[list[object]]:
+    """The rows, with the word in one column coloured."""
+    marked: list[list[object]] = [list(row) for row in rows]
+    for row in marked:
+        row[column] = _text(row[column], "bold red" if str(row[column]).isupper() else "green")
+    return marked
 
 
 def _show_parity(screen: Screen, title: str, parity: Parity) -> None:
-    rows: list[list[object]] = []
+    rows = []
     for label, rewritten in (("rewritten blocks", True), ("other layers", False)):
         if errors := [layer.error for layer in parity.layers if layer.rewritten == rewritten]:
-            passed = max(errors) <= parity.layer_tolerance
-            rows.append([f"{label} (relative)", error(max(errors)), "", error(parity.layer_tolerance), _mark(passed)])
+            mark = "ok" if max(errors) <= parity.layer_tolerance else "FAIL"
+            rows.append([f"{label} (relative)", error(max(errors)), "", error(parity.layer_tolerance), mark])
     title += " (in fp64: fp32 rounding swamps this model)" * (parity.precision == "fp64")
-    screen.table([title, *MEASURE_HEADERS], rows + measure_rows(parity.outputs))
+    screen.table([title, *MEASURE_HEADERS], _marked(rows + measure_rows(parity.outputs)))
 
 
 def _change_row(change: Change) -> list[str]:
@@ -118,7 +108,7 @@ def _conversion(report: Conversion) -> None:
         _show_parity(screen, "parity of the exact changes" if report.lossy_difference else "parity", report.parity)
     if report.repo_parity:
         _show_parity(screen, "parity in your repo's code", report.repo_parity)
-    screen.notes([*(f"Not stock, carried through unchanged: {line}." for line in report.unknown_blocks), *report.notes])
+    screen.notes(wording.conversion_notes(report))
     screen.verdict(*wording.conversion_verdict(report))
 
 
@@ -170,3 +160,68 @@ def _inspection(report: Inspection) -> None:
     )
     stale = ["The yaml's anchors are not the ones the model uses. Copy the live ones."] if report.yaml_anchors else []
     screen.notes([*(f"Not stock: {line}." for line in report.unknown_blocks), *stale, *report.notes])
+
+
+def _show_findings(screen: Screen, report: Verification) -> None:
+    screen.table([wording.inputs_line(report), *MEASURE_HEADERS], _marked(measure_rows(report.outputs)))
+    rows = wording.metadata_rows(report)
+    if report.layers:
+        worst = f"{len(report.layers)} compared, worst relative error {error(max(n.error for n in report.layers))}"
+        rows.append(["layers", "DIFFER" if report.first_divergence else "same", worst])
+    if found := report.detections:
+        mark = "DIFFER" if found.counts.changed > found.allowed_changes else "ok"
+        allowed = f"; {found.allowed_changes} changes allowed" if found.allowed_changes else ""
+        rows.append(["detections", mark, wording.detection_line(found.counts) + allowed])
+    screen.table(["", "", ""], _marked(rows, 1))
+    if found and (found.counts.changed or not report.passed):
+        rows = [[i.path, wording.detection_line(i.counts), error(i.score_error)] for i in found.worst_images]
+        screen.table(["worst images", "", ">score error"], rows)
+    if accuracy := report.accuracy:
+        moved = [entry for entry in accuracy.classes if abs(entry.map50_95.difference) >= 5e-4]
+        most = sorted(moved, key=lambda entry: -abs(entry.map50_95.difference))[:5]
+        screen.table(wording.ACCURACY_HEADERS, map(wording.accuracy_row, [accuracy.overall, *most]))
+        listed = "The classes that moved most are shown" if most else "No class moved by 0.0005"
+        screen.line(f"  A drop of {accuracy.max_drop:g} is allowed. {listed}; --json and --report list all.", "dim")
+    screen.notes(wording.verification_notes(report, most=10))
+
+
+@show.register
+def _verification(report: Verification) -> None:
+    screen = Screen()
+    screen.line(f"A  {wording.model_line(report.a)}", "bold")
+    screen.line(f"B  {wording.model_line(report.b)}", "bold")
+    _show_findings(screen, report)
+    word, sentences = wording.verification_verdict(report)
+    screen.verdict(word, *sentences)
+
+
+@show.register
+def _export(report: Export) -> None:
+    screen = Screen()
+    screen.line(" → ".join(info.path for info in (report.source, report.output) if info), "bold")
+    rows = [(name, " × ".join(map(str, shape))) for name, shape in {**report.inputs, **report.outputs}.items()]
+    rows.append((f"opset {report.opset}", ", ".join(f"{count} {name}" for name, count in report.operators.items())))
+    screen.table(["", ""], [*rows, *([("for decoding", report.sidecar.path)] if report.sidecar else [])])
+    _show_findings(screen, report.verification)
+    if report.passed:
+        screen.verdict("PASS", "The graph computes the same as the checkpoint, on ONNX Runtime.")
+    else:
+        screen.verdict("FAIL", *wording.verification_verdict(report.verification)[1], "Nothing was written.")
+
+
+@show.register
+def _benchmark(report: Benchmark) -> None:
+    screen = Screen()
+    height, width = report.image_size
+    where = (
+        f"the CPU, {report.threads} thread{'s' * (report.threads != 1)}" if report.device == "cpu" else report.device
+    )
+    screen.line(f"One {width}×{height} image on {where}; {report.rounds} interleaved rounds", "bold")
+    for runtime, timings in groupby(report.timings, key=lambda timing: timing.runtime):
+        rows = []
+        for position, timing in enumerate(timings):
+            rows.append([timing.model, f"{timing.median_ms:.1f} ms", "{:.1f}–{:.1f}".format(*timing.quartiles_ms)])
+            if position:
+                finding = "within the noise" if timing.within_noise else "slower" if timing.ratio > 1 else "faster"
+                rows[-1] += [f"{timing.ratio:.2f}×", "{:.2f}–{:.2f}".format(*timing.ratio_interval), finding]
+        screen.table([runtime, ">median", ">middle half", ">ratio", ">95% interval", ""][: len(rows[-1])], rows)

@@ -1,14 +1,16 @@
 """Cheap copies of a module tree: new modules around the same tensors, or around converted ones."""
 
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.standin import Attribute
+from yolosurgery.nn.blocks import Block, norm_of
+from yolosurgery.nn.standin import Attribute, StandIn
+from yolosurgery.nn.stock import SPECS, kind_of
 
 
 def clone(module: Block, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Block:
@@ -70,3 +72,17 @@ def folded(conv: Block, norm: Block) -> tuple[Tensor, Tensor]:
         return weight, bias
     scale = norm.weight.detach().double() / (norm.running_var.double() + norm.eps).sqrt()
     return weight * scale.view(-1, 1, 1, 1), (bias - norm.running_mean.double()) * scale + norm.bias.detach().double()
+
+
+def for_inference(network: Block, device: str = "cpu") -> Block:
+    """A runnable copy of a stock model from a file, as YOLOv5 deploys it: BatchNorm folded into the convolutions."""
+    copy = runnable(network, device)
+    for part, kind in [(part, kind_of(part)) for part in copy.modules()]:
+        if kind in ("Conv", "DWConv") and norm_of(part) is not None:
+            weight, bias = (nn.Parameter(t.float(), requires_grad=False) for t in folded(part.conv, part.bn))
+            part.conv = clone(part.conv)
+            part.conv.weight, part.conv.bias = weight, bias
+            part.bn = None
+        if isinstance(part, StandIn) and kind:
+            part.__dict__["forward"] = partial(SPECS[kind].compute, part)  # recognised once, not on every call
+    return copy

@@ -30,7 +30,7 @@ from yolosurgery.nn.widths import image_channels, input_widths
 from yolosurgery.parity import probes
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.running import Runner, Trace, as_fed, full_precision
-from yolosurgery.parity.tensors import FP32, Tally, Tolerances, relative_error, tells_apart
+from yolosurgery.parity.tensors import FP32, Tally, Tolerances, describe_excess, relative_error, tells_apart
 from yolosurgery.results import LayerError, Measure, Parity
 
 LAYER_TOLERANCE = 1e-4
@@ -232,13 +232,6 @@ class _Comparison:
 
 def task_is_known(network: Block) -> bool:
     return task_of(network) != "unknown" and stock_kind(network.model[-1]) is not None
-
-
-def describe_excess(measure: Measure) -> str:
-    if not math.isfinite(measure.worst):
-        return f"{measure.name} hold NaN or infinity, or have another shape"
-    unit = " px" if measure.unit == "px" else ""
-    return f"{measure.name} differ by {measure.worst:.3g}{unit}, over the tolerance of {measure.tolerance:g}{unit}"
 
 
 def check(old: Mapping[str, Block], new: Mapping[str, Block], relation: Correspondence) -> Parity:

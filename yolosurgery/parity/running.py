@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.nn.blocks import Block, imagenet_normalised
-from yolosurgery.nn.copies import runnable
+from yolosurgery.nn.copies import for_inference, runnable
 from yolosurgery.nn.network import task_of
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.parity.prediction import Prediction, tensors_in
@@ -54,15 +54,23 @@ class Trace:
 class Runner:
     """An fp32 copy of a model in eval mode. A live model runs its own forward; one from a file runs ours."""
 
-    def __init__(self, network: Block, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, network: Block, device: str = "cpu", dtype: torch.dtype = torch.float32, fast: bool = False
+    ) -> None:
+        """`fast` fuses a stock model from a file, for long runs."""
         self.network = network
         self.device = device
         self.dtype = dtype
-        self._copy = runnable(network, device, dtype)
+        self._layout = torch.channels_last if fast else torch.contiguous_format
+        self._copy = (
+            for_inference(network, device).to(memory_format=self._layout) if fast else runnable(network, device, dtype)
+        )
 
     def __call__(self, images: Tensor) -> Prediction:
         with full_precision():
-            output = self._copy(as_fed(self.network, images).to(self.device, self.dtype, copy=True))
+            output = self._copy(
+                as_fed(self.network, images).to(self.device, self.dtype, copy=True, memory_format=self._layout)
+            )
         return Prediction.from_head(self.network, [tensor.cpu() for tensor in tensors_in(output)])
 
     def trace(self, images: Tensor) -> Trace:

@@ -46,39 +46,32 @@ class Tally:
     def __init__(self) -> None:
         self._figures: dict[str, tuple[float, float, int]] = {}
 
-    def _record(self, name: str, differences: Tensor) -> None:
-        worst, total, count = self._figures.get(name, (0.0, 0.0, 0))
-        self._figures[name] = (
-            max(worst, _largest(differences)),
-            total + float(differences.sum()),
-            count + differences.numel(),
-        )
-
-    def _compare(self, name: str, a: Tensor | None, b: Tensor | None, scale: float = 1) -> Tensor | None:
+    def _compare(self, name: str, a: Tensor | None, b: Tensor | None, scale: float = 1) -> float:
         if a is None and b is None:
-            return None
-        if a is None or b is None or a.shape != b.shape:
-            self._record(name, torch.tensor(math.inf))
-            return None
-        differences = (a - b).abs_()
-        self._record(name, differences if scale == 1 else differences / scale)
-        return differences
+            return 0.0
+        differences = torch.tensor(math.inf) if a is None or b is None or a.shape != b.shape else (a - b).abs_()
+        largest = _largest(differences) / scale
+        worst, total, count = self._figures.get(name, (0.0, 0.0, 0))
+        self._figures[name] = max(worst, largest), total + float(differences.sum()) / scale, count + differences.numel()
+        return largest
 
-    def add(self, a: Prediction, b: Prediction) -> None:
-        boxes = self._compare("boxes", a.boxes, b.boxes)
+    def add(self, a: Prediction, b: Prediction) -> float:
+        """Returns the worst difference in scores for this pair."""
+        self._compare("boxes", a.boxes, b.boxes)
         if a.objectness is not None and b.objectness is not None:
-            self._compare("scores", a.objectness, b.objectness)
-            self._compare("scores", a.classes, b.classes)
+            scores = [(a.objectness, b.objectness), (a.classes, b.classes)]
         else:
-            self._compare("scores", a.confidences, b.confidences)
-        if boxes is not None and a.classes is not None:
+            scores = [(a.confidences, b.confidences)]
+        worst = max(self._compare("scores", *pair) for pair in scores)
+        if a.boxes is not None and b.boxes is not None and a.boxes.shape == b.boxes.shape and a.classes is not None:
             best = a.classes.amax(2) * (1 if a.objectness is None else a.objectness[..., 0])
             if (is_confident := best >= CONFIDENT).any():
-                self._record("confident boxes", boxes[is_confident])
+                self._compare("confident boxes", a.boxes[is_confident], b.boxes[is_confident])
         for name in dict.fromkeys([*a.others, *b.others]):
             if name != "logits" or (name in a.others and name in b.others):  # an export may keep only the softmax
                 scale = _largest(a.others[name].abs()) if name in a.others else 1
                 self._compare(name, a.others.get(name), b.others.get(name), scale if 0 < scale < math.inf else 1)
+        return worst
 
     def measures(self, tolerances: Tolerances, subject: str = "model") -> list[Measure]:
         limits = {
@@ -88,7 +81,9 @@ class Tally:
         }
         return [
             Measure(name, worst, total / max(count, 1), *limits.get(name, (tolerances.relative, "relative")), subject)
-            for name, (worst, total, count) in sorted(self._figures.items(), key=lambda item: item[0] not in limits)
+            for name, (worst, total, count) in sorted(
+                self._figures.items(), key=lambda item: (item[0] not in limits, item[0])
+            )
         ]
 
 
@@ -97,3 +92,10 @@ def tells_apart(a: Prediction, b: Prediction) -> bool:
     tally = Tally()
     tally.add(a, b)
     return any(measure.worst > 10 * (measure.tolerance or 0) for measure in tally.measures(FP32))
+
+
+def describe_excess(measure: Measure) -> str:
+    if not math.isfinite(measure.worst):
+        return f"{measure.name} hold NaN or infinity, or have another shape"
+    unit = " px" if measure.unit == "px" else ""
+    return f"{measure.name} differ by {measure.worst:.3g}{unit}, over the tolerance of {measure.tolerance:g}{unit}"

@@ -1,0 +1,138 @@
+"""A checkpoint run by the user's own YOLOv5 code, in a subprocess with a time limit."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from yolosurgery.errors import InputError, RequestError
+from yolosurgery.files import PathLike
+from yolosurgery.nn.blocks import Block
+from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.running import Trace, as_fed
+from yolosurgery.parity.subject import Facts, Subject
+from yolosurgery.results import ModelInfo
+
+DEFAULT_TIMEOUT = 300.0
+_ENVIRONMENT = {
+    "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "YOLO_OFFLINE": "true",
+    "YOLO_AUTOINSTALL": "false",
+    "YOLOv5_AUTOINSTALL": "false",
+}
+
+
+class RepoFailure(InputError):
+    """The repo's code raised an error on this file."""
+
+
+@dataclass(frozen=True)
+class Repo:
+    folder: Path
+    python: str
+    timeout: float
+
+    @classmethod
+    def named(cls, folder: PathLike | None, python: PathLike | None, timeout: float | None) -> "Repo | None":
+        if folder is None:
+            if python or timeout:
+                raise RequestError("--python and --timeout belong to --repo. Add that, or leave them out.")
+            return None
+        if not os.path.isdir(folder):
+            raise RequestError(f"--repo {folder} is not a folder. Name the one that holds `models/`.")
+        executable = shutil.which(str(python or sys.executable))
+        if executable is None:
+            raise RequestError(f"--python {python} is not a program. Name the interpreter of the repo's environment.")
+        if timeout is not None and not 0 < timeout < 1e6:
+            raise RequestError("--timeout takes a positive number of seconds.")
+        return cls(Path(folder).resolve(), os.path.abspath(executable), timeout or DEFAULT_TIMEOUT)
+
+
+class RepoSubject(Subject):
+    """`network` is our own reading of `path`, which has already refused any file that would run code."""
+
+    def __init__(self, repo: Repo, path: PathLike, info: ModelInfo, network: Block, device: str = "cpu") -> None:
+        super().__init__(info, Facts.of(network), network)
+        self._repo = repo
+        self._exchange = tempfile.TemporaryDirectory(prefix="yolosurgery-")
+        self._folder = Path(self._exchange.name)
+        worker = Path(__file__).with_name("repo_worker.py")
+        with open(self._folder / "log", "wb") as log:
+            self._process = subprocess.Popen(
+                [repo.python, str(worker), str(repo.folder), os.path.abspath(path), device, self._folder],
+                cwd=repo.folder,
+                env={**os.environ, **_ENVIRONMENT},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                bufsize=0,
+            )
+        self._answers: SimpleQueue[bytes] = SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+        self._is_loaded = False
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as answers:
+            for line in answers:
+                self._answers.put(line)
+        self._answers.put(b"")
+
+    def _await(self, doing: str) -> None:
+        where = f"The code in {self._repo.folder}"
+        try:
+            line = self._answers.get(timeout=self._repo.timeout)
+        except Empty:
+            raise InputError(
+                f"{where} took over {self._repo.timeout:g} s to {doing} {self.info.path}. Raise --timeout if it needs more."
+            ) from None
+        if line == b"null\n":
+            return
+        log = (self._folder / "log").read_text(errors="replace").strip().splitlines()
+        problem = json.loads(line) if line.startswith(b'"') else (log or ["it ended without a word"])[-1]
+        raise RepoFailure(
+            f"{where} cannot {doing} {self.info.path} ({problem[:300]}). "
+            "Check --repo, use --python if it has its own environment, or use --target if it is another release."
+        )
+
+    def _exchange_with(self, images: Tensor, request: bytes) -> Trace:
+        if not self._is_loaded:
+            self._await("load")
+            self._is_loaded = True
+        np.save(self._folder / "input.npy", as_fed(self.network, images).numpy())
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # it has died, and the missing answer will say why
+            self._process.stdin.write(request)
+        self._await("run")
+        with np.load(self._folder / "result.npz") as result:
+            arrays = {name: torch.from_numpy(result[name]) for name in result.files}
+        layers = {int(name[5:]): array for name, array in arrays.items() if name.startswith("layer")}
+        outputs = [arrays[f"output{number}"] for number in range(len(arrays) - len(layers))]
+        if not outputs:
+            raise RepoFailure(f"The code in {self._repo.folder} returns no tensor for {self.info.path}.")
+        return Trace(Prediction.from_head(self.network, outputs), layers)
+
+    def __call__(self, images: Tensor) -> Prediction:
+        return self._exchange_with(images, b"outputs\n").prediction
+
+    def trace(self, images: Tensor) -> Trace:
+        return self._exchange_with(images, b"layers\n")
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        assert self._process.stdin
+        self._process.stdin.close()
+        self._exchange.cleanup()

@@ -1,0 +1,72 @@
+"""One forward pass of a model on each runtime, as a call that can be timed."""
+
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yolosurgery.backends.onnx_runtime import image_input, open_session
+from yolosurgery.errors import InputError, RequestError, first_line
+from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.copies import for_inference
+
+Call = Callable[[], Any]
+
+
+def on_torch(network: Block, images: Tensor, device: str) -> Call:
+    model, batch = for_inference(network, device), images.to(device)
+
+    def call() -> None:
+        with torch.inference_mode():
+            model(batch)
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+
+    return call
+
+
+def on_onnxruntime(path: Path, images: Tensor, device: str, threads: int) -> Call:
+    session = open_session(path, device, threads)
+    if device != "cpu" and len(session.get_providers()) == 1:
+        raise RequestError("This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu, or use --device cpu.")
+    name, dtype, shape = image_input(session)
+    if shape[0] not in (None, 1):
+        raise InputError(f"it takes batches of {shape[0]}, and bench times one image. Export it for one.")
+    feed: dict[str, Any] = {name: images.numpy().astype(dtype)}
+    return lambda: session.run(None, feed)
+
+
+def _import_openvino() -> Any:
+    """Without its converter, which reports usage over the network as it is imported."""
+    if find_spec("openvino") is None:
+        raise RequestError("--runtime openvino needs the openvino package. Run: pip install openvino")
+    converter = "openvino.tools.ovc"
+    is_blocked = converter not in sys.modules
+    if is_blocked:
+        sys.modules[converter] = None  # type: ignore[assignment]
+    try:
+        import openvino
+    finally:
+        if is_blocked:
+            del sys.modules[converter]
+    return openvino
+
+
+def on_openvino(path: Path, images: Tensor, device: str, threads: int) -> Call:
+    if device != "cpu":
+        raise RequestError("OpenVINO is timed on the CPU only. Use --device cpu.")
+    core = _import_openvino().Core()
+    # It would otherwise choose bf16 on some processors, which is not the model that was verified.
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    try:
+        model = core.read_model(str(path))
+        model.reshape(list(images.shape))
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
+    except RuntimeError as error:
+        raise InputError(f"OpenVINO cannot load it ({first_line(error)}). Leave that runtime out.") from error
+    batch = images.numpy().astype(model.input(0).get_element_type().to_dtype())
+    return lambda: request.infer([batch], share_outputs=True)

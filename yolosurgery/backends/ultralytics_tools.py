@@ -1,0 +1,84 @@
+"""Letterboxing, NMS and accuracy metrics, from ultralytics."""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_OFFLINE = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+IOU_THRESHOLDS = torch.linspace(0.5, 0.95, 10)
+
+
+@cache
+def _ultralytics() -> Any:
+    """Left to itself, importing ultralytics looks up DNS names and changes the environment."""
+    environment = dict(os.environ)
+    if "ultralytics" not in sys.modules:
+        os.environ.update(_OFFLINE)
+    try:
+        from ultralytics.data.augment import LetterBox
+        from ultralytics.engine.validator import BaseValidator
+        from ultralytics.utils import metrics, nms, ops, patches
+    finally:
+        for name in (*_OFFLINE, "OMP_NUM_THREADS"):
+            os.environ.pop(name, None)
+        os.environ.update(environment)
+    match = BaseValidator.match_predictions
+    return SimpleNamespace(LetterBox=LetterBox, match=match, metrics=metrics, nms=nms, ops=ops, patches=patches)
+
+
+def read_image(path: Path) -> np.ndarray | None:
+    """RGB, turned as its EXIF says. None if it cannot be decoded."""
+    tools = _ultralytics()
+    import cv2
+
+    try:
+        image = tools.patches.imread(str(path))
+    except (OSError, ValueError, cv2.error):
+        return None
+    return None if image is None or image.ndim != 3 or image.shape[2] < 3 else image[..., 2::-1]
+
+
+def letterbox(image: np.ndarray, size: tuple[int, int], stride: int | None) -> np.ndarray:
+    """Scaled to fit `size` and centred on gray. With a stride, padded only up to a multiple of it."""
+    return _ultralytics().LetterBox(size, auto=stride is not None, stride=stride or 32)(
+        image=np.ascontiguousarray(image)
+    )
+
+
+def suppress(boxes: Tensor, scores: Tensor, confidence: float, iou: float, every_label: bool) -> tuple[Tensor, Tensor]:
+    """One image's detections (corners, score, class) after NMS, and the row that each came from."""
+    rows = (scores.amax(1) > confidence).nonzero().flatten()
+    # NMS takes an input with six boxes for the output of an end-to-end model, so there are always more.
+    columns = torch.cat([torch.cat([boxes[rows], scores[rows]], 1), boxes.new_zeros(7, 4 + scores.shape[1])]).T[None]
+    found, kept = _ultralytics().nms.non_max_suppression(
+        columns, confidence, iou, multi_label=every_label, max_time_img=1e9, return_idxs=True
+    )
+    return found[0], rows[kept[0].flatten().long()]
+
+
+def corners(centred: Tensor) -> Tensor:
+    return _ultralytics().ops.xywh2xyxy(centred)
+
+
+def box_iou(first: Tensor, second: Tensor) -> Tensor:
+    return _ultralytics().metrics.box_iou(first, second)
+
+
+def correct_detections(detections: Tensor, labels: Tensor) -> Tensor:
+    """For each detection and IoU threshold, whether it finds one of `labels` (class, corners)."""
+    overlaps = box_iou(labels[:, 1:], detections[:, :4])
+    if not overlaps.numel():
+        return torch.zeros(len(detections), len(IOU_THRESHOLDS), dtype=torch.bool)
+    return _ultralytics().match(SimpleNamespace(iouv=IOU_THRESHOLDS), detections[:, 5], labels[:, 0], overlaps)
+
+
+def average_precision(correct: np.ndarray, scores: np.ndarray, classes: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """(classes in `truth`, IoU thresholds), in class order."""
+    return _ultralytics().metrics.ap_per_class(correct, scores, classes, truth)[5]

@@ -1,0 +1,106 @@
+"""A checkpoint as ONNX: write, verify against the checkpoint, publish."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from yolosurgery import files
+from yolosurgery.backends.onnx_export import decoding_facts, write_onnx
+from yolosurgery.backends.onnx_runtime import OnnxSubject, require
+from yolosurgery.checkpoint.checkpoint import load
+from yolosurgery.errors import ParityError, RequestError
+from yolosurgery.files import PathLike
+from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.network import class_names, is_detector, task_of
+from yolosurgery.parity.comparison import Comparison
+from yolosurgery.parity.images import ImageSize, InputFormat
+from yolosurgery.parity.probes import sample_photos
+from yolosurgery.parity.tensors import Tally, describe_excess
+from yolosurgery.results import FORMAT_VERSION, Export, FileInfo, Verification
+from yolosurgery.subjects import module_subject, require_stock
+
+DEFAULT_OPSET = 17
+OPSETS = range(11, 21)
+
+
+def exportable(path: PathLike) -> list[Block]:
+    """The checkpoint's networks, of which the last is the one to export."""
+    if files.is_onnx(path) or files.is_yaml(path):
+        raise RequestError(f"{path} is not a checkpoint. Name the .pt file.")
+    networks = list(load(path).networks.values())
+    require_stock(networks[-1], path, "Use its own repo's export.py, then `yolosurgery verify --repo`.")
+    if task_of(networks[-1]) == "unknown":
+        raise RequestError(
+            f"{path} does not end in a Detect, Segment or Classify layer, so it has no standard outputs."
+        )
+    return networks
+
+
+def _shapes(values: Any) -> dict[str, list[int | str]]:
+    return {value.name: [d.dim_param or d.dim_value for d in value.type.tensor_type.shape.dim] for value in values}
+
+
+def _check_batches(comparison: Comparison, result: Verification) -> None:
+    """The comparison feeds one image at a time, and a dynamic graph promises more."""
+    single = comparison.findings.worst[0].picture.tensor
+    batch, tally = torch.cat([single, single.flip(3)]), Tally()
+    tally.add(comparison.a(batch), comparison.b(batch))
+    failed = [measure for measure in tally.measures(comparison.standard.tolerances) if not measure.passed]
+    result.failures += [f"In a batch of two, the {describe_excess(measure)}." for measure in failed]
+    result.passed = not result.failures
+
+
+def _sidecar(network: Block, result: Export) -> str:
+    content = {"format_version": FORMAT_VERSION, "names": class_names(network), **decoding_facts(network)}
+    return json.dumps({**content, "inputs": result.inputs, "outputs": result.outputs}, indent=2) + "\n"
+
+
+def export(
+    model: PathLike,
+    output: PathLike,
+    *,
+    imgsz: ImageSize | None = None,
+    dynamic: bool = False,
+    opset: int = DEFAULT_OPSET,
+    raw_heads: bool = False,
+    force: bool = False,
+) -> Export:
+    """Write `model` as ONNX. Raises ParityError, and writes nothing, if the graph does not compute the same."""
+    if not files.is_onnx(output):
+        raise RequestError(f"The output {output} must end in .onnx.")
+    if opset not in OPSETS:
+        raise RequestError(f"--opset takes {OPSETS[0]} to {OPSETS[-1]}.")
+    sidecar = Path(output).with_suffix(".json") if raw_heads else None
+    for path in filter(None, (output, sidecar)):
+        files.check_destination(path, force, [model])
+    require("onnx")
+    require("onnxruntime")
+    network = exportable(model)[-1]
+    if raw_heads and not is_detector(network):
+        raise RequestError("--raw-heads is for detection and segmentation. A classifier's output is raw already.")
+    source = FileInfo.of(model)
+    original = module_subject(network, source.path, source.sha256)
+    size = InputFormat.shared_by([original.facts], imgsz).size
+
+    with ExitStack() as stack:
+        temporary = stack.enter_context(files.staged(output, force))
+        graph = write_onnx(network, temporary, size, opset, dynamic, raw_heads).graph
+        comparison = Comparison(original, OnnxSubject(temporary, shown_as=output), size)
+        verification = comparison.run(sample_photos())
+        if dynamic and verification.passed:
+            _check_batches(comparison, verification)
+        operators = dict(Counter(node.op_type for node in graph.node if node.op_type != "Constant").most_common())
+        shapes = _shapes(graph.input), _shapes(graph.output)
+        result = Export(verification.passed, source, None, None, opset, *shapes, operators, verification)
+        if not result.passed:
+            raise ParityError(f"{verification.failures[0]} Nothing was written.", result)
+        result.output = FileInfo.of(output, temporary)
+        if sidecar:
+            beside = stack.enter_context(files.staged(sidecar, force))
+            beside.write_text(_sidecar(network, result), encoding="ascii")
+            result.sidecar = FileInfo.of(sidecar, beside)
+    return result

@@ -1,0 +1,62 @@
+"""Pairing the layers of two models by what they output, since a rewrite may have renumbered them."""
+
+import math
+from itertools import pairwise
+
+from torch import Tensor
+
+from yolosurgery.graph.describe import block_info, in_a_line
+from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.network import members
+from yolosurgery.nn.stock import class_name
+from yolosurgery.nn.widths import input_widths
+from yolosurgery.parity.tensors import relative_error
+from yolosurgery.results import Change, LayerError
+
+_RESEMBLES = 0.3  # unrelated feature maps are about 1 apart
+_LOOK_AHEAD = 16
+
+
+def _distance(a: Tensor, b: Tensor) -> float:
+    if a.shape != b.shape:
+        return math.inf
+    distance = float((a - b).norm() / (a - a.mean()).norm().clamp(min=1e-30))
+    return math.inf if math.isnan(distance) else distance
+
+
+def _pairs(a: dict[int, Tensor], b: dict[int, Tensor]) -> list[tuple[int, int]]:
+    if {index: output.shape for index, output in a.items()} == {index: output.shape for index, output in b.items()}:
+        return [(index, index) for index in sorted(a)]
+    pairs = [(-1, -1)]
+    while True:
+        ahead = [
+            [n for n in sorted(side) if n > last][:_LOOK_AHEAD] for side, last in zip((a, b), pairs[-1], strict=True)
+        ]
+        nearest_first = sorted(((i, j) for i in ahead[0] for j in ahead[1]), key=sum)
+        found = next((pair for pair in nearest_first if _distance(a[pair[0]], b[pair[1]]) < _RESEMBLES), None)
+        if found is None:
+            break
+        # The layers inside a rewritten block can resemble its output, so take the best match along either side.
+        in_line = [pair for pair in nearest_first if pair[0] == found[0] or pair[1] == found[1]]
+        pairs.append(min(in_line, key=lambda pair: _distance(a[pair[0]], b[pair[1]])))
+    # Past the last resemblance, the next layers of one shape are where the two part.
+    parting = next(((i, j) for i, j in nearest_first if a[i].shape == b[j].shape), None)
+    return pairs[1:] + ([parting] if parting else [])
+
+
+def layer_errors(network: Block, a: dict[int, Tensor], b: dict[int, Tensor]) -> list[LayerError]:
+    return [
+        LayerError(i, j, class_name(members(network.model[i])[0]), relative_error(a[i], b[j])) for i, j in _pairs(a, b)
+    ]
+
+
+def changed_blocks(first: Block, second: Block, layers: list[LayerError], tolerance: float) -> list[Change]:
+    """Runs of layers that are built differently in the two models, between outputs that correspond."""
+    a, b = (list(map(block_info, network.model, input_widths(network))) for network in (first, second))
+    changes = []
+    for earlier, later in pairwise([LayerError(-1, -1, "", 0), *layers]):
+        old, new = a[earlier.layer + 1 : later.layer + 1], b[earlier.other_layer + 1 : later.other_layer + 1]
+        if old != new:
+            numbers = list(range(earlier.layer + 1, later.layer + 1))
+            changes.append(Change("", later.error <= tolerance, numbers, in_a_line(old), in_a_line(new), old, new))
+    return changes

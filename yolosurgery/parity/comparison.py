@@ -1,0 +1,247 @@
+"""Comparing two subjects over a set of images: tensors, detections, accuracy and metadata."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from yolosurgery.errors import InputError, RequestError
+from yolosurgery.parity import alignment
+from yolosurgery.parity.accuracy import AccuracyTally
+from yolosurgery.parity.dataset import BadLabels, Dataset
+from yolosurgery.parity.detections import Pairing, pair_predictions
+from yolosurgery.parity.diagnosis import diagnose
+from yolosurgery.parity.images import ImageSize, InputFormat, Picture, load_picture
+from yolosurgery.parity.metadata import compare_metadata
+from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.probes import sample_photos
+from yolosurgery.parity.subject import Subject
+from yolosurgery.parity.tensors import FP32, Tally, Tolerances, describe_excess, tells_apart
+from yolosurgery.results import Accuracy, DetectionCounts, Detections, ImageResult, SkippedImage, Verification
+
+Progress = Callable[[int, int], None]
+WORST_IMAGES = 4
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What two models of one precision are held to. docs/verifying.md has the measurements behind these."""
+
+    tolerances: Tolerances
+    score_margin: float  # how far rounding may move a score, when pairing detections
+    changed_share: float  # of the boxes, how many may be lost, gained or relabelled
+    map_drop: float
+
+
+STANDARDS = {
+    "fp32": Standard(FP32, 1e-4, 0, 0.001),
+    "fp16": Standard(Tolerances(boxes=16, confident_boxes=4, scores=0.05, relative=0.05), 0.05, 0, 0.005),
+    "int8": Standard(Tolerances(None, None, None, None), 0.1, 0.1, 0.02),
+}
+
+
+def precision_of(a: Subject, b: Subject) -> str:
+    """Modules run in fp32 whatever they store, so between two of them only a rounding of one's weights counts."""
+    computed = {subject.info.precision for subject in (a, b) if subject.info.format == "onnx"}
+    if not computed:
+        return "fp32" if a.info.precision == b.info.precision else "fp16"
+    return next(precision for precision in ("int8", "fp16", "fp32") if precision in computed)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The user's own limits. None keeps the default for the precision."""
+
+    box_tolerance: float | None = None
+    score_tolerance: float | None = None
+    max_changed: float | None = None
+    max_map_drop: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if value is not None and not 0 <= value < math.inf:
+                raise RequestError(f"--{name.replace('_', '-')} must be a number that is not negative.")
+
+    def applied_to(self, standard: Standard) -> Standard:
+        def chosen(own: float | None, default: float) -> float:
+            return default if own is None else own
+
+        tolerances = standard.tolerances
+        if self.box_tolerance is not None:
+            tolerances = replace(tolerances, boxes=self.box_tolerance, confident_boxes=self.box_tolerance)
+        if self.score_tolerance is not None:
+            tolerances = replace(tolerances, scores=self.score_tolerance, relative=self.score_tolerance)
+        return Standard(
+            tolerances,
+            chosen(self.score_tolerance, standard.score_margin),
+            chosen(self.max_changed, standard.changed_share),
+            chosen(self.max_map_drop, standard.map_drop),
+        )
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One of the worst images, kept for the diagnosis and the report page."""
+
+    result: ImageResult
+    picture: Picture
+    pairing: Pairing | None
+
+
+@dataclass
+class _Findings:
+    tally: Tally = field(default_factory=Tally)
+    counts: DetectionCounts | None = None
+    worst: list[Sample] = field(default_factory=list)
+    skipped: list[SkippedImage] = field(default_factory=list)
+    used: int = 0
+
+    def add(self, path: Path, picture: Picture, a: Prediction, b: Prediction, margin: float) -> None:
+        self.used += 1
+        score_error = self.tally.add(a, b)
+        pairing = pair_predictions(a, b, margin)
+        counts = pairing.counts if pairing else DetectionCounts()
+        if pairing:
+            totals = asdict(self.counts or DetectionCounts())
+            self.counts = DetectionCounts(**{name: totals[name] + count for name, count in asdict(counts).items()})
+        self.worst.append(Sample(ImageResult(str(path), counts, score_error), picture, pairing))
+        self.worst.sort(key=lambda sample: (sample.result.counts.changed, sample.result.score_error), reverse=True)
+        del self.worst[WORST_IMAGES:]
+
+
+def _accuracy_failures(accuracy: Accuracy) -> list[str]:
+    figures = (("mAP50", accuracy.overall.map50), ("mAP50-95", accuracy.overall.map50_95))
+    return [
+        f"{name} drops by {-figure.difference:.4f}, more than the {accuracy.max_drop:g} allowed."
+        for name, figure in figures
+        if -figure.difference > accuracy.max_drop
+    ]
+
+
+class Comparison:
+    def __init__(self, a: Subject, b: Subject, imgsz: ImageSize | None = None, limits: Limits | None = None) -> None:
+        self.a, self.b = a, b
+        a.learn_from(b.facts)
+        b.learn_from(a.facts)
+        self.form = InputFormat.shared_by([a.facts, b.facts], imgsz)
+        self.precision = precision_of(a, b)
+        self.standard = (limits or Limits()).applied_to(STANDARDS[self.precision])
+        self.findings = _Findings()
+
+    def _accuracy_tally(self, dataset: Dataset) -> AccuracyTally:
+        if not {self.a.facts.task, self.b.facts.task} <= {"detect", "segment"}:
+            raise RequestError(
+                "--data measures box mAP, which needs two models with a stock detection head. Use --images."
+            )
+        names = self.a.facts.names or self.b.facts.names or dataset.names
+        return AccuracyTally(names, dataset.model_indices(names))
+
+    def _look_at(self, path: Path, dataset: Dataset | None, accuracy: AccuracyTally | None) -> None:
+        picture = load_picture(path, self.form)
+        if picture is None:
+            return self.findings.skipped.append(SkippedImage(str(path), "it cannot be read as an image"))
+        try:
+            labels = dataset.labels(path) if dataset else None
+        except BadLabels as problem:
+            return self.findings.skipped.append(SkippedImage(str(path), str(problem)))
+        predictions = self.a(picture.tensor), self.b(picture.tensor)
+        self.findings.add(path, picture, *predictions, self.standard.score_margin)
+        if accuracy and labels is not None:
+            accuracy.add(predictions, labels, picture.content)
+        return None
+
+    def look_at_photos(self, kept_classes: list[int] | None) -> None:
+        """Gather detections on the sample photos, for showing. B has only `kept_classes` of A's."""
+        if kept_classes:
+            self.a.facts.names = self.b.facts.names
+        for path in sample_photos():
+            if picture := load_picture(path, self.form):
+                predictions = self.a(picture.tensor).keeping(kept_classes), self.b(picture.tensor)
+                self.findings.add(path, picture, *predictions, self.standard.score_margin)
+
+    def run(
+        self, images: Sequence[Path], dataset: Dataset | None = None, progress: Progress | None = None
+    ) -> Verification:
+        """`images` are compared; so are the data set's, which also give mAP."""
+        a, b, findings = self.a, self.b, self.findings
+        metadata = compare_metadata(a.facts, b.facts)
+        accuracy = self._accuracy_tally(dataset) if dataset else None
+        work = [*((path, None) for path in images), *((path, dataset) for path in (dataset.images if dataset else ()))]
+        if a.facts.channels == b.facts.channels:
+            for done, (path, its_dataset) in enumerate(work, 1):
+                self._look_at(path, its_dataset, accuracy)
+                if progress:
+                    progress(done, len(work))
+            if not findings.used:
+                first = findings.skipped[0]
+                raise InputError(
+                    f"None of the {len(work)} images is usable ({first.path}: {first.reason}). Nothing was compared."
+                )
+        result = Verification(
+            passed=False,
+            failures=[f"The {check.name} differ: {check.detail}." for check in metadata if check.same is False],
+            likely_cause=None,
+            a=a.info,
+            b=b.info,
+            precision=self.precision,
+            image_size=list(self.form.size),
+            images=findings.used,
+            skipped_images=findings.skipped,
+            metadata=metadata,
+            outputs=findings.tally.measures(self.standard.tolerances),
+            layers=[],
+            layer_tolerance=self.standard.tolerances.relative,
+            first_divergence=None,
+            changes=[],
+            detections=self._detections(),
+            accuracy=accuracy.result(self.standard.map_drop) if accuracy and findings.used else None,
+            notes=[*a.notes, *b.notes],
+        )
+        if findings.used:
+            self._compare_layers(result)
+            self._judge(result)
+        result.passed = not result.failures
+        return result
+
+    def _detections(self) -> Detections | None:
+        counts = self.findings.counts
+        if counts is None:
+            return None
+        allowed = int(self.standard.changed_share * (counts.matched + counts.changed))
+        return Detections(counts, allowed, [sample.result for sample in self.findings.worst])
+
+    def _compare_layers(self, result: Verification) -> None:
+        if self.a.network is None or self.b.network is None or result.layer_tolerance is None:
+            return
+        images = self.findings.worst[0].picture.tensor
+        result.layers = alignment.layer_errors(self.a.network, self.a.trace(images).layers, self.b.trace(images).layers)
+        result.first_divergence = next((layer for layer in result.layers if layer.error > result.layer_tolerance), None)
+        result.changes = alignment.changed_blocks(self.a.network, self.b.network, result.layers, result.layer_tolerance)
+        rewritten = {change.layers[-1] for change in result.changes}
+        result.layers = [replace(layer, rewritten=layer.layer in rewritten) for layer in result.layers]
+
+    def _judge(self, result: Verification) -> None:
+        failures = [f"The {describe_excess(measure)}." for measure in result.outputs if not measure.passed]
+        if (found := result.detections) and found.counts.changed > found.allowed_changes:
+            counts = found.counts
+            failures.append(
+                f"The detections differ: {counts.lost} lost, {counts.gained} gained and {counts.relabelled} relabelled, "
+                f"with {found.allowed_changes} changes allowed."
+            )
+        failures += _accuracy_failures(result.accuracy) if result.accuracy else []
+        images = self.findings.worst[0].picture.tensor
+        if failures:
+            result.likely_cause = diagnose(self.a, self.b, images, result.first_divergence)
+        elif not tells_apart(self.a(images), self.a(1 - images.flip(2, 3))):
+            # Only the layers can show anything, then.
+            if not result.layers or result.first_divergence:
+                failures.append(
+                    "A's output barely depends on the image, as when untrained, so agreeing with it proves nothing."
+                )
+            else:
+                result.notes.append("A's output barely depends on the image, so the verdict rests on the layers.")
+        elif self.precision == "int8" and not (found and found.counts.matched):
+            failures.append(
+                "An INT8 model is judged by its detections, and these images gave none. Pass --images or --data."
+            )
+        result.failures += failures

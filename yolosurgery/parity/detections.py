@@ -1,0 +1,95 @@
+"""Pairing up two models' detections after NMS."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from yolosurgery.backends import ultralytics_tools as tools
+from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.tensors import CONFIDENT
+from yolosurgery.results import DetectionCounts
+
+NMS_IOU = 0.45  # detect.py's default
+SAME_OBJECT_IOU = 0.5
+SAME_BOX_IOU = 0.9
+
+
+@dataclass(frozen=True)
+class Box:
+    corners: tuple[float, ...]
+    score: float
+    label: int
+    status: str  # one of DetectionCounts' fields
+
+
+@dataclass(frozen=True)
+class Pairing:
+    counts: DetectionCounts
+    boxes: tuple[list[Box], list[Box]]
+
+
+class _Side:
+    def __init__(self, prediction: Prediction) -> None:
+        assert prediction.boxes is not None and prediction.confidences is not None
+        self.boxes, self.scores = prediction.boxes[0], prediction.confidences[0]
+        self.found, self.rows = tools.suppress(self.boxes, self.scores, CONFIDENT, NMS_IOU, every_label=False)
+        self.status: dict[int, str] = {}
+
+    def nearly_has(self, row: int, detection: Tensor, margin: float) -> bool:
+        """Whether, before NMS, this side gave that very box a score within `margin`."""
+        if row >= len(self.boxes) or detection[5] >= self.scores.shape[1]:
+            return False
+        overlap = tools.box_iou(tools.corners(self.boxes[row : row + 1]), detection[None, :4])
+        return bool(overlap >= SAME_BOX_IOU and abs(self.scores[row, int(detection[5])] - detection[4]) <= margin)
+
+    def unpaired(self) -> list[int]:
+        return [index for index in range(len(self.found)) if index not in self.status]
+
+
+def _pair(a: _Side, b: _Side, overlaps: Tensor, status: str) -> int:
+    """Greedily, the best overlap first."""
+    candidates = (overlaps >= SAME_OBJECT_IOU).nonzero().tolist()
+    paired = 0
+    for first, second in sorted(candidates, key=lambda pair: -float(overlaps[pair[0], pair[1]])):
+        if first not in a.status and second not in b.status:
+            a.status[first] = b.status[second] = status
+            paired += 1
+    return paired
+
+
+def pair_detections(first: Prediction, second: Prediction, margin: float) -> Pairing:
+    """`margin` is how far rounding may move a score."""
+    a, b, counts = _Side(first), _Side(second), DetectionCounts()
+    overlaps = tools.box_iou(a.found[:, :4], b.found[:, :4])
+    counts.matched = _pair(a, b, overlaps * (a.found[:, 5:] == b.found[:, 5]), "matched")
+    # Rounding can move a score across the threshold, swap two close classes, or change which box NMS keeps.
+    for side, other in ((a, b), (b, a)):
+        for index in side.unpaired():
+            if other.nearly_has(int(side.rows[index]), side.found[index], margin):
+                side.status[index] = "borderline"
+                counts.borderline += 1
+    counts.relabelled = _pair(a, b, overlaps, "relabelled")
+    counts.lost, counts.gained = len(a.unpaired()), len(b.unpaired())
+
+    def boxes(side: _Side, otherwise: str) -> list[Box]:
+        rows = enumerate(side.found.tolist())
+        return [Box(tuple(row[:4]), row[4], int(row[5]), side.status.get(index, otherwise)) for index, row in rows]
+
+    return Pairing(counts, (boxes(a, "lost"), boxes(b, "gained")))
+
+
+def pair_top_classes(first: Tensor, second: Tensor, margin: float) -> Pairing:
+    """A classifier's one answer for an image, from each side's probabilities."""
+    a, b = int(first.argmax()), int(second.argmax())
+    is_close = first.shape == second.shape and torch.allclose(first, second, rtol=0, atol=margin)
+    status = "matched" if a == b else "borderline" if is_close else "relabelled"
+    answers = [Box((), float(first[a]), a, status)], [Box((), float(second[b]), b, status)]
+    return Pairing(DetectionCounts(**{status: 1}), answers)
+
+
+def pair_predictions(a: Prediction, b: Prediction, margin: float) -> Pairing | None:
+    """None unless both are detectors or both classifiers."""
+    if a.classes is None or b.classes is None or (a.boxes is None) != (b.boxes is None):
+        return None
+    return pair_top_classes(a.classes[0], b.classes[0], margin) if a.boxes is None else pair_detections(a, b, margin)

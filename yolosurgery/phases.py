@@ -1,0 +1,36 @@
+"""What Focus sees of an image."""
+
+import os
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from yolosurgery import files
+from yolosurgery.errors import InputError
+from yolosurgery.nn.blocks import PHASES, phases
+
+
+def focus_phases(image: Any) -> list[Any]:
+    """The four half-size images that Focus stacks, at (row, column) offsets (0,0), (1,0), (0,1) and (1,1).
+
+    Takes a tensor (..., height, width), an array (height, width, ...), a PIL image or a path, and gives
+    four of the same kind; a path gives PIL images. An odd last row or column is left out.
+    """
+    if isinstance(image, str | os.PathLike):
+        with files.reading(image) as path:
+            try:
+                with Image.open(path) as opened:
+                    image = (ImageOps.exif_transpose(opened) or opened).convert("RGB")
+            except (OSError, Image.DecompressionBombError) as error:
+                raise InputError("it cannot be read as an image. Name a JPEG or PNG file.") from error
+    if isinstance(image, Image.Image):
+        pixels = np.asarray(image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGB"))
+        return [Image.fromarray(phase) for phase in focus_phases(pixels)]
+    if not isinstance(image, Tensor | np.ndarray) or image.ndim < 2:
+        raise InputError("focus_phases takes a tensor, an array, a PIL image or the path of an image.")
+    if isinstance(image, Tensor):
+        return phases(image[..., : image.shape[-2] // 2 * 2, : image.shape[-1] // 2 * 2])
+    even = image[: image.shape[0] // 2 * 2, : image.shape[1] // 2 * 2]
+    return [even[row::2, column::2] for row, column in PHASES]

@@ -1,0 +1,57 @@
+"""Opening a path or a live model as one side of a comparison."""
+
+import os
+from typing import Any
+
+import torch
+
+from yolosurgery import files
+from yolosurgery.backends.onnx_runtime import OnnxSubject
+from yolosurgery.backends.repo import Repo, RepoSubject
+from yolosurgery.checkpoint.checkpoint import load
+from yolosurgery.errors import InputError, RequestError
+from yolosurgery.graph.cost import layer_costs
+from yolosurgery.live import unwrap
+from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.network import network_of, unknown_parts
+from yolosurgery.parity.subject import Facts, ModuleSubject, Subject, stored_precision
+from yolosurgery.results import ModelInfo
+
+
+def checked_device(name: str | int) -> str:
+    """Takes YOLOv5's spellings too, where a bare number is a GPU."""
+    text = f"cuda:{name}" if str(name).isdecimal() else str(name)
+    kind, _, index = text.partition(":")
+    if kind not in ("cpu", "cuda") or not (index == "" or index.isdecimal()):
+        raise RequestError(f"--device takes cpu, cuda or cuda:N, not {name!r}.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise RequestError(f"There is no CUDA device for --device {name}. Use --device cpu.")
+    return text if kind == "cuda" else "cpu"
+
+
+def require_stock(network: Block, path: files.PathLike, advice: str) -> None:
+    if unknown := unknown_parts(network):
+        raise InputError(f"{path} cannot be run without its own code: it has {unknown[0]}. {advice}")
+    layer_costs(network)  # refuses layers that do not fit together, or are past the limits, before any is run
+
+
+def module_subject(
+    network: Block, name: str, sha256: str | None, device: str = "cpu", raw_weights: Block = None
+) -> Subject:
+    detail = "its EMA" if raw_weights is not None else ""
+    info = ModelInfo(name, sha256, "checkpoint" if sha256 else "live", stored_precision(network), detail)
+    return ModuleSubject(info, Facts.of(network), network, device=device, raw_weights=raw_weights)
+
+
+def open_subject(given: Any, device: str = "cpu", repo: Repo | None = None) -> Subject:
+    if not isinstance(given, str | os.PathLike):
+        return module_subject(network_of(unwrap(given)), f"live {type(given).__name__}", None, device)
+    if files.is_onnx(given):
+        return OnnxSubject(given, device)
+    if files.is_yaml(given):
+        raise InputError(f"{given} is a yaml, which has no weights. Name a checkpoint or an ONNX file.")
+    *raw, network = load(given).networks.values()
+    if repo is None:
+        require_stock(network, given, "Pass --repo with the folder of its code.")
+    subject = module_subject(network, str(given), files.sha256(given), device, *raw)
+    return RepoSubject(repo, given, subject.info, network, device) if repo else subject

@@ -1,0 +1,57 @@
+"""Is this file still my model, and if not, where did it change?"""
+
+import os
+from contextlib import ExitStack, closing
+from typing import Any
+
+from yolosurgery import files
+from yolosurgery.backends.repo import Repo
+from yolosurgery.errors import RequestError
+from yolosurgery.files import PathLike
+from yolosurgery.page import verification_page, write_page
+from yolosurgery.parity.comparison import Comparison, Limits, Progress
+from yolosurgery.parity.dataset import Dataset
+from yolosurgery.parity.images import ImageSize, find_images
+from yolosurgery.parity.probes import sample_photos
+from yolosurgery.results import Verification
+from yolosurgery.subjects import checked_device, open_subject
+
+
+def verify(
+    a: Any,
+    b: Any,
+    *,
+    images: PathLike | None = None,
+    data: PathLike | None = None,
+    imgsz: ImageSize | None = None,
+    device: str | int = "cpu",
+    box_tolerance: float | None = None,
+    score_tolerance: float | None = None,
+    max_changed: float | None = None,
+    max_map_drop: float | None = None,
+    repo: PathLike | None = None,
+    python: PathLike | None = None,
+    timeout: float | None = None,
+    report: PathLike | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Verification:
+    """Compare two of: a checkpoint, an ONNX file, a live model. Read `.passed` on the result.
+
+    A comparison that cannot be made raises. `progress` is called with the images done and their number.
+    """
+    limits = Limits(box_tolerance, score_tolerance, max_changed, max_map_drop)
+    if max_map_drop is not None and data is None:
+        raise RequestError("--max-map-drop needs labels to measure mAP on. Add --data.")
+    own_code, where = Repo.named(repo, python, timeout), checked_device(device)
+    if report:
+        files.check_page_destination(report, force, [side for side in (a, b) if isinstance(side, str | os.PathLike)])
+    dataset = Dataset.read(data) if data is not None else None
+    paths = find_images(images) if images is not None else [] if dataset else sample_photos()
+    with ExitStack() as stack:
+        first, second = (stack.enter_context(closing(open_subject(side, where, own_code))) for side in (a, b))
+        comparison = Comparison(first, second, imgsz, limits)
+        result = comparison.run(paths, dataset, progress)
+    if report:
+        write_page(report, verification_page(result, comparison), force)
+    return result
