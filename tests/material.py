@@ -3,12 +3,18 @@
 from pathlib import Path
 
 import numpy as np
+import torch
+
+import yolosurgery
+from yolosurgery.nn.copies import runnable
+from yolosurgery.parity.prediction import tensors_in
 
 PROJECT = Path(__file__).parents[1]
 SHARED = PROJECT.parent / "shared"
 COCO128 = SHARED / "coco128"
 
-RELEASE_FILES = ["v1.0", "v2.0", "v3.1", "v4.0", "v5.0", "v5.0_fused", "v5.0_p6", "v5.0_transformer", "v6.0", "v6.1", "v6.2", "v7.0", "v7.0_fused", "v7.0_ghost", "v7.0_seg"]
+RELEASE_FILES = [f"v{number}" for number in ("1.0", "2.0", "3.1", "4.0", "5.0", "6.0", "6.1", "6.2", "7.0")]
+RELEASE_FILES += ["v5.0_fused", "v5.0_p6", "v5.0_transformer", "v7.0_fused", "v7.0_ghost", "v7.0_seg"]
 YOLOV5S, YOLOV5N, MIDRUN = "focus_c3_coco_yolov5s", "v61_coco_yolov5n", "current_midrun_focus"
 CLASSIFIER, HELMET = "cls_yolov5n_user", "focus_csp_hardswish_helmet"
 TRAINED_FILES = [YOLOV5S, HELMET, YOLOV5N, "user_windows_n", "user_tiny_sign", "c3x_dwconv_coco_n", CLASSIFIER]
@@ -25,6 +31,13 @@ def reference(name):
     """The input in 0..1, and the outputs that YOLOv5 computed for it."""
     recorded = np.load(SHARED / "checkpoints" / "reference" / f"{name}.npz")
     return recorded["input"].astype(np.float32) / 255, [recorded[key] for key in ("output", "proto") if key in recorded]
+
+
+def our_outputs(source, images):
+    """What our forward computes for a file or model, in the layout of the recorded references."""
+    model = runnable(source if isinstance(source, torch.nn.Module) else yolosurgery.load(source).model)
+    output = model(torch.as_tensor(images))
+    return [part.numpy() for part in tensors_in(output)][: 2 if "proto" in model.model[-1]._modules else 1]
 
 
 def errors(found, expected):

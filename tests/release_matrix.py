@@ -1,21 +1,12 @@
 """One cell of the table in docs/releases.md: a shared checkpoint, converted for a target and judged there."""
 
 import numpy as np
-import torch
 
 import yolosurgery
 from tests import material
-from yolosurgery.nn.copies import runnable
-from yolosurgery.parity.prediction import tensors_in
+from tests.material import our_outputs
 
 FILES = [*material.WITH_REFERENCE, material.MIDRUN]
-
-
-def our_outputs(path, images):
-    """What our forward computes for a file, in the layout of the recorded references."""
-    model = runnable(yolosurgery.load(path).model)
-    output = model(torch.from_numpy(images))
-    return [part.numpy() for part in tensors_in(output)][: 2 if "proto" in model.model[-1]._modules else 1]
 
 
 def inputs_and_outputs(name):

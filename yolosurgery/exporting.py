@@ -48,7 +48,9 @@ def _check_batches(comparison: Comparison, result: Verification) -> None:
     """The comparison feeds one image at a time, and a dynamic graph promises more."""
     single = comparison.findings.worst[0].picture.tensor
     batch, tally = torch.cat([single, single.flip(3)]), Tally()
-    tally.add(comparison.a(batch), comparison.b(batch))
+    together = comparison.b(batch)
+    for index, image in enumerate(batch.split(1)):
+        tally.add(comparison.b(image), together.image(index))
     failed = [measure for measure in tally.measures(comparison.standard.tolerances) if not measure.passed]
     result.failures += [f"In a batch of two, the {describe_excess(measure)}." for measure in failed]
     result.passed = not result.failures

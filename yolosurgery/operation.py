@@ -187,14 +187,15 @@ class Operation:
 
     def report(self, results: Mapping[str, Block] | None, source: FileInfo | None) -> Conversion:
         """Measure `results`, the models as they will be delivered. A yaml has none."""
-        costs_after = cost.layer_costs(self.network)
+        parity = conversion.check(self.baselines, results, self.relation) if results else None
+        passed = parity is None or parity.passed
+        costs_after = cost.layer_costs(self.network, with_shapes=passed)  # a wrong model's layers may not fit together
         for change in self.changes:
             change.cost_before = cost.total([self.costs_before[number] for number in change.layers])
             places = zip(costs_after, self.engine.places, strict=True)
             change.cost_after = cost.total([c for c, place in places if place.origin.start in change.layers])
-        parity = conversion.check(self.baselines, results, self.relation) if results else None
         report = Conversion(
-            passed=parity is None or parity.passed,
+            passed=passed,
             source=source,
             output=None,
             changes=self.changes,

@@ -62,6 +62,10 @@ def rebuild(path, images):
     return left_out, run(model.eval(), images)
 
 
+def resave(path, output, **options):
+    torch.save({**torch.load(path), "scores": np.array([[0.5, 1.5]])}, output, **options)
+
+
 def register():
     importlib.import_module("yolosurgery").register()
 
@@ -133,6 +137,26 @@ def start_training(path, output, name):
     optimizer = optimizer_for(model, name)
     step(model, optimizer, seed=1)
     torch.save({**checkpoint, "epoch": 0, "model": model, "optimizer": optimizer.state_dict()}, output)
+
+
+def copy_weights_into_state(path, name):
+    checkpoint, model, optimizer = resumed(path, name)
+    for parameter, state in optimizer.state.items():
+        for key in state.keys() - {"step"}:
+            state[key] = parameter.detach() ** 2 if key == "exp_avg_sq" else parameter.detach().clone()
+    torch.save({**checkpoint, "optimizer": optimizer.state_dict()}, path)
+
+
+def default_training_options():
+    """The PyPI package has options of its own, which a checkpoint from the repository lacks."""
+    sys.argv[1:] = []
+    train = importlib.import_module("yolov5.train" if "yolov5" in sys.modules else "train")
+    return {key: value for key, value in vars(train.parse_opt(True)).items() if not isinstance(value, os.PathLike)}
+
+
+def trace_to_onnx(path, output):
+    model = attempt_load(path, torch.device("cpu"))
+    torch.onnx.export(model, (torch.zeros(1, 3, 64, 64),), output, input_names=["images"], dynamo=False)
 
 
 def training_state(path, name="SGD"):

@@ -23,6 +23,11 @@ def same_padding(kernel: Any, dilation: Any = 1) -> tuple[int, ...]:
     return tuple((d * (k - 1) + 1) // 2 for k, d in zip(pair(kernel), pair(dilation), strict=True))
 
 
+def _check_groups(inputs: int, outputs: int, groups: int) -> None:
+    if not is_count(groups) or inputs % groups or outputs % groups:
+        raise ValueError("its groups do not divide its widths")
+
+
 class Constructors:
     """Each raises ValueError or TypeError on arguments that make no block."""
 
@@ -78,15 +83,15 @@ class Constructors:
     def conv2d(
         self, c1: int, c2: int, k: Any, s: Any = 1, p: Any = 0, d: Any = 1, g: int = 1, bias: bool = True
     ) -> Block:
-        if not is_count(g) or not all(is_count(side, 1, MAX_EXTENT) for side in (*pair(k), *pair(d))):
-            raise ValueError("its kernel size, dilation or groups are out of range")
+        _check_groups(c1, c2, g)
+        if not all(is_count(side, 1, MAX_EXTENT) for side in (*pair(k), *pair(d))):
+            raise ValueError("its kernel size or dilation is out of range")
         return family.convolution(self._empty(c2, c1 // g, *pair(k)), self._empty(c2) if bias else None, s, p, g, d)
 
     def conv_transpose2d(
         self, c1: int, c2: int, k: Any, s: Any = 1, p: Any = 0, extra: Any = 0, g: int = 1, bias: bool = True
     ) -> Block:
-        if not is_count(g):
-            raise ValueError("its groups are out of range")
+        _check_groups(c1, c2, g)
         weight = self._empty(c1, c2 // g, *pair(k))
         conv = family.convolution(weight, self._empty(c2) if bias else None, s, p, g, transposed=True)
         conv.output_padding = pair(extra)

@@ -39,7 +39,7 @@ class Speller:
         # A multiple of the anchor count would stay unscaled for some number of classes, and fine-tuning
         # may choose that number. Widths round up, so one less gives the same layer.
         is_risky = parser.width != 1 and not parser.dialect.is_ultralytics and exact % 3 == 0
-        candidates = [*former, *([exact - 1] if is_risky else []), exact, exact - 1]
+        candidates = [*former, *([exact - 1] if is_risky else []), exact, exact - 1, channels]
         return next((w for w in candidates if is_count(w) and parser.scaled_width(w) == channels), exact)
 
     def count(self, repeats: int) -> int:

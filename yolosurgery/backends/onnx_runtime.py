@@ -1,6 +1,7 @@
 """ONNX files on ONNX Runtime: YOLOv5's own export, raw heads, and ultralytics' layout."""
 
 import ast
+import re
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,12 @@ from yolosurgery.nn import heads
 from yolosurgery.nn.blocks import imagenet_normalised
 from yolosurgery.nn.network import listed_names
 from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.running import Trace
 from yolosurgery.parity.subject import Facts, Subject
 from yolosurgery.results import ModelInfo
 
 _INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+_LAYER_SCOPE = re.compile(r"/model\.(\d{1,4})/")
 _QUANTISED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "ConvInteger")
 
 
@@ -38,7 +41,7 @@ def read_graph(path: Path) -> Any:
     return graph
 
 
-def open_session(path: Path, device: str = "cpu", threads: int = 0) -> Any:
+def open_session(model: Path | bytes, device: str = "cpu", threads: int = 0) -> Any:
     runtime = require("onnxruntime")
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
@@ -48,7 +51,7 @@ def open_session(path: Path, device: str = "cpu", threads: int = 0) -> Any:
     if device != "cpu" and "CUDAExecutionProvider" in runtime.get_available_providers():
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": torch.device(device).index or 0, "use_tf32": 0}))
     try:
-        return runtime.InferenceSession(str(path), options, providers=providers)
+        return runtime.InferenceSession(model, options, providers=providers)
     except Exception as error:  # nor do ONNX Runtime's
         raise InputError(f"ONNX Runtime cannot load it ({first_line(error)}). Export it again.") from error
 
@@ -102,7 +105,7 @@ class OnnxSubject(Subject):
             self._input, self._type, shape = image_input(self._session)
             self._metadata = {entry.key: entry.value for entry in graph.metadata_props}
             facts = self._facts(shape)
-        self._batch = shape[0]
+        self._path, self._batch = Path(path), shape[0]
         self._borrowed: Facts | None = None
         size = "×".join(str(side or "any") for side in (shape[3], shape[2]))
         info = ModelInfo(
@@ -140,17 +143,33 @@ class OnnxSubject(Subject):
     def _unusable(self, why: str) -> InputError:
         return InputError(f"{self.info.path}: {why}")
 
-    def __call__(self, images: Tensor) -> Prediction:
+    def _run(self, session: Any, images: Tensor) -> list[Tensor]:
         count = len(images)
         if self.facts.task == "classify" and not self._is_from_ultralytics and images.shape[1] == 3:
             images = imagenet_normalised(images)
         batch = images if self._batch in (None, count) else images[torch.arange(self._batch or count) % count]
         try:
-            arrays = self._session.run(None, {self._input: batch.numpy().astype(self._type, copy=False)})
-            outputs = [torch.from_numpy(array[:count].astype(np.float32, copy=False)) for array in arrays]
+            arrays = session.run(None, {self._input: batch.numpy().astype(self._type, copy=False)})
+            return [torch.from_numpy(array[:count].astype(np.float32, copy=False)) for array in arrays]
         except Exception as error:
             raise self._unusable(f"ONNX Runtime cannot run it at this size ({first_line(error)}).") from error
-        return self._prediction(outputs, images.shape[2])
+
+    def __call__(self, images: Tensor) -> Prediction:
+        return self._prediction(self._run(self._session, images), images.shape[2])
+
+    def trace(self, images: Tensor) -> Trace:
+        """torch names each node after its module, so the last node of `/model.4/` is that layer's output."""
+        model = read_graph(self._path)
+        scopes = ((_LAYER_SCOPE.search(node.name), node) for node in model.graph.node if node.op_type != "Constant")
+        ends = {int(scope[1]): node.output[0] for scope, node in scopes if scope}
+        ends.pop(max(ends, default=0), None)  # the head, whose outputs are compared anyway
+        layers = {}
+        if ends and not any(tensor.external_data for tensor in model.graph.initializer):
+            del model.graph.output[:]
+            for name in ends.values():
+                model.graph.output.add().name = name
+            layers = dict(zip(ends, self._run(open_session(model.SerializeToString()), images), strict=True))
+        return Trace(self(images), {index: output for index, output in layers.items() if output.ndim == 4})
 
     def _prediction(self, outputs: list[Tensor], height: int) -> Prediction:
         first = outputs[0]

@@ -75,6 +75,8 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the repo prints is not an answer
     sys.path[0] = repo
+    if os.path.exists(os.path.join(repo, "__init__.py")):  # the PyPI package imports itself as `yolov5`
+        sys.path.append(os.path.dirname(repo))
     try:
         model = load(path, device)
         print(json.dumps(None), file=answers, flush=True)

@@ -46,6 +46,11 @@ class AnchorDetect(Detect):
 
     cv2 = None  # ultralytics looks here to tell whether there is a branch to fuse away
 
+    @property
+    def anchors(self) -> Any:
+        """The trained ones, which a class attribute of ultralytics' head would hide."""
+        return self._buffers["anchors"]
+
     def forward(self, features: list[Tensor]) -> Any:
         output, maps = heads.detect_for_ultralytics(self, features)
         if self.xyxy:  # set by exports that build in NMS

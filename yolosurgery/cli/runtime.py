@@ -49,9 +49,10 @@ def _import_torch() -> None:
 @contextmanager
 def _scratch_settings() -> Iterator[None]:
     """ultralytics and matplotlib write settings and caches as they are imported. A command leaves none behind."""
-    names = [name for name in ("YOLO_CONFIG_DIR", "MPLCONFIGDIR") if name not in os.environ]
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder:
-        os.environ.update(dict.fromkeys(names, folder))
+        settings = {"YOLO_CONFIG_DIR": folder, "MPLCONFIGDIR": folder, "YOLO_VERBOSE": "false"}
+        names = settings.keys() - os.environ.keys()
+        os.environ.update({name: settings[name] for name in names})
         try:
             yield
         finally:

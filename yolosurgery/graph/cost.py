@@ -78,7 +78,7 @@ def multiply_adds(block: Block, channels: int, size: int) -> int:
     return counter.work
 
 
-def layer_costs(network: Block) -> list[Cost]:
+def layer_costs(network: Block, with_shapes: bool = True) -> list[Cost]:
     """Multiply-adds are for a 640-pixel image, and unknown from the first block that is not stock."""
     size = round_up(COST_SIZE, max(map(int, [1, *strides_of(network)]))) if is_detector(network) else COST_SIZE
     outputs: dict[int, Any] = {IMAGE: torch.empty(0, image_channels(network), size, size, dtype=torch.float32)}
@@ -86,7 +86,7 @@ def layer_costs(network: Block) -> list[Cost]:
     for index, layer in enumerate(network.model):
         inputs = sources(layer.f, index) if is_wired else [IMAGE if index == 0 else index]
         work = None
-        if stock_kind(layer) and all(source in outputs for source in inputs):
+        if with_shapes and stock_kind(layer) and all(source in outputs for source in inputs):
             copy, before = _hollow(layer), counter.work
             takes_list = is_wired and not isinstance(layer.f, int)
             x = [outputs[source] for source in inputs] if takes_list else outputs[inputs[0]]

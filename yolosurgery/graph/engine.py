@@ -140,7 +140,7 @@ class Engine:
             for parameter, derived in maker.lineage.items():
                 if derived and any(uses[source] > 1 for source in derived.sources):
                     raise RequestError(f"{self.describe(index)} shares weights with another block. Untie them first.")
-                if derived and all(source.grad is not None for source in derived.sources):
+                if derived and all(source.is_leaf and source.grad is not None for source in derived.sources):
                     gradient = derived.arrange(*(source.grad for source in derived.sources))
                     parameter.grad = gradient.to(parameter.dtype).clone(memory_format=torch.contiguous_format)
             lineage.update(maker.lineage)

@@ -53,7 +53,7 @@ def convolution(
     cls: Any = nn.ConvTranspose2d if transposed else nn.Conv2d
     kernel = tuple(weight.shape[2:])
     conv = cls(inputs, outputs, kernel, stride, padding, groups=groups, dilation=dilation, bias=False, device="meta")
-    conv.weight, conv.bias = weight, bias
+    conv._parameters.update(weight=weight, bias=bias)  # not assigned: YOLOv5's fusing leaves a bias that is no leaf
     return conv
 
 

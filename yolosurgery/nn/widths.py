@@ -1,5 +1,6 @@
 """Channel counts, read from the blocks without running them."""
 
+import math
 from collections.abc import Sequence
 
 from yolosurgery.nn.blocks import Block
@@ -17,7 +18,7 @@ _EXITS = {
 
 
 def round_up(width: float, multiple: int = 8) -> int:
-    return int(-(-width // multiple)) * multiple
+    return math.ceil(width / multiple) * multiple
 
 
 def width_in(layer: Block) -> int | None:

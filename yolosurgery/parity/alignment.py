@@ -10,7 +10,7 @@ from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import members
 from yolosurgery.nn.stock import class_name
 from yolosurgery.nn.widths import input_widths
-from yolosurgery.parity.tensors import relative_error
+from yolosurgery.parity.tensors import FAINT, relative_error
 from yolosurgery.results import Change, LayerError
 
 _RESEMBLES = 0.3  # unrelated feature maps are about 1 apart
@@ -44,10 +44,14 @@ def _pairs(a: dict[int, Tensor], b: dict[int, Tensor]) -> list[tuple[int, int]]:
     return pairs[1:] + ([parting] if parting else [])
 
 
-def layer_errors(network: Block, a: dict[int, Tensor], b: dict[int, Tensor]) -> list[LayerError]:
-    return [
-        LayerError(i, j, class_name(members(network.model[i])[0]), relative_error(a[i], b[j])) for i, j in _pairs(a, b)
-    ]
+def layer_errors(networks: tuple[Block, Block], a: dict[int, Tensor], b: dict[int, Tensor]) -> list[LayerError]:
+    """`networks` supply the names. An ONNX file has None."""
+
+    def name(*indices: int) -> str:
+        known = (network.model[index] for network, index in zip(networks, indices, strict=True) if network is not None)
+        return next((class_name(members(layer)[0]) for layer in known), "unnamed")
+
+    return [LayerError(i, j, name(i, j), relative_error(a[i], b[j], FAINT)) for i, j in _pairs(a, b)]
 
 
 def changed_blocks(first: Block, second: Block, layers: list[LayerError], tolerance: float) -> list[Change]:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from torch import Tensor
+
 from yolosurgery.errors import InputError, RequestError
-from yolosurgery.parity import alignment
+from yolosurgery.parity import alignment, rounding
 from yolosurgery.parity.accuracy import AccuracyTally
 from yolosurgery.parity.dataset import BadLabels, Dataset
 from yolosurgery.parity.detections import Pairing, pair_predictions
@@ -15,12 +17,13 @@ from yolosurgery.parity.images import ImageSize, InputFormat, Picture, load_pict
 from yolosurgery.parity.metadata import compare_metadata
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.probes import sample_photos
-from yolosurgery.parity.subject import Subject
+from yolosurgery.parity.subject import ModuleSubject, Subject
 from yolosurgery.parity.tensors import FP32, Tally, Tolerances, describe_excess, tells_apart
 from yolosurgery.results import Accuracy, DetectionCounts, Detections, ImageResult, SkippedImage, Verification
 
 Progress = Callable[[int, int], None]
 WORST_IMAGES = 4
+_BLIND = "A's output barely depends on the image, as when untrained"
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Standard:
 
 
 STANDARDS = {
-    "fp32": Standard(FP32, 1e-4, 0, 0.001),
+    "fp32": Standard(FP32, 1e-3, 0, 0.001),
     "fp16": Standard(Tolerances(boxes=16, confident_boxes=4, scores=0.05, relative=0.05), 0.05, 0, 0.005),
     "int8": Standard(Tolerances(None, None, None, None), 0.1, 0.1, 0.02),
 }
@@ -125,7 +128,8 @@ class Comparison:
         b.learn_from(a.facts)
         self.form = InputFormat.shared_by([a.facts, b.facts], imgsz)
         self.precision = precision_of(a, b)
-        self.standard = (limits or Limits()).applied_to(STANDARDS[self.precision])
+        self.limits = limits or Limits()
+        self.standard = self.limits.applied_to(STANDARDS[self.precision])
         self.findings = _Findings()
 
     def _accuracy_tally(self, dataset: Dataset) -> AccuracyTally:
@@ -137,7 +141,7 @@ class Comparison:
         return AccuracyTally(names, dataset.model_indices(names))
 
     def _look_at(self, path: Path, dataset: Dataset | None, accuracy: AccuracyTally | None) -> None:
-        picture = load_picture(path, self.form)
+        picture = load_picture(path, self.form, as_in_validation=dataset is not None)
         if picture is None:
             return self.findings.skipped.append(SkippedImage(str(path), "it cannot be read as an image"))
         try:
@@ -198,7 +202,6 @@ class Comparison:
             notes=[*a.notes, *b.notes],
         )
         if findings.used:
-            self._compare_layers(result)
             self._judge(result)
         result.passed = not result.failures
         return result
@@ -210,38 +213,57 @@ class Comparison:
         allowed = int(self.standard.changed_share * (counts.matched + counts.changed))
         return Detections(counts, allowed, [sample.result for sample in self.findings.worst])
 
-    def _compare_layers(self, result: Verification) -> None:
-        if self.a.network is None or self.b.network is None or result.layer_tolerance is None:
+    def _allow_for_own_rounding(self, result: Verification) -> None:
+        """No implementation can be held closer to a model than fp32 itself comes. The user's limits stand."""
+        over = [measure for measure in result.outputs if not measure.passed]
+        networks = [subject.network for subject in (self.a, self.b) if isinstance(subject, ModuleSubject)]
+        is_small = all(measure.worst < rounding.WORTH_MEASURING * (measure.tolerance or 0) for measure in over)
+        if not (over and networks and is_small and self.standard.tolerances is FP32):
             return
-        images = self.findings.worst[0].picture.tensor
-        result.layers = alignment.layer_errors(self.a.network, self.a.trace(images).layers, self.b.trace(images).layers)
-        result.first_divergence = next((layer for layer in result.layers if layer.error > result.layer_tolerance), None)
-        result.changes = alignment.changed_blocks(self.a.network, self.b.network, result.layers, result.layer_tolerance)
+        own = rounding.rounding_errors(networks[0], (sample.picture.tensor for sample in self.findings.worst))
+        floors = {measure.name: rounding.SPREAD * own.get(measure.name, 0) for measure in over}
+        if all(measure.worst <= floors[measure.name] for measure in over):
+            result.outputs = [replace(m, tolerance=floors.get(m.name, m.tolerance)) for m in result.outputs]
+            result.notes.append(
+                "This model amplifies fp32 rounding, as untrained ones do: it differs from itself in fp64 by "
+                f"{own[over[0].name]:.2g} on {over[0].name}. The tolerance for {' and '.join(floors)} is "
+                f"{rounding.SPREAD} times its own error."
+            )
+
+    def _compare_layers(self, result: Verification, images: Tensor) -> None:
+        networks, tolerance = (self.a.network, self.b.network), result.layer_tolerance
+        if tolerance is None:
+            return
+        result.layers = alignment.layer_errors(networks, self.a.trace(images).layers, self.b.trace(images).layers)
+        result.first_divergence = next((layer for layer in result.layers if layer.error > tolerance), None)
+        if all(network is not None for network in networks):
+            result.changes = alignment.changed_blocks(*networks, result.layers, tolerance)
         rewritten = {change.layers[-1] for change in result.changes}
         result.layers = [replace(layer, rewritten=layer.layer in rewritten) for layer in result.layers]
 
     def _judge(self, result: Verification) -> None:
+        self._allow_for_own_rounding(result)
         failures = [f"The {describe_excess(measure)}." for measure in result.outputs if not measure.passed]
         if (found := result.detections) and found.counts.changed > found.allowed_changes:
             counts = found.counts
             failures.append(
-                f"The detections differ: {counts.lost} lost, {counts.gained} gained and {counts.relabelled} relabelled, "
-                f"with {found.allowed_changes} changes allowed."
+                f"The detections differ: {counts.lost} lost, {counts.gained} gained and {counts.relabelled} "
+                f"relabelled, with {found.allowed_changes} changes allowed."
             )
         failures += _accuracy_failures(result.accuracy) if result.accuracy else []
         images = self.findings.worst[0].picture.tensor
+        is_blind = not failures and not tells_apart(self.a(images), self.a(1 - images.flip(2, 3)))
+        # Looking into an ONNX graph means loading it again, so that is left for when it matters.
+        if failures or is_blind or "onnx" not in (self.a.info.format, self.b.info.format):
+            self._compare_layers(result, images)
+        if is_blind and result.first_divergence:
+            failures.append(f"{_BLIND}, so the layers decide, and they differ.")
         if failures:
             result.likely_cause = diagnose(self.a, self.b, images, result.first_divergence)
-        elif not tells_apart(self.a(images), self.a(1 - images.flip(2, 3))):
-            # Only the layers can show anything, then.
-            if not result.layers or result.first_divergence:
-                failures.append(
-                    "A's output barely depends on the image, as when untrained, so agreeing with it proves nothing."
-                )
-            else:
-                result.notes.append("A's output barely depends on the image, so the verdict rests on the layers.")
+        elif is_blind and not result.layers:
+            failures.append(f"{_BLIND}, so agreeing with it proves nothing.")
+        elif is_blind:
+            result.notes.append(f"{_BLIND}, so the verdict rests on the layers.")
         elif self.precision == "int8" and not (found and found.counts.matched):
-            failures.append(
-                "An INT8 model is judged by its detections, and these images gave none. Pass --images or --data."
-            )
+            failures.append("An INT8 model is judged by its detections, and there were none. Pass --images or --data.")
         result.failures += failures

@@ -27,10 +27,10 @@ from yolosurgery.nn.network import (
 from yolosurgery.nn.standin import StandIn
 from yolosurgery.nn.stock import class_name, stock_kind
 from yolosurgery.nn.widths import image_channels, input_widths
-from yolosurgery.parity import probes
+from yolosurgery.parity import probes, rounding
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.running import Runner, Trace, as_fed, full_precision
-from yolosurgery.parity.tensors import FP32, Tally, Tolerances, describe_excess, relative_error, tells_apart
+from yolosurgery.parity.tensors import FAINT, FP32, Tally, Tolerances, describe_excess, relative_error, tells_apart
 from yolosurgery.results import LayerError, Measure, Parity
 
 LAYER_TOLERANCE = 1e-4
@@ -132,16 +132,24 @@ class _Comparison:
                 self._note(span, relative_error(expected, found))
         return None
 
-    def _check_carried(self, spans: list[Span]) -> None:
-        """Where the model cannot be run, the other layers and their wiring must be what they were."""
+    def _check_wiring(self, spans: list[Span]) -> None:
         moved = {IMAGE: IMAGE, **{span.old[-1]: span.new[-1] for span in spans}}
+
+        def now_at(index: int) -> int:
+            """A layer that was moved into another is replaced by its own input."""
+            return moved[index] if index in moved else now_at(sources(self.old.model[index].f, index)[0])
+
         for span in spans:
             old, new = self.old.model[span.old.start], self.new.model[span.new.start]
-            is_from_file = isinstance(self.new, StandIn)
-            if not span.rewritten and is_from_file and first_difference(old, new, _RENUMBERING) is not None:
-                self._note(span, math.inf, "was not carried through unchanged")
-            if has_stock_root(self.old) and [moved.get(s) for s in sources(old.f, old.i)] != sources(new.f, new.i):
+            if list(map(now_at, sources(old.f, old.i))) != sources(new.f, new.i):
                 self._note(span, math.inf, "reads from other layers than before")
+
+    def _check_carried(self, spans: list[Span]) -> None:
+        """Layers that cannot be run must have come through the file as they were."""
+        for span in spans:
+            old, new = self.old.model[span.old.start], self.new.model[span.new.start]
+            if not span.rewritten and first_difference(old, new, _RENUMBERING) is not None:
+                self._note(span, math.inf, "was not carried through unchanged")
 
     def _trace_original(self) -> list[Trace] | None:
         if isinstance(self.old, StandIn) and unknown_parts(self.old):
@@ -167,7 +175,7 @@ class _Comparison:
             for span in spans:
                 reference, other = expected.layers.get(span.old[-1]), found.layers.get(span.new[-1])
                 if reference is not None and other is not None:
-                    error_here = relative_error(reference, other)
+                    error_here = relative_error(reference, other, FAINT)
                     was_broken = error_here == math.inf and not torch.isfinite(reference).all()
                     self._note(span, error_here, "gives NaN or infinity in the original" if was_broken else None)
             self.tally.add(expected.prediction.keeping(self.relation.kept_classes), found.prediction)
@@ -181,11 +189,14 @@ class _Comparison:
         traces = self._trace_original()
         if traces:
             self._check_whole(spans, traces)
-        else:
+        elif isinstance(self.new, StandIn):
             self._check_carried(spans)
+        if has_stock_root(self.old):
+            self._check_wiring(spans)
         for span in spans:
-            is_head = span.old.stop == len(self.old.model) and task_is_known(self.old)
-            if span.rewritten and not (is_head and traces):
+            layer = self.old.model[span.old.start]
+            takes_other_inputs = stock_kind(layer) == "Detect" and "m" not in layer._modules  # v1.0's head
+            if span.rewritten and not takes_other_inputs:
                 self._check_block(span, widths[span.old.start][0])
         return self
 
@@ -194,20 +205,12 @@ class _Comparison:
         return [m for m in self.tally.measures(FP32, self.subject) if m.name != "confident boxes"]
 
     def may_be_rounding(self) -> bool:
-        """Whether the fp32 differences are no larger than those between the original in fp32 and in fp64.
-
-        A barely trained network amplifies rounding errors past the tolerances, whatever is done to it.
-        """
-        if self.crash or self.limitation or not all(error < 100 * LAYER_TOLERANCE for error in self.errors.values()):
+        """Whether the differences are no larger than the original's own fp32 rounding explains."""
+        is_small = all(error < rounding.WORTH_MEASURING * LAYER_TOLERANCE for error in self.errors.values())
+        if self.crash or self.limitation or not is_small:
             return False
-        own, single, double = Tally(), Runner(self.old), Runner(self.old, dtype=torch.float64)
-        try:
-            for batch in probes_for(self.old):
-                own.add(*(run(batch).keeping(self.relation.kept_classes) for run in (single, double)))
-        except RUN_ERRORS:  # a fork's forward may insist on fp32
-            return False
-        noise = {measure.name: measure.worst for measure in own.measures(FP32)}
-        return all(m.passed or m.worst <= 10 * noise.get(m.name, 0) for m in self.measures)
+        own = rounding.rounding_errors(self.old, probes_for(self.old))
+        return bool(own) and all(m.passed or m.worst <= rounding.SPREAD * own.get(m.name, 0) for m in self.measures)
 
     def name(self, span: Span) -> str:
         return (

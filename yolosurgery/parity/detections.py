@@ -12,7 +12,6 @@ from yolosurgery.results import DetectionCounts
 
 NMS_IOU = 0.45  # detect.py's default
 SAME_OBJECT_IOU = 0.5
-SAME_BOX_IOU = 0.9
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,12 @@ class Pairing:
     boxes: tuple[list[Box], list[Box]]
 
 
+def _coincide(first: Tensor, second: Tensor) -> Tensor:
+    """For each pair, whether the corners are within a twentieth of the box's length. IoU fails on very thin boxes."""
+    length = (first[:, 2:] - first[:, :2]).amax(1, keepdim=True)
+    return (first[:, None] - second).abs().amax(2) <= length / 20 + 0.5
+
+
 class _Side:
     def __init__(self, prediction: Prediction) -> None:
         assert prediction.boxes is not None and prediction.confidences is not None
@@ -40,8 +45,8 @@ class _Side:
         """Whether, before NMS, this side gave that very box a score within `margin`."""
         if row >= len(self.boxes) or detection[5] >= self.scores.shape[1]:
             return False
-        overlap = tools.box_iou(tools.corners(self.boxes[row : row + 1]), detection[None, :4])
-        return bool(overlap >= SAME_BOX_IOU and abs(self.scores[row, int(detection[5])] - detection[4]) <= margin)
+        is_same_box = _coincide(tools.corners(self.boxes[row : row + 1]), detection[None, :4])
+        return bool(is_same_box and abs(self.scores[row, int(detection[5])] - detection[4]) <= margin)
 
     def unpaired(self) -> list[int]:
         return [index for index in range(len(self.found)) if index not in self.status]
@@ -62,6 +67,7 @@ def pair_detections(first: Prediction, second: Prediction, margin: float) -> Pai
     """`margin` is how far rounding may move a score."""
     a, b, counts = _Side(first), _Side(second), DetectionCounts()
     overlaps = tools.box_iou(a.found[:, :4], b.found[:, :4])
+    overlaps[(a.rows[:, None] == b.rows) & _coincide(a.found[:, :4], b.found[:, :4])] = 1
     counts.matched = _pair(a, b, overlaps * (a.found[:, 5:] == b.found[:, 5]), "matched")
     # Rounding can move a score across the threshold, swap two close classes, or change which box NMS keeps.
     for side, other in ((a, b), (b, a)):

@@ -118,8 +118,7 @@ def diagnose(a: Subject, b: Subject, images: Tensor, divergence: LayerError | No
         for cause, variant in _model_suspects(subject, *labels) if isinstance(subject, ModuleSubject) else ():
             if explains(variant(images), target):
                 return cause
-    if divergence and (
-        found := _in_the_layer(a.network.model[divergence.layer], b.network.model[divergence.other_layer])
-    ):
-        return f"In layer {divergence.layer}, {found}."
-    return None
+    if divergence is None or a.network is None or b.network is None:
+        return None
+    found = _in_the_layer(a.network.model[divergence.layer], b.network.model[divergence.other_layer])
+    return found and f"In layer {divergence.layer}, {found}."

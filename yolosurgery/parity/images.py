@@ -17,6 +17,7 @@ from yolosurgery.parity.probes import with_channels
 from yolosurgery.parity.subject import Facts
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".mpo", ".dng", ".pfm", ".avif", ".jp2")
+_GRAY = 114 / 255
 ImageSize = int | tuple[int, int]
 
 
@@ -79,7 +80,15 @@ class Picture:
     content: Tensor  # left, top, right and bottom of the image within its padding
 
 
-def load_picture(path: Path, form: InputFormat) -> Picture | None:
+def _with_border(rgb: Tensor, content: tuple[int, int], stride: int) -> Tensor:
+    """val.py pads by at least half a stride, which is worth about 0.01 mAP."""
+    rows, columns = (
+        (round_up(side + stride / 2, stride) - have) // 2 for side, have in zip(content, rgb.shape[1:], strict=True)
+    )
+    return functional.pad(rgb, (columns, columns, rows, rows), value=_GRAY)
+
+
+def load_picture(path: Path, form: InputFormat, as_in_validation: bool = False) -> Picture | None:
     from yolosurgery.backends import ultralytics_tools
 
     image = ultralytics_tools.read_image(path)
@@ -99,6 +108,8 @@ def load_picture(path: Path, form: InputFormat) -> Picture | None:
         rgb = functional.interpolate(pixels[None], form.size, mode="bilinear")[0] / 255
     else:
         rgb = torch.from_numpy(ultralytics_tools.letterbox(image, form.size, form.stride)).permute(2, 0, 1) / 255
+        if as_in_validation and form.stride:
+            rgb = _with_border(rgb, scaled, form.stride)
     top, left = ((have - side) // 2 for have, side in zip(rgb.shape[1:], scaled, strict=True))
     content = torch.tensor([left, top, left + scaled[1], top + scaled[0]], dtype=torch.float32)
     return Picture(rgb, with_channels(rgb, form.channels)[None].contiguous(), content)

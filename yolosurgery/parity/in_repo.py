@@ -10,7 +10,7 @@ from yolosurgery.nn.stock import class_name
 from yolosurgery.parity import probes
 from yolosurgery.parity.conversion import LAYER_TOLERANCE, Correspondence, probes_for
 from yolosurgery.parity.running import Trace
-from yolosurgery.parity.tensors import FP32, Tally, describe_excess, relative_error, tells_apart
+from yolosurgery.parity.tensors import FAINT, FP32, Tally, describe_excess, relative_error, tells_apart
 from yolosurgery.results import LayerError, Parity
 
 
@@ -25,7 +25,7 @@ def check(
         tally.add(old.prediction.keeping(relation.kept_classes), new.prediction)
         for span in relation.spans:
             if span.old[-1] in old.layers and span.new[-1] in new.layers:
-                error = relative_error(old.layers[span.old[-1]], new.layers[span.new[-1]])
+                error = relative_error(old.layers[span.old[-1]], new.layers[span.new[-1]], FAINT)
                 if span.new[-1] not in errors or error > errors[span.new[-1]].error:
                     name = class_name(members(network.model[span.old.start])[0])
                     number = relation.numbers[span.old.start]

@@ -55,7 +55,8 @@ class Subject:
         raise NotImplementedError
 
     def trace(self, images: Tensor) -> Trace:
-        return Trace(self(images), {})
+        """With the output of each layer that can be seen."""
+        raise NotImplementedError
 
     def learn_from(self, other: Facts) -> None:
         """Take from the other side whatever this one needs for decoding and does not record."""

@@ -10,6 +10,8 @@ from yolosurgery.parity.prediction import Prediction
 from yolosurgery.results import Measure
 
 CONFIDENT = 0.25  # YOLOv5's default threshold for showing a box
+# Deep in an untrained model the values fade to rounding noise, so a whole model's layers are scaled by at least this.
+FAINT = 0.01
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,11 @@ def _largest(values: Tensor) -> float:
     return math.inf if math.isnan(largest) else largest
 
 
-def relative_error(reference: Tensor, other: Tensor) -> float:
+def relative_error(reference: Tensor, other: Tensor, least_scale: float = 0) -> float:
     """The largest difference as a share of the largest reference value. Infinite for NaN or another shape."""
     if reference.shape != other.shape:
         return math.inf
-    difference, scale = _largest((reference - other).abs_()), _largest(reference.abs())
+    difference, scale = _largest((reference - other).abs_()), max(_largest(reference.abs()), least_scale)
     if difference == 0:
         return 0.0
     return difference / scale if math.isfinite(difference) and 0 < scale < math.inf else math.inf

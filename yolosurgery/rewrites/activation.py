@@ -23,7 +23,7 @@ def _holders(layer: Block) -> list[Block]:
 
 def plan(site: Site, request: Request) -> Outcome:
     wanted = Activation(_FORMS[request.act or ""], float(request.slope or 0.1) if request.act == "leaky" else 0.0)
-    if site.kind is None and any(site.layer.parameters()):
+    if site.kind is None and list(site.layer.parameters()):
         return Refusal("it is not stock, so we cannot tell where its activations are")
     if class_name(site.layer) in NAMES and Activation.of(site.layer) not in (wanted, IDENTITY):
         return Refusal("it is an activation with a row of its own. Change that row in the yaml")

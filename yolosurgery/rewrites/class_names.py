@@ -48,17 +48,20 @@ def plan(site: Site, request: Request) -> Outcome:
         return None
     if not site.has_weights and "names" not in site.network.yaml:
         raise RequestError("This yaml has no `names` to rename. Class names belong to the data yaml or a checkpoint.")
-    names = list(present)
+    names, done = list(present), []
     for old, new in (request.rename_class or {}).items():
         if not isinstance(new, str) or not new.strip():
             raise RequestError(f"The new name for {old!r} is empty. Write --rename-class old=new.")
-        if old in present or new not in present or str(old).lstrip("#").isdecimal():  # else it is renamed already
+        if old in present or new not in present or str(old).lstrip("#").isdecimal():
             names[find_class(old, present)] = new
+        else:
+            done.append(f"there is a class {new!r} and none called {old!r}")
     renamed = [(old, new) for old, new in zip(present, names, strict=True) if old != new]
     if not renamed:
-        return Already("the classes have those names")
+        return Already("; ".join(done) or "the classes have those names")
     if clash := next((new for _, new in renamed if names.count(new) > 1), None):
         raise RequestError(f"Two classes would be called {clash!r}. Renaming does not merge classes: choose another.")
     root, yaml = name_updates(site.network, names)
     summary = ", ".join(old for old, _ in renamed), ", ".join(new for _, new in renamed)
-    return Edit(lambda make: [site.layer], root=root, yaml=yaml, summary=summary)
+    note = f"--rename-class passed over some: {'; '.join(done)}." if done else None
+    return Edit(lambda make: [site.layer], root=root, yaml=yaml, summary=summary, note=note)

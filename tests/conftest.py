@@ -1,0 +1,118 @@
+import os
+import tempfile
+
+# Before ultralytics is imported, which would otherwise look up names and write to the home folder.
+_SETTINGS = tempfile.TemporaryDirectory()
+os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=_SETTINGS.name)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+import itertools  # noqa: E402
+import shutil  # noqa: E402
+
+import pytest  # noqa: E402
+from click.testing import CliRunner  # noqa: E402
+
+import yolosurgery  # noqa: E402
+from tests import material, stock, tiny  # noqa: E402
+from yolosurgery.cli import main  # noqa: E402
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(what)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Gives the path of a shared checkpoint, by name."""
+    if not (material.SHARED / "checkpoints").is_dir():
+        missing("needs the real checkpoints in ../shared (docs/development.md)")
+    return material.checkpoint_path
+
+
+@pytest.fixture(scope="session")
+def release():
+    """Checks that a YOLOv5 release is installed, and gives its name. The default is the newest."""
+
+    def require(name=None):
+        name = name or stock.newest()
+        if stock.root_of(name) is None:
+            (missing if name in stock.IN_CI else pytest.skip)(f"needs YOLOv5 {name} (docs/development.md)")
+        return name
+
+    return require
+
+
+@pytest.fixture(scope="session")
+def judge(release):
+    """Gives the stock.Judge for a release."""
+    running = {}
+
+    def get(name=None):
+        name = release(name)
+        if name not in running:
+            running[name] = stock.Judge(name)
+        return running[name]
+
+    yield get
+    for process in running.values():
+        process.close()
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return shutil.which("chromium") or missing("needs Chromium on the PATH")
+
+
+@pytest.fixture
+def converted(tmp_path):
+    """Converts a file, and gives the result's path."""
+    numbers = itertools.count()
+
+    def convert(source, **options):
+        path = tmp_path / f"converted{next(numbers)}{source.suffix}"
+        convert.report = yolosurgery.convert(source, path, **options)
+        return path
+
+    return convert
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Saves a model or a checkpoint, and gives its path."""
+    numbers = itertools.count()
+
+    def save(content, **entries):
+        path = tmp_path / f"saved{next(numbers)}.pt"
+        is_model = not isinstance(content, yolosurgery.Checkpoint)
+        yolosurgery.save({"epoch": -1, "model": content, "optimizer": None, **entries} if is_model else content, path)
+        return path
+
+    return save
+
+
+@pytest.fixture
+def small(saved):
+    """A small seeded Focus checkpoint of our own making."""
+    return saved(tiny.model().half())
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments):
+        return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def few_images(shared, tmp_path_factory):
+    """The data yaml of a writable copy of coco128's first eight images."""
+    folder = tmp_path_factory.mktemp("data")
+    for kind, suffix in (("images", ".jpg"), ("labels", ".txt")):
+        (folder / kind / "train2017").mkdir(parents=True)
+        for image in sorted((material.COCO128 / "images" / "train2017").iterdir())[:8]:
+            name = f"{kind}/train2017/{image.stem}{suffix}"
+            shutil.copyfile(material.COCO128 / name, folder / name)
+    (folder / "data.yaml").write_text(f"path: {folder}\n{(material.COCO128 / 'data.yaml').read_text()}")
+    return folder / "data.yaml"

@@ -1,0 +1,166 @@
+"""Mutations of small files of our own making. Each must end in success or in one of our own errors."""
+
+import contextlib
+import copy
+import io
+import pickletools
+import random
+import zipfile
+
+import torch
+import yaml
+
+import yolosurgery
+from tests import tiny
+from yolosurgery.architecture import text
+from yolosurgery.checkpoint import pickler
+from yolosurgery.checkpoint.saved_optimizer import LAYOUTS, _grouped
+from yolosurgery.cli.terminal import show
+from yolosurgery.nn.copies import clone
+from yolosurgery.parity.dataset import Dataset
+
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    2,
+    7,
+    255,
+    10**6,
+    -(10**9),
+    0.5,
+    1e30,
+    float("nan"),
+    "",
+    "x",
+    "nc",
+    "Conv",
+    "Detect",
+    "\x1b[2J",
+]
+ODD += [[], [0], [-1, -1], [[1]], {}, {"a": 1}, [None, "x"]]
+ODD_TENSORS = [
+    torch.zeros(0),
+    torch.tensor(1.0),
+    torch.ones(3),
+    torch.ones(2, 2, dtype=torch.long),
+    torch.ones(16) / 0,
+    (),
+    (0, 0),
+]
+TOKENS = [
+    *(bytes([byte]) for byte in b"[]{},:-#&*!|>'\"\n\t%@?0\xff\x00"),
+    b"<<: ",
+    b"!!set ",
+    b"!!int ",
+    b"2001-13-45",
+    b"&a ",
+    b"*a",
+]
+REQUESTS = [
+    {"stem": "conv"},
+    {"c3": "full"},
+    {"stem": "conv2-3", "spp": "pool3", "upsample": "deconv"},
+    {"classes": [1]},
+]
+REQUESTS += [
+    {"target": "v5.0"},
+    {"target": "ultralytics", "strip": True},
+    {"act": "relu", "c3": "full-fresh", "allow_lossy": True},
+]
+DATA = b"path: .\ntrain: images\nval: [images]\nnc: 2\nnames:\n  0: cat\n  1: dog\n"
+
+
+def mutate_bytes(content, rng, tokens=None):
+    content = bytearray(content)
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        at, length = rng.randrange(len(content) + 1), rng.choice([0, 1, 1, 1, 4, 40, len(content)])
+        start = rng.randrange(len(content) + 1)
+        filling = rng.choice(
+            [rng.randbytes(min(length, 40)), b"", content[start : start + length % 100], *(tokens or ())]
+        )
+        content[at : at + length] = filling
+    return bytes(content)
+
+
+def containers(value, found):
+    value = vars(value) if isinstance(value, torch.nn.Module) else value
+    if isinstance(value, dict | list) and value:
+        found.append(value)
+        for item in value.values() if isinstance(value, dict) else value:
+            containers(item, found)
+    return found
+
+
+def mutate_values(root, rng, odd):
+    container = rng.choice(containers(root, []))
+    keys = list(container) if isinstance(container, dict) else range(len(container))
+    key = rng.choice([key for key in keys if "hook" not in str(key)] or keys)
+    if rng.random() < 0.15:
+        del container[key]
+    else:
+        container[key] = copy.deepcopy(rng.choice(odd)) if rng.random() < 0.85 else container[rng.choice(keys)]
+    return root
+
+
+class Fuzzer:
+    def __init__(self, folder):
+        self.folder, self.model = folder, tiny.model(replace={3: [-1, 1, "C3", [16]]}).half()
+        self.files = []
+        for legacy in (False, True):
+            pickler.write(self.checkpoint(), folder / "seed.pt", legacy)
+            self.files.append((folder / "seed.pt").read_bytes())
+        with zipfile.ZipFile(io.BytesIO(self.files[0])) as archive:
+            self.entries = {name: archive.read(name) for name in archive.namelist()}
+        pickled = self.entries["archive/data.pkl"]
+        starts = [position for _, _, position in pickletools.genops(pickled)]
+        self.opcodes = [pickled[start:end] for start, end in zip(starts, [*starts[1:], len(pickled)], strict=True)]
+
+    def checkpoint(self):
+        model = clone(self.model)
+        model.yaml = copy.deepcopy(model.yaml)
+        groups, numbers = _grouped(model, LAYOUTS["bias first"]), iter(range(1000))
+        optimizer = {"param_groups": [{"lr": 0.1, "params": [next(numbers) for _ in group]} for group in groups]}
+        optimizer["state"] = {0: {"momentum_buffer": groups[0][0].detach().float()}}
+        return {"epoch": 1, "model": model, "optimizer": optimizer, "opt": {"freeze": [2], "imgsz": 64}}
+
+    def write_case(self, rng):
+        kind = rng.choice(["container", "pickle", "opcodes", "values", "values", "text", "rows", "rows", "data"])
+        path = self.folder / {"text": "case.yaml", "rows": "case.yaml", "data": "data.yaml"}.get(kind, "case.pt")
+        if kind == "container":
+            path.write_bytes(mutate_bytes(rng.choice(self.files), rng))
+        elif kind in ("pickle", "opcodes"):
+            opcodes = list(self.opcodes)
+            opcodes[rng.randrange(len(opcodes))] = rng.choice(opcodes)
+            pickled = b"".join(opcodes) if kind == "opcodes" else mutate_bytes(b"".join(self.opcodes), rng)
+            with zipfile.ZipFile(path, "w") as archive:
+                for name, content in {**self.entries, "archive/data.pkl": pickled}.items():
+                    archive.writestr(name, content)
+        elif kind == "values":
+            pickler.write(mutate_values(self.checkpoint(), rng, ODD + ODD_TENSORS), path, legacy=False)
+        elif kind == "rows":
+            path.write_text(yaml.safe_dump(mutate_values(copy.deepcopy(tiny.config()), rng, ODD)))
+        else:
+            path.write_bytes(mutate_bytes(DATA if kind == "data" else text.render(tiny.config()).encode(), rng, TOKENS))
+        return path
+
+    def run(self, seed):
+        """Gives "ok" or the name of our error. Any other exception is a bug, and is raised."""
+        rng = random.Random(seed)
+        path = self.write_case(rng)
+        try:
+            if path.name == "data.yaml":
+                Dataset.read(path)
+                return "ok"
+            if rng.random() < 0.5:
+                report = yolosurgery.inspect(path)
+            else:
+                report = yolosurgery.convert(path, path.with_stem("out"), force=True, **rng.choice(REQUESTS))
+        except yolosurgery.YolosurgeryError as error:
+            return type(error).__name__
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            show(report)
+        assert "\x1b" not in printed.getvalue() and report.to_json()
+        return "ok"

@@ -1,0 +1,108 @@
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests import material
+
+
+def test_demo(cli):
+    result = cli("demo")
+    assert result.exit_code == 0 and "untrained" in result.stdout
+    assert "PASS  The new model computes the same." in result.stdout
+
+
+def test_the_report_fits_one_screen(shared, cli, tmp_path):
+    lines = cli("convert", shared(material.YOLOV5S), tmp_path / "new.pt").stdout.splitlines()
+    assert len(lines) <= 24 and max(map(len, lines[1:])) <= 80
+    assert "Focus 3×3 → Conv 6×6/2" in "".join(lines) and lines[-1].startswith("PASS")
+
+
+def test_json_is_one_document_even_for_errors(cli, small, tmp_path):
+    report = json.loads(cli("convert", small, tmp_path / "new.pt", "--json").stdout)
+    assert (report["format_version"], report["kind"], report["passed"]) == (1, "conversion", True)
+    for arguments in (["inspect", "absent.pt"], ["convert", small, "x.pt", "--stem", "round"]):
+        result = cli(*arguments, "--json")
+        assert result.exit_code == 2 and json.loads(result.stdout)["kind"] == "error"
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("payload ran",)
+
+
+def write_torchscript(path, good):
+    torch.jit.save(torch.jit.trace(torch.nn.Linear(2, 2), torch.zeros(2)), path)
+
+
+def write_onnx(path, good):
+    torch.onnx.export(torch.nn.Linear(2, 2), (torch.zeros(2),), str(path), dynamo=False)
+
+
+def flip_a_weight_bit(path, good):
+    content = bytearray(good.read_bytes())
+    content[content.index(b"archive/data/0") + 200] ^= 1
+    path.write_bytes(content)
+
+
+BAD_FILES = {
+    "no such file": lambda path, good: None,
+    "is empty": lambda path, good: path.touch(),
+    "is a folder": lambda path, good: path.mkdir(),
+    "truncated": lambda path, good: path.write_bytes(good.read_bytes()[:30_000]),
+    "Bad CRC": flip_a_weight_bit,
+    "git lfs pull": lambda path, good: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
+    "HTML page": lambda path, good: path.write_text("\n<!DOCTYPE html><title>Sign in</title>"),
+    "TorchScript": write_torchscript,
+    "ONNX model": write_onnx,
+    "bare state dict": lambda path, good: torch.save({"model": torch.nn.Linear(2, 2).state_dict()}, path),
+    "not a YOLOv5 model": lambda path, good: torch.save(torch.nn.Linear(2, 2), path),
+    "plain pickle": lambda path, good: path.write_bytes(pickle.dumps({"a": 1})),
+    "None of it was run": lambda path, good: torch.save({"model": Payload()}, path),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_bad_input_gets_one_clear_message(cli, small, tmp_path, monkeypatch, message):
+    monkeypatch.chdir(tmp_path)
+    BAD_FILES[message](tmp_path / "bad.pt", small)
+    result = cli("convert", "bad.pt", "new.pt")
+    assert result.exit_code == 2 and result.stdout == ""
+    assert message in result.stderr and result.stderr.startswith("Error: bad.pt: ") and result.stderr.count("\n") == 1
+    assert {path.name for path in tmp_path.iterdir()} <= {small.name, "bad.pt"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--act relu", "--allow-lossy"),
+        ("--c3 full-fresh", "--allow-lossy"),
+        ("--layers 2", "Add --c3"),
+        ("--c3 full --layers x", "layer numbers"),
+        ("--c3 full --layers 99", "no layer 99"),
+        ("--slope 0.1", "--act leaky"),
+        ("--act leaky --allow-lossy --slope 3/2", "between 0 and 1"),
+        ("--rename-class cat", "old=new"),
+        ("--python python", "belong to --repo"),
+        ("--report page.txt", "must end in .html"),
+    ],
+)
+def test_contradictory_options(cli, small, tmp_path, options, message):
+    result = cli("convert", small, tmp_path / "new.pt", *options.split())
+    assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["-m", "yolosurgery", "convert", "--help"], ["-m", "yolosurgery", "--version"], ["-c", "import yolosurgery"]],
+)
+def test_torch_is_not_imported_for(arguments):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True, check=True
+    )
+    assert " yolosurgery" in result.stderr and "torch" not in result.stderr and "numpy" not in result.stderr

@@ -1,0 +1,52 @@
+import json
+import subprocess
+import sys
+from collections import Counter
+
+from tests import tiny
+from tests.fuzz import Fuzzer
+from tests.hostile import FILES
+
+CAPPED = """
+import json, resource, signal, sys, pathlib, yolosurgery
+yolosurgery.convert
+mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (mapped + (1 << 30),) * 2)
+messages = {}
+for name in sys.argv[1:]:
+    signal.setitimer(signal.ITIMER_PROF, 20)  # of processor time; it kills the process
+    try:
+        yolosurgery.convert(name, "out" + pathlib.Path(name).suffix)
+    except yolosurgery.InputError as error:
+        messages[name] = str(error)
+print(json.dumps(messages))
+"""
+
+
+def test_each_hostile_file_is_refused_under_a_cap_on_memory_and_time(tmp_path):
+    for name, (write, _) in FILES.items():
+        write(tmp_path / name)
+    result = subprocess.run([sys.executable, "-c", CAPPED, *FILES], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    messages = json.loads(result.stdout)
+    assert {name: messages.get(name) for name, (_, words) in FILES.items() if words not in messages.get(name, "")} == {}
+    assert {path.name for path in tmp_path.iterdir()} == set(FILES)
+
+
+def test_escapes_and_markup_in_names_stay_text(saved, cli, tmp_path):
+    model = tiny.model()
+    model.names = ["\x1b]0;title\x07\x1b[2J", "[red]cat[/bold] :smile:", "\u202egod\nPASS"]
+    path = saved(model)
+    for arguments in (
+        ["inspect", path],
+        ["convert", path, tmp_path / "new.pt", "--classes", "0,1"],
+        ["convert", path, tmp_path / "x.pt", "--classes", "cat"],
+    ):
+        printed = cli(*arguments).output
+        assert "[red]cat[/bold]" in printed and not {"\x1b", "\x07", "\u202e"} & set(printed)
+
+
+def test_a_seeded_slice_of_the_fuzzer(tmp_path):
+    fuzzer = Fuzzer(tmp_path)
+    outcomes = Counter(map(fuzzer.run, range(200)))
+    assert outcomes["ok"] > 10 and outcomes["InputError"] > 10

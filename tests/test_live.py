@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+import yolosurgery
+from tests import material, tiny
+from yolosurgery import RequestError
+from yolosurgery.parity.probes import sample_photos
+
+
+@pytest.mark.parametrize("name", ["v6.0", None])
+@pytest.mark.parametrize("case", ["training_goes_on", "failure_changes_nothing", "dtypes_are_kept"])
+def test_in_a_training_repo(shared, judge, name, case):
+    assert judge(name).call(f"live_cases.{case}", shared(material.YOLOV5N)) is None
+
+
+def test_other_live_models(shared, judge, tmp_path):
+    judge().call("live_cases.the_hub_wrapper", shared(material.YOLOV5N), sample_photos()[0])
+    judge().call("live_cases.an_untrained_model", yolosurgery.load(shared("v5.0")).model.yaml)
+    judge("v5.0").call("live_cases.a_class_that_the_repo_lacks", shared("v5.0"))
+    judge().call("live_cases.saving_and_verifying_a_live_model", shared("v7.0_seg"), tmp_path / "live.pt")
+    assert tiny.classes(tmp_path / "live.pt")[0] == "Focus"
+
+
+def test_a_distributed_model_is_told_to_rewrite_first(tmp_path):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        for wrapper in (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel):
+            with pytest.raises(RequestError, match="Rewrite it first"):
+                yolosurgery.rewrite(wrapper(tiny.model()), stem="conv")
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_pending_gradients_are_carried():
+    model = tiny.model()
+    sum(level.sum() for level in model(tiny.images())[1]).backward()
+    expected = model.model[0].conv.conv.weight.grad.sum()
+    yolosurgery.rewrite(model, stem="conv")
+    assert torch.allclose(model.model[0].conv.weight.grad.sum(), expected)
+
+
+def test_a_parameter_group_is_never_guessed():
+    model = tiny.model()
+    apart = model.model[3].cv2.conv.weight
+    optimizer = torch.optim.SGD(
+        [{"params": [apart]}, {"params": [p for p in model.parameters() if p is not apart]}], 0.1
+    )
+    with pytest.raises(RequestError, match="different groups"):
+        yolosurgery.rewrite(model, c3="full", optimizer=optimizer)
+    assert len(model.model) == 10 and optimizer.param_groups[0]["params"][0] is apart
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "v5.0"}, "apply to files"),
+        ({"stme": "conv"}, "no option 'stme'"),
+        ({"stem": "6x6"}, "takes one of conv, focus"),
+        ({"optimizer": torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], 0.1)}, "none of this model's parameters"),
+    ],
+)
+def test_mistakes(options, message):
+    with pytest.raises(RequestError, match=message):
+        yolosurgery.rewrite(tiny.model(), **options)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_model_on_cuda_stays_there(small):
+    model = yolosurgery.load(small).model.float().cuda()
+    yolosurgery.rewrite(model, stem="conv2-3", c3="full", upsample="deconv")
+    assert all(tensor.is_cuda for tensor in model.state_dict().values())
+    assert yolosurgery.verify(small, model, device="cuda", imgsz=128).passed

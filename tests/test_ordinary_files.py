@@ -1,0 +1,44 @@
+"""Files as people really save and name them give the same result as clean ones."""
+
+import pytest
+import yaml
+
+import yolosurgery
+from tests import tiny
+from yolosurgery import InputError
+from yolosurgery.parity.dataset import Dataset
+
+NAMES = ["Kätzchen", "犬", "птица"]
+SAVED_AS = {
+    "byte-order mark": lambda text: b"\xef\xbb\xbf" + text.encode(),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "comments": lambda text: ("# modèle 🚀\n---\n" + text.replace("\n", "  # note\n")).encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_yamls(tmp_path, converted, few_images, form):
+    model = yaml.safe_dump(tiny.config(names=NAMES), allow_unicode=True)
+    (tmp_path / "clean.yaml").write_bytes(model.encode())
+    (tmp_path / "mein Modell é.YML").write_bytes(SAVED_AS[form](model))
+    clean, other = (converted(tmp_path / name, c3="full") for name in ("clean.yaml", "mein Modell é.YML"))
+    assert clean.read_bytes() == other.read_bytes() and yolosurgery.inspect(other).names == NAMES
+    (tmp_path / "data.yml").write_bytes(SAVED_AS[form](few_images.read_text().replace("person", NAMES[0])))
+    dataset = Dataset.read(tmp_path / "data.yml")
+    assert dataset.images == Dataset.read(few_images).images and dataset.names[0] == NAMES[0]
+
+
+def test_another_encoding_is_named(tmp_path):
+    (tmp_path / "model.yaml").write_bytes("names: [Kätzchen]\n".encode("cp1252"))
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        yolosurgery.inspect(tmp_path / "model.yaml")
+
+
+def test_paths(small, converted, tmp_path):
+    folder = tmp_path / "meine Modelle 模型"
+    folder.mkdir()
+    (folder / "best (1) é.PT").write_bytes(small.read_bytes())
+    yolosurgery.convert(folder / "best (1) é.PT", str(folder / "nouveau é.PT"))
+    assert (folder / "nouveau é.PT").read_bytes() == converted(small).read_bytes()
+    assert yolosurgery.export(folder / "nouveau é.PT", folder / "模型.ONNX", imgsz=64).passed

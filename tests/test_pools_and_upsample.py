@@ -1,0 +1,55 @@
+import pytest
+
+import yolosurgery
+from tests import material, tiny
+from yolosurgery import RequestError
+
+
+def test_spp_there_and_back(shared, converted):
+    there = converted(shared("v5.0"), spp="sppf")
+    assert "SPPF" in tiny.classes(there) and all(measure.worst == 0 for measure in converted.report.parity.outputs)
+    back = converted(there, spp="spp")
+    tiny.assert_same_tensors(shared("v5.0"), back)
+    assert yolosurgery.load(back).model.yaml == yolosurgery.load(shared("v5.0")).model.yaml
+
+
+def test_windows_that_no_sppf_computes(saved, converted):
+    with pytest.raises(RequestError, match=r"layer 5 \(SPP\): its pools are \[5, 7, 9\].*\[5, 9, 13\]"):
+        converted(saved(tiny.model(replace={5: [-1, 1, "SPP", [32, [5, 7, 9]]]})), spp="sppf")
+
+
+@pytest.mark.parametrize(
+    ("rows", "pools"),
+    [
+        ({}, 6),
+        ({5: [-1, 1, "SPPF", [32, 5]]}, 6),
+        ({5: [-1, 1, "SPP", [32, [7, 3]]]}, 3),
+        ({4: [-1, 1, "Conv", [24, 3, 2]]}, 6),  # 12 hidden channels, which no row can have
+        ({5: [-1, 1, "nn.MaxPool2d", [5, 1, 2]]}, 2),
+    ],
+)
+def test_pool3(saved, converted, judge, rows, pools):
+    old = saved(tiny.model(replace=rows))
+    new = converted(old, spp="pool3")
+    modules = yolosurgery.load(new).model.modules()
+    assert [module.kernel_size for module in modules if type(module).__name__ == "MaxPool2d"] == [3] * pools
+    left_out, outputs = judge().rebuild(new, tiny.images(size=(256, 224)).numpy())
+    assert not left_out
+    material.assert_agree(outputs, material.our_outputs(old, tiny.images(size=(256, 224))))
+    converted(new, spp="pool3")
+    assert not converted.report.changes
+
+
+def test_deconv(small, converted):
+    new = converted(small, upsample="deconv")
+    assert tiny.classes(new)[6] == "ConvTranspose2d" and converted.report.parity.layers[6].error == 0
+
+
+def test_only_nearest_upsampling_is_a_copy(saved, converted):
+    with pytest.raises(RequestError, match="its mode is 'bilinear'"):
+        converted(saved(tiny.model(replace={6: [-1, 1, "nn.Upsample", ["None", 2, "bilinear"]]})), upsample="deconv")
+
+
+def test_the_upsample_in_a_mask_head_is_reported(shared, converted):
+    converted(shared("v7.0_seg"), upsample="deconv")
+    assert any("left alone layer 24 (Segment)" in note for note in converted.report.notes)

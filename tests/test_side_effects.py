@@ -1,0 +1,77 @@
+"""No command opens a connection, starts a program, or writes anywhere but its outputs and temporary files."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from tests import material
+
+WATCHED = """
+import json, os, sys
+events = []
+
+def watch(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"):
+        events.append(["network", str(arguments)])
+    elif event in ("subprocess.Popen", "os.system", "os.exec") and arguments[0] != "/sbin/ldconfig":  # torch finds libraries so
+        events.append(["program", str(arguments[:2])])
+    elif event == "os.mkdir" or event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        if not isinstance(arguments[0], int):
+            events.append(["write", os.path.abspath(arguments[0])])
+
+sys.addaudithook(watch)
+from yolosurgery.cli import main
+for command in json.loads(sys.argv[1]):
+    main(command, standalone_mode=False)
+print(json.dumps(events))
+"""
+HOST = """
+import os, sys, torch
+sys.modules["models"] = own = type(sys)("models")
+torch.set_num_threads(3)
+def state():
+    return torch.save, torch.load, torch.get_num_threads(), list(sys.path), dict(os.environ), torch.get_rng_state().tolist()
+before, modules = state(), dict(sys.modules)
+import yolosurgery
+yolosurgery.inspect(sys.argv[1])
+yolosurgery.convert(sys.argv[1], "new.pt", stem="conv", c3="full", target="ultralytics")
+checkpoint = yolosurgery.load(sys.argv[1])
+yolosurgery.rewrite(checkpoint.model, c3="full-fresh", allow_lossy=True)
+yolosurgery.save(checkpoint, "saved.pt")
+assert state() == before
+assert all(sys.modules[name] is module for name, module in modules.items())
+assert not [name for name in sys.modules if name.startswith(("ultralytics", "models.", "utils"))]
+"""
+
+
+def test_commands(shared, few_images, tmp_path):
+    home, temporary, work = (tmp_path / name for name in ("home", "tmp", "work"))
+    for folder in (home, temporary, work):
+        folder.mkdir()
+    model = str(shutil.copyfile(shared(material.YOLOV5N), tmp_path / "model.pt"))
+    runtimes = ["--runtime=onnxruntime", *(["--runtime=openvino"] if find_spec("openvino") else [])]
+    commands = [
+        ["demo"],
+        ["inspect", model],
+        ["convert", model, "new.pt", "--stem", "focus", "--report", "new.html"],
+        ["export", "new.pt", "new.onnx", "--raw-heads", "--imgsz", "128"],
+        ["verify", model, "new.onnx", "--data", str(few_images), "--report", "verify.html"],
+        ["bench", "new.onnx", "--rounds", "6", *runtimes],
+    ]
+    environment = {"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(temporary), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-B", "-c", WATCHED, json.dumps(commands)]
+    result = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    events = json.loads(result.stdout.splitlines()[-1])
+    allowed = (str(work), str(temporary), os.devnull)
+    assert events and [event for event in events if event[0] != "write" or not event[1].startswith(allowed)] == []
+    assert not list(home.iterdir()) and not list(temporary.iterdir())
+    assert sorted(path.name for path in work.iterdir()) == ["new.html", "new.json", "new.onnx", "new.pt", "verify.html"]
+
+
+def test_the_api_leaves_its_host_as_it_was(small, tmp_path):
+    result = subprocess.run([sys.executable, "-c", HOST, small], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

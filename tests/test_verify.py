@@ -1,0 +1,189 @@
+import hashlib
+import json
+import shutil
+import sys
+
+import onnx
+import pytest
+import torch
+from onnxruntime import quantization
+
+import yolosurgery
+from tests import material, tiny
+from tests.faults import FAULTS
+from yolosurgery import InputError, RequestError
+from yolosurgery.backends.onnx_export import write_onnx
+from yolosurgery.parity.detections import pair_detections
+from yolosurgery.parity.images import InputFormat, load_picture
+from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.probes import sample_photos
+
+FP16_ONNX = material.SHARED / "checkpoints" / "trained" / "yolov5n_fp16.onnx"
+
+
+def faulty(shared, fault):
+    plant, name, words = FAULTS[fault]
+    model = yolosurgery.load(shared(name)).model
+    with torch.no_grad():
+        plant(model)
+    return shared(name), model, words
+
+
+@pytest.mark.parametrize("as_onnx", [False, True])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_fails_with_a_message_that_points_at_it(shared, saved, cli, tmp_path, fault, as_onnx):
+    original, model, words = faulty(shared, fault)
+    path = tmp_path / "faulty.onnx" if as_onnx else saved(model)
+    if as_onnx:
+        write_onnx(model, path, (256, 256), 17)
+    result = cli("verify", original, path, "--imgsz", 256)
+    assert result.exit_code == 1 and "FAIL" in result.stdout and words in result.stdout, result.stdout
+
+
+def test_ema_against_raw_weights(shared, saved):
+    raw = saved(yolosurgery.load(shared(material.MIDRUN)).content["model"])
+    report = yolosurgery.verify(shared(material.MIDRUN), raw, imgsz=128)
+    assert not report.passed and "raw weights" in report.likely_cause
+
+
+def test_the_diverging_layer_is_found_across_a_renumbering(shared, saved, converted):
+    original, model, _ = faulty(shared, "one channel in the neck")
+    assert "cv3.conv.weight differs in channel 7" in yolosurgery.verify(original, saved(model), imgsz=256).likely_cause
+    rewritten = converted(saved(model), stem="conv2-3", c3="full", spp="pool3")
+    layer = yolosurgery.verify(original, rewritten, imgsz=256).first_divergence
+    assert (layer.layer, layer.other_layer) == (20, 43)
+
+
+@pytest.mark.parametrize("name", [material.YOLOV5N, "v5.0_p6", "v7.0_seg", material.CLASSIFIER, material.MIDRUN])
+def test_exact_conversions_pass(shared, converted, name):
+    new = converted(shared(name), stem="conv2-3", c3="full", spp="pool3", upsample="deconv")
+    report = yolosurgery.verify(shared(name), new, imgsz=256)
+    assert report.passed and report.changes and report.layers, report.failures
+
+
+def test_a_third_party_fp16_export(shared, cli):
+    result = cli("verify", shared(material.YOLOV5N), FP16_ONNX, "--json")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 0 and (report["precision"], report["format_version"]) == ("fp16", 1)
+    assert report["b"]["sha256"] == hashlib.sha256(FP16_ONNX.read_bytes()).hexdigest()
+    assert report["detections"]["counts"]["matched"] >= 6 and report["tool_version"] == yolosurgery.__version__
+    assert not yolosurgery.verify(shared(material.YOLOV5N), FP16_ONNX, box_tolerance=0.05).passed
+
+
+@pytest.mark.parametrize("name", ["c3x_dwconv_coco_n", material.YOLOV5S, "user_tiny_sign", material.CLASSIFIER])
+def test_that_export_fails_against_other_models(shared, name):
+    assert not yolosurgery.verify(shared(name), FP16_ONNX, images=sample_photos()[0]).passed
+
+
+def test_rounding_to_fp16_chooses_its_own_tolerances(saved):
+    model = tiny.model()
+    report = yolosurgery.verify(saved(model), saved(model.half()), imgsz=64)
+    assert report.passed and report.precision == "fp16"
+    assert yolosurgery.verify(saved(model), saved(model.float()), imgsz=64).precision == "fp32"
+
+
+def test_int8_is_judged_by_its_detections(shared, tmp_path, few_images):
+    yolosurgery.export(shared(material.YOLOV5N), tmp_path / "float.onnx", imgsz=320, raw_heads=True)
+    form = InputFormat((320, 320), 3, None, False)
+    feeds = ({"images": load_picture(path, form).tensor.numpy()} for path in sorted(few_images.parent.rglob("*.jpg")))
+    reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda self: next(feeds, None)})()
+    quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", reader, per_channel=True)
+    report = yolosurgery.verify(shared(material.YOLOV5N), tmp_path / "int8.onnx", max_changed=0.5)
+    assert report.passed and report.precision == "int8" and report.outputs[0].worst > 4
+    assert not yolosurgery.verify(shared("c3x_dwconv_coco_n"), tmp_path / "int8.onnx").passed
+
+
+def test_raw_heads_without_metadata_borrow_anchors_and_say_so(shared, tmp_path):
+    yolosurgery.export(shared("user_windows_n"), tmp_path / "raw.onnx", imgsz=128, raw_heads=True)
+    graph = onnx.load(tmp_path / "raw.onnx")
+    del graph.metadata_props[:]
+    graph.graph.output.reverse()
+    onnx.save(graph, tmp_path / "raw.onnx")
+    report = yolosurgery.verify(shared("user_windows_n"), tmp_path / "raw.onnx")
+    assert report.passed and "records no anchors" in report.notes[0]
+    with pytest.raises(InputError, match="no anchors that fit"):
+        yolosurgery.verify(tmp_path / "raw.onnx", tmp_path / "raw.onnx")
+
+
+def prediction(*rows):
+    table = torch.tensor([rows], dtype=torch.float32)
+    return Prediction(table[..., :4], table[..., 4:])
+
+
+def test_pairing_detections():
+    a = prediction(
+        [50, 50, 20, 20, 0.9, 0],
+        [150, 50, 20, 20, 0.8, 0],
+        [250, 50, 20, 20, 0.7, 0],
+        [350, 50, 20, 20, 0.2501, 0],
+        [450, 50, 20, 20, 0, 0],
+    )
+    b = prediction(
+        [51, 50, 20, 20, 0.9, 0],
+        [150, 50, 20, 20, 0.1, 0],
+        [250, 50, 20, 20, 0, 0.7],
+        [350, 50, 20, 20, 0.2499, 0],
+        [450, 50, 20, 20, 0.6, 0],
+    )
+    counts = pair_detections(a, b, margin=1e-3).counts
+    assert (counts.matched, counts.lost, counts.relabelled, counts.borderline, counts.gained) == (1, 1, 1, 1, 1)
+
+
+def test_map_on_coco128(shared):
+    """YOLOv5's val.py gives 0.551 and 0.350."""
+    seen = []
+    report = yolosurgery.verify(
+        shared(material.YOLOV5N),
+        shared(material.YOLOV5N),
+        data=material.COCO128 / "data.yaml",
+        progress=lambda *step: seen.append(step),
+    )
+    overall = report.accuracy.overall
+    assert (overall.map50.a, overall.map50_95.b) == pytest.approx((0.551, 0.350), abs=0.005)
+    assert report.passed and (overall.instances, len(report.accuracy.classes), seen[-1]) == (929, 71, (128, 128))
+
+
+def test_the_map_gate(shared, saved, few_images):
+    original, model, _ = faulty(shared, "BGR for RGB")
+    loose = {"data": few_images, "imgsz": 256, "box_tolerance": 1e4, "score_tolerance": 10, "max_changed": 1}
+    assert "drops by" in yolosurgery.verify(original, saved(model), **loose).failures[0]
+    assert yolosurgery.verify(original, saved(model), max_map_drop=1, **loose).passed
+
+
+def test_unreadable_images_are_named_and_no_image_is_no_pass(small, cli, tmp_path):
+    folder = tmp_path / "my [photos]"
+    folder.mkdir()
+    (folder / "broken.jpg").write_text("not a picture")
+    result = cli("verify", small, small, "--images", folder)
+    assert result.exit_code == 2 and "None of the 1 images is usable" in result.stderr
+    shutil.copy(sample_photos()[0], folder / "büs.JPG")
+    for source in (folder, tmp_path / "**" / "*"):
+        report = yolosurgery.verify(small, small, images=source, imgsz=64)
+        assert report.passed and (report.images, len(report.skipped_images)) == (1, 1)
+    assert "broken.jpg" in cli("verify", small, small, "--images", folder, "--imgsz", 64).stdout
+
+
+def test_a_dead_model_and_a_graph_without_layer_names_is_no_pass(shared, tmp_path):
+    yolosurgery.export(shared(material.MIDRUN), tmp_path / "dead.onnx", imgsz=64)
+    graph = onnx.load(tmp_path / "dead.onnx")
+    for node in graph.graph.node:
+        node.name = ""
+    onnx.save(graph, tmp_path / "dead.onnx")
+    assert "proves nothing" in yolosurgery.verify(shared(material.MIDRUN), tmp_path / "dead.onnx").failures[0]
+
+
+def test_requests_that_cannot_run(small, shared, tmp_path, monkeypatch):
+    (tmp_path / "fake.onnx").write_bytes(small.read_bytes())
+    for other, options, error, message in (
+        (FP16_ONNX, {"imgsz": 320}, RequestError, "320 and 640"),
+        (small, {"imgsz": 100}, RequestError, "--imgsz 128"),
+        (small, {"device": "cuda:99"}, RequestError, "no CUDA device"),
+        (small, {"max_map_drop": 0.1}, RequestError, "Add --data"),
+        (small, {"images": tmp_path / "none"}, InputError, "no images"),
+        (tmp_path / "fake.onnx", {}, InputError, "not an ONNX model"),
+    ):
+        with pytest.raises(error, match=message):
+            yolosurgery.verify(small, other, **options)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(RequestError, match="pip install onnx onnxruntime"):
+        yolosurgery.verify(small, FP16_ONNX)

@@ -1,0 +1,111 @@
+import pytest
+import yaml
+
+import yolosurgery
+from tests import material, stock, tiny
+from yolosurgery import InputError, RequestError
+from yolosurgery.architecture import build, spelling
+from yolosurgery.demo import model_yamls
+
+READY = {"conv": {"stem": "conv"}, "full": {"stem": "conv", "c3": "full"}}
+READY["full-fresh"] = {"stem": "conv", "c3": "full-fresh", "allow_lossy": True}
+
+
+@pytest.fixture
+def written(tmp_path):
+    def write(config):
+        (tmp_path / "model.yaml").write_text(yaml.safe_dump(config))
+        return tmp_path / "model.yaml"
+
+    return write
+
+
+@pytest.mark.parametrize("size", ["n", "s"])
+def test_the_ready_yamls_are_what_the_product_writes(converted, size):
+    source = model_yamls() / f"yolov5{size}_focus.yaml"
+    assert converted(source, stem="focus").read_text() == source.read_text()
+    for form, options in READY.items():
+        assert converted(source, **options).read_text() == (model_yamls() / f"yolov5{size}_{form}.yaml").read_text()
+    assert len(list(model_yamls().glob("*.yaml"))) == 8
+
+
+@pytest.mark.parametrize("form", ["focus", *READY])
+def test_stock_builds_the_ready_yamls_as_we_do(judge, form):
+    path = model_yamls() / f"yolov5n_{form}.yaml"
+    judge().register()
+    ours = build.read(path).state_dict()
+    assert judge().shapes_of_yaml(path) == {name: tuple(tensor.shape) for name, tensor in ours.items()}
+
+
+def test_the_conv_yaml_is_the_official_architecture(shared):
+    official = yolosurgery.load(shared(material.YOLOV5N)).model.yaml
+    ours = yaml.safe_load((model_yamls() / "yolov5n_conv.yaml").read_text())
+    assert ours == {key: official[key] for key in ours}
+
+
+def test_every_stock_yaml_is_understood(release):
+    paths = [path for path in (stock.root_of(release()) / "models").rglob("*.yaml") if path.name != "anchors.yaml"]
+    assert len(paths) > 20
+    for path in paths:
+        if "x" not in path.stem and "l6" not in path.stem:
+            report = yolosurgery.inspect(path)
+            assert not report.unknown_blocks and not report.notes and report.cost.multiply_adds, path
+
+
+def test_a_yaml_gets_the_rows_that_its_checkpoint_would(written, small, converted):
+    options = {
+        "stem": "conv2-3",
+        "c3": "full",
+        "spp": "pool3",
+        "upsample": "deconv",
+        "classes": [2, 0],
+        "target": "v6.0",
+    }
+    text = converted(written(tiny.config()), **options).read_text()
+    assert yaml.safe_load(text) == yolosurgery.load(converted(small, **options)).model.yaml
+    assert "\n  - [-1, 1, Conv, [16, 2, 2, 0, 1, False]]  # 0\n" in text
+
+
+def test_new_widths_survive_another_class_count(written, converted, judge, tmp_path):
+    """3h is a multiple of 3, and with 11 classes a written 48 would stay unscaled."""
+    anchors = [[10, 13, 16, 30, 33, 23]] * 2
+    new = converted(
+        written(tiny.config(replace={8: [-1, 1, "C3", [32, False]]}, anchors=anchors, width_multiple=0.5)), c3="full"
+    )
+    shapes = [judge().shapes_of_yaml(written({**yaml.safe_load(new.read_text()), "nc": nc})) for nc in (3, 11)]
+    assert shapes[0]["model.10.conv.weight"] == shapes[1]["model.10.conv.weight"] == (24, 24, 1, 1)
+
+
+def test_rows_of_unknown_blocks_are_carried(written, converted):
+    config = tiny.config(replace={4: [-1, 1, "CBAM", [32, "spatial"]]}, notes="kept")
+    new = yaml.safe_load(converted(written(config), c3="full").read_text())
+    assert new["backbone"][6] == [-1, 1, "CBAM", [32, "spatial"]] and new["notes"] == "kept"
+
+
+def test_a_row_that_would_not_rebuild_its_layer_is_never_saved(small, converted, monkeypatch):
+    monkeypatch.setattr(spelling.Speller, "width", lambda self, channels: channels + 8)
+    with pytest.raises(RequestError, match="Layer 0 .* cannot be written as a yaml row"):
+        converted(small)
+
+
+def test_a_yaml_that_was_already_wrong_is_reported(saved, converted):
+    model = tiny.model()
+    model.yaml = tiny.config(replace={4: [-1, 1, "Conv", [32, 5, 2]]})
+    assert yolosurgery.load(converted(saved(model))).model.yaml["backbone"][0][2] == "Conv"
+    assert "does not describe layer 4" in converted.report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"train": "images", "names": ["a"]}, "Is it a data yaml"),
+        (tiny.config(replace={2: [-1, 1, "Conv"]}), "row 2 is not of the form"),
+        (tiny.config(replace={2: [7, 1, "Conv", [16]]}), "row 2 reads from 7"),
+        (tiny.config(replace={2: [-1, 1, "Conv", ["wide"]]}), "row 2: its arguments"),
+        (tiny.config(replace={7: [[-1, 1], 1, "Concat", [1]]}), "do not fit together"),
+        (tiny.config(width_multiple="half"), "multiples"),
+    ],
+)
+def test_bad_yamls(written, config, message):
+    with pytest.raises(InputError, match=message):
+        yolosurgery.inspect(written(config))

@@ -1,0 +1,77 @@
+"""Small seeded models of our own making, and comparison of checkpoints."""
+
+import torch
+
+import yolosurgery
+from yolosurgery.architecture.build import build
+from yolosurgery.checkpoint.equality import same_bits
+from yolosurgery.demo import seed_weights
+from yolosurgery.nn import family
+from yolosurgery.nn.copies import folded
+from yolosurgery.nn.network import conv_blocks
+from yolosurgery.nn.standin import stand_in_class
+
+FOCUS = [-1, 1, "Focus", [16, 3]]
+BODY = [
+    [-1, 1, "Conv", [16, 3, 2]],
+    [-1, 1, "Conv", [16, 3, 2]],
+    [-1, 2, "C3", [16]],
+    [-1, 1, "Conv", [32, 3, 2]],
+    [-1, 1, "SPP", [32, [5, 9, 13]]],
+]
+HEAD = [
+    [-1, 1, "nn.Upsample", ["None", 2, "nearest"]],
+    [[-1, 3], 1, "Concat", [1]],
+    [-1, 1, "C3", [16, False]],
+    [[8, 5], 1, "Detect", ["nc", "anchors"]],
+]
+
+
+def config(stem=FOCUS, replace=None, **settings):
+    """`replace` maps a row's number to another row."""
+    rows = [(replace or {}).get(index, row) for index, row in enumerate([stem, *BODY, *HEAD])]
+    anchors = [[10, 13, 16, 30], [30, 61, 62, 45]]
+    defaults = {"nc": 3, "depth_multiple": 1.0, "width_multiple": 1.0, "anchors": anchors}
+    return {**defaults, "backbone": rows[:6], "head": rows[6:], **settings}
+
+
+def model(stem=FOCUS, replace=None, seed=0, **settings):
+    network = seed_weights(build(config(stem, replace, **settings)), seed)
+    if network.nc == 3:
+        network.names = ["cat", "dog", "bird"]
+    return network
+
+
+def fuse(network):
+    for conv in list(conv_blocks(network)):
+        conv.conv.weight, conv.conv.bias = (torch.nn.Parameter(part.float()) for part in folded(conv.conv, conv.bn))
+        del conv.bn
+        family.fuse_forward(conv, "forward_fuse")
+    return network
+
+
+def make_foreign(block, name, module="models.common"):
+    block.__class__ = stand_in_class(module, name)
+
+
+def images(channels=3, size=(64, 96)):
+    return torch.rand(1, channels, *size, generator=torch.Generator().manual_seed(1))
+
+
+def tensors(path):
+    """Every tensor of a checkpoint's models and optimizer, by name."""
+    checkpoint = yolosurgery.load(path)
+    found = {f"{label}.{k}": v for label, net in checkpoint.networks.items() for k, v in net.state_dict().items()}
+    for number, state in (checkpoint.entries.get("optimizer") or {"state": {}})["state"].items():
+        found.update({f"optimizer.{number}.{k}": v for k, v in state.items() if isinstance(v, torch.Tensor)})
+    return found
+
+
+def assert_same_tensors(first, second):
+    a, b = tensors(first), tensors(second)
+    assert a and a.keys() == b.keys()
+    assert [name for name in a if not same_bits(a[name], b[name])] == []
+
+
+def classes(path):
+    return [type(layer).__name__ for layer in yolosurgery.load(path).model.model]

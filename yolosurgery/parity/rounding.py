@@ -1,0 +1,28 @@
+"""A model's own fp32 rounding, measured against the same model in fp64.
+
+A trained model's is far below the tolerances. An untrained one can amplify rounding past them, so
+that it would fail against itself on another processor.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from yolosurgery.nn.blocks import RUN_ERRORS, Block
+from yolosurgery.parity.running import Runner
+from yolosurgery.parity.tensors import FP32, Tally
+
+SPREAD = 10  # how far apart two sound fp32 runs may be, in units of one run's error
+WORTH_MEASURING = 100  # tolerances; a larger difference is never put down to rounding
+
+
+def rounding_errors(network: Block, inputs: Iterable[Tensor]) -> dict[str, float]:
+    """The worst error for each kind of output. Empty if the model insists on fp32."""
+    tally, single, double = Tally(), Runner(network), Runner(network, dtype=torch.float64)
+    try:
+        for images in inputs:
+            tally.add(double(images), single(images))
+    except RUN_ERRORS:
+        return {}
+    return {measure.name: measure.worst for measure in tally.measures(FP32) if measure.worst < float("inf")}
