@@ -3,6 +3,7 @@
 Needs ../shared, and YOLOSURGERY_RELEASES for the comparisons with stock YOLOv5. Linux only.
 """
 
+import compileall
 import os
 import shutil
 import statistics
@@ -139,6 +140,7 @@ def memory(folder):
 
 if __name__ == "__main__":
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
+    compileall.compile_dir(Path(__file__).parents[1] / "yolosurgery", quiet=1)  # as installing does
     with tempfile.TemporaryDirectory() as temporary:
         for part in (small, large, verify, memory):
             if part.__name__ in sys.argv or len(sys.argv) == 1:

@@ -25,9 +25,13 @@ YAML_PARAMETERS = 1_000_000_000
 YAML_REPEATS = 100
 
 
+def exceeded(limit: float, what: str) -> UnsafeFileError:
+    return UnsafeFileError(
+        f"{what} is over the limit of {limit:,.0f}, which no real model comes near. "
+        "The file is damaged or hostile: get a fresh copy."
+    )
+
+
 def enforce(amount: float, limit: float, what: str) -> None:
     if amount > limit:
-        raise UnsafeFileError(
-            f"{what} is over the limit of {limit:,.0f}, which no real model comes near. "
-            "The file is damaged or hostile: get a fresh copy."
-        )
+        raise exceeded(limit, what)

@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -31,6 +32,11 @@ def _ultralytics() -> Any:
         os.environ.update(environment)
     match = BaseValidator.match_predictions
     return SimpleNamespace(LetterBox=LetterBox, match=match, metrics=metrics, nms=nms, ops=ops, patches=patches)
+
+
+def prepare_for_many_boxes() -> None:
+    """ultralytics uses torchvision's compiled NMS only if that is imported, which takes a second or two."""
+    import_module("torchvision")
 
 
 def read_image(path: Path) -> np.ndarray | None:

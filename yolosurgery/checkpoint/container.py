@@ -94,10 +94,14 @@ def _read_zip(stream: IO[bytes], size: int) -> tuple[Any, int]:
 
 
 def _read_legacy(stream: IO[bytes], size: int) -> tuple[Any, int]:
-    storages = _Storages(size)
+    storages, pickles = _Storages(size), io.BytesIO(stream.read(limits.PICKLE_BYTES))
 
     def next_pickle() -> Any:
-        return Unpickler(stream, storages).load()
+        try:
+            return Unpickler(pickles, storages).load()
+        finally:
+            if pickles.tell() == limits.PICKLE_BYTES:
+                raise limits.exceeded(limits.PICKLE_BYTES, "its pickle's size in bytes")
 
     magic = next_pickle()
     if type(magic) is not int or magic != _LEGACY_MAGIC:
@@ -105,6 +109,7 @@ def _read_legacy(stream: IO[bytes], size: int) -> tuple[Any, int]:
     _version, _system, content, keys = (next_pickle() for _ in range(4))
     if type(keys) is not list or sorted(keys) != sorted(storages.by_key):
         raise EOFError("its list of tensors is incomplete")
+    stream.seek(pickles.tell())
     for key in keys:
         (count,) = struct.unpack("<q", stream.read(8))
         if count != storages.by_key[key].elements.numel():

@@ -41,6 +41,9 @@ def first_difference(a: Any, b: Any, ignore: frozenset[str] = frozenset()) -> st
     if a.keys() != b.keys():
         return ""
     for key, value in a.items():
-        if value is not b[key] and (rest := first_difference(value, b[key], ignore)) is not None:
+        other = b[key]
+        if value is other or (type(value) is type(other) and isinstance(value, dict | set) and not value and not other):
+            continue
+        if (rest := first_difference(value, other, ignore)) is not None:
             return rest if key in ("_modules", "_parameters", "_buffers") else f".{key}{rest}"
     return None

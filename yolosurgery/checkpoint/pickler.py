@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from collections import OrderedDict
 from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from yolosurgery.nn.standin import Attribute, Call
 
 _Python: Any = pickle._Pickler  # the C pickler insists on importing each class that it names
+_PLAIN = frozenset((str, int, float, bool, type(None), tuple, list, dict, set, OrderedDict))
 _UNPORTABLE = (PurePath, np.ndarray, np.generic)
 
 
@@ -31,7 +33,15 @@ class _Pickler(_Python):
             super().save_global(obj, name)
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        super().save(portable(obj), save_persistent_id)
+        # Most of a model's pickle is attribute names and empty hook tables, which can skip the general route.
+        cls, known = type(obj), self.memo.get(id(obj))
+        if known and (cls is str or cls is type):
+            self.write(self.get(known[0]))
+        elif cls is OrderedDict and not obj and not known and (made := self.memo.get(id(OrderedDict))):
+            self.write(self.get(made[0]) + pickle.EMPTY_TUPLE + pickle.REDUCE)
+            self.memoize(obj)
+        else:
+            super().save(portable(obj), save_persistent_id and cls not in _PLAIN)
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Attribute:

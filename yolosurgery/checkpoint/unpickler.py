@@ -4,10 +4,11 @@ It extends pickle's Python implementation, since the C one cannot tell us whethe
 called or merely given state, and so cannot refuse the first.
 """
 
+import io
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 from torch import nn
 
@@ -22,28 +23,6 @@ _Python: Any = pickle._Unpickler
 _METHODS = {name for name in dir(nn.Module) if callable(getattr(nn.Module, name))} - {"type", "forward"}
 _TUPLE_OPCODES = (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
 _TUPLE_WEIGHT = 1000
-
-
-class _Bounded:
-    """A stream that ends the pickle at the size limit, whatever lengths the pickle claims."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self._left = limits.PICKLE_BYTES
-        self._reads = 0
-
-    def read(self, size: int) -> bytes:
-        self._left -= size
-        self._reads += 1
-        if self._left < 0 or self._reads > limits.PICKLE_STEPS:
-            limits.enforce(self._reads, limits.PICKLE_STEPS, "the number of steps in its pickle")
-            limits.enforce(limits.PICKLE_BYTES - self._left, limits.PICKLE_BYTES, "its pickle's size in bytes")
-        return self._stream.read(size)
-
-    def readline(self) -> bytes:
-        line = self._stream.readline(1000)
-        self._left -= len(line)
-        return line
 
 
 def _is_stand_in_class(value: Any) -> bool:
@@ -65,10 +44,26 @@ def _check_state(state: Any, is_module: bool) -> None:
 class Unpickler(_Python):
     dispatch = dict(_Python.dispatch)
 
-    def __init__(self, stream: IO[bytes], load_storage: Callable[[Any], Any]) -> None:
-        super().__init__(_Bounded(stream), encoding="utf-8")
+    def __init__(self, stream: io.BytesIO, load_storage: Callable[[Any], Any]) -> None:
+        """The stream is in memory, so no length that the pickle claims can make us allocate more."""
+        super().__init__(stream, encoding="utf-8")
+        self.read, self.readline = stream.read, stream.readline
         self.persistent_load = load_storage
+        self.metastack: list[list[Any]] = []
+        self.stack: list[Any] = []
+        self.append = self.stack.append
         self._tuple_weights: dict[int, tuple[tuple[Any, ...], int]] = {}
+
+    def load(self) -> Any:
+        read, dispatch = self.read, self.dispatch
+        for _ in range(limits.PICKLE_STEPS):
+            opcode = read(1)
+            if opcode == pickle.STOP:
+                return self.stack.pop()
+            if not opcode:
+                raise EOFError("its pickle ends early")
+            dispatch[opcode[0]](self)
+        raise limits.exceeded(limits.PICKLE_STEPS, "the number of steps in its pickle")
 
     def find_class(self, module: str, name: str) -> Any:
         return allowed.resolve(module, name)
@@ -160,6 +155,7 @@ def _only_into(containers: tuple[type, ...], depth: int | None, load: Callable[[
 
 
 _dispatch = Unpickler.dispatch
+_dispatch[pickle.FRAME[0]] = lambda unpickler: unpickler.read(8)  # only a hint for buffering
 _dispatch[pickle.REDUCE[0]] = Unpickler._reduce
 _dispatch[pickle.NEWOBJ[0]] = Unpickler._new_object
 _dispatch[pickle.BUILD[0]] = Unpickler._build
@@ -173,7 +169,7 @@ for _opcode, _containers, _depth in (
     (pickle.ADDITEMS, (set,), None),
 ):
     _dispatch[_opcode[0]] = _only_into(_containers, _depth, _dispatch[_opcode[0]])
-for _opcode in (pickle.INST, pickle.OBJ, pickle.NEWOBJ_EX, pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.PERSID):
+for _opcode in (pickle.NEXT_BUFFER, pickle.INST, pickle.OBJ, pickle.NEWOBJ_EX, pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.PERSID):
     _dispatch[_opcode[0]] = Unpickler._unsupported
 
 

@@ -43,6 +43,7 @@ def _import_torch() -> None:
         import torch  # noqa: F401
 
         gc.freeze()
+        gc.set_threshold(100_000)  # a model is many small objects too
         gc.enable()
 
 

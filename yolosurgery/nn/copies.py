@@ -13,6 +13,11 @@ from yolosurgery.nn.standin import Attribute, StandIn
 from yolosurgery.nn.stock import SPECS, kind_of
 
 
+_IMMUTABLE = frozenset((bool, int, float, str, tuple, type(None)))
+_CONTAINERS = (dict, set)
+_MEMBERS = ("_modules", "_parameters", "_buffers")
+
+
 def clone(module: Block, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Block:
     """Copy every module and its containers. Modules that were shared stay shared."""
     copies: dict[int, Block] = {}
@@ -26,20 +31,24 @@ def clone(module: Block, convert: Callable[[Tensor], Tensor] = lambda tensor: te
         if id(original) in copies:
             return copies[id(original)]
         copy = copies[id(original)] = object.__new__(type(original))
+        state = copy.__dict__
+        state.update(vars(original))
         for name, value in vars(original).items():
-            if name in ("_modules", "_parameters", "_buffers"):
-                value = type(value)((key, copy_value(item)) for key, item in value.items())
+            if type(value) in _IMMUTABLE:
+                continue
+            if isinstance(value, _CONTAINERS):
+                value = value.copy()
+                if name in _MEMBERS:
+                    value.update((key, copy_value(item)) for key, item in vars(original)[name].items())
             elif type(value) is list:
                 value = [copy_value(item) for item in value]
-            elif isinstance(value, dict | set):
-                value = value.copy()
             elif isinstance(value, Attribute) and value.__self__ is original:
                 value = Attribute(copy, value.__name__)
             elif isinstance(value, MethodType) and value.__self__ is original:
                 value = MethodType(value.__func__, copy)
             else:
                 value = copy_value(value)
-            vars(copy)[name] = value
+            state[name] = value
         return copy
 
     return copy_module(module)

@@ -42,6 +42,7 @@ def _accuracy(name: str, instances: int, a: np.ndarray, b: np.ndarray) -> ClassA
 
 class AccuracyTally:
     def __init__(self, names: list[str], model_indices: Tensor) -> None:
+        tools.prepare_for_many_boxes()
         self._names, self._indices = names, model_indices
         self._records = _Record(), _Record()
         self._truth = array("i")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ class Prediction:
             return cls(tensors[0][..., :4], others={"other outputs": tensors[0][..., 4:]})
         return cls(others={f"output {number}": tensor for number, tensor in enumerate(tensors)})
 
-    @property
+    @cached_property
     def confidences(self) -> Tensor | None:
         if self.classes is None or self.objectness is None:
             return self.classes
