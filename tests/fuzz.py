@@ -16,8 +16,8 @@ from yolosurgery.architecture import text
 from yolosurgery.checkpoint import pickler
 from yolosurgery.checkpoint.saved_optimizer import LAYOUTS, _grouped
 from yolosurgery.cli.terminal import show
+from yolosurgery.comparison.dataset import Dataset
 from yolosurgery.nn.copies import clone
-from yolosurgery.parity.dataset import Dataset
 
 ODD = [
     None,

@@ -4,9 +4,9 @@ import torch
 import yolosurgery
 from tests import material, tiny
 from yolosurgery import RequestError
+from yolosurgery.comparison.images import InputFormat, load_picture
 from yolosurgery.nn import FullBottleneck
 from yolosurgery.nn.copies import runnable
-from yolosurgery.parity.images import InputFormat, load_picture
 
 
 @pytest.mark.parametrize("fused", [False, True])

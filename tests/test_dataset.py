@@ -5,7 +5,7 @@ import torch
 
 import yolosurgery
 from yolosurgery import InputError
-from yolosurgery.parity.dataset import Dataset
+from yolosurgery.comparison.dataset import Dataset
 from yolosurgery.parity.probes import sample_photos
 
 NAMES = "names: [cat, dog, bird]\n"

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 from tests import material
 
+# ldconfig is how torch finds its libraries.
 WATCHED = """
 import json, os, sys
 events = []
@@ -16,7 +17,7 @@ events = []
 def watch(event, arguments):
     if event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"):
         events.append(["network", str(arguments)])
-    elif event in ("subprocess.Popen", "os.system", "os.exec") and arguments[0] != "/sbin/ldconfig":  # torch finds libraries so
+    elif event in ("subprocess.Popen", "os.system", "os.exec") and arguments[0] != "/sbin/ldconfig":
         events.append(["program", str(arguments[:2])])
     elif event == "os.mkdir" or event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
         if not isinstance(arguments[0], int):
@@ -33,7 +34,8 @@ import os, sys, torch
 sys.modules["models"] = own = type(sys)("models")
 torch.set_num_threads(3)
 def state():
-    return torch.save, torch.load, torch.get_num_threads(), list(sys.path), dict(os.environ), torch.get_rng_state().tolist()
+    of_torch = torch.save, torch.load, torch.get_num_threads(), torch.get_rng_state().tolist()
+    return of_torch, list(sys.path), dict(os.environ)
 before, modules = state(), dict(sys.modules)
 import yolosurgery
 yolosurgery.inspect(sys.argv[1])

@@ -13,8 +13,8 @@ from tests import material, tiny
 from tests.faults import FAULTS
 from yolosurgery import InputError, RequestError
 from yolosurgery.backends.onnx_export import write_onnx
-from yolosurgery.parity.detections import pair_detections
-from yolosurgery.parity.images import InputFormat, load_picture
+from yolosurgery.comparison.detections import pair_detections
+from yolosurgery.comparison.images import InputFormat, load_picture
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.probes import sample_photos
 

@@ -14,13 +14,13 @@ from yolosurgery.backends import timed_calls
 from yolosurgery.backends.onnx_export import write_onnx
 from yolosurgery.backends.onnx_runtime import OnnxSubject
 from yolosurgery.backends.timed_calls import Call
+from yolosurgery.comparison.comparison import Progress
+from yolosurgery.comparison.images import ImageSize, InputFormat
 from yolosurgery.errors import RequestError
 from yolosurgery.exporting import DEFAULT_OPSET, exportable
 from yolosurgery.files import PathLike
 from yolosurgery.options import RUNTIMES
 from yolosurgery.parity import probes
-from yolosurgery.parity.comparison import Progress
-from yolosurgery.parity.images import ImageSize, InputFormat
 from yolosurgery.parity.subject import Facts
 from yolosurgery.results import Benchmark, Timing
 from yolosurgery.subjects import checked_device

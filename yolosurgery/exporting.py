@@ -12,12 +12,12 @@ from yolosurgery import files
 from yolosurgery.backends.onnx_export import decoding_facts, write_onnx
 from yolosurgery.backends.onnx_runtime import OnnxSubject, require
 from yolosurgery.checkpoint.checkpoint import load
+from yolosurgery.comparison.comparison import Comparison
+from yolosurgery.comparison.images import ImageSize, InputFormat
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.files import PathLike
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import class_names, is_detector, task_of
-from yolosurgery.parity.comparison import Comparison
-from yolosurgery.parity.images import ImageSize, InputFormat
 from yolosurgery.parity.probes import sample_photos
 from yolosurgery.parity.tensors import Tally, describe_excess
 from yolosurgery.results import FORMAT_VERSION, Export, FileInfo, Verification

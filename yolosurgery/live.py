@@ -8,26 +8,16 @@ import torch
 from torch import nn
 
 from yolosurgery.checkpoint.releases import likely_release
-from yolosurgery.errors import InputError, ParityError, RequestError
+from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.graph.lint import lint
 from yolosurgery.graph.optimizer import TrainingState
 from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import holders, network_of, refresh_wrappers
+from yolosurgery.nn.network import holders, network_of, refresh_wrappers, unwrap
 from yolosurgery.operation import Operation, candidate_dialects
 from yolosurgery.options import Request
 from yolosurgery.results import Conversion
 
 _DISTRIBUTED = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-
-
-def unwrap(model: Any) -> nn.Module:
-    """The module behind a ModelEMA, or the model itself."""
-    model = model if isinstance(model, nn.Module) else getattr(model, "ema", model)
-    if not isinstance(model, nn.Module):
-        raise InputError(
-            f"Expected a YOLOv5 model or its ModelEMA, not a {type(model).__name__}. For files, use convert."
-        )
-    return model
 
 
 def _check_rewritable(model: nn.Module) -> None:

@@ -103,6 +103,7 @@ class Operation:
         elif request.target:
             self.notes.append("--target ultralytics: this is already a model of the ultralytics package.")
         self._write_yaml()
+        self.engine.training = None  # its owner has it; we need not keep it in memory
 
     def _fit_release(self, release: Release) -> None:
         if "SPPF" not in release.kinds:

@@ -3,7 +3,6 @@
 from contextlib import closing
 
 from yolosurgery.backends.repo import Repo, RepoFailure, RepoSubject
-from yolosurgery.checkpoint.checkpoint import Checkpoint
 from yolosurgery.files import PathLike
 from yolosurgery.nn.blocks import Block
 from yolosurgery.operation import Operation
@@ -38,12 +37,12 @@ def check_in_repo(
     repo: Repo,
     paths: tuple[PathLike, PathLike, PathLike],
     operation: Operation,
-    written: Checkpoint,
+    written: dict[str, Block],
     result: Conversion,
 ) -> None:
     """Adds its findings to `result`. `paths` is OLD, NEW, and the temporary file that holds NEW's bytes."""
     old, new, temporary = paths
-    baseline, rewritten = (list(networks.values())[-1] for networks in (operation.baselines, written.networks))
+    baseline, rewritten = (list(networks.values())[-1] for networks in (operation.baselines, written))
     with _subject(repo, temporary, new, rewritten) as subject:
         expected = _expected(repo, old, baseline, operation, result)
         try:

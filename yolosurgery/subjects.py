@@ -11,9 +11,8 @@ from yolosurgery.backends.repo import Repo, RepoSubject
 from yolosurgery.checkpoint.checkpoint import load
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.graph.cost import layer_costs
-from yolosurgery.live import unwrap
 from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import network_of, unknown_parts
+from yolosurgery.nn.network import network_of, unknown_parts, unwrap
 from yolosurgery.parity.subject import Facts, ModuleSubject, Subject, stored_precision
 from yolosurgery.results import ModelInfo
 

@@ -14,6 +14,7 @@ from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
 from yolosurgery.errors import InputError, ParityError, RequestError
 from yolosurgery.files import PathLike
 from yolosurgery.graph.engine import Place
+from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import is_ultralytics_own, refresh_wrappers
 from yolosurgery.operation import Operation, candidate_dialects, read_blueprint
 from yolosurgery.options import Request
@@ -54,8 +55,9 @@ def convert(
     checkpoint = load(old)
     operation = _operate(checkpoint, request)
     with files.staged(new, force) as temporary:
-        written = write_and_reread(checkpoint, temporary)
-        result = operation.report(written.networks, FileInfo.of(old))
+        written = write_and_reread(checkpoint, temporary).networks
+        del checkpoint  # the optimizer state is half of a file, and the check needs the room
+        result = operation.report(written, FileInfo.of(old))
         if own_code and result.passed:
             check_in_repo(own_code, (old, new, temporary), operation, written, result)
         if result.passed:
@@ -67,13 +69,15 @@ def convert(
     return result
 
 
-def _write_report(path: PathLike, force: bool, result: Conversion, operation: Operation, written: Checkpoint) -> None:
+def _write_report(
+    path: PathLike, force: bool, result: Conversion, operation: Operation, written: dict[str, Block]
+) -> None:
     # Imported here because drawing detections needs ultralytics, which a plain conversion does without.
+    from yolosurgery.comparison.comparison import Comparison
     from yolosurgery.page import conversion_page, write_page
-    from yolosurgery.parity.comparison import Comparison
     from yolosurgery.subjects import module_subject
 
-    before, after = (list(networks.values())[-1] for networks in (operation.originals, written.networks))
+    before, after = (list(networks.values())[-1] for networks in (operation.originals, written))
     comparison = None
     if not result.unknown_blocks:
         comparison = Comparison(module_subject(before, "old", None), module_subject(after, "new", None))
@@ -144,7 +148,7 @@ def _convert_yaml(old: PathLike, new: PathLike, request: Request, force: bool) -
     return result
 
 
-def _check_yaml(network: Any, path: Path, operation: Operation) -> None:
+def _check_yaml(network: Block, path: Path, operation: Operation) -> None:
     """The text that was written must build the rewritten layers."""
     blueprint = operation.engine.blueprint
     network.yaml = text.read(path)

@@ -6,12 +6,13 @@ from typing import Any
 
 from yolosurgery import files
 from yolosurgery.backends.repo import Repo
+from yolosurgery.comparison.comparison import Comparison, Progress
+from yolosurgery.comparison.dataset import Dataset
+from yolosurgery.comparison.images import ImageSize, find_images
+from yolosurgery.comparison.standards import Limits
 from yolosurgery.errors import RequestError
 from yolosurgery.files import PathLike
 from yolosurgery.page import verification_page, write_page
-from yolosurgery.parity.comparison import Comparison, Limits, Progress
-from yolosurgery.parity.dataset import Dataset
-from yolosurgery.parity.images import ImageSize, find_images
 from yolosurgery.parity.probes import sample_photos
 from yolosurgery.results import Verification
 from yolosurgery.subjects import checked_device, open_subject

@@ -99,7 +99,7 @@ def _build_in(config: dict[Any, Any], dialect: Dialect) -> Block:
 
 
 def _unknown(name: str) -> Block:
-    return family.instance(stand_in_class(UNKNOWN_HOME, name.replace("\0", "")))
+    return family.instance(stand_in_class(UNKNOWN_HOME, name))
 
 
 def _measure_strides(network: Block, channels: int) -> None:

@@ -247,7 +247,7 @@ class Constructors:
             anchors = [list(range(2 * anchors))] * len(widths)
         if not is_count(nc, 1, limits.CLASSES):
             raise ValueError("`nc` must be the number of classes")
-        pixels = torch.tensor(anchors, dtype=torch.float32).view(len(widths), -1, 2)
+        pixels = torch.as_tensor(anchors, dtype=torch.float32).view(len(widths), -1, 2)
         levels, count, columns = len(widths), pixels.shape[1], nc + 5 + masks
         cls = stand_in_class("models.yolo", "Segment" if masks else "Detect")
         head = family.instance(cls, nc=nc, no=columns, nl=levels, na=count, stride=torch.ones(levels), inplace=True)

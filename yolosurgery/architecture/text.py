@@ -1,7 +1,9 @@
 """Yaml files: bounded reading, and writing in YOLOv5's one-row-a-line style."""
 
+import builtins
 import re
 from collections.abc import Iterator
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from yolosurgery import audit, limits
 from yolosurgery.errors import InputError, UnsafeFileError, first_line
 
 SECTIONS = ("backbone", "head")
+_MODULE_NAME = re.compile(r"((torch\.)?nn\.|torchvision\.ops\.)?[A-Za-z_]\w{0,199}", re.ASCII)
 _NUMBER = r"[\d.e+/-]+"
 _PLAIN_CALL = re.compile(
     rf"(torch\.)?(nn\.)?[A-Z]\w*\(((\w+=)?({_NUMBER}|True|False|None)(,|(?=\))))*\)|[\d.,()\[\]-]+"
@@ -53,15 +56,26 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
+def _is_plain_value(text: str) -> bool:
+    if len(text) > 500 or any(mark in text for mark in ("__", "**", "'", '"')):
+        return False
+    return "(" not in text or bool(_PLAIN_CALL.fullmatch("".join(text.split())))
+
+
+def _is_plain_module(text: str) -> bool:
+    return bool(_MODULE_NAME.fullmatch(text)) and not hasattr(builtins, text) and "__" not in text
+
+
 def refuse_code(config: dict[Any, Any]) -> None:
-    """YOLOv5 evaluates these strings when it builds a model, so we do not pass on any that could do harm."""
-    for text in _strings([config.get(key) for key in (*SECTIONS, "activation")]):
-        compact = "".join(text.split())
-        if "__" in text or "**" in text or len(text) > 500 or ("(" in text and not _PLAIN_CALL.fullmatch(compact)):
-            raise UnsafeFileError(
-                f"the model yaml holds the expression {text[:60]!r}, which YOLOv5 would run when it trains. "
-                "Replace it with a plain name or value."
-            )
+    """YOLOv5 evaluates these strings when it builds a model, so we pass on only plain names and values."""
+    rows = [row for key in SECTIONS if isinstance(config.get(key), list) for row in config[key]]
+    modules = _strings([row[2] for row in rows if isinstance(row, list | tuple) and len(row) > 2])
+    values = _strings([rows, config.get("activation")])
+    for text in chain(filterfalse(_is_plain_module, modules), filterfalse(_is_plain_value, values)):
+        raise UnsafeFileError(
+            f"the model yaml holds the expression {text[:60]!r}, which YOLOv5 would run when it trains. "
+            "Replace it with a plain name or value."
+        )
 
 
 class _Dumper(yaml.SafeDumper):

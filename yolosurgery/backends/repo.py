@@ -96,7 +96,7 @@ class RepoSubject(Subject):
             line = self._answers.get(timeout=self._repo.timeout)
         except Empty:
             raise InputError(
-                f"{where} took over {self._repo.timeout:g} s to {doing} {self.info.path}. Raise --timeout if it needs more."
+                f"{where} took over {self._repo.timeout:g} s to {doing} {self.info.path}. Raise --timeout for more."
             ) from None
         if line == b"null\n":
             return

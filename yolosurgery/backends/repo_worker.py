@@ -23,7 +23,8 @@ def tensors_in(output: Any) -> List[Any]:
 def load(path: str, device: str) -> Any:
     import torch
 
-    torch.backends.cudnn.allow_tf32 = False
+    if device != "cpu":
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     local = type(pathlib.Path())  # a file from the other operating system names the other class
     vars(pathlib).update(WindowsPath=local, PosixPath=local)
     with open(path, "rb") as stream:

@@ -231,7 +231,7 @@ def fine_tuning_notes(network: Block, release: Release) -> list[str]:
     notes = []
     if (activation := usual_activation(network)) != SILU and not release.reads_yaml_activation:
         notes.append(
-            f"{release.name} predicts with the file's {activation}, but fine-tuning there rebuilds the model with SiLU, "
+            f"{release.name} predicts with the file's {activation}, but fine-tuning there rebuilds it with SiLU, "
             "and no yaml can prevent it. --target v7.0 keeps the activation."
         )
     own = {Activation.of(part.act) for part in network.modules() if kind_of(part) == "BottleneckCSP"}

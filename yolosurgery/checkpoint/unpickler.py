@@ -169,7 +169,16 @@ for _opcode, _containers, _depth in (
     (pickle.ADDITEMS, (set,), None),
 ):
     _dispatch[_opcode[0]] = _only_into(_containers, _depth, _dispatch[_opcode[0]])
-for _opcode in (pickle.NEXT_BUFFER, pickle.INST, pickle.OBJ, pickle.NEWOBJ_EX, pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.PERSID):
+for _opcode in (
+    pickle.NEXT_BUFFER,
+    pickle.INST,
+    pickle.OBJ,
+    pickle.NEWOBJ_EX,
+    pickle.EXT1,
+    pickle.EXT2,
+    pickle.EXT4,
+    pickle.PERSID,
+):
     _dispatch[_opcode[0]] = Unpickler._unsupported
 
 

@@ -1,5 +1,7 @@
 """Reports in the terminal. Every string passes through `_text`, so a file's words stay words."""
 
+import io
+import sys
 from collections.abc import Iterable, Sequence
 from functools import singledispatch
 from itertools import groupby
@@ -23,6 +25,8 @@ def _text(value: object, style: str = "") -> Text:
 
 class Screen:
     def __init__(self) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # a pipe on Windows has no arrows
         self.console = Console(highlight=False)
         if not self.console.is_terminal:
             self.console.width = _PIPED_WIDTH

@@ -12,7 +12,6 @@ from yolosurgery.nn.blocks import Block, norm_of
 from yolosurgery.nn.standin import Attribute, StandIn
 from yolosurgery.nn.stock import SPECS, kind_of
 
-
 _IMMUTABLE = frozenset((bool, int, float, str, tuple, type(None)))
 _CONTAINERS = (dict, set)
 _MEMBERS = ("_modules", "_parameters", "_buffers")

@@ -17,11 +17,22 @@ DETECTION_HEADS = (*ANCHORED_HEADS, "AnchorFreeDetect")
 CLASSIFIER_HEADS = ("Classify", "SoftmaxClassify", "PooledClassify")
 
 
+def unwrap(model: Any) -> nn.Module:
+    """The module behind a ModelEMA, or the model itself."""
+    model = model if isinstance(model, nn.Module) else getattr(model, "ema", model)
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"Expected a YOLOv5 model or its ModelEMA, not a {type(model).__name__}. For files, use convert."
+        )
+    return model
+
+
 def holders(model: Any) -> list[Any]:
-    """From a model down to its network: torch.hub and ultralytics each wrap it under `.model`."""
+    """From a model down to its network: torch.hub and ultralytics wrap it under `.model`, DDP under `.module`."""
     chain = [model]
     while isinstance(chain[-1], nn.Module):
-        inner = chain[-1]._modules.get("model")
+        children = chain[-1]._modules
+        inner = children.get("model", children.get("module"))
         if type(inner) is nn.Sequential and len(inner) > 0 and None not in inner._modules.values():
             return chain
         chain.append(inner)

@@ -260,7 +260,7 @@ def recognise_state(module: Block) -> tuple[str | None, str | None]:
             if (reason := _misfit(module, SPECS[kind])) is None:
                 return kind, None
             reasons.append(reason)
-    except (AttributeError, TypeError, IndexError):  # the state comes from a file, and may be anything
+    except blocks.RUN_ERRORS:  # the state comes from a file, and may be anything
         return None, "its state is incomplete"
     return None, reasons[0] if reasons else "no stock release has this class"
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from yolosurgery import files, wording
+from yolosurgery.comparison.comparison import Comparison
 from yolosurgery.page import drawings
 from yolosurgery.page.markup import Markup, table, tag
 from yolosurgery.page.stem import stem_section
-from yolosurgery.parity.comparison import Comparison
 from yolosurgery.results import Accuracy, Change, Conversion, FileInfo, LayerError, Measure, ModelInfo, Verification
 from yolosurgery.version import __version__
 
@@ -71,7 +71,7 @@ def _changes(changes: Sequence[Change]) -> Markup | None:
 def _layers(layers: Sequence[LayerError], tolerance: float | None) -> Markup | None:
     if not layers or tolerance is None:
         return None
-    legend = "The largest difference at each layer's output, as a share of the largest value there. Rewritten layers are blue."
+    legend = "The largest difference at each layer, as a share of its largest value. Rewritten layers are blue."
     return _section("Error by layer", tag("p", legend, class_="hint"), drawings.error_by_layer(layers, tolerance))
 
 

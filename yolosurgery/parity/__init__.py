@@ -1,1 +1,1 @@
-"""Measuring that two models compute the same: inputs, comparison, metrics and the report."""
+"""Running models and measuring their differences, and the check behind every conversion."""

@@ -32,8 +32,8 @@ def check(
                     errors[span.new[-1]] = LayerError(number, span.new[-1], name, error, span.rewritten)
     measures = [measure for measure in tally.measures(FP32) if measure.name != "confident boxes"]
     failures = [
-        f"In your repo's code, the first layer that differs is layer {layer.layer} ({layer.name}), by {layer.error:.2g} "
-        f"of its largest value. The repo's {layer.name} does not compute what the stock one does."
+        f"In your repo's code, the first layer that differs is layer {layer.layer} ({layer.name}), by "
+        f"{layer.error:.2g} of its largest value. The repo's {layer.name} does not compute what the stock one does."
         for layer in errors.values()
         if layer.error > LAYER_TOLERANCE
     ] + [f"In your repo's code, the {describe_excess(measure)}." for measure in measures if not measure.passed]

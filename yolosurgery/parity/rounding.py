@@ -4,7 +4,7 @@ A trained model's is far below the tolerances. An untrained one can amplify roun
 that it would fail against itself on another processor.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,12 +17,14 @@ SPREAD = 10  # how far apart two sound fp32 runs may be, in units of one run's e
 WORTH_MEASURING = 100  # tolerances; a larger difference is never put down to rounding
 
 
-def rounding_errors(network: Block, inputs: Iterable[Tensor]) -> dict[str, float]:
+def rounding_errors(network: Block, inputs: Sequence[Tensor]) -> dict[str, float]:
     """The worst error for each kind of output. Empty if the model insists on fp32."""
-    tally, single, double = Tally(), Runner(network), Runner(network, dtype=torch.float64)
+    tally = Tally()
     try:
-        for images in inputs:
-            tally.add(double(images), single(images))
+        # One copy of the weights at a time.
+        doubles, singles = (list(map(Runner(network, dtype=dtype), inputs)) for dtype in (torch.float64, torch.float32))
+        for double, single in zip(doubles, singles, strict=True):
+            tally.add(double, single)
     except RUN_ERRORS:
         return {}
     return {measure.name: measure.worst for measure in tally.measures(FP32) if measure.worst < float("inf")}

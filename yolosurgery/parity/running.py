@@ -17,23 +17,25 @@ from yolosurgery.parity.prediction import Prediction, tensors_in
 
 
 @contextmanager
-def full_precision() -> Iterator[None]:
-    """No gradients, no autocast, no TF32, and the caller's random state put back afterwards."""
+def _without_tf32() -> Iterator[None]:
     saved = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-    uses_cuda = torch.cuda.is_initialized()
-    if uses_cuda:
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     try:
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng(devices=[]),
-            torch.autocast("cpu", enabled=False),
-            torch.autocast("cuda", enabled=False) if uses_cuda else nullcontext(),
-        ):
-            yield
+        yield
     finally:
-        if uses_cuda:
-            torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = saved
+        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = saved
+
+
+@contextmanager
+def full_precision(device: str = "cpu") -> Iterator[None]:
+    """No gradients, no autocast, no TF32, and the caller's random state put back afterwards."""
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        torch.autocast(torch.device(device).type, enabled=False),
+        nullcontext() if device == "cpu" else _without_tf32(),
+    ):
+        yield
 
 
 def wants_normalised_input(network: Block) -> bool:
@@ -67,7 +69,7 @@ class Runner:
         )
 
     def __call__(self, images: Tensor) -> Prediction:
-        with full_precision():
+        with full_precision(self.device):
             output = self._copy(
                 as_fed(self.network, images).to(self.device, self.dtype, copy=True, memory_format=self._layout)
             )

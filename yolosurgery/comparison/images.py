@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from yolosurgery.backends import ultralytics_tools
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.files import PathLike
 from yolosurgery.nn.widths import round_up
@@ -89,8 +90,6 @@ def _with_border(rgb: Tensor, content: tuple[int, int], stride: int) -> Tensor:
 
 
 def load_picture(path: Path, form: InputFormat, as_in_validation: bool = False) -> Picture | None:
-    from yolosurgery.backends import ultralytics_tools
-
     image = ultralytics_tools.read_image(path)
     if image is None:
         return None

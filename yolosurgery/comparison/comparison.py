@@ -1,85 +1,30 @@
 """Comparing two subjects over a set of images: tensors, detections, accuracy and metadata."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from torch import Tensor
 
+from yolosurgery.comparison import alignment
+from yolosurgery.comparison.accuracy import AccuracyTally
+from yolosurgery.comparison.dataset import BadLabels, Dataset
+from yolosurgery.comparison.detections import Pairing, pair_predictions
+from yolosurgery.comparison.diagnosis import diagnose
+from yolosurgery.comparison.images import ImageSize, InputFormat, Picture, load_picture
+from yolosurgery.comparison.metadata import compare_metadata
+from yolosurgery.comparison.standards import STANDARDS, Limits, precision_of
 from yolosurgery.errors import InputError, RequestError
-from yolosurgery.parity import alignment, rounding
-from yolosurgery.parity.accuracy import AccuracyTally
-from yolosurgery.parity.dataset import BadLabels, Dataset
-from yolosurgery.parity.detections import Pairing, pair_predictions
-from yolosurgery.parity.diagnosis import diagnose
-from yolosurgery.parity.images import ImageSize, InputFormat, Picture, load_picture
-from yolosurgery.parity.metadata import compare_metadata
+from yolosurgery.parity import rounding
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.probes import sample_photos
 from yolosurgery.parity.subject import ModuleSubject, Subject
-from yolosurgery.parity.tensors import FP32, Tally, Tolerances, describe_excess, tells_apart
+from yolosurgery.parity.tensors import FP32, Tally, describe_excess, tells_apart
 from yolosurgery.results import Accuracy, DetectionCounts, Detections, ImageResult, SkippedImage, Verification
 
 Progress = Callable[[int, int], None]
 WORST_IMAGES = 4
 _BLIND = "A's output barely depends on the image, as when untrained"
-
-
-@dataclass(frozen=True)
-class Standard:
-    """What two models of one precision are held to. docs/verifying.md has the measurements behind these."""
-
-    tolerances: Tolerances
-    score_margin: float  # how far rounding may move a score, when pairing detections
-    changed_share: float  # of the boxes, how many may be lost, gained or relabelled
-    map_drop: float
-
-
-STANDARDS = {
-    "fp32": Standard(FP32, 1e-3, 0, 0.001),
-    "fp16": Standard(Tolerances(boxes=16, confident_boxes=4, scores=0.05, relative=0.05), 0.05, 0, 0.005),
-    "int8": Standard(Tolerances(None, None, None, None), 0.1, 0.1, 0.02),
-}
-
-
-def precision_of(a: Subject, b: Subject) -> str:
-    """Modules run in fp32 whatever they store, so between two of them only a rounding of one's weights counts."""
-    computed = {subject.info.precision for subject in (a, b) if subject.info.format == "onnx"}
-    if not computed:
-        return "fp32" if a.info.precision == b.info.precision else "fp16"
-    return next(precision for precision in ("int8", "fp16", "fp32") if precision in computed)
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The user's own limits. None keeps the default for the precision."""
-
-    box_tolerance: float | None = None
-    score_tolerance: float | None = None
-    max_changed: float | None = None
-    max_map_drop: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
-            if value is not None and not 0 <= value < math.inf:
-                raise RequestError(f"--{name.replace('_', '-')} must be a number that is not negative.")
-
-    def applied_to(self, standard: Standard) -> Standard:
-        def chosen(own: float | None, default: float) -> float:
-            return default if own is None else own
-
-        tolerances = standard.tolerances
-        if self.box_tolerance is not None:
-            tolerances = replace(tolerances, boxes=self.box_tolerance, confident_boxes=self.box_tolerance)
-        if self.score_tolerance is not None:
-            tolerances = replace(tolerances, scores=self.score_tolerance, relative=self.score_tolerance)
-        return Standard(
-            tolerances,
-            chosen(self.score_tolerance, standard.score_margin),
-            chosen(self.max_changed, standard.changed_share),
-            chosen(self.max_map_drop, standard.map_drop),
-        )
 
 
 @dataclass(frozen=True)
@@ -220,7 +165,7 @@ class Comparison:
         is_small = all(measure.worst < rounding.WORTH_MEASURING * (measure.tolerance or 0) for measure in over)
         if not (over and networks and is_small and self.standard.tolerances is FP32):
             return
-        own = rounding.rounding_errors(networks[0], (sample.picture.tensor for sample in self.findings.worst))
+        own = rounding.rounding_errors(networks[0], [sample.picture.tensor for sample in self.findings.worst])
         floors = {measure.name: rounding.SPREAD * own.get(measure.name, 0) for measure in over}
         if all(measure.worst <= floors[measure.name] for measure in over):
             result.outputs = [replace(m, tolerance=floors.get(m.name, m.tolerance)) for m in result.outputs]

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from yolosurgery import files, limits
 from yolosurgery.architecture import text
+from yolosurgery.comparison.images import images_under
 from yolosurgery.errors import InputError
 from yolosurgery.nn.leaves import is_count
 from yolosurgery.nn.network import listed_names
-from yolosurgery.parity.images import images_under
 
 
 class BadLabels(Exception):
