@@ -105,3 +105,11 @@ def test_exact_rewrites_are_still_checked_beside_a_lossy_one(small, converted, m
     plant_in_stem(monkeypatch, swap_phases)
     with pytest.raises(ParityError, match="layer 0"):
         converted(small, stem="conv", act="relu", allow_lossy=True)
+
+
+def test_every_option_speaks_of_the_original_classes(small, cli, tmp_path):
+    arguments = ["convert", small, tmp_path / "new.pt", "--classes", "2", "--classes", "0", "--force", "--rename-class"]
+    assert cli(*arguments, "0=lion").exit_code == 0
+    assert yolosurgery.load(tmp_path / "new.pt").model.names == ["bird", "lion"]
+    assert "--classes drops" in cli(*arguments, "dog=wolf").stderr
+    assert "nearest are 'bird'" in cli(*arguments, "birds=cat").stderr

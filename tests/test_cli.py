@@ -82,6 +82,7 @@ def test_bad_input_gets_one_clear_message(cli, small, tmp_path, monkeypatch, mes
     [
         ("--act relu", "--allow-lossy"),
         ("--c3 full-fresh", "--allow-lossy"),
+        ("--stem conv --stem focus", "choose one"),
         ("--layers 2", "Add --c3"),
         ("--c3 full --layers x", "layer numbers"),
         ("--c3 full --layers 99", "no layer 99"),

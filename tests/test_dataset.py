@@ -48,6 +48,7 @@ def test_polygons_and_class_subsets(root):
     dataset = Dataset.read(root / "data.yaml")
     assert torch.allclose(dataset.labels(dataset.images[0]), torch.tensor([[2, 0.1, 0.1, 0.5, 0.9]]))
     assert dataset.model_indices(["bird", "cat"]).tolist() == [1, -1, 0]
+    assert dataset.model_indices(["bird", "hound", "cat"]).tolist() == [2, 1, 0]
     with pytest.raises(InputError, match="2 classes and the data set 3"):
         dataset.model_indices(["a", "b"])
 

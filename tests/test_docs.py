@@ -42,7 +42,9 @@ def workplace(few_images, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("page", "block"), SHELL, ids=[page for page, _ in SHELL])
-def test_commands(workplace, cli, release, tmp_path, page, block):
+def test_commands(workplace, cli, release, shared, tmp_path, page, block):
+    if "--max-map-drop" in block:  # needs a model that finds something
+        shutil.copyfile(shared(material.YOLOV5N), "old.pt")
     if "--repo" in block:
         (tmp_path / "my-yolov5").symlink_to(stock.root_of(release()))
         block = block.replace("old-env/bin/python", sys.executable)

@@ -187,3 +187,31 @@ def test_requests_that_cannot_run(small, shared, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(RequestError, match="pip install onnx onnxruntime"):
         yolosurgery.verify(small, FP16_ONNX)
+
+
+def test_other_storage_does_not_loosen_the_tolerances_for_a_changed_weight(shared, saved):
+    model = yolosurgery.load(shared(material.YOLOV5N)).model.float()
+    model.model[17].cv3.conv.weight.data[3] *= 1.01
+    report = yolosurgery.verify(shared(material.YOLOV5N), saved(model), imgsz=128)
+    assert report.precision == "fp32" and report.first_divergence.layer == 17 and not report.passed
+
+
+def test_features_that_differ_fail_even_if_these_outputs_agree(saved):
+    model = tiny.model()
+    model.model[-1].m[0].weight.data[:, 0] = 0
+    original = saved(model)
+    model.model[8].cv3.conv.weight.data[0] *= 2
+    assert "features that the head reads differ" in yolosurgery.verify(original, saved(model), imgsz=64).failures[0]
+
+
+def test_both_sets_of_anchors_in_an_old_file_count(shared, saved):
+    checkpoint = yolosurgery.load(shared("v5.0"))
+    checkpoint.model.model[-1].anchors.mul_(2)
+    assert "v6.0 and later" in yolosurgery.verify(shared("v5.0"), checkpoint, imgsz=64).failures[0]
+    assert "two sets of anchors" in yolosurgery.inspect(saved(checkpoint)).notes[0]
+
+
+def test_a_map_gate_that_could_not_fail_is_no_pass(saved, few_images):
+    untrained = saved(tiny.model(nc=80))
+    report = yolosurgery.verify(untrained, untrained, data=few_images, imgsz=64, max_map_drop=0.05)
+    assert "could not drop" in report.failures[0]

@@ -17,9 +17,9 @@ from yolosurgery.backends.timed_calls import Call
 from yolosurgery.comparison.comparison import Progress
 from yolosurgery.comparison.images import ImageSize, InputFormat
 from yolosurgery.errors import RequestError
-from yolosurgery.exporting import DEFAULT_OPSET, exportable
+from yolosurgery.exporting import exportable
 from yolosurgery.files import PathLike
-from yolosurgery.options import RUNTIMES
+from yolosurgery.options import DEFAULT_OPSET, RUNTIMES
 from yolosurgery.parity import probes
 from yolosurgery.parity.subject import Facts
 from yolosurgery.results import Benchmark, Timing
@@ -72,7 +72,7 @@ def bench(
     if has_onnx and "torch" in runtimes:
         raise RequestError("PyTorch cannot run an ONNX file. Use --runtime onnxruntime or openvino.")
     where, threads = checked_device(device), torch.get_num_threads()
-    networks = [None if files.is_onnx(path) else exportable(path)[-1] for path in models]
+    networks = [None if files.is_onnx(path) else exportable(path) for path in models]
     facts = [OnnxSubject(p).facts if n is None else Facts.of(n) for p, n in zip(models, networks, strict=True)]
     size = InputFormat.shared_by(facts, imgsz).size
     timings = []

@@ -17,27 +17,26 @@ from yolosurgery.comparison.images import ImageSize, InputFormat
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.files import PathLike
 from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import class_names, is_detector, task_of
+from yolosurgery.nn.network import class_names, is_detector, network_of, task_of
+from yolosurgery.options import DEFAULT_OPSET
 from yolosurgery.parity.probes import sample_photos
 from yolosurgery.parity.tensors import Tally, describe_excess
 from yolosurgery.results import FORMAT_VERSION, Export, FileInfo, Verification
 from yolosurgery.subjects import module_subject, require_stock
 
-DEFAULT_OPSET = 17
 OPSETS = range(11, 21)
 
 
-def exportable(path: PathLike) -> list[Block]:
-    """The checkpoint's networks, of which the last is the one to export."""
+def exportable(path: PathLike) -> Block:
     if files.is_onnx(path) or files.is_yaml(path):
         raise RequestError(f"{path} is not a checkpoint. Name the .pt file.")
-    networks = list(load(path).networks.values())
-    require_stock(networks[-1], path, "Use its own repo's export.py, then `yolosurgery verify --repo`.")
-    if task_of(networks[-1]) == "unknown":
+    network = network_of(load(path).model)
+    require_stock(network, path, "Use its own repo's export.py, then `yolosurgery verify --repo`.")
+    if task_of(network) == "unknown":
         raise RequestError(
             f"{path} does not end in a Detect, Segment or Classify layer, so it has no standard outputs."
         )
-    return networks
+    return network
 
 
 def _shapes(values: Any) -> dict[str, list[int | str]]:
@@ -81,7 +80,7 @@ def export(
         files.check_destination(path, force, [model])
     require("onnx")
     require("onnxruntime")
-    network = exportable(model)[-1]
+    network = exportable(model)
     if raw_heads and not is_detector(network):
         raise RequestError("--raw-heads is for detection and segmentation. A classifier's output is raw already.")
     source = FileInfo.of(model)

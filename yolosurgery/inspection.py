@@ -9,13 +9,14 @@ from yolosurgery.architecture import build
 from yolosurgery.architecture.blueprint import yaml_key
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load
 from yolosurgery.checkpoint.releases import likely_release
+from yolosurgery.errors import InputError
 from yolosurgery.files import PathLike
 from yolosurgery.graph import cost
 from yolosurgery.graph.describe import block_info
 from yolosurgery.graph.edit import Already, Edit, LeftAlone, Refusal
 from yolosurgery.graph.engine import Engine
 from yolosurgery.nn import network as model
-from yolosurgery.nn.blocks import Block, norm_of
+from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.heads import pixel_anchors
 from yolosurgery.nn.leaves import pair
 from yolosurgery.nn.stock import class_name, kind_of, stock_kind
@@ -98,6 +99,10 @@ def _stale_yaml_anchors(network: Block, live: torch.Tensor) -> list[list[float]]
 
 def inspect(path: PathLike) -> Inspection:
     """Describe a checkpoint or a model yaml, without running or changing it."""
+    if files.is_onnx(path):
+        raise InputError(
+            f"inspect reads checkpoints and yamls. To check {path}, use `yolosurgery verify` with its .pt."
+        )
     has_weights = not files.is_yaml(path)
     if has_weights:
         checkpoint = load(path)
@@ -125,7 +130,7 @@ def inspect(path: PathLike) -> Inspection:
         names=model.class_names(network),
         input_channels=image_channels(network),
         precision=sorted(dtypes),
-        fused=any(norm_of(conv) is None for conv in model.conv_blocks(network)),
+        fused=model.is_fused(network),
         strides=strides,
         anchors=None if anchors is None else anchors.tolist(),
         yaml_anchors=None if anchors is None else _stale_yaml_anchors(network, anchors),
@@ -144,5 +149,5 @@ def inspect(path: PathLike) -> Inspection:
         unknown_blocks=model.unknown_parts(network),
         rewrites=statuses,
         deployment=_obstacles(network, statuses),
-        notes=[remark] if remark else [],
+        notes=[*filter(None, [remark]), *model.anchor_warnings(network)],
     )

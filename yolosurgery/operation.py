@@ -20,7 +20,7 @@ from yolosurgery.graph.lint import check_same_architecture
 from yolosurgery.graph.optimizer import TrainingState
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.copies import clone
-from yolosurgery.nn.network import is_ultralytics_own, layer_list, members, unknown_parts
+from yolosurgery.nn.network import anchor_warnings, is_ultralytics_own, layer_list, members, unknown_parts
 from yolosurgery.nn.stock import class_name
 from yolosurgery.nn.widths import input_widths
 from yolosurgery.options import Request, Rewrite
@@ -70,7 +70,7 @@ class Operation:
         self.baselines = self.originals  # what the exact rewrites must reproduce
         self.costs_before = cost.layer_costs(self.network)
         blueprint, remark = read_blueprint(self.network, parsers)
-        self.notes = [remark] if remark else []
+        self.notes = [*filter(None, [remark]), *([] if request.target else anchor_warnings(self.network))]
         self.changes: list[Change] = []
         self.engine = Engine(list(networks.values()), blueprint, training, has_weights, exact_dtype)
         count = len(self.network.model)
@@ -180,10 +180,9 @@ class Operation:
                 self.changes.append(Change(label, exact, numbers, in_a_line(old), in_a_line(new), old, new))
             if edit.note and edit.note not in self.notes:
                 self.notes.append(edit.note)
-            if edit.kept_classes:
-                self.relation = replace(self.relation, kept_classes=edit.kept_classes)
         if exact:
-            self.relation = replace(self.relation, places=[place.through(self.relation.places) for place in places])
+            places = [place.through(self.relation.places) for place in places]
+            self.relation = replace(self.relation, places=places, kept_classes=self.engine.kept_classes)
         return [(earlier[index].origin.start, names[index], outcome) for index, outcome in outcomes.items()]
 
     def report(self, results: Mapping[str, Block] | None, source: FileInfo | None) -> Conversion:

@@ -1,12 +1,13 @@
 """The rewrite options, as the command line and the Python API both take them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from yolosurgery.errors import RequestError
 
 TARGETS = ("v4.0", "v5.0", "v6.0", "v6.1", "v6.2", "v7.0", "ultralytics")
+DEFAULT_OPSET = 17
 RUNTIMES = ("torch", "onnxruntime", "openvino")
 
 
@@ -45,7 +46,7 @@ def _listed(value: Any, option: str) -> list[Any]:
     if isinstance(value, str):
         items: list[Any] = [item.strip() for item in value.split(",") if item.strip()]
     else:
-        items = [value] if isinstance(value, int) else list(value)
+        items = list(value) if isinstance(value, Iterable) else [value]
     if not items:
         raise RequestError(f"{option} is empty. Give a comma-separated list, or leave it out.")
     return items

@@ -8,11 +8,11 @@ import torch
 from yolosurgery import files
 from yolosurgery.backends.onnx_runtime import OnnxSubject
 from yolosurgery.backends.repo import Repo, RepoSubject
-from yolosurgery.checkpoint.checkpoint import load
+from yolosurgery.checkpoint.checkpoint import Checkpoint, load
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.graph.cost import layer_costs
 from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import network_of, unknown_parts, unwrap
+from yolosurgery.nn.network import anchor_warnings, network_of, unknown_parts, unwrap
 from yolosurgery.parity.subject import Facts, ModuleSubject, Subject, stored_precision
 from yolosurgery.results import ModelInfo
 
@@ -38,13 +38,15 @@ def module_subject(
     network: Block, name: str, sha256: str | None, device: str = "cpu", raw_weights: Block = None
 ) -> Subject:
     detail = "its EMA" if raw_weights is not None else ""
+    notes = [f"{name}: {warning}" for warning in anchor_warnings(network)]
     info = ModelInfo(name, sha256, "checkpoint" if sha256 else "live", stored_precision(network), detail)
-    return ModuleSubject(info, Facts.of(network), network, device=device, raw_weights=raw_weights)
+    return ModuleSubject(info, Facts.of(network), network, notes, device=device, raw_weights=raw_weights)
 
 
 def open_subject(given: Any, device: str = "cpu", repo: Repo | None = None) -> Subject:
     if not isinstance(given, str | os.PathLike):
-        return module_subject(network_of(unwrap(given)), f"live {type(given).__name__}", None, device)
+        model = given.model if isinstance(given, Checkpoint) else unwrap(given)
+        return module_subject(network_of(model), f"live {type(given).__name__}", None, device)
     if files.is_onnx(given):
         return OnnxSubject(given, device)
     if files.is_yaml(given):

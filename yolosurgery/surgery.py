@@ -9,13 +9,13 @@ from yolosurgery.architecture import build, text
 from yolosurgery.backends.repo import Repo
 from yolosurgery.checkpoint import retarget
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load, write_and_reread
-from yolosurgery.checkpoint.releases import RELEASES, likely_release
+from yolosurgery.checkpoint.releases import likely_release
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
 from yolosurgery.errors import InputError, ParityError, RequestError
 from yolosurgery.files import PathLike
 from yolosurgery.graph.engine import Place
 from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import is_ultralytics_own, refresh_wrappers
+from yolosurgery.nn.network import refresh_wrappers
 from yolosurgery.operation import Operation, candidate_dialects, read_blueprint
 from yolosurgery.options import Request
 from yolosurgery.repo_check import check_in_repo
@@ -91,17 +91,15 @@ def _operate(checkpoint: Checkpoint, request: Request) -> Operation:
     if request.strip:
         checkpoint.strip()
     network = next(iter(checkpoint.networks.values()))
-    if request.target and not is_ultralytics_own(network):
-        retarget.check_expressible(network, RELEASES[request.target])
-        retarget.check_training_state(checkpoint, RELEASES[request.target])
     saved = checkpoint.entries.get("optimizer")
     optimizer = None if saved is None else SavedOptimizer(saved, network)
     _, dialect = likely_release(network, set(checkpoint.entries))
     parsers = candidate_dialects(dialect, trains_where_it_is=optimizer is not None)
 
     operation = Operation(checkpoint.networks, request, parsers, optimizer.training if optimizer else None)
+    if release := operation.release:
+        retarget.check_training_state(checkpoint, release)
     operation.run()
-    release = operation.release
     if release:
         retarget.retarget(checkpoint, release)
     if optimizer:

@@ -1,6 +1,7 @@
 """Is this file still my model, and if not, where did it change?"""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -22,7 +23,7 @@ def verify(
     a: Any,
     b: Any,
     *,
-    images: PathLike | None = None,
+    images: PathLike | Sequence[PathLike] | None = None,
     data: PathLike | None = None,
     imgsz: ImageSize | None = None,
     device: str | int = "cpu",
@@ -48,7 +49,12 @@ def verify(
     if report:
         files.check_page_destination(report, force, [side for side in (a, b) if isinstance(side, str | os.PathLike)])
     dataset = Dataset.read(data) if data is not None else None
-    paths = find_images(images) if images is not None else [] if dataset else sample_photos()
+    places = [images] if isinstance(images, str | os.PathLike) else images
+    paths = [path for place in places or () for path in find_images(place)]
+    if not paths and not dataset:
+        if places is not None:
+            raise RequestError("`images` is empty. Name some, or leave it out to use the sample photos.")
+        paths = sample_photos()
     with ExitStack() as stack:
         first, second = (stack.enter_context(closing(open_subject(side, where, own_code))) for side in (a, b))
         comparison = Comparison(first, second, imgsz, limits)

@@ -28,7 +28,7 @@ def _other_format(start: bytes) -> str:
     if text.startswith(b"<"):
         return "this is an HTML page, not a checkpoint. Download the file again, from its raw link."
     if start[:1] == b"\x08" and start[2:3] in (b"\x12", b"\x3a"):  # protobuf: the IR version, then a name or graph
-        return "this is an ONNX model, not a checkpoint. Use the .pt it came from, or name it .onnx to verify it."
+        return "this is an ONNX model, not a checkpoint. Use the .pt that it was exported from."
     return "this is not a PyTorch checkpoint. Use a .pt file that YOLOv5's training saved."
 
 

@@ -19,6 +19,7 @@ from yolosurgery.nn.network import (
     class_names,
     conv_blocks,
     head_of,
+    is_fused,
     is_ultralytics_own,
     network_of,
     sources,
@@ -240,6 +241,6 @@ def fine_tuning_notes(network: Block, release: Release) -> list[str]:
             f"Fine-tuning in {release.name} gives each BottleneckCSP {release.csp_activation} in place of its own "
             f"{others.pop()}, and no yaml can prevent it. Prediction is not affected."
         )
-    if any(norm_of(conv) is None for conv in conv_blocks(network)):
+    if is_fused(network):
         notes.append("The model is fused, so train.py would take few of its tensors. Fine-tune from the unfused file.")
     return notes

@@ -7,7 +7,7 @@ import click
 
 import yolosurgery
 from yolosurgery.cli.runtime import Group, progress_bar, reporting
-from yolosurgery.options import RUNTIMES, TARGETS, forms_of
+from yolosurgery.options import DEFAULT_OPSET, RUNTIMES, TARGETS, forms_of
 from yolosurgery.results import Document
 
 
@@ -25,8 +25,21 @@ def _fraction(context: click.Context, parameter: click.Parameter, text: str | No
         raise click.BadParameter("write a number, such as 0.1 or 26/256") from error
 
 
+def _once(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """click would silently keep the last of several."""
+    if len(set(values)) > 1:
+        raise click.BadParameter(f"choose one of {' and '.join(values)}")
+    return values[0] if values else None
+
+
+def _joined(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
+    return ",".join(values) if values else None
+
+
 def _form(option: str, help_text: str) -> Any:
-    return click.option(f"--{option}", type=click.Choice(forms_of(option)), help=help_text)
+    return click.option(
+        f"--{option}", type=click.Choice(forms_of(option)), multiple=True, callback=_once, help=help_text
+    )
 
 
 def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, int] | None:
@@ -69,14 +82,26 @@ def main() -> None:
 @click.argument("new")
 @_form("stem", "The first layer's form. conv is the 6×6 convolution.")
 @_form("c3", "C3 blocks as full-width bottlenecks: full is exact, full-fresh is untrained.")
-@click.option("--layers", metavar="2,4", help="Limit --c3 to these layers.")
+@click.option("--layers", metavar="2,4", multiple=True, callback=_joined, help="Limit --c3 to these layers.")
 @_form("spp", "The pooling block's form. pool3 uses only 3×3 pools.")
 @_form("upsample", "Upsample layers as transposed convolutions.")
-@click.option("--classes", metavar="NAMES", help="Keep only these classes, in this order: names or indices.")
+@click.option(
+    "--classes",
+    metavar="NAMES",
+    multiple=True,
+    callback=_joined,
+    help="Keep only these classes, in this order: names or indices.",
+)
 @click.option("--rename-class", multiple=True, metavar="OLD=NEW", callback=_renames, help="Rename a class. Repeatable.")
 @_form("act", "Replace every activation. The result needs training.")
 @click.option("--slope", metavar="NUMBER", callback=_fraction, help="For --act leaky, such as 26/256.  [default: 0.1]")
-@click.option("--target", type=click.Choice(TARGETS), help="Write a file for this release. v7.0 also serves master.")
+@click.option(
+    "--target",
+    type=click.Choice(TARGETS),
+    multiple=True,
+    callback=_once,
+    help="Write a file for this release. v7.0 also serves master.",
+)
 @click.option("--strip", is_flag=True, help="Keep the EMA weights and drop the training state.")
 @click.option("--allow-lossy", is_flag=True, help="Permit options that change what the model computes.")
 @_repo_options
@@ -103,8 +128,16 @@ def inspect(file: str) -> Document:
 @main.command()
 @click.argument("a")
 @click.argument("b")
-@click.option("--images", metavar="PATH", help="A folder, a file or a quoted glob.  [default: two sample photos]")
-@click.option("--data", metavar="DATA.yaml", help="Compare on this data set's validation images, with mAP.")
+@click.option(
+    "--images", metavar="PATH", multiple=True, help="A folder, a file or a quoted glob.  [default: two sample photos]"
+)
+@click.option(
+    "--data",
+    metavar="DATA.yaml",
+    multiple=True,
+    callback=_once,
+    help="Compare on this data set's validation images, with mAP.",
+)
 @_imgsz
 @_device
 @click.option("--box-tolerance", type=float, metavar="PIXELS", help="The defaults follow from the precision.")
@@ -115,10 +148,10 @@ def inspect(file: str) -> Document:
 @_report
 @_force
 @reporting
-def verify(a: str, b: str, **options: Any) -> Document:
+def verify(a: str, b: str, images: tuple[str, ...], **options: Any) -> Document:
     """Check that B is still the model A. Each is a checkpoint or an ONNX file."""
     with progress_bar("images") as progress:
-        return yolosurgery.verify(a, b, progress=progress, **options)
+        return yolosurgery.verify(a, b, images=images or None, progress=progress, **options)
 
 
 @main.command()
@@ -126,7 +159,7 @@ def verify(a: str, b: str, **options: Any) -> Document:
 @click.argument("output", metavar="OUT.onnx")
 @_imgsz
 @click.option("--dynamic", is_flag=True, help="Accept any batch and image size.")
-@click.option("--opset", type=int, default=17, show_default=True)
+@click.option("--opset", type=int, default=DEFAULT_OPSET, show_default=True)
 @click.option("--raw-heads", is_flag=True, help="End at the head's convolutions, and write OUT.json for decoding.")
 @_force
 @reporting

@@ -1,30 +1,25 @@
 """Comparing two subjects over a set of images: tensors, detections, accuracy and metadata."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from torch import Tensor
-
-from yolosurgery.comparison import alignment
 from yolosurgery.comparison.accuracy import AccuracyTally
 from yolosurgery.comparison.dataset import BadLabels, Dataset
 from yolosurgery.comparison.detections import Pairing, pair_predictions
-from yolosurgery.comparison.diagnosis import diagnose
 from yolosurgery.comparison.images import ImageSize, InputFormat, Picture, load_picture
 from yolosurgery.comparison.metadata import compare_metadata
 from yolosurgery.comparison.standards import STANDARDS, Limits, precision_of
+from yolosurgery.comparison.verdict import Verdict
 from yolosurgery.errors import InputError, RequestError
-from yolosurgery.parity import rounding
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.probes import sample_photos
-from yolosurgery.parity.subject import ModuleSubject, Subject
-from yolosurgery.parity.tensors import FP32, Tally, describe_excess, tells_apart
-from yolosurgery.results import Accuracy, DetectionCounts, Detections, ImageResult, SkippedImage, Verification
+from yolosurgery.parity.subject import Subject
+from yolosurgery.parity.tensors import Tally
+from yolosurgery.results import DetectionCounts, Detections, ImageResult, SkippedImage, Verification
 
 Progress = Callable[[int, int], None]
 WORST_IMAGES = 4
-_BLIND = "A's output barely depends on the image, as when untrained"
 
 
 @dataclass(frozen=True)
@@ -57,15 +52,6 @@ class _Findings:
         del self.worst[WORST_IMAGES:]
 
 
-def _accuracy_failures(accuracy: Accuracy) -> list[str]:
-    figures = (("mAP50", accuracy.overall.map50), ("mAP50-95", accuracy.overall.map50_95))
-    return [
-        f"{name} drops by {-figure.difference:.4f}, more than the {accuracy.max_drop:g} allowed."
-        for name, figure in figures
-        if -figure.difference > accuracy.max_drop
-    ]
-
-
 class Comparison:
     def __init__(self, a: Subject, b: Subject, imgsz: ImageSize | None = None, limits: Limits | None = None) -> None:
         self.a, self.b = a, b
@@ -76,6 +62,7 @@ class Comparison:
         self.limits = limits or Limits()
         self.standard = self.limits.applied_to(STANDARDS[self.precision])
         self.findings = _Findings()
+        self.notes: list[str] = []
 
     def _accuracy_tally(self, dataset: Dataset) -> AccuracyTally:
         if not {self.a.facts.task, self.b.facts.task} <= {"detect", "segment"}:
@@ -83,7 +70,12 @@ class Comparison:
                 "--data measures box mAP, which needs two models with a stock detection head. Use --images."
             )
         names = self.a.facts.names or self.b.facts.names or dataset.names
-        return AccuracyTally(names, dataset.model_indices(names))
+        indices = dataset.model_indices(names)
+        if unscored := sorted(set(range(len(names))) - set(indices.tolist())):
+            self.notes.append(
+                f"The data set has no class called {', '.join(names[n] for n in unscored[:8])}: not scored."
+            )
+        return AccuracyTally(names, indices)
 
     def _look_at(self, path: Path, dataset: Dataset | None, accuracy: AccuracyTally | None) -> None:
         picture = load_picture(path, self.form, as_in_validation=dataset is not None)
@@ -144,10 +136,11 @@ class Comparison:
             changes=[],
             detections=self._detections(),
             accuracy=accuracy.result(self.standard.map_drop) if accuracy and findings.used else None,
-            notes=[*a.notes, *b.notes],
+            notes=[*a.notes, *b.notes, *self.notes],
         )
         if findings.used:
-            self._judge(result)
+            pictures = [sample.picture.tensor for sample in findings.worst]
+            Verdict(a, b, result, pictures, self.limits).reach()
         result.passed = not result.failures
         return result
 
@@ -157,58 +150,3 @@ class Comparison:
             return None
         allowed = int(self.standard.changed_share * (counts.matched + counts.changed))
         return Detections(counts, allowed, [sample.result for sample in self.findings.worst])
-
-    def _allow_for_own_rounding(self, result: Verification) -> None:
-        """No implementation can be held closer to a model than fp32 itself comes. The user's limits stand."""
-        over = [measure for measure in result.outputs if not measure.passed]
-        networks = [subject.network for subject in (self.a, self.b) if isinstance(subject, ModuleSubject)]
-        is_small = all(measure.worst < rounding.WORTH_MEASURING * (measure.tolerance or 0) for measure in over)
-        if not (over and networks and is_small and self.standard.tolerances is FP32):
-            return
-        own = rounding.rounding_errors(networks[0], [sample.picture.tensor for sample in self.findings.worst])
-        floors = {measure.name: rounding.SPREAD * own.get(measure.name, 0) for measure in over}
-        if all(measure.worst <= floors[measure.name] for measure in over):
-            result.outputs = [replace(m, tolerance=floors.get(m.name, m.tolerance)) for m in result.outputs]
-            result.notes.append(
-                "This model amplifies fp32 rounding, as untrained ones do: it differs from itself in fp64 by "
-                f"{own[over[0].name]:.2g} on {over[0].name}. The tolerance for {' and '.join(floors)} is "
-                f"{rounding.SPREAD} times its own error."
-            )
-
-    def _compare_layers(self, result: Verification, images: Tensor) -> None:
-        networks, tolerance = (self.a.network, self.b.network), result.layer_tolerance
-        if tolerance is None:
-            return
-        result.layers = alignment.layer_errors(networks, self.a.trace(images).layers, self.b.trace(images).layers)
-        result.first_divergence = next((layer for layer in result.layers if layer.error > tolerance), None)
-        if all(network is not None for network in networks):
-            result.changes = alignment.changed_blocks(*networks, result.layers, tolerance)
-        rewritten = {change.layers[-1] for change in result.changes}
-        result.layers = [replace(layer, rewritten=layer.layer in rewritten) for layer in result.layers]
-
-    def _judge(self, result: Verification) -> None:
-        self._allow_for_own_rounding(result)
-        failures = [f"The {describe_excess(measure)}." for measure in result.outputs if not measure.passed]
-        if (found := result.detections) and found.counts.changed > found.allowed_changes:
-            counts = found.counts
-            failures.append(
-                f"The detections differ: {counts.lost} lost, {counts.gained} gained and {counts.relabelled} "
-                f"relabelled, with {found.allowed_changes} changes allowed."
-            )
-        failures += _accuracy_failures(result.accuracy) if result.accuracy else []
-        images = self.findings.worst[0].picture.tensor
-        is_blind = not failures and not tells_apart(self.a(images), self.a(1 - images.flip(2, 3)))
-        # Looking into an ONNX graph means loading it again, so that is left for when it matters.
-        if failures or is_blind or "onnx" not in (self.a.info.format, self.b.info.format):
-            self._compare_layers(result, images)
-        if is_blind and result.first_divergence:
-            failures.append(f"{_BLIND}, so the layers decide, and they differ.")
-        if failures:
-            result.likely_cause = diagnose(self.a, self.b, images, result.first_divergence)
-        elif is_blind and not result.layers:
-            failures.append(f"{_BLIND}, so agreeing with it proves nothing.")
-        elif is_blind:
-            result.notes.append(f"{_BLIND}, so the verdict rests on the layers.")
-        elif self.precision == "int8" and not (found and found.counts.matched):
-            failures.append("An INT8 model is judged by its detections, and there were none. Pass --images or --data.")
-        result.failures += failures

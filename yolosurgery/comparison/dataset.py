@@ -114,11 +114,15 @@ class Dataset:
 
     def model_indices(self, names: list[str]) -> Tensor:
         """For each class here, its index in a model with these names, or -1 if the model lacks it."""
-        if set(names) <= set(self.names) and len(set(names)) == len(names) and len(set(self.names)) == len(self.names):
-            return torch.tensor([names.index(name) if name in names else -1 for name in self.names])
-        if len(names) != len(self.names):
+        is_unique = len(set(names)) == len(names) and len(set(self.names)) == len(self.names)
+        positions = {name: index for index, name in enumerate(names)} if is_unique else {}
+        indices = [positions.get(name, -1) for name in self.names]
+        if len(names) == len(self.names):  # a class that is only spelled differently keeps its place
+            taken = set(indices)
+            indices = [own if index < 0 and own not in taken else index for own, index in enumerate(indices)]
+        if max(indices) < 0:
             raise InputError(
-                f"The model has {len(names)} classes and the data set {len(self.names)}, and their names do not "
-                "pair them up. Use the data yaml that the model was trained with."
+                f"The model has {len(names)} classes and the data set {len(self.names)}, and no name is in both. "
+                "Use a data yaml with the model's class names."
             )
-        return torch.arange(len(names))
+        return torch.tensor(indices)

@@ -11,7 +11,7 @@ from yolosurgery.parity.tensors import CONFIDENT
 from yolosurgery.results import DetectionCounts
 
 NMS_IOU = 0.45  # detect.py's default
-SAME_OBJECT_IOU = 0.5
+SAME_OBJECT_IOU = 0.7
 
 
 @dataclass(frozen=True)

@@ -108,8 +108,6 @@ def diagnose(a: Subject, b: Subject, images: Tensor, divergence: LayerError | No
     def explains(one: Prediction, other: Prediction) -> bool:
         return _distance(one, other) * _CLOSER < distance
 
-    if _only_box_sizes_differ(first, second):
-        return "Only the boxes' sizes differ, so the two decode with different anchors."
     if divergence is None or min(divergence.layer, divergence.other_layer) == 0:
         for cause, altered in _input_suspects(images):
             if explains(a(altered), second):
@@ -118,6 +116,8 @@ def diagnose(a: Subject, b: Subject, images: Tensor, divergence: LayerError | No
         for cause, variant in _model_suspects(subject, *labels) if isinstance(subject, ModuleSubject) else ():
             if explains(variant(images), target):
                 return cause
+    if divergence is None and _only_box_sizes_differ(first, second):
+        return "Only the boxes' sizes differ, so the two decode with different anchors."
     if divergence is None or a.network is None or b.network is None:
         return None
     found = _in_the_layer(a.network.model[divergence.layer], b.network.model[divergence.other_layer])

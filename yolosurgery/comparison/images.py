@@ -2,7 +2,8 @@
 
 import glob
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -77,38 +78,48 @@ class InputFormat:
 @dataclass(frozen=True)
 class Picture:
     rgb: Tensor  # (3, height, width) in 0..1
-    tensor: Tensor  # (1, channels, height, width), for the models
     content: Tensor  # left, top, right and bottom of the image within its padding
+    channels: int = 3
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        """(1, channels, height, width), for the models."""
+        return with_channels(self.rgb, self.channels)[None].contiguous()
 
 
-def _with_border(rgb: Tensor, content: tuple[int, int], stride: int) -> Tensor:
-    """val.py pads by at least half a stride, which is worth about 0.01 mAP."""
-    rows, columns = (
-        (round_up(side + stride / 2, stride) - have) // 2 for side, have in zip(content, rgb.shape[1:], strict=True)
+def _centre_crop(image: np.ndarray, size: tuple[int, int]) -> Picture:
+    scale = min(have / side for have, side in zip(image.shape, size, strict=False))
+    rows, columns = (max(round(side * scale), 1) for side in size)
+    middle = image[(image.shape[0] - rows) // 2 :, (image.shape[1] - columns) // 2 :][:rows, :columns]
+    pixels = torch.from_numpy(np.ascontiguousarray(middle)).permute(2, 0, 1).float()
+    return Picture(
+        functional.interpolate(pixels[None], size, mode="bilinear")[0] / 255, torch.tensor([0, 0, *size[::-1]])
     )
-    return functional.pad(rgb, (columns, columns, rows, rows), value=_GRAY)
+
+
+def _letterboxed(image: np.ndarray, form: InputFormat, has_border: bool) -> Picture | None:
+    """val.py puts a gray border round each image, which is worth about 0.01 mAP.
+
+    It adds half a stride or more. Where the size is fixed, the image shrinks by a twentieth to make room.
+    """
+    height, width = (side - 2 * (side // 40) if has_border and not form.stride else side for side in form.size)
+    scale = min(height / image.shape[0], width / image.shape[1])
+    scaled = round(image.shape[0] * scale), round(image.shape[1] * scale)
+    if min(scaled) < 1:
+        return None
+    rgb = torch.from_numpy(ultralytics_tools.letterbox(image, (height, width), form.stride)).permute(2, 0, 1) / 255
+    if has_border:
+        whole = [round_up(side + form.stride / 2, form.stride) for side in scaled] if form.stride else form.size
+        rows, columns = ((side - have) // 2 for side, have in zip(whole, rgb.shape[1:], strict=True))
+        rgb = functional.pad(rgb, (columns, columns, rows, rows), value=_GRAY)
+    top, left = ((have - side) // 2 for have, side in zip(rgb.shape[1:], scaled, strict=True))
+    return Picture(rgb, torch.tensor([left, top, left + scaled[1], top + scaled[0]], dtype=torch.float32))
 
 
 def load_picture(path: Path, form: InputFormat, as_in_validation: bool = False) -> Picture | None:
+    """None if the file is no usable image."""
     image = ultralytics_tools.read_image(path)
     if image is None:
         return None
-    height, width = image.shape[:2]
-    scale = (max if form.crops else min)(form.size[0] / height, form.size[1] / width)
-    scaled = round(height * scale), round(width * scale)
-    if min(scaled) < 1:
-        return None
-    if form.crops:
-        rows, columns = (
-            max(min(round(side / scale), have), 1) for side, have in zip(form.size, (height, width), strict=True)
-        )
-        middle = image[(height - rows) // 2 :, (width - columns) // 2 :][:rows, :columns]
-        pixels = torch.from_numpy(np.ascontiguousarray(middle)).permute(2, 0, 1).float()
-        rgb = functional.interpolate(pixels[None], form.size, mode="bilinear")[0] / 255
-    else:
-        rgb = torch.from_numpy(ultralytics_tools.letterbox(image, form.size, form.stride)).permute(2, 0, 1) / 255
-        if as_in_validation and form.stride:
-            rgb = _with_border(rgb, scaled, form.stride)
-    top, left = ((have - side) // 2 for have, side in zip(rgb.shape[1:], scaled, strict=True))
-    content = torch.tensor([left, top, left + scaled[1], top + scaled[0]], dtype=torch.float32)
-    return Picture(rgb, with_channels(rgb, form.channels)[None].contiguous(), content)
+    picture = _centre_crop(image, form.size) if form.crops else _letterboxed(image, form, as_in_validation)
+    return picture and replace(picture, channels=form.channels)

@@ -51,4 +51,9 @@ def compare_metadata(a: Facts, b: Facts) -> list[MetadataCheck]:
         checks.append(MetadataCheck("tasks", False, f"A is for {a.task} and B for {b.task}"))
     if a.channels != b.channels:
         checks.append(MetadataCheck("input channels", False, f"A takes {a.channels} and B {b.channels}"))
-    return checks if "classify" in (a.task, b.task) else [*checks, _strides(a, b), _anchors(a.anchors, b.anchors)]
+    if "classify" in (a.task, b.task):
+        return checks
+    own, later = _anchors(a.anchors, b.anchors), _anchors(a.later_anchors, b.later_anchors)
+    if own.same and later.same is False:
+        own = MetadataCheck("anchors", False, f"of those that v6.0 and later use, {later.detail}")
+    return [*checks, _strides(a, b), own]

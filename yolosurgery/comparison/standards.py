@@ -3,7 +3,10 @@
 import math
 from dataclasses import asdict, dataclass, replace
 
+import torch
+
 from yolosurgery.errors import RequestError
+from yolosurgery.nn.network import is_fused
 from yolosurgery.parity.subject import Subject
 from yolosurgery.parity.tensors import FP32, Tolerances
 
@@ -25,11 +28,25 @@ STANDARDS = {
 }
 
 
+def _may_be_rounded_from(subject: Subject, other: Subject) -> bool:
+    """Whether rounding `other`'s weights to fp16 could have given `subject`'s, and changed them."""
+    if subject.info.precision != "fp16":
+        return False
+    if is_fused(subject.network) != is_fused(other.network):
+        return is_fused(subject.network)  # fusing makes new numbers to round
+    if other.info.precision == "fp16":
+        return False
+    own, others = (dict(side.network.named_parameters()) for side in (subject, other))
+    if {name: p.shape for name, p in own.items()} != {name: p.shape for name, p in others.items()}:
+        return True  # a rewrite lies between them, so we cannot tell
+    return all(torch.equal(own[name].half().cpu(), others[name].half().cpu()) for name in own)
+
+
 def precision_of(a: Subject, b: Subject) -> str:
     """Modules run in fp32 whatever they store, so between two of them only a rounding of one's weights counts."""
     computed = {subject.info.precision for subject in (a, b) if subject.info.format == "onnx"}
     if not computed:
-        return "fp32" if a.info.precision == b.info.precision else "fp16"
+        return "fp16" if _may_be_rounded_from(a, b) or _may_be_rounded_from(b, a) else "fp32"
     return next(precision for precision in ("int8", "fp16", "fp32") if precision in computed)
 
 
@@ -46,6 +63,8 @@ class Limits:
         for name, value in asdict(self).items():
             if value is not None and not 0 <= value < math.inf:
                 raise RequestError(f"--{name.replace('_', '-')} must be a number that is not negative.")
+        if (self.max_changed or 0) > 1:
+            raise RequestError("--max-changed is a share of the boxes, from 0 to 1. For 5%, write 0.05.")
 
     def applied_to(self, standard: Standard) -> Standard:
         def chosen(own: float | None, default: float) -> float:

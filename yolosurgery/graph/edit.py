@@ -1,6 +1,6 @@
 """The contract between a rewrite and the engine. A rewrite describes an edit and changes nothing itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,6 +23,8 @@ class Site:
     width: int | None  # of its input
     has_weights: bool  # False for a yaml
     exact_dtype: torch.dtype | None  # for constants that fp16 cannot hold; None keeps the model's own
+    original_names: Sequence[str] = ()  # the input's classes, which the options speak of
+    kept_classes: list[int] | None = None  # which of those are left, if not all
 
     @cached_property
     def layer(self) -> Block:

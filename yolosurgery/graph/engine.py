@@ -16,7 +16,7 @@ from yolosurgery.graph.lint import lint
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.graph.optimizer import TrainingState, roles
 from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import IMAGE, has_stock_root, members, saved_layers, sources
+from yolosurgery.nn.network import IMAGE, class_names, has_stock_root, members, saved_layers, sources
 from yolosurgery.nn.stock import class_name, class_path
 from yolosurgery.nn.widths import input_widths
 
@@ -75,6 +75,8 @@ class Engine:
         self.has_weights = has_weights
         self.exact_dtype = exact_dtype
         self.places = untouched(len(networks[0].model))
+        self.original_names = class_names(networks[0])
+        self.kept_classes: list[int] | None = None
 
     def survey(self, plan: Plan, network: Block = None) -> dict[int, Outcome]:
         """What a rewrite says of each layer. Nothing is built or changed."""
@@ -85,6 +87,7 @@ class Engine:
             if index < next_free:
                 continue
             site = Site(network, index, self.places[index].origin.start, widths[0], self.has_weights, self.exact_dtype)
+            site.original_names, site.kept_classes = self.original_names, self.kept_classes
             outcome = plan(site)
             if isinstance(outcome, Already):
                 next_free = index + outcome.covers
@@ -118,6 +121,7 @@ class Engine:
             for network, its_edits in zip(self.networks, edits, strict=True):
                 places = self._splice(network, its_edits, self.training if network is self.networks[0] else None)
                 lint(network)
+            self.kept_classes = next((e.kept_classes for e in edits[0].values() if e.kept_classes), self.kept_classes)
             self.places = [place.through(self.places) for place in places]
             if self.blueprint:
                 self.blueprint.follow([place.origin for place in places], [place.is_new for place in places])

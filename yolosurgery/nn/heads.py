@@ -12,12 +12,15 @@ from torch import Tensor
 from yolosurgery.nn.blocks import Block
 
 
+def scaled_anchors(head: Block) -> Tensor:
+    """The anchors that v6.0 and later decode with, in pixels."""
+    return head.anchors.float() * head.stride.float().to(head.anchors.device).view(-1, 1, 1)
+
+
 def pixel_anchors(head: Block) -> Tensor:
     """The anchors that the head's own release decodes with: (levels, anchors, 2), in pixels."""
     stored = head._buffers.get("anchor_grid")
-    if stored is not None:
-        return stored.float().reshape(head.nl, head.na, 2)
-    return head.anchors.float() * head.stride.float().to(head.anchors.device).view(-1, 1, 1)
+    return scaled_anchors(head) if stored is None else stored.float().reshape(head.nl, head.na, 2)
 
 
 def raw_maps(head: Block, features: Sequence[Tensor]) -> list[Tensor]:

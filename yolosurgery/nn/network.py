@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from yolosurgery.errors import InputError
 from yolosurgery.nn.activations import IDENTITY, SILU, Activation
-from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.blocks import Block, norm_of
+from yolosurgery.nn.heads import pixel_anchors, scaled_anchors
 from yolosurgery.nn.stock import SPECS, class_path, foreign_parts, kind_of, why_not_stock
 
 IMAGE = -1  # where the first layer's input comes from
@@ -22,7 +23,7 @@ def unwrap(model: Any) -> nn.Module:
     model = model if isinstance(model, nn.Module) else getattr(model, "ema", model)
     if not isinstance(model, nn.Module):
         raise InputError(
-            f"Expected a YOLOv5 model or its ModelEMA, not a {type(model).__name__}. For files, use convert."
+            f"Expected a YOLOv5 model or its ModelEMA, not a {type(model).__name__}. Pass the module itself."
         )
     return model
 
@@ -92,6 +93,10 @@ def conv_blocks(module: Block) -> Iterator[Block]:
     return (part for part in module.modules() if "act" in part._modules and kind_of(part) in ("Conv", "DWConv"))
 
 
+def is_fused(network: Block) -> bool:
+    return any(norm_of(conv) is None for conv in conv_blocks(network))
+
+
 def usual_activation(network: Block) -> Activation:
     found = Counter(Activation.of(conv.act) for conv in conv_blocks(network) if kind_of(conv.act))
     del found[IDENTITY]
@@ -136,6 +141,16 @@ def strides_of(network: Block) -> list[float]:
     holder = head_of(network) if is_detector(network) else network
     stride = vars(holder).get("stride")
     return stride.flatten().tolist() if isinstance(stride, Tensor) else []
+
+
+def anchor_warnings(network: Block) -> list[str]:
+    head = head_of(network)
+    if kind_of(head) not in ANCHORED_HEADS or pixel_anchors(head).allclose(scaled_anchors(head), rtol=2e-3):
+        return []
+    return [
+        "The file has two sets of anchors that disagree. Releases up to v5.0 decode with `anchor_grid`, as we do; "
+        "later ones use `anchors`, and give other boxes. --target makes both the same."
+    ]
 
 
 def unknown_parts(network: Block) -> list[str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from yolosurgery.errors import InputError, first_line
 from yolosurgery.nn import network as model
 from yolosurgery.nn.blocks import RUN_ERRORS, Block
-from yolosurgery.nn.heads import pixel_anchors
+from yolosurgery.nn.heads import pixel_anchors, scaled_anchors
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.widths import image_channels
 from yolosurgery.parity.prediction import Prediction
@@ -28,18 +28,20 @@ class Facts:
     largest_stride: float | None = None
     anchors: Tensor | None = None  # (levels, anchors, 2), in pixels
     fixed_size: tuple[int | None, int | None] = (None, None)
+    later_anchors: Tensor | None = None  # what v6.0 and later would use; an old file stores both
 
     @classmethod
     def of(cls, network: Block) -> "Facts":
         head, is_detector = model.head_of(network), model.is_detector(network)
-        strides = model.strides_of(network)
+        strides, is_anchored = model.strides_of(network), kind_of(head) in model.ANCHORED_HEADS
         return cls(
             image_channels(network),
             model.task_of(network),
             model.class_names(network) or None,
             strides if is_detector else None,
             max(strides) if strides and model.task_of(network) != "classify" else None,
-            pixel_anchors(head).cpu() if kind_of(head) in model.ANCHORED_HEADS else None,
+            pixel_anchors(head).cpu() if is_anchored else None,
+            later_anchors=scaled_anchors(head).cpu() if is_anchored else None,
         )
 
 

@@ -48,14 +48,19 @@ def plan(site: Site, request: Request) -> Outcome:
         return None
     if not site.has_weights and "names" not in site.network.yaml:
         raise RequestError("This yaml has no `names` to rename. Class names belong to the data yaml or a checkpoint.")
-    names, done = list(present), []
+    names, original, done = list(present), list(site.original_names), []
+    kept = site.kept_classes or list(range(len(original)))
     for old, new in (request.rename_class or {}).items():
         if not isinstance(new, str) or not new.strip():
             raise RequestError(f"The new name for {old!r} is empty. Write --rename-class old=new.")
-        if old in present or new not in present or str(old).lstrip("#").isdecimal():
-            names[find_class(old, present)] = new
-        else:
+        is_near_a_name = difflib.get_close_matches(str(old), original, 1, 0.8) not in ([], [new])
+        if old not in original and new in original and not is_near_a_name and not str(old).lstrip("#").isdecimal():
             done.append(f"there is a class {new!r} and none called {old!r}")
+            continue
+        index = find_class(old, original)
+        if index not in kept:
+            raise RequestError(f"--rename-class names {original[index]!r}, which --classes drops. Leave one out.")
+        names[kept.index(index)] = new
     renamed = [(old, new) for old, new in zip(present, names, strict=True) if old != new]
     if not renamed:
         return Already("; ".join(done) or "the classes have those names")
