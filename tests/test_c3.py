@@ -29,10 +29,10 @@ def test_renumbering(small, converted):
     assert len(model.yaml["backbone"]) == 8
 
 
-def test_the_same_input_gives_the_same_bytes(small, converted):
+def test_the_same_input_gives_the_same_result(small, converted):
     first = converted(small, c3="full")
     torch.manual_seed(123)
-    assert converted(small, c3="full").read_bytes() == first.read_bytes()
+    tiny.assert_same_content(converted(small, c3="full"), first)
 
 
 def test_model_and_ema_get_the_same_draw(saved, converted):

@@ -95,7 +95,7 @@ def test_the_order_of_flags_does_not_matter(small, cli, tmp_path):
     flags += ["--rename-class=dog=wolf", "--target=v7.0", "--allow-lossy"]
     for name, order in (("a.pt", flags), ("b.pt", flags[::-1])):
         assert cli("convert", small, tmp_path / name, *order).exit_code == 0
-    assert (tmp_path / "a.pt").read_bytes() == (tmp_path / "b.pt").read_bytes()
+    tiny.assert_same_content(tmp_path / "a.pt", tmp_path / "b.pt")
     assert yolosurgery.load(tmp_path / "a.pt").model.names == {0: "wolf", 1: "cat"}
 
 

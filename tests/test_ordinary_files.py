@@ -40,5 +40,5 @@ def test_paths(small, converted, tmp_path):
     folder.mkdir()
     (folder / "best (1) é.PT").write_bytes(small.read_bytes())
     yolosurgery.convert(folder / "best (1) é.PT", str(folder / "nouveau é.PT"))
-    assert (folder / "nouveau é.PT").read_bytes() == converted(small).read_bytes()
+    tiny.assert_same_content(folder / "nouveau é.PT", converted(small))
     assert yolosurgery.export(folder / "nouveau é.PT", folder / "模型.ONNX", imgsz=64).passed

@@ -103,7 +103,8 @@ def test_a_yaml_that_was_already_wrong_is_reported(saved, converted):
         (tiny.config(replace={2: [7, 1, "Conv", [16]]}), "row 2 reads from 7"),
         (tiny.config(replace={2: [-1, 1, "Conv", ["wide"]]}), "row 2: its arguments"),
         (tiny.config(replace={7: [[-1, 1], 1, "Concat", [1]]}), "do not fit together"),
-        (tiny.config(width_multiple="half"), "multiples"),
+        (tiny.config(width_multiple="half"), "unquoted numbers"),
+        ({key: value for key, value in tiny.config().items() if key != "width_multiple"}, "no `width_multiple`"),
     ],
 )
 def test_bad_yamls(written, config, message):

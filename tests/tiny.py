@@ -4,7 +4,7 @@ import torch
 
 import yolosurgery
 from yolosurgery.architecture.build import build
-from yolosurgery.checkpoint.equality import same_bits
+from yolosurgery.checkpoint.equality import first_difference, same_bits
 from yolosurgery.demo import seed_weights
 from yolosurgery.nn import family
 from yolosurgery.nn.copies import folded
@@ -71,6 +71,10 @@ def assert_same_tensors(first, second):
     a, b = tensors(first), tensors(second)
     assert a and a.keys() == b.keys()
     assert [name for name in a if not same_bits(a[name], b[name])] == []
+
+
+def assert_same_content(first, second):
+    assert first_difference(yolosurgery.load(first).content, yolosurgery.load(second).content) is None
 
 
 def classes(path):

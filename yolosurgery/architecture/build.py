@@ -66,6 +66,8 @@ def _build_in(config: dict[Any, Any], dialect: Dialect) -> Block:
     channels = config.get("ch", config.get("channels", 3))
     if not rows or not is_count(channels, 1, 4096):
         raise InputError("the yaml needs at least one row, and `ch`, if given, must be the number of input channels.")
+    if not dialect.is_ultralytics and (absent := sorted({"depth_multiple", "width_multiple"} - config.keys())):
+        raise InputError(f"the yaml has no `{absent[0]}`, which YOLOv5 needs. Add it.")
     produced = {IMAGE: channels}
     layers: list[Block] = []
     for index, row in enumerate(rows):

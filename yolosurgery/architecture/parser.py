@@ -82,7 +82,7 @@ class Parser:
         except (TypeError, ValueError, KeyError):
             is_usable = False
         if not is_usable:
-            raise InputError("the yaml's depth and width multiples (or `scales`) must be positive numbers.")
+            raise InputError("`depth_multiple` and `width_multiple` (or `scales`) must be positive, unquoted numbers.")
 
     def _output_width(self) -> int | None:
         """YOLOv5 leaves a width unscaled when it equals anchors × (classes + 5)."""
