@@ -20,6 +20,7 @@ from yolosurgery.nn.widths import image_channels, round_up
 from yolosurgery.results import Cost
 
 COST_SIZE = 640
+_NORMS = ("nn.BatchNorm2d", "nn.SyncBatchNorm")
 _MAKE_MAPS = (torch.conv2d, torch.conv_transpose2d, torch.cat, functional.interpolate, functional.pad)
 
 
@@ -30,7 +31,7 @@ def parameters(module: Block) -> int:
 def fused_parameters(module: Block) -> int:
     """As after fusing, which turns the two vectors of a convolution's BatchNorm into one bias."""
     units = [part for part in module.modules() if "conv" in part._modules and norm_of(part) is not None]
-    return parameters(module) - sum(unit.bn.num_features for unit in units if kind_of(unit.bn))
+    return parameters(module) - sum(unit.bn.num_features for unit in units if kind_of(unit.bn) in _NORMS)
 
 
 class _Counter(TorchFunctionMode):
