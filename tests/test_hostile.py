@@ -48,5 +48,5 @@ def test_escapes_and_markup_in_names_stay_text(saved, cli, tmp_path):
 
 def test_a_seeded_slice_of_the_fuzzer(tmp_path):
     fuzzer = Fuzzer(tmp_path)
-    outcomes = Counter(map(fuzzer.run, [*range(200), 2902, 5929]))  # the last two once found bugs
+    outcomes = Counter(map(fuzzer.run, [*range(200), 2902, 5929, 18384]))  # the last three once found bugs
     assert outcomes["ok"] > 10 and outcomes["InputError"] > 10

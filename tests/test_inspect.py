@@ -3,6 +3,7 @@ import pytest
 import yolosurgery
 from tests import material, tiny
 from yolosurgery.architecture import dialects
+from yolosurgery.architecture.build import build
 from yolosurgery.architecture.parser import Parser
 from yolosurgery.graph import cost
 from yolosurgery.nn import FullBottleneck
@@ -49,12 +50,13 @@ def block(name, arguments, width):
     [
         (("Focus", [32, 3]), 3456, 353_894_400),
         (("Conv", [32, 6, 2, 2]), 3456, 353_894_400),
+        (("Conv", [32, 7, 2]), 4704, 481_689_600),
         (("Conv", [32, 3, 2]), 864, 88_473_600),
     ],
 )
 def test_stem_costs(row, weights, work):
-    stem = block(*row, 3)
-    assert (cost.fused_parameters(stem) - 32, cost.multiply_adds(stem, 3, 640)) == (weights, work)
+    stem = cost.layer_costs(build(tiny.config([-1, 1, *row])))[0]
+    assert (stem.fused_parameters - 32, stem.multiply_adds) == (weights, work)
 
 
 def test_block_parameters_at_128_channels(saved, converted):

@@ -72,7 +72,7 @@ class Blueprint:
 
     def _settings(self) -> Any:
         """Everything outside a row that decides what the row builds."""
-        return self.dialect, [self.config.get(key) for key in ("nc", "activation", "scales", "anchors")]
+        return self.dialect, [repr(self.config.get(key)) for key in ("nc", "activation", "scales", "anchors")]
 
     @staticmethod
     def _judge(network: Block, rows: list[Row], parser: Parser) -> list[bool | None]:

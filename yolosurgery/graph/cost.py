@@ -71,14 +71,6 @@ def _hollow(layer: Block) -> Block:
     return copy
 
 
-def multiply_adds(block: Block, channels: int, size: int) -> int:
-    """Of one block, for a square input."""
-    copy = _hollow(block)
-    with torch.no_grad(), _Counter() as counter:
-        copy(torch.empty(0, channels, size, size))
-    return counter.work
-
-
 def layer_costs(network: Block, with_shapes: bool = True) -> list[Cost]:
     """Multiply-adds are for a 640-pixel image, and unknown from the first block that is not stock."""
     size = round_up(COST_SIZE, max(map(int, [1, *strides_of(network)]))) if is_detector(network) else COST_SIZE
