@@ -50,7 +50,9 @@ def clone(module: Block, convert: Callable[[Tensor], Tensor] = lambda tensor: te
             state[name] = value
         return copy
 
-    return copy_module(module)
+    root = copy_module(module)
+    copies.clear()  # the two functions above form a cycle, which would hold every copied tensor until it is collected
+    return root
 
 
 def runnable(module: Block, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Block:
