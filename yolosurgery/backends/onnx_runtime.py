@@ -1,6 +1,7 @@
 """ONNX files on ONNX Runtime: YOLOv5's own export, raw heads, and ultralytics' layout."""
 
 import ast
+import os
 import re
 from importlib import import_module
 from pathlib import Path
@@ -26,6 +27,8 @@ _QUANTISED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QL
 
 
 def require(name: str) -> Any:
+    # Unless told so before it starts, ONNX Runtime stores a device identifier and uploads usage events.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         return import_module(name)
     except ImportError as error:

@@ -49,9 +49,10 @@ def _import_torch() -> None:
 
 @contextmanager
 def _scratch_settings() -> Iterator[None]:
-    """ultralytics and matplotlib write settings and caches as they are imported. A command leaves none behind."""
+    """Several libraries write settings and caches as they are imported. A command leaves none behind."""
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder:
-        settings = {"YOLO_CONFIG_DIR": folder, "MPLCONFIGDIR": folder, "YOLO_VERBOSE": "false"}
+        settings = dict.fromkeys(("YOLO_CONFIG_DIR", "MPLCONFIGDIR", "TORCHINDUCTOR_CACHE_DIR"), folder)
+        settings["YOLO_VERBOSE"] = "false"
         names = settings.keys() - os.environ.keys()
         os.environ.update({name: settings[name] for name in names})
         try:
