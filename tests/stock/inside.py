@@ -12,7 +12,8 @@ import models.common
 import models.yolo
 import numpy as np
 import torch
-from models.experimental import attempt_load
+
+attempt_load = getattr(importlib.import_module("models.experimental"), "attempt_load", None)  # v1.0 has none
 
 
 def run(model, images):

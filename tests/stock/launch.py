@@ -53,15 +53,16 @@ def prepare(root, config):
     else:
         sys.path.insert(0, str(root))
 
-    import models.experimental
-    import utils.general
+    for name in ("models.experimental", "models.yolo", "utils.downloads", "utils.google_utils"):
+        if (root / (name.replace(".", "/") + ".py")).exists():
+            importlib.import_module(name)
 
     for name, module in list(sys.modules.items()):
         if name.split(".")[0] in ("models", "utils", "yolov5"):
             for download in {"attempt_download", "attempt_download_from_hub"} & set(vars(module)):
                 setattr(module, download, lambda file, *arguments, **options: str(file))
-    utils.general.check_requirements = utils.general.check_git_status = lambda *arguments, **options: None
-    return models
+            for check in {"check_requirements", "check_git_status"} & set(vars(module)):
+                setattr(module, check, lambda *arguments, **options: None)
 
 
 if __name__ == "__main__":
