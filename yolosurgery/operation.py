@@ -20,8 +20,7 @@ from yolosurgery.graph.lint import check_same_architecture
 from yolosurgery.graph.optimizer import TrainingState
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.copies import clone
-from yolosurgery.nn.network import anchor_warnings, is_ultralytics_own, layer_list, members, unknown_parts
-from yolosurgery.nn.stock import class_name
+from yolosurgery.nn.network import anchor_warnings, is_ultralytics_own, layer_list, layer_name, unknown_parts
 from yolosurgery.nn.widths import input_widths
 from yolosurgery.options import Request, Rewrite
 from yolosurgery.parity import conversion
@@ -160,7 +159,7 @@ class Operation:
     def _apply(self, plan: Plan, label: str, exact: bool = True) -> list[tuple[int, str, Outcome]]:
         """Gives each outcome with the number that the user knows its layer by, and the layer's class."""
         earlier, before = self.engine.places, self._blocks()
-        names = [class_name(members(layer)[0]) for layer in self.network.model]
+        names = [layer_name(layer) for layer in self.network.model]
         outcomes, places = self.engine.apply(plan, label)
         edits = {index: edit for index, edit in outcomes.items() if isinstance(edit, Edit) and edit.becomes}
         after = self._blocks() if edits else before

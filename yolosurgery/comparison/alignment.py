@@ -7,8 +7,7 @@ from torch import Tensor
 
 from yolosurgery.graph.describe import block_info, in_a_line
 from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import members
-from yolosurgery.nn.stock import class_name
+from yolosurgery.nn.network import layer_name
 from yolosurgery.nn.widths import input_widths
 from yolosurgery.parity.tensors import FAINT, relative_error
 from yolosurgery.results import Change, LayerError
@@ -49,7 +48,7 @@ def layer_errors(networks: tuple[Block, Block], a: dict[int, Tensor], b: dict[in
 
     def name(*indices: int) -> str:
         known = (network.model[index] for network, index in zip(networks, indices, strict=True) if network is not None)
-        return next((class_name(members(layer)[0]) for layer in known), "unnamed")
+        return next((layer_name(layer) for layer in known), "unnamed")
 
     return [LayerError(i, j, name(i, j), relative_error(a[i], b[j], FAINT)) for i, j in _pairs(a, b)]
 

@@ -10,7 +10,7 @@ from yolosurgery.errors import InputError
 from yolosurgery.nn.activations import IDENTITY, SILU, Activation
 from yolosurgery.nn.blocks import Block, norm_of
 from yolosurgery.nn.heads import pixel_anchors, scaled_anchors
-from yolosurgery.nn.stock import SPECS, class_path, foreign_parts, kind_of, why_not_stock
+from yolosurgery.nn.stock import SPECS, class_name, class_path, foreign_parts, kind_of, why_not_stock
 
 IMAGE = -1  # where the first layer's input comes from
 ANCHORED_HEADS = ("Detect", "Segment", "AnchorDetect")
@@ -82,6 +82,11 @@ def saved_layers(layers: list[Block]) -> list[int]:
 def members(layer: Block) -> list[Block]:
     """The blocks of a layer: itself, or each repeat when its row's count made it a Sequential."""
     return list(layer) if type(layer) is nn.Sequential and len(layer) else [layer]
+
+
+def layer_name(layer: Block) -> str:
+    """The class that users know a layer by, looking through any repeats."""
+    return class_name(members(layer)[0])
 
 
 def repeated(blocks: list[Block]) -> Block:

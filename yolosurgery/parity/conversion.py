@@ -18,7 +18,7 @@ from yolosurgery.nn.network import (
     IMAGE,
     has_stock_root,
     is_detector,
-    members,
+    layer_name,
     sources,
     strides_of,
     task_of,
@@ -213,9 +213,7 @@ class _Comparison:
         return bool(own) and all(m.passed or m.worst <= rounding.SPREAD * own.get(m.name, 0) for m in self.measures)
 
     def name(self, span: Span) -> str:
-        return (
-            f"layer {self.relation.numbers[span.old.start]} ({class_name(members(self.old.model[span.old.start])[0])})"
-        )
+        return f"layer {self.relation.numbers[span.old.start]} ({layer_name(self.old.model[span.old.start])})"
 
     def failure(self) -> str | None:
         for span in sorted(self.errors, key=lambda span: span.old.start):
@@ -257,7 +255,7 @@ def check(old: Mapping[str, Block], new: Mapping[str, Block], relation: Correspo
         LayerError(
             relation.numbers[span.old.start],
             span.new[-1],
-            class_name(members(first.model[span.old.start])[0]),
+            layer_name(first.model[span.old.start]),
             errors[span],
             span.rewritten,
         )

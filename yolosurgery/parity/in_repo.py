@@ -5,8 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import members
-from yolosurgery.nn.stock import class_name
+from yolosurgery.nn.network import layer_name
 from yolosurgery.parity import probes
 from yolosurgery.parity.conversion import LAYER_TOLERANCE, Correspondence, probes_for
 from yolosurgery.parity.running import Trace
@@ -27,7 +26,7 @@ def check(
             if span.old[-1] in old.layers and span.new[-1] in new.layers:
                 error = relative_error(old.layers[span.old[-1]], new.layers[span.new[-1]], FAINT)
                 if span.new[-1] not in errors or error > errors[span.new[-1]].error:
-                    name = class_name(members(network.model[span.old.start])[0])
+                    name = layer_name(network.model[span.old.start])
                     number = relation.numbers[span.old.start]
                     errors[span.new[-1]] = LayerError(number, span.new[-1], name, error, span.rewritten)
     measures = [measure for measure in tally.measures(FP32) if measure.name != "confident boxes"]
