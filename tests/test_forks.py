@@ -2,14 +2,17 @@ import pytest
 
 import yolosurgery
 from tests import tiny
+from tests.test_focus_order import stem_of
 from tests.test_parity import plant_in_stem, swap_phases
 from yolosurgery import InputError, ParityError, RequestError
 from yolosurgery.checkpoint.equality import first_difference
 
 
 @pytest.fixture
-def fork(saved):
+def fork(shared, saved):
+    """Its trained stem shows that its Focus is stock's."""
     model = tiny.model()
+    model.model[0].conv.conv.weight.data = stem_of(shared("crops_n"))
     tiny.make_foreign(model.model[4], "Attention")
     model.model[4].heads = 4
     return saved(model)
@@ -57,6 +60,7 @@ def test_a_class_name_proves_nothing(saved, converted, spoil):
 
 def test_an_unknown_root_is_rewritten_but_never_renumbered(shared, converted):
     path = converted(shared("pruned_stock_c3"), stem="focus")
+    assert "Only --repo checks that" in converted.report.notes[-1]
     tiny.assert_same_tensors(shared("pruned_stock_c3"), converted(path, stem="conv"))
     with pytest.raises(RequestError, match="root class yolo_pruned.ModelPruned is not stock"):
         converted(shared("pruned_stock_c3"), stem="conv2-3")

@@ -10,6 +10,7 @@ from yolosurgery.nn import family
 from yolosurgery.nn.copies import folded
 from yolosurgery.nn.network import conv_blocks
 from yolosurgery.nn.standin import stand_in_class
+from yolosurgery.rewrites.stem import merge_phases
 
 FOCUS = [-1, 1, "Focus", [16, 3]]
 BODY = [
@@ -79,3 +80,9 @@ def assert_same_content(first, second):
 
 def classes(path):
     return [type(layer).__name__ for layer in yolosurgery.load(path).model.model]
+
+
+def restacked(weight, order):
+    """A stock Focus's kernel, as a fork that stacks its phases in `order` would have learned it."""
+    groups = [merge_phases(weight)[..., row::2, column::2] for row, column in order.phases]
+    return torch.stack(groups, 2).flatten(1, 2) if order.by_channel else torch.cat(groups, 1)

@@ -1,6 +1,7 @@
 """What a checkpoint or yaml is, and what can be done with it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -17,6 +18,7 @@ from yolosurgery.graph.edit import Already, Edit, LeftAlone, Refusal
 from yolosurgery.graph.engine import Engine
 from yolosurgery.nn import network as model
 from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.focus_order import focus_order_doubt
 from yolosurgery.nn.heads import pixel_anchors
 from yolosurgery.nn.leaves import pair
 from yolosurgery.nn.stock import class_name, kind_of, stock_kind
@@ -52,6 +54,12 @@ def _rewrite_statuses(network: Block, has_weights: bool) -> list[RewriteStatus]:
     options = dict.fromkeys(rewrite.option for rewrite in REWRITES if not rewrite.lossy) | {"act": None}
     requests = [Request(**{option: form}) for option in options for form in forms_of(option)]  # type: ignore[arg-type]
     return [_status(engine, request.rewrites()[0], request) for request in requests]
+
+
+def _needing_repo(status: RewriteStatus) -> RewriteStatus:
+    if status.option.startswith("--stem") and status.status == "applies":
+        return replace(status, status="no", detail="needs --repo: the order of its Focus's phases is in doubt")
+    return status
 
 
 def _has(test: Callable[[Block], bool]) -> Callable[[Block], bool]:
@@ -122,6 +130,10 @@ def inspect(path: PathLike) -> Inspection:
         )
         strides = [] if model.unknown_parts(network) else strides
     statuses = _rewrite_statuses(network, has_weights)
+    obstacles = _obstacles(network, statuses)
+    if doubt := focus_order_doubt(network) if has_weights else None:
+        statuses = list(map(_needing_repo, statuses))
+        obstacles = [replace(o, remedy=f"{o.remedy} --repo") if "--stem" in o.remedy else o for o in obstacles]
     dtypes = {str(p.dtype).removeprefix("torch.") for p in network.parameters()} if has_weights else set()
     return Inspection(
         source=FileInfo.of(path),
@@ -148,6 +160,6 @@ def inspect(path: PathLike) -> Inspection:
         cost=cost.total(costs),
         unknown_blocks=model.unknown_parts(network),
         rewrites=statuses,
-        deployment=_obstacles(network, statuses),
-        notes=[*filter(None, [remark]), *model.anchor_warnings(network)],
+        deployment=obstacles,
+        notes=[*filter(None, [remark, doubt]), *model.anchor_warnings(network)],
     )

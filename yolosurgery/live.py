@@ -85,6 +85,7 @@ def rewrite(
         with torch.inference_mode(False), torch.device("cpu"):
             operation = Operation(networks, request, parsers, training, exact_dtype=None)
             operation.run()
+            operation.check_focus_order(in_own_code=False)  # only a model from `load` can be in doubt
             result = operation.report(networks, None)
         if result.parity and not result.passed:
             raise ParityError(f"{result.parity.failure} The model is unchanged.", result)

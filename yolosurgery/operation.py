@@ -20,6 +20,7 @@ from yolosurgery.graph.lint import check_same_architecture
 from yolosurgery.graph.optimizer import TrainingState
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.copies import clone
+from yolosurgery.nn.focus_order import focus_order_doubt
 from yolosurgery.nn.network import anchor_warnings, is_ultralytics_own, layer_list, layer_name, unknown_parts
 from yolosurgery.nn.widths import input_widths
 from yolosurgery.options import Request, Rewrite
@@ -75,6 +76,7 @@ class Operation:
         count = len(self.network.model)
         self.relation = conversion.Correspondence(untouched(count), range(count))
         self.release: Release | None = None
+        self.focus_doubt = focus_order_doubt(list(networks.values())[-1]) if has_weights else None
         if request.target:
             retarget.check_expressible(self.network, RELEASES[request.target])
             self.release = None if is_ultralytics_own(self.network) else RELEASES[request.target]
@@ -103,6 +105,24 @@ class Operation:
             self.notes.append("--target ultralytics: this is already a model of the ultralytics package.")
         self._write_yaml()
         self.engine.training = None  # its owner has it; we need not keep it in memory
+
+    def check_focus_order(self, in_own_code: bool) -> None:
+        """Our check runs stock's Focus on both sides, so it cannot see that a fork's is another."""
+        restacks = any(change.option.startswith("--stem") for change in self.changes)
+        if self.focus_doubt is None or not (restacks or self.request.target):
+            return
+        if self.request.target or not all(change.exact for change in self.changes):
+            # With these, --repo never runs OLD, and need not be the code that trained it.
+            raise RequestError(
+                f"{self.focus_doubt} With --target or a lossy option, not even --repo can check that. First convert "
+                "with only --stem conv and --repo, naming the code that trained it; then convert the result."
+            )
+        if not in_own_code:
+            raise RequestError(
+                f"{self.focus_doubt} Rewritten as stock's, it could give a wrong model that still passes the check. "
+                "Run convert with --repo, naming the code that trained it."
+            )
+        self.notes.append(f"{self.focus_doubt} The verdict holds only if --repo is the code that trained it.")
 
     def _fit_release(self, release: Release) -> None:
         if "SPPF" not in release.kinds:

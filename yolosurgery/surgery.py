@@ -54,6 +54,7 @@ def convert(
         return _convert_yaml(old, new, request, force)
     checkpoint = load(old)
     operation = _operate(checkpoint, request)
+    operation.check_focus_order(in_own_code=own_code is not None)
     with files.staged(new, force) as temporary:
         written = write_and_reread(checkpoint, temporary).networks
         del checkpoint  # the optimizer state is half of a file, and the check needs the room

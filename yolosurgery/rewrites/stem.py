@@ -23,12 +23,17 @@ from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.blocks import PHASES, Block, norm_of
 from yolosurgery.nn.copies import folded
 from yolosurgery.nn.leaves import pair
-from yolosurgery.nn.network import task_of
+from yolosurgery.nn.network import task_of, unknown_parts
+from yolosurgery.nn.standin import StandIn
 from yolosurgery.nn.stock import stock_kind
 from yolosurgery.nn.widths import round_up
 from yolosurgery.options import Request
 from yolosurgery.rewrites.lanes import Lanes, span
 
+_FORK_NOTE = (
+    "The new Focus is laid out for stock's order of pixel phases, and this model comes from a fork, whose Focus may "
+    "stack them in another. Only --repo checks that."
+)
 _PIXEL_STATISTICS = (0.45, 0.06)  # the rough mean and variance of photos scaled to 0..1
 
 
@@ -173,4 +178,6 @@ def plan(site: Site, request: Request) -> Outcome:
     if stem.problem:
         return Refusal(stem.problem)
     becomes = 2 if request.stem == "conv2-3" else 1
-    return Edit(lambda make: _build(make, site, stem, request.stem), replaces=stem.layers, becomes=becomes)
+    is_from_file = site.has_weights and isinstance(site.layer, StandIn)
+    note = _FORK_NOTE if request.stem == "focus" and is_from_file and unknown_parts(site.network) else None
+    return Edit(lambda make: _build(make, site, stem, request.stem), stem.layers, becomes, note=note)
