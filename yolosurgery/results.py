@@ -51,8 +51,8 @@ class FileInfo:
 
 @dataclass(frozen=True)
 class Cost:
-    parameters: int
-    fused_parameters: int
+    parameters: int | None  # None in a yaml whose rows that are not stock hide them
+    fused_parameters: int | None
     multiply_adds: int | None  # for one 640-pixel image; None if a block that is not stock hides the shapes
 
 
@@ -61,7 +61,7 @@ class BlockInfo:
     name: str
     channels_in: int | None
     channels_out: int | None
-    parameters: int
+    parameters: int | None
 
 
 @dataclass(frozen=True)

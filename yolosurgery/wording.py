@@ -25,6 +25,10 @@ def quantity(count: int | None) -> str:
     return f"{count:,}"
 
 
+def in_full(count: int | None) -> str:
+    return "?" if count is None else f"{count:,}"
+
+
 def error(value: float | None, unit: str = "") -> str:
     if value is None:
         return "–"

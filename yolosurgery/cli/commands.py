@@ -111,7 +111,7 @@ def main() -> None:
 def convert(old: str, new: str, **options: Any) -> Document:
     """Rewrite a checkpoint or model yaml, and check the result.
 
-    NEW is written only if it computes the same as OLD. With no rewrite option and no --target, this
+    NEW is written only if it computes the same as OLD. With no rewrite option, --target or --strip, this
     means --stem conv.
     """
     return yolosurgery.convert(old, new, **options)

@@ -144,12 +144,13 @@ def _inspection(report: Inspection) -> None:
             "" if layer.inputs == [layer.index - 1] else ", ".join(map(str, layer.inputs)),
             layer.block.name + ("" if layer.stock else " (not stock)"),
             layer.block.channels_out or "",
-            f"{layer.block.parameters:,}",
+            wording.in_full(layer.block.parameters),
             quantity(layer.multiply_adds),
         ]
         for layer in report.layers
     ]
-    rows.append(["", "", "total, at 640 px", "", f"{report.cost.parameters:,}", quantity(report.cost.multiply_adds)])
+    totals = [wording.in_full(report.cost.parameters), quantity(report.cost.multiply_adds)]
+    rows.append(["", "", "total, at 640 px", "", *totals])
     screen.table([">layer", "from", "block", ">channels", ">parameters", ">multiply-adds"], rows)
 
     def detail(status: str, layers: list[int], text: str) -> str:

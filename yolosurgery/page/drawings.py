@@ -9,7 +9,7 @@ from torch import Tensor
 from yolosurgery.comparison.detections import Box
 from yolosurgery.page.markup import Markup, data_url, tag
 from yolosurgery.results import BlockInfo, LayerError
-from yolosurgery.wording import error
+from yolosurgery.wording import error, in_full
 
 
 def as_image(rgb: Tensor) -> Image.Image:
@@ -25,7 +25,7 @@ def blocks(infos: Sequence[BlockInfo], side: str) -> Markup:
             "div",
             tag("b", info.name),
             tag("span", channels),
-            tag("span", f"{info.parameters:,} params"),
+            tag("span", f"{in_full(info.parameters)} params"),
             class_="block",
         )
 
