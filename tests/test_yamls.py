@@ -82,6 +82,60 @@ def test_rows_of_unknown_blocks_are_carried(written, converted):
     assert new["backbone"][6] == [-1, 1, "CBAM", [32, "spatial"]] and new["notes"] == "kept"
 
 
+ATTENTION = [-1, 1, "SE", [32]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        ({4: ATTENTION}, {"spp": "pool3"}),
+        ({4: ATTENTION, 5: [-1, 1, "nn.BatchNorm2d", []]}, {"upsample": "deconv"}),
+        ({3: ATTENTION}, {"c3": "full-fresh", "allow_lossy": True}),
+        ({1: ATTENTION, 2: [-1, 1, "Focus", [16, 3]]}, {"stem": "conv2-3"}),
+    ],
+    ids=str,
+)
+def test_what_needs_an_unknown_width_is_refused(written, converted, rows, options):
+    path = written(tiny.config(replace=rows))
+    with pytest.raises(RequestError, match="number of input channels is unknown"):
+        converted(path, **options)
+    option = "--{} {}".format(*next(iter(options.items())))
+    assert [entry.status for entry in yolosurgery.inspect(path).rewrites if entry.option == option] == ["no"]
+
+
+def test_a_row_that_depends_on_an_unknown_width_is_not_respelled(written, converted):
+    rows = {3: ATTENTION, 4: [-1, 1, "DWConv", [32, 3, 2, 1, "nn.Hardswish()"]]}
+    with pytest.raises(RequestError, match=r"Layer 4 \(DWConv\) cannot be written"):
+        converted(written(tiny.config(replace=rows)), act="relu", allow_lossy=True)
+
+
+def test_a_width_is_known_again_after_a_stock_row(written, converted):
+    rows = {3: ATTENTION, 4: [-1, 1, "Conv", [96, 3, 2, None, 3]]}
+    new = yaml.safe_load(converted(written(tiny.config(replace=rows)), spp="pool3").read_text())
+    assert new["backbone"][4:6] == [rows[4], [-1, 1, "Conv", [48, 1, 1]]]
+
+
+def test_no_count_is_guessed(written, converted, cli):
+    path = written(tiny.config(replace={3: ATTENTION}))
+    report = yolosurgery.inspect(path).to_json()
+    assert set(report["cost"].values()) == {None}
+    blocks = [layer["block"] for layer in report["layers"]]
+    assert [index for index, block in enumerate(blocks) if block["parameters"] is None] == [3, 4, 8]
+    assert [index for index, block in enumerate(blocks) if block["channels_in"] is None] == [4, 7, 8]
+    assert cli("inspect", path).stdout.partition("total, at 640 px")[2].split()[:2] == ["?", "?"]
+    converted(path, c3="full")
+    assert converted.report.cost_after.parameters is None and converted.report.changes[0].cost_before.parameters is None
+    assert yolosurgery.inspect(written(tiny.config(ATTENTION, ch=1))).input_channels == 1
+
+
+def test_a_checkpoints_weights_give_the_width_that_its_yaml_hides(saved, converted):
+    model = tiny.model(replace={4: [-1, 1, "Conv", [48, 3, 2]]})
+    tiny.make_foreign(model.model[4], "SE")
+    model.yaml["backbone"][4] = ATTENTION
+    new = yolosurgery.load(converted(saved(model), spp="pool3")).model
+    assert new.yaml["backbone"][4:6] == [ATTENTION, [-1, 1, "Conv", [24, 1, 1]]]
+
+
 def test_a_row_that_would_not_rebuild_its_layer_is_never_saved(small, converted, monkeypatch):
     monkeypatch.setattr(spelling.Speller, "width", lambda self, channels: channels + 8)
     with pytest.raises(RequestError, match="Layer 0 .* cannot be written as a yaml row"):

@@ -15,9 +15,10 @@ from yolosurgery.architecture.spelling import Speller
 from yolosurgery.architecture.structure import structure
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import DETECTION_HEADS, has_stock_root, layer_list, sources, usual_activation
+from yolosurgery.nn.leaves import is_count
+from yolosurgery.nn.network import DETECTION_HEADS, has_stock_root, layer_list, layer_name, sources, usual_activation
 from yolosurgery.nn.stock import class_name, kind_of, stock_kind
-from yolosurgery.nn.widths import input_widths, width_out
+from yolosurgery.nn.widths import input_widths, unsized_layers, width_out
 
 
 def yaml_key(network: Block) -> str | None:
@@ -26,7 +27,7 @@ def yaml_key(network: Block) -> str | None:
 
 
 def _widths(network: Block) -> list[list[int | None]]:
-    widths = input_widths(network)
+    widths = input_widths(network, as_built=True)
     head = network.model[-1]
     if stock_kind(head) in DETECTION_HEADS and (levels := head._modules.get("m") or head._modules.get("cv2")):
         widths[-1] = [next(level.parameters()).shape[1] for level in levels]
@@ -69,10 +70,16 @@ class Blueprint:
             for index, (row, verdict) in enumerate(zip(rows, judged[self.dialect], strict=True))
         ]
         self._read_as = self._settings()
+        self._dropped_multiple: Any = None
 
     def _settings(self) -> Any:
         """Everything outside a row that decides what the row builds."""
-        return self.dialect, [repr(self.config.get(key)) for key in ("nc", "activation", "scales", "anchors")]
+        keys = ("nc", "activation", "scales", "anchors", "channel_multiple")
+        return self.dialect, [repr(self.config.get(key)) for key in keys]
+
+    def drop_channel_multiple(self) -> None:
+        """Only today's master reads it. Without it, the rows are spelled for the multiple of 8 that all use."""
+        self._dropped_multiple = self.config.pop("channel_multiple", None)
 
     @staticmethod
     def _judge(network: Block, rows: list[Row], parser: Parser) -> list[bool | None]:
@@ -111,23 +118,34 @@ class Blueprint:
                 for name, scale in self.config["scales"].items()
             }
 
+    def _unspellable(self, layer: Block) -> RequestError:
+        advice = "Leave out the option that changes it."
+        if is_count(self._dropped_multiple) and self._dropped_multiple % 8:
+            advice = (
+                f"Its width needs `channel_multiple: {self._dropped_multiple}`, which no release reads. "
+                "Today's master does: use the model there, without --target."
+            )
+        return RequestError(
+            f"Layer {layer.i} ({class_name(layer)}) cannot be written as a yaml row for {self.dialect.name}, "
+            f"so training would silently rebuild it as something else. {advice}"
+        )
+
     def written(self, network: Block) -> dict[Any, Any]:
         """The yaml for the model as it is now. Rows that still hold are kept as they were."""
         self._lift_width_cap(network)
         parser = Parser(self.config, self.dialect, self.activation)
         is_wired, reads_the_same = has_stock_root(network), self._settings() == self._read_as
+        unsized = unsized_layers(network)
         sections: dict[bool, list[Row]] = {True: [], False: []}
         for entry, layer, widths in zip(self.entries, network.model, _widths(network), strict=True):
             row = entry.row
             may_be_stale = entry.is_new or (entry.was_true and not reads_the_same)
             if may_be_stale and not _builds(parser, row, layer, widths):
+                if layer.i in unsized and layer_name(layer) in ("DWConv", "Bottleneck"):
+                    raise self._unspellable(layer)  # its groups, or its shortcut, depend on the width of its input
                 row = Speller(parser, row).row(layer)
                 if entry.was_true and not _builds(parser, row, layer, widths):
-                    raise RequestError(
-                        f"Layer {layer.i} ({class_name(layer)}) cannot be written as a yaml row for "
-                        f"{self.dialect.name}, so training would silently rebuild it as something else. "
-                        "Leave out the option that changes it."
-                    )
+                    raise self._unspellable(layer)
             if is_wired and (row[0] != [] or "m" in layer._modules):
                 row = [list(layer.f) if isinstance(layer.f, list) else layer.f, *row[1:]]
             sections[entry.in_backbone].append(row)

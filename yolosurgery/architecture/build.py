@@ -1,5 +1,6 @@
 """A whole model from a yaml, with its weights left empty."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,10 @@ from yolosurgery.nn.leaves import is_count
 from yolosurgery.nn.network import IMAGE, head_of, is_detector, saved_layers, sources, unknown_parts
 from yolosurgery.nn.standin import stand_in_class
 from yolosurgery.nn.stock import class_path, kind_of
-from yolosurgery.nn.widths import width_out
+from yolosurgery.nn.widths import UNKNOWN_HOME, width_out
 
-UNKNOWN_HOME = "unknown"
-_UNKNOWN_WIDTH = 16  # after a block that is not stock; no row's spelling depends on it
+# What a layer is built for when a block that is not stock hides its input. `input_widths` never passes it on.
+_MADE_UP_WIDTH = 16
 
 
 def read(path: Path) -> Block:
@@ -68,7 +69,7 @@ def _build_in(config: dict[Any, Any], dialect: Dialect) -> Block:
         raise InputError("the yaml needs at least one row, and `ch`, if given, must be the number of input channels.")
     if not dialect.is_ultralytics and (absent := sorted({"depth_multiple", "width_multiple"} - config.keys())):
         raise InputError(f"the yaml has no `{absent[0]}`, which YOLOv5 needs. Add it.")
-    produced = {IMAGE: channels}
+    produced: dict[int, int | None] = {IMAGE: channels}
     layers: list[Block] = []
     for index, row in enumerate(rows):
         origin = list(row[0]) if isinstance(row[0], tuple) else row[0]
@@ -79,12 +80,12 @@ def _build_in(config: dict[Any, Any], dialect: Dialect) -> Block:
             raise InputError(f"row {index} reads from {origin}, which is not an earlier layer. Correct its `from`.")
         widths = [produced[source] for source in inputs]
         try:
-            layer = parser.layer(row, widths) if parser.knows(row) else _unknown(module_name(row))
+            layer = _layer(parser, row, widths)
         except BadRow as error:
             raise BadRow(f"row {index}: {error}") from error
         layer.i, layer.f, layer.type = index, origin, ".".join(class_path(layer))
         layer.np = sum(parameter.numel() for parameter in layer.parameters())
-        produced[index] = width_out(layer, widths) or _UNKNOWN_WIDTH
+        produced[index] = width_out(layer, widths)
         layers.append(layer)
 
     if dialect.is_ultralytics:
@@ -100,8 +101,17 @@ def _build_in(config: dict[Any, Any], dialect: Dialect) -> Block:
     return network.eval()
 
 
-def _unknown(name: str) -> Block:
-    return family.instance(stand_in_class(UNKNOWN_HOME, name))
+def _layer(parser: Parser, row: Row, widths: list[int | None]) -> Block:
+    if not parser.knows(row):
+        return family.instance(stand_in_class(UNKNOWN_HOME, module_name(row)))
+    # The row's groups are among these numbers, and must divide its input.
+    small = [argument for argument in row[3][1:] if is_count(argument, 1, 4096)]
+    try:
+        return parser.layer(row, [width or _MADE_UP_WIDTH for width in widths])
+    except BadRow:
+        if None not in widths:
+            raise
+        return parser.layer(row, [width or math.lcm(_MADE_UP_WIDTH, *small) for width in widths])
 
 
 def _measure_strides(network: Block, channels: int) -> None:

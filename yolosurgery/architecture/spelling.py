@@ -1,6 +1,7 @@
 """The row that would build a given layer. It is a proposal: the caller builds it to find out."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from yolosurgery.architecture.constructors import same_padding
@@ -31,10 +32,10 @@ class Speller:
         self.parser = parser
         self.former = former
 
-    def width(self, channels: int) -> int:
+    def width(self, channels: int, former: Sequence[Any] = ()) -> int:
         """A written width that scales to `channels`."""
         parser = self.parser
-        former = self.former[3][:1] if module_name(self.former) in parser.dialect.scaled else []
+        former = self.former[3][:1] if module_name(self.former) in parser.dialect.scaled else former
         exact = math.floor(channels / parser.width + 1e-9)
         # A multiple of the anchor count would stay unscaled for some number of classes, and fine-tuning
         # may choose that number. Widths round up, so one less gives the same layer.
@@ -103,8 +104,10 @@ class Speller:
             name = {"DWConv": "Conv", "FullBottleneck": "nn.FullBottleneck"}.get(kind or "", kind)
             is_repeated = kind in ("Bottleneck", "FullBottleneck") or len(members(layer)) > 1
             return [origin, self.count(len(members(layer))) if is_repeated else 1, name, spelled]
-        # Any other kind keeps its row, of which only the class count or the width can have gone stale.
+        # Any other kind keeps its row, of which only the class count or a width can have gone stale.
         name = module_name(self.former)
+        if name == "Segment" and "npr" in vars(layer):
+            return [origin, count, name, ["nc", *arguments[1:3], self.width(layer.npr, arguments[3:4])]]
         if name in HEADS:
             return [origin, count, name, ["nc", *arguments[1:]]]
         if name in self.parser.dialect.scaled and (channels := width_out(layer, [None])):

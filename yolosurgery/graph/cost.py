@@ -16,7 +16,7 @@ from yolosurgery.nn.family import fuse_forward
 from yolosurgery.nn.network import IMAGE, has_stock_root, is_detector, sources, strides_of
 from yolosurgery.nn.standin import StandIn, stand_in_class
 from yolosurgery.nn.stock import SPECS, class_path, kind_of, stock_kind
-from yolosurgery.nn.widths import image_channels, round_up
+from yolosurgery.nn.widths import image_channels, round_up, unsized_layers
 from yolosurgery.results import Cost
 
 COST_SIZE = 640
@@ -76,6 +76,7 @@ def layer_costs(network: Block, with_shapes: bool = True) -> list[Cost]:
     size = round_up(COST_SIZE, max(map(int, [1, *strides_of(network)]))) if is_detector(network) else COST_SIZE
     outputs: dict[int, Any] = {IMAGE: torch.empty(0, image_channels(network), size, size, dtype=torch.float32)}
     is_wired, counter, costs = has_stock_root(network), _Counter(), []
+    unsized = unsized_layers(network)
     for index, layer in enumerate(network.model):
         inputs = sources(layer.f, index) if is_wired else [IMAGE if index == 0 else index]
         work = None
@@ -92,14 +93,19 @@ def layer_costs(network: Block, with_shapes: bool = True) -> list[Cost]:
                     "YOLOv5 could not run this model either: get a fresh copy."
                 ) from error
             work = counter.work - before
-        costs.append(Cost(parameters(layer), fused_parameters(layer), work))
+        costs.append(
+            Cost(None, None, None) if index in unsized else Cost(parameters(layer), fused_parameters(layer), work)
+        )
     return costs
 
 
+def _sum(counts: Sequence[int | None]) -> int | None:
+    return None if None in counts else sum(count or 0 for count in counts)
+
+
 def total(costs: Sequence[Cost]) -> Cost:
-    work = [cost.multiply_adds for cost in costs if cost.multiply_adds is not None]
     return Cost(
-        sum(cost.parameters for cost in costs),
-        sum(cost.fused_parameters for cost in costs),
-        sum(work) if len(work) == len(costs) else None,
+        _sum([cost.parameters for cost in costs]),
+        _sum([cost.fused_parameters for cost in costs]),
+        _sum([cost.multiply_adds for cost in costs]),
     )

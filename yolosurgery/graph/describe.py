@@ -1,6 +1,7 @@
 """Short descriptions of layers, for reports."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from yolosurgery.graph.cost import parameters
@@ -8,7 +9,7 @@ from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.leaves import pair
 from yolosurgery.nn.network import members
 from yolosurgery.nn.stock import class_name, stock_kind
-from yolosurgery.nn.widths import width_out
+from yolosurgery.nn.widths import input_widths, unsized_layers, width_out
 from yolosurgery.results import BlockInfo
 
 
@@ -38,6 +39,11 @@ def block_info(layer: Block, widths: Sequence[int | None]) -> BlockInfo:
     gives_maps = "nl" not in vars(layer) and class_name(layer) != "Classify"
     width_in = None if None in widths else sum(width or 0 for width in widths)
     return BlockInfo(name, width_in, width_out(layer, widths) if gives_maps else None, parameters(layer))
+
+
+def block_infos(network: Block) -> list[BlockInfo]:
+    infos, unsized = map(block_info, network.model, input_widths(network)), unsized_layers(network)
+    return [replace(info, parameters=None) if index in unsized else info for index, info in enumerate(infos)]
 
 
 def in_a_line(blocks: Sequence[BlockInfo]) -> str:

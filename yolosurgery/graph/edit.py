@@ -100,4 +100,6 @@ class Refusal:
     reason: str
 
 
+UNKNOWN_WIDTH = Refusal("it follows a block that is not stock, so its number of input channels is unknown")
+
 Outcome = Edit | Already | LeftAlone | Refusal | None

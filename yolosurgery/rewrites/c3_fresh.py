@@ -6,7 +6,7 @@ Conv does that first, because a yaml parser assumes that a class it does not kno
 
 import torch
 
-from yolosurgery.graph.edit import Edit, Outcome, Site
+from yolosurgery.graph.edit import UNKNOWN_WIDTH, Edit, Outcome, Site
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn import FullBottleneck
 from yolosurgery.nn.activations import Activation
@@ -33,6 +33,8 @@ def _fresh(make: Maker, width: int, shortcut: bool, activation: Activation) -> B
 
 
 def _plan(site: Site) -> Outcome:
+    if site.width is None:
+        return UNKNOWN_WIDTH
     block = site.layer
     inputs, width = block.cv1.conv.in_channels, block.cv3.conv.out_channels
 

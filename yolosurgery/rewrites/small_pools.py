@@ -4,7 +4,7 @@ An SPP or SPPF becomes rows of its own: its first Conv, one chain of pools, a Co
 chain at each of its windows, and its second Conv.
 """
 
-from yolosurgery.graph.edit import Edit, Outcome, Refusal, Site
+from yolosurgery.graph.edit import UNKNOWN_WIDTH, Edit, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.leaves import pair
@@ -46,5 +46,7 @@ def plan(site: Site, request: Request) -> Outcome:
         return sizes
     if reason := why_not_plain(site.layer.cv1, 1) or why_not_plain(site.layer.cv2, 1):
         return Refusal(reason)
+    if site.width is None:  # the first Conv's row spells out half of it
+        return UNKNOWN_WIDTH
     taps = [0, *(size // 2 for size in sizes)]
     return Edit(lambda make: _unrolled(make, site.layer, taps), becomes=max(taps) + 3, wiring={max(taps) + 1: taps})

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome, Refusal, Site
+from yolosurgery.graph.edit import UNKNOWN_WIDTH, Already, Edit, LeftAlone, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.blocks import PHASES, Block, norm_of
@@ -89,6 +89,8 @@ def _after_slicing(form: str, trained: Block, channels: int, problem: str | None
 
 
 def _two_layer_stem(site: Site) -> Stem | None:
+    if site.width is None and site.index > 0:
+        return None
     slicer, conv, following = site.layer, site.layer.conv, None
     shape = (pair(conv.kernel_size), pair(conv.stride), pair(conv.padding), conv.out_channels)
     if shape == ((2, 2), (2, 2), (0, 0), round_up(4 * conv.in_channels)) and Activation.of(slicer.act) == IDENTITY:
@@ -177,6 +179,8 @@ def plan(site: Site, request: Request) -> Outcome:
         return Already("the stem has that form", covers=stem.layers)
     if stem.problem:
         return Refusal(stem.problem)
+    if request.stem == "conv2-3" and site.width is None:
+        return UNKNOWN_WIDTH
     becomes = 2 if request.stem == "conv2-3" else 1
     is_from_file = site.has_weights and isinstance(site.layer, StandIn)
     note = _FORK_NOTE if request.stem == "focus" and is_from_file and unknown_parts(site.network) else None

@@ -5,7 +5,7 @@ The convolution is depthwise, with weights of one and no bias.
 
 import torch
 
-from yolosurgery.graph.edit import Edit, LeftAlone, Outcome, Refusal, Site
+from yolosurgery.graph.edit import UNKNOWN_WIDTH, Edit, LeftAlone, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn import family
 from yolosurgery.nn.blocks import Block
@@ -29,7 +29,7 @@ def plan(site: Site, request: Request) -> Outcome:
     if layer.size is not None or any(factor != int(factor) for factor in pair(layer.scale_factor)):
         return Refusal("it does not scale by a whole number")
     if width is None:
-        return Refusal("it follows a block that is not stock, so its number of channels is unknown")
+        return UNKNOWN_WIDTH
     factors = tuple(map(int, pair(layer.scale_factor)))
 
     def build(make: Maker) -> list[Block]:
