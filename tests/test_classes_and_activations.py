@@ -1,6 +1,5 @@
 import json
 
-import numpy as np
 import pytest
 import torch
 
@@ -24,17 +23,21 @@ def test_the_kept_columns_are_the_recorded_ones(shared, converted, judge, name, 
     material.assert_agree(found, [output[..., columns], *rest])
 
 
-def test_everything_changes_together(shared, converted, judge):
-    old = yolosurgery.load(shared(material.MIDRUN)).networks["model"]
-    path = converted(shared(material.MIDRUN), classes=[2, 0])
-    for network in yolosurgery.load(path).networks.values():
-        assert (network.nc, network.yaml["nc"], network.model[-1].no) == (2, 2, 7)
-        assert network.names == {0: old.names[2], 1: old.names[0]}
-        assert torch.equal(network.class_weights, old.class_weights[[2, 0]])
-    before, after = (
-        judge().training_state(p)["model.24.m.0.bias"]["momentum_buffer"] for p in (shared(material.MIDRUN), path)
-    )
-    assert np.array_equal(after.reshape(3, 7), before.reshape(3, -1)[:, [0, 1, 2, 3, 4, 7, 5]])
+def test_everything_changes_together(shared, converted):
+    old = yolosurgery.load(shared(material.MIDRUN)).model
+    network = yolosurgery.load(converted(shared(material.MIDRUN), classes=[2, 0], strip=True)).model
+    assert (network.nc, network.yaml["nc"], network.model[-1].no) == (2, 2, 7)
+    assert network.names == {0: old.names[2], 1: old.names[0]}
+    assert torch.equal(network.class_weights, old.class_weights[[2, 0]])
+    assert "dropped class can now take a kept label" in converted.report.notes[0]
+
+
+@pytest.mark.parametrize("wanted", [[2, 0], [1], [2, 1, 0]])
+def test_a_run_cannot_be_resumed_with_other_classes(shared, saved, converted, wanted):
+    for path in (shared(material.MIDRUN), saved(tiny.model(), epoch=3)):
+        with pytest.raises(RequestError, match="middle of a run .*--strip"):
+            converted(path, classes=wanted)
+    assert yolosurgery.load(converted(path, classes=[0, 1, 2], rename_class={"cat": "lion"})).content["epoch"] == 3
 
 
 def test_a_width_that_the_new_class_count_would_leave_unscaled(saved, converted, judge):

@@ -4,6 +4,7 @@ import torch
 import yolosurgery
 from tests import material, tiny
 from yolosurgery import RequestError
+from yolosurgery.nn.copies import runnable
 from yolosurgery.parity.probes import sample_photos
 
 
@@ -13,8 +14,59 @@ def test_in_a_training_repo(shared, judge, name, case):
     assert judge(name).call(f"live_cases.{case}", shared(material.YOLOV5N)) is None
 
 
+@pytest.mark.parametrize("case", ["nothing_is_left_behind", "one_class_in_training"])
+def test_the_rest_of_the_training_set_up(small, judge, case):
+    assert judge().call(f"live_cases.{case}", small) is None
+
+
+def test_a_compiled_model_is_never_compared_with_itself():
+    model, other = tiny.model(), tiny.model()
+    model.compile(backend="eager")
+    other.forward = torch.compile(other.forward, backend="eager")
+    for compiled in (model, other):
+        with pytest.raises(RequestError, match="compile"):
+            yolosurgery.rewrite(compiled, stem="conv")
+    copy = runnable(model)
+    copy.model[-1].stride = copy.model[-1].stride * 2
+    assert not torch.equal(copy(tiny.images())[0], model.forward(tiny.images())[0])
+
+
+def frozen_as_train_py_does(model, layers):
+    for index, layer in enumerate(model.model):
+        layer.requires_grad_(index not in layers)
+    return model
+
+
+def frozen(model):
+    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+
+
+@pytest.mark.parametrize("layers", [range(4), range(7), [4, 5]], ids=str)
+def test_a_resumed_run_freezes_the_same_parameters(saved, converted, layers):
+    options = {"stem": "conv2-3", "c3": "full", "spp": "pool3", "upsample": "deconv"}
+    model = frozen_as_train_py_does(tiny.model(), layers)
+    yolosurgery.rewrite(model, **options)
+    resumed = frozen_as_train_py_does(yolosurgery.load(saved(model)).model, layers)
+    assert frozen(resumed) != frozen(model)
+    with pytest.raises(RequestError, match="no class"):
+        yolosurgery.rewrite(resumed, classes="unicorn")
+    assert frozen(resumed) != frozen(model)
+    yolosurgery.rewrite(resumed, **options)
+    assert frozen(resumed) == frozen(model) and resumed.yaml == model.yaml
+    yolosurgery.rewrite(frozen_as_train_py_does(resumed, []), **options)
+    assert frozen(resumed) == []
+
+
+def test_convert_knows_what_such_a_runs_freeze_means(saved, converted):
+    model = frozen_as_train_py_does(tiny.model(), range(4))
+    yolosurgery.rewrite(model, c3="full")  # layer 3 becomes three
+    new = yolosurgery.load(converted(saved(model, epoch=1, opt={"freeze": [4]}), stem="conv2-3"))
+    assert new.content["opt"]["freeze"] == [7] and new.model.yaml["freeze_renumbered"]["means"] == list(range(7))
+    assert "set `freeze: [7]` there" in converted.report.notes[-1]
+
+
 def test_other_live_models(shared, judge, tmp_path):
-    judge().call("live_cases.the_hub_wrapper", shared(material.YOLOV5N), sample_photos()[0])
+    judge().call("live_cases.the_hub_wrapper", shared(material.YOLOV5N), sample_photos()[0], tmp_path / "hub.pt")
     judge().call("live_cases.an_untrained_model", yolosurgery.load(shared("v5.0")).model.yaml)
     judge("v5.0").call("live_cases.a_class_that_the_repo_lacks", shared("v5.0"))
     judge().call("live_cases.saving_and_verifying_a_live_model", shared("v7.0_seg"), tmp_path / "live.pt")

@@ -10,7 +10,7 @@ import torch
 
 import yolosurgery
 from tests import material, tiny
-from yolosurgery import OutputError
+from yolosurgery import OutputError, RequestError
 from yolosurgery.checkpoint import pickler
 from yolosurgery.checkpoint.equality import first_difference
 
@@ -58,6 +58,24 @@ def test_unusable_destinations(small, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # root may write anywhere
     with pytest.raises(OutputError, match="read-only"):
         yolosurgery.convert(small, tmp_path / "new.pt")
+
+
+@pytest.mark.parametrize("name", ["b.safetensors", "b.ONNX", "b.engine", "b.tflite", "b.npz", "b.torchscript.pt"])
+def test_an_ending_that_promises_another_format(small, tmp_path, name):
+    with pytest.raises(RequestError, match="ending .pt"):
+        yolosurgery.convert(small, tmp_path / name)
+    with pytest.raises(RequestError, match="ending .pt"):
+        yolosurgery.save(tiny.model(), tmp_path / name)
+    assert list(tmp_path.iterdir()) == [small]
+
+
+@pytest.mark.parametrize("name", ["v5.0", "v6.0", None])
+def test_stock_loads_and_trains_a_saved_model(judge, tmp_path, name):
+    model, images = tiny.model(), tiny.images().numpy()
+    yolosurgery.save(model, tmp_path / "model.pt")
+    material.assert_agree(judge(name).predict(tmp_path / "model.pt", [images])[0], material.our_outputs(model, images))
+    judge(name).resume_and_step(tmp_path / "model.pt", tmp_path / "stepped.pt")
+    assert yolosurgery.load(tmp_path / "stepped.pt").content["epoch"] == -1
 
 
 def test_a_full_disk_leaves_nothing(small, tmp_path):

@@ -13,17 +13,18 @@ from yolosurgery.checkpoint.releases import likely_release
 from yolosurgery.errors import InputError
 from yolosurgery.files import PathLike
 from yolosurgery.graph import cost
-from yolosurgery.graph.describe import block_info
+from yolosurgery.graph.describe import block_infos
 from yolosurgery.graph.edit import Already, Edit, LeftAlone, Refusal
 from yolosurgery.graph.engine import Engine
 from yolosurgery.nn import network as model
+from yolosurgery.nn import one_class
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.focus_order import focus_order_doubt
 from yolosurgery.nn.heads import pixel_anchors
 from yolosurgery.nn.leaves import pair
 from yolosurgery.nn.stock import class_name, kind_of, stock_kind
-from yolosurgery.nn.widths import image_channels, input_widths
-from yolosurgery.operation import candidate_dialects, read_blueprint
+from yolosurgery.nn.widths import image_channels
+from yolosurgery.operation import candidate_dialects, eps_warnings, read_blueprint
 from yolosurgery.options import REWRITES, Request, Rewrite, forms_of
 from yolosurgery.results import FileInfo, Inspection, LayerInfo, Obstacle, RewriteStatus
 from yolosurgery.rewrites.small_pools import has_large_pool
@@ -134,6 +135,9 @@ def inspect(path: PathLike) -> Inspection:
     if doubt := focus_order_doubt(network) if has_weights else None:
         statuses = list(map(_needing_repo, statuses))
         obstacles = [replace(o, remedy=f"{o.remedy} --repo") if "--stem" in o.remedy else o for o in obstacles]
+    notes = [*filter(None, [remark, doubt]), *model.anchor_warnings(network), *eps_warnings(network, dialect)]
+    if one_class.has_scoring_row(network):
+        notes.append(one_class.BOTH_NOTE if checkpoint.has_training_copy else one_class.PREDICTS_ONLY_NOTE)
     dtypes = {str(p.dtype).removeprefix("torch.") for p in network.parameters()} if has_weights else set()
     return Inspection(
         source=FileInfo.of(path),
@@ -151,15 +155,15 @@ def inspect(path: PathLike) -> Inspection:
             LayerInfo(
                 index,
                 model.sources(layer.f, index) if is_wired else [],
-                block_info(layer, widths),
+                info,
                 stock_kind(layer) is not None,
                 costs[index].multiply_adds,
             )
-            for index, (layer, widths) in enumerate(zip(network.model, input_widths(network), strict=True))
+            for index, (layer, info) in enumerate(zip(network.model, block_infos(network), strict=True))
         ],
         cost=cost.total(costs),
         unknown_blocks=model.unknown_parts(network),
         rewrites=statuses,
         deployment=obstacles,
-        notes=[*filter(None, [remark, doubt]), *model.anchor_warnings(network)],
+        notes=notes,
     )

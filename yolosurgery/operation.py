@@ -12,8 +12,8 @@ from yolosurgery.architecture.dialects import Dialect
 from yolosurgery.checkpoint import retarget
 from yolosurgery.checkpoint.releases import RELEASES, Release
 from yolosurgery.errors import InputError, RequestError, UnsafeFileError
-from yolosurgery.graph import cost
-from yolosurgery.graph.describe import block_info, in_a_line
+from yolosurgery.graph import cost, freezing
+from yolosurgery.graph.describe import block_infos, in_a_line
 from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome
 from yolosurgery.graph.engine import Engine, Plan, untouched
 from yolosurgery.graph.lint import check_same_architecture
@@ -22,11 +22,10 @@ from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.copies import clone
 from yolosurgery.nn.focus_order import focus_order_doubt
 from yolosurgery.nn.network import anchor_warnings, is_ultralytics_own, layer_list, layer_name, unknown_parts
-from yolosurgery.nn.widths import input_widths
 from yolosurgery.options import Request, Rewrite
 from yolosurgery.parity import conversion
 from yolosurgery.results import BlockInfo, Change, Conversion, FileInfo
-from yolosurgery.rewrites import merged_head, spp
+from yolosurgery.rewrites import merged_head, norm_eps, spp
 
 
 def read_blueprint(network: Block, candidates: Sequence[Dialect]) -> tuple[Blueprint | None, str | None]:
@@ -48,6 +47,17 @@ def candidate_dialects(own: Dialect, trains_where_it_is: bool) -> list[Dialect]:
     if own not in dialects.NEWEST_FIRST:
         return [own]
     return list(dict.fromkeys([*([own] if trains_where_it_is else []), *dialects.NEWEST_FIRST]))
+
+
+def eps_warnings(network: Block, own: Dialect) -> list[str]:
+    """v1.0 rebuilds with the eps that its files have, and a fork may too."""
+    if own not in dialects.NEWEST_FIRST or yaml_key(network) is None or unknown_parts(network):
+        return []
+    return [
+        f"The model has BatchNorm eps {norm.eps:g}, and stock train.py rebuilds it with {norm_eps.REBUILT_EPS:g}, "
+        "which changes what it computes. --target rescales the weights so that it does not."
+        for norm in norm_eps.other_norms(network)[:1]
+    ]
 
 
 class Operation:
@@ -96,6 +106,8 @@ class Operation:
             self.relation = conversion.Correspondence(untouched(len(numbers)), numbers)
         if release:
             self._apply(merged_head.plan, f"--target {release.name}")
+            if release.optimizer_layout and yaml_key(self.network):  # it trains, and rebuilds the model to do so
+                self._apply(norm_eps.plan, f"--target {release.name}")
         for rewrite in request.rewrites():
             if not rewrite.lossy:
                 self._rewrite(rewrite)
@@ -104,6 +116,7 @@ class Operation:
         elif request.target:
             self.notes.append("--target ultralytics: this is already a model of the ultralytics package.")
         self._write_yaml()
+        freezing.follow(self.engine.networks, self.engine.places)
         self.engine.training = None  # its owner has it; we need not keep it in memory
 
     def check_focus_order(self, in_own_code: bool) -> None:
@@ -131,6 +144,8 @@ class Operation:
             retarget.wire_portably(network)
         if blueprint := self.engine.blueprint:
             blueprint.dialect = release.dialect
+            if release.optimizer_layout:
+                blueprint.drop_channel_multiple()
             blueprint.use_named_head_arguments(self.network)
             blueprint.config.update(retarget.yaml_updates(self.network, release))
         self.notes += retarget.fine_tuning_notes(self.network, release)
@@ -174,7 +189,7 @@ class Operation:
             self.notes.append("SPPF exists from YOLOv5 v6.0 on; earlier releases will not load this file.")
 
     def _blocks(self) -> list[BlockInfo]:
-        return list(map(block_info, self.network.model, input_widths(self.network)))
+        return block_infos(self.network)
 
     def _apply(self, plan: Plan, label: str, exact: bool = True) -> list[tuple[int, str, Outcome]]:
         """Gives each outcome with the number that the user knows its layer by, and the layer's class."""

@@ -74,7 +74,7 @@ class Request:
             raise RequestError(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
         request = cls(**options)._normalised()
         request._check()
-        asks_nothing = not request.rewrites() and request.target is None
+        asks_nothing = not request.rewrites() and request.target is None and not request.strip
         return replace(request, stem="conv") if asks_nothing else request
 
     def _normalised(self) -> "Request":

@@ -8,15 +8,16 @@ from yolosurgery import files
 from yolosurgery.architecture import build, text
 from yolosurgery.backends.repo import Repo
 from yolosurgery.checkpoint import retarget
-from yolosurgery.checkpoint.checkpoint import Checkpoint, load, write_and_reread
+from yolosurgery.checkpoint.checkpoint import Checkpoint, check_ending, load, write_and_reread
 from yolosurgery.checkpoint.releases import likely_release
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
 from yolosurgery.errors import InputError, ParityError, RequestError
 from yolosurgery.files import PathLike
-from yolosurgery.graph.engine import Place
+from yolosurgery.graph import freezing
+from yolosurgery.nn import one_class
 from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import refresh_wrappers
-from yolosurgery.operation import Operation, candidate_dialects, read_blueprint
+from yolosurgery.nn.network import network_of, refresh_wrappers, task_of
+from yolosurgery.operation import Operation, candidate_dialects, eps_warnings, read_blueprint
 from yolosurgery.options import Request
 from yolosurgery.repo_check import check_in_repo
 from yolosurgery.results import Conversion, FileInfo
@@ -41,8 +42,8 @@ def convert(
     request = Request.parse(options)
     if files.is_yaml(old) != files.is_yaml(new):
         raise RequestError("A checkpoint converts to a checkpoint, and a yaml to a yaml. Give NEW the ending of OLD.")
-    if files.is_onnx(new):
-        raise RequestError("convert writes a checkpoint. For ONNX, run `yolosurgery export` on it afterwards.")
+    if not files.is_yaml(new):
+        check_ending(new)
     with files.reading(old):
         files.check_destination(new, force, [old])
     if report:
@@ -55,8 +56,11 @@ def convert(
     checkpoint = load(old)
     operation = _operate(checkpoint, request)
     operation.check_focus_order(in_own_code=own_code is not None)
+    has_copy = _keep_trainable(checkpoint, operation)
     with files.staged(new, force) as temporary:
         written = write_and_reread(checkpoint, temporary).networks
+        if has_copy:
+            written = dict.fromkeys(operation.networks, written["EMA"])
         del checkpoint  # the optimizer state is half of a file, and the check needs the room
         result = operation.report(written, FileInfo.of(old))
         if own_code and result.passed:
@@ -88,6 +92,7 @@ def _write_report(
 
 
 def _operate(checkpoint: Checkpoint, request: Request) -> Operation:
+    checkpoint.drop_training_copy()  # it is made anew from the result
     dropped = checkpoint.training_state if request.strip else []
     if request.strip:
         checkpoint.strip()
@@ -101,21 +106,48 @@ def _operate(checkpoint: Checkpoint, request: Request) -> Operation:
     if release := operation.release:
         retarget.check_training_state(checkpoint, release)
     operation.run()
+    if operation.engine.kept_classes:
+        _check_run_is_over(checkpoint)
     if release:
         retarget.retarget(checkpoint, release)
     if optimizer:
         checkpoint.content["optimizer"] = optimizer.state_dict(network, release.optimizer_layout if release else None)
     for model in checkpoint.models.values():
         refresh_wrappers(model)
-    _renumber_frozen_layers(checkpoint, operation.engine.places)
+    _renumber_frozen_layers(checkpoint, operation)
     if dropped:
         operation.notes.append(
             f"--strip kept the weights that YOLOv5 predicts with, and dropped: {', '.join(dropped)}."
         )
+    elif request.strip:
+        operation.notes.append("--strip found no training state to drop.")
+    if not release:
+        operation.notes += eps_warnings(network, dialect)
     return operation
 
 
-def _renumber_frozen_layers(checkpoint: Checkpoint, places: list[Place]) -> None:
+def _check_run_is_over(checkpoint: Checkpoint) -> None:
+    state = checkpoint.training_state
+    # A classifier records its epoch for good, and its train.py cannot resume.
+    if task_of(network_of(checkpoint.model)) == "classify":
+        state = [part for part in state if not part.startswith("epoch")]
+    if state:
+        raise RequestError(
+            f"--classes renumbers the classes, and this file is from the middle of a run ({', '.join(state)}): "
+            "--resume would train it against the old labels, and overwrite that run. Pass --strip, then "
+            "fine-tune with --weights on labels in the new order."
+        )
+
+
+def _keep_trainable(checkpoint: Checkpoint, operation: Operation) -> bool:
+    """Gives whether the file now holds a copy for training beside the model."""
+    has_copy = checkpoint.add_training_copy()
+    if one_class.has_scoring_row(operation.network):
+        operation.notes.append(one_class.BOTH_NOTE if has_copy else one_class.PREDICTS_ONLY_NOTE)
+    return has_copy
+
+
+def _renumber_frozen_layers(checkpoint: Checkpoint, operation: Operation) -> None:
     """A resumed run freezes layers by number: a count of leading layers, or a list of them."""
     for key in ("opt", "train_args"):
         options = checkpoint.entries.get(key)
@@ -124,11 +156,17 @@ def _renumber_frozen_layers(checkpoint: Checkpoint, places: list[Place]) -> None
         numbers: list[Any] = frozen if isinstance(frozen, list) else [frozen]
         if not isinstance(options, dict) or not all(type(number) is int for number in numbers):
             continue
-        if is_count:
-            count = sum(place.origin.start < numbers[0] for place in places)
-            options["freeze"] = [count] if isinstance(frozen, list) else count
-        else:
-            options["freeze"] = [index for index, place in enumerate(places) if place.origin.start in numbers]
+        original = next(iter(operation.originals.values()))
+        asked = set(range(min(numbers[0], len(original.model))) if is_count else numbers)
+        meant = freezing.meant_by(original, asked)  # a live rewrite may have renumbered the layers since
+        layers = [index for index, place in enumerate(operation.engine.places) if place.origin.start in meant]
+        count = max(layers, default=-1) + 1
+        options["freeze"] = layers if not is_count else [count] if isinstance(frozen, list) else count
+        if key == "opt" and options["freeze"] != frozen and checkpoint.training_state:
+            operation.notes.append(
+                "The run's frozen layers are renumbered. --resume prefers an opt.yaml in the run's folder to the "
+                f"file's own options, so set `freeze: {options['freeze']}` there."
+            )
 
 
 def _convert_yaml(old: PathLike, new: PathLike, request: Request, force: bool) -> Conversion:

@@ -84,7 +84,32 @@ def dtypes_are_kept(path):
         assert {tensor.dtype for tensor in model.state_dict().values()} == {dtype, torch.int64}
 
 
-def the_hub_wrapper(path, photo):
+def nothing_is_left_behind(path):
+    parts = model, ema, optimizer = training_set_up(path)
+    for is_training in (True, False):
+        before = snapshot(model.train(is_training), ema, optimizer)
+        with pytest.raises(yolosurgery.RequestError, match="optimizer=None"):
+            yolosurgery.rewrite(model, c3="full", ema=ema)
+        with pytest.raises(yolosurgery.RequestError, match="ema=None"):
+            yolosurgery.rewrite(model, act="relu", allow_lossy=True, optimizer=optimizer)
+        assert snapshot(*parts) == before
+    assert yolosurgery.rewrite(model.train(), spp="sppf", ema=ema).changes  # no parameter is replaced
+    assert yolosurgery.rewrite(model, c3="full", ema=None, optimizer=None).changes
+
+
+def one_class_in_training(path):
+    model, ema, optimizer = training_set_up(path)
+    expected, head = inside.run(ema.ema, IMAGES)[0], model.model[-1]
+    momentum = optimizer.state[head.m[0].bias]["momentum_buffer"].view(head.na, -1)
+    report = yolosurgery.rewrite(model, classes=[2], ema=ema, optimizer=optimizer)
+    assert any("ComputeLoss" in note for note in report.notes)
+    assert abs(inside.run(ema.ema, IMAGES)[0] - expected[..., [0, 1, 2, 3, 4, 7]]).max() < 1e-3
+    assert inside.run(copy.deepcopy(model).eval(), IMAGES)[0][..., 5].min() > 0.9999
+    carried = optimizer.state[model.model[-1].m[0].bias]["momentum_buffer"].view(head.na, 6)
+    assert torch.equal(carried[:, :5], momentum[:, :5]) and not carried[:, 5].any()
+
+
+def the_hub_wrapper(path, photo, output):
     wrapper = models.common.AutoShape(models.common.DetectMultiBackend(path, fuse=True))
     before = wrapper(photo, size=320).pandas().xyxy[0]
     yolosurgery.rewrite(wrapper, stem="focus", c3="full", classes="bus,person")
@@ -92,11 +117,13 @@ def the_hub_wrapper(path, photo):
     kept = before[before["name"].isin(["bus", "person"])]
     assert len(kept) > 2 and list(after["name"])[: len(kept)] == list(kept["name"])
     assert yolosurgery.verify(wrapper, wrapper, imgsz=128).passed
+    yolosurgery.save(wrapper, output)
+    assert len(inside.attempt_load(output, torch.device("cpu"))(IMAGES)) == 2, "val.py needs the raw maps too"
 
 
 def an_untrained_model(config):
     model = inside.build(config)
-    assert not yolosurgery.rewrite(model, stem="conv", c3="full").parity.whole_model
+    assert not yolosurgery.rewrite(model, stem="conv", c3="full", optimizer=None).parity.whole_model
     assert type(model.model[0]) is models.common.Conv
 
 
@@ -109,4 +136,5 @@ def saving_and_verifying_a_live_model(path, output):
     model = inside.attempt_load(path, torch.device("cpu"))
     yolosurgery.rewrite(model, stem="focus")
     yolosurgery.save(model, output)
+    assert abs(inside.predict(output, [IMAGES])[0][0] - inside.run(model, IMAGES)[0]).max() < 0.05
     assert yolosurgery.verify(model, output, imgsz=128).passed and yolosurgery.verify(path, output, imgsz=128).passed

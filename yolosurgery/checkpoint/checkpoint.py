@@ -12,16 +12,19 @@ from yolosurgery.architecture.blueprint import yaml_key
 from yolosurgery.architecture.text import refuse_code
 from yolosurgery.checkpoint import container, contents, pickler
 from yolosurgery.checkpoint.equality import first_difference
-from yolosurgery.errors import InputError, OutputError
+from yolosurgery.checkpoint.releases import is_loaded_with_ema
+from yolosurgery.errors import InputError, OutputError, RequestError
 from yolosurgery.files import PathLike
 from yolosurgery.graph.lint import lint
+from yolosurgery.nn import one_class
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.copies import clone
 from yolosurgery.nn.heads import pixel_anchors
-from yolosurgery.nn.network import head_of, network_of
+from yolosurgery.nn.network import class_count, head_of, holders, network_of, unwrap
 from yolosurgery.nn.stock import kind_of
 
 _LABELS = {"model": "model", "ema": "EMA"}
+_ENDINGS = (".pt", ".pth", ".ckpt", ".pkl", "")
 
 
 @dataclass
@@ -58,10 +61,39 @@ class Checkpoint:
         epoch = self.entries.get("epoch")
         found = {
             f"epoch {epoch}": type(epoch) is int and epoch >= 0,
-            "EMA": "EMA" in self.models,
+            "EMA": "EMA" in self.models and not self.has_training_copy,
             "optimizer": self.entries.get("optimizer") is not None,
         }
         return [name for name, is_there in found.items() if is_there]
+
+    @property
+    def has_training_copy(self) -> bool:
+        """Whether `ema` is a one-class model, and `model` is no more than its copy for training."""
+        model, ema = self.models.get("model"), self.models.get("EMA")
+        if model is None or ema is None or self.entries.get("optimizer") is not None:
+            return False
+        if network_of(ema) is not ema or not one_class.has_scoring_row(ema):
+            return False
+        return first_difference(one_class.training_copy(ema).state_dict(), model.state_dict()) is None
+
+    def drop_training_copy(self) -> None:
+        if self.has_training_copy:
+            self.content.update(model=self.model, ema=None, updates=None)
+
+    def add_training_copy(self) -> bool:
+        """Give a one-class model its copy for training, if the code that loads this file can keep the two apart.
+
+        From v5.0 on, YOLOv5 predicts with `ema`, and `train.py --weights` starts from `model`.
+        """
+        network = network_of(self.model)
+        is_plain = isinstance(self.content, dict) and network is self.model and not self.training_state
+        if not (is_plain and one_class.has_scoring_row(network)) or kind_of(head_of(network)) == "AnchorDetect":
+            return False
+        if not is_loaded_with_ema(network, set(self.content)):
+            return False
+        # v5.0 to v6.1 restore the EMA even with --weights. At no updates, the first step overwrites it.
+        self.content.update(model=one_class.training_copy(network), ema=network, updates=0, optimizer=None, epoch=-1)
+        return True
 
     def strip(self) -> None:
         """Drop the training state as YOLOv5's `strip_optimizer` does, but round no weights."""
@@ -130,9 +162,38 @@ def write_and_reread(checkpoint: Checkpoint, path: Path) -> Checkpoint:
     return written
 
 
+def check_ending(path: PathLike) -> None:
+    """Loaders choose by the ending, so a checkpoint under another format's would fail far from its cause."""
+    name = Path(path).name.lower()
+    if Path(name).suffix not in _ENDINGS or name.endswith(".torchscript.pt"):
+        export = " For ONNX, run `yolosurgery export` on it afterwards." * files.is_onnx(path)
+        raise RequestError(
+            f"A checkpoint is torch's pickle format, which {Path(path).name} does not promise. "
+            f"Give it the ending .pt.{export}"
+        )
+
+
+def _around(model: Any) -> Checkpoint:
+    """The checkpoint that YOLOv5 would have written for a finished model, whatever wraps it."""
+    module = unwrap(model)
+    *wrappers, network = holders(module._modules.get("_orig_mod") or module)
+    network = clone(network)
+    if "nc" not in vars(network) and (count := class_count(network)):  # train.py sets it, and val.py reads it
+        network.nc = count
+    if wrappers and vars(head_of(network)).get("export"):  # torch.hub's wrapper sets it, to drop the raw maps
+        head_of(network).export = False
+    checkpoint = Checkpoint({"epoch": -1, "best_fitness": None, "model": network, "optimizer": None})
+    checkpoint.add_training_copy()
+    return checkpoint
+
+
 def save(checkpoint: Checkpoint | dict[str, Any] | nn.Module, path: PathLike, *, force: bool = False) -> None:
     """Write a checkpoint, a checkpoint dict or a model. The file appears only once it has read back the same."""
-    source = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+    check_ending(path)
+    if isinstance(checkpoint, Checkpoint):
+        source = checkpoint
+    else:
+        source = Checkpoint(checkpoint) if isinstance(checkpoint, dict) else _around(checkpoint)
     if not source.models:
         raise InputError(f"Nothing was saved: {_without_model(source.content)}")
 

@@ -30,6 +30,9 @@ class Release:
     has_transform_classes: bool = False
 
 
+MADE_FOR = "made_for"  # a checkpoint key: a file written for v4.0 may otherwise look like a later one
+
+
 def _after(
     earlier: Release, name: str, gains: str = "", loses: str = "", moves: str = "", **changes: object
 ) -> Release:
@@ -65,7 +68,7 @@ _V6_2 = _after(
     loses="PooledClassify",
     moves="CrossConv",
     dialect=dialects.V6_2,
-    optimizer_layout="bias first",
+    optimizer_layout="bias first, by attribute",
     detection_root="DetectionModel",
 )
 _V7 = _after(
@@ -73,6 +76,7 @@ _V7 = _after(
     "v7.0",
     "Segment Proto",
     dialect=dialects.V7,
+    optimizer_layout="bias first",
     names_are_dict=True,
     fuses_dilation=True,
     reads_yaml_activation=True,
@@ -83,6 +87,12 @@ _ULTRALYTICS = _after(
     _V7, "ultralytics", loses="MixConv2d Sum Contract Expand", optimizer_layout=None, has_transform_classes=False
 )
 RELEASES = {release.name: release for release in (_V4, _V5, _V6, _V6_1, _V6_2, _V7, _ULTRALYTICS)}
+
+
+def is_loaded_with_ema(network: Block, keys: set[str]) -> bool:
+    """Whether the code that this file is for is v5.0 or later, which predicts with `ema` if there is one."""
+    head = head_of(network)
+    return MADE_FOR not in keys and ("ema" in keys or "anchor_grid" not in head._buffers or "inplace" in vars(head))
 
 
 def likely_release(network: Block, keys: set[str]) -> tuple[str, Dialect]:

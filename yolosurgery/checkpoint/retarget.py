@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from yolosurgery.checkpoint.checkpoint import Checkpoint
-from yolosurgery.checkpoint.releases import RELEASES, Release
+from yolosurgery.checkpoint.releases import MADE_FOR, RELEASES, Release
 from yolosurgery.errors import RequestError
 from yolosurgery.nn.activations import SILU, Activation
 from yolosurgery.nn.blocks import Block, mix_conv_adds_input, norm_of
@@ -206,6 +206,11 @@ def retarget(checkpoint: Checkpoint, release: Release) -> None:
     entries.pop("train_args", None)
     for key, value in (("epoch", -1), ("best_fitness", None), ("optimizer", None)):
         entries.setdefault(key, value)
+    if release.predicts_with_ema:
+        entries.pop(MADE_FOR, None)
+        entries.setdefault("ema", None)
+    else:
+        entries[MADE_FOR] = release.name
     if entries.get("ema") is not None:
         entries.setdefault("updates", 0)
     if release.name == "ultralytics":

@@ -50,9 +50,9 @@ def _muon(slot: Slot) -> str:
 
 LAYOUTS = {
     "norm first": Layout(("norm", "weight", "bias"), _by_attribute),  # v4.0 to v6.1
-    "bias first": Layout(("bias", "weight", "norm"), _by_module),  # v6.2 and later
+    "bias first": Layout(("bias", "weight", "norm"), _by_module),  # v7.0 and later
     "norm first, by path": Layout(("norm", "weight", "bias"), _by_path),  # through v3.1
-    "bias first, by attribute": Layout(("bias", "weight", "norm"), _by_attribute),
+    "bias first, by attribute": Layout(("bias", "weight", "norm"), _by_attribute),  # v6.2
     "ultralytics": Layout(("weight", "norm", "bias"), _ultralytics),
     "ultralytics MuSGD": Layout(tuple(r + b for r in ("weight", "norm", "bias", "muon") for b in ("+", "")), _muon),
     "one group": Layout(("all",), lambda slot: "all"),

@@ -35,6 +35,9 @@ def clone(module: Block, convert: Callable[[Tensor], Tensor] = lambda tensor: te
         for name, value in vars(original).items():
             if type(value) in _IMMUTABLE:
                 continue
+            if name == "_compiled_call_impl" and not isinstance(value, Attribute):
+                del state[name]  # what `.compile()` left would run the original, not the copy
+                continue
             if isinstance(value, _CONTAINERS):
                 value = value.copy()
                 if name in _MEMBERS:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from yolosurgery.nn import one_class
 from yolosurgery.nn.blocks import PHASES, Block
 from yolosurgery.nn.leaves import pair
 from yolosurgery.nn.network import has_stock_root, is_ultralytics_own
@@ -25,7 +26,7 @@ DEVIATIONS = 4.5  # how far the smoothest order must stand out from the rest: a 
 _ROOT_STATE = {
     *vars(torch.nn.Module()),
     *("save", "stride", "names", "nc", "inplace", "yaml", "yaml_file", "md", "hyp", "gr", "class_weights"),
-    *("transforms", "task", "args", "pt_path", "total_ops", "total_params", "kept_one_class"),
+    *("transforms", "task", "args", "pt_path", "total_ops", "total_params", one_class.MARK),
 }
 _YAML_KEYS = {
     *("nc", "ch", "anchors", "backbone", "head", "depth_multiple", "width_multiple", "channel_multiple"),
@@ -126,7 +127,7 @@ def focus_order_doubt(network: Block) -> str | None:
 
     A live model's Focus runs its own code, so it is never in doubt.
     """
-    found = [
+    found: list[tuple[int, Block]] = [
         (index, part)
         for index, layer in enumerate(network.model)
         for part in layer.modules()

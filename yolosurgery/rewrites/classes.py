@@ -9,12 +9,19 @@ from torch import Tensor
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.edit import Already, Edit, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Derived, Maker
+from yolosurgery.nn import one_class
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.copies import clone
 from yolosurgery.nn.network import ANCHORED_HEADS, CLASSIFIER_HEADS, class_count, class_names
 from yolosurgery.nn.stock import why_not_stock
 from yolosurgery.options import Request
 from yolosurgery.rewrites.class_names import find_class, name_updates
+
+_NOTE = (
+    "An object of a dropped class can now take a kept label: a truck that also scored as a car is reported as one. "
+    "Check on images that hold the dropped classes."
+)
+_CLASSIFIER_NOTE = "An image of a dropped class now takes a kept label: the softmax is over the kept classes only."
 
 
 def _keep_rows(make: Maker, module: Block, rows: list[int]) -> None:
@@ -56,9 +63,19 @@ def plan(site: Site, request: Request) -> Outcome:
         return Already("those are its classes")
     root, yaml = name_updates(network, [names[index] for index in kept])
     root["nc"] = yaml["nc"] = len(kept)
+    if len(kept) == 1 and site.kind in ANCHORED_HEADS and site.has_weights:
+        root[one_class.MARK] = True
     weights = vars(network).get("class_weights")
     if isinstance(weights, Tensor) and weights.shape == (count,):
         root["class_weights"] = weights[kept]
     shown = ", ".join(names[index] for index in kept) if len(kept) <= 4 else f"{len(kept)} classes"
     summary = f"{count} classes", shown
-    return Edit(lambda make: _build(make, site, kept), root=root, yaml=yaml, kept_classes=kept, summary=summary)
+    note = _CLASSIFIER_NOTE if site.kind in CLASSIFIER_HEADS else _NOTE
+    return Edit(
+        lambda make: _build(make, site, kept),
+        root=root,
+        yaml=yaml,
+        kept_classes=kept,
+        summary=summary,
+        note=note if site.has_weights and len(kept) < count else None,
+    )
