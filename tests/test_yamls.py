@@ -115,6 +115,17 @@ def test_a_width_is_known_again_after_a_stock_row(written, converted):
     assert new["backbone"][4:6] == [rows[4], [-1, 1, "Conv", [48, 1, 1]]]
 
 
+@pytest.mark.parametrize("options", [{"c3": "full"}, {"spp": "sppf"}, {"stem": "conv7"}], ids=str)
+def test_the_rows_that_are_written_do_not_depend_on_the_unknown_width(written, converted, options):
+    def other_rows(row):
+        rows = {1: row, 2: [-1, 1, "Focus", [16, 3]], 3: row, 4: [-1, 1, "C3", [32]], 5: [-1, 1, "SPP", [32]]}
+        rows[6] = [-1, 1, "nn.Identity", []]
+        new = yaml.safe_load(converted(written(tiny.config(replace=rows)), **options).read_text())
+        return [other for other in new["backbone"] + new["head"] if other != row]
+
+    assert other_rows(ATTENTION) == other_rows([-1, 1, "Conv", [40, 1]])
+
+
 def test_no_count_is_guessed(written, converted, cli):
     path = written(tiny.config(replace={3: ATTENTION}))
     report = yolosurgery.inspect(path).to_json()
