@@ -16,7 +16,7 @@ from yolosurgery.architecture import text
 from yolosurgery.checkpoint import pickler
 from yolosurgery.checkpoint.saved_optimizer import LAYOUTS, _grouped
 from yolosurgery.cli.terminal import show
-from yolosurgery.comparison.dataset import Dataset
+from yolosurgery.data.dataset import Dataset
 from yolosurgery.nn.copies import clone
 
 ODD = [

@@ -4,7 +4,7 @@ import torch
 import yolosurgery
 from tests import material, tiny
 from yolosurgery import RequestError
-from yolosurgery.comparison.images import InputFormat, load_picture
+from yolosurgery.data.images import InputFormat, load_picture
 from yolosurgery.nn import FullBottleneck
 from yolosurgery.nn.copies import runnable
 

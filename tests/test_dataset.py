@@ -5,8 +5,8 @@ import torch
 
 import yolosurgery
 from yolosurgery import InputError
-from yolosurgery.comparison.dataset import Dataset
-from yolosurgery.parity.probes import sample_photos
+from yolosurgery.data.dataset import Dataset
+from yolosurgery.data.probes import sample_photos
 
 NAMES = "names: [cat, dog, bird]\n"
 

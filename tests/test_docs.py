@@ -13,7 +13,7 @@ import yaml
 import yolosurgery
 from tests import material, stock, tiny
 from yolosurgery import options, results
-from yolosurgery.parity.probes import sample_photos
+from yolosurgery.data.probes import sample_photos
 
 PAGES = [material.PROJECT / "README.md", *sorted((material.PROJECT / "docs").glob("*.md"))]
 

@@ -8,7 +8,7 @@ import yolosurgery
 from tests import material, stock
 from yolosurgery import InputError, OutputError, ParityError
 from yolosurgery.backends import onnx_export
-from yolosurgery.parity.probes import sample_photos
+from yolosurgery.data.probes import sample_photos
 
 
 @pytest.mark.parametrize(

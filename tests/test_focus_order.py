@@ -126,7 +126,7 @@ def fork_file(trained_as, saved):
 
 
 def test_the_forks_own_code_decides(fork_file, converted, tmp_path):
-    with pytest.raises(ParityError, match=r"In your repo's code, the first layer that differs is layer 0"):
+    with pytest.raises(ParityError, match=r"In your repo's code, the first layer that fails is layer 0"):
         converted(fork_file, repo=make_fork(tmp_path / "fork", ROW_MAJOR))
     converted(fork_file, repo=make_fork(tmp_path / "stock", STOCK_ORDER))
     assert "holds only if --repo is the code that trained it" in converted.report.notes[-1]

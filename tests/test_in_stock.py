@@ -12,7 +12,7 @@ import torch
 import yolosurgery
 from tests import material, stock, tiny
 from yolosurgery import RequestError
-from yolosurgery.parity.probes import sample_photos
+from yolosurgery.data.probes import sample_photos
 
 EDGE = {"stem": "conv2-3", "spp": "pool3", "upsample": "deconv"}
 

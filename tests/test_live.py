@@ -4,8 +4,8 @@ import torch
 import yolosurgery
 from tests import material, tiny
 from yolosurgery import RequestError
+from yolosurgery.data.probes import sample_photos
 from yolosurgery.nn.copies import runnable
-from yolosurgery.parity.probes import sample_photos
 
 
 @pytest.mark.parametrize("name", ["v6.0", None])

@@ -6,7 +6,7 @@ import yaml
 import yolosurgery
 from tests import tiny
 from yolosurgery import InputError
-from yolosurgery.comparison.dataset import Dataset
+from yolosurgery.data.dataset import Dataset
 
 NAMES = ["Kätzchen", "犬", "птица"]
 SAVED_AS = {

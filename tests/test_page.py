@@ -12,7 +12,7 @@ import yolosurgery
 from tests import material, tiny
 from tests.test_parity import plant_in_stem, swap_phases
 from yolosurgery import ParityError
-from yolosurgery.parity.probes import sample_photos
+from yolosurgery.data.probes import sample_photos
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 

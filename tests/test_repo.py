@@ -83,7 +83,7 @@ def test_a_fork_with_attention_gets_whole_model_parity(weights, cli, tmp_path):
 
 
 def test_a_reordered_focus_fails(weights, converted, tmp_path):
-    with pytest.raises(ParityError, match=r"In your repo's code, the first layer that differs is layer 0 \(Focus\)"):
+    with pytest.raises(ParityError, match=r"In your repo's code, the first layer that fails is layer 0 \(Focus\)"):
         converted(weights, repo=make_fork(tmp_path / "fork", ROW_MAJOR))
     assert [path.name for path in tmp_path.iterdir()] == ["fork"]
 

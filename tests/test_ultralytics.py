@@ -14,8 +14,8 @@ import yolosurgery
 import yolosurgery.demo
 from tests import material, tiny
 from yolosurgery import RequestError
+from yolosurgery.data.probes import sample_photos
 from yolosurgery.nn.blocks import imagenet_normalised
-from yolosurgery.parity.probes import sample_photos
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 BUS = sample_photos()[0]

@@ -13,10 +13,10 @@ from tests import material, tiny
 from tests.faults import FAULTS
 from yolosurgery import InputError, RequestError
 from yolosurgery.backends.onnx_export import write_onnx
-from yolosurgery.comparison.detections import pair_detections
-from yolosurgery.comparison.images import InputFormat, load_picture
+from yolosurgery.data.images import InputFormat, load_picture
+from yolosurgery.data.probes import sample_photos
+from yolosurgery.parity.detections import pair_detections
 from yolosurgery.parity.prediction import Prediction
-from yolosurgery.parity.probes import sample_photos
 
 FP16_ONNX = material.SHARED / "checkpoints" / "trained" / "yolov5n_fp16.onnx"
 

@@ -3,7 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from yolosurgery.errors import InputError, OutputError, ParityError, RequestError, UnsafeFileError, YolosurgeryError
+from yolosurgery.errors import (
+    InputError,
+    OutputError,
+    ParityError,
+    RequestError,
+    UndecidedError,
+    UnsafeFileError,
+    YolosurgeryError,
+)
 from yolosurgery.version import __version__
 
 if TYPE_CHECKING:
@@ -43,6 +51,7 @@ __all__ = [
     "OutputError",
     "ParityError",
     "RequestError",
+    "UndecidedError",
     "UnsafeFileError",
     "Verification",
     "YolosurgeryError",

@@ -12,18 +12,19 @@ import torch
 from yolosurgery import files
 from yolosurgery.backends import timed_calls
 from yolosurgery.backends.onnx_export import write_onnx
-from yolosurgery.backends.onnx_runtime import OnnxSubject
+from yolosurgery.backends.onnx_runtime import OnnxRunner
+from yolosurgery.backends.runner import Facts
 from yolosurgery.backends.timed_calls import Call
-from yolosurgery.comparison.comparison import Progress
-from yolosurgery.comparison.images import ImageSize, InputFormat
+from yolosurgery.data import probes
+from yolosurgery.data.images import ImageSize
 from yolosurgery.errors import RequestError
 from yolosurgery.exporting import exportable
 from yolosurgery.files import PathLike
 from yolosurgery.options import DEFAULT_OPSET, RUNTIMES
-from yolosurgery.parity import probes
-from yolosurgery.parity.subject import Facts
+from yolosurgery.parity.comparison import Progress
+from yolosurgery.parity.pair import input_format
 from yolosurgery.results import Benchmark, Timing
-from yolosurgery.subjects import checked_device
+from yolosurgery.runners import checked_device
 
 WARM_UP = 5
 MIN_ROUNDS = 6  # the fewest that give a 95% interval for a median
@@ -73,8 +74,8 @@ def bench(
         raise RequestError("PyTorch cannot run an ONNX file. Use --runtime onnxruntime or openvino.")
     where, threads = checked_device(device), torch.get_num_threads()
     networks = [None if files.is_onnx(path) else exportable(path) for path in models]
-    facts = [OnnxSubject(p).facts if n is None else Facts.of(n) for p, n in zip(models, networks, strict=True)]
-    size = InputFormat.shared_by(facts, imgsz).size
+    facts = [OnnxRunner(p).facts if n is None else Facts.of(n) for p, n in zip(models, networks, strict=True)]
+    size = input_format(facts, imgsz).size
     timings = []
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder:
 

@@ -15,6 +15,14 @@ class UnsafeFileError(InputError):
     """A file would run code, or is past one of the size limits."""
 
 
+class RunError(InputError):
+    """A model raised an error when it was run."""
+
+
+class UndecidedError(InputError):
+    """The evidence is too thin to say whether two models are the same. The message says what to supply."""
+
+
 class RequestError(YolosurgeryError):
     """The options contradict each other, or ask for a form that this model cannot take."""
 

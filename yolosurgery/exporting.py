@@ -8,21 +8,22 @@ from typing import Any
 
 import torch
 
-from yolosurgery import files
+from yolosurgery import dependencies, files, limits
 from yolosurgery.backends.onnx_export import decoding_facts, write_onnx
-from yolosurgery.backends.onnx_runtime import OnnxSubject, require
+from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.checkpoint.checkpoint import load
-from yolosurgery.comparison.comparison import Comparison
-from yolosurgery.comparison.images import ImageSize, InputFormat
+from yolosurgery.data.images import ImageSize
+from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.files import PathLike
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import class_names, is_detector, network_of, task_of
 from yolosurgery.options import DEFAULT_OPSET
-from yolosurgery.parity.probes import sample_photos
-from yolosurgery.parity.tensors import Tally, describe_excess
+from yolosurgery.parity.comparison import Comparison
+from yolosurgery.parity.differences import Tally
+from yolosurgery.parity.pair import input_format
 from yolosurgery.results import FORMAT_VERSION, Export, FileInfo, Verification
-from yolosurgery.subjects import module_subject, require_stock
+from yolosurgery.runners import module_runner, require_stock
 
 OPSETS = range(11, 21)
 
@@ -45,19 +46,31 @@ def _shapes(values: Any) -> dict[str, list[int | str]]:
 
 def _check_batches(comparison: Comparison, result: Verification) -> None:
     """The comparison feeds one image at a time, and a dynamic graph promises more."""
-    single = comparison.findings.worst[0].picture.tensor
+    assert comparison.pair
+    graph, single = comparison.pair.b, comparison.worst[0].picture.tensor
     batch, tally = torch.cat([single, single.flip(3)]), Tally()
-    together = comparison.b(batch)
+    together = graph(batch)
     for index, image in enumerate(batch.split(1)):
-        tally.add(comparison.b(image), together.image(index))
+        tally.add(graph(image), together.image(index))
     failed = [measure for measure in tally.measures(comparison.standard.tolerances) if not measure.passed]
-    result.failures += [f"In a batch of two, the {describe_excess(measure)}." for measure in failed]
+    result.failures += [f"In a batch of two, the {tally.describe_excess(measure)}." for measure in failed]
     result.passed = not result.failures
 
 
 def _sidecar(network: Block, result: Export) -> str:
     content = {"format_version": FORMAT_VERSION, "names": class_names(network), **decoding_facts(network)}
     return json.dumps({**content, "inputs": result.inputs, "outputs": result.outputs}, indent=2) + "\n"
+
+
+def _is_sidecar(path: Path) -> bool:
+    """Whether an earlier export wrote it. Any other file of that name is the user's own."""
+    try:
+        content = (
+            json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size < limits.PICKLE_BYTES else None
+        )
+    except (OSError, ValueError):
+        return False
+    return isinstance(content, dict) and content.keys() >= {"format_version", "strides", "inputs", "outputs"}
 
 
 def export(
@@ -75,22 +88,23 @@ def export(
         raise RequestError(f"The output {output} must end in .onnx.")
     if opset not in OPSETS:
         raise RequestError(f"--opset takes {OPSETS[0]} to {OPSETS[-1]}.")
-    sidecar = Path(output).with_suffix(".json") if raw_heads else None
-    for path in filter(None, (output, sidecar)):
+    beside = Path(output).with_suffix(".json")
+    sidecar, is_stale = beside if raw_heads else None, not raw_heads and _is_sidecar(beside)
+    for path in (output, beside) if raw_heads or is_stale else (output,):
         files.check_destination(path, force, [model])
-    require("onnx")
-    require("onnxruntime")
+    dependencies.onnx()
+    dependencies.onnxruntime()
     network = exportable(model)
     if raw_heads and not is_detector(network):
         raise RequestError("--raw-heads is for detection and segmentation. A classifier's output is raw already.")
     source = FileInfo.of(model)
-    original = module_subject(network, source.path, source.sha256)
-    size = InputFormat.shared_by([original.facts], imgsz).size
+    original = module_runner(network, source.path, source.sha256)
+    size = input_format([original.facts], imgsz).size
 
     with ExitStack() as stack:
         temporary = stack.enter_context(files.staged(output, force))
         graph = write_onnx(network, temporary, size, opset, dynamic, raw_heads).graph
-        comparison = Comparison(original, OnnxSubject(temporary, shown_as=output), size)
+        comparison = Comparison(original, OnnxRunner(temporary, shown_as=output), size)
         verification = comparison.run(sample_photos())
         if dynamic and verification.passed:
             _check_batches(comparison, verification)
@@ -101,7 +115,10 @@ def export(
             raise ParityError(f"{verification.failures[0]} Nothing was written.", result)
         result.output = FileInfo.of(output, temporary)
         if sidecar:
-            beside = stack.enter_context(files.staged(sidecar, force))
-            beside.write_text(_sidecar(network, result), encoding="ascii")
-            result.sidecar = FileInfo.of(sidecar, beside)
+            staged = stack.enter_context(files.staged(sidecar, force))
+            staged.write_text(_sidecar(network, result), encoding="ascii")
+            result.sidecar = FileInfo.of(sidecar, staged)
+    if is_stale:
+        beside.unlink(missing_ok=True)
+        verification.notes.append(f"{beside} described the graph that was there before, and was removed.")
     return result

@@ -4,10 +4,11 @@ import os
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from yolosurgery import files
+from yolosurgery.data.images import read_image
 from yolosurgery.errors import InputError
 from yolosurgery.nn.blocks import PHASES, phases
 
@@ -20,11 +21,7 @@ def focus_phases(image: Any) -> list[Any]:
     """
     if isinstance(image, str | os.PathLike):
         with files.reading(image) as path:
-            try:
-                with Image.open(path) as opened:
-                    image = (ImageOps.exif_transpose(opened) or opened).convert("RGB")
-            except (OSError, Image.DecompressionBombError) as error:
-                raise InputError("it cannot be read as an image. Name a JPEG or PNG file.") from error
+            image = read_image(path)
     if isinstance(image, Image.Image):
         pixels = np.asarray(image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGB"))
         return [Image.fromarray(phase) for phase in focus_phases(pixels)]

@@ -1,36 +1,16 @@
 """`convert --repo`: both files, run by the user's own code."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 
-from yolosurgery.backends.repo import Repo, RepoFailure, RepoSubject
+from yolosurgery.backends.repo import Repo, RepoRunner
+from yolosurgery.backends.runner import Runner
+from yolosurgery.errors import RunError
 from yolosurgery.files import PathLike
 from yolosurgery.nn.blocks import Block
 from yolosurgery.operation import Operation
-from yolosurgery.parity import in_repo
-from yolosurgery.parity.conversion import LAYER_TOLERANCE, probes_for
-from yolosurgery.parity.running import Runner, Trace
+from yolosurgery.parity.conversion import check_in_own_code, probes_for
+from yolosurgery.parity.module_runner import ModuleRunner
 from yolosurgery.results import Conversion, ModelInfo, Parity
-
-
-def _subject(repo: Repo, path: PathLike, shown_as: PathLike, network: Block) -> closing[RepoSubject]:
-    return closing(RepoSubject(repo, path, ModelInfo(str(shown_as), None, "checkpoint", "fp32", ""), network))
-
-
-def _expected(
-    repo: Repo, old: PathLike, baseline: Block, operation: Operation, result: Conversion
-) -> list[Trace] | None:
-    """What NEW has to compute. OLD cannot say if a lossy option changed that, or if it is for another release."""
-    if all(change.exact for change in result.changes) and not operation.release:
-        with _subject(repo, old, old, baseline) as subject:
-            return [subject.trace(batch) for batch in probes_for(baseline)]
-    if result.unknown_blocks:
-        result.notes.append(
-            "In your repo's code the new file loads and runs. After a lossy change there is no more to compare."
-        )
-        return None
-    result.notes.append("In your repo's code, the new file was compared with what stock YOLOv5 computes.")
-    runner = Runner(baseline)
-    return [runner.trace(batch) for batch in probes_for(baseline)]
 
 
 def check_in_repo(
@@ -43,13 +23,26 @@ def check_in_repo(
     """Adds its findings to `result`. `paths` is OLD, NEW, and the temporary file that holds NEW's bytes."""
     old, new, temporary = paths
     baseline, rewritten = (list(networks.values())[-1] for networks in (operation.baselines, written))
-    with _subject(repo, temporary, new, rewritten) as subject:
-        expected = _expected(repo, old, baseline, operation, result)
-        try:
-            if expected is None:
-                subject(probes_for(rewritten)[0])
-                return
-            result.repo_parity = in_repo.check(baseline, expected, subject.trace, operation.relation)
-        except RepoFailure as failure:
-            result.repo_parity = Parity(False, str(failure), False, None, "", "fp32", [], [], LAYER_TOLERANCE)
-    result.passed = result.repo_parity.passed
+    with ExitStack() as stack:
+
+        def in_repo(path: PathLike, shown_as: PathLike, network: Block) -> Runner:
+            info = ModelInfo(str(shown_as), None, "checkpoint", "fp32", "")
+            return stack.enter_context(closing(RepoRunner(repo, path, info, network)))
+
+        after = in_repo(temporary, new, rewritten)
+        # OLD cannot say what NEW has to compute if a lossy option changed that, or if it is for another release.
+        if all(change.exact for change in result.changes) and not operation.release:
+            result.repo_parity = check_in_own_code(in_repo(old, old, baseline), after, operation.relation)
+        elif not result.unknown_blocks:
+            result.notes.append("In your repo's code, the new file was compared with what stock YOLOv5 computes.")
+            result.repo_parity = check_in_own_code(ModuleRunner.named(str(old), baseline), after, operation.relation)
+        else:
+            try:
+                after.run(probes_for(rewritten)[0])
+            except RunError as failure:
+                result.repo_parity = Parity(False, str(failure), False, None, "", "fp32", [], [], 0)
+            else:
+                result.notes.append(
+                    "In your repo's code the new file loads and runs. After a lossy change there is no more to compare."
+                )
+    result.passed = result.repo_parity is None or result.repo_parity.passed

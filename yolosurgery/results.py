@@ -81,6 +81,23 @@ class Measure:
 
 
 @dataclass(frozen=True)
+class Statistic:
+    """One figure of how B departs from A, over all the candidates of every image."""
+
+    scope: str  # "model"; "head" where A's head was given B's features; else which further outputs
+    name: str  # the kind of output
+    aspect: str  # "bias", "local bias", "scale", "noise" or "mix-up"
+    value: float
+    limit: float
+    unit: str
+    where: str  # the column, level or anchor that is worst
+
+    @property
+    def passed(self) -> bool:
+        return abs(self.value) <= self.limit
+
+
+@dataclass(frozen=True)
 class LayerError:
     """The largest difference at one layer's output, relative to the largest value there."""
 
@@ -186,6 +203,7 @@ class ModelInfo:
     format: str  # "checkpoint", "onnx" or "live"
     precision: str  # "fp32", "fp16" or "int8"
     detail: str
+    layout: str = ""  # how its outputs were read
 
 
 @dataclass(frozen=True)
@@ -244,6 +262,7 @@ class Accuracy:
     overall: ClassAccuracy
     classes: list[ClassAccuracy]
     max_drop: float
+    sources: list[str] = field(default_factory=list)  # the folders or lists that the images came from
 
 
 @dataclass(frozen=True)
@@ -273,6 +292,8 @@ class Verification(Document):
     detections: Detections | None
     accuracy: Accuracy | None
     notes: list[str]
+    statistics: list[Statistic] = field(default_factory=list)  # below fp32
+    views: int = 0  # crops of the images, added for the statistics
 
 
 @dataclass

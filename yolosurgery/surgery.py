@@ -78,16 +78,18 @@ def _write_report(
     path: PathLike, force: bool, result: Conversion, operation: Operation, written: dict[str, Block]
 ) -> None:
     # Imported here because drawing detections needs ultralytics, which a plain conversion does without.
-    from yolosurgery.comparison.comparison import Comparison
+    from yolosurgery.data.probes import sample_photos
     from yolosurgery.page import conversion_page, write_page
-    from yolosurgery.subjects import module_subject
+    from yolosurgery.parity.comparison import Comparison
+    from yolosurgery.runners import module_runner
 
     before, after = (list(networks.values())[-1] for networks in (operation.originals, written))
     comparison = None
     if not result.unknown_blocks:
-        comparison = Comparison(module_subject(before, "old", None), module_subject(after, "new", None))
+        runners = module_runner(before, "old", None), module_runner(after, "new", None)
+        comparison = Comparison(*runners, kept=(operation.relation.kept_classes, None))
         with suppress(InputError):  # a model that failed parity may not run at all
-            comparison.look_at_photos(operation.relation.kept_classes)
+            comparison.gather(sample_photos())
     write_page(path, conversion_page(result, (before, after), comparison), force)
 
 

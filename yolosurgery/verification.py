@@ -7,16 +7,16 @@ from typing import Any
 
 from yolosurgery import files
 from yolosurgery.backends.repo import Repo
-from yolosurgery.comparison.comparison import Comparison, Progress
-from yolosurgery.comparison.dataset import Dataset
-from yolosurgery.comparison.images import ImageSize, find_images
-from yolosurgery.comparison.standards import Limits
+from yolosurgery.data.dataset import Dataset
+from yolosurgery.data.images import ImageSize, find_images
+from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import RequestError
 from yolosurgery.files import PathLike
 from yolosurgery.page import verification_page, write_page
-from yolosurgery.parity.probes import sample_photos
+from yolosurgery.parity.comparison import Comparison, Progress
+from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.results import Verification
-from yolosurgery.subjects import checked_device, open_subject
+from yolosurgery.runners import checked_device, open_runner
 
 
 def verify(
@@ -40,9 +40,10 @@ def verify(
 ) -> Verification:
     """Compare two of: a checkpoint, an ONNX file, a live model. Read `.passed` on the result.
 
-    A comparison that cannot be made raises. `progress` is called with the images done and their number.
+    A comparison that cannot be made raises, and so does one with too little evidence (UndecidedError).
+    `progress` is called with the images done and their number.
     """
-    limits = Limits(box_tolerance, score_tolerance, max_changed, max_map_drop)
+    tolerances = UserTolerances(box_tolerance, score_tolerance, max_changed, max_map_drop)
     if max_map_drop is not None and data is None:
         raise RequestError("--max-map-drop needs labels to measure mAP on. Add --data.")
     own_code, where = Repo.named(repo, python, timeout), checked_device(device)
@@ -56,8 +57,8 @@ def verify(
             raise RequestError("`images` is empty. Name some, or leave it out to use the sample photos.")
         paths = sample_photos()
     with ExitStack() as stack:
-        first, second = (stack.enter_context(closing(open_subject(side, where, own_code))) for side in (a, b))
-        comparison = Comparison(first, second, imgsz, limits)
+        first, second = (stack.enter_context(closing(open_runner(side, where, own_code))) for side in (a, b))
+        comparison = Comparison(first, second, imgsz, tolerances)
         result = comparison.run(paths, dataset, progress)
     if report:
         write_page(report, verification_page(result, comparison), force)

@@ -5,7 +5,17 @@ import unicodedata
 from collections.abc import Sequence
 from itertools import groupby
 
-from yolosurgery.results import ClassAccuracy, Conversion, Cost, DetectionCounts, Measure, ModelInfo, Verification
+from yolosurgery.results import (
+    Accuracy,
+    ClassAccuracy,
+    Conversion,
+    Cost,
+    DetectionCounts,
+    Measure,
+    ModelInfo,
+    Statistic,
+    Verification,
+)
 
 
 def printable(text: object) -> str:
@@ -92,6 +102,29 @@ def measure_rows(measures: Sequence[Measure]) -> list[list[str]]:
     ]
 
 
+STATISTICS_LEGEND = "Each figure is for the worst column, and is followed by what rounding may cause."
+_ASPECTS = ("bias", "local bias", "scale", "noise", "mix-up")
+_SCOPES = {"model": "over all candidates", "head": "given the same features"}
+
+
+def statistics_tables(statistics: Sequence[Statistic]) -> list[tuple[list[str], list[list[str]]]]:
+    """Headers and rows for each scope, with a row for each kind of output."""
+    tables = []
+    for scope, in_scope in groupby(statistics, lambda statistic: statistic.scope):
+        rows = []
+        for name, group in groupby(in_scope, lambda statistic: statistic.name):
+            found = {statistic.aspect: statistic for statistic in group}
+            unit = found["noise"].unit
+            cells = [f"{abs(s.value):.2g} / {s.limit:.2g}" if (s := found.get(aspect)) else "" for aspect in _ASPECTS]
+            rows.append([f"{name} ({unit})", *cells, "ok" if all(s.passed for s in found.values()) else "OVER"])
+        tables.append(([_SCOPES.get(scope, f"in its {scope}"), *(f">{aspect}" for aspect in _ASPECTS), ""], rows))
+    return tables
+
+
+def accuracy_source(accuracy: Accuracy) -> str:
+    return f"The labelled images are those in {' and '.join(accuracy.sources)}."
+
+
 def accuracy_row(entry: ClassAccuracy) -> list[str]:
     figures = [
         (f"{p.a:.3f}", f"{p.b:.3f}", f"{round(p.difference, 4) + 0:+.4f}") for p in (entry.map50, entry.map50_95)
@@ -101,15 +134,16 @@ def accuracy_row(entry: ClassAccuracy) -> list[str]:
 
 def model_line(info: ModelInfo) -> str:
     precision = info.precision if info.format == "onnx" else f"{info.precision} weights run in fp32"
-    return f"{info.path} ({', '.join(filter(None, (info.detail, precision)))})"
+    layout = f": {info.layout}" if info.layout and info.format == "onnx" else ""
+    return f"{info.path} ({', '.join(filter(None, (info.detail, precision)))}){layout}"
 
 
 def inputs_line(report: Verification) -> str:
     height, width = report.image_size
     skipped = f" ({len(report.skipped_images)} skipped)" if report.skipped_images else ""
-    return (
-        f"{report.images} image{'s' * (report.images != 1)}{skipped} at {width}×{height}, judged as {report.precision}"
-    )
+    views = f" and {report.views} crops" if report.views else ""
+    images = f"{report.images} image{'s' * (report.images != 1)}{skipped}{views}"
+    return f"{images} at {width}×{height}, judged as {report.precision}"
 
 
 def detection_line(counts: DetectionCounts) -> str:

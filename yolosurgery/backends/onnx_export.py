@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.backends.onnx_runtime import require
+from yolosurgery import dependencies
+from yolosurgery.backends.runner import Facts, tensors_in
 from yolosurgery.errors import RequestError, first_line
 from yolosurgery.nn import heads
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.copies import for_inference
 from yolosurgery.nn.network import head_of, is_detector, strides_of, task_of
 from yolosurgery.nn.stock import kind_of
-from yolosurgery.parity.prediction import tensors_in
-from yolosurgery.parity.subject import Facts
 
 _ULTRALYTICS_HEADS = ("AnchorDetect", "AnchorFreeDetect", "SoftmaxClassify")
 
@@ -59,7 +58,10 @@ def _metadata(network: Block, size: tuple[int, int], raw_heads: bool) -> dict[st
         "names": str(dict(enumerate(facts.names or []))),
     }
     if is_detector(network):
+        entries["values"] = "logits" if raw_heads else "decoded"
         entries.update((key, json.dumps(value)) for key, value in decoding_facts(network).items())
+    else:
+        entries["values"] = "probabilities" if kind_of(head_of(network)) in _ULTRALYTICS_HEADS else "logits"
     if kind_of(head_of(network)) in _ULTRALYTICS_HEADS and not raw_heads:  # so that ultralytics opens it too
         entries.update(task=facts.task, batch="1", imgsz=str(list(size)), channels=str(facts.channels))
     return entries
@@ -81,7 +83,7 @@ def write_onnx(
     network: Block, path: Path, size: tuple[int, int], opset: int, dynamic: bool = False, raw_heads: bool = False
 ) -> Any:
     """Returns the graph that it wrote."""
-    onnx = require("onnx")
+    onnx = dependencies.onnx()
     module = _Graph(network, raw_heads).eval()
     names = [f"output{number}" for number in range(module.levels + module.has_masks)]
     images = torch.zeros(1, Facts.of(network).channels, *size)

@@ -1,5 +1,6 @@
 """A checkpoint run by the user's own YOLOv5 code, in a subprocess with a time limit."""
 
+import copy
 import json
 import os
 import shutil
@@ -16,12 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.errors import InputError, RequestError
+from yolosurgery.backends.runner import Facts, Output, Runner, as_fed
+from yolosurgery.errors import InputError, RequestError, RunError
 from yolosurgery.files import PathLike
 from yolosurgery.nn.blocks import Block
-from yolosurgery.parity.prediction import Prediction
-from yolosurgery.parity.running import Trace, as_fed
-from yolosurgery.parity.subject import Facts, Subject
 from yolosurgery.results import ModelInfo
 
 DEFAULT_TIMEOUT = 300.0
@@ -32,10 +31,6 @@ _ENVIRONMENT = {
     "YOLO_AUTOINSTALL": "false",
     "YOLOv5_AUTOINSTALL": "false",
 }
-
-
-class RepoFailure(InputError):
-    """The repo's code raised an error on this file."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +55,12 @@ class Repo:
         return cls(Path(folder).resolve(), os.path.abspath(executable), timeout or DEFAULT_TIMEOUT)
 
 
-class RepoSubject(Subject):
+class RepoRunner(Runner):
     """`network` is our own reading of `path`, which has already refused any file that would run code."""
 
     def __init__(self, repo: Repo, path: PathLike, info: ModelInfo, network: Block, device: str = "cpu") -> None:
-        super().__init__(info, Facts.of(network), network)
-        self._repo = repo
+        self.info, self.facts, self.network = info, Facts.of(network), network
+        self._repo, self._dtype = repo, torch.float32
         self._exchange = tempfile.TemporaryDirectory(prefix="yolosurgery-")
         self._folder = Path(self._exchange.name)
         worker = Path(__file__).with_name("repo_worker.py")
@@ -81,7 +76,7 @@ class RepoSubject(Subject):
             )
         self._answers: SimpleQueue[bytes] = SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
-        self._is_loaded = False
+        self._loaded = threading.Event()  # shared with the copies that `in_dtype` makes
 
     def _listen(self) -> None:
         assert self._process.stdout
@@ -102,33 +97,32 @@ class RepoSubject(Subject):
             return
         log = (self._folder / "log").read_text(errors="replace").strip().splitlines()
         problem = json.loads(line) if line.startswith(b'"') else (log or ["it ended without a word"])[-1]
-        raise RepoFailure(
+        raise RunError(
             f"{where} cannot {doing} {self.info.path} ({problem[:300]}). "
             "Check --repo, use --python if it has its own environment, or use --target if it is another release."
         )
 
-    def _exchange_with(self, images: Tensor, request: bytes) -> Trace:
-        if not self._is_loaded:
+    def in_dtype(self, dtype: torch.dtype) -> "RepoRunner":
+        """It uses this runner's process."""
+        other = copy.copy(self)
+        other._dtype = dtype
+        return other
+
+    def run(self, images: Tensor, with_layers: bool = False) -> Output:
+        if not self._loaded.is_set():
             self._await("load")
-            self._is_loaded = True
-        np.save(self._folder / "input.npy", as_fed(self.network, images).numpy())
+            self._loaded.set()
+        np.save(self._folder / "input.npy", as_fed(self.network, images).to(self._dtype).numpy())
         assert self._process.stdin
         with suppress(BrokenPipeError):  # it has died, and the missing answer will say why
-            self._process.stdin.write(request)
+            self._process.stdin.write(b"layers\n" if with_layers else b"outputs\n")
         self._await("run")
         with np.load(self._folder / "result.npz") as result:
             arrays = {name: torch.from_numpy(result[name]) for name in result.files}
-        layers = {int(name[5:]): array for name, array in arrays.items() if name.startswith("layer")}
-        outputs = [arrays[f"output{number}"] for number in range(len(arrays) - len(layers))]
+        outputs = {name: array for name, array in arrays.items() if name.startswith("output")}
         if not outputs:
-            raise RepoFailure(f"The code in {self._repo.folder} returns no tensor for {self.info.path}.")
-        return Trace(Prediction.from_head(self.network, outputs), layers)
-
-    def __call__(self, images: Tensor) -> Prediction:
-        return self._exchange_with(images, b"outputs\n").prediction
-
-    def trace(self, images: Tensor) -> Trace:
-        return self._exchange_with(images, b"layers\n")
+            raise RunError(f"The code in {self._repo.folder} returns no tensor for {self.info.path}.")
+        return Output(outputs, {int(name[5:]): array for name, array in arrays.items() if name.startswith("layer")})
 
     def close(self) -> None:
         self._process.kill()

@@ -49,25 +49,35 @@ def load(path: str, device: str) -> Any:
     return model.float().eval().to(device)
 
 
-def run(model: Any, device: str, exchange: str, with_layers: bool) -> None:
+def run(models: Dict[Any, Any], path: str, device: str, exchange: str, with_layers: bool) -> None:
+    """The input's dtype chooses the arithmetic. `models` holds the model in each that has been used."""
     import numpy as np
     import torch
 
+    images = torch.from_numpy(np.load(os.path.join(exchange, "input.npy"))).to(device)
+    if str(images.dtype) not in models:
+        models[str(images.dtype)] = load(path, device).to(images.dtype)
+    model = models[str(images.dtype)]
     arrays: Dict[str, Any] = {}
+
+    def fetched(tensor: Any) -> Any:
+        return (tensor if tensor.dtype == torch.float64 else tensor.float()).cpu().numpy().copy()
 
     def keeper(index: int) -> Any:
         def keep(module: Any, inputs: Any, output: Any) -> None:
             if isinstance(output, torch.Tensor) and output.dim() == 4:
-                arrays[f"layer{index}"] = output.cpu().numpy().copy()
+                arrays[f"layer{index}"] = fetched(output)
 
         return keep
 
     hooks = [layer.register_forward_hook(keeper(n)) for n, layer in enumerate(model.model)] if with_layers else []
-    with torch.no_grad():
-        output = model(torch.from_numpy(np.load(os.path.join(exchange, "input.npy"))).to(device))
-    for hook in hooks:
-        hook.remove()
-    arrays.update((f"output{n}", tensor.float().cpu().numpy()) for n, tensor in enumerate(tensors_in(output)))
+    try:
+        with torch.no_grad():
+            output = model(images)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    arrays.update((f"output{n}", fetched(tensor)) for n, tensor in enumerate(tensors_in(output)))
     np.savez(os.path.join(exchange, "result.npz"), **arrays)
 
 
@@ -78,15 +88,19 @@ def main() -> None:
     sys.path[0] = repo
     if os.path.exists(os.path.join(repo, "__init__.py")):  # the PyPI package imports itself as `yolov5`
         sys.path.append(os.path.dirname(repo))
-    try:
-        model = load(path, device)
-        print(json.dumps(None), file=answers, flush=True)
-        for request in sys.stdin:
-            run(model, device, exchange, request.strip() == "layers")
-            print(json.dumps(None), file=answers, flush=True)
-    except Exception as error:
-        problem = traceback.format_exception_only(type(error), error)[-1].strip()
+
+    def answer(work: Any, *arguments: Any) -> Any:
+        result = problem = None
+        try:
+            result = work(*arguments)
+        except Exception as error:
+            problem = traceback.format_exception_only(type(error), error)[-1].strip()
         print(json.dumps(problem), file=answers, flush=True)
+        return result
+
+    models = {"torch.float32": answer(load, path, device)}
+    for request in sys.stdin:
+        answer(run, models, path, device, exchange, request.strip() == "layers")
 
 
 if __name__ == "__main__":

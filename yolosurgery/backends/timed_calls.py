@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.onnx_runtime import image_input, open_session
+from yolosurgery.backends.onnx_runtime import ImageInput, open_session
 from yolosurgery.errors import InputError, RequestError, first_line
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.copies import for_inference
@@ -33,10 +33,10 @@ def on_onnxruntime(path: Path, images: Tensor, device: str, threads: int) -> Cal
     session = open_session(path, device, threads)
     if device != "cpu" and len(session.get_providers()) == 1:
         raise RequestError("This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu, or use --device cpu.")
-    name, dtype, shape = image_input(session)
-    if shape[0] not in (None, 1):
-        raise InputError(f"it takes batches of {shape[0]}, and bench times one image. Export it for one.")
-    feed: dict[str, Any] = {name: images.numpy().astype(dtype)}
+    taken = ImageInput.of(session)
+    if taken.batch not in (None, 1):
+        raise InputError(f"it takes batches of {taken.batch}, and bench times one image. Export it for one.")
+    feed = taken.feed(images)
     return lambda: session.run(None, feed)
 
 
@@ -60,13 +60,13 @@ def on_openvino(path: Path, images: Tensor, device: str, threads: int) -> Call:
     if device != "cpu":
         raise RequestError("OpenVINO is timed on the CPU only. Use --device cpu.")
     core = _import_openvino().Core()
+    (batch,) = ImageInput.of(open_session(path)).feed(images).values()
     # It would otherwise choose bf16 on some processors, which is not the model that was verified.
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
     try:
         model = core.read_model(str(path))
-        model.reshape(list(images.shape))
+        model.reshape(list(batch.shape))
         request = core.compile_model(model, "CPU", settings).create_infer_request()
     except RuntimeError as error:
         raise InputError(f"OpenVINO cannot load it ({first_line(error)}). Leave that runtime out.") from error
-    batch = images.numpy().astype(model.input(0).get_element_type().to_dtype())
     return lambda: request.infer([batch], share_outputs=True)

@@ -1,16 +1,18 @@
-"""Letterboxing, NMS and accuracy metrics, from ultralytics."""
+"""NMS and accuracy metrics, from ultralytics."""
 
 import os
 import sys
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
+
+from yolosurgery import dependencies
 
 _OFFLINE = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
 IOU_THRESHOLDS = torch.linspace(0.5, 0.95, 10)
@@ -18,44 +20,29 @@ IOU_THRESHOLDS = torch.linspace(0.5, 0.95, 10)
 
 @cache
 def _ultralytics() -> Any:
-    """Left to itself, importing ultralytics looks up DNS names and changes the environment."""
-    environment = dict(os.environ)
+    """Left to itself, importing ultralytics looks up DNS names and changes the environment.
+
+    It also replaces Pillow's `open` with one that runs pip when it meets a damaged image.
+    """
+    environment, open_image = dict(os.environ), Image.open
+    dependencies.opencv()
     if "ultralytics" not in sys.modules:
         os.environ.update(_OFFLINE)
     try:
-        from ultralytics.data.augment import LetterBox
         from ultralytics.engine.validator import BaseValidator
-        from ultralytics.utils import metrics, nms, ops, patches
+        from ultralytics.utils import metrics, nms, ops
     finally:
+        Image.open = open_image
         for name in (*_OFFLINE, "OMP_NUM_THREADS"):
             os.environ.pop(name, None)
         os.environ.update(environment)
     match = BaseValidator.match_predictions
-    return SimpleNamespace(LetterBox=LetterBox, match=match, metrics=metrics, nms=nms, ops=ops, patches=patches)
+    return SimpleNamespace(match=match, metrics=metrics, nms=nms, ops=ops)
 
 
 def prepare_for_many_boxes() -> None:
     """ultralytics uses torchvision's compiled NMS only if that is imported, which takes a second or two."""
     import_module("torchvision")
-
-
-def read_image(path: Path) -> np.ndarray | None:
-    """RGB, turned as its EXIF says. None if it cannot be decoded."""
-    tools = _ultralytics()
-    import cv2
-
-    try:
-        image = tools.patches.imread(str(path))
-    except (OSError, ValueError, cv2.error):
-        return None
-    return None if image is None or image.ndim != 3 or image.shape[2] < 3 else image[..., 2::-1]
-
-
-def letterbox(image: np.ndarray, size: tuple[int, int], stride: int | None) -> np.ndarray:
-    """Scaled to fit `size` and centred on gray. With a stride, padded only up to a multiple of it."""
-    return _ultralytics().LetterBox(size, auto=stride is not None, stride=stride or 32)(
-        image=np.ascontiguousarray(image)
-    )
 
 
 def suppress(boxes: Tensor, scores: Tensor, confidence: float, iou: float, every_label: bool) -> tuple[Tensor, Tensor]:

@@ -73,7 +73,7 @@ _force = click.option("--force", is_flag=True, help="Replace output files that e
 def main() -> None:
     """Rewrite trained YOLOv5 checkpoints without retraining, and measure that they compute the same.
 
-    Exit status: 0 done, 1 the models differ, 2 unusable input or request.
+    Exit status: 0 done, 1 the models differ, 2 unusable input or request, or no verdict, 3 a bug of ours.
     """
 
 

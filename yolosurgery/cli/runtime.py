@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import wraps
@@ -18,7 +19,7 @@ from yolosurgery.errors import ParityError, YolosurgeryError
 from yolosurgery.results import Document, Failure
 from yolosurgery.wording import printable
 
-DIFFERENT, UNUSABLE, INTERRUPTED = 1, 2, 130
+DIFFERENT, UNUSABLE, OUR_BUG, INTERRUPTED = 1, 2, 3, 130
 
 
 def _emit(document: Document, as_json: bool) -> None:
@@ -114,7 +115,7 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
 
 
 class Group(click.Group):
-    """Reports a mistake in the options as JSON too, when that was asked for."""
+    """Gives a bug of ours its own exit status, and reports a mistake in the options as JSON too if that was asked."""
 
     def invoke(self, ctx: click.Context) -> Any:
         as_json = "--json" in ctx.args
@@ -123,3 +124,11 @@ class Group(click.Group):
         except click.UsageError as error:
             _emit(Failure("RequestError", error.format_message()), as_json)
             raise
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except Exception as error:
+            for line in traceback.format_exc().splitlines():
+                click.echo(printable(line), err=True)
+            fail(
+                error, "This is a bug in yolosurgery, and no verdict. Please report the lines above.", as_json, OUR_BUG
+            )

@@ -169,9 +169,14 @@ def _inspection(report: Inspection) -> None:
 
 def _show_findings(screen: Screen, report: Verification) -> None:
     screen.table([wording.inputs_line(report), *MEASURE_HEADERS], _marked(measure_rows(report.outputs)))
+    for headers, rows in wording.statistics_tables(report.statistics):
+        screen.table(headers, _marked(rows))
+    if report.statistics:
+        screen.line(f"  {wording.STATISTICS_LEGEND}", "dim")
     rows = wording.metadata_rows(report)
     if report.layers:
-        worst = f"{len(report.layers)} compared, worst relative error {error(max(n.error for n in report.layers))}"
+        measure = "noise from one layer" if report.precision == "int8" else "relative error"
+        worst = f"{len(report.layers)} compared, worst {measure} {error(max(n.error for n in report.layers))}"
         rows.append(["layers", "DIFFER" if report.first_divergence else "same", worst])
     if found := report.detections:
         mark = "DIFFER" if found.counts.changed > found.allowed_changes else "ok"
@@ -187,6 +192,7 @@ def _show_findings(screen: Screen, report: Verification) -> None:
         screen.table(wording.ACCURACY_HEADERS, map(wording.accuracy_row, [accuracy.overall, *most]))
         listed = "The classes that moved most are shown" if most else "No class moved by 0.0005"
         screen.line(f"  A drop of {accuracy.max_drop:g} is allowed. {listed}; --json and --report list all.", "dim")
+        screen.line(f"  {wording.accuracy_source(accuracy)}", "dim")
     screen.notes(wording.verification_notes(report, most=10))
 
 

@@ -5,11 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from yolosurgery import files, wording
-from yolosurgery.comparison.comparison import Comparison
 from yolosurgery.page import drawings
 from yolosurgery.page.markup import Markup, table, tag
 from yolosurgery.page.stem import stem_section
-from yolosurgery.results import Accuracy, Change, Conversion, FileInfo, LayerError, Measure, ModelInfo, Verification
+from yolosurgery.parity.comparison import Comparison
+from yolosurgery.results import (
+    Accuracy,
+    Change,
+    Conversion,
+    FileInfo,
+    LayerError,
+    Measure,
+    ModelInfo,
+    Statistic,
+    Verification,
+)
 from yolosurgery.version import __version__
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -49,6 +59,15 @@ def _measures(measures: Sequence[Measure]) -> Markup | None:
     return table(["", *wording.MEASURE_HEADERS], rows) if rows else None
 
 
+def _statistics(statistics: Sequence[Statistic]) -> Markup | None:
+    tables = [
+        table(headers, [[*row[:-1], _mark(row[-1])] for row in rows])
+        for headers, rows in wording.statistics_tables(statistics)
+    ]
+    legend = tag("p", wording.STATISTICS_LEGEND, class_="hint") if tables else None
+    return _section("Over all candidates", legend, *tables)
+
+
 def _notes(lines: Sequence[str]) -> Markup | None:
     return tag("ul", [tag("li", line) for line in lines]) if lines else None
 
@@ -68,19 +87,21 @@ def _changes(changes: Sequence[Change]) -> Markup | None:
     return _section("Rewritten blocks", [row(change) for change in changes])
 
 
-def _layers(layers: Sequence[LayerError], tolerance: float | None) -> Markup | None:
+def _layers(layers: Sequence[LayerError], tolerance: float | None, is_in_step: bool = False) -> Markup | None:
     if not layers or tolerance is None:
         return None
     legend = "The largest difference at each layer, as a share of its largest value. Rewritten layers are blue."
+    if is_in_step:
+        legend = "The noise that each layer adds when both models give it the same input, as a share of its spread."
     return _section("Error by layer", tag("p", legend, class_="hint"), drawings.error_by_layer(layers, tolerance))
 
 
 def _detections(comparison: Comparison | None, labels: tuple[str, str]) -> Markup | None:
-    if comparison is None or comparison.findings.counts is None:
+    if comparison is None or comparison.pair is None or comparison.counts is None:
         return None
-    a, b = comparison.a.facts.names, comparison.b.facts.names
-    content: list[Any] = [tag("p", f"{wording.detection_line(comparison.findings.counts)}. The worst images:")]
-    for sample in comparison.findings.worst:
+    a, b = comparison.pair.a.names, comparison.pair.b.names
+    content: list[Any] = [tag("p", f"{wording.detection_line(comparison.counts)}. The worst images:")]
+    for sample in comparison.worst:
         if sample.pairing:
             sides = zip(sample.pairing.boxes, (a or b or [], b or a or []), labels, strict=True)
             figures = [
@@ -100,7 +121,8 @@ def _accuracy(accuracy: Accuracy | None) -> Markup | None:
         [*wording.accuracy_row(entry), drawings.paired_bars(entry.map50_95.a, entry.map50_95.b)] for entry in entries
     ]
     legend = tag("p", "The classes that lose most come first. Bars show mAP50-95: A in gray, B in blue.", class_="hint")
-    return _section("mAP by class", legend, table([*wording.ACCURACY_HEADERS, ""], rows))
+    source = tag("p", wording.accuracy_source(accuracy))
+    return _section("mAP by class", source, legend, table([*wording.ACCURACY_HEADERS, ""], rows))
 
 
 def conversion_page(report: Conversion, networks: tuple[Any, Any], comparison: Comparison | None) -> str:
@@ -135,8 +157,9 @@ def verification_page(report: Verification, comparison: Comparison) -> str:
         table(["", ""], [_file_row("A", report.a), _file_row("B", report.b), ["inputs", wording.inputs_line(report)]]),
         _notes(wording.verification_notes(report, most=100)),
         _section("Outputs and metadata", _measures(report.outputs), table(["", "", ""], metadata)),
+        _statistics(report.statistics),
         _changes(report.changes),
-        _layers(report.layers, report.layer_tolerance),
+        _layers(report.layers, report.layer_tolerance, is_in_step=report.precision == "int8"),
         stem_section(comparison.a.network, comparison.b.network),
         _detections(comparison, ("A", "B")),
         _accuracy(report.accuracy),

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from PIL import Image
 from torch import Tensor
 
-from yolosurgery.comparison.detections import Box
 from yolosurgery.page.markup import Markup, data_url, tag
+from yolosurgery.parity.detections import Box
 from yolosurgery.results import BlockInfo, LayerError
 from yolosurgery.wording import error, in_full
 

@@ -4,11 +4,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from yolosurgery.data.images import read_image
+from yolosurgery.data.probes import sample_photos
 from yolosurgery.graph.edit import Site
 from yolosurgery.nn.blocks import PHASES, Block
 from yolosurgery.page.drawings import as_image
 from yolosurgery.page.markup import Markup, data_url, tag
-from yolosurgery.parity.probes import sample_photos
 from yolosurgery.phases import focus_phases
 from yolosurgery.rewrites.stem import Stem, recognise, split_phases
 
@@ -51,8 +52,7 @@ def stem_section(first: Block, second: Block) -> Markup | None:
     a, b = _stem_of(first), _stem_of(second)
     if a is None or b is None or a.form == b.form:
         return None
-    with Image.open(sample_photos()[-1]) as opened:
-        photo = opened.convert("RGB")
+    photo = read_image(sample_photos()[-1])
     photo.thumbnail((128, 128))  # small enough for single pixels to show
     phases = [
         tag(

@@ -1,1 +1,1 @@
-"""Running models and measuring their differences, and the check behind every conversion."""
+"""Whether two models are the same: runners, output layouts, measurements, the judge and its diagnosis."""

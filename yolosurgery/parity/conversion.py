@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from yolosurgery.backends.runner import Output, Runner, as_fed, tensors_in
 from yolosurgery.checkpoint.equality import first_difference
-from yolosurgery.errors import InputError, first_line
+from yolosurgery.data import probes
+from yolosurgery.errors import InputError, RunError, first_line
 from yolosurgery.graph.engine import Place
 from yolosurgery.nn.blocks import RUN_ERRORS, Block
 from yolosurgery.nn.copies import runnable
@@ -27,13 +29,17 @@ from yolosurgery.nn.network import (
 from yolosurgery.nn.standin import StandIn
 from yolosurgery.nn.stock import class_name, stock_kind
 from yolosurgery.nn.widths import image_channels, input_widths
-from yolosurgery.parity import probes, rounding
-from yolosurgery.parity.prediction import Prediction
-from yolosurgery.parity.running import Runner, Trace, as_fed, full_precision
-from yolosurgery.parity.tensors import FAINT, FP32, Tally, Tolerances, describe_excess, relative_error, tells_apart
+from yolosurgery.parity.differences import FAINT, Tally, Tolerances, relative_error, shape_difference
+from yolosurgery.parity.evidence import Evidence
+from yolosurgery.parity.judge import Verdict, judge
+from yolosurgery.parity.module_runner import ModuleRunner, full_precision
+from yolosurgery.parity.pair import pair_up
+from yolosurgery.parity.standards import STANDARDS
 from yolosurgery.results import LayerError, Measure, Parity
 
-LAYER_TOLERANCE = 1e-4
+_STANDARD = STANDARDS["fp32"]
+_ALIVE = 1e-3  # two inputs must move a block's output by this share of it
+_BLIND = "The model's output barely depends on its input, as in one that is untrained, so it proves nothing."
 _RENUMBERING = frozenset(("i", "f", "type", "grid", "anchor_grid"))
 
 
@@ -79,37 +85,58 @@ def _run_span(network: Block, indices: range, x: Any) -> Any:
     return outputs[indices[-1]]
 
 
+def _head_image(network: Block) -> Tensor:
+    """An empty batch, of the size that a head on its own is tried at."""
+    stride = int(max([32, *strides_of(network)]))
+    return torch.empty(0, 0, 2 * stride, 3 * stride)
+
+
 def _block_inputs(network: Block, span: Span, width: int | None) -> list[Any]:
     layer = network.model[span.old.start]
     if span.old.start == 0:
         return [as_fed(network, batch) for batch in probes_for(network)]
     if span.old.stop == len(network.model) and is_detector(network):
-        levels = layer._modules.get("m") or layer.cv2
-        return [[probes.noise(2, next(level.parameters()).shape[1], 4, 6, signed=True) for level in levels]]
+        levels, (height, across) = layer._modules.get("m") or layer.cv2, _head_image(network).shape[2:]
+        return [
+            [
+                probes.noise(2, next(level.parameters()).shape[1], int(height // s), int(across // s), signed=True)
+                for level, s in zip(levels, strides_of(network), strict=True)
+            ]
+        ]
     # A map smaller than a pool's window would hide a wrong window.
     has_pool = any(class_name(part) == "MaxPool2d" for part in layer.modules())
     return [probes.noise(2, width or 8, *((16, 20) if has_pool else (8, 12)), signed=True)]
 
 
-class _Comparison:
-    """One model against its rewritten form."""
+class _Inquiry:
+    """Gathers the evidence on one model and its rewritten form. A fork's own code can stand in for our runners."""
 
-    def __init__(self, subject: str, old: Block, new: Block, relation: Correspondence, dtype: torch.dtype) -> None:
-        self.subject, self.old, self.new, self.relation, self.dtype = subject, old, new, relation, dtype
+    def __init__(self, a: Runner, b: Runner, relation: Correspondence, dtype: torch.dtype) -> None:
+        self.a, self.b = (side if dtype == torch.float32 else side.in_dtype(dtype) or side for side in (a, b))
+        self.old, self.new, self.relation = a.network, b.network, relation
+        self.evidence = Evidence(_STANDARD)
         self.errors: dict[Span, float] = {}
-        self.remarks: dict[Span, str] = {}
-        self.tally = Tally()
+        self.remarks: dict[int, str] = {}
         self.limitation: str | None = None
-        self.crash: str | None = None
+        self.crash: RunError | None = None
+
+    def _number(self, span: Span) -> int:
+        return self.relation.numbers[span.old.start]
 
     def _note(self, span: Span, error: float, remark: str | None = None) -> None:
         self.errors[span] = max(self.errors.get(span, 0.0), error)
         if remark:
-            self.remarks.setdefault(span, remark)
+            self.remarks.setdefault(self._number(span), remark)
 
-    def _predictions(self, old_output: Any, new_output: Any) -> tuple[Prediction, Prediction]:
-        old = Prediction.from_head(self.old, old_output).keeping(self.relation.kept_classes)
-        return old, Prediction.from_head(self.new, new_output)
+    def _compare(self, span: Span, expected: Tensor, found: Tensor, least_scale: float = 0) -> None:
+        error, remark = relative_error(expected, found, least_scale), None
+        if expected.shape != found.shape:
+            remark = f"gives another shape, {shape_difference(found, expected)}"
+        elif error == math.inf and not torch.isfinite(expected).all():
+            remark = "gives NaN or infinity in the original"
+        elif error == math.inf:
+            remark = "gives NaN or infinity" if not torch.isfinite(found).all() else "is not zero, as the original is"
+        self._note(span, error, remark)
 
     def _check_block(self, span: Span, width: int | None) -> None:
         is_head = span.old.stop == len(self.old.model) and task_is_known(self.old)
@@ -117,20 +144,25 @@ class _Comparison:
             try:
                 expected = _run_span(self.old, span.old, x)
             except RUN_ERRORS as error:
-                raise InputError(f"{self.name(span)} cannot be run ({first_line(error)}). Get a fresh copy.") from error
+                name = f"layer {self._number(span)} ({layer_name(self.old.model[span.old.start])})"
+                raise InputError(f"{name} cannot be run ({first_line(error)}). Get a fresh copy.") from error
             try:
                 found = _run_span(self.new, span.new, x)
             except RUN_ERRORS as error:
                 return self._note(span, math.inf, f"cannot be run once rewritten ({first_line(error)})")
             if is_head:
-                self.tally.add(*self._predictions(expected, found))
-            elif not torch.isfinite(expected).all():
-                self._note(span, math.inf, "gives NaN or infinity in the original")
-            elif relative_error(expected[0], expected[1]) <= 10 * LAYER_TOLERANCE:
+                self._compare_heads(expected, found)
+            elif torch.isfinite(expected).all() and relative_error(expected[0], expected[1]) <= _ALIVE:
                 self._note(span, math.inf, "gives the same output for every input, so comparing it proves nothing")
             else:
-                self._note(span, relative_error(expected, found))
+                self._compare(span, expected, found)
         return None
+
+    def _compare_heads(self, expected: Any, found: Any) -> None:
+        images = _head_image(self.old)
+        old, new = (Output({f"output{n}": t for n, t in enumerate(tensors_in(side))}) for side in (expected, found))
+        pair = pair_up(self.a, self.b, images, (old, new), (self.relation.kept_classes, None))
+        self.evidence.outputs.add(pair.a.read(old, images), pair.b.read(new, images))
 
     def _check_wiring(self, spans: list[Span]) -> None:
         moved = {IMAGE: IMAGE, **{span.old[-1]: span.new[-1] for span in spans}}
@@ -151,45 +183,36 @@ class _Comparison:
             if not span.rewritten and first_difference(old, new, _RENUMBERING) is not None:
                 self._note(span, math.inf, "was not carried through unchanged")
 
-    def _trace_original(self) -> list[Trace] | None:
+    def check_whole(self) -> None:
+        """Raises RunError if the original cannot be run."""
+        inputs = probes_for(self.old)
+        for number, (images, old) in enumerate([(images, self.a.run(images, with_layers=True)) for images in inputs]):
+            try:
+                new = self.b.run(images, with_layers=True)
+            except RunError as error:
+                self.crash = error
+                return
+            if number == 0:
+                pair = pair_up(self.a, self.b, images, (old, new), (self.relation.kept_classes, None))
+                self.evidence = Evidence(_STANDARD, pair, inputs)
+            self.evidence.add(images, old, new)
+            for span in self.relation.spans:
+                if span.old[-1] in old.layers and span.new[-1] in new.layers:
+                    self._compare(span, old.layers[span.old[-1]], new.layers[span.new[-1]], FAINT)
+
+    def check_everything(self) -> None:
+        spans, widths = self.relation.spans, input_widths(self.old)
         if isinstance(self.old, StandIn) and unknown_parts(self.old):
             self.limitation = "The whole model was not run, because it has blocks that are not stock."
-            return None
-        runner = Runner(self.old, dtype=self.dtype)
-        try:
-            return [runner.trace(batch) for batch in probes_for(self.old)]
-        except RUN_ERRORS as error:
-            if isinstance(self.old, StandIn):
-                raise InputError(f"The model cannot be run ({first_line(error)}). Get a fresh copy.") from error
-            self.limitation = f"The whole model was not run, because it does not take an image ({first_line(error)})."
-            return None
-
-    def _check_whole(self, spans: list[Span], traces: list[Trace]) -> None:
-        runner = Runner(self.new, dtype=self.dtype)
-        for expected, batch in zip(traces, probes_for(self.old), strict=True):
+        else:
             try:
-                found = runner.trace(batch)
-            except RUN_ERRORS as error:
-                self.crash = f"The rewritten {self.subject} cannot be run ({first_line(error)})."
-                return
-            for span in spans:
-                reference, other = expected.layers.get(span.old[-1]), found.layers.get(span.new[-1])
-                if reference is not None and other is not None:
-                    error_here = relative_error(reference, other, FAINT)
-                    was_broken = error_here == math.inf and not torch.isfinite(reference).all()
-                    self._note(span, error_here, "gives NaN or infinity in the original" if was_broken else None)
-            self.tally.add(expected.prediction.keeping(self.relation.kept_classes), found.prediction)
-        if not any(tells_apart(trace.prediction.image(0), trace.prediction.image(1)) for trace in traces):
-            self.limitation = (
-                "The model's output barely depends on its input, as in one that is untrained, so it proves nothing."
-            )
-
-    def run(self) -> "_Comparison":
-        spans, widths = self.relation.spans, input_widths(self.old)
-        traces = self._trace_original()
-        if traces:
-            self._check_whole(spans, traces)
-        elif isinstance(self.new, StandIn):
+                self.check_whole()
+            except RunError as error:
+                why = first_line(error.__cause__ or error)
+                if isinstance(self.old, StandIn):
+                    raise InputError(f"The model cannot be run ({why}). Get a fresh copy.") from error
+                self.limitation = f"The whole model was not run, because it does not take an image ({why})."
+        if self.limitation and isinstance(self.new, StandIn):
             self._check_carried(spans)
         if has_stock_root(self.old):
             self._check_wiring(spans)
@@ -198,81 +221,92 @@ class _Comparison:
             takes_other_inputs = stock_kind(layer) == "Detect" and "m" not in layer._modules  # v1.0's head
             if span.rewritten and not takes_other_inputs:
                 self._check_block(span, widths[span.old.start][0])
-        return self
 
-    @property
-    def measures(self) -> list[Measure]:
-        return [m for m in self.tally.measures(FP32, self.subject) if m.name != "confident boxes"]
-
-    def may_be_rounding(self) -> bool:
-        """Whether the differences are no larger than the original's own fp32 rounding explains."""
-        is_small = all(error < rounding.WORTH_MEASURING * LAYER_TOLERANCE for error in self.errors.values())
-        if self.crash or self.limitation or not is_small:
-            return False
-        own = rounding.rounding_errors(self.old, probes_for(self.old))
-        return bool(own) and all(m.passed or m.worst <= rounding.SPREAD * own.get(m.name, 0) for m in self.measures)
-
-    def name(self, span: Span) -> str:
-        return f"layer {self.relation.numbers[span.old.start]} ({layer_name(self.old.model[span.old.start])})"
-
-    def failure(self) -> str | None:
-        for span in sorted(self.errors, key=lambda span: span.old.start):
-            if (error := self.errors[span]) > LAYER_TOLERANCE:
-                amount = f"differs by {error:.2g} of its largest value, over the tolerance of {LAYER_TOLERANCE:g}"
-                found = self.remarks.get(span) or (
-                    amount if error < math.inf else "gives NaN, infinity or another shape"
-                )
-                return f"The first layer of the {self.subject} that fails is {self.name(span)}: it {found}."
-        if self.crash:
-            return self.crash
-        return next(
-            (f"The {self.subject}'s {describe_excess(m)}, in its last layer." for m in self.measures if not m.passed),
-            None,
-        )
+    def findings(self) -> Evidence:
+        self.evidence.layer_remarks = self.remarks
+        self.evidence.layers = [
+            LayerError(self._number(s), s.new[-1], layer_name(self.old.model[s.old.start]), self.errors[s], s.rewritten)
+            for s in self.relation.spans
+            if s in self.errors
+        ]
+        return self.evidence
 
 
 def task_is_known(network: Block) -> bool:
     return task_of(network) != "unknown" and stock_kind(network.model[-1]) is not None
 
 
+def _judged(a: Runner, b: Runner, relation: Correspondence, in_own_code: bool) -> tuple[Verdict, _Inquiry]:
+    inquiries = []
+
+    def gather(dtype: torch.dtype) -> Evidence:
+        inquiries.append(inquiry := _Inquiry(a, b, relation, dtype))
+        inquiry.check_whole() if in_own_code else inquiry.check_everything()
+        return inquiry.findings()
+
+    return judge(gather), inquiries[-1]
+
+
+def _parity(verdict: Verdict, inquiry: _Inquiry, failure: str | None, subject: str = "model") -> Parity:
+    limitation = inquiry.limitation or (_BLIND if verdict.is_blind else None)
+    return Parity(
+        failure is None,
+        failure,
+        limitation is None and inquiry.crash is None,
+        limitation,
+        probes.describe(probes_for(inquiry.old)),
+        "fp64" if verdict.in_fp64 else "fp32",
+        [replace(measure, subject=subject) for measure in verdict.outputs],
+        verdict.layers,
+        verdict.layer_tolerance or 0,
+    )
+
+
+def _check_one(subject: str, old: Block, new: Block, relation: Correspondence) -> Parity:
+    runners = ModuleRunner.named(f"The {subject}", old), ModuleRunner.named(f"The rewritten {subject}", new)
+    verdict, inquiry = _judged(*runners, relation, in_own_code=False)
+    failure = inquiry.crash and str(inquiry.crash)
+    if verdict.first_divergence:
+        failure = verdict.failures[0].replace("The first layer", f"The first layer of the {subject}")
+    elif verdict.failures and not failure:
+        failure = f"In the last layer of the {subject}, t{verdict.failures[0][1:]}"
+    return _parity(verdict, inquiry, failure or None, subject)
+
+
 def check(old: Mapping[str, Block], new: Mapping[str, Block], relation: Correspondence) -> Parity:
     """Compare each model in `old` (the model, its EMA) with the one under the same label in `new`."""
-    outputs: list[Measure] = []
-    errors: dict[Span, float] = {}
-    failure = limitation = None
-    precision = "fp32"
-    for subject, network in old.items():
-        comparison = _Comparison(subject, network, new[subject], relation, torch.float32).run()
-        if comparison.failure() and comparison.may_be_rounding():
-            comparison = _Comparison(subject, network, new[subject], relation, torch.float64).run()
-            precision = "fp64"
-        outputs += comparison.measures
-        failure, limitation = failure or comparison.failure(), limitation or comparison.limitation
-        for span, error in comparison.errors.items():
-            errors[span] = max(errors.get(span, 0.0), error)
-    first = next(iter(old.values()))
-    layers = [
-        LayerError(
-            relation.numbers[span.old.start],
-            span.new[-1],
-            layer_name(first.model[span.old.start]),
-            errors[span],
-            span.rewritten,
-        )
-        for span in relation.spans
-        if span in errors
-    ]
-    inputs = probes.describe(probes_for(first))
-    return Parity(
-        failure is None, failure, limitation is None, limitation, inputs, precision, outputs, layers, LAYER_TOLERANCE
+    parts = [_check_one(subject, network, new[subject], relation) for subject, network in old.items()]
+    worst = {layer.layer: layer for layer in sorted((n for part in parts for n in part.layers), key=lambda n: n.error)}
+    return replace(
+        parts[0],
+        passed=all(part.passed for part in parts),
+        failure=next((part.failure for part in parts if part.failure), None),
+        whole_model=all(part.whole_model for part in parts),
+        limitation=next((part.limitation for part in parts if part.limitation), None),
+        precision=max(part.precision for part in parts),
+        outputs=[measure for part in parts for measure in part.outputs],
+        layers=[worst[number] for number in sorted(worst)],
     )
+
+
+def check_in_own_code(old: Runner, new: Runner, relation: Correspondence) -> Parity:
+    """The whole model again, with `new` run by the user's own code, which knows the blocks that we do not."""
+    verdict, inquiry = _judged(old, new, relation, in_own_code=True)
+    failure = inquiry.crash and str(inquiry.crash)
+    if verdict.failures:
+        failure = f"In your repo's code, t{verdict.failures[0][1:]}"
+    if layer := verdict.first_divergence:
+        failure = f"{failure} The repo's {layer.name} does not compute what the stock one does."
+    return _parity(verdict, inquiry, failure or None)
 
 
 def difference(old: Block, new: Block, kept_classes: list[int] | None) -> list[Measure]:
     """How far a lossy rewrite moved the outputs. Empty if the model cannot be run."""
     if isinstance(old, StandIn) and unknown_parts(old):
         return []
-    tally, before, after = Tally(), Runner(old), Runner(new)
-    for batch in probes_for(old):
-        tally.add(before(batch).keeping(kept_classes), after(batch))
+    tally, a, b = Tally(), ModuleRunner.named("The model", old), ModuleRunner.named("The rewritten model", new)
+    for images in probes_for(old):
+        outputs = a.run(images), b.run(images)
+        pair = pair_up(a, b, images, outputs, (kept_classes, None))
+        tally.add(pair.a.read(outputs[0], images), pair.b.read(outputs[1], images))
     return tally.measures(Tolerances(None, None, None, None))

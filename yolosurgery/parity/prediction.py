@@ -1,70 +1,43 @@
-"""A model's output in one layout, whichever head or file format produced it."""
+"""A model's output in one form, whichever head or file format produced it."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import class_count, head_of
-from yolosurgery.nn.stock import kind_of
+
+class Level(NamedTuple):
+    """One detection level at one image size. Its candidates run by anchor, then row, then column."""
+
+    stride: float
+    anchors: int
+    height: int
+    width: int
+
+    @property
+    def candidates(self) -> int:
+        return self.anchors * self.height * self.width
+
+    def cells(self) -> Tensor:
+        """(candidates, 2): the x and y of each one's cell."""
+        rows, columns = (torch.arange(size, device="cpu") for size in (self.height, self.width))
+        return torch.cartesian_prod(rows, columns).flip(1).repeat(self.anchors, 1)
 
 
-def tensors_in(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        yield output
-    elif isinstance(output, list | tuple | dict):
-        for item in output.values() if isinstance(output, dict) else output:
-            yield from tensors_in(item)
-
-
-@dataclass
+@dataclass(frozen=True)
 class Prediction:
-    boxes: Tensor | None = None  # (batch, boxes, 4): centre and size in pixels
-    classes: Tensor | None = None  # (batch, boxes, classes), or a classifier's (batch, classes) probabilities
-    objectness: Tensor | None = None  # (batch, boxes, 1); None where it is already folded into `classes`
+    boxes: Tensor | None = None  # (batch, candidates, 4): centre and size in pixels
+    classes: Tensor | None = None  # (batch, candidates, classes), or a classifier's (batch, classes) probabilities
+    objectness: Tensor | None = None  # (batch, candidates, 1); None where it is already folded into `classes`
     others: dict[str, Tensor] = field(default_factory=dict)
-
-    @classmethod
-    def from_rows(cls, rows: Tensor, prototypes: Tensor | None = None) -> "Prediction":
-        """YOLOv5's layout."""
-        return cls._split(rows, 5, prototypes, rows[..., 4:5])
-
-    @classmethod
-    def from_columns(cls, columns: Tensor, prototypes: Tensor | None = None) -> "Prediction":
-        """ultralytics' layout."""
-        return cls._split(columns.transpose(1, 2), 4, prototypes, None)
-
-    @classmethod
-    def _split(cls, rows: Tensor, start: int, prototypes: Tensor | None, objectness: Tensor | None) -> "Prediction":
-        if prototypes is None:
-            return cls(rows[..., :4], rows[..., start:], objectness)
-        end = rows.shape[2] - prototypes.shape[1]
-        masks = {"mask coefficients": rows[..., end:], "mask prototypes": prototypes}
-        return cls(rows[..., :4], rows[..., start:end], objectness, masks)
+    levels: Sequence[Level] = ()  # finest first; empty if they are not known
 
     @classmethod
     def from_logits(cls, logits: Tensor) -> "Prediction":
         return cls(classes=logits.softmax(1), others={"logits": logits})
-
-    @classmethod
-    def from_head(cls, network: Block, output: Any) -> "Prediction":
-        """From what a model returns in eval mode, ours or a live one."""
-        head, tensors = head_of(network), list(tensors_in(output))
-        kind = kind_of(head)
-        prototypes = tensors[1] if "proto" in head._modules and len(tensors) > 1 else None
-        if kind in ("Detect", "Segment"):
-            return cls.from_rows(tensors[0], prototypes)
-        if kind in ("AnchorDetect", "AnchorFreeDetect"):
-            return cls.from_columns(tensors[0], prototypes)
-        if class_count(network):
-            return cls.from_logits(tensors[-1])
-        if tensors and tensors[0].ndim == 3 and "anchors" in head._buffers:  # a fork's head: boxes come first
-            return cls(tensors[0][..., :4], others={"other outputs": tensors[0][..., 4:]})
-        return cls(others={f"output {number}": tensor for number, tensor in enumerate(tensors)})
 
     @cached_property
     def confidences(self) -> Tensor | None:
@@ -72,20 +45,20 @@ class Prediction:
             return self.classes
         return self.classes * self.objectness
 
-    def keeping(self, classes: list[int] | None) -> "Prediction":
+    def keeping(self, classes: Sequence[int] | None) -> "Prediction":
         if classes is None or self.classes is None:
             return self
         if "logits" in self.others:
             return self.from_logits(self.others["logits"][:, classes])
-        return replace(self, classes=self.classes[..., classes])
+        kept = self.classes[..., classes]
+        return replace(self, classes=kept / kept.sum(1, keepdim=True).clamp(min=1e-30) if self.boxes is None else kept)
 
     def image(self, index: int) -> "Prediction":
         def one(tensor: Tensor | None) -> Any:
             return None if tensor is None else tensor[index : index + 1]
 
-        return Prediction(
-            one(self.boxes), one(self.classes), one(self.objectness), {k: one(v) for k, v in self.others.items()}
-        )
+        others = {name: one(tensor) for name, tensor in self.others.items()}
+        return Prediction(one(self.boxes), one(self.classes), one(self.objectness), others, self.levels)
 
     def is_finite(self) -> bool:
         parts = (self.boxes, self.classes, self.objectness, *self.others.values())

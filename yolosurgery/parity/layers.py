@@ -9,7 +9,7 @@ from yolosurgery.graph.describe import block_info, in_a_line
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import layer_name
 from yolosurgery.nn.widths import input_widths
-from yolosurgery.parity.tensors import FAINT, relative_error
+from yolosurgery.parity.differences import FAINT, relative_error
 from yolosurgery.results import Change, LayerError
 
 _RESEMBLES = 0.3  # unrelated feature maps are about 1 apart

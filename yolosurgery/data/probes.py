@@ -1,14 +1,15 @@
-"""The inputs that parity is measured on: seeded noise and real photos."""
+"""The inputs that need no files of the user's: seeded noise, two photos, and further views of any picture."""
 
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
+from yolosurgery.data.images import Picture, as_tensor, read_image, with_channels
 from yolosurgery.errors import InputError
 from yolosurgery.nn.widths import round_up
 
@@ -26,18 +27,7 @@ def sample_photos() -> list[Path]:
 
 @cache
 def _photo(path: Path, height: int, width: int) -> Tensor:
-    with Image.open(path) as image:
-        image.draft("RGB", (width, height))  # decodes at a fraction of the size
-        pixels = np.array(image.convert("RGB").resize((width, height)))
-    return torch.from_numpy(pixels).permute(2, 0, 1).float() / 255
-
-
-def with_channels(rgb: Tensor, channels: int) -> Tensor:
-    """An RGB image (channels third from last) as gray, or with further channels that differ from the first three."""
-    if channels == 1:
-        return rgb.mean(-3, keepdim=True)
-    copies = [rgb.roll(17 * turn, -1) for turn in range(-(-channels // 3))]
-    return torch.cat(copies, -3)[..., :channels, :, :]
+    return as_tensor(read_image(path, at_least=(height, width)).resize((width, height)))
 
 
 def noise(*shape: int, signed: bool = False) -> Tensor:
@@ -56,6 +46,21 @@ def batches(channels: int, stride: float) -> list[Tensor]:
         photo = with_channels(_photo(photos[number % len(photos)], height, width), channels)
         result.append(torch.stack([noise(channels, height, width), photo]))
     return result
+
+
+def views(pictures: Sequence[Picture], count: int) -> Iterator[Tensor]:
+    """`count` more inputs: seeded crops of the pictures, enlarged to their size, and every other one mirrored."""
+    generator = torch.Generator().manual_seed(0)
+    for number in range(count):
+        picture = pictures[number % len(pictures)]
+        zoom, down, across = torch.rand(3, generator=generator, device="cpu").tolist()
+        source = picture.unpadded
+        rows, columns = (max(int(side * (0.4 + 0.6 * zoom)), 1) for side in source.shape[1:])
+        top, left = int(down * (source.shape[1] - rows)), int(across * (source.shape[2] - columns))
+        crop = source[None, :, top : top + rows, left : left + columns]
+        view = functional.interpolate(crop, picture.rgb.shape[1:], mode="bilinear")
+        view = view.flip(3) if number // len(pictures) % 2 == 0 else view
+        yield with_channels((view * 255).round() / 255, picture.channels)  # whole levels, for a uint8 input
 
 
 def describe(inputs: list[Tensor]) -> str:

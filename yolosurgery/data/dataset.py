@@ -10,34 +10,32 @@ from torch import Tensor
 
 from yolosurgery import files, limits
 from yolosurgery.architecture import text
-from yolosurgery.comparison.images import images_under
+from yolosurgery.data.class_names import are_placeholders, pair_names
+from yolosurgery.data.images import UnusableImage, images_under
 from yolosurgery.errors import InputError
 from yolosurgery.nn.leaves import is_count
 from yolosurgery.nn.network import listed_names
-
-
-class BadLabels(Exception):
-    """One label file is unusable; its image is skipped and named."""
 
 
 def _portable(path: Any) -> str:
     return str(path).replace("\\", "/")
 
 
-def _locate(entry: str, base: str, folder: Path) -> Path:
-    """Each tool resolves a relative path from somewhere else. Beside the yaml comes first."""
-    beside = [folder / base / entry, folder / base / entry.removeprefix("../")]  # Roboflow's "../" is spurious
-    roots = (folder.parent, Path.cwd(), Path.cwd() / "datasets", Path.cwd().parent / "datasets")
-    for candidates in (beside, [root / base / entry for root in roots]):
-        found = sorted(
-            {os.path.realpath(c): Path(os.path.normpath(c)) for c in candidates if os.path.exists(c)}.values()
-        )
+def _locate(entry: str, base: str, yaml_path: Path) -> Path:
+    """YOLOv5 starts a relative path from its own folder, usually the current one. Other tools start beside the yaml."""
+    folder, here = yaml_path.absolute().parent, Path.cwd()
+    entries = (entry, entry.removeprefix("../"))  # Roboflow's "../" is spurious
+    likely = [root / base / e for root in (folder, yaml_path.resolve().parent) for e in entries] + [here / base / entry]
+    others = [root / base / entry for root in (folder.parent, here / "datasets", here.parent / "datasets")]
+    for candidates in (likely, others):
+        # Links are followed before "..", as the system and YOLOv5 do.
+        found = sorted({Path(os.path.realpath(path)) for path in candidates if os.path.exists(path)})
         if len(found) > 1:
             raise InputError(f"its `val` could mean {found[0]} or {found[1]}. Write an absolute `path` in it.")
         if found:
             return found[0]
     raise InputError(
-        f"its validation images are not at {os.path.normpath(beside[0])}. "
+        f"its validation images are not at {os.path.realpath(likely[0])}. "
         "Write the data set's folder as an absolute `path` in it; `download` is never run."
     )
 
@@ -66,6 +64,7 @@ def label_path(image: Path) -> Path:
 class Dataset:
     images: list[Path]
     names: list[str]
+    places: list[Path]  # the folders or lists that `val` was taken to mean
 
     @classmethod
     def read(cls, path: files.PathLike) -> "Dataset":
@@ -82,13 +81,13 @@ class Dataset:
             if not names or count not in (None, len(names)):
                 raise InputError("its `names` must list the classes from 0 on, as many as `nc` says. Correct it.")
             base = os.path.expanduser(_portable(config.get("path") or "").replace("\0", ""))
-            places = [_locate(_portable(entry), base, readable.absolute().parent) for entry in entries]
+            places = [_locate(_portable(entry), base, readable) for entry in entries]
             images = [image for place in places for image in _listed_images(place)]
             if not any(os.path.isfile(label_path(image)) for image in images):
                 raise InputError(
                     f"there are no labelled images at {places[0]}. Labels belong in `labels`, beside `images`."
                 )
-        return cls(images, names)
+        return cls(images, names, places)
 
     def labels(self, image: Path) -> Tensor:
         """(objects, 5): the class, then corners as shares of the image. A polygon gives its bounding box."""
@@ -97,7 +96,7 @@ class Dataset:
         try:
             lines = _lines(path) if os.path.exists(path) else []
         except OSError as error:
-            raise BadLabels(f"its label file cannot be read ({error.strerror})") from error
+            raise UnusableImage(f"its label file cannot be read ({error.strerror})") from error
         for number, line in enumerate(lines, 1):
             try:
                 index, *values = map(float, line.split())
@@ -105,7 +104,7 @@ class Dataset:
                 index, values = -1, []
             is_sound = index in range(len(self.names)) and all(-0.01 <= value <= 1.01 for value in values)
             if not is_sound or len(values) < 4 or len(values) % 2:
-                raise BadLabels(f"entry {number} of {path.name} is not a class index and coordinates from 0 to 1")
+                raise UnusableImage(f"entry {number} of {path.name} is not a class index and coordinates from 0 to 1")
             xs, ys = values[::2], values[1::2]
             if len(values) == 4:
                 xs, ys = ([centre - size / 2, centre + size / 2] for centre, size in (xs, ys))
@@ -114,15 +113,12 @@ class Dataset:
 
     def model_indices(self, names: list[str]) -> Tensor:
         """For each class here, its index in a model with these names, or -1 if the model lacks it."""
-        is_unique = len(set(names)) == len(names) and len(set(self.names)) == len(self.names)
-        positions = {name: index for index, name in enumerate(names)} if is_unique else {}
-        indices = [positions.get(name, -1) for name in self.names]
-        if len(names) == len(self.names):  # a class that is only spelled differently keeps its place
-            taken = set(indices)
-            indices = [own if index < 0 and own not in taken else index for own, index in enumerate(indices)]
-        if max(indices) < 0:
+        if len(names) == len(self.names) and (are_placeholders(names) or are_placeholders(self.names)):
+            return torch.arange(len(names))
+        pairs = pair_names(self.names, names)
+        if not pairs:
             raise InputError(
-                f"The model has {len(names)} classes and the data set {len(self.names)}, and no name is in both. "
-                "Use a data yaml with the model's class names."
+                f"The model has {len(names)} classes and the data set {len(self.names)}, and no name is in both "
+                f"(the first are {names[0]!r} and {self.names[0]!r}). Use a data yaml with the model's class names."
             )
-        return torch.tensor(indices)
+        return torch.tensor([pairs.get(index, -1) for index in range(len(self.names))])

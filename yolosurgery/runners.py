@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from yolosurgery import files
-from yolosurgery.backends.onnx_runtime import OnnxSubject
-from yolosurgery.backends.repo import Repo, RepoSubject
+from yolosurgery.backends.onnx_runtime import OnnxRunner
+from yolosurgery.backends.repo import Repo, RepoRunner
+from yolosurgery.backends.runner import Runner
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.graph.cost import layer_costs
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import anchor_warnings, network_of, unknown_parts, unwrap
-from yolosurgery.parity.subject import Facts, ModuleSubject, Subject, stored_precision
+from yolosurgery.parity.module_runner import ModuleRunner, stored_precision
 from yolosurgery.results import ModelInfo
 
 
@@ -34,25 +35,25 @@ def require_stock(network: Block, path: files.PathLike, advice: str) -> None:
     layer_costs(network)  # refuses layers that do not fit together, or are past the limits, before any is run
 
 
-def module_subject(
+def module_runner(
     network: Block, name: str, sha256: str | None, device: str = "cpu", raw_weights: Block = None
-) -> Subject:
+) -> Runner:
     detail = "its EMA" if raw_weights is not None else ""
     notes = [f"{name}: {warning}" for warning in anchor_warnings(network)]
     info = ModelInfo(name, sha256, "checkpoint" if sha256 else "live", stored_precision(network), detail)
-    return ModuleSubject(info, Facts.of(network), network, notes, device=device, raw_weights=raw_weights)
+    return ModuleRunner(info, network, device, fused=sha256 is not None, raw_weights=raw_weights, notes=tuple(notes))
 
 
-def open_subject(given: Any, device: str = "cpu", repo: Repo | None = None) -> Subject:
+def open_runner(given: Any, device: str = "cpu", repo: Repo | None = None) -> Runner:
     if not isinstance(given, str | os.PathLike):
         model = given.model if isinstance(given, Checkpoint) else unwrap(given)
-        return module_subject(network_of(model), f"live {type(given).__name__}", None, device)
+        return module_runner(network_of(model), f"live {type(given).__name__}", None, device)
     if files.is_onnx(given):
-        return OnnxSubject(given, device)
+        return OnnxRunner(given, device)
     if files.is_yaml(given):
         raise InputError(f"{given} is a yaml, which has no weights. Name a checkpoint or an ONNX file.")
     *raw, network = load(given).networks.values()
     if repo is None:
         require_stock(network, given, "Pass --repo with the folder of its code.")
-    subject = module_subject(network, str(given), files.sha256(given), device, *raw)
-    return RepoSubject(repo, given, subject.info, network, device) if repo else subject
+    runner = module_runner(network, str(given), files.sha256(given), device, *raw)
+    return RepoRunner(repo, given, runner.info, network, device) if repo else runner

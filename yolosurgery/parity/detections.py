@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends import ultralytics_tools as tools
+from yolosurgery.parity.differences import CONFIDENT
 from yolosurgery.parity.prediction import Prediction
-from yolosurgery.parity.tensors import CONFIDENT
 from yolosurgery.results import DetectionCounts
 
 NMS_IOU = 0.45  # detect.py's default

@@ -56,7 +56,7 @@ class AccuracyTally:
         for record, prediction in zip(self._records, predictions, strict=True):
             record.add(prediction, placed, content)
 
-    def result(self, max_drop: float) -> Accuracy:
+    def result(self, max_drop: float, sources: list[str]) -> Accuracy:
         truth = np.asarray(self._truth)
         if not len(truth):
             raise InputError("The usable images hold no labels of the model's classes, so there is no mAP to compare.")
@@ -66,4 +66,4 @@ class AccuracyTally:
             _accuracy(self._names[index], int(count), a[row], b[row])
             for row, (index, count) in enumerate(zip(indices, counts, strict=True))
         ]
-        return Accuracy(_accuracy("all", len(truth), a, b), classes, max_drop)
+        return Accuracy(_accuracy("all", len(truth), a, b), classes, max_drop, sources)

@@ -1,4 +1,4 @@
-"""Differences between predictions, gathered over many inputs, and the tolerances they are held to."""
+"""The worst and the mean difference between predictions, gathered over many inputs."""
 
 import math
 from dataclasses import dataclass
@@ -42,16 +42,25 @@ def relative_error(reference: Tensor, other: Tensor, least_scale: float = 0) -> 
     return difference / scale if math.isfinite(difference) and 0 < scale < math.inf else math.inf
 
 
+def shape_difference(a: Tensor | None, b: Tensor | None) -> str:
+    shown = ("absent" if tensor is None else "×".join(map(str, tensor.shape[1:])) for tensor in (a, b))
+    return "{} against {}".format(*shown)
+
+
 class Tally:
     """The worst and mean difference of each kind of output, in constant memory."""
 
     def __init__(self) -> None:
         self._figures: dict[str, tuple[float, float, int]] = {}
+        self._other_shapes: dict[str, str] = {}
 
     def _compare(self, name: str, a: Tensor | None, b: Tensor | None, scale: float = 1) -> float:
         if a is None and b is None:
             return 0.0
-        differences = torch.tensor(math.inf) if a is None or b is None or a.shape != b.shape else (a - b).abs_()
+        if a is None or b is None or a.shape != b.shape:
+            self._other_shapes[name], differences = shape_difference(a, b), torch.tensor(math.inf)
+        else:
+            differences = (a - b).abs_()
         largest = _largest(differences) / scale
         worst, total, count = self._figures.get(name, (0.0, 0.0, 0))
         self._figures[name] = max(worst, largest), total + float(differences.sum()) / scale, count + differences.numel()
@@ -88,6 +97,16 @@ class Tally:
             )
         ]
 
+    def describe_excess(self, measure: Measure) -> str:
+        if measure.name in self._other_shapes:
+            return f"{measure.name} differ in shape: {self._other_shapes[measure.name]}"
+        if not math.isfinite(measure.worst):
+            return f"{measure.name} hold NaN or infinity"
+        unit = " px" if measure.unit == "px" else ""
+        return (
+            f"{measure.name} differ by {measure.worst:.3g}{unit}, over the tolerance of {measure.tolerance:.3g}{unit}"
+        )
+
 
 def tells_apart(a: Prediction, b: Prediction) -> bool:
     """Whether two inputs' predictions differ clearly. If not, the signal has died and any model would pass."""
@@ -96,8 +115,9 @@ def tells_apart(a: Prediction, b: Prediction) -> bool:
     return any(measure.worst > 10 * (measure.tolerance or 0) for measure in tally.measures(FP32))
 
 
-def describe_excess(measure: Measure) -> str:
-    if not math.isfinite(measure.worst):
-        return f"{measure.name} hold NaN or infinity, or have another shape"
-    unit = " px" if measure.unit == "px" else ""
-    return f"{measure.name} differ by {measure.worst:.3g}{unit}, over the tolerance of {measure.tolerance:g}{unit}"
+def distance(a: Prediction, b: Prediction) -> float:
+    """The mean differences, in fp32 tolerances so that pixels and scores add up."""
+    tally = Tally()
+    tally.add(a, b)
+    total = sum(m.mean / (m.tolerance or 1) for m in tally.measures(FP32) if m.name != "confident boxes")
+    return math.inf if math.isnan(total) else total

@@ -1,0 +1,1 @@
+"""What models are run on: images, built-in probes and labelled data sets."""

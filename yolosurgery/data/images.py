@@ -1,0 +1,135 @@
+"""Finding and decoding images, and turning one into the tensor that a model gets."""
+
+import glob
+import math
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn import functional
+
+from yolosurgery import dependencies
+from yolosurgery.errors import InputError
+from yolosurgery.files import PathLike
+from yolosurgery.nn.widths import round_up
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".mpo", ".dng", ".pfm", ".avif", ".jp2")
+_GRAY = 114 / 255
+Size = tuple[int, int]  # height, width
+ImageSize = int | Size
+
+
+class UnusableImage(InputError):
+    """One image, or its labels. A comparison skips it and names it."""
+
+
+def images_under(folder: Path) -> list[Path]:
+    found = (Path(name) for name in glob.iglob(os.path.join(glob.escape(str(folder)), "**", "*"), recursive=True))
+    return sorted(path for path in found if path.suffix.lower() in SUFFIXES and not path.is_dir())
+
+
+def find_images(source: PathLike) -> list[Path]:
+    """A folder, searched all the way down; a file; or a glob."""
+    path = Path(source)
+    if os.path.isdir(path):
+        found = images_under(path)
+    elif os.path.isfile(path):
+        found = [path]
+    else:
+        matches = map(Path, glob.iglob(str(source), recursive=True))
+        found = sorted(match for match in matches if match.suffix.lower() in SUFFIXES)
+    if not found:
+        raise InputError(f"There are no images at {source}. Name a folder, a file or a quoted glob.")
+    return found
+
+
+def read_image(path: Path, at_least: Size | None = None) -> Image.Image:
+    """RGB, turned as its EXIF says. With `at_least`, a JPEG may be decoded at a fraction of its size."""
+    try:
+        with Image.open(path) as opened:
+            opened.draft("RGB", at_least and at_least[::-1])
+            image = ImageOps.exif_transpose(opened) or opened
+    # ImportError is from the `Image.open` that ultralytics puts in, which looks for a plugin after any failure.
+    except (OSError, ValueError, SyntaxError, ImportError, Image.DecompressionBombError) as error:
+        raise UnusableImage("it cannot be read as an image of 8 or 16 unsigned bits") from error
+    if image.mode in ("I", "F"):
+        raise UnusableImage("its pixels are signed or floating-point, so white is not defined; save it with 8 bits")
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGB")
+
+
+def as_tensor(pixels: Image.Image | np.ndarray) -> Tensor:
+    """(3, height, width) in 0..1."""
+    return torch.from_numpy(np.array(pixels)).permute(2, 0, 1).float() / 255
+
+
+def with_channels(rgb: Tensor, channels: int) -> Tensor:
+    """An RGB image (channels third from last) as gray, or with further channels that differ from the first three."""
+    if channels == 1:
+        return (rgb.mean(-3, keepdim=True) * 255).round() / 255
+    copies = [rgb.roll(17 * turn, -1) for turn in range(-(-channels // 3))]
+    return torch.cat(copies, -3)[..., :channels, :, :]
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    size: Size
+    channels: int
+    stride: int | None  # pad only to a multiple of this; None where a model needs exactly `size`
+    crops: bool  # as classifiers do, in place of padding
+
+
+@dataclass(frozen=True)
+class Picture:
+    rgb: Tensor  # (3, height, width) in 0..1
+    content: Tensor  # left, top, right and bottom of the image within its padding
+    channels: int = 3
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        """(1, channels, height, width), for the models."""
+        return with_channels(self.rgb, self.channels)[None].contiguous()
+
+    @property
+    def unpadded(self) -> Tensor:
+        left, top, right, bottom = map(int, self.content)
+        return self.rgb[:, top:bottom, left:right]
+
+
+def _centre_crop(image: np.ndarray, form: InputFormat) -> Picture:
+    scale = min(have / side for have, side in zip(image.shape, form.size, strict=False))
+    rows, columns = (max(round(side * scale), 1) for side in form.size)
+    middle = image[(image.shape[0] - rows) // 2 :, (image.shape[1] - columns) // 2 :][:rows, :columns]
+    pixels = dependencies.opencv().resize(middle, form.size[::-1])
+    return Picture(as_tensor(pixels), torch.tensor([0, 0, *form.size[::-1]]), form.channels)
+
+
+def _letterboxed(image: np.ndarray, form: InputFormat, has_border: bool) -> Picture:
+    """Scaled as val.py scales, and centred on gray.
+
+    val.py adds a border of half a stride or more, which is worth about 0.01 mAP. Where the size is fixed,
+    the image shrinks by a twentieth to make room for it.
+    """
+    cv2 = dependencies.opencv()
+    room = [side - 2 * (side // 40) if has_border and not form.stride else side for side in form.size]
+    scale = min(side / have for side, have in zip(room, image.shape, strict=False))
+    height, width = (min(math.ceil(have * scale), side) for side, have in zip(room, image.shape, strict=False))
+    pixels = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
+    rows, columns = form.size
+    if form.stride:
+        border = form.stride / 2 if has_border else 0
+        rows, columns = round_up(height + border, form.stride), round_up(width + border, form.stride)
+    top, left = (rows - height) // 2, (columns - width) // 2
+    rgb = functional.pad(as_tensor(pixels), (left, columns - width - left, top, rows - height - top), value=_GRAY)
+    return Picture(rgb, torch.tensor([left, top, left + width, top + height], dtype=torch.float32), form.channels)
+
+
+def load_picture(path: Path, form: InputFormat, as_in_validation: bool = False) -> Picture:
+    image = np.asarray(read_image(path))
+    return _centre_crop(image, form) if form.crops else _letterboxed(image, form, as_in_validation)

@@ -1,0 +1,182 @@
+"""Why two models differ. A usual mistake is named if making it on one side reproduces the other."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
+
+import torch
+from torch import Tensor, nn
+
+from yolosurgery.backends.runner import Runner
+from yolosurgery.nn.activations import Activation
+from yolosurgery.nn.blocks import PHASES, Block, imagenet_normalised
+from yolosurgery.nn.copies import clone
+from yolosurgery.nn.network import conv_blocks, usual_activation
+from yolosurgery.parity.differences import distance
+from yolosurgery.parity.module_runner import ModuleRunner
+from yolosurgery.parity.pair import Pair, Side
+from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.standards import Precision
+from yolosurgery.results import LayerError
+
+# How much of the difference a suspect must explain. In INT8, rounding is much of it, and stays.
+_CLOSER: dict[Precision, float] = {"fp32": 10, "fp16": 3, "int8": 1.15}
+
+
+def _swapped(images: Tensor, first: int, second: int) -> Tensor:
+    result = images.clone()
+    one, other = ((..., slice(dy, None, 2), slice(dx, None, 2)) for dy, dx in (PHASES[first], PHASES[second]))
+    result[one], result[other] = images[other], images[one]
+    return result
+
+
+def _input_suspects(images: Tensor) -> Iterator[tuple[str, Tensor]]:
+    if images.shape[1] == 3:
+        yield "B takes its colour channels in the opposite order: BGR for RGB.", images.flip(1)
+        yield "B normalises its input with ImageNet's mean and deviation once more than A.", imagenet_normalised(images)
+    yield "B expects pixels from 0 to 255 where A expects 0 to 1: it has a /255 that A lacks.", images / 255
+    yield "B acts as A does on pixels from 0 to 255: a /255 is missing.", images * 255
+    if images.shape[2] % 2 == images.shape[3] % 2 == 0:
+        for first, second in combinations(range(4), 2):
+            yield f"B's stem has Focus phases {first} and {second} swapped.", _swapped(images, first, second)
+
+
+def _norms(network: Block) -> list[Block]:
+    return [module for module in network.modules() if "running_var" in module._buffers and hasattr(module, "eps")]
+
+
+def _model_suspects(runner: ModuleRunner, own: str, other: str) -> Iterator[tuple[str, Block]]:
+    if runner.raw_weights is not None:
+        yield (
+            f"{other} has the raw weights of {own}'s checkpoint, and YOLOv5 predicts with its EMA.",
+            runner.raw_weights,
+        )
+    present = {norm.eps for norm in _norms(runner.network)}
+    for eps in sorted({1e-5, 1e-4, 1e-3} - present) if len(present) == 1 else ():
+        network = clone(runner.network)
+        for norm in _norms(network):
+            norm.eps = eps
+        yield f"{other} uses a BatchNorm eps of {eps:g} where {own} has {min(present):g}.", network
+    usual = usual_activation(runner.network)
+    if twin := {"SiLU": "Hardswish", "Hardswish": "SiLU"}.get(usual.name):
+        network = clone(runner.network)
+        for conv in conv_blocks(network):
+            conv.act = Activation(twin).build() if Activation.of(conv.act) == usual else conv.act
+        yield f"{other} uses {twin} where {own} has {usual}.", network
+    network = clone(runner.network)
+    if nearest := [part for part in network.modules() if isinstance(part, nn.Upsample) and part.mode == "nearest"]:
+        for upsample in nearest:
+            upsample.mode = "bilinear"
+        yield f"{other} upsamples bilinearly where {own} takes the nearest pixel.", network
+
+
+def _gap(a: Prediction, b: Prediction) -> float:
+    """A classifier's probabilities saturate, so its logits are used where both sides have them."""
+    if "logits" in a.others and "logits" in b.others:
+        a, b = (Prediction(others=side.others) for side in (a, b))
+    return distance(a, b)
+
+
+def usual_mistake(pair: Pair, inputs: Sequence[Tensor], precision: Precision, in_stem: bool = True) -> str | None:
+    """The mistake that brings one side closest to the other, if any brings it much closer."""
+    images = torch.cat([one for one in inputs if one.shape == inputs[0].shape])
+    a, b = pair.a, pair.b
+
+    def predictions(side: Side, batch: Tensor) -> list[Prediction]:
+        return [side(image) for image in batch.split(1)]
+
+    def apart(ones: list[Prediction], others: list[Prediction]) -> float:
+        return sum(map(_gap, ones, others))
+
+    first, second = predictions(a, images), predictions(b, images)
+    gaps = {}
+    for cause, altered in _input_suspects(images) if in_stem else ():
+        gaps[cause] = apart(predictions(a, altered), second)
+    for side, labels, target in ((a, "AB", second), (b, "BA", first)):
+        if isinstance(runner := side.runner, ModuleRunner):
+            for cause, network in _model_suspects(runner, *labels):
+                gaps[cause] = apart(predictions(replace(side, runner=replace(runner, network=network)), images), target)
+    best = min(gaps, key=lambda cause: gaps[cause], default=None)
+    return best if best and gaps[best] * _CLOSER[precision] < apart(first, second) else None
+
+
+def _not_finite(runner: Runner, label: str) -> str:
+    tensors = runner.network.state_dict().items() if runner.network is not None else ()
+    name = next((name for name, tensor in tensors if not torch.isfinite(tensor).all()), None)
+    return f"{label} has NaN or infinity in its " + (f"weights, first in {name}." if name else "output.")
+
+
+def _shared_scale(prediction: Prediction, label: str) -> str | None:
+    """Pixels and scores in one 8-bit tensor all lie on one ladder, whose steps are too large for the scores."""
+    if prediction.boxes is None or prediction.classes is None or len(prediction.classes.unique()) > 16:
+        return None
+    rungs = prediction.boxes.unique()
+    if not 2 < len(rungs) <= 256 or (step := float(rungs.diff().min())) < 0.05:
+        return None
+    return (
+        f"{label}'s decoded output is quantised with one scale for pixels and scores: steps of {step:.2g}, where "
+        "scores run from 0 to 1. Quantise a graph from `yolosurgery export --raw-heads` and decode in floats, or "
+        "leave the nodes after the last convolutions unquantised."
+    )
+
+
+def _in_the_decoding(a: Prediction, b: Prediction, closer: float) -> str | None:
+    if a.boxes is None or b.boxes is None or a.boxes.shape != b.boxes.shape:
+        return None
+    centres, sizes = (
+        torch.cat([one[..., :2], other[..., 2:]], 2) for one, other in ((a.boxes, b.boxes), (b.boxes, a.boxes))
+    )
+    if distance(a, replace(b, boxes=sizes)) * closer < distance(a, b):
+        return "Only the boxes' sizes differ, so the two decode with different anchors."
+    if distance(a, replace(b, boxes=centres)) * closer < distance(a, b):
+        moved = (b.boxes - a.boxes)[0, :, :2].split([level.candidates for level in a.levels] or a.boxes.shape[1])
+        shown = ", ".join(
+            "({:+.1f}, {:+.1f})".format(*part.mean(0).round(decimals=1).add(0).tolist()) for part in moved
+        )
+        return f"Only the boxes' centres differ, by {shown} px from the finest level on: the two use different grids."
+    return None
+
+
+def _in_the_layer(a: Block, b: Block) -> str | None:
+    """What differs between two layers that are built alike."""
+    first, second = a.state_dict(), b.state_dict()
+    if {name: t.shape for name, t in first.items()} != {name: t.shape for name, t in second.items()}:
+        return None
+    for one, other in zip(_norms(a), _norms(b), strict=False):
+        if one.eps != other.eps:
+            return f"its BatchNorm eps is {one.eps:g} in A and {other.eps:g} in B"
+    apart = {
+        name: ~torch.isclose(tensor.float().cpu(), second[name].float().cpu(), rtol=2e-3, atol=1e-7)
+        for name, tensor in first.items()
+        if tensor.is_floating_point() and tensor.ndim
+    }
+    changed = [name for name, mask in apart.items() if mask.any()]
+    if not changed:
+        return None
+    channels = apart[changed[0]].reshape(len(first[changed[0]]), -1).any(1).nonzero().flatten().tolist()
+    where = f"channel {channels[0]}" if len(channels) == 1 else f"{len(channels)} channels"
+    more = f", and so do {len(changed) - 1} more of its tensors" if len(changed) > 1 else ""
+    return f"{changed[0]} differs in {where}{more}"
+
+
+def diagnose(pair: Pair, images: Tensor, precision: Precision, divergence: LayerError | None) -> str | None:
+    """For models that have been found to differ."""
+    first, second = pair.a(images), pair.b(images)
+    for side, prediction, label in ((pair.a, first, "A"), (pair.b, second, "B")):
+        if not prediction.is_finite():
+            return _not_finite(side.runner, label)
+        if side.runner.info.precision == "int8" and (cause := _shared_scale(prediction, label)):
+            return cause
+    if not 0 < distance(first, second) < torch.inf:
+        return None
+    if precision != "int8":  # there, the usual mistakes have been tried as part of the verdict
+        in_stem = divergence is None or precision != "fp32" or min(divergence.layer, divergence.other_layer) == 0
+        if cause := usual_mistake(pair, [images], precision, in_stem):
+            return cause
+    if divergence is None:
+        return _in_the_decoding(first, second, max(_CLOSER[precision], 2))
+    a, b = pair.a.runner.network, pair.b.runner.network
+    found = (
+        a is not None and b is not None and _in_the_layer(a.model[divergence.layer], b.model[divergence.other_layer])
+    )
+    return f"In layer {divergence.layer}, {found}." if found else None

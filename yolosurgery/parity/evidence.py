@@ -1,0 +1,58 @@
+"""What was measured of two models, for the judge to decide on."""
+
+import math
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from yolosurgery.backends.runner import Output
+from yolosurgery.parity.differences import Tally
+from yolosurgery.parity.pair import Pair
+from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.standards import Standard
+from yolosurgery.parity.statistics import Statistics
+from yolosurgery.results import Accuracy, DetectionCounts, LayerError
+
+
+class Differences:
+    """Between one set of outputs on each side, in constant memory."""
+
+    def __init__(self, standard: Standard, names: list[str] | None = None) -> None:
+        self.tally = Tally()
+        self.statistics = Statistics(standard.score_step, names)
+        self._standard = standard
+
+    def add(self, a: Prediction, b: Prediction) -> float:
+        """Returns the worst difference in scores."""
+        score_error = self.tally.add(a, b)
+        if self._standard.allowances and all(
+            math.isfinite(m.worst) for m in self.tally.measures(self._standard.tolerances)
+        ):
+            self.statistics.add(a, b)
+        return score_error
+
+
+@dataclass
+class Evidence:
+    standard: Standard
+    pair: Pair | None = None  # None if the whole model cannot be run
+    inputs: list[Tensor] = field(default_factory=list)  # a few, for a closer look; the worst one first
+    layers: list[LayerError] | None = None  # if the caller knows which layers correspond; each must then agree
+    layer_remarks: dict[int, str] = field(default_factory=dict)  # what is wrong where an error has no size
+    counts: DetectionCounts | None = None
+    accuracy: Accuracy | None = None
+    images: int = 0
+    skipped: int = 0
+
+    def __post_init__(self) -> None:
+        names = (self.pair.a.names or self.pair.b.names) if self.pair else None
+        self.outputs = Differences(self.standard, names)
+        self.further = [Differences(self.standard, names) for _ in (self.pair.further if self.pair else ())]
+
+    def add(self, images: Tensor, a: Output, b: Output) -> tuple[Prediction, Prediction, float]:
+        """Gives both predictions, and the worst difference in their scores."""
+        assert self.pair
+        for pair, differences in zip(self.pair.further, self.further, strict=True):
+            differences.add(pair.a.read(a, images), pair.b.read(b, images))
+        first, second = self.pair.a.read(a, images), self.pair.b.read(b, images)
+        return first, second, self.outputs.add(first, second)

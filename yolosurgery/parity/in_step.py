@@ -1,0 +1,87 @@
+"""A quantised graph, one layer at a time.
+
+Rounding in fifty layers adds up to as much as a fault in one. So each of the checkpoint's layers is given the
+graph's own input to that layer. What then differs is one layer's rounding, which is small and known, and
+at the head it leaves a wrong decoding nothing to hide in. Layers are found by their values, not their names.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.network import has_stock_root, layer_name, sources
+from yolosurgery.parity.evidence import Differences
+from yolosurgery.parity.module_runner import ModuleRunner
+from yolosurgery.parity.pair import Pair
+from yolosurgery.parity.standards import Standard
+from yolosurgery.results import LayerError
+
+_RESEMBLES = 0.8  # unrelated feature maps are 1.4 apart
+
+
+@dataclass(frozen=True)
+class InStep:
+    layers: list[LayerError]  # the noise that each adds
+    head: Differences | None  # None unless all that the head reads was found
+
+    @property
+    def typical_noise(self) -> float:
+        return math.sqrt(sum(layer.error**2 for layer in self.layers) / len(self.layers))
+
+
+def _noise(own: Tensor, other: Tensor) -> float:
+    return float((own - other).norm() / (own - own.mean()).norm().clamp(min=1e-12))
+
+
+def _counterparts(layers: Mapping[int, Tensor], features: Mapping[int, Tensor]) -> dict[int, int]:
+    """For each layer, the feature that is nearest to it and has no nearer layer."""
+    a, b = ({n: t - t.mean((2, 3), keepdim=True) for n, t in side.items()} for side in (layers, features))
+    gaps = {(i, j): _noise(a[i], b[j]) for i in a for j in b if a[i].shape == b[j].shape}
+    found: dict[int, int] = {}
+    claimed: set[int] = set()
+    for i, j in sorted((pair for pair in gaps if gaps[pair] < _RESEMBLES), key=lambda pair: gaps[pair]):
+        if i not in found and j not in claimed:
+            found[i] = j
+        claimed.add(j)
+    return found
+
+
+def _depths(network: Block, found: Mapping[int, int]) -> list[int]:
+    """For each layer, how many layers with weights have run since the two models were last put in step."""
+    depths: list[int] = []
+    for index, layer in enumerate(network.model):
+        behind = sum(depths[source] for source in sources(layer.f, index) if source >= 0 and source not in found)
+        depths.append(behind + any(True for _ in layer.parameters()))
+    return depths
+
+
+def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: Standard) -> InStep | None:
+    """None unless one side is a model that we run, and the other lets its features be seen."""
+    is_first = isinstance(pair.a.runner, ModuleRunner)
+    own, other = (pair.a, pair.b) if is_first else (pair.b, pair.a)
+    model = own.runner
+    if not isinstance(model, ModuleRunner) or not has_stock_root(model.network):
+        return None
+    found = _counterparts(model.run(inputs[0], with_layers=True).layers, other.runner.features(inputs[0]).layers)
+    if not found:
+        return None
+    depths, last = _depths(model.network, found), len(model.network.model) - 1
+    head, noises = Differences(standard, own.names or other.names), []
+    for images in inputs:
+        theirs = other.runner.features(images)
+        handed_on = {index: theirs.layers[number] for index, number in found.items()}
+        ours = model.run(images, with_layers=True, handed_on=handed_on)
+        noises.append([_noise(ours.layers[index], handed_on[index]) for index in sorted(found)])
+        predictions = own.read(ours, images), other.read(theirs, images)
+        head.add(*(predictions if is_first else predictions[::-1]))
+    # A fault is there in every image. Clipping, in an image unlike those that it was calibrated on, is not.
+    typical = torch.tensor(noises).quantile(0.25, 0).tolist()
+    layers = [
+        LayerError(index, index, layer_name(model.network.model[index]), noise / math.sqrt(max(depths[index], 1)))
+        for index, noise in zip(sorted(found), typical, strict=True)
+    ]
+    return InStep(layers, head if depths[last] == 1 else None)

@@ -1,0 +1,102 @@
+"""What must agree besides the tensors: a model with the right numbers and the wrong names is still wrong."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from yolosurgery.backends.runner import Facts
+from yolosurgery.data.class_names import pair_names
+from yolosurgery.parity.pair import Pair, shared_classes
+from yolosurgery.results import MetadataCheck
+
+_UNRECORDED = "not recorded on both sides"
+
+
+def _counted(count: int) -> str:
+    return f"{count} class{'es' * (count != 1)}"
+
+
+def _names(first: Facts, second: Facts, outputs_agree: bool) -> MetadataCheck:
+    a, b = first.names, second.names
+    if a is None or b is None:
+        return MetadataCheck("class names", None, _UNRECORDED)
+    pairs = pair_names(a, b)
+    moved = [index for index in range(min(len(a), len(b))) if pairs.get(index) != index]
+    if len(a) == len(b) and not moved:
+        return MetadataCheck("class names", True, _counted(len(a)) + (", but for case and spacing" if a != b else ""))
+    if shared_classes(first, second)[0] and (outputs_agree or len(a) != len(b)):
+        return MetadataCheck("class names", True, f"{_counted(len(pairs))} in both, paired by name")
+    if len(a) != len(b):
+        return MetadataCheck("class names", False, f"A has {len(a)} classes and B has {len(b)}")
+    index, order = moved[0], "the same names in another order: " if len(pairs) == len(a) else ""
+    return MetadataCheck("class names", False, f"{order}class {index} is {a[index]!r} in A and {b[index]!r} in B")
+
+
+def _strides(a: Facts, b: Facts) -> MetadataCheck:
+    first: list[float | None] = [*sorted(a.strides)] if a.strides and b.strides else [a.largest_stride]
+    second: list[float | None] = [*sorted(b.strides)] if a.strides and b.strides else [b.largest_stride]
+    if None in first or None in second:
+        return MetadataCheck("strides", None, _UNRECORDED)
+    shown = [", ".join(f"{stride:g}" for stride in side) for side in (first, second)]
+    return MetadataCheck(
+        "strides", first == second, shown[0] if first == second else "{} in A and {} in B".format(*shown)
+    )
+
+
+def _anchors(a: Tensor | None, b: Tensor | None) -> MetadataCheck:
+    if a is None or b is None:
+        return MetadataCheck("anchors", None, _UNRECORDED)
+    if a.shape != b.shape:
+        return MetadataCheck("anchors", False, f"A has {a.numel() // 2} and B has {b.numel() // 2}")
+    apart = (~torch.isclose(a, b, rtol=1e-3, atol=0)).any(2).nonzero()  # fp16 keeps three digits
+    if not len(apart):
+        return MetadataCheck("anchors", True, f"{a.numel() // 2} anchors")
+    shown = ["{:.4g}×{:.4g}".format(*side[tuple(apart[0])].tolist()) for side in (a, b)]
+    return MetadataCheck(
+        "anchors", False, f"{len(apart)} differ; the first is {shown[0]} px in A and {shown[1]} px in B"
+    )
+
+
+def _finest_first(anchors: Tensor | None, strides: Sequence[float] | None) -> Tensor | None:
+    if anchors is None or not strides or len(strides) != len(anchors):
+        return anchors
+    return anchors[sorted(range(len(strides)), key=lambda level: strides[level])]
+
+
+def compare_metadata(a: Facts, b: Facts, pair: Pair | None, outputs_agree: bool) -> list[MetadataCheck]:
+    """Names in another order are right if the outputs, paired by name, agree."""
+    checks = [_names(a, b, outputs_agree)]
+    tasks = (pair.a.layout.task, pair.b.layout.task) if pair else (a.task, b.task)
+    if "unknown" not in tasks and tasks[0] != tasks[1]:
+        checks.append(MetadataCheck("tasks", False, "A is for {} and B for {}".format(*tasks)))
+    if a.channels != b.channels:
+        checks.append(MetadataCheck("input channels", False, f"A takes {a.channels} and B {b.channels}"))
+    for label, side in (("A", pair.a), ("B", pair.b)) if pair else ():
+        if side.layout.contradiction and side.runner.network is None:
+            checks.append(MetadataCheck(f"outputs and metadata of {label}", False, side.layout.contradiction))
+    if "classify" in tasks:
+        return checks
+    orders = (a.strides or pair.a.layout.strides, b.strides or pair.b.layout.strides) if pair else (None, None)
+    own = _anchors(_finest_first(a.anchors, orders[0]), _finest_first(b.anchors, orders[1]))
+    later = _anchors(_finest_first(a.later_anchors, orders[0]), _finest_first(b.later_anchors, orders[1]))
+    if own.same and later.same is False:
+        own = MetadataCheck("anchors", False, f"of those that v6.0 and later use, {later.detail}")
+    return [*checks, _strides(a, b), own]
+
+
+def layout_notes(pair: Pair) -> Iterator[str]:
+    """What the comparison took for granted, or left out."""
+    for side in (pair.a, pair.b):
+        if side.layout.borrows_anchors:
+            path = side.runner.info.path
+            yield f"{path} records no anchors, so it was decoded with the other model's. Check your decoder's."
+    if pair.a.kept and pair.b.kept:
+        counts = [len(side.runner.facts.names or ()) for side in (pair.a, pair.b)]
+        shown = ", ".join((pair.b.names or [])[:8]) + (", …" if len(pair.b.kept) > 8 else "")
+        yield (
+            f"A has {_counted(counts[0])} and B has {counts[1]}, numbered differently. "
+            f"Only those in both were compared, by name: {shown}."
+        )
+    if pair.unread:
+        yield f"These outputs are no part of the predictions, and were not compared: {', '.join(pair.unread[:8])}."

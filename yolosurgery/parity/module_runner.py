@@ -1,0 +1,104 @@
+"""Running a checkpoint or a live model, without disturbing it or its host."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yolosurgery.backends.runner import Facts, Output, Runner, as_fed, tensors_in
+from yolosurgery.errors import RunError, first_line
+from yolosurgery.nn.blocks import RUN_ERRORS, Block
+from yolosurgery.nn.copies import for_inference, runnable
+from yolosurgery.results import ModelInfo
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    saved = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = saved
+
+
+@contextmanager
+def full_precision(device: str = "cpu") -> Iterator[None]:
+    """No gradients, no autocast, no TF32, and the caller's random state put back afterwards."""
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        torch.autocast(torch.device(device).type, enabled=False),
+        nullcontext() if device == "cpu" else _without_tf32(),
+    ):
+        yield
+
+
+def stored_precision(network: Block) -> str:
+    """fp16 if that holds the convolution weights exactly, whatever dtype they are kept in."""
+    weights = (parameter.detach() for parameter in network.parameters() if parameter.ndim > 1)
+    return "fp16" if all(w.dtype == torch.float16 or torch.equal(w.half().to(w.dtype), w) for w in weights) else "fp32"
+
+
+def _fetched(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32))
+
+
+@dataclass
+class ModuleRunner(Runner):
+    """A copy of a model in eval mode. A live model runs its own forward; one from a file runs ours."""
+
+    info: ModelInfo
+    network: Block = None
+    device: str = "cpu"
+    dtype: torch.dtype = torch.float32
+    fused: bool = False  # for long runs of a stock model from a file
+    raw_weights: Block = None  # if `network` is a checkpoint's EMA
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.facts = Facts.of(self.network)
+
+    @classmethod
+    def named(cls, name: str, network: Block) -> "ModuleRunner":
+        return cls(ModelInfo(name, None, "live", "fp32", ""), network)
+
+    @cached_property
+    def _copy(self) -> Block:
+        if self.fused:
+            return for_inference(self.network, self.device).to(memory_format=torch.channels_last)
+        return runnable(self.network, self.device, self.dtype)
+
+    def in_dtype(self, dtype: torch.dtype) -> "ModuleRunner":
+        return replace(self, dtype=dtype, fused=False)
+
+    def run(self, images: Tensor, with_layers: bool = False, handed_on: Mapping[int, Tensor] | None = None) -> Output:
+        """Each layer in `handed_on` passes that tensor to its readers, in place of its own output."""
+        layers: dict[int, Tensor] = {}
+        layout = torch.channels_last if self.fused else torch.contiguous_format
+
+        def placed(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, self.dtype, copy=True, memory_format=layout)
+
+        def keep(index: int, module: Block, inputs: Any, output: Any) -> Tensor | None:
+            if isinstance(output, Tensor) and output.ndim == 4:
+                layers[index] = _fetched(output)
+            return placed(handed_on[index]) if handed_on and index in handed_on else None
+
+        model, batch = self._copy, placed(as_fed(self.network, images))
+        watched = enumerate(model.model) if with_layers else ()
+        hooks = [layer.register_forward_hook(partial(keep, index)) for index, layer in watched]
+        try:
+            with full_precision(self.device):
+                output = model(batch)
+        except RUN_ERRORS as error:
+            size = f"{images.shape[3]}×{images.shape[2]}"
+            raise RunError(f"{self.info.path} cannot be run at {size} ({first_line(error)}).") from error
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return Output({f"output{n}": _fetched(tensor) for n, tensor in enumerate(tensors_in(output))}, layers)

@@ -1,0 +1,134 @@
+"""What two models are held to, by the precision that they work in. docs/verifying.md has the measurements."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Literal
+
+import torch
+
+from yolosurgery.backends.runner import Runner
+from yolosurgery.errors import RequestError
+from yolosurgery.nn.network import is_fused
+from yolosurgery.parity.differences import FP32, Tolerances
+from yolosurgery.parity.statistics import CENTRES, CLASSES, OBJECTNESS, OTHERS, SIZES, Allowance
+
+Precision = Literal["fp32", "fp16", "int8"]
+
+
+@dataclass(frozen=True)
+class Standard:
+    precision: Precision
+    tolerances: Tolerances  # on the worst error
+    score_margin: float  # how far rounding may move a score, when pairing detections
+    changed_share: float  # of the boxes, how many may be lost, gained or relabelled
+    map_drop: float
+    score_step: float = 0  # the coarsest that scores may be stored
+    allowances: Mapping[str, Allowance] = field(default_factory=dict)
+    head_allowances: Mapping[str, Allowance] = field(default_factory=dict)  # when both heads read the same features
+    layer_noise: float | None = None  # that one layer may add, as a share of its spread
+
+
+STANDARDS: dict[Precision, Standard] = {
+    "fp32": Standard("fp32", FP32, 1e-3, 0, 0.001),
+    "fp16": Standard(
+        "fp16",
+        Tolerances(boxes=16, confident_boxes=4, scores=0.05, relative=0.05),
+        score_margin=0.05,
+        changed_share=0,
+        map_drop=0.005,
+        score_step=1e-6,
+        allowances={
+            CENTRES: Allowance(0.01, 0.015, 0.01, 0.04),
+            SIZES: Allowance(0.005, 0.008, 0.008, 0.02),
+            OBJECTNESS: Allowance(0.04, 0.06, 0.04, 0.08),
+            CLASSES: Allowance(0.06, 0.08, 0.04, 0.08),
+            OTHERS: Allowance(0.03, 0.04, 0.02, 0.05),
+        },
+    ),
+    "int8": Standard(
+        "int8",
+        Tolerances(None, None, None, None),
+        score_margin=0.1,
+        changed_share=0.1,
+        map_drop=0.02,
+        score_step=1 / 128,
+        allowances={
+            CENTRES: Allowance(0.06, 0.11, 0.05, 0.11),
+            SIZES: Allowance(0.06, 0.12, 0.13, 0.13),
+            OBJECTNESS: Allowance(0.5, 0.6, 0.5, 0.58),
+            CLASSES: Allowance(0.6, 0.8, 0.3, 0.75),
+            OTHERS: Allowance(0.6, 0.6, 0.3, 0.45),
+        },
+        head_allowances={
+            CENTRES: Allowance(0.01, 0.03, 0.03, 0.11),
+            SIZES: Allowance(0.015, 0.045, 0.04, 0.12),
+            OBJECTNESS: Allowance(0.1, 0.15, 0.1, 0.2),
+            CLASSES: Allowance(0.15, 0.2, 0.1, 0.2),
+            OTHERS: Allowance(0.2, 0.2, 0.1, 0.25),
+        },
+        layer_noise=0.2,
+    ),
+}
+
+
+def _may_be_rounded_from(runner: Runner, other: Runner) -> bool:
+    """Whether rounding `other`'s weights to fp16 could have given `runner`'s, and changed them."""
+    if runner.info.precision != "fp16":
+        return False
+    if is_fused(runner.network) != is_fused(other.network):
+        return is_fused(runner.network)  # fusing makes new numbers to round
+    if other.info.precision == "fp16":
+        return False
+    own, others = (dict(side.network.named_parameters()) for side in (runner, other))
+    if {name: p.shape for name, p in own.items()} != {name: p.shape for name, p in others.items()}:
+        return True  # a rewrite lies between them, so we cannot tell
+    return all(torch.equal(own[name].half().cpu(), others[name].half().cpu()) for name in own)
+
+
+def precision_of(a: Runner, b: Runner) -> Precision:
+    """Modules run in fp32 whatever they store, so between two of them only a rounding of one's weights counts."""
+    computed = {runner.info.precision for runner in (a, b) if runner.network is None}
+    if not computed:
+        return "fp16" if _may_be_rounded_from(a, b) or _may_be_rounded_from(b, a) else "fp32"
+    return next(precision for precision in reversed(STANDARDS) if precision in computed)
+
+
+@dataclass(frozen=True)
+class UserTolerances:
+    """None keeps the default for the precision."""
+
+    box_tolerance: float | None = None
+    score_tolerance: float | None = None
+    max_changed: float | None = None
+    max_map_drop: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if value is not None and not 0 <= value < math.inf:
+                raise RequestError(f"--{name.replace('_', '-')} must be a number that is not negative.")
+        if (self.max_changed or 0) > 1:
+            raise RequestError("--max-changed is a share of the boxes, from 0 to 1. For 5%, write 0.05.")
+
+    def standard(self, precision: Precision, longest_side: int) -> Standard:
+        def chosen(own: float | None, default: float) -> float:
+            return default if own is None else own
+
+        standard = STANDARDS[precision]
+        tolerances = standard.tolerances
+        if precision == "fp16" and tolerances.boxes and tolerances.confident_boxes:
+            growth = max(longest_side / 640, 1)  # fp16 keeps three digits of a coordinate, however large
+            tolerances = replace(
+                tolerances, boxes=tolerances.boxes * growth, confident_boxes=tolerances.confident_boxes * growth
+            )
+        if self.box_tolerance is not None:
+            tolerances = replace(tolerances, boxes=self.box_tolerance, confident_boxes=self.box_tolerance)
+        if self.score_tolerance is not None:
+            tolerances = replace(tolerances, scores=self.score_tolerance, relative=self.score_tolerance)
+        return replace(
+            standard,
+            tolerances=tolerances,
+            score_margin=chosen(self.score_tolerance, standard.score_margin),
+            changed_share=chosen(self.max_changed, standard.changed_share),
+            map_drop=chosen(self.max_map_drop, standard.map_drop),
+        )
