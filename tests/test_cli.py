@@ -30,6 +30,22 @@ def test_json_is_one_document_even_for_errors(cli, small, tmp_path):
         assert result.exit_code == 2 and json.loads(result.stdout)["kind"] == "error"
 
 
+def test_a_bug_of_ours_is_no_verdict(cli, small, monkeypatch):
+    monkeypatch.setattr("yolosurgery.parity.judge.tells_apart", None)
+    result = cli("verify", small, small, "--imgsz", 64, "--json")
+    assert result.exit_code == 3 and json.loads(result.stdout)["error"] == "TypeError"
+    assert "Traceback" in result.stderr and "a bug in yolosurgery" in result.stderr
+
+
+def test_a_missing_libgl_gets_one_line_with_the_cure(cli, small, tmp_path, monkeypatch):
+    (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cv2", raising=False)
+    result = cli("verify", small, small)
+    assert result.exit_code == 2 and result.stderr.count("\n") == 1 and "apt-get install libgl1" in result.stderr
+    assert cli("convert", small, tmp_path / "new.pt").exit_code == 0
+
+
 class Payload:
     def __reduce__(self):
         return os.mkdir, ("payload ran",)

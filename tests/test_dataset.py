@@ -1,11 +1,16 @@
+import json
 import shutil
 
+import cv2
+import numpy as np
 import pytest
 import torch
 
 import yolosurgery
 from yolosurgery import InputError
+from yolosurgery.data.class_names import pair_names
 from yolosurgery.data.dataset import Dataset
+from yolosurgery.data.images import InputFormat, load_picture, read_image
 from yolosurgery.data.probes import sample_photos
 
 NAMES = "names: [cat, dog, bird]\n"
@@ -48,9 +53,57 @@ def test_polygons_and_class_subsets(root):
     dataset = Dataset.read(root / "data.yaml")
     assert torch.allclose(dataset.labels(dataset.images[0]), torch.tensor([[2, 0.1, 0.1, 0.5, 0.9]]))
     assert dataset.model_indices(["bird", "cat"]).tolist() == [1, -1, 0]
-    assert dataset.model_indices(["bird", "hound", "cat"]).tolist() == [2, 1, 0]
+    assert dataset.model_indices(["bird", "hound", "cat"]).tolist() == [2, -1, 0]
+    assert dataset.model_indices(["Bird ", "D_og", "CAT"]).tolist() == [2, 1, 0]
+    assert dataset.model_indices(["0", "1", "2"]).tolist() == [0, 1, 2]
+    with pytest.raises(InputError, match="no name is in both"):
+        dataset.model_indices(["Katze", "Hund", "Vogel"])
     with pytest.raises(InputError, match="2 classes and the data set 3"):
         dataset.model_indices(["a", "b"])
+
+
+def test_names_that_differ_only_in_case_can_be_two_classes():
+    assert pair_names(["a", "A", "Green Chilli"], ["green_chilli", "A", "a"]) == {0: 2, 1: 1, 2: 0}
+    assert pair_names(["crane", "crane", "x"], ["crane", "x", "y"]) == {0: 0, 2: 1}
+    assert pair_names(["x", "Crane"], ["crane", "CRANE"]) == {}
+
+
+def test_a_linked_folder_leads_where_yolov5_goes(root, small, cli, tmp_path):
+    """Past the link, `..` is the parent of its target. Another data set lies where the text alone would lead."""
+    (root / "configs").mkdir()
+    (root / "configs" / "data.yaml").write_text(f"val: ../valid/images\n{NAMES}")
+    (tmp_path / "link").symlink_to(root / "configs")
+    shutil.copytree(root / "valid", tmp_path / "valid")
+    (tmp_path / "valid" / "labels" / "a.b.txt").write_text("0 0.5 0.5 0.2 0.4\n2 0.2 0.2 0.1 0.1\n")
+    arguments = ["verify", small, small, "--data", tmp_path / "link" / "data.yaml", "--imgsz", 64]
+    assert f"those in {root / 'valid' / 'images'}." in cli(*arguments).stdout
+    assert json.loads(cli(*arguments, "--json").stdout)["accuracy"]["overall"]["instances"] == 1
+
+
+def test_the_current_folder_is_not_passed_over_in_silence(root, tmp_path, monkeypatch):
+    (root / "data.yaml").write_text(f"val: valid/images\n{NAMES}")
+    shutil.copytree(root / "valid", tmp_path / "yolov5" / "valid")
+    monkeypatch.chdir(tmp_path / "yolov5")
+    with pytest.raises(InputError, match="could mean"):
+        Dataset.read(root / "data.yaml")
+
+
+def test_images_are_scaled_as_val_py_scales_them(judge):
+    photo = sample_photos()[0]
+    picture = load_picture(photo, InputFormat((320, 320), 3, 32, False), as_in_validation=True)
+    assert np.array_equal((picture.unpadded * 255).round().permute(1, 2, 0), judge().validation_image(photo, 320))
+
+
+@pytest.mark.parametrize("channels", [slice(None), 1], ids=["colour", "gray"])
+def test_tiffs_give_the_same_picture_or_a_reason(tmp_path, channels):
+    pixels = cv2.imread(str(sample_photos()[1]))[:64, 800:896, channels]
+    kinds = {"8": pixels, "16": pixels.astype(np.uint16) * 257, "signed": pixels.astype(np.int16) * 128}
+    for name, values in {**kinds, "float": (pixels / 255).astype(np.float32)}.items():
+        cv2.imwrite(str(tmp_path / f"{name}.tif"), values)
+    assert np.array_equal(read_image(tmp_path / "8.tif"), read_image(tmp_path / "16.tif"))
+    for name in ("signed", "float"):
+        with pytest.raises(InputError, match="8 .*bits"):
+            read_image(tmp_path / f"{name}.tif")
 
 
 def test_download_is_never_run_and_nothing_is_written(root, small):

@@ -50,6 +50,16 @@ def test_raw_heads_record_the_trained_anchors(shared, tmp_path):
         yolosurgery.export(shared("user_windows_n"), tmp_path / "raw.onnx", raw_heads=True)
 
 
+def test_a_new_graph_does_not_keep_the_old_ones_json(small, tmp_path):
+    graph, beside = tmp_path / "model.onnx", tmp_path / "model.json"
+    yolosurgery.export(small, graph, imgsz=64, raw_heads=True)
+    assert "was removed" in yolosurgery.export(small, graph, imgsz=64, force=True).verification.notes[0]
+    assert not beside.exists()
+    beside.write_text('{"strides": "my own notes"}')
+    yolosurgery.export(small, graph, imgsz=64, force=True)
+    assert "my own" in beside.read_text()
+
+
 def test_the_edge_recipe(shared, converted, tmp_path, few_images):
     fitted = converted(shared(material.YOLOV5S), stem="conv2-3", spp="pool3", upsample="deconv")
     yolosurgery.export(fitted, tmp_path / "edge.onnx", imgsz=256, raw_heads=True)

@@ -105,5 +105,11 @@ def test_a_real_release_with_a_file_made_for_it(shared, converted, release):
     assert converted.report.repo_parity.whole_model and "SPP" in tiny.classes(new)
 
 
+def test_an_untrained_model_is_measured_in_fp64_there_too(shared, converted, release):
+    converted(shared("v5.0_p6"), repo=stock.root_of(release("v5.0")))
+    parity = converted.report.repo_parity
+    assert parity.passed and parity.precision == "fp64" and parity.outputs[0].tolerance == 0.05
+
+
 def test_the_help_says_that_it_runs_code(cli):
     assert "RUNS ITS CODE" in " ".join(cli("convert", "--help").stdout.split())

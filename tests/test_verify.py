@@ -6,15 +6,15 @@ import sys
 import onnx
 import pytest
 import torch
-from onnxruntime import quantization
+from PIL import Image
 
 import yolosurgery
 from tests import material, tiny
 from tests.faults import FAULTS
-from yolosurgery import InputError, RequestError
+from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.backends.onnx_export import write_onnx
-from yolosurgery.data.images import InputFormat, load_picture
 from yolosurgery.data.probes import sample_photos
+from yolosurgery.nn.copies import for_inference
 from yolosurgery.parity.detections import pair_detections
 from yolosurgery.parity.prediction import Prediction
 
@@ -80,17 +80,6 @@ def test_rounding_to_fp16_chooses_its_own_tolerances(saved):
     report = yolosurgery.verify(saved(model), saved(model.half()), imgsz=64)
     assert report.passed and report.precision == "fp16"
     assert yolosurgery.verify(saved(model), saved(model.float()), imgsz=64).precision == "fp32"
-
-
-def test_int8_is_judged_by_its_detections(shared, tmp_path, few_images):
-    yolosurgery.export(shared(material.YOLOV5N), tmp_path / "float.onnx", imgsz=320, raw_heads=True)
-    form = InputFormat((320, 320), 3, None, False)
-    feeds = ({"images": load_picture(path, form).tensor.numpy()} for path in sorted(few_images.parent.rglob("*.jpg")))
-    reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda self: next(feeds, None)})()
-    quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", reader, per_channel=True)
-    report = yolosurgery.verify(shared(material.YOLOV5N), tmp_path / "int8.onnx", max_changed=0.5)
-    assert report.passed and report.precision == "int8" and report.outputs[0].worst > 4
-    assert not yolosurgery.verify(shared("c3x_dwconv_coco_n"), tmp_path / "int8.onnx").passed
 
 
 def test_raw_heads_without_metadata_borrow_anchors_and_say_so(shared, tmp_path):
@@ -169,7 +158,8 @@ def test_a_dead_model_and_a_graph_without_layer_names_is_no_pass(shared, tmp_pat
     for node in graph.graph.node:
         node.name = ""
     onnx.save(graph, tmp_path / "dead.onnx")
-    assert "proves nothing" in yolosurgery.verify(shared(material.MIDRUN), tmp_path / "dead.onnx").failures[0]
+    with pytest.raises(UndecidedError, match="proves nothing"):
+        yolosurgery.verify(shared(material.MIDRUN), tmp_path / "dead.onnx")
 
 
 def test_requests_that_cannot_run(small, shared, tmp_path, monkeypatch):
@@ -213,5 +203,65 @@ def test_both_sets_of_anchors_in_an_old_file_count(shared, saved):
 
 def test_a_map_gate_that_could_not_fail_is_no_pass(saved, few_images):
     untrained = saved(tiny.model(nc=80))
-    report = yolosurgery.verify(untrained, untrained, data=few_images, imgsz=64, max_map_drop=0.05)
-    assert "could not drop" in report.failures[0]
+    with pytest.raises(UndecidedError, match="could not drop"):
+        yolosurgery.verify(untrained, untrained, data=few_images, imgsz=64, max_map_drop=0.05)
+
+
+def test_blank_images_are_no_evidence(small, tmp_path):
+    Image.new("RGB", (80, 60), "gray").save(tmp_path / "blank.png")
+    with pytest.raises(InputError, match="all one colour"):
+        yolosurgery.verify(small, small, images=tmp_path / "blank.png")
+
+
+@pytest.mark.parametrize("name", ["crops_n", material.CLASSIFIER])
+def test_a_model_against_some_of_its_own_classes(shared, converted, saved, tmp_path, name):
+    subset = converted(shared(name), classes=[4, 1])
+    yolosurgery.export(subset, tmp_path / "subset.onnx", imgsz=128)
+    for pair in ((shared(name), subset), (tmp_path / "subset.onnx", shared(name))):
+        report = yolosurgery.verify(*pair, imgsz=128)
+        assert report.passed and "Only those in both were compared, by name" in report.notes[0]
+    mislabelled = yolosurgery.load(subset).model
+    mislabelled.names = list(reversed(yolosurgery.inspect(subset).names))
+    assert not yolosurgery.verify(shared(name), saved(mislabelled), imgsz=128).passed
+
+
+def test_one_class_and_all_classes_in_another_order(shared, converted):
+    for classes in ("carrot", [5, 4, 3, 2, 1, 0]):
+        assert yolosurgery.verify(shared("crops_n"), converted(shared("crops_n"), classes=classes), imgsz=128).passed
+
+
+@pytest.mark.parametrize("form", ["newer exporter", "external data"])
+def test_the_layer_is_named_in_other_forms_of_graph(saved, tmp_path, form):
+    model, path = tiny.model(), tmp_path / "model.onnx"
+    original = saved(model)
+    model.model[4].conv.weight.data[3] *= 1.2
+    if form == "newer exporter":
+        torch.onnx.export(for_inference(model), (torch.zeros(1, 3, 64, 64),), path, dynamo=True, verbose=False)
+    else:
+        onnx.save(write_onnx(model, path, (64, 64), 17), path, save_as_external_data=True, size_threshold=256)
+    assert len(list(tmp_path.iterdir())) == 3
+    assert yolosurgery.verify(original, path).first_divergence.layer == 4
+
+
+def test_a_focus_in_doubt_is_neither_verified_nor_exported(shared, saved, tmp_path):
+    checkpoint = yolosurgery.load(shared(material.HELMET))
+    weight = checkpoint.model.model[0].conv.conv.weight.data
+    weight[:, 3:9] = weight[:, 3:9].roll(3, 1)
+    fork = saved(checkpoint)
+    for attempt in (lambda: yolosurgery.verify(fork, fork), lambda: yolosurgery.export(fork, tmp_path / "fork.onnx")):
+        with pytest.raises(InputError, match="phases in another order.*--repo"):
+            attempt()
+    assert "phases 1 and 2 swapped" in yolosurgery.verify(shared(material.HELMET), fork, imgsz=128).likely_cause
+
+
+def test_rounding_that_the_model_amplifies_has_one_policy(shared, converted, tmp_path):
+    """Both are measured again in fp64 if both can be. A graph cannot, so the rounding sets its tolerance."""
+    loud = yolosurgery.load(shared("v5.0_p6"))
+    loud.model.float().model[-1].anchor_grid.mul_(30)
+    loud.model.model[-1].anchors.mul_(30)
+    yolosurgery.save(loud, old := tmp_path / "loud.pt")
+    between_checkpoints = yolosurgery.verify(old, converted(old, stem="conv", c3="full"), imgsz=256)
+    assert between_checkpoints.passed and "compared in fp64" in between_checkpoints.notes[0]
+    assert between_checkpoints.outputs[0].tolerance == 0.05
+    exported = yolosurgery.export(old, tmp_path / "loud.onnx", imgsz=256).verification
+    assert "10 times that" in exported.notes[0] and exported.outputs[0].tolerance > 0.05

@@ -14,9 +14,10 @@ from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.checkpoint.checkpoint import load
 from yolosurgery.data.images import ImageSize
 from yolosurgery.data.probes import sample_photos
-from yolosurgery.errors import ParityError, RequestError
+from yolosurgery.errors import InputError, ParityError, RequestError
 from yolosurgery.files import PathLike
 from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.focus_order import focus_order_doubt
 from yolosurgery.nn.network import class_names, is_detector, network_of, task_of
 from yolosurgery.options import DEFAULT_OPSET
 from yolosurgery.parity.comparison import Comparison
@@ -95,6 +96,10 @@ def export(
     dependencies.onnx()
     dependencies.onnxruntime()
     network = exportable(model)
+    if doubt := focus_order_doubt(network):
+        raise InputError(
+            f"{model}: {doubt} Use its own repo's export.py; or run convert with --repo, and export the result."
+        )
     if raw_heads and not is_detector(network):
         raise RequestError("--raw-heads is for detection and segmentation. A classifier's output is raw already.")
     source = FileInfo.of(model)

@@ -13,6 +13,7 @@ from yolosurgery.checkpoint.checkpoint import Checkpoint, load
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.graph.cost import layer_costs
 from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.focus_order import focus_order_doubt
 from yolosurgery.nn.network import anchor_warnings, network_of, unknown_parts, unwrap
 from yolosurgery.parity.module_runner import ModuleRunner, stored_precision
 from yolosurgery.results import ModelInfo
@@ -41,7 +42,11 @@ def module_runner(
     detail = "its EMA" if raw_weights is not None else ""
     notes = [f"{name}: {warning}" for warning in anchor_warnings(network)]
     info = ModelInfo(name, sha256, "checkpoint" if sha256 else "live", stored_precision(network), detail)
-    return ModuleRunner(info, network, device, fused=sha256 is not None, raw_weights=raw_weights, notes=tuple(notes))
+    doubt = focus_order_doubt(network)
+    doubt = doubt and f"{name}: {doubt} Only its own code can run it: pass --repo with that folder."
+    return ModuleRunner(
+        info, network, device, fused=sha256 is not None, raw_weights=raw_weights, notes=tuple(notes), doubt=doubt
+    )
 
 
 def open_runner(given: Any, device: str = "cpu", repo: Repo | None = None) -> Runner:
@@ -52,7 +57,9 @@ def open_runner(given: Any, device: str = "cpu", repo: Repo | None = None) -> Ru
         return OnnxRunner(given, device)
     if files.is_yaml(given):
         raise InputError(f"{given} is a yaml, which has no weights. Name a checkpoint or an ONNX file.")
-    *raw, network = load(given).networks.values()
+    checkpoint = load(given)
+    checkpoint.drop_training_copy()
+    *raw, network = checkpoint.networks.values()
     if repo is None:
         require_stock(network, given, "Pass --repo with the folder of its code.")
     runner = module_runner(network, str(given), files.sha256(given), device, *raw)

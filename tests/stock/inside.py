@@ -4,9 +4,11 @@ import copy
 import importlib
 import logging
 import os
+import pathlib
 import pickle
 import sys
 import traceback
+import types
 
 import models.common
 import models.yolo
@@ -153,6 +155,13 @@ def default_training_options():
     sys.argv[1:] = []
     train = importlib.import_module("yolov5.train" if "yolov5" in sys.modules else "train")
     return {key: value for key, value in vars(train.parse_opt(True)).items() if not isinstance(value, os.PathLike)}
+
+
+def validation_image(path, size):
+    """RGB, as val.py's loader scales it."""
+    loader = importlib.import_module("utils.dataloaders").LoadImagesAndLabels
+    state = {"ims": [None], "im_files": [path], "npy_files": [pathlib.Path("absent.npy")], "augment": False}
+    return loader.load_image(types.SimpleNamespace(img_size=size, **state), 0)[0][..., ::-1]
 
 
 def trace_to_onnx(path, output):

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery import dependencies, limits
-from yolosurgery.backends.runner import Facts, Values
+from yolosurgery.backends.runner import Facts, Kernel, Values
 from yolosurgery.errors import InputError
 from yolosurgery.nn.network import listed_names
 
@@ -115,3 +116,30 @@ def convolution_inputs(model: Any) -> dict[int, str]:
             graph.node.append(helper.make_node("DequantizeLinear", node.input[:3], [name]))
             names[name] = None
     return dict(enumerate(name for name in names if name in makers or name.endswith("/as_float")))
+
+
+def _integer_kernel(node: Any, makers: dict[str, Any], readers: dict[str, Any]) -> Sequence[str]:
+    """The names of a quantised convolution's weights, their scale and their zero point."""
+    if node.op_type == "QLinearConv":
+        return node.input[3:6]
+    source = makers.get(node.input[1]) if node.op_type == "Conv" else None
+    if source is not None and source.op_type == "DequantizeLinear":
+        return source.input
+    cast = readers.get(node.output[0]) if node.op_type == "ConvInteger" else None
+    scaling = cast and readers.get(cast.output[0])  # by the product of the input's scale and the weights'
+    product = scaling and makers.get(scaling.input[-1])
+    return [node.input[1], product.input[-1], *node.input[3:]] if product and product.op_type == "Mul" else ()
+
+
+def quantised_kernels(model: Any, folder: Path) -> Iterator[Kernel]:
+    graph, to_array = model.graph, dependencies.onnx().numpy_helper.to_array
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    makers = {name: node for node in graph.node for name in node.output}
+    readers = {name: node for node in graph.node for name in node.input}
+    for node in graph.node:
+        names = _integer_kernel(node, makers, readers)
+        if names and all(name in stored for name in names):
+            levels, scale, *zero = (torch.tensor(to_array(stored[n], str(folder)).astype("float32")) for n in names)
+            if levels.ndim == 4 and all(part.numel() in (1, len(levels)) for part in (scale, *zero)):
+                step = scale.view(-1, 1, 1, 1)
+                yield Kernel((levels - sum(part.view(-1, 1, 1, 1) for part in zero)) * step, step)

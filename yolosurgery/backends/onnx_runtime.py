@@ -12,14 +12,14 @@ from torch import Tensor
 
 from yolosurgery import dependencies, files, limits
 from yolosurgery.backends import onnx_graph
-from yolosurgery.backends.runner import Output, Runner
+from yolosurgery.backends.runner import Kernel, Output, Runner
 from yolosurgery.errors import InputError, RunError, first_line
 from yolosurgery.nn.blocks import imagenet_normalised
 from yolosurgery.results import ModelInfo
 
 _INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
 # Without VNNI, x86's fast 8-bit kernels saturate. That is the host's error, and must not count as the file's.
-_ON_ANY_HOST = {"session.x64quantprecision": "1"}
+ON_ANY_HOST = {"session.x64quantprecision": "1"}
 
 
 def open_session(
@@ -88,7 +88,7 @@ class OnnxRunner(Runner):
     def __init__(self, path: files.PathLike, device: str = "cpu", shown_as: files.PathLike | None = None) -> None:
         with files.reading(path) as readable:
             model = onnx_graph.read_graph(readable)
-            self._session = open_session(readable, device, torch.get_num_threads(), _ON_ANY_HOST)
+            self._session = open_session(readable, device, torch.get_num_threads(), ON_ANY_HOST)
             self._input = taken = ImageInput.of(self._session)
             metadata = {entry.key: entry.value for entry in model.metadata_props}
             task = "classify" if _gives_one_row_an_image(self._session) else "detect"
@@ -110,6 +110,9 @@ class OnnxRunner(Runner):
     def features(self, images: Tensor) -> Output:
         return self._run(*self._showing(onnx_graph.convolution_inputs), images)
 
+    def kernels(self) -> list[Kernel]:
+        return list(onnx_graph.quantised_kernels(onnx_graph.read_graph(self._path), self._path.parent))
+
     def _showing(self, choose: Callable[[Any], dict[int, str]]) -> tuple[Any, dict[int, str]]:
         """A session that also returns the tensors that `choose` names."""
         if choose not in self._opened_up:
@@ -119,7 +122,7 @@ class OnnxRunner(Runner):
                 model.graph.output.add().name = name
             folder = {"session.model_external_initializers_file_folder_path": str(self._path.absolute().parent)}
             with files.reading(self._path):
-                session = open_session(model.SerializeToString(), "cpu", torch.get_num_threads(), _ON_ANY_HOST | folder)
+                session = open_session(model.SerializeToString(), "cpu", torch.get_num_threads(), ON_ANY_HOST | folder)
             self._opened_up[choose] = session, names
         return self._opened_up[choose]
 

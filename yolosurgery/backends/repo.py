@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.runner import Facts, Output, Runner, as_fed
+from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner, as_fed
 from yolosurgery.errors import InputError, RequestError, RunError
 from yolosurgery.files import PathLike
 from yolosurgery.nn.blocks import Block
@@ -113,13 +113,14 @@ class RepoRunner(Runner):
             self._await("load")
             self._loaded.set()
         np.save(self._folder / "input.npy", as_fed(self.network, images).to(self._dtype).numpy())
+        wanted = ["outputs", *(["layers"] if with_layers else []), *([UNDECODED] if self.facts.extras else [])]
         assert self._process.stdin
         with suppress(BrokenPipeError):  # it has died, and the missing answer will say why
-            self._process.stdin.write(b"layers\n" if with_layers else b"outputs\n")
+            self._process.stdin.write(f"{' '.join(wanted)}\n".encode())
         self._await("run")
         with np.load(self._folder / "result.npz") as result:
             arrays = {name: torch.from_numpy(result[name]) for name in result.files}
-        outputs = {name: array for name, array in arrays.items() if name.startswith("output")}
+        outputs = {name: array for name, array in arrays.items() if not name.startswith("layer")}
         if not outputs:
             raise RunError(f"The code in {self._repo.folder} returns no tensor for {self.info.path}.")
         return Output(outputs, {int(name[5:]): array for name, array in arrays.items() if name.startswith("layer")})

@@ -49,7 +49,7 @@ def load(path: str, device: str) -> Any:
     return model.float().eval().to(device)
 
 
-def run(models: Dict[Any, Any], path: str, device: str, exchange: str, with_layers: bool) -> None:
+def run(models: Dict[Any, Any], path: str, device: str, exchange: str, wanted: List[str]) -> None:
     """The input's dtype chooses the arithmetic. `models` holds the model in each that has been used."""
     import numpy as np
     import torch
@@ -70,7 +70,12 @@ def run(models: Dict[Any, Any], path: str, device: str, exchange: str, with_laye
 
         return keep
 
-    hooks = [layer.register_forward_hook(keeper(n)) for n, layer in enumerate(model.model)] if with_layers else []
+    hooks = (
+        [layer.register_forward_hook(keeper(n)) for n, layer in enumerate(model.model)] if "layers" in wanted else []
+    )
+    head, features = model.model[-1], []
+    if "undecoded" in wanted:
+        hooks.append(head.register_forward_pre_hook(lambda module, inputs: features.extend(inputs[0])))
     try:
         with torch.no_grad():
             output = model(images)
@@ -78,6 +83,11 @@ def run(models: Dict[Any, Any], path: str, device: str, exchange: str, with_laye
         for hook in hooks:
             hook.remove()
     arrays.update((f"output{n}", fetched(tensor)) for n, tensor in enumerate(tensors_in(output)))
+    if features:
+        head.training = True
+        with torch.no_grad():
+            arrays.update((f"undecoded{n}", fetched(tensor)) for n, tensor in enumerate(tensors_in(head(features))))
+        head.training = False
     np.savez(os.path.join(exchange, "result.npz"), **arrays)
 
 
@@ -100,7 +110,7 @@ def main() -> None:
 
     models = {"torch.float32": answer(load, path, device)}
     for request in sys.stdin:
-        answer(run, models, path, device, exchange, request.strip() == "layers")
+        answer(run, models, path, device, exchange, request.split())
 
 
 if __name__ == "__main__":

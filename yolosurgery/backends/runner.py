@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.widths import image_channels
 from yolosurgery.results import ModelInfo
 
+# Keypoint forks decode their extra columns in place, even in the raw maps that they return. So a model with such
+# columns also gives what its head returns in training, under names that start with this.
+UNDECODED = "undecoded"
 Values = Literal["decoded", "logits", "sigmoids", "probabilities"]
 
 
@@ -59,7 +62,7 @@ class Facts:
             bins = head.dfl.conv.weight.detach().flatten().float().cpu()
             return cls(channels, task, names, head.nc, strides, max(strides), bins=bins)
         largest = max(strides) if strides and task != "classify" else None
-        return cls(channels, task, names, model.class_count(network), largest_stride=largest)
+        return cls(channels, task, names, model.class_count(network), largest_stride=largest, values="logits")
 
 
 def _has_anchors(head: Block) -> bool:
@@ -94,11 +97,19 @@ class Output:
     layers: dict[int, Tensor] = field(default_factory=dict)  # the feature maps that were asked for, by number
 
 
+class Kernel(NamedTuple):
+    """A quantised convolution's weights."""
+
+    weight: Tensor
+    step: Tensor  # between its levels, for all of it or for each filter
+
+
 class Runner:
     info: ModelInfo
     facts: Facts
     network: Block = None  # its modules, where it has any
     notes: tuple[str, ...] = ()
+    doubt: str | None = None  # why it may not compute what the model's own code does
 
     def run(self, images: Tensor, with_layers: bool = False) -> Output:
         """`images` is RGB in 0..1. Raises RunError."""
@@ -107,6 +118,10 @@ class Runner:
     def features(self, images: Tensor) -> Output:
         """With the input of every convolution, numbered in the order that they run, if those can be seen."""
         return self.run(images)
+
+    def kernels(self) -> list[Kernel]:
+        """Those that are quantised and can be seen."""
+        return []
 
     def in_dtype(self, dtype: torch.dtype) -> "Runner | None":
         """The same model in other arithmetic, if it can be had."""

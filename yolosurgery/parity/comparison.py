@@ -146,12 +146,14 @@ class Comparison:
         self, images: Sequence[Path], dataset: Dataset | None = None, progress: Progress | None = None
     ) -> Verification:
         """Raises UndecidedError if nothing differs, but the evidence is too thin to say so."""
+        if self.a.doubt:
+            raise UndecidedError(self.a.doubt)
         if self.a.facts.channels != self.b.facts.channels:
             return self._report(judge(lambda dtype: Evidence(self.standard), self.user))
         verdict = judge(lambda dtype: self.gather(images, dataset, progress, dtype), self.user)
         report = self._report(verdict)
-        if report.passed and verdict.doubts:
-            raise UndecidedError(f"No verdict. {' '.join(dict.fromkeys(verdict.doubts))}")
+        if report.passed and (doubts := [*filter(None, [self.b.doubt]), *dict.fromkeys(verdict.doubts)]):
+            raise UndecidedError(f"No verdict. {' '.join(doubts)}")
         return report
 
     def _report(self, verdict: Verdict) -> Verification:
@@ -169,7 +171,8 @@ class Comparison:
         worst = [sample.result for sample in self.worst]
         passed = not failures and not verdict.failures
         is_unmeasured = passed and self.standard.precision == "int8" and not evidence.accuracy and not self.form.crops
-        notes = [*a.notes, *b.notes, *(layout_notes(pair) if pair else ()), *self._notes, *verdict.notes]
+        notes = [*a.notes, *b.notes, *filter(None, [b.doubt]), *(layout_notes(pair) if pair else ())]
+        notes += [*self._notes, *verdict.notes]
         return Verification(
             passed=passed,
             failures=failures + verdict.failures,

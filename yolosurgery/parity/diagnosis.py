@@ -1,8 +1,10 @@
 """Why two models differ. A usual mistake is named if making it on one side reproduces the other."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
+from statistics import median
 
 import torch
 from torch import Tensor, nn
@@ -14,31 +16,34 @@ from yolosurgery.nn.copies import clone
 from yolosurgery.nn.network import conv_blocks, usual_activation
 from yolosurgery.parity.differences import distance
 from yolosurgery.parity.module_runner import ModuleRunner
-from yolosurgery.parity.pair import Pair, Side
+from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.standards import Precision
 from yolosurgery.results import LayerError
 
+Predict = Callable[[Tensor], Prediction]
 # How much of the difference a suspect must explain. In INT8, rounding is much of it, and stays.
 _CLOSER: dict[Precision, float] = {"fp32": 10, "fp16": 3, "int8": 1.15}
 
 
-def _swapped(images: Tensor, first: int, second: int) -> Tensor:
+def _swapped(first: int, second: int, images: Tensor) -> Tensor:
     result = images.clone()
-    one, other = ((..., slice(dy, None, 2), slice(dx, None, 2)) for dy, dx in (PHASES[first], PHASES[second]))
+    even = images[..., : images.shape[2] // 2 * 2, : images.shape[3] // 2 * 2]
+    one, other = (
+        (..., slice(dy, even.shape[2], 2), slice(dx, even.shape[3], 2)) for dy, dx in (PHASES[first], PHASES[second])
+    )
     result[one], result[other] = images[other], images[one]
     return result
 
 
-def _input_suspects(images: Tensor) -> Iterator[tuple[str, Tensor]]:
-    if images.shape[1] == 3:
-        yield "B takes its colour channels in the opposite order: BGR for RGB.", images.flip(1)
-        yield "B normalises its input with ImageNet's mean and deviation once more than A.", imagenet_normalised(images)
-    yield "B expects pixels from 0 to 255 where A expects 0 to 1: it has a /255 that A lacks.", images / 255
-    yield "B acts as A does on pixels from 0 to 255: a /255 is missing.", images * 255
-    if images.shape[2] % 2 == images.shape[3] % 2 == 0:
-        for first, second in combinations(range(4), 2):
-            yield f"B's stem has Focus phases {first} and {second} swapped.", _swapped(images, first, second)
+def _input_suspects(channels: int) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
+    if channels == 3:
+        yield "B takes its colour channels in the opposite order: BGR for RGB.", lambda images: images.flip(1)
+        yield "B normalises its input with ImageNet's mean and deviation once more than A.", imagenet_normalised
+    yield "B expects pixels from 0 to 255 where A expects 0 to 1: it has a /255 that A lacks.", lambda x: x / 255
+    yield "B acts as A does on pixels from 0 to 255: a /255 is missing.", lambda images: images * 255
+    for first, second in combinations(range(4), 2):
+        yield f"B's stem has Focus phases {first} and {second} swapped.", partial(_swapped, first, second)
 
 
 def _norms(network: Block) -> list[Block]:
@@ -70,34 +75,41 @@ def _model_suspects(runner: ModuleRunner, own: str, other: str) -> Iterator[tupl
         yield f"{other} upsamples bilinearly where {own} takes the nearest pixel.", network
 
 
-def _gap(a: Prediction, b: Prediction) -> float:
-    """A classifier's probabilities saturate, so its logits are used where both sides have them."""
-    if "logits" in a.others and "logits" in b.others:
-        a, b = (Prediction(others=side.others) for side in (a, b))
+def _gap(a: Prediction, b: Prediction, precision: Precision) -> float:
+    """In INT8, scores may be rounded to zero, which any suspect that lowers them would seem to explain."""
+    if "logits" in a.others and "logits" in b.others:  # probabilities saturate
+        return float((a.others["logits"] - b.others["logits"]).abs().mean().nan_to_num(torch.inf))
+    if precision == "int8" and a.boxes is not None and b.boxes is not None:
+        sizes = (a.boxes[..., 2:] + b.boxes[..., 2:]).abs().repeat(1, 1, 2) + 16
+        return float(((a.boxes - b.boxes).abs() / sizes).mean().nan_to_num(torch.inf))
     return distance(a, b)
 
 
-def usual_mistake(pair: Pair, inputs: Sequence[Tensor], precision: Precision, in_stem: bool = True) -> str | None:
-    """The mistake that brings one side closest to the other, if any brings it much closer."""
-    images = torch.cat([one for one in inputs if one.shape == inputs[0].shape])
-    a, b = pair.a, pair.b
-
-    def predictions(side: Side, batch: Tensor) -> list[Prediction]:
-        return [side(image) for image in batch.split(1)]
-
-    def apart(ones: list[Prediction], others: list[Prediction]) -> float:
-        return sum(map(_gap, ones, others))
-
-    first, second = predictions(a, images), predictions(b, images)
-    gaps = {}
-    for cause, altered in _input_suspects(images) if in_stem else ():
-        gaps[cause] = apart(predictions(a, altered), second)
-    for side, labels, target in ((a, "AB", second), (b, "BA", first)):
+def _suspects(pair: Pair, channels: int, in_stem: bool) -> Iterator[tuple[str, Predict, Predict]]:
+    """Each cause, with both sides as they are if it is true."""
+    for cause, alter in _input_suspects(channels) if in_stem else ():
+        yield cause, partial(lambda alter, images: pair.a(alter(images)), alter), pair.b
+    for side, labels in ((pair.a, "AB"), (pair.b, "BA")):
         if isinstance(runner := side.runner, ModuleRunner):
             for cause, network in _model_suspects(runner, *labels):
-                gaps[cause] = apart(predictions(replace(side, runner=replace(runner, network=network)), images), target)
-    best = min(gaps, key=lambda cause: gaps[cause], default=None)
-    return best if best and gaps[best] * _CLOSER[precision] < apart(first, second) else None
+                changed = replace(side, runner=replace(runner, network=network))
+                yield (cause, changed, pair.b) if side is pair.a else (cause, pair.a, changed)
+
+
+def usual_mistake(pair: Pair, inputs: Sequence[Tensor], precision: Precision, in_stem: bool = True) -> str | None:
+    """The likeliest suspect on the first input, if it brings the two much closer on all of them."""
+    known: dict[Predict, Prediction] = {side: side(inputs[0]) for side in (pair.a, pair.b)}
+
+    def gap(a: Predict, b: Predict, images: Tensor) -> float:
+        first, second = (known[side] if side in known and images is inputs[0] else side(images) for side in (a, b))
+        return _gap(first, second, precision)
+
+    suspects = _suspects(pair, inputs[0].shape[1], in_stem)
+    best = min(suspects, key=lambda suspect: gap(suspect[1], suspect[2], inputs[0]), default=None)
+    if best is None or gap(best[1], best[2], inputs[0]) >= gap(pair.a, pair.b, inputs[0]):
+        return None
+    ratios = [gap(pair.a, pair.b, images) / max(gap(best[1], best[2], images), 1e-30) for images in inputs]
+    return best[0] if median(ratios) > _CLOSER[precision] else None
 
 
 def _not_finite(runner: Runner, label: str) -> str:

@@ -79,9 +79,14 @@ class Tally:
             if (is_confident := best >= CONFIDENT).any():
                 self._compare("confident boxes", a.boxes[is_confident], b.boxes[is_confident])
         for name in dict.fromkeys([*a.others, *b.others]):
-            if name != "logits" or (name in a.others and name in b.others):  # an export may keep only the softmax
-                scale = _largest(a.others[name].abs()) if name in a.others else 1
-                self._compare(name, a.others.get(name), b.others.get(name), scale if 0 < scale < math.inf else 1)
+            first, second = a.others.get(name), b.others.get(name)
+            if name == "logits" and (first is None or second is None):
+                continue  # an export may keep only the softmax
+            if "extra columns" in name and first is not None and second is not None and first.shape == second.shape:
+                sizes = first.abs().amax((0, 1)).clamp(min=1)  # some are pixels, and some are scores
+                first, second = first / sizes, second / sizes
+            scale = 1 if first is None else _largest(first.abs())
+            self._compare(name, first, second, scale if 0 < scale < math.inf else 1)
         return worst
 
     def measures(self, tolerances: Tolerances, subject: str = "model") -> list[Measure]:

@@ -66,9 +66,12 @@ def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: Standard) ->
     model = own.runner
     if not isinstance(model, ModuleRunner) or not has_stock_root(model.network):
         return None
-    found = _counterparts(model.run(inputs[0], with_layers=True).layers, other.runner.features(inputs[0]).layers)
-    if not found:
+    features = other.runner.features(inputs[0]).layers
+    if not features:
         return None
+    found = _counterparts(model.run(inputs[0], with_layers=True).layers, features)
+    if not found:
+        return InStep([], None)
     depths, last = _depths(model.network, found), len(model.network.model) - 1
     head, noises = Differences(standard, own.names or other.names), []
     for images in inputs:

@@ -16,6 +16,7 @@ from yolosurgery.parity.diagnosis import usual_mistake
 from yolosurgery.parity.differences import FAINT, Tally, relative_error, tells_apart
 from yolosurgery.parity.evidence import Differences, Evidence
 from yolosurgery.parity.in_step import InStep, compare_in_step
+from yolosurgery.parity.kernels import changed_kernel
 from yolosurgery.parity.layers import layer_errors
 from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.standards import UserTolerances
@@ -44,7 +45,7 @@ class Verdict:
     allowed_changes: int
     is_blind: bool  # the outputs prove nothing
     in_fp64: bool
-    cause: str | None  # a usual mistake that is itself a failure
+    cause: str | None  # what the checks themselves turned up
 
 
 def judge(gather: Callable[[torch.dtype], Evidence], user: UserTolerances | None = None) -> Verdict:
@@ -159,10 +160,10 @@ class _Hearing:
         """Gives one sentence for each kind of output, about its worst figure."""
         allowances, counts, is_int8 = self.standard.allowances, self.evidence.counts, self.standard.precision == "int8"
         finds_nothing = counts is not None and counts.matched < self.evidence.images
-        if is_int8 and finds_nothing and (in_step is None or in_step.typical_noise <= _ORDINARY_LAYER):
-            # Images unlike the model's own overrun the ranges that it was calibrated to, and are clipped.
-            allowances = {name: allowance.doubled() for name, allowance in allowances.items()}
         head = in_step and in_step.head
+        # Images unlike the model's own overrun the ranges that it was calibrated to, and are clipped.
+        if finds_nothing and in_step and head and in_step.typical_noise <= _ORDINARY_LAYER:
+            allowances = {name: allowance.doubled() for name, allowance in allowances.items()}
         statistics = []
         for scope, differences in self._sets_of_outputs():
             statistics += differences.statistics.report(allowances, scope)
@@ -174,7 +175,10 @@ class _Hearing:
         statistics += head.statistics.report(self.standard.head_allowances, "head") if head else []
         worst: dict[str, Statistic] = {}
         for statistic in sorted(statistics, key=lambda s: (s.aspect == "mix-up", abs(s.value) / s.limit)):
-            may_be_rounding = statistic.aspect == "noise" or (head and statistic.scope == "model")
+            if in_step:  # with no head in step, B is another network
+                may_be_rounding = head and (statistic.scope != "head" or statistic.aspect == "noise")
+            else:
+                may_be_rounding = statistic.aspect == "noise" or (finds_nothing and statistic.aspect != "bias")
             if statistic.passed:
                 continue
             if is_int8 and may_be_rounding and abs(statistic.value) <= _TOO_NOISY * statistic.limit:
@@ -277,6 +281,24 @@ class _Hearing:
             )
         return in_step
 
+    def _of_kernels(self, pair: Pair, is_vouched_for: bool) -> str | None:
+        """Other weights may be another epoch or a fault, but also a toolchain's own tuning."""
+        model, graph = sorted((pair.a.runner, pair.b.runner), key=lambda runner: runner.network is None)
+        sentence = changed_kernel(model.network, graph.kernels()) if model.network else None
+        if sentence and is_vouched_for:
+            self.notes.append(sentence)
+        elif sentence:
+            self.doubts.append(
+                f"{sentence} Was it made from another checkpoint? If your toolchain tunes weights, pass {self._remedy}."
+            )
+        return sentence
+
+    @property
+    def _remedy(self) -> str:
+        return (
+            f"--images with {_ENOUGH_ANSWERS} or more of the model's kind" if _classifies(self.evidence) else "--data"
+        )
+
     def verdict(self) -> Verdict:
         evidence, standard = self.evidence, self.standard
         outputs = self._of_worst_errors()
@@ -285,10 +307,11 @@ class _Hearing:
         is_vouched_for = self._of_accuracy()
         is_blind = is_comparable and self._is_blind()
         tolerance = standard.layer_noise or self.raised.get("layers", standard.tolerances.relative)
-        in_step = cause = None
+        in_step = cause = other_weights = None
         if standard.layer_noise and evidence.pair and is_comparable:
             in_step = self._of_quantised_layers(evidence.pair, standard.layer_noise, is_vouched_for)
-            cause = usual_mistake(evidence.pair, evidence.inputs[: 8 if _classifies(evidence) else 1], "int8")
+            cause = usual_mistake(evidence.pair, evidence.inputs[::-1], "int8")  # the worst one is the least typical
+            other_weights = self._of_kernels(evidence.pair, is_vouched_for)
         statistics = self._of_statistics(in_step) if standard.allowances and is_comparable else []
         if cause and not self.failures:
             self.failures.append("B is closer to A with one of the usual mistakes made than to A itself.")
@@ -300,10 +323,9 @@ class _Hearing:
         elif not self.failures and (is_blind or not standard.layer_noise):
             self._of_layers(layers, diverging, is_blind)
         if self.noisy and not is_vouched_for:
-            advice = f"--images with {_ENOUGH_ANSWERS} or more of its own kind" if _classifies(evidence) else "--data"
             self.doubts.append(
                 f"B shows no fault, but is noisier than most INT8 models, and that may cost accuracy. "
-                f"{self.noisy[-1]} Pass {advice} to find out."
+                f"{self.noisy[-1]} Pass {self._remedy} to find out."
             )
         return Verdict(
             evidence,
@@ -318,5 +340,5 @@ class _Hearing:
             self._allowed_changes(),
             is_blind,
             False,
-            cause,
+            cause or (other_weights if self.failures else None),
         )

@@ -19,6 +19,7 @@ from yolosurgery.parity.prediction import Level, Prediction
 
 EXTRAS, RAW_EXTRAS = "extra columns", "raw extra columns"
 _SLACK = 0.01  # how far quantising may push a sigmoid outside 0..1
+_UNUSUAL_BOXES = {"corners": "corners", "shares": "shares of the image"}
 _DESCRIPTIONS = {
     ("rows", "decoded"): "decoded rows",
     ("rows", "sigmoids"): "rows of sigmoids with no grid",
@@ -177,11 +178,10 @@ def _detector_layouts(
             )
             if values == "decoded" or anchors is not None or bins is not None:
                 yield layout
-            if number == 0 and values != "logits" and own.values is None:
-                boxes, how = ("corners", "corners") if values == "decoded" else ("shares", "shares of the image")
-                yield replace(
-                    layout, read=replace(reader, boxes=boxes), description=f"boxes as {how}", is_accepted=False
-                )
+            for boxes, how in _UNUSUAL_BOXES.items() if number == 0 and own.values is None else ():
+                unusual = replace(reader, boxes=boxes)
+                if values != "logits":
+                    yield replace(layout, read=unusual, description=f"boxes as {how}", is_accepted=False)
 
 
 def _prototypes(maps: Arrays, size: Size, masks: int, has_rows: bool) -> tuple[int, list[tuple[str, int] | None]]:
@@ -195,15 +195,18 @@ def _prototypes(maps: Arrays, size: Size, masks: int, has_rows: bool) -> tuple[i
     return (counts[finest[0]], list(finest)) if finest else (0, [None])
 
 
-def _classifier_layout(name: str, arrays: Arrays, own: Facts) -> Layout:
-    def read(is_softmax: bool, arrays: Arrays, size: Size) -> Prediction:
+def _classifier_layouts(name: str, arrays: Arrays, own: Facts) -> list[Layout]:
+    """A few logits can look like probabilities, so those may be either."""
+
+    def read(values: Values, arrays: Arrays, size: Size) -> Prediction:
         rows = arrays[name].flatten(1)
-        return Prediction(classes=rows) if is_softmax else Prediction.from_logits(rows)
+        return Prediction.from_logits(rows) if values == "logits" else Prediction(classes=rows)
 
     rows = arrays[name].flatten(1)
-    is_softmax = is_in_unit_range(rows) and bool(((rows.sum(1) - 1).abs() < 0.2).all()) and own.values != "logits"
-    values: Values = "probabilities" if is_softmax else "logits"
-    return Layout(partial(read, is_softmax), f"class {values}", "classify", values, [name], _contradiction(own, values))
+    possible: list[Values] = ["logits"]
+    if is_in_unit_range(rows) and ((rows.sum(1) - 1).abs() < 0.2).all():
+        possible = ["logits", "probabilities"] if own.values == "logits" else ["probabilities", "logits"]
+    return [Layout(partial(read, v), f"class {v}", "classify", v, [name], _contradiction(own, v)) for v in possible]
 
 
 def plain_layout(names: Sequence[str], starts_with_boxes: bool) -> Layout:
@@ -227,7 +230,7 @@ def recognise(
     arrays = {name: array for name, array in arrays.items() if array.is_floating_point() and array.numel()}
     if own.task == "classify":
         rows = (name for name, array in arrays.items() if array.ndim > 1 and set(array.shape[2:]) <= {1})
-        yield from ([_classifier_layout(name, arrays, own)] for name in rows)
+        yield from (_classifier_layouts(name, arrays, own) for name in rows)
         return
     if own.task == "unknown":
         return

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.runner import Facts, Output, Runner, as_fed, tensors_in
+from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner, as_fed, tensors_in
 from yolosurgery.errors import RunError, first_line
 from yolosurgery.nn.blocks import RUN_ERRORS, Block
 from yolosurgery.nn.copies import for_inference, runnable
+from yolosurgery.nn.network import head_of
 from yolosurgery.results import ModelInfo
 
 
@@ -48,6 +49,10 @@ def _fetched(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _named(prefix: str, output: Any) -> dict[str, Tensor]:
+    return {f"{prefix}{number}": _fetched(tensor) for number, tensor in enumerate(tensors_in(output))}
+
+
 @dataclass
 class ModuleRunner(Runner):
     """A copy of a model in eval mode. A live model runs its own forward; one from a file runs ours."""
@@ -59,6 +64,7 @@ class ModuleRunner(Runner):
     fused: bool = False  # for long runs of a stock model from a file
     raw_weights: Block = None  # if `network` is a checkpoint's EMA
     notes: tuple[str, ...] = ()
+    doubt: str | None = None
 
     def __post_init__(self) -> None:
         self.facts = Facts.of(self.network)
@@ -92,13 +98,20 @@ class ModuleRunner(Runner):
         model, batch = self._copy, placed(as_fed(self.network, images))
         watched = enumerate(model.model) if with_layers else ()
         hooks = [layer.register_forward_hook(partial(keep, index)) for index, layer in watched]
+        head, features = head_of(model), []
+        if self.facts.extras:
+            hooks.append(head.register_forward_pre_hook(lambda module, inputs: features.extend(inputs[0])))
         try:
             with full_precision(self.device):
-                output = model(batch)
+                arrays = _named("output", model(batch))
+                if features:
+                    head.training = True
+                    arrays.update(_named(UNDECODED, head.forward(features)))
         except RUN_ERRORS as error:
             size = f"{images.shape[3]}×{images.shape[2]}"
             raise RunError(f"{self.info.path} cannot be run at {size} ({first_line(error)}).") from error
         finally:
+            head.training = False
             for hook in hooks:
                 hook.remove()
-        return Output({f"output{n}": _fetched(tensor) for n, tensor in enumerate(tensors_in(output))}, layers)
+        return Output(arrays, layers)

@@ -1,13 +1,14 @@
 """Two runners made comparable: one input for both, each one's layout, and which class is which."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 from torch import Tensor
 
-from yolosurgery.backends.runner import Facts, Output, Runner
+from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
 from yolosurgery.data.class_names import pair_names
-from yolosurgery.data.images import ImageSize, InputFormat
+from yolosurgery.data.images import ImageSize, InputFormat, Size
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.nn.widths import round_up
 from yolosurgery.parity.arrangements import Arrays
@@ -52,7 +53,7 @@ def shared_classes(a: Facts, b: Facts) -> tuple[Kept, Kept]:
     return list(pairs), list(pairs.values())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Side:
     runner: Runner
     layout: Layout
@@ -84,14 +85,23 @@ class Pair:
         return replace(self, a=replace(self.a, runner=a), b=replace(self.b, runner=b), further=further)
 
 
-def _own_arrays(runner: Runner, arrays: Arrays) -> Arrays:
-    """A model's own forward also returns what its loss needs, which is no prediction."""
-    items = list(arrays.items())
-    if runner.network is None or runner.facts.task == "unknown":
-        return arrays
-    if runner.facts.task == "classify":
-        return dict(items[-1:])
-    return dict(items[:1] if runner.facts.bins is not None else items)
+def _readings(
+    runner: Runner, output: Output, size: Size, other: Facts, classes_come_last: bool
+) -> Iterator[list[Layout]]:
+    """For each set of outputs that holds the predictions, the layouts that it could have."""
+    items, facts = list(output.arrays.items()), runner.facts
+    if runner.network is None:
+        yield from recognise(output.arrays, size, facts, other, classes_come_last)
+        return
+    # A model's own forward keeps YOLOv5's order. It also returns what its loss needs, which is no prediction.
+    undecoded = {name: array for name, array in items if name.startswith(UNDECODED)}
+    items = items[-1:] if facts.task == "classify" else items[:1] if facts.bins is not None else items
+    sets = recognise(
+        {name: array for name, array in items if name not in undecoded}, size, facts, other, classes_come_last
+    )
+    yield from (layouts[:1] for layouts in islice(sets, 1))
+    if raw := [layouts[0] for layouts in chain(recognise(undecoded, size, facts, other, classes_come_last), sets)]:
+        yield raw
 
 
 def _unreadable(runner: Runner, arrays: Arrays, other: Facts) -> InputError:
@@ -109,12 +119,43 @@ def _plain_pair(runners: Sequence[Runner], outputs: Sequence[Arrays], unknown: i
     """`unknown` is the side that has no layout. Its own code says what it returns; a file has to match that."""
     count = min(map(len, outputs))
     shapes = [[array.shape for array in list(arrays.values())[:count]] for arrays in outputs]
-    files = [index for index in (unknown, 1 - unknown) if runners[index].network is None]
-    if files and (files[0] == unknown and runners[1 - unknown].facts.task != "unknown" or shapes[0] != shapes[1]):
-        raise _unreadable(runners[files[0]], outputs[files[0]], runners[1 - files[0]].facts)
+    for index in (unknown, 1 - unknown):
+        runner, other = runners[index], runners[1 - index]
+        must_be_read = index == unknown and other.facts.task != "unknown"
+        if runner.network is None and (must_be_read or shapes[0] != shapes[1]):
+            raise _unreadable(runner, outputs[index], other.facts)
     has_boxes = count > 0 and len(shapes[0][0]) == 3 and any(runner.facts.strides for runner in runners)
     a, b = (Side(r, plain_layout(list(o)[:count], has_boxes)) for r, o in zip(runners, outputs, strict=True))
     return Pair(a, b)
+
+
+def _closest(options: Sequence[Sequence[Side]], outputs: Sequence[Output], images: Tensor) -> Pair:
+    """Shapes cannot tell two arrays of one width apart, or one order of the rows from another. Values can."""
+    firsts, seconds = options
+    if len(firsts) == len(seconds) == 1:
+        return Pair(firsts[0], seconds[0])
+    ones, others = (
+        [side.read(output, images) for side in sides] for sides, output in zip(options, outputs, strict=True)
+    )
+    gaps = {
+        (i, j): distance(one, other) * _CLEARLY_CLOSER ** (bool(i) + bool(j))
+        for i, one in enumerate(ones)
+        for j, other in enumerate(others)
+    }
+    i, j = min(gaps, key=lambda choice: gaps[choice])
+    for side in (firsts[i], seconds[j]):
+        if not side.layout.is_accepted:
+            raise InputError(
+                f"{side.runner.info.path} gives its {side.layout.description}, where YOLOv5 gives a centre and a size "
+                "in pixels. We do not compare that layout: export it without that step."
+            )
+    return Pair(firsts[i], seconds[j])
+
+
+def _counterpart(options: Sequence[Side], sets: Sequence[Sequence[Side]]) -> Sequence[Side]:
+    """Raw outputs meet raw ones where there are some, since only a fork's own code decodes its extra columns."""
+    is_decoded = options[0].layout.values == "decoded"
+    return next((other for other in sets if (other[0].layout.values == "decoded") == is_decoded), sets[0])
 
 
 def pair_up(
@@ -123,54 +164,26 @@ def pair_up(
     """Find both layouts from `outputs`, which are for `images`. Classes pair by name unless `kept` says how."""
     runners, size = (a, b), (images.shape[2], images.shape[3])
     classes = kept or shared_classes(a.facts, b.facts)
-    arrays = [_own_arrays(runner, output.arrays) for runner, output in zip(runners, outputs, strict=True)]
-    has_file = a.network is None or b.network is None
+    files = [index for index, runner in enumerate(runners) if runner.network is None]
 
-    def readings(index: int, classes_come_last: bool) -> list[list[Side]]:
-        runner, sets = runners[index], []
-        for layouts in recognise(arrays[index], size, runner.facts, runners[1 - index].facts, classes_come_last):
-            sets.append([Side(runner, layout, classes[index]) for layout in layouts[: 1 if runner.network else None]])
-            if runner.network and not has_file:
-                break
-        return sets
+    def sides(index: int, classes_come_last: bool) -> list[list[Side]]:
+        found = _readings(runners[index], outputs[index], size, runners[1 - index].facts, classes_come_last)
+        wanted = islice(found, None if files else 1)
+        return [[Side(runners[index], layout, classes[index]) for layout in layouts] for layouts in wanted]
 
-    sides = [readings(0, False), readings(1, False)]
+    sets = [sides(0, False), sides(1, False)]
     for index in (0, 1):
-        if not sides[index]:
+        if not sets[index]:
             return _plain_pair(runners, [output.arrays for output in outputs], index)
-        if runners[index].facts.extras:  # forks put their landmarks before the class scores, or after
-            scores = sides[index][0][0].read(outputs[index], images).classes
-            if scores is not None and not is_in_unit_range(scores):
-                sides = [readings(0, True), readings(1, True)]
-
-    def closest(firsts: Sequence[Side], seconds: Sequence[Side]) -> Pair:
-        if len(firsts) == len(seconds) == 1:
-            return Pair(firsts[0], seconds[0])
-        ones, others = ([side.read(o, images) for side in s] for s, o in zip((firsts, seconds), outputs, strict=True))
-        gaps = {
-            (i, j): distance(one, other) * _CLEARLY_CLOSER ** (bool(i) + bool(j))
-            for i, one in enumerate(ones)
-            for j, other in enumerate(others)
-        }
-        i, j = min(gaps, key=lambda choice: gaps[choice])
-        return Pair(firsts[i], seconds[j])
-
-    def counterpart(options: Sequence[Side], sets: Sequence[Sequence[Side]]) -> Sequence[Side]:
-        """Raw outputs meet raw ones where there are some, since only a fork's own code decodes its extra columns."""
-        is_decoded = options[0].layout.values == "decoded"
-        return next((other for other in sets if (other[0].layout.values == "decoded") == is_decoded), sets[0])
-
-    if len(sides[0]) > len(sides[1]) and a.network is None or a.network is None and b.network is not None:
-        pairs = [closest(options, counterpart(options, sides[1])) for options in sides[0]]
+        # Some forks put their landmarks before the class scores.
+        scores = sets[index][0][0].read(outputs[index], images).classes if runners[index].facts.extras else None
+        if scores is not None and not is_in_unit_range(scores):
+            sets = [sides(0, True), sides(1, True)]
+    # Each set of a file's outputs is checked, since we cannot know which of them its user reads.
+    if max(reversed(files), key=lambda index: len(sets[index]), default=1) == 0:
+        pairs = [_closest((options, _counterpart(options, sets[1])), outputs, images) for options in sets[0]]
     else:
-        pairs = [closest(counterpart(options, sides[0]), options) for options in sides[1][: 1 if b.network else None]]
-    unread = []
-    for index, used in enumerate(([pair.a for pair in pairs], [pair.b for pair in pairs])):
-        if refused := next((side.layout for side in used if not side.layout.is_accepted), None):
-            raise InputError(
-                f"{runners[index].info.path} gives its {refused.description}, where YOLOv5 gives a centre and a size "
-                "in pixels. We do not compare that layout: export it without that step."
-            )
-        if runners[index].network is None:
-            unread += [name for name in arrays[index] if not any(name in side.layout.names for side in used)]
+        pairs = [_closest((_counterpart(options, sets[0]), options), outputs, images) for options in sets[1]]
+    read = [{name for pair in pairs for name in (pair.a, pair.b)[index].layout.names} for index in (0, 1)]
+    unread = [name for index in files for name in outputs[index].arrays if name not in read[index]]
     return replace(pairs[0], further=pairs[1:], unread=unread)
