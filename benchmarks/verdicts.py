@@ -21,7 +21,7 @@ from yolosurgery.parity.comparison import Comparison
 from yolosurgery.runners import open_runner
 
 HARMFUL = 0.02
-SIZES = {"yolov5n": 256, "yolov5s": 256}
+SIZES = {"crops_n": 320}  # the size that it was trained at; the other detectors run at 256
 
 
 class Outcome(NamedTuple):
@@ -69,7 +69,7 @@ def outcome(name, bench, case: Case, precision):
 def run(name):
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(name, Path(folder), SIZES.get(name, 320))
+        bench = Bench(name, Path(folder), SIZES.get(name, 256))
         cases = [case for case in (*RIGHT, *FAULTS) if bench.facts.task in case.tasks]
         return [outcome(name, bench, case, precision) for case in cases for precision in graphs.PRECISIONS]
 
