@@ -13,7 +13,7 @@ from pathlib import Path
 from tests import material
 from yolosurgery import convert  # noqa: F401  imported before forking, so that every kill lands in the work itself
 from yolosurgery.cli import main as command
-from yolosurgery.files import sha256
+from yolosurgery.safety.files import sha256
 
 
 def start(old, new):

@@ -8,9 +8,9 @@ import torch
 import yaml
 
 from tests import tiny
-from yolosurgery import limits
 from yolosurgery.checkpoint import pickler
 from yolosurgery.nn.standin import Opaque, stand_in_class
+from yolosurgery.safety import limits
 
 MARK = b"X\x0b\x00\x00\x00payload ran"
 LEGACY_HEADER = b"".join(pickle.dumps(value, 2) for value in (0x1950A86A20F9469CFC6C, 1001, {}))

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from yolosurgery import files
 from yolosurgery.backends import timed_calls
 from yolosurgery.backends.onnx_export import write_onnx
 from yolosurgery.backends.onnx_runtime import OnnxRunner
@@ -19,12 +18,13 @@ from yolosurgery.data import probes
 from yolosurgery.data.images import ImageSize
 from yolosurgery.errors import RequestError
 from yolosurgery.exporting import exportable
-from yolosurgery.files import PathLike
 from yolosurgery.options import DEFAULT_OPSET, RUNTIMES
 from yolosurgery.parity.comparison import Progress
 from yolosurgery.parity.pair import input_format
 from yolosurgery.results import Benchmark, Timing
 from yolosurgery.runners import checked_device
+from yolosurgery.safety import files
+from yolosurgery.safety.files import PathLike
 
 WARM_UP = 5
 MIN_ROUNDS = 6  # the fewest that give a 95% interval for a median

@@ -8,14 +8,12 @@ from typing import Any
 
 import torch
 
-from yolosurgery import dependencies, files, limits
 from yolosurgery.backends.onnx_export import decoding_facts, write_onnx
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.checkpoint.checkpoint import load
 from yolosurgery.data.images import ImageSize
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import InputError, ParityError, RequestError
-from yolosurgery.files import PathLike
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.focus_order import focus_order_doubt
 from yolosurgery.nn.network import class_names, is_detector, network_of, task_of
@@ -25,6 +23,8 @@ from yolosurgery.parity.differences import Tally
 from yolosurgery.parity.pair import input_format
 from yolosurgery.results import FORMAT_VERSION, Export, FileInfo, Verification
 from yolosurgery.runners import module_runner, require_stock
+from yolosurgery.safety import dependencies, files, limits
+from yolosurgery.safety.files import PathLike
 
 OPSETS = range(11, 21)
 

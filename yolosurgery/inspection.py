@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from yolosurgery import files, rewrites
+from yolosurgery import rewrites
 from yolosurgery.architecture import build
 from yolosurgery.architecture.blueprint import yaml_key
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load
 from yolosurgery.checkpoint.releases import likely_release
 from yolosurgery.errors import InputError
-from yolosurgery.files import PathLike
 from yolosurgery.graph import cost
 from yolosurgery.graph.describe import block_infos
 from yolosurgery.graph.edit import Already, Edit, LeftAlone, Refusal
@@ -29,6 +28,8 @@ from yolosurgery.options import REWRITES, Request, Rewrite, forms_of
 from yolosurgery.results import FileInfo, Inspection, LayerInfo, Obstacle, RewriteStatus
 from yolosurgery.rewrites.small_pools import has_large_pool
 from yolosurgery.rewrites.upsample import has_upsample
+from yolosurgery.safety import files
+from yolosurgery.safety.files import PathLike
 
 
 def _status(engine: Engine, rewrite: Rewrite, request: Request) -> RewriteStatus:

@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from yolosurgery import files
 from yolosurgery.data.images import read_image
 from yolosurgery.errors import InputError
 from yolosurgery.nn.blocks import PHASES, phases
+from yolosurgery.safety import files
 
 
 def focus_phases(image: Any) -> list[Any]:

@@ -5,12 +5,12 @@ from contextlib import ExitStack, closing
 from yolosurgery.backends.repo import Repo, RepoRunner
 from yolosurgery.backends.runner import Runner
 from yolosurgery.errors import RunError
-from yolosurgery.files import PathLike
 from yolosurgery.nn.blocks import Block
 from yolosurgery.operation import Operation
 from yolosurgery.parity.conversion import check_in_own_code, probes_for
 from yolosurgery.parity.module_runner import ModuleRunner
 from yolosurgery.results import Conversion, ModelInfo, Parity
+from yolosurgery.safety.files import PathLike
 
 
 def check_in_repo(

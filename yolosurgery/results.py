@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
-from yolosurgery.files import PathLike, sha256
+from yolosurgery.safety.files import PathLike, sha256
 from yolosurgery.version import __version__
 
 FORMAT_VERSION = 1

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from yolosurgery import files
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.repo import Repo, RepoRunner
 from yolosurgery.backends.runner import Runner
@@ -17,6 +16,7 @@ from yolosurgery.nn.focus_order import focus_order_doubt
 from yolosurgery.nn.network import anchor_warnings, network_of, unknown_parts, unwrap
 from yolosurgery.parity.module_runner import ModuleRunner, stored_precision
 from yolosurgery.results import ModelInfo
+from yolosurgery.safety import files
 
 
 def checked_device(name: str | int) -> str:

@@ -4,7 +4,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from yolosurgery import files
 from yolosurgery.architecture import build, text
 from yolosurgery.backends.repo import Repo
 from yolosurgery.checkpoint import retarget
@@ -12,7 +11,6 @@ from yolosurgery.checkpoint.checkpoint import Checkpoint, check_ending, load, wr
 from yolosurgery.checkpoint.releases import likely_release
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
 from yolosurgery.errors import InputError, ParityError, RequestError
-from yolosurgery.files import PathLike
 from yolosurgery.graph import freezing
 from yolosurgery.nn import one_class
 from yolosurgery.nn.blocks import Block
@@ -21,6 +19,8 @@ from yolosurgery.operation import Operation, candidate_dialects, eps_warnings, r
 from yolosurgery.options import Request
 from yolosurgery.repo_check import check_in_repo
 from yolosurgery.results import Conversion, FileInfo
+from yolosurgery.safety import files
+from yolosurgery.safety.files import PathLike
 from yolosurgery.wording import conversion_verdict
 
 

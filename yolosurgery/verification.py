@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from yolosurgery import files
 from yolosurgery.backends.repo import Repo
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, find_images
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import RequestError
-from yolosurgery.files import PathLike
 from yolosurgery.page import verification_page, write_page
 from yolosurgery.parity.comparison import Comparison, Progress
 from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.results import Verification
 from yolosurgery.runners import checked_device, open_runner
+from yolosurgery.safety import files
+from yolosurgery.safety.files import PathLike
 
 
 def verify(

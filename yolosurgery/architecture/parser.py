@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from yolosurgery import limits
 from yolosurgery.architecture.constructors import Constructors
 from yolosurgery.architecture.dialects import TAKE_THEIR_COUNT, Dialect
 from yolosurgery.architecture.text import SECTIONS
@@ -13,6 +12,7 @@ from yolosurgery.nn.leaves import is_count
 from yolosurgery.nn.network import repeated
 from yolosurgery.nn.stock import class_path, foreign_parts
 from yolosurgery.nn.widths import round_up
+from yolosurgery.safety import limits
 
 Row = list[Any]  # [from, number, module, args]
 HEADS = ("Detect", "Segment")

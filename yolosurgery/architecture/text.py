@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from yolosurgery import audit, limits
 from yolosurgery.errors import InputError, UnsafeFileError, first_line
+from yolosurgery.safety import audit, limits
 
 SECTIONS = ("backbone", "head")
 _MODULE_NAME = re.compile(r"((torch\.)?nn\.|torchvision\.ops\.)?[A-Za-z_]\w{0,199}", re.ASCII)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolosurgery import dependencies
 from yolosurgery.backends.runner import Facts, tensors_in
 from yolosurgery.errors import RequestError, first_line
 from yolosurgery.nn import heads
@@ -17,6 +16,7 @@ from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.copies import for_inference
 from yolosurgery.nn.network import head_of, is_detector, strides_of, task_of
 from yolosurgery.nn.stock import kind_of
+from yolosurgery.safety import dependencies
 
 _ULTRALYTICS_HEADS = ("AnchorDetect", "AnchorFreeDetect", "SoftmaxClassify")
 

@@ -9,10 +9,10 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from yolosurgery import dependencies, limits
 from yolosurgery.backends.runner import Facts, Kernel, Values
 from yolosurgery.errors import InputError
 from yolosurgery.nn.network import listed_names
+from yolosurgery.safety import dependencies, limits
 
 _LAYER = re.compile(r"(?:^|[/.'])model\.(\d{1,4})(?:[/.']|$)")
 _INTEGER_OPERATORS = re.compile(r"QuantizeLinear|Integer|QLinear|QGemm|MatMulNBits")

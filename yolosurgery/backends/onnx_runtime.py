@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery import dependencies, files, limits
 from yolosurgery.backends import onnx_graph
 from yolosurgery.backends.runner import Kernel, Output, Runner
 from yolosurgery.errors import InputError, RunError, first_line
 from yolosurgery.nn.blocks import imagenet_normalised
 from yolosurgery.results import ModelInfo
+from yolosurgery.safety import dependencies, files, limits
 
 _INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
 # Without VNNI, x86's fast 8-bit kernels saturate. That is the host's error, and must not count as the file's.

@@ -19,9 +19,9 @@ from torch import Tensor
 
 from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner, as_fed
 from yolosurgery.errors import InputError, RequestError, RunError
-from yolosurgery.files import PathLike
 from yolosurgery.nn.blocks import Block
 from yolosurgery.results import ModelInfo
+from yolosurgery.safety.files import PathLike
 
 DEFAULT_TIMEOUT = 300.0
 _ENVIRONMENT = {

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from yolosurgery import dependencies
+from yolosurgery.safety import dependencies
 
 _OFFLINE = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
 IOU_THRESHOLDS = torch.linspace(0.5, 0.95, 10)

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from yolosurgery import limits
 from yolosurgery.errors import UnsafeFileError
 from yolosurgery.nn import FullBottleneck, leaves
 from yolosurgery.nn.standin import Attribute, Opaque, StandIn, stand_in_class
 from yolosurgery.nn.stock import class_path
+from yolosurgery.safety import limits
 
 
 def refusal(what: str) -> UnsafeFileError:

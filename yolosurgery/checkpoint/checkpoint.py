@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolosurgery import files
 from yolosurgery.architecture.blueprint import yaml_key
 from yolosurgery.architecture.text import refuse_code
 from yolosurgery.checkpoint import container, contents, pickler
 from yolosurgery.checkpoint.equality import first_difference
 from yolosurgery.checkpoint.releases import is_loaded_with_ema
 from yolosurgery.errors import InputError, OutputError, RequestError
-from yolosurgery.files import PathLike
 from yolosurgery.graph.lint import lint
 from yolosurgery.nn import one_class
 from yolosurgery.nn.blocks import Block
@@ -22,6 +20,8 @@ from yolosurgery.nn.copies import clone
 from yolosurgery.nn.heads import pixel_anchors
 from yolosurgery.nn.network import class_count, head_of, holders, network_of, unwrap
 from yolosurgery.nn.stock import kind_of
+from yolosurgery.safety import files
+from yolosurgery.safety.files import PathLike
 
 _LABELS = {"model": "model", "ema": "EMA"}
 _ENDINGS = (".pt", ".pth", ".ckpt", ".pkl", "")

@@ -12,10 +12,10 @@ from typing import IO, Any
 
 import torch
 
-from yolosurgery import limits
 from yolosurgery.checkpoint.allowed import Storage, StorageType
 from yolosurgery.checkpoint.unpickler import Unpickler
 from yolosurgery.errors import InputError, first_line
+from yolosurgery.safety import limits
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _CHUNK = 4 * limits.MIB

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolosurgery import audit, limits
-from yolosurgery.audit import Size
 from yolosurgery.checkpoint.allowed import refusal
 from yolosurgery.errors import InputError
 from yolosurgery.nn.standin import Attribute, Call, Opaque
+from yolosurgery.safety import audit, limits
+from yolosurgery.safety.audit import Size
 
 _MEMBERS = {"_modules": nn.Module, "_parameters": Tensor, "_buffers": Tensor}
 _BOOKKEEPING = {name: type(value) for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)}

@@ -12,12 +12,12 @@ from typing import Any
 
 from torch import nn
 
-from yolosurgery import limits
 from yolosurgery.checkpoint import allowed
 from yolosurgery.checkpoint.allowed import refusal
 from yolosurgery.nn import leaves
 from yolosurgery.nn.standin import Call, Opaque, stand_in_class
 from yolosurgery.nn.stock import class_path
+from yolosurgery.safety import limits
 
 _Python: Any = pickle._Unpickler
 _METHODS = {name for name in dir(nn.Module) if callable(getattr(nn.Module, name))} - {"type", "forward"}

@@ -13,10 +13,10 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
-from yolosurgery import dependencies
 from yolosurgery.errors import InputError
-from yolosurgery.files import PathLike
 from yolosurgery.nn.widths import round_up
+from yolosurgery.safety import dependencies
+from yolosurgery.safety.files import PathLike
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".mpo", ".dng", ".pfm", ".avif", ".jp2")
 _GRAY = 114 / 255

@@ -8,7 +8,6 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from yolosurgery import limits
 from yolosurgery.errors import InputError, first_line
 from yolosurgery.nn.blocks import RUN_ERRORS, Block, norm_of
 from yolosurgery.nn.copies import clone
@@ -18,6 +17,7 @@ from yolosurgery.nn.standin import StandIn, stand_in_class
 from yolosurgery.nn.stock import SPECS, class_path, kind_of, stock_kind
 from yolosurgery.nn.widths import image_channels, round_up, unsized_layers
 from yolosurgery.results import Cost
+from yolosurgery.safety import limits
 
 COST_SIZE = 640
 _NORMS = ("nn.BatchNorm2d", "nn.SyncBatchNorm")

@@ -1,10 +1,10 @@
 """What a valid model is. Checked after loading and after every rewrite."""
 
-from yolosurgery import limits
 from yolosurgery.errors import InputError
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import DETECTION_HEADS, has_stock_root, head_of, sources
 from yolosurgery.nn.stock import kind_of
+from yolosurgery.safety import limits
 
 
 def _broken(index: int, what: str) -> InputError:

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from yolosurgery import limits
 from yolosurgery.nn import activations, blocks, heads, leaves
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.full_bottleneck import FullBottleneck
 from yolosurgery.nn.leaves import has_shape, is_count
+from yolosurgery.safety import limits
 
 ADAPTERS = "yolosurgery.backends.ultralytics_models"
 FUSED_FORWARDS = ("fuseforward", "forward_fuse")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from yolosurgery import files, wording
+from yolosurgery import wording
 from yolosurgery.page import drawings
 from yolosurgery.page.markup import Markup, table, tag
 from yolosurgery.page.stem import stem_section
@@ -20,6 +20,7 @@ from yolosurgery.results import (
     Statistic,
     Verification,
 )
+from yolosurgery.safety import files
 from yolosurgery.version import __version__
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from yolosurgery import limits
 from yolosurgery.errors import UnsafeFileError
+from yolosurgery.safety import limits
 
 _SCALARS = {type(None), bool, float}
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from yolosurgery import limits
 from yolosurgery.errors import InputError, OutputError
+from yolosurgery.safety import limits
 
 PathLike = str | os.PathLike[str]
 
