@@ -34,7 +34,7 @@ torch.save(checkpoint, sys.argv[2])
 # In a process of its own, because a child's peak memory starts from its parent's.
 MAKE_MIDRUN = """
 import sys, yaml, yolosurgery
-from yolosurgery.architecture.build import build
+from yolosurgery.yamls.build import build
 from yolosurgery.checkpoint.saved_optimizer import LAYOUTS, _grouped
 from yolosurgery.demo import model_yamls, seed_weights
 config = yaml.safe_load((model_yamls() / "yolov5n_focus.yaml").read_text())

@@ -12,12 +12,12 @@ import yaml
 
 import yolosurgery
 from tests import tiny
-from yolosurgery.architecture import text
 from yolosurgery.checkpoint import pickler
 from yolosurgery.checkpoint.saved_optimizer import LAYOUTS, _grouped
 from yolosurgery.cli.terminal import show
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.nn.copies import clone
+from yolosurgery.yamls import text
 
 ODD = [
     None,

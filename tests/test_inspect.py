@@ -2,11 +2,11 @@ import pytest
 
 import yolosurgery
 from tests import material, tiny
-from yolosurgery.architecture import dialects
-from yolosurgery.architecture.build import build
-from yolosurgery.architecture.parser import Parser
 from yolosurgery.graph import cost
 from yolosurgery.nn import FullBottleneck
+from yolosurgery.yamls import dialects
+from yolosurgery.yamls.build import build
+from yolosurgery.yamls.parser import Parser
 
 
 @pytest.mark.parametrize("name", material.RELEASE_FILES)

@@ -6,8 +6,8 @@ import pytest
 
 import yolosurgery
 from tests import material, tiny
-from yolosurgery.architecture.build import build
 from yolosurgery.demo import seed_weights
+from yolosurgery.yamls.build import build
 
 STEPS = [{"stem": form} for form in ("conv", "focus", "conv7", "conv2-3")]
 STEPS += [

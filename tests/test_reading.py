@@ -10,11 +10,11 @@ import torch
 
 import yolosurgery
 from tests import material, tiny
-from yolosurgery.architecture.build import build
-from yolosurgery.architecture.structure import structure
 from yolosurgery.checkpoint import pickler
 from yolosurgery.nn.standin import StandIn
 from yolosurgery.nn.stock import class_path
+from yolosurgery.yamls.build import build
+from yolosurgery.yamls.structure import structure
 
 
 @pytest.mark.parametrize("name", material.WITH_REFERENCE)

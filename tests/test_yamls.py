@@ -4,8 +4,8 @@ import yaml
 import yolosurgery
 from tests import material, stock, tiny
 from yolosurgery import InputError, RequestError
-from yolosurgery.architecture import build, spelling
 from yolosurgery.demo import model_yamls
+from yolosurgery.yamls import build, spelling
 
 READY = {"conv": {"stem": "conv"}, "full": {"stem": "conv", "c3": "full"}}
 READY["full-fresh"] = {"stem": "conv", "c3": "full-fresh", "allow_lossy": True}

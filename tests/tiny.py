@@ -3,7 +3,6 @@
 import torch
 
 import yolosurgery
-from yolosurgery.architecture.build import build
 from yolosurgery.checkpoint.equality import first_difference, same_bits
 from yolosurgery.demo import seed_weights
 from yolosurgery.nn import family
@@ -11,6 +10,7 @@ from yolosurgery.nn.copies import folded
 from yolosurgery.nn.network import conv_blocks
 from yolosurgery.nn.standin import stand_in_class
 from yolosurgery.rewrites.stem import merge_phases
+from yolosurgery.yamls.build import build
 
 FOCUS = [-1, 1, "Focus", [16, 3]]
 BODY = [

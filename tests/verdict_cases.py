@@ -13,7 +13,6 @@ from torch.nn import functional
 import yolosurgery
 from tests import graphs, material
 from tests.graphs import by_anchor, rows_of
-from yolosurgery.architecture.build import build
 from yolosurgery.backends.onnx_export import write_onnx
 from yolosurgery.backends.runner import Facts, as_fed
 from yolosurgery.data.images import InputFormat, load_picture
@@ -21,6 +20,7 @@ from yolosurgery.demo import seed_weights
 from yolosurgery.nn.blocks import PHASES
 from yolosurgery.nn.copies import runnable
 from yolosurgery.nn.network import conv_blocks
+from yolosurgery.yamls.build import build
 
 CROPS = material.SHARED / "crops"
 # The checkpoint, the photos to calibrate on, and the labelled data if there is any.

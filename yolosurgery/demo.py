@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.architecture import build
 from yolosurgery.checkpoint.checkpoint import save
 from yolosurgery.nn.blocks import Block
 from yolosurgery.parity.conversion import probes_for
 from yolosurgery.results import Conversion
 from yolosurgery.surgery import convert
+from yolosurgery.yamls import build
 
 
 def model_yamls() -> Path:

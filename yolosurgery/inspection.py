@@ -6,8 +6,6 @@ from dataclasses import replace
 import torch
 
 from yolosurgery import rewrites
-from yolosurgery.architecture import build
-from yolosurgery.architecture.blueprint import yaml_key
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load
 from yolosurgery.checkpoint.releases import likely_release
 from yolosurgery.errors import InputError
@@ -30,6 +28,8 @@ from yolosurgery.rewrites.small_pools import has_large_pool
 from yolosurgery.rewrites.upsample import has_upsample
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
+from yolosurgery.yamls import build
+from yolosurgery.yamls.blueprint import yaml_key
 
 
 def _status(engine: Engine, rewrite: Rewrite, request: Request) -> RewriteStatus:

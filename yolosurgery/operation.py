@@ -6,9 +6,6 @@ from dataclasses import replace
 import torch
 
 from yolosurgery import rewrites
-from yolosurgery.architecture import dialects
-from yolosurgery.architecture.blueprint import Blueprint, yaml_key
-from yolosurgery.architecture.dialects import Dialect
 from yolosurgery.checkpoint import retarget
 from yolosurgery.checkpoint.releases import RELEASES, Release
 from yolosurgery.errors import InputError, RequestError, UnsafeFileError
@@ -26,6 +23,9 @@ from yolosurgery.options import Request, Rewrite
 from yolosurgery.parity import conversion
 from yolosurgery.results import BlockInfo, Change, Conversion, FileInfo
 from yolosurgery.rewrites import merged_head, norm_eps, spp
+from yolosurgery.yamls import dialects
+from yolosurgery.yamls.blueprint import Blueprint, yaml_key
+from yolosurgery.yamls.dialects import Dialect
 
 
 def read_blueprint(network: Block, candidates: Sequence[Dialect]) -> tuple[Blueprint | None, str | None]:

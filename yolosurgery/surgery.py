@@ -4,7 +4,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from yolosurgery.architecture import build, text
 from yolosurgery.backends.repo import Repo
 from yolosurgery.checkpoint import retarget
 from yolosurgery.checkpoint.checkpoint import Checkpoint, check_ending, load, write_and_reread
@@ -22,6 +21,7 @@ from yolosurgery.results import Conversion, FileInfo
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 from yolosurgery.wording import conversion_verdict
+from yolosurgery.yamls import build, text
 
 
 def convert(

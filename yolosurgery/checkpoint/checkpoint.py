@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.architecture.blueprint import yaml_key
-from yolosurgery.architecture.text import refuse_code
 from yolosurgery.checkpoint import container, contents, pickler
 from yolosurgery.checkpoint.equality import first_difference
 from yolosurgery.checkpoint.releases import is_loaded_with_ema
@@ -22,6 +20,8 @@ from yolosurgery.nn.network import class_count, head_of, holders, network_of, un
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
+from yolosurgery.yamls.blueprint import yaml_key
+from yolosurgery.yamls.text import refuse_code
 
 _LABELS = {"model": "model", "ema": "EMA"}
 _ENDINGS = (".pt", ".pth", ".ckpt", ".pkl", "")

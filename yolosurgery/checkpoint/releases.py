@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from yolosurgery.architecture import dialects
-from yolosurgery.architecture.dialects import Dialect
 from yolosurgery.nn.activations import OLD_LEAKY, SILU, Activation
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import conv_blocks, head_of, is_ultralytics_own, usual_activation
 from yolosurgery.nn.stock import ADAPTERS, class_name, class_path
+from yolosurgery.yamls import dialects
+from yolosurgery.yamls.dialects import Dialect
 
 
 @dataclass(frozen=True)

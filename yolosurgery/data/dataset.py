@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yolosurgery.architecture import text
 from yolosurgery.data.class_names import are_placeholders, pair_names
 from yolosurgery.data.images import UnusableImage, images_under
 from yolosurgery.errors import InputError
 from yolosurgery.nn.leaves import is_count
 from yolosurgery.nn.network import listed_names
 from yolosurgery.safety import files, limits
+from yolosurgery.yamls import text
 
 
 def _portable(path: Any) -> str:

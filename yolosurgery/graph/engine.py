@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yolosurgery.architecture.blueprint import Blueprint, yaml_key
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.edit import Already, Edit, Outcome, Refusal, Site
 from yolosurgery.graph.lint import lint
@@ -19,6 +18,7 @@ from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import IMAGE, class_names, has_stock_root, members, saved_layers, sources
 from yolosurgery.nn.stock import class_name, class_path
 from yolosurgery.nn.widths import input_widths
+from yolosurgery.yamls.blueprint import Blueprint, yaml_key
 
 Plan = Callable[[Site], Outcome]
 

@@ -3,12 +3,12 @@
 import difflib
 from typing import Any
 
-from yolosurgery.architecture.blueprint import yaml_key
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.edit import Already, Edit, Outcome, Site
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import class_names
 from yolosurgery.options import Request
+from yolosurgery.yamls.blueprint import yaml_key
 
 
 def find_class(wanted: str | int, names: list[str]) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from yolosurgery.architecture.dialects import Dialect
 from yolosurgery.nn import activations, family
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.blocks import Block
@@ -15,6 +14,7 @@ from yolosurgery.nn.full_bottleneck import FullBottleneck
 from yolosurgery.nn.leaves import MAX_EXTENT, is_count, pair
 from yolosurgery.nn.standin import Attribute, Opaque, stand_in_class
 from yolosurgery.safety import limits
+from yolosurgery.yamls.dialects import Dialect
 
 _WITHOUT_WEIGHTS = ("Upsample", "MaxPool2d", "AvgPool2d", "ZeroPad2d", "PixelShuffle", "Dropout", *activations.NAMES)
 

@@ -8,9 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from yolosurgery.architecture import dialects, text
-from yolosurgery.architecture.dialects import Dialect
-from yolosurgery.architecture.parser import HEADS, BadRow, Parser, Row, module_name, rows_of
 from yolosurgery.errors import InputError, first_line
 from yolosurgery.nn import family
 from yolosurgery.nn.activations import Activation
@@ -21,6 +18,9 @@ from yolosurgery.nn.network import IMAGE, head_of, is_detector, saved_layers, so
 from yolosurgery.nn.standin import stand_in_class
 from yolosurgery.nn.stock import class_path, kind_of
 from yolosurgery.nn.widths import UNKNOWN_HOME, width_out
+from yolosurgery.yamls import dialects, text
+from yolosurgery.yamls.dialects import Dialect
+from yolosurgery.yamls.parser import HEADS, BadRow, Parser, Row, module_name, rows_of
 
 # What a layer is built for when a block that is not stock hides its input. `input_widths` never passes it on.
 _MADE_UP_WIDTH = 16

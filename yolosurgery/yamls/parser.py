@@ -2,9 +2,6 @@
 
 from typing import Any
 
-from yolosurgery.architecture.constructors import Constructors
-from yolosurgery.architecture.dialects import TAKE_THEIR_COUNT, Dialect
-from yolosurgery.architecture.text import SECTIONS
 from yolosurgery.errors import InputError, first_line
 from yolosurgery.nn.activations import SILU, Activation
 from yolosurgery.nn.blocks import Block
@@ -13,6 +10,9 @@ from yolosurgery.nn.network import repeated
 from yolosurgery.nn.stock import class_path, foreign_parts
 from yolosurgery.nn.widths import round_up
 from yolosurgery.safety import limits
+from yolosurgery.yamls.constructors import Constructors
+from yolosurgery.yamls.dialects import TAKE_THEIR_COUNT, Dialect
+from yolosurgery.yamls.text import SECTIONS
 
 Row = list[Any]  # [from, number, module, args]
 HEADS = ("Detect", "Segment")

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from yolosurgery.architecture.constructors import same_padding
-from yolosurgery.architecture.parser import HEADS, Parser, Row, module_name
 from yolosurgery.nn.activations import IDENTITY, SILU, Activation
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.leaves import is_count, pair
 from yolosurgery.nn.network import members
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.widths import width_out
+from yolosurgery.yamls.constructors import same_padding
+from yolosurgery.yamls.parser import HEADS, Parser, Row, module_name
 
 
 def _size(value: Any) -> Any:

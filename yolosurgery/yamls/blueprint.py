@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from yolosurgery.architecture.dialects import Dialect
-from yolosurgery.architecture.parser import BadRow, Parser, Row, module_name, rows_of, scale_of
-from yolosurgery.architecture.spelling import Speller
-from yolosurgery.architecture.structure import structure
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.leaves import is_count
 from yolosurgery.nn.network import DETECTION_HEADS, has_stock_root, layer_list, layer_name, sources, usual_activation
 from yolosurgery.nn.stock import class_name, kind_of, stock_kind
 from yolosurgery.nn.widths import input_widths, unsized_layers, width_out
+from yolosurgery.yamls.dialects import Dialect
+from yolosurgery.yamls.parser import BadRow, Parser, Row, module_name, rows_of, scale_of
+from yolosurgery.yamls.spelling import Speller
+from yolosurgery.yamls.structure import structure
 
 
 def yaml_key(network: Block) -> str | None:
