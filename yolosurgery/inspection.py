@@ -7,7 +7,6 @@ import torch
 
 from yolosurgery import rewrites
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load
-from yolosurgery.checkpoint.releases import likely_release
 from yolosurgery.errors import InputError
 from yolosurgery.graph import cost
 from yolosurgery.graph.describe import block_infos
@@ -28,6 +27,7 @@ from yolosurgery.rewrites.small_pools import has_large_pool
 from yolosurgery.rewrites.upsample import has_upsample
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
+from yolosurgery.targets.releases import likely_release
 from yolosurgery.yamls import build
 from yolosurgery.yamls.blueprint import yaml_key
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from yolosurgery.checkpoint.releases import is_loaded_with_ema, likely_release
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.graph import freezing
 from yolosurgery.graph.lint import lint
@@ -19,6 +18,7 @@ from yolosurgery.nn.network import holders, network_of, refresh_wrappers, unwrap
 from yolosurgery.operation import Operation, candidate_dialects
 from yolosurgery.options import Request
 from yolosurgery.results import Conversion
+from yolosurgery.targets.releases import is_loaded_with_ema, likely_release
 from yolosurgery.wording import ranges
 
 _DISTRIBUTED = (nn.DataParallel, nn.parallel.DistributedDataParallel)

@@ -6,8 +6,6 @@ from dataclasses import replace
 import torch
 
 from yolosurgery import rewrites
-from yolosurgery.checkpoint import retarget
-from yolosurgery.checkpoint.releases import RELEASES, Release
 from yolosurgery.errors import InputError, RequestError, UnsafeFileError
 from yolosurgery.graph import cost, freezing
 from yolosurgery.graph.describe import block_infos, in_a_line
@@ -23,6 +21,8 @@ from yolosurgery.options import Request, Rewrite
 from yolosurgery.parity import conversion
 from yolosurgery.results import BlockInfo, Change, Conversion, FileInfo
 from yolosurgery.rewrites import merged_head, norm_eps, spp
+from yolosurgery.targets import retarget
+from yolosurgery.targets.releases import RELEASES, Release
 from yolosurgery.yamls import dialects
 from yolosurgery.yamls.blueprint import Blueprint, yaml_key
 from yolosurgery.yamls.dialects import Dialect

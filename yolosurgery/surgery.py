@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from yolosurgery.backends.repo import Repo
-from yolosurgery.checkpoint import retarget
 from yolosurgery.checkpoint.checkpoint import Checkpoint, check_ending, load, write_and_reread
-from yolosurgery.checkpoint.releases import likely_release
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
 from yolosurgery.errors import InputError, ParityError, RequestError
 from yolosurgery.graph import freezing
@@ -20,6 +18,8 @@ from yolosurgery.repo_check import check_in_repo
 from yolosurgery.results import Conversion, FileInfo
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
+from yolosurgery.targets import retarget
+from yolosurgery.targets.releases import likely_release
 from yolosurgery.wording import conversion_verdict
 from yolosurgery.yamls import build, text
 

@@ -1,1 +1,1 @@
-"""Safe reading, atomic writing, and what each release expects of a checkpoint."""
+"""Safe reading and atomic writing of checkpoints."""

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from yolosurgery.checkpoint import container, contents, pickler
 from yolosurgery.checkpoint.equality import first_difference
-from yolosurgery.checkpoint.releases import is_loaded_with_ema
 from yolosurgery.errors import InputError, OutputError, RequestError
 from yolosurgery.graph.lint import lint
 from yolosurgery.nn import one_class
@@ -20,6 +19,7 @@ from yolosurgery.nn.network import class_count, head_of, holders, network_of, un
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
+from yolosurgery.targets.releases import is_loaded_with_ema
 from yolosurgery.yamls.blueprint import yaml_key
 from yolosurgery.yamls.text import refuse_code
 

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from yolosurgery.checkpoint.checkpoint import Checkpoint
-from yolosurgery.checkpoint.releases import MADE_FOR, RELEASES, Release
 from yolosurgery.errors import RequestError
 from yolosurgery.nn.activations import SILU, Activation
 from yolosurgery.nn.blocks import Block, mix_conv_adds_input, norm_of
@@ -29,6 +28,7 @@ from yolosurgery.nn.network import (
 )
 from yolosurgery.nn.standin import Attribute, Opaque, StandIn, stand_in_class
 from yolosurgery.nn.stock import ADAPTERS, SPECS, class_name, class_path, kind_of
+from yolosurgery.targets.releases import MADE_FOR, RELEASES, Release
 
 _ROOTS = {"segment": "SegmentationModel", "classify": "ClassificationModel"}
 _ADAPTER_ROOTS = {
