@@ -17,9 +17,9 @@ from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import holders, network_of, refresh_wrappers, unwrap
 from yolosurgery.operation import Operation, candidate_dialects
 from yolosurgery.options import Request
+from yolosurgery.report.wording import ranges
 from yolosurgery.results import Conversion
 from yolosurgery.targets.releases import is_loaded_with_ema, likely_release
-from yolosurgery.wording import ranges
 
 _DISTRIBUTED = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _NOT_GIVEN: Any = object()

@@ -15,12 +15,12 @@ from yolosurgery.nn.network import network_of, refresh_wrappers, task_of
 from yolosurgery.operation import Operation, candidate_dialects, eps_warnings, read_blueprint
 from yolosurgery.options import Request
 from yolosurgery.repo_check import check_in_repo
+from yolosurgery.report.wording import conversion_verdict
 from yolosurgery.results import Conversion, FileInfo
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 from yolosurgery.targets import retarget
 from yolosurgery.targets.releases import likely_release
-from yolosurgery.wording import conversion_verdict
 from yolosurgery.yamls import build, text
 
 
@@ -79,8 +79,8 @@ def _write_report(
 ) -> None:
     # Imported here because drawing detections needs ultralytics, which a plain conversion does without.
     from yolosurgery.data.probes import sample_photos
-    from yolosurgery.page import conversion_page, write_page
     from yolosurgery.parity.comparison import Comparison
+    from yolosurgery.report import conversion_page, write_page
     from yolosurgery.runners import module_runner
 
     before, after = (list(networks.values())[-1] for networks in (operation.originals, written))

@@ -10,9 +10,9 @@ from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, find_images
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import RequestError
-from yolosurgery.page import verification_page, write_page
 from yolosurgery.parity.comparison import Comparison, Progress
 from yolosurgery.parity.standards import UserTolerances
+from yolosurgery.report import verification_page, write_page
 from yolosurgery.results import Verification
 from yolosurgery.runners import checked_device, open_runner
 from yolosurgery.safety import files

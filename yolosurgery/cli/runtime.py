@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 import click
 
 from yolosurgery.errors import ParityError, YolosurgeryError
+from yolosurgery.report.wording import printable
 from yolosurgery.results import Document, Failure
-from yolosurgery.wording import printable
 
 DIFFERENT, UNUSABLE, OUR_BUG, INTERRUPTED = 1, 2, 3, 130
 

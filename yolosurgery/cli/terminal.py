@@ -11,9 +11,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from yolosurgery import wording
+from yolosurgery.report import wording
+from yolosurgery.report.wording import MEASURE_HEADERS, error, measure_rows, quantity, ranges
 from yolosurgery.results import Benchmark, Change, Conversion, Document, Export, Inspection, Parity, Verification
-from yolosurgery.wording import MEASURE_HEADERS, error, measure_rows, quantity, ranges
 
 _COLOURS = {"PASS": "green", "DONE": "green", "FAIL": "red"}
 _PIPED_WIDTH = 110

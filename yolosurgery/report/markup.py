@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from yolosurgery.wording import printable
+from yolosurgery.report.wording import printable
 
 
 class Markup(str):

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from yolosurgery import wording
-from yolosurgery.page import drawings
-from yolosurgery.page.markup import Markup, table, tag
-from yolosurgery.page.stem import stem_section
 from yolosurgery.parity.comparison import Comparison
+from yolosurgery.report import drawings, wording
+from yolosurgery.report.markup import Markup, table, tag
+from yolosurgery.report.stem import stem_section
 from yolosurgery.results import (
     Accuracy,
     Change,

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from PIL import Image
 from torch import Tensor
 
-from yolosurgery.page.markup import Markup, data_url, tag
 from yolosurgery.parity.detections import Box
+from yolosurgery.report.markup import Markup, data_url, tag
+from yolosurgery.report.wording import error, in_full
 from yolosurgery.results import BlockInfo, LayerError
-from yolosurgery.wording import error, in_full
 
 
 def as_image(rgb: Tensor) -> Image.Image:
