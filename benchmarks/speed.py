@@ -36,7 +36,7 @@ MAKE_MIDRUN = """
 import sys, yaml, yolosurgery
 from yolosurgery.yamls.build import build
 from yolosurgery.checkpoint.saved_optimizer import LAYOUTS, _grouped
-from yolosurgery.demo import model_yamls, seed_weights
+from yolosurgery.commands.demo import model_yamls, seed_weights
 config = yaml.safe_load((model_yamls() / "yolov5n_focus.yaml").read_text())
 config.update(depth_multiple=float(sys.argv[2]), width_multiple=float(sys.argv[3]))
 model, ema = (seed_weights(build(config), seed).half() for seed in (0, 1))

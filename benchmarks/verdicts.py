@@ -18,7 +18,7 @@ from tests.verdict_cases import FAULTS, MODELS, RIGHT, Bench, Case
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.parity.comparison import Comparison
-from yolosurgery.runners import open_runner
+from yolosurgery.parity.opening import open_runner
 
 HARMFUL = 0.02
 SIZES = {"crops_n": 320}  # the size that it was trained at; the other detectors run at 256

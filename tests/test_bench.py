@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from yolosurgery.benchmarking import WARM_UP, interleave, summarise
+from yolosurgery.commands.bench import WARM_UP, interleave, summarise
 
 
 def test_calls_are_interleaved_and_warmed_up():

@@ -6,7 +6,7 @@ import pytest
 
 import yolosurgery
 from tests import material, tiny
-from yolosurgery.demo import seed_weights
+from yolosurgery.commands.demo import seed_weights
 from yolosurgery.yamls.build import build
 
 STEPS = [{"stem": form} for form in ("conv", "focus", "conv7", "conv2-3")]

@@ -11,7 +11,7 @@ import ultralytics
 from ultralytics import YOLO
 
 import yolosurgery
-import yolosurgery.demo
+import yolosurgery.commands.demo
 from tests import material, tiny
 from yolosurgery import RequestError
 from yolosurgery.data.probes import sample_photos
@@ -110,7 +110,7 @@ def own_model(few_images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("own")
     model = YOLO("yolov5n.yaml")
     dfl = model.model.model[-1].dfl.conv.weight.clone()
-    yolosurgery.demo.seed_weights(model.model)
+    yolosurgery.commands.demo.seed_weights(model.model)
     model.model.model[-1].dfl.conv.weight.data = dfl
     model.save(folder / "seeded.pt")
     with pytest.MonkeyPatch.context() as patch:

@@ -4,7 +4,7 @@ import yaml
 import yolosurgery
 from tests import material, stock, tiny
 from yolosurgery import InputError, RequestError
-from yolosurgery.demo import model_yamls
+from yolosurgery.commands.demo import model_yamls
 from yolosurgery.yamls import build, spelling
 
 READY = {"conv": {"stem": "conv"}, "full": {"stem": "conv", "c3": "full"}}

@@ -4,7 +4,7 @@ import torch
 
 import yolosurgery
 from yolosurgery.checkpoint.equality import first_difference, same_bits
-from yolosurgery.demo import seed_weights
+from yolosurgery.commands.demo import seed_weights
 from yolosurgery.nn import family
 from yolosurgery.nn.copies import folded
 from yolosurgery.nn.network import conv_blocks

@@ -15,8 +15,8 @@ from tests import graphs, material
 from tests.graphs import by_anchor, rows_of
 from yolosurgery.backends.onnx_export import write_onnx
 from yolosurgery.backends.runner import Facts, as_fed
+from yolosurgery.commands.demo import seed_weights
 from yolosurgery.data.images import InputFormat, load_picture
-from yolosurgery.demo import seed_weights
 from yolosurgery.nn.blocks import PHASES
 from yolosurgery.nn.copies import runnable
 from yolosurgery.nn.network import conv_blocks

@@ -16,26 +16,23 @@ from yolosurgery.version import __version__
 
 if TYPE_CHECKING:
     from yolosurgery import nn
-    from yolosurgery.benchmarking import bench
     from yolosurgery.checkpoint.checkpoint import Checkpoint, load, save
-    from yolosurgery.exporting import export
-    from yolosurgery.inspection import inspect
-    from yolosurgery.live import rewrite
+    from yolosurgery.commands.bench import bench
+    from yolosurgery.commands.convert import convert
+    from yolosurgery.commands.export import export
+    from yolosurgery.commands.focus_phases import focus_phases
+    from yolosurgery.commands.inspect import inspect
+    from yolosurgery.commands.rewrite import rewrite
+    from yolosurgery.commands.verify import verify
     from yolosurgery.nn import register
-    from yolosurgery.phases import focus_phases
     from yolosurgery.results import Benchmark, Conversion, Export, Inspection, Verification
-    from yolosurgery.surgery import convert
-    from yolosurgery.verification import verify
 
 # Imported on first use, so that `import yolosurgery` does not import torch.
 _HOMES = {
-    "convert": "surgery",
-    "rewrite": "live",
-    "inspect": "inspection",
-    "verify": "verification",
-    "export": "exporting",
-    "bench": "benchmarking",
-    "focus_phases": "phases",
+    **{
+        name: f"commands.{name}"
+        for name in ("convert", "rewrite", "inspect", "verify", "export", "bench", "focus_phases")
+    },
     "register": "nn",
     **dict.fromkeys(("Checkpoint", "load", "save"), "checkpoint.checkpoint"),
     **dict.fromkeys(("Benchmark", "Conversion", "Export", "Inspection", "Verification"), "results"),

@@ -6,9 +6,9 @@ from yolosurgery.backends.repo import Repo, RepoRunner
 from yolosurgery.backends.runner import Runner
 from yolosurgery.errors import RunError
 from yolosurgery.nn.blocks import Block
-from yolosurgery.operation import Operation
 from yolosurgery.parity.conversion import check_in_own_code, probes_for
 from yolosurgery.parity.module_runner import ModuleRunner
+from yolosurgery.pipeline import Operation
 from yolosurgery.results import Conversion, ModelInfo, Parity
 from yolosurgery.safety.files import PathLike
 

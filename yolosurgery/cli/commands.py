@@ -191,6 +191,6 @@ def bench(models: tuple[str, ...], **options: Any) -> Document:
 @reporting
 def demo() -> Document:
     """Convert a seeded, untrained model. Needs no download."""
-    from yolosurgery.demo import demo
+    from yolosurgery.commands.demo import demo
 
     return demo()

@@ -4,11 +4,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from yolosurgery.commands.focus_phases import focus_phases
 from yolosurgery.data.images import read_image
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.graph.edit import Site
 from yolosurgery.nn.blocks import PHASES, Block
-from yolosurgery.phases import focus_phases
 from yolosurgery.report.drawings import as_image
 from yolosurgery.report.markup import Markup, data_url, tag
 from yolosurgery.rewrites.stem import Stem, recognise, split_phases

@@ -11,10 +11,10 @@ from yolosurgery.data.images import ImageSize, find_images
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import RequestError
 from yolosurgery.parity.comparison import Comparison, Progress
+from yolosurgery.parity.opening import checked_device, open_runner
 from yolosurgery.parity.standards import UserTolerances
-from yolosurgery.report import verification_page, write_page
+from yolosurgery.report.document import verification_page, write_page
 from yolosurgery.results import Verification
-from yolosurgery.runners import checked_device, open_runner
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 

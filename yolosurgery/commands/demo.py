@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.checkpoint.checkpoint import save
+from yolosurgery.commands.convert import convert
 from yolosurgery.nn.blocks import Block
 from yolosurgery.parity.conversion import probes_for
 from yolosurgery.results import Conversion
-from yolosurgery.surgery import convert
 from yolosurgery.yamls import build
 
 
 def model_yamls() -> Path:
     """The folder of ready yamls: inside the package once installed, beside it in a checkout."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     return package / "model_yamls" if (package / "model_yamls").is_dir() else package.parent / "model_yamls"
 
 

@@ -20,9 +20,9 @@ from yolosurgery.nn.network import class_names, is_detector, network_of, task_of
 from yolosurgery.options import DEFAULT_OPSET
 from yolosurgery.parity.comparison import Comparison
 from yolosurgery.parity.differences import Tally
+from yolosurgery.parity.opening import module_runner, require_stock
 from yolosurgery.parity.pair import input_format
 from yolosurgery.results import FORMAT_VERSION, Export, FileInfo, Verification
-from yolosurgery.runners import module_runner, require_stock
 from yolosurgery.safety import dependencies, files, limits
 from yolosurgery.safety.files import PathLike
 

@@ -20,8 +20,8 @@ from yolosurgery.nn.heads import pixel_anchors
 from yolosurgery.nn.leaves import pair
 from yolosurgery.nn.stock import class_name, kind_of, stock_kind
 from yolosurgery.nn.widths import image_channels
-from yolosurgery.operation import candidate_dialects, eps_warnings, read_blueprint
 from yolosurgery.options import REWRITES, Request, Rewrite, forms_of
+from yolosurgery.pipeline import candidate_dialects, eps_warnings, read_blueprint
 from yolosurgery.results import FileInfo, Inspection, LayerInfo, Obstacle, RewriteStatus
 from yolosurgery.rewrites.small_pools import has_large_pool
 from yolosurgery.rewrites.upsample import has_upsample

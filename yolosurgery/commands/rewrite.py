@@ -15,8 +15,8 @@ from yolosurgery.graph.optimizer import TrainingState
 from yolosurgery.nn import one_class
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import holders, network_of, refresh_wrappers, unwrap
-from yolosurgery.operation import Operation, candidate_dialects
 from yolosurgery.options import Request
+from yolosurgery.pipeline import Operation, candidate_dialects
 from yolosurgery.report.wording import ranges
 from yolosurgery.results import Conversion
 from yolosurgery.targets.releases import is_loaded_with_ema, likely_release

@@ -14,15 +14,15 @@ from yolosurgery.backends.onnx_export import write_onnx
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.runner import Facts
 from yolosurgery.backends.timed_calls import Call
+from yolosurgery.commands.export import exportable
 from yolosurgery.data import probes
 from yolosurgery.data.images import ImageSize
 from yolosurgery.errors import RequestError
-from yolosurgery.exporting import exportable
 from yolosurgery.options import DEFAULT_OPSET, RUNTIMES
 from yolosurgery.parity.comparison import Progress
+from yolosurgery.parity.opening import checked_device
 from yolosurgery.parity.pair import input_format
 from yolosurgery.results import Benchmark, Timing
-from yolosurgery.runners import checked_device
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 

@@ -12,8 +12,8 @@ from yolosurgery.graph import freezing
 from yolosurgery.nn import one_class
 from yolosurgery.nn.blocks import Block
 from yolosurgery.nn.network import network_of, refresh_wrappers, task_of
-from yolosurgery.operation import Operation, candidate_dialects, eps_warnings, read_blueprint
 from yolosurgery.options import Request
+from yolosurgery.pipeline import Operation, candidate_dialects, eps_warnings, read_blueprint
 from yolosurgery.repo_check import check_in_repo
 from yolosurgery.report.wording import conversion_verdict
 from yolosurgery.results import Conversion, FileInfo
@@ -80,8 +80,8 @@ def _write_report(
     # Imported here because drawing detections needs ultralytics, which a plain conversion does without.
     from yolosurgery.data.probes import sample_photos
     from yolosurgery.parity.comparison import Comparison
-    from yolosurgery.report import conversion_page, write_page
-    from yolosurgery.runners import module_runner
+    from yolosurgery.parity.opening import module_runner
+    from yolosurgery.report.document import conversion_page, write_page
 
     before, after = (list(networks.values())[-1] for networks in (operation.originals, written))
     comparison = None

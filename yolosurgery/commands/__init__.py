@@ -1,0 +1,1 @@
+"""One file for each entry point of the command line and the Python API."""
