@@ -17,8 +17,8 @@ from tests import graphs, verdict_cases
 from tests.verdict_cases import FAULTS, MODELS, RIGHT, Bench, Case
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.parity.comparison import Comparison
 from yolosurgery.parity.opening import open_runner
+from yolosurgery.parity.verification import VerificationRun
 
 HARMFUL = 0.02
 SIZES = {"crops_n": 320}  # the size that it was trained at; the other detectors run at 256
@@ -44,7 +44,7 @@ def strain(report):
 
 def cost(bench):
     """The last file's drop in mAP50-95 or mAP50, or the share of a classifier's answers that it changes."""
-    comparison = Comparison(open_runner(bench.path), OnnxRunner(bench.folder / "b.onnx"))
+    comparison = VerificationRun(open_runner(bench.path), OnnxRunner(bench.folder / "b.onnx"))
     if bench.data is None:
         counts = comparison.gather(sorted(verdict_cases.material.COCO128.rglob("*.jpg"))).counts
         return counts.changed / 128

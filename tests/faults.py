@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.test_parity import swap_phases
+from tests.parity.test_conversion import swap_phases
 
 
 def bgr(model):

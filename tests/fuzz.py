@@ -16,7 +16,8 @@ from yolosurgery.checkpoint import pickler
 from yolosurgery.checkpoint.saved_optimizer import LAYOUTS, _grouped
 from yolosurgery.cli.terminal import show
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.nn.copies import clone
+from yolosurgery.model.copies import clone
+from yolosurgery.model.network import Network
 from yolosurgery.yamls import text
 
 ODD = [
@@ -121,7 +122,7 @@ class Fuzzer:
     def checkpoint(self):
         model = clone(self.model)
         model.yaml = copy.deepcopy(model.yaml)
-        groups, numbers = _grouped(model, LAYOUTS["bias first"]), iter(range(1000))
+        groups, numbers = _grouped(Network(model), LAYOUTS["bias first"]), iter(range(1000))
         optimizer = {"param_groups": [{"lr": 0.1, "params": [next(numbers) for _ in group]} for group in groups]}
         optimizer["state"] = {0: {"momentum_buffer": groups[0][0].detach().float()}}
         return {"epoch": 1, "model": model, "optimizer": optimizer, "opt": {"freeze": [2], "imgsz": 64}}

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 import yolosurgery
-from yolosurgery.backends.runner import tensors_in
-from yolosurgery.nn.copies import runnable
+from yolosurgery.model.copies import runnable
+from yolosurgery.nn.block import tensors_in
 
 PROJECT = Path(__file__).parents[1]
 SHARED = PROJECT.parent / "shared"

@@ -5,15 +5,16 @@ import re
 import shlex
 import shutil
 import sys
-import types
 
 import pytest
 import yaml
 
 import yolosurgery
 from tests import material, stock, tiny
-from yolosurgery import options, results
+from yolosurgery import results
 from yolosurgery.data.probes import sample_photos
+from yolosurgery.nn.stock import KINDS, _kinds_by_path
+from yolosurgery.rewrites import table
 
 PAGES = [material.PROJECT / "README.md", *sorted((material.PROJECT / "docs").glob("*.md"))]
 
@@ -53,22 +54,47 @@ def test_commands(workplace, cli, release, shared, tmp_path, page, block):
         assert result.exit_code == 0, f"{line}\n{result.output}"
 
 
-@pytest.mark.parametrize(("page", "block"), PYTHON, ids=[page for page, _ in PYTHON])
-def test_examples(workplace, page, block):
-    namespace = {}
+def example(containing):
+    (block,) = (block for _, block in blocks("python") if containing in block)
+    namespace = {"__name__": "example"}
     exec(block, namespace)
-    assert "yolosurgery" in namespace
+    return namespace
+
+
+def test_the_examples_of_the_api(workplace, capsys):
+    assert len(PYTHON) == 2, "an example was added: check here what it does"
+    found = example("yolosurgery.bench(")
+    assert capsys.readouterr().out.startswith("Conv 6×6/2 ") and found["result"].b.path == "new.onnx"
+    assert yolosurgery.inspect("new.pt").names[2] == "vehicle"
+    found = example("yolosurgery.focus_phases(")
+    assert found["predictions"].shape == (1, 160, 85) and found["top_left"].size == (405, 540)
+    assert yolosurgery.load("noted.pt").content["note"] == "kept with the weights"
 
 
 def test_the_example_of_a_new_rewrite(small, converted, monkeypatch):
-    (source,) = (block for _, block in blocks("python") if block.startswith("# yolosurgery/rewrites/kernel.py"))
-    module = types.ModuleType("yolosurgery.rewrites.kernel")
-    exec(source, vars(module))
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.setattr(options, "REWRITES", (*options.REWRITES, options.Rewrite("act", ("3x3",), "kernel", "none")))
-    new = converted(converted(small, c3="full"), act="3x3")
+    rewrite = table.Rewrite("upsample", ("deconv",), example("# yolosurgery/rewrites/kernel.py")["plan"], "none")
+    full = converted(small, c3="full")
+    monkeypatch.setattr(table, "REWRITES", [rewrite])
+    new = converted(full, upsample="deconv")
     assert len(converted.report.changes) == 4 and converted.report.parity.whole_model
     assert yolosurgery.load(new).model.yaml["backbone"][3] == [-1, 1, "Conv", [16, 3, 1]]
+
+
+def test_the_example_of_a_new_block(saved, converted):
+    kind = example("class Squeeze(Stock)")["Squeeze"]
+    try:
+        converted(saved(tiny.model(replace={3: [-1, 1, "Squeeze", [4]]})))
+        assert converted.report.parity.whole_model and not converted.report.unknown_blocks + converted.report.notes
+    finally:
+        KINDS.remove(kind)
+        _kinds_by_path.cache_clear()
+
+
+def test_every_part_is_on_the_map():
+    text = (material.PROJECT / "docs" / "architecture.md").read_text()
+    parts = [path for path in (material.PROJECT / "yolosurgery").iterdir() if not path.name.startswith("_")]
+    assert [part.name for part in parts if f"`{part.name}" not in text] == []
+    assert len([part for part in parts if part.is_file() and part.suffix == ".py"]) + 2 <= 8
 
 
 def test_every_json_key_is_documented():

@@ -6,8 +6,7 @@ import yolosurgery
 from yolosurgery.checkpoint.equality import first_difference, same_bits
 from yolosurgery.commands.demo import seed_weights
 from yolosurgery.nn import family
-from yolosurgery.nn.copies import folded
-from yolosurgery.nn.network import conv_blocks
+from yolosurgery.nn.convs import conv_blocks, folded
 from yolosurgery.nn.standin import stand_in_class
 from yolosurgery.rewrites.stem import merge_phases
 from yolosurgery.yamls.build import build
@@ -37,7 +36,7 @@ def config(stem=FOCUS, replace=None, **settings):
 
 
 def model(stem=FOCUS, replace=None, seed=0, **settings):
-    network = seed_weights(build(config(stem, replace, **settings)), seed)
+    network = seed_weights(build(config(stem, replace, **settings)), seed).root
     if network.nc == 3:
         network.names = ["cat", "dog", "bird"]
     return network
@@ -62,7 +61,11 @@ def images(channels=3, size=(64, 96)):
 def tensors(path):
     """Every tensor of a checkpoint's models and optimizer, by name."""
     checkpoint = yolosurgery.load(path)
-    found = {f"{label}.{k}": v for label, net in checkpoint.networks.items() for k, v in net.state_dict().items()}
+    found = {
+        f"{label}.{k}": v
+        for label, net in checkpoint.weights.labelled.items()
+        for k, v in net.root.state_dict().items()
+    }
     for number, state in (checkpoint.entries.get("optimizer") or {"state": {}})["state"].items():
         found.update({f"optimizer.{number}.{k}": v for k, v in state.items() if isinstance(v, torch.Tensor)})
     return found

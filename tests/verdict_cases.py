@@ -14,12 +14,12 @@ import yolosurgery
 from tests import graphs, material
 from tests.graphs import by_anchor, rows_of
 from yolosurgery.backends.onnx_export import write_onnx
-from yolosurgery.backends.runner import Facts, as_fed
+from yolosurgery.backends.runner import Facts
 from yolosurgery.commands.demo import seed_weights
 from yolosurgery.data.images import InputFormat, load_picture
-from yolosurgery.nn.blocks import PHASES
-from yolosurgery.nn.copies import runnable
-from yolosurgery.nn.network import conv_blocks
+from yolosurgery.model.copies import runnable
+from yolosurgery.model.network import Network
+from yolosurgery.nn.convs import PHASES, conv_blocks
 from yolosurgery.yamls.build import build
 
 CROPS = material.SHARED / "crops"
@@ -41,7 +41,7 @@ def photos(folder, count, size, crops=False):
 def segmenter(detector, images, steps):
     """`detector` with a mask branch that has learnt to draw the ellipse in each of the detector's own boxes."""
     *rows, head = detector.yaml["head"]
-    model = seed_weights(build({**detector.yaml, "head": [*rows, [head[0], 1, "Segment", [*head[3], 32, 256]]]}))
+    model = seed_weights(build({**detector.yaml, "head": [*rows, [head[0], 1, "Segment", [*head[3], 32, 256]]]})).root
     model.names, old, new = detector.names, runnable(detector), model.model[-1]
     model.model[:-1].load_state_dict(old.model[:-1].state_dict())
     new.anchors = old.model[-1].anchors
@@ -98,8 +98,10 @@ class Bench:
             self.path = folder / "segmenter.pt"
             yolosurgery.save({"epoch": -1, "model": model, "optimizer": None}, self.path)
         model = yolosurgery.load(self.path).model
-        self.facts = Facts.of(model)
-        self.calibration = [as_fed(model, image) for image in photos(images, 16, self.size, name == "classifier")]
+        self.facts = Facts.of(Network(model))
+        self.calibration = [
+            Network(model).as_fed(image) for image in photos(images, 16, self.size, name == "classifier")
+        ]
         self.body = functools.lru_cache(8)(self._body)
 
     def _body(self, weights, precision, options=()):
@@ -111,7 +113,7 @@ class Bench:
             return graphs.quantised(path, self.folder / "int8.onnx", calibration, **dict(options))
         with torch.no_grad():
             weights and weights(model)
-        return write_onnx(model, path, (self.size, self.size), 17, raw_heads=self.facts.task != "classify")
+        return write_onnx(Network(model), path, (self.size, self.size), 17, raw_heads=self.facts.task != "classify")
 
     def _ending(self, case, outputs):
         if self.facts.task == "classify":

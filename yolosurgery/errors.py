@@ -1,5 +1,7 @@
-"""The errors that yolosurgery raises on purpose. Anything else is a bug, and keeps its traceback."""
+"""The errors that we raise on purpose, and phrases for their messages. Any other exception is a bug."""
 
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 
@@ -43,3 +45,16 @@ def first_line(error: BaseException) -> str:
     """A foreign exception, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0][:200] if lines else type(error).__name__
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}{'es' if noun.endswith('s') else 's'}"
+
+
+def layer_list(indices: Sequence[int]) -> str:
+    return f"{'layers' if len(indices) > 1 else 'layer'} {', '.join(map(str, indices))}"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)

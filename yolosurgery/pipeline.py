@@ -1,247 +1,264 @@
-"""Planning and applying a request, the same for a file, a yaml and a live model."""
+"""The stages of a conversion. Each takes a value and returns one, with its part of the report.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+    read → lossy rewrites → exact rewrites → target → write → read back → judge → publish
 
-import torch
+A live model goes through `rewritten` and `judged_live` alone. A yaml has no weights to judge.
+"""
 
-from yolosurgery import rewrites
-from yolosurgery.errors import InputError, RequestError, UnsafeFileError
-from yolosurgery.graph import cost, freezing
-from yolosurgery.graph.describe import block_infos, in_a_line
-from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome
-from yolosurgery.graph.engine import Engine, Plan, untouched
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from yolosurgery.backends.repo import Repo
+from yolosurgery.checkpoint.checkpoint import Checkpoint, load, write_and_reread
+from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
+from yolosurgery.errors import ParityError, RequestError
+from yolosurgery.graph import cost, describe, engine, freezing
+from yolosurgery.graph.edit import Edit, Outcome
+from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.lint import check_same_architecture
-from yolosurgery.graph.optimizer import TrainingState
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.copies import clone
-from yolosurgery.nn.focus_order import focus_order_doubt
-from yolosurgery.nn.network import anchor_warnings, is_ultralytics_own, layer_list, layer_name, unknown_parts
-from yolosurgery.options import Request, Rewrite
-from yolosurgery.parity import conversion
-from yolosurgery.results import BlockInfo, Change, Conversion, FileInfo
+from yolosurgery.graph.splice import untouched
+from yolosurgery.model import one_class
+from yolosurgery.model.focus_order import focus_order_doubt
+from yolosurgery.model.network import refresh_wrappers
+from yolosurgery.model.weights import Weights
+from yolosurgery.nn.pools import SPPF
+from yolosurgery.nn.rows import Dialect
+from yolosurgery.options import Request
+from yolosurgery.parity import conversion, lossy
+from yolosurgery.parity.correspondence import Correspondence
+from yolosurgery.parity.in_repo import Stored, check_in_repo
+from yolosurgery.results import Change, Conversion, Cost, FileInfo, Measure, Parity
 from yolosurgery.rewrites import merged_head, norm_eps, spp
-from yolosurgery.targets import retarget
-from yolosurgery.targets.releases import RELEASES, Release
-from yolosurgery.yamls import dialects
-from yolosurgery.yamls.blueprint import Blueprint, yaml_key
-from yolosurgery.yamls.dialects import Dialect
+from yolosurgery.rewrites.table import chosen
+from yolosurgery.safety import files
+from yolosurgery.safety.files import PathLike
+from yolosurgery.targets import retarget, training
+from yolosurgery.targets.releases import RELEASES, Release, candidate_dialects, likely_release
+from yolosurgery.yamls import build, text
+from yolosurgery.yamls.blueprint import Blueprint
 
 
-def read_blueprint(network: Block, candidates: Sequence[Dialect]) -> tuple[Blueprint | None, str | None]:
-    """The model's yaml, and what to tell the user if it does not describe the model."""
-    key = yaml_key(network)
-    if key is None:
-        return None, None
-    try:
-        blueprint = Blueprint(network, vars(network)[key], candidates)
-    except UnsafeFileError:
-        raise
-    except InputError as error:
-        return None, f"The embedded yaml does not describe this model ({str(error).partition('. ')[0].rstrip('.')})."
-    return blueprint, blueprint.describe_untrue()
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    release: Release | None
+    draft: Draft
+    original: Weights
+    costs_before: Sequence[Cost]
+    baseline: Weights  # what the exact rewrites must reproduce: the original, or what the lossy ones made of it
+    from_baseline: Correspondence
+    to_baseline: Correspondence | None = None  # from the original, if there were lossy rewrites
+    changes: Sequence[Change] = ()
+    notes: Sequence[str] = ()
+
+    def noting(self, *notes: str) -> "Job":
+        return replace(self, notes=list(dict.fromkeys([*self.notes, *notes])))
 
 
-def candidate_dialects(own: Dialect, trains_where_it_is: bool) -> list[Dialect]:
-    """The parsers to write new rows for, best first. A finished model is most likely fine-tuned in today's code."""
-    if own not in dialects.NEWEST_FIRST:
-        return [own]
-    return list(dict.fromkeys([*([own] if trains_where_it_is else []), *dialects.NEWEST_FIRST]))
+@dataclass(frozen=True)
+class Converted:
+    report: Conversion
+    job: Job
+    written: Weights
 
 
-def eps_warnings(network: Block, own: Dialect) -> list[str]:
-    """v1.0 rebuilds with the eps that its files have, and a fork may too."""
-    if own not in dialects.NEWEST_FIRST or yaml_key(network) is None or unknown_parts(network):
-        return []
-    return [
-        f"The model has BatchNorm eps {norm.eps:g}, and stock train.py rebuilds it with {norm_eps.REBUILT_EPS:g}, "
-        "which changes what it computes. --target rescales the weights so that it does not."
-        for norm in norm_eps.other_norms(network)[:1]
-    ]
+@contextmanager
+def converting(old: PathLike, new: PathLike, request: Request, force: bool, repo: Repo | None) -> Iterator[Converted]:
+    """`new` is published when the block ends, unless that raises or the judge has found a difference."""
+    checkpoint = load(old)
+    job = _rewritten_checkpoint(checkpoint, request)
+    job = _sure_of_focus_order(job, in_own_code=repo is not None)
+    with files.staged(new, force) as temporary:
+        job, written = _written_and_read_back(job, checkpoint, temporary)
+        del checkpoint  # the optimizer state is half of a file, and the check needs the room
+        report = judged(job, written, FileInfo.of(old))
+        if repo and report.passed:
+            before = Stored(job.baseline.predicting, old, None if job.to_baseline or job.release else old)
+            parity, notes = check_in_repo(repo, before, Stored(written.predicting, new, temporary), job.from_baseline)
+            report = replace(report, passed=not parity or parity.passed, repo_parity=parity, notes=report.notes + notes)
+        if report.passed:
+            report = replace(report, output=FileInfo.of(new, temporary))
+        yield Converted(report, job, written)
+        if not report.passed:
+            raise ParityError(f"{report.failure} Nothing was written.", report)
 
 
-class Operation:
-    """Rewrites `networks` (the model, and its EMA) in place, and keeps what the report and the check need."""
+def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
+    """Rewrites the draft's networks in place."""
+    return _for_target(_with_exact_rewrites(_with_lossy_rewrites(_started(draft, request, parsers))))
 
-    def __init__(
-        self,
-        networks: Mapping[str, Block],
-        request: Request,
-        parsers: Sequence[Dialect],
-        training: TrainingState | None = None,
-        has_weights: bool = True,
-        exact_dtype: torch.dtype | None = torch.float32,
-    ) -> None:
-        self.networks, self.request = networks, request
-        self.network, *others = networks.values()
-        for other in others:
-            check_same_architecture(self.network, other)
-        self.originals = {label: clone(network) for label, network in networks.items()}
-        self.baselines = self.originals  # what the exact rewrites must reproduce
-        self.costs_before = cost.layer_costs(self.network)
-        blueprint, remark = read_blueprint(self.network, parsers)
-        self.notes = [*filter(None, [remark]), *([] if request.target else anchor_warnings(self.network))]
-        self.changes: list[Change] = []
-        self.engine = Engine(list(networks.values()), blueprint, training, has_weights, exact_dtype)
-        count = len(self.network.model)
-        self.relation = conversion.Correspondence(untouched(count), range(count))
-        self.release: Release | None = None
-        self.focus_doubt = focus_order_doubt(list(networks.values())[-1]) if has_weights else None
-        if request.target:
-            retarget.check_expressible(self.network, RELEASES[request.target])
-            self.release = None if is_ultralytics_own(self.network) else RELEASES[request.target]
 
-    def run(self) -> None:
-        request, release = self.request, self.release
-        if missing := [index for index in request.layers or () if index >= len(self.network.model)]:
-            raise RequestError(f"There is no layer {missing[0]}. `yolosurgery inspect` lists the layers.")
-        if release and request.spp == "sppf" and "SPPF" not in release.kinds:
-            raise RequestError(f"{release.name} has no SPPF. Leave out --spp sppf, or use --target v6.0 or later.")
-        for rewrite in request.rewrites():
-            if rewrite.lossy:
-                self._rewrite(rewrite)
-        if self.changes:
-            self.baselines = {label: clone(network) for label, network in self.networks.items()}
-            numbers = [place.origin.start for place in self.engine.places]
-            self.relation = conversion.Correspondence(untouched(len(numbers)), numbers)
-        if release:
-            self._apply(merged_head.plan, f"--target {release.name}")
-            if release.optimizer_layout and yaml_key(self.network):  # it trains, and rebuilds the model to do so
-                self._apply(norm_eps.plan, f"--target {release.name}")
-        for rewrite in request.rewrites():
-            if not rewrite.lossy:
-                self._rewrite(rewrite)
-        if release:
-            self._fit_release(release)
-        elif request.target:
-            self.notes.append("--target ultralytics: this is already a model of the ultralytics package.")
-        self._write_yaml()
-        freezing.follow(self.engine.networks, self.engine.places)
-        self.engine.training = None  # its owner has it; we need not keep it in memory
+def _started(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
+    network, release = draft.weights.trained, RELEASES[request.target] if request.target else None
+    check_same_architecture(draft.weights)
+    costs, original = cost.layer_costs(network), draft.weights.clone()
+    blueprint, notes = Blueprint.read(network, parsers)
+    if release:
+        retarget.check_expressible(network, release)
+    if missing := [index for index in request.layers or () if index >= len(network.layers)]:
+        raise RequestError(f"There is no layer {missing[0]}. `yolosurgery inspect` lists the layers.")
+    if release and request.spp == "sppf" and release.number < SPPF.since:
+        raise RequestError(f"{release.name} has no SPPF. Leave out --spp sppf, or use --target v6.0 or later.")
+    release, relation = None if network.is_ultralytics_own else release, Correspondence(draft.places, draft.numbers)
+    job = Job(request, release, replace(draft, blueprint=blueprint), original, costs, original, relation)
+    return job.noting(*notes, *(() if request.target else network.anchor_warnings()))
 
-    def check_focus_order(self, in_own_code: bool) -> None:
-        """Our check runs stock's Focus on both sides, so it cannot see that a fork's is another."""
-        restacks = any(change.option.startswith("--stem") for change in self.changes)
-        if self.focus_doubt is None or not (restacks or self.request.target):
-            return
-        if self.request.target or not all(change.exact for change in self.changes):
-            # With these, --repo never runs OLD, and need not be the code that trained it.
-            raise RequestError(
-                f"{self.focus_doubt} With --target or a lossy option, not even --repo can check that. First convert "
-                "with only --stem conv and --repo, naming the code that trained it; then convert the result."
-            )
-        if not in_own_code:
-            raise RequestError(
-                f"{self.focus_doubt} Rewritten as stock's, it could give a wrong model that still passes the check. "
-                "Run convert with --repo, naming the code that trained it."
-            )
-        self.notes.append(f"{self.focus_doubt} The verdict holds only if --repo is the code that trained it.")
 
-    def _fit_release(self, release: Release) -> None:
-        if "SPPF" not in release.kinds:
-            self._apply(lambda site: spp.plan(site, Request(spp="spp")), f"--target {release.name}")
-        for network in self.networks.values():
-            retarget.wire_portably(network)
-        if blueprint := self.engine.blueprint:
-            blueprint.dialect = release.dialect
-            if release.optimizer_layout:
-                blueprint.drop_channel_multiple()
-            blueprint.use_named_head_arguments(self.network)
-            blueprint.config.update(retarget.yaml_updates(self.network, release))
-        self.notes += retarget.fine_tuning_notes(self.network, release)
+def _edited(job: Job, outcomes: dict[int, Outcome], label: str, is_exact: bool = True) -> Job:
+    edits = {index: edit for index, edit in outcomes.items() if isinstance(edit, Edit)}
+    before = list(zip(describe.block_infos(job.draft.weights.trained), job.draft.places, strict=True)) if edits else []
+    draft, places = engine.apply(job.draft, outcomes, label)
+    if not edits:
+        return job
+    after = list(zip(describe.block_infos(draft.weights.trained), places, strict=True))
+    changes = [*job.changes, *describe.changes(label, is_exact, edits, before, after)]
+    places = [place.through(job.from_baseline.places) for place in places]
+    relation = Correspondence(places, job.from_baseline.numbers, draft.kept_classes)
+    job = replace(job, draft=draft, changes=changes, from_baseline=relation)
+    return job.noting(*(edit.note for edit in edits.values() if edit.note))
 
-    def _write_yaml(self) -> None:
-        blueprint = self.engine.blueprint
-        if blueprint is None or not (self.changes or self.release):
-            return
-        self.engine.write_yaml()
-        if self.release is None and blueprint.dialect in dialects.NEWEST_FIRST:
-            config = vars(self.network)[yaml_key(self.network) or ""]
-            if layers := blueprint.unportable_layers(self.network, config, dialects.NEWEST_FIRST):
-                self.notes.append(
-                    f"Releases spell the yaml row of new {layer_list(layers)} differently. It is written for "
-                    f"{blueprint.dialect.name}; to train in another release, add --target."
-                )
-            if self.request.act:
-                self.notes.append("Training keeps the new activation in v7.0 and later; earlier releases ignore it.")
-        if self.release is None and blueprint.dialect is dialects.V1:
-            self.notes.append(
-                "v1.0 loads this model, but its yaml parser may not read the new rows. To train, add --target."
-            )
 
-    def _rewrite(self, rewrite: Rewrite) -> None:
-        label = self.request.label(rewrite)
-        outcomes = self._apply(rewrites.planner(rewrite, self.request), label, not rewrite.lossy)
-        kinds = {type(outcome) for _, _, outcome in outcomes}
-        left: dict[tuple[str, str], list[int]] = {}
-        for number, name, outcome in outcomes:
-            if isinstance(outcome, LeftAlone):
-                left.setdefault((name, outcome.reason), []).append(number)
-        skipped = [f"{layer_list(numbers)} ({name}): {reason}" for (name, reason), numbers in left.items()]
-        if rewrite.must_match and not kinds & {Edit, Already}:
-            where = f" to {skipped[0]}" if skipped else f": {rewrite.if_absent}"
-            raise RequestError(f"{label} cannot be applied{where}. `yolosurgery inspect` shows which options apply.")
-        self.notes += [f"{label} left alone {line}." for line in skipped]
-        if Edit not in kinds:
-            how = next((o.how for _, _, o in outcomes if isinstance(o, Already)), rewrite.if_absent)
-            self.notes.append(f"{label} changed nothing: {'already, ' * (Already in kinds)}{how}.")
-        elif self.request.spp == "sppf" and rewrite.option == "spp" and not self.request.target:
-            self.notes.append("SPPF exists from YOLOv5 v6.0 on; earlier releases will not load this file.")
+def _with_chosen(job: Job, are_lossy: bool) -> Job:
+    for rewrite in chosen(job.request):
+        if rewrite.lossy == are_lossy:
+            outcomes = rewrite.survey(job.draft, job.request)
+            remarks = rewrite.remarks(job.draft, job.request, outcomes)
+            job = _edited(job, outcomes, rewrite.label(job.request), not are_lossy).noting(*remarks)
+    return job
 
-    def _blocks(self) -> list[BlockInfo]:
-        return block_infos(self.network)
 
-    def _apply(self, plan: Plan, label: str, exact: bool = True) -> list[tuple[int, str, Outcome]]:
-        """Gives each outcome with the number that the user knows its layer by, and the layer's class."""
-        earlier, before = self.engine.places, self._blocks()
-        names = [layer_name(layer) for layer in self.network.model]
-        outcomes, places = self.engine.apply(plan, label)
-        edits = {index: edit for index, edit in outcomes.items() if isinstance(edit, Edit) and edit.becomes}
-        after = self._blocks() if edits else before
-        for index, edit in edits.items():
-            numbers = sorted({n for place in earlier[index : index + edit.replaces] for n in place.origin})
-            old = before[index : index + edit.replaces]
-            new = [block for block, place in zip(after, places, strict=True) if place.origin.start == index]
-            if (
-                edit.summary
-                and self.changes
-                and (self.changes[-1].option, self.changes[-1].after) == (label, edit.summary[1])
-            ):
-                self.changes[-1].layers += numbers
-            elif edit.summary:
-                self.changes.append(Change(label, exact, numbers, *edit.summary))
-            else:
-                self.changes.append(Change(label, exact, numbers, in_a_line(old), in_a_line(new), old, new))
-            if edit.note and edit.note not in self.notes:
-                self.notes.append(edit.note)
-        if exact:
-            places = [place.through(self.relation.places) for place in places]
-            self.relation = replace(self.relation, places=places, kept_classes=self.engine.kept_classes)
-        return [(earlier[index].origin.start, names[index], outcome) for index, outcome in outcomes.items()]
+def _with_lossy_rewrites(job: Job) -> Job:
+    job = _with_chosen(job, are_lossy=True)
+    if not job.changes:
+        return job
+    afresh = Correspondence(untouched(len(job.draft.places)), job.draft.numbers)
+    return replace(job, baseline=job.draft.weights.clone(), to_baseline=job.from_baseline, from_baseline=afresh)
 
-    def report(self, results: Mapping[str, Block] | None, source: FileInfo | None) -> Conversion:
-        """Measure `results`, the models as they will be delivered. A yaml has none."""
-        parity = conversion.check(self.baselines, results, self.relation) if results else None
-        passed = parity is None or parity.passed
-        costs_after = cost.layer_costs(self.network, with_shapes=passed)  # a wrong model's layers may not fit together
-        for change in self.changes:
-            change.cost_before = cost.total([self.costs_before[number] for number in change.layers])
-            places = zip(costs_after, self.engine.places, strict=True)
-            change.cost_after = cost.total([c for c, place in places if place.origin.start in change.layers])
-        report = Conversion(
-            passed=passed,
-            source=source,
-            output=None,
-            changes=self.changes,
-            notes=self.notes,
-            unknown_blocks=unknown_parts(self.network),
-            cost_before=cost.total(self.costs_before),
-            cost_after=cost.total(costs_after),
-            parity=parity,
+
+def _with_exact_rewrites(job: Job) -> Job:
+    """Those that the target needs surround those that were asked for."""
+    release, label = job.release, f"--target {job.request.target}"
+    if release:
+        job = _edited(job, engine.survey(job.draft, merged_head.plan), label)
+    if release and release.optimizer_layout and job.draft.weights.trained.yaml:  # it trains, and rebuilds to do so
+        job = _edited(job, engine.survey(job.draft, norm_eps.plan), label)
+    job = _with_chosen(job, are_lossy=False)
+    if release and release.number < SPPF.since:
+        job = _edited(job, engine.survey(job.draft, partial(spp.plan, request=Request(spp="spp"))), label)
+    return job
+
+
+def _for_target(job: Job) -> Job:
+    """Leaves the yaml true to the layers, for the release that was named or else for the likeliest."""
+    if release := job.release:
+        job = replace(job, draft=retarget.fitted(job.draft, release))
+        job = job.noting(*training.notes_for(release, job.draft.weights.trained))
+    elif job.request.target:
+        job = job.noting("--target ultralytics: this is already a model of the ultralytics package.")
+    if job.changes or job.release:
+        engine.write_yaml(job.draft)
+    freezing.follow(job.draft.weights, job.draft.places)
+    return job.noting(*training.notes_on_rows(job.draft, job.request)) if job.changes and not job.release else job
+
+
+def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request) -> Job:
+    """Carries along all that the file holds beside its models."""
+    checkpoint.drop_training_copy()  # it is made anew from the result
+    stripped = checkpoint.strip() if request.strip else []
+    network, saved = checkpoint.weights.trained, checkpoint.entries.get("optimizer")
+    optimizer = None if saved is None else SavedOptimizer(saved, network)
+    _, dialect = likely_release(network, checkpoint.entries)
+    draft = replace(Draft.of(checkpoint.weights), training=optimizer.training if optimizer else None)
+    job = rewritten(draft, request, candidate_dialects(dialect, trains_where_it_is=optimizer is not None))
+    if job.draft.kept_classes:
+        checkpoint.check_run_is_over()
+    if job.release:
+        retarget.retarget(checkpoint, job.release)
+    if optimizer:
+        checkpoint.content["optimizer"] = optimizer.state_dict(
+            network, job.release.optimizer_layout if job.release else None
         )
-        if results and report.passed and self.baselines is not self.originals:
-            label = list(results)[-1]
-            report.lossy_difference = conversion.difference(
-                self.originals[label], results[label], self.relation.kept_classes
-            )
-        return report
+    for model in checkpoint.models.values():
+        refresh_wrappers(model)
+    frozen = checkpoint.renumber_frozen_layers(job.original.trained, job.draft.places)
+    job = replace(job, draft=replace(job.draft, training=None))
+    return job.noting(*frozen, *stripped, *(() if job.release else training.notes_on_eps(network, dialect)))
+
+
+def _sure_of_focus_order(job: Job, in_own_code: bool) -> Job:
+    """Our check runs stock's Focus on both sides, so it cannot see that a fork's is another."""
+    restacks = job.request.target or any(change.option.startswith("--stem") for change in job.changes)
+    doubt = focus_order_doubt(job.original.predicting) if restacks else None
+    if doubt and (job.request.target or job.to_baseline):
+        # With these, --repo never runs OLD, and need not be the code that trained it.
+        raise RequestError(
+            f"{doubt} With --target or a lossy option, not even --repo can check that. First convert "
+            "with only --stem conv and --repo, naming the code that trained it; then convert the result."
+        )
+    if doubt and not in_own_code:
+        raise RequestError(
+            f"{doubt} Rewritten as stock's, it could give a wrong model that still passes the check. "
+            "Run convert with --repo, naming the code that trained it."
+        )
+    return job.noting(f"{doubt} The verdict holds only if --repo is the code that trained it.") if doubt else job
+
+
+def _written_and_read_back(job: Job, checkpoint: Checkpoint, path: Path) -> tuple[Job, Weights]:
+    has_copy = checkpoint.add_training_copy()
+    written = write_and_reread(checkpoint, path).weights
+    job = job.noting(*one_class.notes_on_file(job.draft.weights.trained, has_copy))
+    return job, Weights(written.predicting) if has_copy else written
+
+
+def _measured(job: Job, results: Weights) -> tuple[Parity, list[Measure]]:
+    """Nothing is compared with its own copy: after lossy rewrites alone, the result meets only the original."""
+    if job.to_baseline is None:
+        return conversion.check(job.baseline, results, job.from_baseline), []
+    has_more = job.release or any(change.exact for change in job.changes)
+    parity = conversion.check(job.baseline, results, job.from_baseline) if has_more else lossy.NOTHING_TO_EQUAL
+    failure = parity.failure or lossy.first_harm(job.original, job.baseline if has_more else results, job.to_baseline)
+    moved: list[Measure] = []
+    if not failure:
+        moved, failure = lossy.difference(job.original.predicting, results.predicting, job.draft.kept_classes)
+    return replace(parity, passed=failure is None, failure=failure), moved
+
+
+def judged(job: Job, results: Weights | None, source: FileInfo | None) -> Conversion:
+    """Measures `results`, the models as they will be delivered. A yaml has none."""
+    parity, moved = _measured(job, results) if results else (None, [])
+    network, passed = job.draft.weights.trained, parity is None or parity.passed
+    costs = cost.layer_costs(network, with_shapes=passed)  # a wrong model's layers may not fit together
+    changes = [
+        replace(
+            change,
+            cost_before=cost.total([job.costs_before[number] for number in change.layers]),
+            cost_after=cost.total([c for c, n in zip(costs, job.draft.numbers, strict=True) if n in change.layers]),
+        )
+        for change in job.changes
+    ]
+    totals = cost.total(job.costs_before), cost.total(costs)
+    return Conversion(passed, source, None, changes, list(job.notes), network.unknown_parts(), *totals, parity, moved)
+
+
+def judged_live(job: Job) -> Conversion:
+    job = _sure_of_focus_order(job, in_own_code=False)  # only a model from `load` can be in doubt
+    report = judged(job, job.draft.weights, None)
+    if not report.passed:
+        raise ParityError(f"{report.failure} The model is unchanged.", report)
+    return report
+
+
+def converted_yaml(old: PathLike, new: PathLike, request: Request, force: bool) -> Conversion:
+    with files.reading(old) as path:
+        network = build.read(path)
+    job = rewritten(Draft.of(Weights(network), has_weights=False), request, build.dialects_for(network.root.yaml))
+    with files.staged(new, force) as temporary:
+        temporary.write_text(text.render(network.root.yaml), encoding="ascii")
+        network.root.yaml = text.read(temporary)
+        _, untrue = Blueprint.read(network, [job.draft.blueprint.dialect] if job.draft.blueprint else [])
+        if untrue:
+            raise ParityError(f"The yaml that was written does not build the rewritten model. {untrue[0]}")
+        return replace(judged(job, None, FileInfo.of(old)), output=FileInfo.of(new, temporary))

@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from yolosurgery.safety.files import PathLike, sha256
 from yolosurgery.version import __version__
 
 FORMAT_VERSION = 1
+Task = Literal["detect", "segment", "classify", "unknown"]
+Subject = Literal["model", "EMA"]
+Aspect = Literal["bias", "local bias", "scale", "noise", "mix-up"]
+Precision = Literal["fp32", "fp16", "int8"]
 
 
 def _finite(value: Any) -> Any:
@@ -19,7 +23,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-@dataclass
+@dataclass(frozen=True)
 class Document:
     kind: ClassVar[str]
 
@@ -32,7 +36,7 @@ class Document:
         }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Failure(Document):
     kind = "error"
     error: str
@@ -73,7 +77,7 @@ class Measure:
     mean: float
     tolerance: float | None  # None where the figure is reported but does not decide
     unit: str = ""
-    subject: str = "model"
+    subject: Subject = "model"
 
     @property
     def passed(self) -> bool:
@@ -86,7 +90,7 @@ class Statistic:
 
     scope: str  # "model"; "head" where A's head was given B's features; else which further outputs
     name: str  # the kind of output
-    aspect: str  # "bias", "local bias", "scale", "noise" or "mix-up"
+    aspect: Aspect
     value: float
     limit: float
     unit: str
@@ -98,7 +102,7 @@ class Statistic:
 
 
 @dataclass(frozen=True)
-class LayerError:
+class LayerDifference:
     """The largest difference at one layer's output, relative to the largest value there."""
 
     layer: int
@@ -108,20 +112,20 @@ class LayerError:
     rewritten: bool = False
 
 
-@dataclass
+@dataclass(frozen=True)
 class Parity:
     passed: bool
     failure: str | None
     whole_model: bool  # False if only the rewritten blocks could be compared
     limitation: str | None  # why
     inputs: str
-    precision: str  # "fp64" if the original's own fp32 rounding was already near the tolerances
+    precision: Literal["fp32", "fp64"]  # fp64 if the original's own fp32 rounding was already near the tolerances
     outputs: list[Measure]
-    layers: list[LayerError]
+    layers: list[LayerDifference]
     layer_tolerance: float
 
 
-@dataclass
+@dataclass(frozen=True)
 class Change:
     option: str
     exact: bool
@@ -134,7 +138,7 @@ class Change:
     cost_after: Cost | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Conversion(Document):
     kind = "conversion"
     passed: bool
@@ -149,6 +153,10 @@ class Conversion(Document):
     lossy_difference: list[Measure] = field(default_factory=list)
     repo_parity: Parity | None = None
 
+    @property
+    def failure(self) -> str | None:
+        return next((check.failure for check in (self.parity, self.repo_parity) if check and not check.passed), None)
+
 
 @dataclass(frozen=True)
 class LayerInfo:
@@ -162,7 +170,7 @@ class LayerInfo:
 @dataclass(frozen=True)
 class RewriteStatus:
     option: str
-    status: str  # "applies", "already" or "no"
+    status: Literal["applies", "already", "no"]
     layers: list[int]
     detail: str
 
@@ -174,12 +182,12 @@ class Obstacle:
     remedy: str
 
 
-@dataclass
+@dataclass(frozen=True)
 class Inspection(Document):
     kind = "inspection"
     source: FileInfo
     release: str
-    task: str
+    task: Task
     names: list[str]
     input_channels: int
     precision: list[str]
@@ -200,8 +208,8 @@ class Inspection(Document):
 class ModelInfo:
     path: str
     sha256: str | None  # None for a live model
-    format: str  # "checkpoint", "onnx" or "live"
-    precision: str  # "fp32", "fp16" or "int8"
+    format: Literal["checkpoint", "onnx", "live"]
+    precision: Precision
     detail: str
     layout: str = ""  # how its outputs were read
 
@@ -241,7 +249,7 @@ class Detections:
 
 
 @dataclass(frozen=True)
-class Precision:
+class MapComparison:
     """mAP of A, of B, and B's minus A's."""
 
     a: float
@@ -253,8 +261,8 @@ class Precision:
 class ClassAccuracy:
     name: str
     instances: int
-    map50: Precision
-    map50_95: Precision
+    map50: MapComparison
+    map50_95: MapComparison
 
 
 @dataclass(frozen=True)
@@ -271,7 +279,7 @@ class SkippedImage:
     reason: str
 
 
-@dataclass
+@dataclass(frozen=True)
 class Verification(Document):
     kind = "verification"
     passed: bool
@@ -279,15 +287,15 @@ class Verification(Document):
     likely_cause: str | None
     a: ModelInfo
     b: ModelInfo
-    precision: str  # the coarser of the two sides, which chose the default tolerances
+    precision: Precision  # the coarser of the two sides, which chose the default tolerances
     image_size: list[int]
     images: int
     skipped_images: list[SkippedImage]
     metadata: list[MetadataCheck]
     outputs: list[Measure]
-    layers: list[LayerError]
+    layers: list[LayerDifference]
     layer_tolerance: float | None
-    first_divergence: LayerError | None
+    first_divergence: LayerDifference | None
     changes: list[Change]
     detections: Detections | None
     accuracy: Accuracy | None
@@ -296,7 +304,7 @@ class Verification(Document):
     views: int = 0  # crops of the images, added for the statistics
 
 
-@dataclass
+@dataclass(frozen=True)
 class Export(Document):
     kind = "export"
     passed: bool
@@ -321,7 +329,7 @@ class Timing:
     within_noise: bool
 
 
-@dataclass
+@dataclass(frozen=True)
 class Benchmark(Document):
     kind = "benchmark"
     device: str

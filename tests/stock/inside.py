@@ -115,6 +115,13 @@ def step(model, optimizer, seed=0):
     optimizer.step()
 
 
+def gradients(path, images):
+    """Of one training pass, under a loss that any layout of the raw maps gives alike."""
+    model = stored_model(path).float().train().requires_grad_(True)
+    sum(level.sigmoid().mean() for level in model(torch.from_numpy(images))).backward()
+    return {name: parameter.grad.numpy() for name, parameter in model.named_parameters()}
+
+
 def resumed(path, name="SGD"):
     checkpoint = torch.load(path, map_location="cpu")
     model, left_out = rebuilt(path)

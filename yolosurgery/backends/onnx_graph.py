@@ -11,7 +11,8 @@ from torch import Tensor
 
 from yolosurgery.backends.runner import Facts, Kernel, Values
 from yolosurgery.errors import InputError
-from yolosurgery.nn.network import listed_names
+from yolosurgery.model.network import listed_names
+from yolosurgery.results import Precision, Task
 from yolosurgery.safety import dependencies, limits
 
 _LAYER = re.compile(r"(?:^|[/.'])model\.(\d{1,4})(?:[/.']|$)")
@@ -26,7 +27,7 @@ def read_graph(path: Path) -> Any:
         raise InputError("this is not an ONNX model, or it is truncated. Export or download it again.") from error
 
 
-def precision_of(model: Any) -> str:
+def precision_of(model: Any) -> Precision:
     graph, half = model.graph, dependencies.onnx().TensorProto.FLOAT16
     stored = {tensor.name for tensor in graph.initializer}
     for node in graph.node:
@@ -61,7 +62,7 @@ def _numbers(metadata: dict[str, str], key: str) -> Tensor | None:
     return numbers
 
 
-def recorded_facts(metadata: dict[str, str], task: str, channels: int, size: tuple[int | None, int | None]) -> Facts:
+def recorded_facts(metadata: dict[str, str], task: Task, channels: int, size: tuple[int | None, int | None]) -> Facts:
     if "'nms': True" in metadata.get("args", "") or metadata.get("end2end") == "True":
         raise InputError("it has NMS built in, which hides the model's own outputs. Export it without.")
     anchors, strides, largest, bins, masks = (

@@ -13,8 +13,8 @@ from torch import Tensor
 from yolosurgery.backends import onnx_graph
 from yolosurgery.backends.runner import Kernel, Output, Runner
 from yolosurgery.errors import InputError, RunError, first_line
-from yolosurgery.nn.blocks import imagenet_normalised
-from yolosurgery.results import ModelInfo
+from yolosurgery.nn.roots import imagenet_normalised
+from yolosurgery.results import ModelInfo, Task
 from yolosurgery.safety import dependencies, files, limits
 
 _INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
@@ -91,7 +91,7 @@ class OnnxRunner(Runner):
             self._session = open_session(readable, device, torch.get_num_threads(), ON_ANY_HOST)
             self._input = taken = ImageInput.of(self._session)
             metadata = {entry.key: entry.value for entry in model.metadata_props}
-            task = "classify" if _gives_one_row_an_image(self._session) else "detect"
+            task: Task = "classify" if _gives_one_row_an_image(self._session) else "detect"
             self.facts = onnx_graph.recorded_facts(metadata, task, taken.channels, taken.size)
         # ultralytics' classifiers, whose files name a task, take 0..1. One with a uint8 input normalises inside.
         self._is_normalised = task == "classify" and "task" not in metadata and taken.dtype is not np.uint8

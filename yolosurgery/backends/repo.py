@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner, as_fed
+from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
 from yolosurgery.errors import InputError, RequestError, RunError
-from yolosurgery.nn.blocks import Block
+from yolosurgery.model.network import Network
 from yolosurgery.results import ModelInfo
 from yolosurgery.safety.files import PathLike
 
@@ -58,7 +58,9 @@ class Repo:
 class RepoRunner(Runner):
     """`network` is our own reading of `path`, which has already refused any file that would run code."""
 
-    def __init__(self, repo: Repo, path: PathLike, info: ModelInfo, network: Block, device: str = "cpu") -> None:
+    network: Network
+
+    def __init__(self, repo: Repo, path: PathLike, info: ModelInfo, network: Network, device: str = "cpu") -> None:
         self.info, self.facts, self.network = info, Facts.of(network), network
         self._repo, self._dtype = repo, torch.float32
         self._exchange = tempfile.TemporaryDirectory(prefix="yolosurgery-")
@@ -112,7 +114,7 @@ class RepoRunner(Runner):
         if not self._loaded.is_set():
             self._await("load")
             self._loaded.set()
-        np.save(self._folder / "input.npy", as_fed(self.network, images).to(self._dtype).numpy())
+        np.save(self._folder / "input.npy", self.network.as_fed(images).to(self._dtype).numpy())
         wanted = ["outputs", *(["layers"] if with_layers else []), *([UNDECODED] if self.facts.extras else [])]
         assert self._process.stdin
         with suppress(BrokenPipeError):  # it has died, and the missing answer will say why

@@ -1,19 +1,13 @@
 """A runner: anything that takes a batch of images and returns named arrays. Every comparison is of two of them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from yolosurgery.nn import network as model
-from yolosurgery.nn.blocks import Block, imagenet_normalised
-from yolosurgery.nn.heads import pixel_anchors, scaled_anchors
-from yolosurgery.nn.leaves import has_shape, is_count
-from yolosurgery.nn.stock import kind_of
-from yolosurgery.nn.widths import image_channels
-from yolosurgery.results import ModelInfo
+from yolosurgery.model.network import Network
+from yolosurgery.results import ModelInfo, Task
 
 # Keypoint forks decode their extra columns in place, even in the raw maps that they return. So a model with such
 # columns also gives what its head returns in training, under names that start with this.
@@ -26,7 +20,7 @@ class Facts:
     """What a model records of itself. None where it does not."""
 
     channels: int
-    task: str
+    task: Task
     names: list[str] | None = None
     classes: int | None = None
     strides: list[float] | None = None
@@ -40,55 +34,17 @@ class Facts:
     values: Values | None = None  # what a file says that its outputs hold
 
     @classmethod
-    def of(cls, network: Block) -> "Facts":
-        head, task, strides = model.head_of(network), model.task_of(network), model.strides_of(network)
-        channels, names = image_channels(network), model.class_names(network) or None
-        if _has_anchors(head):
-            masks = head.nm if "proto" in head._modules and is_count(vars(head).get("nm")) else 0
-            strides = head.stride.tolist()
-            return cls(
-                channels,
-                "segment" if masks else "detect",
-                names,
-                head.nc,
-                strides,
-                max(strides),
-                pixel_anchors(head).cpu(),
-                scaled_anchors(head).cpu(),
-                masks=masks,
-                extras=max(head.no - 5 - head.nc - masks, 0),
-            )
-        if model.is_detector(network):
-            bins = head.dfl.conv.weight.detach().flatten().float().cpu()
-            return cls(channels, task, names, head.nc, strides, max(strides), bins=bins)
-        largest = max(strides) if strides and task != "classify" else None
-        return cls(channels, task, names, model.class_count(network), largest_stride=largest, values="logits")
-
-
-def _has_anchors(head: Block) -> bool:
-    """True of a fork's head too, if it keeps YOLOv5's counts, strides and anchors."""
-    levels, count, classes, columns = (vars(head).get(name) for name in ("nl", "na", "nc", "no"))
-    stored = head._buffers.get("anchor_grid")
-    return (
-        all(map(is_count, (levels, count, classes, columns)))
-        and has_shape(head._buffers.get("anchors"), levels, count, 2)
-        and has_shape(vars(head).get("stride"), levels)
-        and (stored is None or stored.numel() == head.anchors.numel())
-    )
-
-
-def as_fed(network: Block, images: Tensor) -> Tensor:
-    """Images in 0..1, as this model's own pipeline hands them to it."""
-    is_normalised = model.task_of(network) == "classify" and kind_of(network) != "NormalisingClassifier"
-    return imagenet_normalised(images) if is_normalised and images.shape[1] == 3 else images
-
-
-def tensors_in(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        yield output
-    elif isinstance(output, list | tuple | dict):
-        for item in output.values() if isinstance(output, dict) else output:
-            yield from tensors_in(item)
+    def of(cls, network: Network) -> "Facts":
+        head, strides, channels, names = network.head, network.strides, network.channels, network.names or None
+        if not head.strides:
+            largest = max(strides) if strides and head.task != "classify" else None
+            return cls(channels, head.task, names, head.classes, largest_stride=largest, values="logits")
+        tensors = (None if tensor is None else tensor.cpu() for tensor in (head.anchors, head.later_anchors, head.bins))
+        anchors, later, bins = tensors
+        task: Task = "segment" if head.masks else "detect"
+        return cls(
+            channels, task, names, head.classes, strides, max(strides), anchors, later, bins, head.masks, head.extras
+        )
 
 
 @dataclass(frozen=True)
@@ -107,7 +63,7 @@ class Kernel(NamedTuple):
 class Runner:
     info: ModelInfo
     facts: Facts
-    network: Block = None  # its modules, where it has any
+    network: Network | None = None  # its modules, where it has any
     notes: tuple[str, ...] = ()
     doubt: str | None = None  # why it may not compute what the model's own code does
 

@@ -11,25 +11,26 @@ from torch import Tensor
 
 from yolosurgery.backends.onnx_runtime import ImageInput, open_session
 from yolosurgery.errors import InputError, RequestError, first_line
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.copies import for_inference
+from yolosurgery.model.copies import for_inference
+from yolosurgery.model.network import Network
 
-Call = Callable[[], Any]
+ForwardPass = Callable[[], Any]
 
 
-def on_torch(network: Block, images: Tensor, device: str) -> Call:
-    model, batch = for_inference(network, device), images.to(device)
+def on_torch(network: Network, images: Tensor, device: str) -> ForwardPass:
+    model, batch = for_inference(network.root, device), images.to(device)
 
-    def call() -> None:
+    def forward() -> Any:
         with torch.inference_mode():
-            model(batch)
+            output = model(batch)
         if device != "cpu":
             torch.cuda.synchronize(device)
+        return output
 
-    return call
+    return forward
 
 
-def on_onnxruntime(path: Path, images: Tensor, device: str, threads: int) -> Call:
+def on_onnxruntime(path: Path, images: Tensor, device: str, threads: int) -> ForwardPass:
     session = open_session(path, device, threads)
     if device != "cpu" and len(session.get_providers()) == 1:
         raise RequestError("This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu, or use --device cpu.")
@@ -56,7 +57,7 @@ def _import_openvino() -> Any:
     return openvino
 
 
-def on_openvino(path: Path, images: Tensor, device: str, threads: int) -> Call:
+def on_openvino(path: Path, images: Tensor, device: str, threads: int) -> ForwardPass:
     if device != "cpu":
         raise RequestError("OpenVINO is timed on the CPU only. Use --device cpu.")
     core = _import_openvino().Core()

@@ -11,7 +11,7 @@ from ultralytics.nn import tasks
 from ultralytics.nn.modules import Detect
 
 from yolosurgery.errors import RequestError
-from yolosurgery.nn import blocks, heads
+from yolosurgery.nn import heads, roots
 
 
 def _refuse_training(*arguments: Any) -> NoReturn:
@@ -52,7 +52,7 @@ class AnchorDetect(Detect):
         return self._buffers["anchors"]
 
     def forward(self, features: list[Tensor]) -> Any:
-        output, maps = heads.detect_for_ultralytics(self, features)
+        output, maps = heads.AnchorDetect(self).forward(features)
         if self.xyxy:  # set by exports that build in NMS
             columns, *prototypes = output if isinstance(output, tuple) else (output,)
             centre, half = columns[:, :2], columns[:, 2:4] / 2
@@ -75,5 +75,5 @@ class AnchorSegmentationModel(_Adapted, tasks.SegmentationModel):
 class NormalisingClassifier(_Adapted, tasks.ClassificationModel):
     """ultralytics feeds classifiers RGB in 0..1, and YOLOv5 trained them on ImageNet-normalised input."""
 
-    def _predict_once(self, images: Tensor, *arguments: Any, **options: Any) -> Any:
-        return super()._predict_once(blocks.imagenet_normalised(images), *arguments, **options)
+    def predict(self, images: Tensor, *arguments: Any, **options: Any) -> Any:
+        return super().predict(roots.imagenet_normalised(images), *arguments, **options)

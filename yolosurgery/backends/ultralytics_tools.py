@@ -1,4 +1,4 @@
-"""NMS and accuracy metrics, from ultralytics."""
+"""NMS and accuracy metrics, from ultralytics. Every call into it that is no public API of its own is here."""
 
 import os
 import sys
@@ -69,6 +69,7 @@ def correct_detections(detections: Tensor, labels: Tensor) -> Tensor:
     overlaps = box_iou(labels[:, 1:], detections[:, :4])
     if not overlaps.numel():
         return torch.zeros(len(detections), len(IOU_THRESHOLDS), dtype=torch.bool)
+    # The method reads only `iouv` from its validator, and a real one would want a data set and a folder to save in.
     return _ultralytics().match(SimpleNamespace(iouv=IOU_THRESHOLDS), detections[:, 5], labels[:, 0], overlaps)
 
 

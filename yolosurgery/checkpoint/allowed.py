@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.errors import UnsafeFileError
-from yolosurgery.nn import FullBottleneck, leaves
+from yolosurgery.nn import FullBottleneck
+from yolosurgery.nn.block import class_path
 from yolosurgery.nn.standin import Attribute, Opaque, StandIn, stand_in_class
-from yolosurgery.nn.stock import class_path
+from yolosurgery.nn.torch_layers import torch_classes
 from yolosurgery.safety import limits
 
 
@@ -140,7 +141,7 @@ _STORAGES = {
     "Byte": torch.uint8,
     "Bool": torch.bool,
 }
-REAL_CLASSES = frozenset({*leaves.SOUND, FullBottleneck})
+REAL_CLASSES = frozenset({*torch_classes(), FullBottleneck})
 _NAMES: dict[tuple[str, str], Any] = {
     **{path: Function(run) for path, run in _FUNCTIONS.items()},
     **{("torch", f"{name}Storage"): StorageType(dtype) for name, dtype in _STORAGES.items()},

@@ -1,28 +1,27 @@
 """A checkpoint as an object, and loading and saving one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from yolosurgery.checkpoint import container, contents, pickler
 from yolosurgery.checkpoint.equality import first_difference
 from yolosurgery.errors import InputError, OutputError, RequestError
+from yolosurgery.graph import freezing
 from yolosurgery.graph.lint import lint
-from yolosurgery.nn import one_class
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.copies import clone
-from yolosurgery.nn.heads import pixel_anchors
-from yolosurgery.nn.network import class_count, head_of, holders, network_of, unwrap
-from yolosurgery.nn.stock import kind_of
+from yolosurgery.graph.splice import Place
+from yolosurgery.model import one_class
+from yolosurgery.model.copies import clone
+from yolosurgery.model.network import Network, holders, unwrap
+from yolosurgery.model.weights import Weights
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
-from yolosurgery.targets.releases import is_loaded_with_ema
-from yolosurgery.yamls.blueprint import yaml_key
 from yolosurgery.yamls.text import refuse_code
 
+MADE_FOR = "made_for"  # a key: a file written for v4.0 may otherwise look like a later one
 _LABELS = {"model": "model", "ema": "EMA"}
 _ENDINGS = (".pt", ".pth", ".ckpt", ".pkl", "")
 
@@ -47,13 +46,18 @@ class Checkpoint:
     @property
     def model(self) -> nn.Module:
         """The weights that YOLOv5 predicts with: the EMA if there is one."""
-        return list(self.models.values())[-1]
+        return self.models["EMA" if "EMA" in self.models else "model"]
 
     @property
-    def networks(self) -> dict[str, Block]:
+    def weights(self) -> Weights:
         """`models` without any torch.hub wrapper, and without an EMA that is the model itself."""
-        networks = {label: network_of(module) for label, module in self.models.items()}
-        return {"model": networks["model"]} if networks.get("EMA") is networks.get("model") else networks
+        model, ema = (Network.of(self.models[label]) if label in self.models else None for label in _LABELS.values())
+        return Weights(model, None if ema == model else ema)
+
+    @property
+    def is_loaded_with_ema(self) -> bool:
+        """Whether the code that this file is for is v5.0 or later, which predicts with `ema` if there is one."""
+        return MADE_FOR not in self.entries and ("ema" in self.entries or not self.weights.predicting.head.may_be_of_v4)
 
     @property
     def training_state(self) -> list[str]:
@@ -69,12 +73,12 @@ class Checkpoint:
     @property
     def has_training_copy(self) -> bool:
         """Whether `ema` is a one-class model, and `model` is no more than its copy for training."""
-        model, ema = self.models.get("model"), self.models.get("EMA")
+        model, ema = self.models.get("model"), self.weights.ema
         if model is None or ema is None or self.entries.get("optimizer") is not None:
             return False
-        if network_of(ema) is not ema or not one_class.has_scoring_row(ema):
+        if ema.root is not self.model or not one_class.has_scoring_row(ema):
             return False
-        return first_difference(one_class.training_copy(ema).state_dict(), model.state_dict()) is None
+        return first_difference(one_class.training_copy(ema).root.state_dict(), model.state_dict()) is None
 
     def drop_training_copy(self) -> None:
         if self.has_training_copy:
@@ -85,24 +89,59 @@ class Checkpoint:
 
         From v5.0 on, YOLOv5 predicts with `ema`, and `train.py --weights` starts from `model`.
         """
-        network = network_of(self.model)
-        is_plain = isinstance(self.content, dict) and network is self.model and not self.training_state
-        if not (is_plain and one_class.has_scoring_row(network)) or kind_of(head_of(network)) == "AnchorDetect":
+        network = self.weights.predicting
+        is_plain = isinstance(self.content, dict) and network.root is self.model and not self.training_state
+        if not (is_plain and one_class.has_scoring_row(network)) or network.head.is_for_ultralytics:
             return False
-        if not is_loaded_with_ema(network, set(self.content)):
+        if not self.is_loaded_with_ema:
             return False
         # v5.0 to v6.1 restore the EMA even with --weights. At no updates, the first step overwrites it.
-        self.content.update(model=one_class.training_copy(network), ema=network, updates=0, optimizer=None, epoch=-1)
+        copy = one_class.training_copy(network)
+        self.content.update(model=copy.root, ema=network.root, updates=0, optimizer=None, epoch=-1)
         return True
 
-    def strip(self) -> None:
-        """Drop the training state as YOLOv5's `strip_optimizer` does, but round no weights."""
-        model = self.model
+    def strip(self) -> list[str]:
+        """Drop the training state as YOLOv5's `strip_optimizer` does, but round no weights. Gives a note on it."""
+        model, dropped = self.model, self.training_state
         for parameter in model.parameters():
             parameter.requires_grad_(False)
         if isinstance(self.content, dict):
             emptied = {key: None for key in ("ema", "updates", "best_fitness", "scaler") if key in self.content}
             self.content.update(emptied, model=model, optimizer=None, epoch=-1)
+        if not dropped:
+            return ["--strip found no training state to drop."]
+        return [f"--strip kept the weights that YOLOv5 predicts with, and dropped: {', '.join(dropped)}."]
+
+    def check_run_is_over(self) -> None:
+        state = self.training_state
+        # A classifier records its epoch for good, and its train.py cannot resume.
+        if self.weights.predicting.head.task == "classify":
+            state = [part for part in state if not part.startswith("epoch")]
+        if state:
+            raise RequestError(
+                f"--classes renumbers the classes, and this file is from the middle of a run ({', '.join(state)}): "
+                "--resume would train it against the old labels, and overwrite that run. Pass --strip, then "
+                "fine-tune with --weights on labels in the new order."
+            )
+
+    def renumber_frozen_layers(self, original: Network, places: Sequence[Place]) -> list[str]:
+        """A resumed run freezes layers by number. Gives a note if the user has to follow suit."""
+        notes = []
+        for key in ("opt", "train_args"):  # YOLOv5's, and ultralytics'
+            options = self.entries.get(key)
+            if isinstance(options, dict) and (frozen := options.get("freeze")) is not None:
+                options["freeze"] = freezing.renumbered(frozen, key == "opt", original, places)
+                if (
+                    key == "opt"
+                    and options["freeze"] is not frozen
+                    and options["freeze"] != frozen
+                    and self.training_state
+                ):
+                    notes.append(
+                        "The run's frozen layers are renumbered. --resume prefers an opt.yaml in the run's folder to "
+                        f"the file's own options, so set `freeze: {options['freeze']}` there."
+                    )
+        return notes
 
 
 def _without_model(content: Any) -> str:
@@ -121,10 +160,9 @@ def _read(path: Path) -> Checkpoint:
     checkpoint = Checkpoint(content, legacy)
     if not checkpoint.models:
         raise InputError(_without_model(content))
-    for network in checkpoint.networks.values():
+    for network in checkpoint.weights:
         lint(network)
-        if key := yaml_key(network):
-            refuse_code(vars(network)[key])
+        refuse_code(network.yaml or {})
     fitness = checkpoint.entries.get("best_fitness")
     if isinstance(fitness, list) and len(fitness) == 1:  # was a numpy array, which compared like a number
         content["best_fitness"] = fitness[0]
@@ -137,21 +175,10 @@ def load(path: PathLike) -> Checkpoint:
         return _read(readable)
 
 
-def reset_grids(network: Block) -> None:
-    """Releases disagree on what a cached grid holds, and trust any that has the right size."""
-    head = head_of(network)
-    if kind_of(head) not in ("Detect", "Segment"):
-        return
-    head.grid = [torch.zeros(1) for _ in range(head.nl)]
-    if "anchor_grid" not in head._buffers:
-        # Later releases overwrite this list. Earlier ones decode with it, so it holds the real anchors.
-        head.anchor_grid = [level.reshape(1, head.na, 1, 1, 2).clone().cpu() for level in pixel_anchors(head)]
-
-
 def write_and_reread(checkpoint: Checkpoint, path: Path) -> Checkpoint:
     """Write to `path`, and return what is then read from it, having checked that it is the same."""
-    for network in checkpoint.networks.values():
-        reset_grids(network)
+    for network in checkpoint.weights:
+        network.head.reset_grids()
     pickler.write(checkpoint.content, path, checkpoint.legacy_container)
     try:
         written = _read(path)
@@ -166,7 +193,7 @@ def check_ending(path: PathLike) -> None:
     """Loaders choose by the ending, so a checkpoint under another format's would fail far from its cause."""
     name = Path(path).name.lower()
     if Path(name).suffix not in _ENDINGS or name.endswith(".torchscript.pt"):
-        export = " For ONNX, run `yolosurgery export` on it afterwards." * files.is_onnx(path)
+        export = " For ONNX, run `yolosurgery export` on it afterwards." if files.is_onnx(path) else ""
         raise RequestError(
             f"A checkpoint is torch's pickle format, which {Path(path).name} does not promise. "
             f"Give it the ending .pt.{export}"
@@ -176,13 +203,13 @@ def check_ending(path: PathLike) -> None:
 def _around(model: Any) -> Checkpoint:
     """The checkpoint that YOLOv5 would have written for a finished model, whatever wraps it."""
     module = unwrap(model)
-    *wrappers, network = holders(module._modules.get("_orig_mod") or module)
-    network = clone(network)
-    if "nc" not in vars(network) and (count := class_count(network)):  # train.py sets it, and val.py reads it
-        network.nc = count
-    if wrappers and vars(head_of(network)).get("export"):  # torch.hub's wrapper sets it, to drop the raw maps
-        head_of(network).export = False
-    checkpoint = Checkpoint({"epoch": -1, "best_fitness": None, "model": network, "optimizer": None})
+    *wrappers, root = holders(module._modules.get("_orig_mod") or module)
+    network = Network(root).clone()
+    if "nc" not in vars(root) and network.head.classes:  # train.py sets it, and val.py reads it
+        network.root.nc = network.head.classes
+    if wrappers:
+        network.head.stop_exporting()
+    checkpoint = Checkpoint({"epoch": -1, "best_fitness": None, "model": network.root, "optimizer": None})
     checkpoint.add_training_copy()
     return checkpoint
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from yolosurgery.checkpoint.allowed import refusal
 from yolosurgery.errors import InputError
-from yolosurgery.nn.standin import Attribute, Call, Opaque
+from yolosurgery.nn.standin import Attribute, Opaque, RecordedCall
 from yolosurgery.safety import audit, limits
 from yolosurgery.safety.audit import Size
 
@@ -51,7 +51,7 @@ def _open(value: Any) -> tuple[Size, Iterable[Any]]:
         return Size(tensor_bytes=value.numel() * value.element_size()), ()
     if isinstance(value, nn.Module):
         return Size(modules=1), _open_module(value)
-    if isinstance(value, Opaque | Call | Attribute):
+    if isinstance(value, Opaque | RecordedCall | Attribute):
         return Size(), vars(value).values()
     if isinstance(value, type | range | torch.dtype | torch.device):
         return Size(), ()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.checkpoint.pickler import portable
-from yolosurgery.nn.standin import Attribute, Call, Opaque
-from yolosurgery.nn.stock import class_path
+from yolosurgery.nn.block import class_path
+from yolosurgery.nn.standin import Attribute, Opaque, RecordedCall
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
@@ -26,13 +26,13 @@ def first_difference(a: Any, b: Any, ignore: frozenset[str] = frozenset()) -> st
         return None if isinstance(b, Tensor) and same_bits(a, b) else ""
     if isinstance(b, Attribute):
         return None if b.__name__ == getattr(a, "__name__", None) else ""
-    if isinstance(b, Call) and not isinstance(a, Call):
+    if isinstance(b, RecordedCall) and not isinstance(a, RecordedCall):
         return None
     if isinstance(a, type):
         return None if isinstance(b, type) and class_path(a) == class_path(b) else ""
     if class_path(a) != class_path(b) and not (isinstance(a, str) and isinstance(b, str)):
         return ""
-    if isinstance(b, nn.Module | Opaque | Call):
+    if isinstance(b, nn.Module | Opaque | RecordedCall):
         a, b = ({key: value for key, value in vars(side).items() if key not in ignore} for side in (a, b))
     elif isinstance(a, list | tuple):
         a, b = dict(enumerate(a)), dict(enumerate(b))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from yolosurgery.nn.standin import Attribute, Call
+from yolosurgery.nn.standin import Attribute, RecordedCall
 
 _Python: Any = pickle._Pickler  # the C pickler insists on importing each class that it names
 _PLAIN = frozenset((str, int, float, bool, type(None), tuple, list, dict, set, OrderedDict))
@@ -46,7 +46,7 @@ class _Pickler(_Python):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Attribute:
             return getattr, (obj.__self__, obj.__name__)
-        if type(obj) is Call:
+        if type(obj) is RecordedCall:
             return obj.function, obj.arguments, obj.state
         return NotImplemented
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.optimizer import TrainingState, is_norm
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.stock import class_name
+from yolosurgery.model.network import Network
+from yolosurgery.nn.block import Block, class_name
 
 
 class Slot(NamedTuple):
@@ -45,7 +45,8 @@ def _ultralytics(slot: Slot) -> str:
 
 
 def _muon(slot: Slot) -> str:
-    return ("muon" if slot.parameter.ndim in (2, 4) else _ultralytics(slot)) + "+" * slot.in_class_branch
+    role = "muon" if slot.parameter.ndim in (2, 4) else _ultralytics(slot)
+    return f"{role}+" if slot.in_class_branch else role
 
 
 LAYOUTS = {
@@ -59,14 +60,14 @@ LAYOUTS = {
 }
 
 
-def _slots(network: Block) -> Iterator[Slot]:
-    class_branch = f"model.{len(network.model) - 1}.cv3."
-    for prefix, module in network.named_modules():
+def _slots(network: Network) -> Iterator[Slot]:
+    class_branch = set(network.head.class_branches())
+    for prefix, module in network.root.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
-            yield Slot(f"{prefix}.{name}", name, module, parameter, prefix.startswith(class_branch))
+            yield Slot(f"{prefix}.{name}", name, module, parameter, module in class_branch)
 
 
-def _grouped(network: Block, layout: Layout) -> list[list[Tensor]]:
+def _grouped(network: Network, layout: Layout) -> list[list[Tensor]]:
     roles = [(layout.role(slot), slot.parameter) for slot in _slots(network)]
     return [[parameter for role, parameter in roles if role == wanted] for wanted in layout.order]
 
@@ -96,7 +97,7 @@ def _fits(saved: dict[str, Any], groups: list[list[Tensor]]) -> bool:
 class SavedOptimizer:
     """An optimizer's state dict, bound to the parameters of `network`."""
 
-    def __init__(self, saved: Any, network: Block) -> None:
+    def __init__(self, saved: Any, network: Network) -> None:
         candidates = {name: _grouped(network, layout) for name, layout in LAYOUTS.items()}
         fitting = {
             name: groups for name, groups in candidates.items() if _is_well_formed(saved) and _fits(saved, groups)
@@ -118,7 +119,7 @@ class SavedOptimizer:
         }
         self.training = TrainingState([{**group, "params": parameters} for group, parameters in bound], state)
 
-    def state_dict(self, network: Block, layout_name: str | None = None) -> dict[str, Any]:
+    def state_dict(self, network: Network, layout_name: str | None = None) -> dict[str, Any]:
         """Numbered as the optimizer that a release builds for `network` will be."""
         layout, state = LAYOUTS[layout_name or self.layout], self.training.state
         settings = dict(zip(LAYOUTS[self.layout].order, self.training.groups, strict=True))

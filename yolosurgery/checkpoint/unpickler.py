@@ -14,9 +14,9 @@ from torch import nn
 
 from yolosurgery.checkpoint import allowed
 from yolosurgery.checkpoint.allowed import refusal
-from yolosurgery.nn import leaves
-from yolosurgery.nn.standin import Call, Opaque, stand_in_class
-from yolosurgery.nn.stock import class_path
+from yolosurgery.nn.block import class_path
+from yolosurgery.nn.standin import Opaque, RecordedCall, stand_in_class
+from yolosurgery.nn.torch_layers import LATER_ATTRIBUTES
 from yolosurgery.safety import limits
 
 _Python: Any = pickle._Unpickler
@@ -74,7 +74,7 @@ class Unpickler(_Python):
         if isinstance(function, allowed.Function):
             return function.run(*arguments)
         if _is_stand_in_class(function) and class_path(function) in allowed.HARMLESS_CALLS:
-            return Call(function, arguments)
+            return RecordedCall(function, arguments)
         raise refusal(f"calls {_name(function)}")
 
     def _reduce(self) -> None:
@@ -95,7 +95,7 @@ class Unpickler(_Python):
             self._replace_top(allowed.array_values(data, kind, shape, fortran))
         elif isinstance(target, OrderedDict) and list(state) == ["_metadata"]:  # a state dict's version numbers
             return
-        elif isinstance(target, Call):
+        elif isinstance(target, RecordedCall):
             _check_state(state, is_module=False)
             target.state = state
         elif isinstance(target, Opaque | nn.Module) and not vars(target):
@@ -112,7 +112,7 @@ class Unpickler(_Python):
         if isinstance(target, Opaque):
             target.__class__ = stand_in_class(*target.pickled_as)
         nn.Module.__init__(target)  # fills what newer torch expects of every module
-        vars(target).update(leaves.LATER_ATTRIBUTES.get(type(target), {}))
+        vars(target).update(LATER_ATTRIBUTES.get(type(target), {}))
         target.__setstate__(state)
 
     def _replace_top(self, value: Any) -> None:

@@ -1,13 +1,13 @@
 """The commands and their options."""
 
 from fractions import Fraction
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 import yolosurgery
 from yolosurgery.cli.runtime import Group, progress_bar, reporting
-from yolosurgery.options import DEFAULT_OPSET, RUNTIMES, TARGETS, forms_of
+from yolosurgery.options import DEFAULT_OPSET, Runtime, forms_of
 from yolosurgery.results import Document
 
 
@@ -95,13 +95,7 @@ def main() -> None:
 @click.option("--rename-class", multiple=True, metavar="OLD=NEW", callback=_renames, help="Rename a class. Repeatable.")
 @_form("act", "Replace every activation. The result needs training.")
 @click.option("--slope", metavar="NUMBER", callback=_fraction, help="For --act leaky, such as 26/256.  [default: 0.1]")
-@click.option(
-    "--target",
-    type=click.Choice(TARGETS),
-    multiple=True,
-    callback=_once,
-    help="Write a file for this release. v7.0 also serves master.",
-)
+@_form("target", "Write a file for this release. v7.0 also serves master.")
 @click.option("--strip", is_flag=True, help="Keep the EMA weights and drop the training state.")
 @click.option("--allow-lossy", is_flag=True, help="Permit options that change what the model computes.")
 @_repo_options
@@ -174,7 +168,7 @@ def export(model: str, output: str, **options: Any) -> Document:
     "--runtime",
     "runtimes",
     multiple=True,
-    type=click.Choice(RUNTIMES),
+    type=click.Choice(get_args(Runtime)),
     help="Repeatable.  [default: torch, or onnxruntime for ONNX files]",
 )
 @_imgsz

@@ -11,8 +11,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from yolosurgery.errors import counted, ranges
 from yolosurgery.report import wording
-from yolosurgery.report.wording import MEASURE_HEADERS, error, measure_rows, quantity, ranges
+from yolosurgery.report.wording import MEASURE_HEADERS, error, measure_rows, quantity
 from yolosurgery.results import Benchmark, Change, Conversion, Document, Export, Inspection, Parity, Verification
 
 _COLOURS = {"PASS": "green", "DONE": "green", "FAIL": "red"}
@@ -76,7 +77,7 @@ def _show_parity(screen: Screen, title: str, parity: Parity) -> None:
         if errors := [layer.error for layer in parity.layers if layer.rewritten == rewritten]:
             mark = "ok" if max(errors) <= parity.layer_tolerance else "FAIL"
             rows.append([f"{label} (relative)", error(max(errors)), "", error(parity.layer_tolerance), mark])
-    title += " (in fp64: fp32 rounding swamps this model)" * (parity.precision == "fp64")
+    title += " (in fp64: fp32 rounding swamps this model)" if parity.precision == "fp64" else ""
     screen.table([title, *MEASURE_HEADERS], _marked(rows + measure_rows(parity.outputs)))
 
 
@@ -128,7 +129,7 @@ def _inspection(report: Inspection) -> None:
     shown = ", ".join(report.names[:100]) + (", … (--json lists all)" if len(report.names) > 100 else "")
     facts: list[tuple[str, object]] = [
         ("likely release", report.release),
-        ("task", f"{report.task}, {report.input_channels} input channel{'s' * (report.input_channels != 1)}"),
+        ("task", f"{report.task}, {counted(report.input_channels, 'input channel')}"),
         (f"classes ({len(report.names)})", shown),
         ("weights", weights or "none"),
         ("training state", ", ".join(report.training_state) or "none"),
@@ -154,7 +155,7 @@ def _inspection(report: Inspection) -> None:
     screen.table([">layer", "from", "block", ">channels", ">parameters", ">multiply-adds"], rows)
 
     def detail(status: str, layers: list[int], text: str) -> str:
-        return f"layer{'s' * (len(layers) > 1)} {ranges(layers)}; {text}" if status == "applies" else text
+        return f"{'layers' if len(layers) > 1 else 'layer'} {ranges(layers)}; {text}" if status == "applies" else text
 
     screen.table(
         ["rewrite", "", ""], [(r.option, r.status, detail(r.status, r.layers, r.detail)) for r in report.rewrites]
@@ -189,7 +190,7 @@ def _show_findings(screen: Screen, report: Verification) -> None:
     if accuracy := report.accuracy:
         moved = [entry for entry in accuracy.classes if abs(entry.map50_95.difference) >= 5e-4]
         most = sorted(moved, key=lambda entry: -abs(entry.map50_95.difference))[:5]
-        screen.table(wording.ACCURACY_HEADERS, map(wording.accuracy_row, [accuracy.overall, *most]))
+        screen.table(wording.ACCURACY_HEADERS, wording.accuracy_rows([accuracy.overall, *most]))
         listed = "The classes that moved most are shown" if most else "No class moved by 0.0005"
         screen.line(f"  A drop of {accuracy.max_drop:g} is allowed. {listed}; --json and --report list all.", "dim")
         screen.line(f"  {wording.accuracy_source(accuracy)}", "dim")
@@ -224,9 +225,7 @@ def _export(report: Export) -> None:
 def _benchmark(report: Benchmark) -> None:
     screen = Screen()
     height, width = report.image_size
-    where = (
-        f"the CPU, {report.threads} thread{'s' * (report.threads != 1)}" if report.device == "cpu" else report.device
-    )
+    where = f"the CPU, {counted(report.threads, 'thread')}" if report.device == "cpu" else report.device
     screen.line(f"One {width}×{height} image on {where}; {report.rounds} interleaved rounds", "bold")
     for runtime, timings in groupby(report.timings, key=lambda timing: timing.runtime):
         rows = []

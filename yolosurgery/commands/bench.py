@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
@@ -13,15 +14,15 @@ from yolosurgery.backends import timed_calls
 from yolosurgery.backends.onnx_export import write_onnx
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.runner import Facts
-from yolosurgery.backends.timed_calls import Call
+from yolosurgery.backends.timed_calls import ForwardPass
 from yolosurgery.commands.export import exportable
 from yolosurgery.data import probes
 from yolosurgery.data.images import ImageSize
 from yolosurgery.errors import RequestError
-from yolosurgery.options import DEFAULT_OPSET, RUNTIMES
-from yolosurgery.parity.comparison import Progress
+from yolosurgery.options import DEFAULT_OPSET, Runtime
 from yolosurgery.parity.opening import checked_device
 from yolosurgery.parity.pair import input_format
+from yolosurgery.parity.verification import Progress
 from yolosurgery.results import Benchmark, Timing
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
@@ -31,7 +32,7 @@ MIN_ROUNDS = 6  # the fewest that give a 95% interval for a median
 RESOLUTION = 0.02  # two loads of one model can differ this much, through where their memory falls
 
 
-def interleave(calls: Sequence[Call], rounds: int, progress: Progress | None = None) -> np.ndarray:
+def interleave(calls: Sequence[ForwardPass], rounds: int, progress: Progress | None = None) -> np.ndarray:
     """Milliseconds, (calls, rounds). Each round runs every call once, and starts with a different one."""
     times = np.zeros((len(calls), WARM_UP + rounds))
     for turn in range(times.shape[1]):
@@ -57,7 +58,7 @@ def summarise(model: str, runtime: str, times: np.ndarray, reference: np.ndarray
 
 def bench(
     *models: PathLike,
-    runtimes: Sequence[str] = (),
+    runtimes: Sequence[Runtime] = (),
     device: str | int = "cpu",
     imgsz: ImageSize | None = None,
     rounds: int = 30,
@@ -66,9 +67,9 @@ def bench(
     """Time one image through each checkpoint or ONNX file. Checkpoints are exported for the ONNX runtimes."""
     has_onnx = any(map(files.is_onnx, models))
     runtimes = list(dict.fromkeys(runtimes)) or ["onnxruntime" if has_onnx else "torch"]
-    if not models or not set(runtimes) <= set(RUNTIMES) or rounds < MIN_ROUNDS:
+    if not models or not set(runtimes) <= set(get_args(Runtime)) or rounds < MIN_ROUNDS:
         raise RequestError(
-            f"bench takes models, runtimes out of {', '.join(RUNTIMES)}, and {MIN_ROUNDS} rounds or more."
+            f"bench takes models, runtimes out of {', '.join(get_args(Runtime))}, and {MIN_ROUNDS} rounds or more."
         )
     if has_onnx and "torch" in runtimes:
         raise RequestError("PyTorch cannot run an ONNX file. Use --runtime onnxruntime or openvino.")
@@ -79,12 +80,12 @@ def bench(
     timings = []
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder:
 
-        def prepare(index: int, runtime: str) -> Call:
+        def prepare(index: int, runtime: str) -> ForwardPass:
             network, images = networks[index], probes.noise(1, facts[index].channels, *size)
-            if runtime == "torch":
+            if network and runtime == "torch":
                 return timed_calls.on_torch(network, images, where)
             graph = Path(models[index]) if network is None else Path(folder, f"{index}.onnx")
-            if not graph.exists():
+            if network and not graph.exists():
                 write_onnx(network, graph, size, DEFAULT_OPSET)
             load = timed_calls.on_onnxruntime if runtime == "onnxruntime" else timed_calls.on_openvino
             with files.reading(models[index]):

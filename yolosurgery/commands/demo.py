@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from yolosurgery.checkpoint.checkpoint import save
 from yolosurgery.commands.convert import convert
-from yolosurgery.nn.blocks import Block
+from yolosurgery.model.network import Network
+from yolosurgery.nn.torch_layers import norms
 from yolosurgery.parity.conversion import probes_for
 from yolosurgery.results import Conversion
 from yolosurgery.yamls import build
@@ -22,7 +23,7 @@ def model_yamls() -> Path:
     return package / "model_yamls" if (package / "model_yamls").is_dir() else package.parent / "model_yamls"
 
 
-def seed_weights(network: Block, seed: int = 0) -> Block:
+def seed_weights(network: Network, seed: int = 0) -> Network:
     """Fill a model with random weights, and give each BatchNorm the statistics of its real input.
 
     With torch's default statistics the signal fades layer by layer, and any two models would agree.
@@ -34,16 +35,16 @@ def seed_weights(network: Block, seed: int = 0) -> Block:
         norm.running_var, norm.running_mean = torch.var_mean(inputs[0], (0, 2, 3))
         norm.running_var += norm.running_var.mean() / 4
 
-    norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
+    batch_norms = norms(network.root)
     with torch.no_grad():
-        for parameter in network.parameters():
+        for parameter in network.root.parameters():
             parameter.normal_(0, parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2, generator=generator)
-        for norm in norms:
+        for norm in batch_norms:
             norm.weight.uniform_(0.4, 0.9, generator=generator)
             norm.bias.add_(0.5)
         batch = probes_for(network)[0]
-        hooks = [norm.register_forward_pre_hook(calibrate) for norm in norms]
-        network.eval()(batch)
+        hooks = [norm.register_forward_pre_hook(calibrate) for norm in batch_norms]
+        network.root.eval()(batch)
     for hook in hooks:
         hook.remove()
     return network
@@ -53,13 +54,11 @@ def demo() -> Conversion:
     network = seed_weights(build.read(model_yamls() / "yolov5n_focus.yaml"))
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder:
         old, new = Path(folder, "untrained_focus.pt"), Path(folder, "untrained_conv.pt")
-        save({"epoch": -1, "model": network.half(), "optimizer": None}, old)
+        save({"epoch": -1, "model": network.root.half(), "optimizer": None}, old)
         result = convert(old, new, stem="conv")
-    result.source, result.output = (
-        info and replace(info, path=Path(info.path).name) for info in (result.source, result.output)
-    )
-    result.notes.append(
+    source, output = (info and replace(info, path=Path(info.path).name) for info in (result.source, result.output))
+    note = (
         "This demo's model is an untrained yolov5n with seeded weights, and its files were temporary. "
         "For your own: yolosurgery convert old.pt new.pt"
     )
-    return result
+    return replace(result, source=source, output=output, notes=[*result.notes, note])

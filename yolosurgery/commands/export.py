@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,13 @@ from yolosurgery.checkpoint.checkpoint import load
 from yolosurgery.data.images import ImageSize
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import InputError, ParityError, RequestError
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.focus_order import focus_order_doubt
-from yolosurgery.nn.network import class_names, is_detector, network_of, task_of
+from yolosurgery.model.focus_order import focus_order_doubt
+from yolosurgery.model.network import Network
 from yolosurgery.options import DEFAULT_OPSET
-from yolosurgery.parity.comparison import Comparison
 from yolosurgery.parity.differences import Tally
 from yolosurgery.parity.opening import module_runner, require_stock
 from yolosurgery.parity.pair import input_format
+from yolosurgery.parity.verification import VerificationRun
 from yolosurgery.results import FORMAT_VERSION, Export, FileInfo, Verification
 from yolosurgery.safety import dependencies, files, limits
 from yolosurgery.safety.files import PathLike
@@ -29,12 +29,12 @@ from yolosurgery.safety.files import PathLike
 OPSETS = range(11, 21)
 
 
-def exportable(path: PathLike) -> Block:
+def exportable(path: PathLike) -> Network:
     if files.is_onnx(path) or files.is_yaml(path):
         raise RequestError(f"{path} is not a checkpoint. Name the .pt file.")
-    network = network_of(load(path).model)
+    network = load(path).weights.predicting
     require_stock(network, path, "Use its own repo's export.py, then `yolosurgery verify --repo`.")
-    if task_of(network) == "unknown":
+    if network.head.task == "unknown":
         raise RequestError(
             f"{path} does not end in a Detect, Segment or Classify layer, so it has no standard outputs."
         )
@@ -45,21 +45,22 @@ def _shapes(values: Any) -> dict[str, list[int | str]]:
     return {value.name: [d.dim_param or d.dim_value for d in value.type.tensor_type.shape.dim] for value in values}
 
 
-def _check_batches(comparison: Comparison, result: Verification) -> None:
-    """The comparison feeds one image at a time, and a dynamic graph promises more."""
-    assert comparison.pair
-    graph, single = comparison.pair.b, comparison.worst[0].picture.tensor
+def _in_batches(run: VerificationRun, result: Verification) -> Verification:
+    """The verification feeds one image at a time, and a dynamic graph promises more."""
+    assert run.pair
+    graph, single = run.pair.b, run.worst[0].picture.tensor
     batch, tally = torch.cat([single, single.flip(3)]), Tally()
     together = graph(batch)
     for index, image in enumerate(batch.split(1)):
         tally.add(graph(image), together.image(index))
-    failed = [measure for measure in tally.measures(comparison.standard.tolerances) if not measure.passed]
-    result.failures += [f"In a batch of two, the {tally.describe_excess(measure)}." for measure in failed]
-    result.passed = not result.failures
+    failed = [measure for measure in tally.measures(run.standard.tolerances) if not measure.passed]
+    return replace(
+        result, passed=not failed, failures=[f"In a batch of two, the {tally.describe_excess(m)}." for m in failed]
+    )
 
 
-def _sidecar(network: Block, result: Export) -> str:
-    content = {"format_version": FORMAT_VERSION, "names": class_names(network), **decoding_facts(network)}
+def _sidecar(network: Network, result: Export) -> str:
+    content = {"format_version": FORMAT_VERSION, "names": network.names, **decoding_facts(network)}
     return json.dumps({**content, "inputs": result.inputs, "outputs": result.outputs}, indent=2) + "\n"
 
 
@@ -100,7 +101,7 @@ def export(
         raise InputError(
             f"{model}: {doubt} Use its own repo's export.py; or run convert with --repo, and export the result."
         )
-    if raw_heads and not is_detector(network):
+    if raw_heads and not network.head.is_detector:
         raise RequestError("--raw-heads is for detection and segmentation. A classifier's output is raw already.")
     source = FileInfo.of(model)
     original = module_runner(network, source.path, source.sha256)
@@ -109,21 +110,22 @@ def export(
     with ExitStack() as stack:
         temporary = stack.enter_context(files.staged(output, force))
         graph = write_onnx(network, temporary, size, opset, dynamic, raw_heads).graph
-        comparison = Comparison(original, OnnxRunner(temporary, shown_as=output), size)
-        verification = comparison.run(sample_photos())
+        run = VerificationRun(original, OnnxRunner(temporary, shown_as=output), size)
+        verification = run.report(sample_photos())
         if dynamic and verification.passed:
-            _check_batches(comparison, verification)
+            verification = _in_batches(run, verification)
         operators = dict(Counter(node.op_type for node in graph.node if node.op_type != "Constant").most_common())
         shapes = _shapes(graph.input), _shapes(graph.output)
         result = Export(verification.passed, source, None, None, opset, *shapes, operators, verification)
         if not result.passed:
             raise ParityError(f"{verification.failures[0]} Nothing was written.", result)
-        result.output = FileInfo.of(output, temporary)
+        result = replace(result, output=FileInfo.of(output, temporary))
         if sidecar:
             staged = stack.enter_context(files.staged(sidecar, force))
             staged.write_text(_sidecar(network, result), encoding="ascii")
-            result.sidecar = FileInfo.of(sidecar, staged)
+            result = replace(result, sidecar=FileInfo.of(sidecar, staged))
     if is_stale:
         beside.unlink(missing_ok=True)
-        verification.notes.append(f"{beside} described the graph that was there before, and was removed.")
+        notes = [*verification.notes, f"{beside} described the graph that was there before, and was removed."]
+        return replace(result, verification=replace(verification, notes=notes))
     return result

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from yolosurgery.data.images import read_image
 from yolosurgery.errors import InputError
-from yolosurgery.nn.blocks import PHASES, phases
+from yolosurgery.nn.convs import PHASES, phases
 from yolosurgery.safety import files
 
 

@@ -3,25 +3,24 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from typing import Any
 
 from yolosurgery.backends.repo import Repo
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, find_images
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import RequestError
-from yolosurgery.parity.comparison import Comparison, Progress
 from yolosurgery.parity.opening import checked_device, open_runner
 from yolosurgery.parity.standards import UserTolerances
-from yolosurgery.report.document import verification_page, write_page
+from yolosurgery.parity.verification import Progress, VerificationRun
+from yolosurgery.report.page import write_verification_page
 from yolosurgery.results import Verification
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 
 
 def verify(
-    a: Any,
-    b: Any,
+    a: object,
+    b: object,
     *,
     images: PathLike | Sequence[PathLike] | None = None,
     data: PathLike | None = None,
@@ -58,8 +57,8 @@ def verify(
         paths = sample_photos()
     with ExitStack() as stack:
         first, second = (stack.enter_context(closing(open_runner(side, where, own_code))) for side in (a, b))
-        comparison = Comparison(first, second, imgsz, tolerances)
-        result = comparison.run(paths, dataset, progress)
+        run = VerificationRun(first, second, imgsz, tolerances)
+        result = run.report(paths, dataset, progress)
     if report:
-        write_page(report, verification_page(result, comparison), force)
+        write_verification_page(report, result, run, force)
     return result

@@ -11,8 +11,8 @@ from torch import Tensor
 from yolosurgery.data.class_names import are_placeholders, pair_names
 from yolosurgery.data.images import UnusableImage, images_under
 from yolosurgery.errors import InputError
-from yolosurgery.nn.leaves import is_count
-from yolosurgery.nn.network import listed_names
+from yolosurgery.model.network import listed_names
+from yolosurgery.nn.block import is_count
 from yolosurgery.safety import files, limits
 from yolosurgery.yamls import text
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from yolosurgery.errors import InputError
-from yolosurgery.nn.widths import round_up
+from yolosurgery.nn.block import round_up
 from yolosurgery.safety import dependencies
 from yolosurgery.safety.files import PathLike
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from yolosurgery.data.images import Picture, as_tensor, read_image, with_channels
 from yolosurgery.errors import InputError
-from yolosurgery.nn.widths import round_up
+from yolosurgery.nn.block import round_up
 
 SHAPES = ((192, 192), (128, 224))
 

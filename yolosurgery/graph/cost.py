@@ -8,19 +8,18 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from yolosurgery.errors import InputError, first_line
-from yolosurgery.nn.blocks import RUN_ERRORS, Block, norm_of
-from yolosurgery.nn.copies import clone
+from yolosurgery.graph.lint import UNRUNNABLE
+from yolosurgery.model.copies import clone
+from yolosurgery.model.network import IMAGE, Network
+from yolosurgery.nn.block import Block, class_path, norm_of, round_up, running
 from yolosurgery.nn.family import fuse_forward
-from yolosurgery.nn.network import IMAGE, has_stock_root, is_detector, sources, strides_of
 from yolosurgery.nn.standin import StandIn, stand_in_class
-from yolosurgery.nn.stock import SPECS, class_path, kind_of, stock_kind
-from yolosurgery.nn.widths import image_channels, round_up, unsized_layers
+from yolosurgery.nn.stock import kind_of, stock_kind
+from yolosurgery.nn.torch_layers import BatchNorm2d, TorchLayer
 from yolosurgery.results import Cost
 from yolosurgery.safety import limits
 
 COST_SIZE = 640
-_NORMS = ("nn.BatchNorm2d", "nn.SyncBatchNorm")
 _MAKE_MAPS = (torch.conv2d, torch.conv_transpose2d, torch.cat, functional.interpolate, functional.pad)
 
 
@@ -31,7 +30,7 @@ def parameters(module: Block) -> int:
 def fused_parameters(module: Block) -> int:
     """As after fusing, which turns the two vectors of a convolution's BatchNorm into one bias."""
     units = [part for part in module.modules() if "conv" in part._modules and norm_of(part) is not None]
-    return parameters(module) - sum(unit.bn.num_features for unit in units if kind_of(unit.bn) in _NORMS)
+    return parameters(module) - sum(unit.bn.num_features for unit in units if kind_of(unit.bn) is BatchNorm2d)
 
 
 class _Counter(TorchFunctionMode):
@@ -64,34 +63,28 @@ def _hollow(layer: Block) -> Block:
     copy = clone(layer, lambda t: one.expand(t.shape) if t.is_floating_point() and t.ndim else t)
     for part in copy.modules():
         part.training = False
-        if not isinstance(part, StandIn) and kind_of(part) in SPECS:
+        if not isinstance(part, StandIn) and not issubclass(kind_of(part) or TorchLayer, TorchLayer):
             part.__class__ = stand_in_class(*class_path(part))
             if "forward" in vars(part):
                 fuse_forward(part, part.forward.__name__)
     return copy
 
 
-def layer_costs(network: Block, with_shapes: bool = True) -> list[Cost]:
+def layer_costs(network: Network, with_shapes: bool = True) -> list[Cost]:
     """Multiply-adds are for a 640-pixel image, and unknown from the first block that is not stock."""
-    size = round_up(COST_SIZE, max(map(int, [1, *strides_of(network)]))) if is_detector(network) else COST_SIZE
-    outputs: dict[int, Any] = {IMAGE: torch.empty(0, image_channels(network), size, size, dtype=torch.float32)}
-    is_wired, counter, costs = has_stock_root(network), _Counter(), []
-    unsized = unsized_layers(network)
-    for index, layer in enumerate(network.model):
-        inputs = sources(layer.f, index) if is_wired else [IMAGE if index == 0 else index]
+    size = round_up(COST_SIZE, max(map(int, [1, *network.strides]))) if network.head.is_detector else COST_SIZE
+    outputs: dict[int, Any] = {IMAGE: torch.empty(0, network.channels, size, size, dtype=torch.float32)}
+    is_wired, counter, costs = network.is_wired, _Counter(), []
+    unsized = network.unsized_layers()
+    for index, layer in enumerate(network.layers):
+        inputs = network.sources(index) if is_wired else [IMAGE if index == 0 else index]
         work = None
         if with_shapes and stock_kind(layer) and all(source in outputs for source in inputs):
             copy, before = _hollow(layer), counter.work
             takes_list = is_wired and not isinstance(layer.f, int)
             x = [outputs[source] for source in inputs] if takes_list else outputs[inputs[0]]
-            try:
-                with torch.no_grad(), counter:
-                    outputs[index] = copy(x)
-            except RUN_ERRORS as error:
-                raise InputError(
-                    f"layer {index} does not fit its input ({first_line(error)}). "
-                    "YOLOv5 could not run this model either: get a fresh copy."
-                ) from error
+            with running(f"layer {index} does not fit its input", UNRUNNABLE), torch.no_grad(), counter:
+                outputs[index] = copy(x)
             work = counter.work - before
         costs.append(
             Cost(None, None, None) if index in unsized else Cost(parameters(layer), fused_parameters(layer), work)

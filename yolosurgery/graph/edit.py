@@ -5,54 +5,61 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from yolosurgery.graph.maker import Maker
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import has_stock_root, members, sources
-from yolosurgery.nn.stock import class_name, class_path, foreign_parts, stock_kind
+from yolosurgery.model.network import Network
+from yolosurgery.model.weights import Weights
+from yolosurgery.nn.block import Block, class_name, class_path, members
+from yolosurgery.nn.stock import Kind, Width, foreign_parts, stock_kind
+
+Build = Callable[[Maker], list[Block]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Site:
     """One top-level layer, as a rewrite sees it."""
 
-    network: Block
-    index: int
-    original_index: int  # its number in the input, which is what users know it by
-    width: int | None  # of its input
-    has_weights: bool  # False for a yaml
-    exact_dtype: torch.dtype | None  # for constants that fp16 cannot hold; None keeps the model's own
+    weights: Weights
+    index: int = 0
+    original_index: int = 0  # its number in the input, which is what users know it by
+    width: Width = None  # of its input
+    has_weights: bool = True  # False for a yaml
     original_names: Sequence[str] = ()  # the input's classes, which the options speak of
     kept_classes: list[int] | None = None  # which of those are left, if not all
 
-    @cached_property
-    def layer(self) -> Block:
-        return self.network.model[self.index]
+    @property
+    def network(self) -> Network:
+        return self.weights.trained
 
     @cached_property
-    def kind(self) -> str | None:
+    def layer(self) -> Block:
+        return self.network.layers[self.index]
+
+    @property
+    def versions(self) -> list[Block]:
+        """The layer in the model and in its EMA. A condition on values must hold for both."""
+        return [network.layers[self.index] for network in self.weights]
+
+    @cached_property
+    def kind(self) -> Kind | None:
         """None unless the layer is stock throughout."""
         return stock_kind(self.layer)
 
     @property
     def is_head(self) -> bool:
-        return self.index == len(self.network.model) - 1
+        return self.index == len(self.network.layers) - 1
 
     @property
-    def sole_reader(self) -> Block:
+    def sole_reader(self) -> Block | None:
         """The next layer, if it reads this one and nothing else does."""
-        if self.is_head or not has_stock_root(self.network):
+        if not self.network.is_wired or self.network.readers(self.index) != [self.index + 1]:
             return None
-        layers = self.network.model
-        readers = [layer for layer in layers if self.index in sources(layer.f, layer.i)]
-        following = layers[self.index + 1]
-        return following if readers == [following] and isinstance(following.f, int) else None
+        following = self.network.layers[self.index + 1]
+        return following if isinstance(following.f, int) else None
 
-    def unreachable(self, *names: str) -> "Refusal | None":
-        """A refusal if the layer holds a class of one of these names in a way that no rewrite can handle."""
+    def unreachable(self, *kinds: Kind) -> "Refusal | None":
+        """A refusal if the layer has the name of one of these kinds, in a way that no rewrite can handle."""
         first = members(self.layer)[0]
-        if class_name(first) not in names:
+        if class_name(first) not in [kind.name for kind in kinds]:
             return None
         for part, reason in foreign_parts(self.layer):
             where = "it" if part is first else f"the {class_name(part)} in it"
@@ -65,12 +72,18 @@ class Site:
 
 @dataclass(frozen=True)
 class Edit:
-    """Replace `replaces` consecutive layers with the `becomes` layers that `build` returns."""
+    """Replace `replaces` consecutive layers with the `becomes` layers that `build` returns.
 
-    build: Callable[[Maker], list[Block]]
+    It is planned once, and built for the model and again for its EMA. So `build` takes every tensor from
+    `make.layers`, never from the site.
+    """
+
+    build: Build
     replaces: int = 1
     becomes: int = 1
     wiring: Mapping[int, list[int]] = field(default_factory=dict)  # new layers that read other than the one before
+    # If it gives other channels than before: by index, the later layers that take them in, each rebuilt as one layer.
+    readers: Mapping[int, Build] = field(default_factory=dict)
     root: Mapping[str, Any] = field(default_factory=dict)  # attributes to set on the model
     yaml: Mapping[str, Any] = field(default_factory=dict)
     kept_classes: list[int] | None = None
@@ -103,3 +116,4 @@ class Refusal:
 UNKNOWN_WIDTH = Refusal("it follows a block that is not stock, so its number of input channels is unknown")
 
 Outcome = Edit | Already | LeftAlone | Refusal | None
+Plan = Callable[[Site], Outcome]

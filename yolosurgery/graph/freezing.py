@@ -7,8 +7,10 @@ layers. The embedded yaml is all that it carries over from the model, so that is
 from collections.abc import Sequence
 from typing import Any
 
-from yolosurgery.graph.engine import Place
-from yolosurgery.nn.blocks import Block
+from yolosurgery.errors import ranges
+from yolosurgery.graph.splice import Place
+from yolosurgery.model.network import Network
+from yolosurgery.model.weights import Weights
 
 # Three lists of layer numbers: those that the run `asks` to freeze, those that it may or may not (`weightless` when
 # it started, so we could not tell), and those that it `means`, as they are numbered now.
@@ -16,29 +18,27 @@ KEY = "freeze_renumbered"
 Record = dict[str, list[int]]
 
 
-def _weighted_layers(network: Block) -> set[int]:
-    return {index for index, layer in enumerate(network.model) if list(layer.parameters())}
+def _weighted_layers(network: Network) -> set[int]:
+    return {index for index, layer in enumerate(network.layers) if list(layer.parameters())}
 
 
-def frozen_layers(network: Block) -> set[int]:
-    layers = network.model
-    return {n for n in _weighted_layers(network) if not any(p.requires_grad for p in layers[n].parameters())}
+def frozen_layers(network: Network) -> set[int]:
+    return {n for n in _weighted_layers(network) if not any(p.requires_grad for p in network.layers[n].parameters())}
 
 
-def _record_of(network: Block) -> Record | None:
-    config = vars(network).get("yaml")
-    record: Any = config.get(KEY) if isinstance(config, dict) else None
+def _record_of(network: Network) -> Record | None:
+    record: Any = (network.yaml or {}).get(KEY)
     parts = [record.get(name) for name in ("asks", "weightless", "means")] if isinstance(record, dict) else [None]
     return record if all(isinstance(p, list) and all(type(n) is int for n in p) for p in parts) else None
 
 
-def _store(networks: Sequence[Block], record: Record) -> None:
-    for network in networks:
-        if isinstance(vars(network).get("yaml"), dict):
-            network.yaml = {**network.yaml, KEY: record}
+def _store(weights: Weights, record: Record) -> None:
+    for network in weights:
+        if network.yaml_key == "yaml":
+            network.root.yaml = {**network.root.yaml, KEY: record}
 
 
-def meant_by(network: Block, numbers: set[int]) -> set[int]:
+def _meant_by(network: Network, numbers: set[int]) -> set[int]:
     """The present layers that a run means when it freezes these `numbers`."""
     if (record := _record_of(network)) is None:
         return numbers
@@ -47,32 +47,49 @@ def meant_by(network: Block, numbers: set[int]) -> set[int]:
     return set(record["means"]) if is_that_run else numbers
 
 
-def restore(network: Block) -> set[int] | None:
-    """If the model was frozen by its old numbers, freeze the layers that they meant instead, and give those."""
+def restore(network: Network) -> list[str]:
+    """If the model was frozen by its old numbers, freeze the layers that they meant instead, and say so."""
     frozen = frozen_layers(network)
-    meant = meant_by(network, frozen)
+    meant = _meant_by(network, frozen)
     changed = (meant ^ frozen) & _weighted_layers(network)
     for index in changed:
-        network.model[index].requires_grad_(index not in meant)
-    return meant if changed else None
+        network.layers[index].requires_grad_(index not in meant)
+    return (
+        [f"The run's --freeze has the old numbers of layers {ranges(meant)}, which are now frozen."] if changed else []
+    )
 
 
-def follow(networks: Sequence[Block], places: Sequence[Place]) -> None:
+def follow(weights: Weights, places: Sequence[Place]) -> None:
     """Renumber the record, if there is one."""
-    if record := _record_of(networks[0]):
+    if record := _record_of(weights.trained):
         means = [index for index, place in enumerate(places) if place.origin.start in record["means"]]
-        _store(networks, {**record, "means": means})
+        _store(weights, {**record, "means": means})
 
 
-def record(networks: Sequence[Block], original: Block, places: Sequence[Place]) -> list[int] | None:
-    """Record what the numbers of the `original` model's frozen layers now mean, if that is new. Gives the layers."""
+def record(weights: Weights, original: Network, places: Sequence[Place]) -> list[str]:
+    """Record what the numbers of the `original` model's frozen layers now mean, and say so, if that is new."""
     asks, weighted, earlier = frozen_layers(original), _weighted_layers(original), _record_of(original)
     if not asks or asks == weighted or (earlier and set(earlier["means"]) & weighted == asks):
-        return None
-    frozen = frozen_layers(networks[0])
+        return []
+    frozen = frozen_layers(weights.trained)
     means = [index for index, place in enumerate(places) if index in frozen or place.origin.start in asks]
     if set(means) == asks:
-        return None
-    weightless = sorted(set(range(len(original.model))) - weighted)
-    _store(networks, {"asks": sorted(asks), "weightless": weightless, "means": means})
-    return means
+        return []
+    weightless = sorted(set(range(len(original.layers))) - weighted)
+    _store(weights, {"asks": sorted(asks), "weightless": weightless, "means": means})
+    return [
+        f"The frozen layers are now {ranges(means)}, and the run's --freeze has their old numbers. "
+        "Keep this call in place for --resume, and it will freeze the same layers again."
+    ]
+
+
+def renumbered(frozen: Any, list_of_one_counts: bool, original: Network, places: Sequence[Place]) -> Any:
+    """A run's stored `freeze` option for the new layers. It is a count of leading layers, or a list of them."""
+    numbers = frozen if isinstance(frozen, list) else [frozen]
+    if not all(type(number) is int for number in numbers):
+        return frozen
+    is_count = type(frozen) is int or (list_of_one_counts and len(numbers) == 1)
+    meant = _meant_by(original, set(range(min(numbers[0], len(original.layers))) if is_count else numbers))
+    layers = [index for index, place in enumerate(places) if place.origin.start in meant]
+    count = max(layers, default=-1) + 1
+    return layers if not is_count else [count] if isinstance(frozen, list) else count

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError
+from yolosurgery.model.copies import clone
+from yolosurgery.model.network import Network
 from yolosurgery.nn import family
-from yolosurgery.nn.blocks import Block, norm_of
-from yolosurgery.nn.copies import clone
-from yolosurgery.nn.network import conv_blocks
+from yolosurgery.nn.block import Block, ConvBlock, norm_of
+from yolosurgery.nn.convs import Conv, conv_blocks
 
 
 @dataclass(frozen=True)
@@ -56,20 +57,25 @@ def placed(fresh: Tensor, pieces: Sequence[Piece]) -> Derived | Tensor:
 
 
 class Maker:
-    """Makes blocks in a model's own family, to stand where `replaced` stood."""
+    """Makes blocks in a model's own family, to stand where `layers` stand.
 
-    def __init__(self, network: Block, replaced: Sequence[Block], seed: int) -> None:
-        example = next(conv_blocks(network), None)
+    `exact_dtype` is for constants that fp16 cannot hold; None keeps the model's own.
+    """
+
+    def __init__(self, network: Network, layers: Sequence[Block], seed: int, exact_dtype: torch.dtype | None) -> None:
+        self.network, self.layers, self.layer, self.exact_dtype = network, layers, layers[0], exact_dtype
+        example = next(conv_blocks(network.root), None)
         if example is None:
             raise RequestError(
                 "This model has no stock Conv block to take its classes from, so it cannot be rewritten."
             )
-        self.family = family.Family(type(example))
+        self.block = family.Family(type(example)).block
         self.lineage: dict[Tensor, Derived | None] = {}
-        own = [parameter for layer in replaced for parameter in layer.parameters()]
-        self.neighbours: list[Tensor] = own or list(network.parameters())
+        own = [parameter for layer in layers for parameter in layer.parameters()]
+        self.neighbours: Sequence[Tensor] = own or list(network.root.parameters())
         self._like = next(p for p in (*own, example.conv.weight) if p.ndim > 1)
-        self._shared_activation = example.act if sum(c.act is example.act for c in conv_blocks(network)) > 1 else None
+        is_shared = sum(part._modules.get("act") is example.act for part in network.root.modules()) > 1
+        self._shared_activation = example.act if is_shared else None
         self._seed = seed
         self._generator: torch.Generator | None = None
 
@@ -98,9 +104,6 @@ class Maker:
         self.lineage[parameter] = derived
         return parameter
 
-    def block(self, name: str, **parts: Any) -> Block:
-        return self.family.block(name, **parts)
-
     def norm(
         self, like: Block, weight: Derived | Tensor, bias: Derived | Tensor, mean: Tensor, variance: Tensor
     ) -> Block:
@@ -108,22 +111,22 @@ class Maker:
 
     def conv(
         self,
-        like: Block,
+        like: ConvBlock,
         weight: Derived | Tensor,
         *,
-        norm: Block,
+        norm: Block | None,
         bias: Derived | Tensor | None,
         stride: Any = 1,
         padding: Any = 0,
-        act: Block = None,
-    ) -> Block:
+        act: Block | None = None,
+    ) -> ConvBlock:
         """A Conv block that is fused if `like` is, and has its activation unless given another."""
         bias = None if bias is None else self.parameter(bias)
         conv = family.convolution(self.parameter(weight), bias, stride, padding)
         if act is None:
             act = like.act if like.act is self._shared_activation else clone(like.act)
         keeps_empty_slot = "bn" in like._modules and norm is None  # as v1.0 and v2.0 fuse
-        block = self.block("Conv", conv=conv)
+        block = self.block(Conv, conv=conv)
         if norm is not None or keeps_empty_slot:
             block.add_module("bn", norm)
         block.act = act
@@ -131,7 +134,7 @@ class Maker:
             family.fuse_forward(block, like.forward.__name__)
         return block
 
-    def with_weight(self, like: Block, weight: Derived | Tensor, stride: Any, padding: Any) -> Block:
+    def with_weight(self, like: ConvBlock, weight: Derived | Tensor, stride: Any, padding: Any) -> ConvBlock:
         """`like` with another kernel. Its BatchNorm, bias and activation carry over as they are."""
         return self.conv(
             like, weight, norm=norm_of(like), bias=like.conv.bias, stride=stride, padding=padding, act=like.act

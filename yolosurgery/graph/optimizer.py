@@ -9,8 +9,7 @@ from torch import Tensor
 
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.maker import Derived
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.stock import class_path
+from yolosurgery.nn.block import Block, class_path
 
 _SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "exp_inf", "sum")
 
@@ -68,10 +67,9 @@ class TrainingState:
         present = roles(network)
         group_of: dict[Tensor, int | None] = {p: n for n, group in enumerate(self.groups) for p in group["params"]}
         for parameter, derived in lineage.items():
-            peers = (
-                derived.sources if derived else [p for p in neighbours[parameter] if former[p] == present[parameter]]
-            )
-            peers = peers or [p for p, role in former.items() if role == present[parameter]]
+            role = present.get(parameter)  # None if a later edit of the same step has replaced it again
+            peers = derived.sources if derived else [p for p in neighbours[parameter] if former.get(p) == role]
+            peers = peers or [p for p in former if former[p] == role]
             found = {group_of.get(peer) for peer in peers}
             if len(found) > 1 and not derived:
                 found.discard(None)
@@ -83,7 +81,7 @@ class TrainingState:
             group_of[parameter] = found.pop() if found else None
             if derived and (state := carried_state(derived, self.state)):
                 self.state[parameter] = state
-        for parameter in former.keys() - present.keys():
+        for parameter in {*former, *lineage} - present.keys():
             self.state.pop(parameter, None)
         names = {parameter: name for name, parameter in network.named_parameters()}
         for number, group in enumerate(self.groups):

@@ -1,14 +1,32 @@
 """Activations as comparable values, and their spelling in a yaml."""
 
-import re
-from typing import Any, NamedTuple
+import ast
+from typing import NamedTuple
 
 from torch import nn
 
-PLAIN = ("SiLU", "ReLU", "ReLU6", "Hardswish", "Mish", "Sigmoid", "Tanh", "Hardsigmoid", "Identity")
-NAMES = (*PLAIN, "LeakyReLU")
-_SLOPE = r"(?:negative_slope=)?([\d.e-]+)(?:/([\d.]+))?"
-_SPELLING = re.compile(rf"(?:torch\.)?nn\.(\w+)\((?:{_SLOPE})?,?(?:(?:inplace=)?(?:True|False))?\)")
+NAMES = ("SiLU", "ReLU", "ReLU6", "Hardswish", "Mish", "Sigmoid", "Tanh", "Hardsigmoid", "Identity", "LeakyReLU")
+
+
+def _plain_value(node: ast.expr) -> object:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):  # slopes are often written as 26/256
+        return ast.literal_eval(node.left) / ast.literal_eval(node.right)
+    return ast.literal_eval(node)
+
+
+def plain_call(text: str) -> tuple[str, dict[int | str | None, object]] | None:
+    """The callee and the arguments, by position or name, of a call with only literals in it. Nothing is evaluated.
+
+    For a bare literal, the callee is empty.
+    """
+    try:
+        node = ast.parse(text.strip()[:500], mode="eval").body
+        if not isinstance(node, ast.Call):
+            return "", {0: _plain_value(node)}
+        given = [*enumerate(node.args), *((keyword.arg, keyword.value) for keyword in node.keywords)]
+        return ast.unparse(node.func).removeprefix("torch."), {key: _plain_value(value) for key, value in given}
+    except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError):
+        return None
 
 
 class Activation(NamedTuple):
@@ -16,21 +34,19 @@ class Activation(NamedTuple):
     slope: float = 0.0
 
     @classmethod
-    def of(cls, module: Any) -> "Activation":
+    def of(cls, module: object) -> "Activation":
         return cls(type(module).__name__, float(getattr(module, "negative_slope", 0.0)))
 
     @classmethod
     def parse(cls, text: object) -> "Activation | None":
         """Read `nn.LeakyReLU(0.1)` and the like, without evaluating it."""
-        match = _SPELLING.fullmatch(text.replace(" ", "")) if isinstance(text, str) else None
-        if not match or match[1] not in NAMES:
+        callee, arguments = (isinstance(text, str) and plain_call(text)) or ("", {})
+        name, slope = callee.removeprefix("nn."), arguments.get(0, arguments.get("negative_slope", 0.01))
+        if name == callee or name not in NAMES or not arguments.keys() <= {0, 1, "negative_slope", "inplace"}:
             return None
-        if match[1] != "LeakyReLU":
-            return cls(match[1])
-        try:
-            return cls("LeakyReLU", float(match[2] or 0.01) / float(match[3] or 1))
-        except (ValueError, ZeroDivisionError):
-            return None
+        if name != "LeakyReLU":
+            return cls(name)
+        return cls(name, float(slope)) if isinstance(slope, int | float) else None
 
     def build(self) -> nn.Module:
         return nn.LeakyReLU(self.slope) if self.name == "LeakyReLU" else getattr(nn, self.name)()

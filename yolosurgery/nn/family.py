@@ -9,20 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError
-from yolosurgery.nn.blocks import Block
+from yolosurgery.nn.block import Block, ConvBlock, class_path
 from yolosurgery.nn.standin import Attribute, StandIn, stand_in_class
-from yolosurgery.nn.stock import class_path
-
-_ULTRALYTICS_FILES = {
-    "conv": ("Conv", "DWConv", "DWConvTranspose2d", "Focus", "GhostConv", "Concat"),
-    "transformer": ("TransformerBlock", "TransformerLayer"),
-    "head": ("Detect", "Classify"),
-}
-
-
-def ultralytics_home(name: str) -> str:
-    file = next((file for file, names in _ULTRALYTICS_FILES.items() if name in names), "block")
-    return f"ultralytics.nn.modules.{file}"
+from yolosurgery.nn.stock import Kind
 
 
 def instance(cls: Any, **parts: Any) -> Block:
@@ -33,7 +22,7 @@ def instance(cls: Any, **parts: Any) -> Block:
     return block
 
 
-def fuse_forward(conv: Block, name: str) -> None:
+def fuse_forward(conv: ConvBlock, name: str) -> None:
     """Point a Conv without BatchNorm at its fused forward, as YOLOv5's own `fuse` does."""
     conv.forward = Attribute(conv, name) if isinstance(conv, StandIn) else getattr(conv, name)
 
@@ -59,7 +48,8 @@ def convolution(
 
 def batch_norm(weight: nn.Parameter, bias: nn.Parameter, mean: Tensor, variance: Tensor, like: Block) -> Block:
     """A BatchNorm around the given tensors, with the class and settings of `like`."""
-    norm = type(like)(len(weight), like.eps, like.momentum, device="meta")
+    cls: Any = type(like)
+    norm = cls(len(weight), like.eps, like.momentum, device="meta")
     norm.weight, norm.bias, norm.running_mean, norm.running_var = weight, bias, mean, variance
     tracked = like._buffers.get("num_batches_tracked")
     norm.num_batches_tracked = None if tracked is None else tracked.clone()
@@ -74,17 +64,13 @@ class Family:
     def __init__(self, member: type) -> None:
         self._member = member
         self._home = class_path(member)[0]
-        self.is_ultralytics = self._home.startswith("ultralytics.")
 
-    def _class(self, name: str) -> type:
-        home = ultralytics_home(name) if self._home.startswith("ultralytics.nn.modules.") else self._home
+    def block(self, kind: Kind, **parts: Any) -> Block:
+        home, name = kind.path_in(None) if self._home.startswith("ultralytics.nn.modules.") else (self._home, kind.name)
         if issubclass(self._member, StandIn):
-            return stand_in_class(home, name)
+            return instance(stand_in_class(home, name), **parts)
         # torch.hub may have replaced `models` in sys.modules since this model was built.
-        namespace = vars(sys.modules[home]) if self.is_ultralytics else self._member.__init__.__globals__
+        namespace = vars(sys.modules[home]) if home.startswith("ultralytics.") else self._member.__init__.__globals__
         if name not in namespace:
             raise RequestError(f"This repo's {home} has no {name}. Use a newer YOLOv5, or leave that option out.")
-        return namespace[name]
-
-    def block(self, name: str, **parts: Any) -> Block:
-        return instance(self._class(name), **parts)
+        return instance(namespace[name], **parts)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from yolosurgery.errors import InputError
-from yolosurgery.nn import stock
+from yolosurgery.nn.stock import recognise_state
 
 
 class StandIn(nn.Module):
@@ -15,10 +15,10 @@ class StandIn(nn.Module):
     pickled_as: ClassVar[tuple[str, str]]
 
     def forward(self, x: Any) -> Any:
-        kind, reason = stock.recognise_state(self)
-        if kind is None:
-            raise InputError(f"{'.'.join(self.pickled_as)} cannot be run without its own code: {reason}.")
-        return stock.SPECS[kind].compute(self, x)
+        block = recognise_state(self)
+        if isinstance(block, str):
+            raise InputError(f"{'.'.join(self.pickled_as)} cannot be run without its own code: {block}.")
+        return block.forward(x)
 
 
 class Opaque:
@@ -43,7 +43,7 @@ class Attribute:
         return StandIn.forward(self.__self__, x)
 
 
-class Call:
+class RecordedCall:
     """A harmless call, left undone because its class is not ours to import."""
 
     def __init__(self, function: type, arguments: tuple[Any, ...]) -> None:

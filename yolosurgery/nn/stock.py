@@ -1,293 +1,252 @@
 """Which modules are stock YOLOv5. A class name proves nothing: path, children and attributes must all fit."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from torch import Tensor, nn
+from torch import nn
 
-from yolosurgery.nn import activations, blocks, heads, leaves
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.full_bottleneck import FullBottleneck
-from yolosurgery.nn.leaves import has_shape, is_count
-from yolosurgery.safety import limits
+from yolosurgery.errors import InputError
+from yolosurgery.nn.block import Block, class_name, class_path, is_count, pair, repeated
 
+if TYPE_CHECKING:
+    from yolosurgery.nn.rows import Builder, Dialect, Speller
+
+Width = int | None  # channels; None where a block that is not stock hides them
+Test = Callable[[Any], bool]
+Kind = type["Stock"]
+
+NEVER = math.inf  # as a release's number
 ADAPTERS = "yolosurgery.backends.ultralytics_models"
-FUSED_FORWARDS = ("fuseforward", "forward_fuse")
-
-_ULTRALYTICS = tuple(f"ultralytics.nn.modules{part}" for part in ("", ".conv", ".block", ".head", ".transformer"))
-_COMMON = tuple(f"{prefix}models.{part}" for prefix in ("", "yolov5.") for part in ("common", "experimental"))
-_EVERYWHERE = _COMMON + _ULTRALYTICS
-_YOLO = ("models.yolo", "yolov5.models.yolo")
-
+YOLO = ("models.yolo", "yolov5.models.yolo")
+COMMON = tuple(f"{prefix}models.{part}" for prefix in ("", "yolov5.") for part in ("common", "experimental"))
+ULTRALYTICS = tuple(f"ultralytics.nn.modules{part}" for part in ("", ".conv", ".block", ".head", ".transformer"))
+KINDS: list[Kind] = []
 # Set from outside, by parsers, loaders and the thop profiler. None of them changes what a block computes.
 _INCIDENTAL = {*vars(nn.Module()), "i", "f", "type", "np", "inplace", "total_ops", "total_params"}
 
 
-@dataclass(frozen=True)
-class Spec:
-    """One stock class. `parts` maps each child, tensor and attribute to a test of its value."""
-
-    name: str
-    homes: tuple[str, ...]
-    compute: Callable[..., Any]
-    parts: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)
-    optional: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)
-    consistent: Callable[[Block], bool] = lambda block: True
-    is_root: bool = False  # training scripts hang what they like on a root, so its attributes are free
+class WidthError(InputError):
+    """A block is given another number of channels than its weights take."""
 
 
-def class_path(thing: Any) -> tuple[str, str]:
-    """The module and name under which a class, or an instance's class, is pickled."""
-    cls = thing if isinstance(thing, type) else type(thing)
-    return getattr(cls, "pickled_as", None) or (cls.__module__, cls.__qualname__)
+class Stock:
+    """A kind of block. Each subclass says how to recognise, run, size, build and spell one, and who has it.
+
+    An instance is a module seen as that kind, and hands on any attribute that it lacks: `self.cv1` is the module's.
+    Multiply-adds are counted by running `forward`.
+    """
+
+    name: ClassVar[str]  # of the class; the subclass's own unless it says otherwise
+    homes: ClassVar[Sequence[str]] = COMMON + ULTRALYTICS  # the Python modules that the class may be pickled under
+    parts: ClassVar[Mapping[str, Test]] = {}  # each child, tensor and attribute, with a test of its value
+    optional: ClassVar[Mapping[str, Test]] = {}
+    settings: ClassVar[Sequence[str]] = ()  # the attributes that its yaml row decides
+    takes_list: ClassVar[bool | None] = False  # of inputs; None if it takes either
+    is_root: ClassVar[bool] = False  # training scripts hang what they like on a root, so its attributes are free
+
+    has_row: ClassVar[bool] = True  # whether a yaml can name it; if so, it has `build`
+    scaled_from: ClassVar[float] = 0  # the release from which its row gets the input's width, and a scaled output width
+    takes_count: ClassVar[bool] = False  # the row's number is an argument, in place of repeating the block
+    row_follows_input: ClassVar[bool] = False  # its groups or its shortcut depend on the width of its input
+
+    since: ClassVar[float] = 4.0  # the first release that --target can write it for
+    until: ClassVar[float] = NEVER  # the first that no longer has it
+    experimental_until: ClassVar[float] = 0  # before this release, it is in models.experimental
+    ultralytics_file: ClassVar[str | None] = "block"  # None if that package lacks it
+    same_as: ClassVar[str | None] = None  # a class with the same state and forward, which ultralytics has instead
+
+    def __init_subclass__(cls, is_base: bool = False) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+        if not is_base:
+            KINDS.append(cls)
+            _kinds_by_path.cache_clear()
+
+    def __init__(self, module: Block) -> None:
+        self.module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+    def fits(self) -> bool:
+        """Whether the parts, each of which has passed its own test, belong together."""
+        return True
+
+    def forward(self, x: Any) -> Any:
+        raise NotImplementedError
+
+    def width(self, x: Any) -> Width:
+        """`forward` on channel counts in place of tensors. Raises WidthError."""
+        return x
+
+    def input_width(self) -> Width:
+        """The channels that it takes, if its weights fix them."""
+        widths = (block.input_width() for child in self.children() if (block := as_stock(child)))
+        return next(filter(None, widths), None)
+
+    def label(self) -> str:
+        return class_name(self.module)
+
+    @classmethod
+    def build(cls, make: "Builder", *arguments: Any, **named: Any) -> Block:
+        """With YOLOv5's order of arguments, and weights left empty. Raises ValueError or TypeError on bad ones."""
+        raise NotImplementedError
+
+    @classmethod
+    def row_names(cls, dialect: "Dialect") -> list[str]:
+        return [cls.name]
+
+    @classmethod
+    def is_scaled(cls, release: float) -> bool:
+        return release >= cls.scaled_from
+
+    @classmethod
+    def from_row(cls, make: "Builder", name: str, count: int, arguments: list[Any], widths: list[int]) -> Block:
+        if cls.is_scaled(make.dialect.release):
+            (width,) = widths
+            arguments = [width, make.scaled_width(arguments[0]), *arguments[1:]]
+        if cls.takes_count:
+            return cls.build(make, *arguments[:2], count, *arguments[2:])
+        return repeated([cls.build(make, *arguments) for _ in range(max(count, 1))])
+
+    def spell(self, write: "Speller") -> tuple[int, str, list[Any]]:
+        """A row's number, module and arguments. A kind that no rewrite makes keeps its row, but for the width."""
+        count, name, arguments = write.former
+        width = self.width(None) if self.is_scaled(write.make.dialect.release) else None
+        return count, name, [write.width(width), *arguments[1:]] if width else arguments
+
+    def structure(self) -> object:
+        """What a yaml row decides. Two layers with equal structure take each other's tensors."""
+        shapes = {key: value.shape for key, value in self._parameters.items() if value is not None}
+        # No yaml can set a block's own activation.
+        children = {key: structure(part) for key, part in self._modules.items() if part is not None and key != "act"}
+        return self.same_as or self.name, [pair(vars(self.module).get(key)) for key in self.settings], shapes, children
+
+    def in_yolov5(self) -> Kind:
+        """The kind that it has in YOLOv5, even in a file made for ultralytics."""
+        return type(self)
+
+    def missing_from(self, release: float) -> str | None:
+        """What it needs that the release lacks."""
+        kind = self.in_yolov5()
+        return None if kind.since <= release < kind.until else kind.name
+
+    @classmethod
+    def path_in(cls, release: float | None) -> tuple[str, str]:
+        """Of its class, in a YOLOv5 release or, for None, in ultralytics."""
+        if release is None:
+            return f"ultralytics.nn.modules.{cls.ultralytics_file}", cls.same_as or cls.name
+        return "models.experimental" if release < cls.experimental_until else "models.common", cls.name
+
+    @classmethod
+    def paths(cls) -> list[tuple[str, str]]:
+        return [(home, cls.name) for home in cls.homes]
+
+    def misfit(self) -> str | None:
+        module = self.module
+        held = {**module._parameters, **module._buffers, **module._modules}
+        state = vars(module) | held
+        if extra := (held if self.is_root else state).keys() - _INCIDENTAL - self.parts.keys() - self.optional.keys():
+            return f"it holds `{min(extra)}`, which a stock {self.name} does not"
+        if missing := self.parts.keys() - state.keys():
+            return f"it lacks the `{min(missing)}` of a stock {self.name}"
+        for name, test in (*self.parts.items(), *self.optional.items()):
+            if name in state and not test(state[name]):
+                return f"its `{name}` is not that of a stock {self.name}"
+        return None if self.fits() else f"its parts do not fit together as in a stock {self.name}"
 
 
-def class_name(thing: Any) -> str:
-    return class_path(thing)[1]
-
-
-def _a(*names: str) -> Callable[[Any], bool]:
+def a(*names: str) -> Test:
     return lambda value: isinstance(value, nn.Module) and class_name(value) in names
 
 
-def _run_of(*names: str) -> Callable[[Any], bool]:
-    return lambda value: _a("Sequential", "ModuleList")(value) and len(value) > 0 and all(map(_a(*names), value))
+def run_of(*names: str) -> Test:
+    return lambda value: a("Sequential", "ModuleList")(value) and len(value) > 0 and all(map(a(*names), value))
 
 
-def _anything(value: Any) -> bool:
+def anything(value: object) -> bool:
     return True
 
 
-def _flag(value: Any) -> bool:
+def flag(value: object) -> bool:
     return isinstance(value, int)
 
 
-def _small(value: Any) -> bool:
+def small(value: object) -> bool:
     return is_count(value, 1, 64)
 
 
-def _fused_or_whole(conv: Block) -> bool:
-    return ("forward" in vars(conv)) == (blocks.norm_of(conv) is None)
+@cache
+def _kinds_by_path() -> dict[tuple[str, str], list[Kind]]:
+    found: dict[tuple[str, str], list[Kind]] = {}
+    for kind in KINDS:
+        for path in kind.paths():
+            found.setdefault(path, []).append(kind)
+    return found
 
 
-def _sound_anchor_head(head: Block) -> bool:
-    stored = head._buffers.get("anchor_grid")
-    convs = head._modules.get("m")
-    return (
-        head.no == head.nc + 5 + getattr(head, "nm", 0)
-        and has_shape(head.anchors, head.nl, head.na, 2)
-        and has_shape(head.stride, head.nl)
-        and (stored is None or has_shape(stored, head.nl, 1, head.na, 1, 1, 2))
-        and (convs is None or [conv.out_channels for conv in convs] == [head.na * head.no] * head.nl)
-    )
+def recognise_state(module: Block) -> Stock | str:
+    """The module as the kind that its state fits, or why it fits none. Its children are judged by name only."""
+    reasons = []
+    for kind in _kinds_by_path().get(class_path(module), ()):
+        block = kind(module)
+        try:
+            reason = block.misfit()
+        except (AttributeError, TypeError, ValueError, IndexError, ZeroDivisionError, RuntimeError):
+            return "its state is incomplete"  # it comes from a file, and may be anything
+        if reason is None:
+            return block
+        reasons.append(reason)
+    return reasons[0] if reasons else "no stock release has this class"
 
 
-def _sound_anchor_free_head(head: Block) -> bool:
-    return has_shape(head.stride, head.nl) and [level[-1].out_channels for level in head.cv3] == [head.nc] * head.nl
+def recognise(module: Block) -> Stock | str:
+    return "it has forward hooks" if module._forward_hooks or module._forward_pre_hooks else recognise_state(module)
 
 
-_conv, _conv2d = _a("Conv", "DWConv"), _a("Conv2d")
-_norm = _a("BatchNorm2d", "SyncBatchNorm")
-_act = _a(*activations.NAMES)
-_TWO_CONVS = {"cv1": _conv, "cv2": _conv}
-_THREE_CONVS = {**_TWO_CONVS, "cv3": _conv}
-_CSP = {"cv1": _conv, "cv2": _conv2d, "cv3": _conv2d, "cv4": _conv, "bn": _norm, "act": _act}
-_FUSION = {
-    "bn": lambda value: value is None or _norm(value),
-    "forward": lambda value: getattr(value, "__name__", None) in FUSED_FORWARDS,
-}
-_GEOMETRY = dict.fromkeys([*vars(nn.ConvTranspose2d(1, 1, 1, device="meta")), "_padding_repeated_twice"], _anything)
-_COUNTS = {"nc": lambda value: is_count(value, 1, limits.CLASSES), "no": is_count, "nl": _small, "stride": _anything}
-_ANCHORED = {**_COUNTS, "na": _small, "anchors": _anything}
-_EXPORT_FLAGS = dict.fromkeys(
-    ("export", "dynamic", "onnx_dynamic", "format", "shape", "strides", "max_det", "agnostic_nms", "xyxy"), _anything
-)
-_CACHES = {**_EXPORT_FLAGS, "grid": _anything, "anchor_grid": _anything}
-_LEVELS = {"m": _run_of("Conv2d")}
-_MASKS = {"nm": is_count, "npr": is_count, "proto": _a("Proto")}
-_CLASSIFY = {"conv": _conv, "pool": _a("AdaptiveAvgPool2d"), "drop": _a("Dropout"), "linear": _a("Linear")}
-_ROOT = {"model": _a("Sequential"), "save": lambda value: isinstance(value, list)}
+def as_stock(module: Block) -> Stock | None:
+    return found if isinstance(found := recognise(module), Stock) else None
 
 
-def _c3(name: str, inner: Callable[[Any], bool]) -> Spec:
-    return Spec(name, _EVERYWHERE, blocks.c3, {**_THREE_CONVS, "m": inner})
-
-
-def _root(name: str, homes: tuple[str, ...], compute: Callable[..., Any] = blocks.run_layers) -> Spec:
-    return Spec(name, homes, compute, _ROOT, is_root=True)
-
-
-# Keyed by kind. That is the class name, except where one name has meant different things.
-SPECS: dict[str, Spec] = {
-    **{
-        name: Spec(name, _EVERYWHERE, blocks.conv, {"conv": _conv2d, "act": _act}, _FUSION, _fused_or_whole)
-        for name in ("Conv", "DWConv")
-    },
-    "DWConvTranspose2d": Spec(
-        "DWConvTranspose2d",
-        _EVERYWHERE,
-        blocks.transposed_conv,
-        {"weight": _anything, "bias": _anything},
-        _GEOMETRY,
-        leaves.sound_convolution,
-    ),
-    "Focus": Spec("Focus", _EVERYWHERE, blocks.focus, {"conv": _conv}),
-    "Bottleneck": Spec("Bottleneck", _EVERYWHERE, blocks.bottleneck, {**_TWO_CONVS, "add": _flag}),
-    "CrossConv": Spec("CrossConv", _COMMON, blocks.bottleneck, {**_TWO_CONVS, "add": _flag}),
-    "BottleneckCSP": Spec("BottleneckCSP", _EVERYWHERE, blocks.csp, {**_CSP, "m": _run_of("Bottleneck")}),
-    "C3": _c3("C3", lambda inner: _run_of("Bottleneck")(inner) or _a("SPP")(inner)),
-    "CrossCSP": Spec("C3", _COMMON, blocks.csp, {**_CSP, "m": _run_of("CrossConv")}),
-    "C3x": _c3("C3x", _run_of("CrossConv", "Bottleneck")),
-    "C3TR": _c3("C3TR", _a("TransformerBlock")),
-    "C3SPP": _c3("C3SPP", _a("SPP")),
-    "C3Ghost": _c3("C3Ghost", _run_of("GhostBottleneck")),
-    "SPP": Spec("SPP", _EVERYWHERE, blocks.spp, {**_TWO_CONVS, "m": _run_of("MaxPool2d")}),
-    "SPPF": Spec("SPPF", _EVERYWHERE, blocks.sppf, {**_TWO_CONVS, "m": _a("MaxPool2d")}, {"n": _small, "add": _flag}),
-    "GhostConv": Spec("GhostConv", _EVERYWHERE, blocks.ghost_conv, _TWO_CONVS),
-    "GhostBottleneck": Spec(
-        "GhostBottleneck",
-        _EVERYWHERE,
-        blocks.ghost_bottleneck,
-        {"conv": _run_of("GhostConv", "Conv", "DWConv", "Identity"), "shortcut": _a("Sequential", "Identity")},
-    ),
-    "TransformerLayer": Spec(
-        "TransformerLayer",
-        _EVERYWHERE,
-        blocks.transformer_layer,
-        {**dict.fromkeys(("q", "k", "v", "fc1", "fc2"), _a("Linear")), "ma": _a("MultiheadAttention")},
-    ),
-    "TransformerBlock": Spec(
-        "TransformerBlock",
-        _EVERYWHERE,
-        blocks.transformer_block,
-        {
-            "conv": lambda value: value is None or _conv(value),
-            "linear": _a("Linear"),
-            "tr": _run_of("TransformerLayer"),
-            "c2": is_count,
-        },
-    ),
-    "MixConv2d": Spec("MixConv2d", _COMMON, blocks.mix_conv, {**_LEVELS, "bn": _norm, "act": _act}),
-    "ConvPlus": Spec("ConvPlus", _COMMON, blocks.conv_plus, {"cv1": _conv2d, "cv2": _conv2d}),
-    "Sum": Spec(
-        "Sum",
-        _COMMON,
-        blocks.weighted_sum,
-        {"weight": _flag, "iter": lambda value: isinstance(value, range)},
-        {"w": lambda value: isinstance(value, Tensor)},
-    ),
-    "Contract": Spec("Contract", _COMMON, blocks.contract, {"gain": _small}),
-    "Expand": Spec("Expand", _COMMON, blocks.expand, {"gain": _small}),
-    "Concat": Spec("Concat", _EVERYWHERE, blocks.concat, {"d": lambda value: is_count(value, -3, 3)}),
-    "Proto": Spec("Proto", _EVERYWHERE, blocks.proto, {**_THREE_CONVS, "upsample": _a("Upsample", "ConvTranspose2d")}),
-    "FullBottleneck": Spec(
-        "FullBottleneck",
-        ("yolosurgery.nn",),
-        FullBottleneck.forward,
-        {
-            **dict.fromkeys(("cv1", "cv2", "cv3"), lambda unit: list(unit._modules) == ["conv", "bn", "act"]),
-            "add": _flag,
-        },
-        consistent=lambda block: all(_conv2d(unit.conv) and _act(unit.act) for unit in block.children()),
-    ),
-    "Detect": Spec("Detect", _YOLO, heads.detect, _ANCHORED, {**_CACHES, **_LEVELS}, _sound_anchor_head),
-    "Segment": Spec(
-        "Segment",
-        _YOLO,
-        heads.detect,
-        {**_ANCHORED, **_LEVELS, **_MASKS},
-        {**_CACHES, "detect": lambda value: getattr(value, "__name__", None) == "forward"},
-        _sound_anchor_head,
-    ),
-    "AnchorDetect": Spec(
-        "AnchorDetect",
-        (ADAPTERS,),
-        heads.detect_for_ultralytics,
-        {**_ANCHORED, **_LEVELS},
-        {**_CACHES, **_MASKS},
-        _sound_anchor_head,
-    ),
-    "AnchorFreeDetect": Spec(
-        "Detect",
-        _ULTRALYTICS,
-        heads.detect_anchor_free,
-        {**_COUNTS, "reg_max": _small, "cv2": _run_of("Sequential"), "cv3": _run_of("Sequential"), "dfl": _a("DFL")},
-        {**_EXPORT_FLAGS, "anchors": _anything, "legacy": _anything, "_end2end": _anything},
-        _sound_anchor_free_head,
-    ),
-    "DFL": Spec("DFL", _ULTRALYTICS, lambda dfl, x: dfl.conv(x), {"conv": _conv2d, "c1": _small}),
-    "Classify": Spec("Classify", _COMMON, heads.classify, _CLASSIFY),
-    "SoftmaxClassify": Spec("Classify", _ULTRALYTICS, heads.classify_for_ultralytics, _CLASSIFY, _EXPORT_FLAGS),
-    "PooledClassify": Spec(
-        "Classify", _COMMON, heads.classify_pooled, {"aap": _a("AdaptiveAvgPool2d"), "conv": _conv2d, "flat": _anything}
-    ),
-    "Flatten": Spec("Flatten", _COMMON, lambda block, x: x.flatten(1)),
-    **{name: _root(name, _YOLO) for name in ("Model", "DetectionModel", "SegmentationModel", "ClassificationModel")},
-    "AnchorFreeModel": _root("DetectionModel", ("ultralytics.nn.tasks",)),
-    **{name: _root(name, (ADAPTERS,)) for name in ("AnchorDetectionModel", "AnchorSegmentationModel")},
-    "NormalisingClassifier": _root("NormalisingClassifier", (ADAPTERS,), blocks.run_normalised),
-}
-
-_KINDS_AT: dict[tuple[str, str], list[str]] = {}
-for _kind, _spec in SPECS.items():
-    for _home in _spec.homes:
-        _KINDS_AT.setdefault((_home, _spec.name), []).append(_kind)
-
-
-def _misfit(module: Block, spec: Spec) -> str | None:
-    state = {**vars(module), **module._parameters, **module._buffers, **module._modules}
-    own = {**module._parameters, **module._buffers, **module._modules} if spec.is_root else state
-    if extra := sorted(own.keys() - spec.parts.keys() - spec.optional.keys() - _INCIDENTAL):
-        return f"it holds `{extra[0]}`, which a stock {spec.name} does not"
-    if missing := sorted(spec.parts.keys() - state.keys()):
-        return f"it lacks the `{missing[0]}` of a stock {spec.name}"
-    for name, fits in (*spec.parts.items(), *spec.optional.items()):
-        if name in state and not fits(state[name]):
-            return f"its `{name}` is not that of a stock {spec.name}"
-    return None if spec.consistent(module) else f"its parts do not fit together as in a stock {spec.name}"
-
-
-def recognise_state(module: Block) -> tuple[str | None, str | None]:
-    """The kind that the module's state fits, or why it fits none. Its children are judged by name only."""
-    try:
-        if sound := leaves.SOUND.get(type(module)):
-            if sound(module) and "forward" not in vars(module):
-                return f"nn.{type(module).__name__}", None
-            return None, "its settings or tensors are not ones that we run"
-        reasons = []
-        for kind in _KINDS_AT.get(class_path(module), ()):
-            if (reason := _misfit(module, SPECS[kind])) is None:
-                return kind, None
-            reasons.append(reason)
-    except blocks.RUN_ERRORS:  # the state comes from a file, and may be anything
-        return None, "its state is incomplete"
-    return None, reasons[0] if reasons else "no stock release has this class"
-
-
-def _recognise(module: Block) -> tuple[str | None, str | None]:
-    if module._forward_hooks or module._forward_pre_hooks:
-        return None, "it has forward hooks"
-    return recognise_state(module)
-
-
-def kind_of(module: Block) -> str | None:
-    return _recognise(module)[0]
-
-
-def why_not_stock(module: Block) -> str | None:
-    return _recognise(module)[1]
+def kind_of(module: Block) -> Kind | None:
+    return type(found) if isinstance(found := recognise(module), Stock) else None
 
 
 def foreign_parts(module: Block) -> Iterator[tuple[Block, str]]:
     """The outermost modules, from this one down, that are not stock, each with the reason."""
-    if reason := why_not_stock(module):
-        yield module, reason
+    if isinstance(found := recognise(module), str):
+        yield module, found
     else:
         for child in module.children():
             yield from foreign_parts(child)
 
 
-def stock_kind(module: Block) -> str | None:
+def stock_kind(module: Block) -> Kind | None:
     """The module's kind, if it and everything inside it are stock."""
     return None if next(foreign_parts(module), None) else kind_of(module)
+
+
+def structure(module: Block) -> object:
+    block = as_stock(module)
+    return block.structure() if block else class_name(module)
+
+
+def through(width: Any, *modules: Block) -> Width:
+    """The channels that come out when `width` channels go through these modules in turn."""
+    for module in modules:
+        block = as_stock(module)
+        width = block.width(width) if block else None
+    return width
+
+
+def stacked(*widths: Width) -> Width:
+    return None if None in widths else sum(filter(None, widths))
+
+
+def added(*widths: Width) -> Width:
+    """The width of a sum. One channel broadcasts."""
+    known = sorted(set(filter(None, widths)))
+    if len(set(known) - {1}) > 1:
+        raise WidthError(f"adds {known[-2]} channels to {known[-1]}")
+    return max(known, default=None)

@@ -9,7 +9,7 @@ from torch import Tensor
 from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.errors import InputError
 from yolosurgery.parity.prediction import Prediction
-from yolosurgery.results import Accuracy, ClassAccuracy, Precision
+from yolosurgery.results import Accuracy, ClassAccuracy, MapComparison
 
 CONFIDENCE, IOU = 0.001, 0.6
 
@@ -34,8 +34,8 @@ class _Record:
 
 
 def _accuracy(name: str, instances: int, a: np.ndarray, b: np.ndarray) -> ClassAccuracy:
-    def pair(first: np.ndarray, second: np.ndarray) -> Precision:
-        return Precision(float(first.mean()), float(second.mean()), float(second.mean() - first.mean()))
+    def pair(first: np.ndarray, second: np.ndarray) -> MapComparison:
+        return MapComparison(float(first.mean()), float(second.mean()), float(second.mean() - first.mean()))
 
     return ClassAccuracy(name, instances, pair(a[..., 0], b[..., 0]), pair(a, b))
 

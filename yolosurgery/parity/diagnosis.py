@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.backends.runner import Runner
+from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.blocks import PHASES, Block, imagenet_normalised
-from yolosurgery.nn.copies import clone
-from yolosurgery.nn.network import conv_blocks, usual_activation
+from yolosurgery.nn.block import Block
+from yolosurgery.nn.convs import PHASES, conv_blocks
+from yolosurgery.nn.roots import imagenet_normalised
+from yolosurgery.nn.torch_layers import norms
 from yolosurgery.parity.differences import distance
 from yolosurgery.parity.module_runner import ModuleRunner
 from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.prediction import Prediction
-from yolosurgery.parity.standards import Precision
-from yolosurgery.results import LayerError
+from yolosurgery.results import LayerDifference, Precision
 
 Predict = Callable[[Tensor], Prediction]
 # How much of the difference a suspect must explain. In INT8, rounding is much of it, and stays.
@@ -46,30 +47,26 @@ def _input_suspects(channels: int) -> Iterator[tuple[str, Callable[[Tensor], Ten
         yield f"B's stem has Focus phases {first} and {second} swapped.", partial(_swapped, first, second)
 
 
-def _norms(network: Block) -> list[Block]:
-    return [module for module in network.modules() if "running_var" in module._buffers and hasattr(module, "eps")]
-
-
-def _model_suspects(runner: ModuleRunner, own: str, other: str) -> Iterator[tuple[str, Block]]:
+def _model_suspects(runner: ModuleRunner, own: str, other: str) -> Iterator[tuple[str, Network]]:
     if runner.raw_weights is not None:
         yield (
             f"{other} has the raw weights of {own}'s checkpoint, and YOLOv5 predicts with its EMA.",
             runner.raw_weights,
         )
-    present = {norm.eps for norm in _norms(runner.network)}
+    present = {norm.eps for norm in norms(runner.network.root)}
     for eps in sorted({1e-5, 1e-4, 1e-3} - present) if len(present) == 1 else ():
-        network = clone(runner.network)
-        for norm in _norms(network):
+        network = runner.network.clone()
+        for norm in norms(network.root):
             norm.eps = eps
         yield f"{other} uses a BatchNorm eps of {eps:g} where {own} has {min(present):g}.", network
-    usual = usual_activation(runner.network)
+    usual = runner.network.usual_activation
     if twin := {"SiLU": "Hardswish", "Hardswish": "SiLU"}.get(usual.name):
-        network = clone(runner.network)
-        for conv in conv_blocks(network):
+        network = runner.network.clone()
+        for conv in conv_blocks(network.root):
             conv.act = Activation(twin).build() if Activation.of(conv.act) == usual else conv.act
         yield f"{other} uses {twin} where {own} has {usual}.", network
-    network = clone(runner.network)
-    if nearest := [part for part in network.modules() if isinstance(part, nn.Upsample) and part.mode == "nearest"]:
+    network = runner.network.clone()
+    if nearest := [part for part in network.root.modules() if isinstance(part, nn.Upsample) and part.mode == "nearest"]:
         for upsample in nearest:
             upsample.mode = "bilinear"
         yield f"{other} upsamples bilinearly where {own} takes the nearest pixel.", network
@@ -113,7 +110,7 @@ def usual_mistake(pair: Pair, inputs: Sequence[Tensor], precision: Precision, in
 
 
 def _not_finite(runner: Runner, label: str) -> str:
-    tensors = runner.network.state_dict().items() if runner.network is not None else ()
+    tensors = runner.network.root.state_dict().items() if runner.network is not None else ()
     name = next((name for name, tensor in tensors if not torch.isfinite(tensor).all()), None)
     return f"{label} has NaN or infinity in its " + (f"weights, first in {name}." if name else "output.")
 
@@ -154,7 +151,7 @@ def _in_the_layer(a: Block, b: Block) -> str | None:
     first, second = a.state_dict(), b.state_dict()
     if {name: t.shape for name, t in first.items()} != {name: t.shape for name, t in second.items()}:
         return None
-    for one, other in zip(_norms(a), _norms(b), strict=False):
+    for one, other in zip(norms(a), norms(b), strict=False):
         if one.eps != other.eps:
             return f"its BatchNorm eps is {one.eps:g} in A and {other.eps:g} in B"
     apart = {
@@ -171,7 +168,7 @@ def _in_the_layer(a: Block, b: Block) -> str | None:
     return f"{changed[0]} differs in {where}{more}"
 
 
-def diagnose(pair: Pair, images: Tensor, precision: Precision, divergence: LayerError | None) -> str | None:
+def diagnose(pair: Pair, images: Tensor, precision: Precision, divergence: LayerDifference | None) -> str | None:
     """For models that have been found to differ."""
     first, second = pair.a(images), pair.b(images)
     for side, prediction, label in ((pair.a, first, "A"), (pair.b, second, "B")):
@@ -189,6 +186,6 @@ def diagnose(pair: Pair, images: Tensor, precision: Precision, divergence: Layer
         return _in_the_decoding(first, second, max(_CLOSER[precision], 2))
     a, b = pair.a.runner.network, pair.b.runner.network
     found = (
-        a is not None and b is not None and _in_the_layer(a.model[divergence.layer], b.model[divergence.other_layer])
+        a is not None and b is not None and _in_the_layer(a.layers[divergence.layer], b.layers[divergence.other_layer])
     )
     return f"In layer {divergence.layer}, {found}." if found else None

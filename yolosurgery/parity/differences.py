@@ -89,14 +89,14 @@ class Tally:
             self._compare(name, first, second, scale if 0 < scale < math.inf else 1)
         return worst
 
-    def measures(self, tolerances: Tolerances, subject: str = "model") -> list[Measure]:
+    def measures(self, tolerances: Tolerances) -> list[Measure]:
         limits = {
             "boxes": (tolerances.boxes, "px"),
             "confident boxes": (tolerances.confident_boxes, "px"),
             "scores": (tolerances.scores, ""),
         }
         return [
-            Measure(name, worst, total / max(count, 1), *limits.get(name, (tolerances.relative, "relative")), subject)
+            Measure(name, worst, total / max(count, 1), *limits.get(name, (tolerances.relative, "relative")))
             for name, (worst, total, count) in sorted(
                 self._figures.items(), key=lambda item: (item[0] not in limits, item[0])
             )

@@ -11,7 +11,7 @@ from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.standards import Standard
 from yolosurgery.parity.statistics import Statistics
-from yolosurgery.results import Accuracy, DetectionCounts, LayerError
+from yolosurgery.results import Accuracy, DetectionCounts, LayerDifference
 
 
 class Differences:
@@ -37,7 +37,7 @@ class Evidence:
     standard: Standard
     pair: Pair | None = None  # None if the whole model cannot be run
     inputs: list[Tensor] = field(default_factory=list)  # a few, for a closer look; the worst one first
-    layers: list[LayerError] | None = None  # if the caller knows which layers correspond; each must then agree
+    layers: list[LayerDifference] | None = None  # if the caller knows which layers correspond; each must then agree
     layer_remarks: dict[int, str] = field(default_factory=dict)  # what is wrong where an error has no size
     counts: DetectionCounts | None = None
     accuracy: Accuracy | None = None

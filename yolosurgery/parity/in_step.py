@@ -12,20 +12,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import has_stock_root, layer_name, sources
+from yolosurgery.model.network import Network
+from yolosurgery.nn.block import layer_name
 from yolosurgery.parity.evidence import Differences
 from yolosurgery.parity.module_runner import ModuleRunner
 from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.standards import Standard
-from yolosurgery.results import LayerError
+from yolosurgery.results import LayerDifference
 
 _RESEMBLES = 0.8  # unrelated feature maps are 1.4 apart
 
 
 @dataclass(frozen=True)
 class InStep:
-    layers: list[LayerError]  # the noise that each adds
+    layers: list[LayerDifference]  # the noise that each adds
     head: Differences | None  # None unless all that the head reads was found
 
     @property
@@ -50,11 +50,11 @@ def _counterparts(layers: Mapping[int, Tensor], features: Mapping[int, Tensor]) 
     return found
 
 
-def _depths(network: Block, found: Mapping[int, int]) -> list[int]:
+def _depths(network: Network, found: Mapping[int, int]) -> list[int]:
     """For each layer, how many layers with weights have run since the two models were last put in step."""
     depths: list[int] = []
-    for index, layer in enumerate(network.model):
-        behind = sum(depths[source] for source in sources(layer.f, index) if source >= 0 and source not in found)
+    for index, layer in enumerate(network.layers):
+        behind = sum(depths[source] for source in network.sources(index) if source >= 0 and source not in found)
         depths.append(behind + any(True for _ in layer.parameters()))
     return depths
 
@@ -64,7 +64,7 @@ def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: Standard) ->
     is_first = isinstance(pair.a.runner, ModuleRunner)
     own, other = (pair.a, pair.b) if is_first else (pair.b, pair.a)
     model = own.runner
-    if not isinstance(model, ModuleRunner) or not has_stock_root(model.network):
+    if not isinstance(model, ModuleRunner) or not model.network.is_wired:
         return None
     features = other.runner.features(inputs[0]).layers
     if not features:
@@ -72,7 +72,7 @@ def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: Standard) ->
     found = _counterparts(model.run(inputs[0], with_layers=True).layers, features)
     if not found:
         return InStep([], None)
-    depths, last = _depths(model.network, found), len(model.network.model) - 1
+    depths, last = _depths(model.network, found), len(model.network.layers) - 1
     head, noises = Differences(standard, own.names or other.names), []
     for images in inputs:
         theirs = other.runner.features(images)
@@ -84,7 +84,7 @@ def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: Standard) ->
     # A fault is there in every image. Clipping, in an image unlike those that it was calibrated on, is not.
     typical = torch.tensor(noises).quantile(0.25, 0).tolist()
     layers = [
-        LayerError(index, index, layer_name(model.network.model[index]), noise / math.sqrt(max(depths[index], 1)))
+        LayerDifference(index, index, layer_name(model.network.layers[index]), noise / math.sqrt(max(depths[index], 1)))
         for index, noise in zip(sorted(found), typical, strict=True)
     ]
     return InStep(layers, head if depths[last] == 1 else None)

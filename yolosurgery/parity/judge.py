@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 import torch
 
 from yolosurgery.errors import RunError
-from yolosurgery.nn.network import has_stock_root, head_of, sources
 from yolosurgery.parity.diagnosis import usual_mistake
 from yolosurgery.parity.differences import FAINT, Tally, relative_error, tells_apart
 from yolosurgery.parity.evidence import Differences, Evidence
@@ -20,7 +19,7 @@ from yolosurgery.parity.kernels import changed_kernel
 from yolosurgery.parity.layers import layer_errors
 from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.standards import UserTolerances
-from yolosurgery.results import LayerError, Measure, Statistic
+from yolosurgery.results import LayerDifference, Measure, Statistic
 
 BLIND = "A's output barely depends on the image, as when untrained"
 _SPREAD = 10  # how far apart two sound fp32 runs may be, in units of one run's error
@@ -39,9 +38,9 @@ class Verdict:
     notes: list[str]
     outputs: list[Measure]
     statistics: list[Statistic]
-    layers: list[LayerError]
+    layers: list[LayerDifference]
     layer_tolerance: float | None
-    first_divergence: LayerError | None
+    first_divergence: LayerDifference | None
     allowed_changes: int
     is_blind: bool  # the outputs prove nothing
     in_fp64: bool
@@ -121,7 +120,7 @@ def _sentence(statistic: Statistic) -> str:
     found = {
         "noise": f"scatter around A's by {amount(value)}",
         "scale": f"spread {'more' if value > 0 else 'less'} than A's by {amount(abs(value))}",
-    }.get(statistic.aspect, f"are off by {'+' * (value > 0)}{amount(value)} on average")
+    }.get(statistic.aspect, f"are off by {'+' if value > 0 else ''}{amount(value)} on average")
     name = "objectness scores" if name == "objectness" else name
     return f"{lead} {name} {found}{where}; rounding explains {amount(statistic.limit)}."
 
@@ -239,7 +238,7 @@ class _Hearing:
                 return False
         return True
 
-    def _look_at_layers(self, is_blind: bool) -> list[LayerError]:
+    def _look_at_layers(self, is_blind: bool) -> list[LayerDifference]:
         pair = self.evidence.pair
         if self.evidence.layers is not None or pair is None or self.standard.tolerances.relative is None:
             return self.evidence.layers or []
@@ -250,10 +249,12 @@ class _Hearing:
         outputs = (runner.run(self.evidence.inputs[0], with_layers=True).layers for runner in runners)
         return layer_errors((runners[0].network, runners[1].network), *outputs)
 
-    def _of_layers(self, layers: Sequence[LayerError], diverging: Sequence[LayerError], is_blind: bool) -> None:
+    def _of_layers(
+        self, layers: Sequence[LayerDifference], diverging: Sequence[LayerDifference], is_blind: bool
+    ) -> None:
         """For when the outputs agree, of two models that may be built differently."""
         network = self.evidence.pair.a.runner.network if self.evidence.pair else None
-        feeding = sources(head_of(network).f, len(network.model) - 1) if network and has_stock_root(network) else []
+        feeding = network.sources(len(network.layers) - 1) if network and network.is_wired else []
         if is_blind and not layers:
             self.doubts.append(f"{BLIND}, so agreeing with it proves nothing. Compare a trained model.")
         elif is_blind and diverging:
@@ -265,7 +266,7 @@ class _Hearing:
         elif diverging:
             self.notes.append(f"Layer {diverging[0].layer} differs, but the models agree again after it.")
 
-    def _of_known_layers(self, first: LayerError, tolerance: float) -> None:
+    def _of_known_layers(self, first: LayerDifference, tolerance: float) -> None:
         amount = f"differs by {first.error:.2g} of its largest value, over the tolerance of {tolerance:g}"
         found = self.evidence.layer_remarks.get(first.layer, amount)
         self.failures.insert(0, f"The first layer that fails is layer {first.layer} ({first.name}): it {found}.")

@@ -5,19 +5,20 @@ from collections.abc import Sequence
 import torch
 
 from yolosurgery.backends.runner import Kernel
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.copies import folded
+from yolosurgery.model.network import Network
+from yolosurgery.nn.block import norm_of
+from yolosurgery.nn.convs import folded
 
 _MOST_STEPS = 1.1  # half a step is rounding to the nearest; adaptive rounding may choose the other neighbour
 _FP16_STEP = 1e-7  # the graph may have been made from fp16 weights, which hold nothing smaller
 _RESEMBLES = 0.5  # a kernel with no counterpart this close belongs to a layer that was rewritten
 
 
-def changed_kernel(network: Block, kernels: Sequence[Kernel]) -> str | None:
+def changed_kernel(network: Network, kernels: Sequence[Kernel]) -> str | None:
     """A sentence on the first of `kernels` that is close to one of the model's, but not its rounding."""
     own = {
-        f"{path}.{name}": folded(conv, module._modules.get("bn") if name == "conv" else None)[0].float().cpu()
-        for path, module in network.named_modules()
+        f"{path}.{name}": folded(conv, norm_of(module) if name == "conv" else None)[0].float().cpu()
+        for path, module in network.root.named_modules()
         for name, conv in module.named_children()
         if isinstance(conv, torch.nn.Conv2d)
     }

@@ -5,12 +5,11 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from yolosurgery.graph.describe import block_info, in_a_line
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import layer_name
-from yolosurgery.nn.widths import input_widths
+from yolosurgery.graph.describe import block_infos, in_a_line
+from yolosurgery.model.network import Network
+from yolosurgery.nn.block import layer_name
 from yolosurgery.parity.differences import FAINT, relative_error
-from yolosurgery.results import Change, LayerError
+from yolosurgery.results import Change, LayerDifference
 
 _RESEMBLES = 0.3  # unrelated feature maps are about 1 apart
 _LOOK_AHEAD = 16
@@ -43,21 +42,23 @@ def _pairs(a: dict[int, Tensor], b: dict[int, Tensor]) -> list[tuple[int, int]]:
     return pairs[1:] + ([parting] if parting else [])
 
 
-def layer_errors(networks: tuple[Block, Block], a: dict[int, Tensor], b: dict[int, Tensor]) -> list[LayerError]:
+def layer_errors(
+    networks: tuple[Network | None, Network | None], a: dict[int, Tensor], b: dict[int, Tensor]
+) -> list[LayerDifference]:
     """`networks` supply the names. An ONNX file has None."""
 
     def name(*indices: int) -> str:
-        known = (network.model[index] for network, index in zip(networks, indices, strict=True) if network is not None)
+        known = (network.layers[index] for network, index in zip(networks, indices, strict=True) if network is not None)
         return next((layer_name(layer) for layer in known), "unnamed")
 
-    return [LayerError(i, j, name(i, j), relative_error(a[i], b[j], FAINT)) for i, j in _pairs(a, b)]
+    return [LayerDifference(i, j, name(i, j), relative_error(a[i], b[j], FAINT)) for i, j in _pairs(a, b)]
 
 
-def changed_blocks(first: Block, second: Block, layers: list[LayerError], tolerance: float) -> list[Change]:
+def changed_blocks(first: Network, second: Network, layers: list[LayerDifference], tolerance: float) -> list[Change]:
     """Runs of layers that are built differently in the two models, between outputs that correspond."""
-    a, b = (list(map(block_info, network.model, input_widths(network))) for network in (first, second))
+    a, b = block_infos(first), block_infos(second)
     changes = []
-    for earlier, later in pairwise([LayerError(-1, -1, "", 0), *layers]):
+    for earlier, later in pairwise([LayerDifference(-1, -1, "", 0), *layers]):
         old, new = a[earlier.layer + 1 : later.layer + 1], b[earlier.other_layer + 1 : later.other_layer + 1]
         if old != new:
             numbers = list(range(earlier.layer + 1, later.layer + 1))

@@ -16,6 +16,7 @@ from yolosurgery.data.images import Size
 from yolosurgery.nn import heads
 from yolosurgery.parity.arrangements import Arrangement, Arrays, channels_first, in_maps, in_rows, spatial_axes
 from yolosurgery.parity.prediction import Level, Prediction
+from yolosurgery.results import Task
 
 EXTRAS, RAW_EXTRAS = "extra columns", "raw extra columns"
 _SLACK = 0.01  # how far quantising may push a sigmoid outside 0..1
@@ -34,7 +35,7 @@ _DESCRIPTIONS = {
 class Layout:
     read: Callable[[Arrays, Size], Prediction]
     description: str
-    task: str
+    task: Task
     values: Values
     names: Sequence[str]  # of the arrays that it reads
     contradiction: str | None = None  # of the file's own metadata

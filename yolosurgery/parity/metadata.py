@@ -7,14 +7,11 @@ from torch import Tensor
 
 from yolosurgery.backends.runner import Facts
 from yolosurgery.data.class_names import pair_names
+from yolosurgery.errors import counted
 from yolosurgery.parity.pair import Pair, shared_classes
 from yolosurgery.results import MetadataCheck
 
 _UNRECORDED = "not recorded on both sides"
-
-
-def _counted(count: int) -> str:
-    return f"{count} class{'es' * (count != 1)}"
 
 
 def _names(first: Facts, second: Facts, outputs_agree: bool) -> MetadataCheck:
@@ -24,9 +21,11 @@ def _names(first: Facts, second: Facts, outputs_agree: bool) -> MetadataCheck:
     pairs = pair_names(a, b)
     moved = [index for index in range(min(len(a), len(b))) if pairs.get(index) != index]
     if len(a) == len(b) and not moved:
-        return MetadataCheck("class names", True, _counted(len(a)) + (", but for case and spacing" if a != b else ""))
+        return MetadataCheck(
+            "class names", True, counted(len(a), "class") + (", but for case and spacing" if a != b else "")
+        )
     if shared_classes(first, second)[0] and (outputs_agree or len(a) != len(b)):
-        return MetadataCheck("class names", True, f"{_counted(len(pairs))} in both, paired by name")
+        return MetadataCheck("class names", True, f"{counted(len(pairs), 'class')} in both, paired by name")
     if len(a) != len(b):
         return MetadataCheck("class names", False, f"A has {len(a)} classes and B has {len(b)}")
     index, order = moved[0], "the same names in another order: " if len(pairs) == len(a) else ""
@@ -95,7 +94,7 @@ def layout_notes(pair: Pair) -> Iterator[str]:
         counts = [len(side.runner.facts.names or ()) for side in (pair.a, pair.b)]
         shown = ", ".join((pair.b.names or [])[:8]) + (", …" if len(pair.b.kept) > 8 else "")
         yield (
-            f"A has {_counted(counts[0])} and B has {counts[1]}, numbered differently. "
+            f"A has {counted(counts[0], 'class')} and B has {counts[1]}, numbered differently. "
             f"Only those in both were compared, by name: {shown}."
         )
     if pair.unread:

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner, as_fed, tensors_in
-from yolosurgery.errors import RunError, first_line
-from yolosurgery.nn.blocks import RUN_ERRORS, Block
-from yolosurgery.nn.copies import for_inference, runnable
-from yolosurgery.nn.network import head_of
-from yolosurgery.results import ModelInfo
+from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
+from yolosurgery.model.copies import for_inference, runnable
+from yolosurgery.model.network import Network
+from yolosurgery.nn.block import Block, running, tensors_in
+from yolosurgery.results import ModelInfo, Precision
 
 
 @contextmanager
@@ -39,9 +38,9 @@ def full_precision(device: str = "cpu") -> Iterator[None]:
         yield
 
 
-def stored_precision(network: Block) -> str:
+def stored_precision(network: Network) -> Precision:
     """fp16 if that holds the convolution weights exactly, whatever dtype they are kept in."""
-    weights = (parameter.detach() for parameter in network.parameters() if parameter.ndim > 1)
+    weights = (parameter.detach() for parameter in network.root.parameters() if parameter.ndim > 1)
     return "fp16" if all(w.dtype == torch.float16 or torch.equal(w.half().to(w.dtype), w) for w in weights) else "fp32"
 
 
@@ -58,11 +57,11 @@ class ModuleRunner(Runner):
     """A copy of a model in eval mode. A live model runs its own forward; one from a file runs ours."""
 
     info: ModelInfo
-    network: Block = None
+    network: Network = field()
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
     fused: bool = False  # for long runs of a stock model from a file
-    raw_weights: Block = None  # if `network` is a checkpoint's EMA
+    raw_weights: Network | None = None  # if `network` is a checkpoint's EMA
     notes: tuple[str, ...] = ()
     doubt: str | None = None
 
@@ -70,14 +69,14 @@ class ModuleRunner(Runner):
         self.facts = Facts.of(self.network)
 
     @classmethod
-    def named(cls, name: str, network: Block) -> "ModuleRunner":
+    def named(cls, name: str, network: Network) -> "ModuleRunner":
         return cls(ModelInfo(name, None, "live", "fp32", ""), network)
 
     @cached_property
     def _copy(self) -> Block:
         if self.fused:
-            return for_inference(self.network, self.device).to(memory_format=torch.channels_last)
-        return runnable(self.network, self.device, self.dtype)
+            return for_inference(self.network.root, self.device).to(memory_format=torch.channels_last)
+        return runnable(self.network.root, self.device, self.dtype)
 
     def in_dtype(self, dtype: torch.dtype) -> "ModuleRunner":
         return replace(self, dtype=dtype, fused=False)
@@ -95,21 +94,21 @@ class ModuleRunner(Runner):
                 layers[index] = _fetched(output)
             return placed(handed_on[index]) if handed_on and index in handed_on else None
 
-        model, batch = self._copy, placed(as_fed(self.network, images))
+        model, batch = self._copy, placed(self.network.as_fed(images))
         watched = enumerate(model.model) if with_layers else ()
         hooks = [layer.register_forward_hook(partial(keep, index)) for index, layer in watched]
-        head, features = head_of(model), []
+        head, features = Network(model).head.module, []
         if self.facts.extras:
             hooks.append(head.register_forward_pre_hook(lambda module, inputs: features.extend(inputs[0])))
         try:
-            with full_precision(self.device):
+            with (
+                running(f"{self.info.path} cannot be run at {images.shape[3]}×{images.shape[2]}"),
+                full_precision(self.device),
+            ):
                 arrays = _named("output", model(batch))
                 if features:
                     head.training = True
                     arrays.update(_named(UNDECODED, head.forward(features)))
-        except RUN_ERRORS as error:
-            size = f"{images.shape[3]}×{images.shape[2]}"
-            raise RunError(f"{self.info.path} cannot be run at {size} ({first_line(error)}).") from error
         finally:
             head.training = False
             for hook in hooks:

@@ -9,8 +9,8 @@ from torch import Tensor
 from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
 from yolosurgery.data.class_names import pair_names
 from yolosurgery.data.images import ImageSize, InputFormat, Size
-from yolosurgery.errors import InputError, RequestError
-from yolosurgery.nn.widths import round_up
+from yolosurgery.errors import InputError, RequestError, counted
+from yolosurgery.nn.block import round_up
 from yolosurgery.parity.arrangements import Arrays
 from yolosurgery.parity.differences import distance
 from yolosurgery.parity.layouts import Layout, is_in_unit_range, plain_layout, recognise
@@ -109,7 +109,7 @@ def _unreadable(runner: Runner, arrays: Arrays, other: Facts) -> InputError:
     advice = "If NMS or other post-processing is built in, export it without; or use `yolosurgery export`."
     if any(array.ndim > 3 for array in arrays.values()) and other.anchors is None and runner.facts.anchors is None:
         advice = "If they are raw heads, no anchors that fit them are known: compare it with its .pt."
-    expected = f" for {other.classes} class{'es' * (other.classes != 1)}" if other.classes else ""
+    expected = f" for {counted(other.classes, 'class')}" if other.classes else ""
     return InputError(
         f"{runner.info.path}: its outputs ({shapes}) are in no layout that we can read{expected}. {advice}"
     )

@@ -3,17 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Literal
 
 import torch
 
 from yolosurgery.backends.runner import Runner
 from yolosurgery.errors import RequestError
-from yolosurgery.nn.network import is_fused
 from yolosurgery.parity.differences import FP32, Tolerances
 from yolosurgery.parity.statistics import CENTRES, CLASSES, OBJECTNESS, OTHERS, SIZES, Allowance
-
-Precision = Literal["fp32", "fp16", "int8"]
+from yolosurgery.results import Precision
 
 
 @dataclass(frozen=True)
@@ -74,13 +71,13 @@ STANDARDS: dict[Precision, Standard] = {
 
 def _may_be_rounded_from(runner: Runner, other: Runner) -> bool:
     """Whether rounding `other`'s weights to fp16 could have given `runner`'s, and changed them."""
-    if runner.info.precision != "fp16":
+    if runner.info.precision != "fp16" or not runner.network or not other.network:
         return False
-    if is_fused(runner.network) != is_fused(other.network):
-        return is_fused(runner.network)  # fusing makes new numbers to round
+    if runner.network.is_fused != other.network.is_fused:
+        return runner.network.is_fused  # fusing makes new numbers to round
     if other.info.precision == "fp16":
         return False
-    own, others = (dict(side.network.named_parameters()) for side in (runner, other))
+    own, others = (dict(network.root.named_parameters()) for network in (runner.network, other.network))
     if {name: p.shape for name, p in own.items()} != {name: p.shape for name, p in others.items()}:
         return True  # a rewrite lies between them, so we cannot tell
     return all(torch.equal(own[name].half().cpu(), others[name].half().cpu()) for name in own)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from yolosurgery.parity.layouts import EXTRAS
 from yolosurgery.parity.prediction import Prediction
-from yolosurgery.results import Statistic
+from yolosurgery.results import Aspect, Statistic
 
 CENTRES, SIZES, OBJECTNESS, CLASSES, OTHERS = "box centres", "box sizes", "objectness", "class scores", "others"
 _UNITS = {CENTRES: "cells", SIZES: "log ratio", OBJECTNESS: "logits", CLASSES: "logits"}
@@ -93,7 +93,10 @@ def _groups(prediction: Prediction, count: int) -> Iterator[tuple[str, slice]]:
     for level in prediction.levels:
         for anchor in range(level.anchors):
             cells = level.height * level.width
-            yield f"stride {level.stride:g}" + f", anchor {anchor}" * (level.anchors > 1), slice(start, start + cells)
+            yield (
+                f"stride {level.stride:g}" + (f", anchor {anchor}" if level.anchors > 1 else ""),
+                slice(start, start + cells),
+            )
             start += cells
     if not prediction.levels:
         yield "", slice(0, count)
@@ -204,7 +207,7 @@ class Statistics:
             floor = variance.mean() if name.startswith("mask") else variance.median() / 4  # a mask is their sum
             unit = (variance + floor).sqrt().clamp(min=1e-6)
 
-        def worst(aspect: str, values: Tensor, limit: float) -> Statistic:
+        def worst(aspect: Aspect, values: Tensor, limit: float) -> Statistic:
             """`values` is (groups, columns); an axis of length one has been averaged."""
             group, column = divmod(int(values.abs().argmax()), values.shape[1])
             places = [self._column(name, column) if values.shape[1] == len(unit) else ""]

@@ -4,13 +4,17 @@ import math
 import unicodedata
 from collections.abc import Sequence
 from itertools import groupby
+from typing import get_args
 
+from yolosurgery.errors import counted
 from yolosurgery.results import (
     Accuracy,
+    Aspect,
     ClassAccuracy,
     Conversion,
     Cost,
     DetectionCounts,
+    MapComparison,
     Measure,
     ModelInfo,
     Statistic,
@@ -47,11 +51,6 @@ def error(value: float | None, unit: str = "") -> str:
     return (f"{value:.1e}" if 0 < value < 1e-3 else f"{value:.3g}") + (" px" if unit == "px" else "")
 
 
-def ranges(numbers: list[int]) -> str:
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])]
-    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
-
-
 def growth(before: int | None, after: int | None) -> str:
     if before is None or after is None:
         return "unknown"
@@ -68,9 +67,8 @@ def cost_lines(before: Cost, after: Cost) -> list[tuple[str, str]]:
 def conversion_verdict(report: Conversion) -> tuple[str, str]:
     """A word in capitals, and the sentence that goes with it."""
     parity, in_repo = report.parity, report.repo_parity
-    for check in (parity, in_repo):
-        if check and not check.passed:
-            return "FAIL", f"{check.failure} Nothing was written."
+    if not report.passed:
+        return "FAIL", f"{report.failure} Nothing was written."
     if parity is None:
         return "DONE", "A yaml has no weights to compare. Its rows were read back, and build the rewritten layers."
     if any(not change.exact for change in report.changes):
@@ -94,7 +92,7 @@ def measure_rows(measures: Sequence[Measure]) -> list[list[str]]:
     several = len({measure.subject for measure in measures}) > 1
     return [
         [
-            (f"{m.subject} {m.name}" if several else m.name) + " (relative)" * (m.unit == "relative"),
+            (f"{m.subject} {m.name}" if several else m.name) + (" (relative)" if m.unit == "relative" else ""),
             *(error(value, m.unit) for value in (m.worst, m.mean, m.tolerance)),
             "FAIL" if not m.passed else "" if m.tolerance is None else "ok",
         ]
@@ -103,7 +101,7 @@ def measure_rows(measures: Sequence[Measure]) -> list[list[str]]:
 
 
 STATISTICS_LEGEND = "Each figure is for the worst column, and is followed by what rounding may cause."
-_ASPECTS = ("bias", "local bias", "scale", "noise", "mix-up")
+_ASPECTS = get_args(Aspect)
 _SCOPES = {"model": "over all candidates", "head": "given the same features"}
 
 
@@ -125,11 +123,11 @@ def accuracy_source(accuracy: Accuracy) -> str:
     return f"The labelled images are those in {' and '.join(accuracy.sources)}."
 
 
-def accuracy_row(entry: ClassAccuracy) -> list[str]:
-    figures = [
-        (f"{p.a:.3f}", f"{p.b:.3f}", f"{round(p.difference, 4) + 0:+.4f}") for p in (entry.map50, entry.map50_95)
-    ]
-    return [entry.name, str(entry.instances), *figures[0], *figures[1]]
+def accuracy_rows(entries: Sequence[ClassAccuracy]) -> list[list[str]]:
+    def figures(both: MapComparison) -> list[str]:
+        return [f"{both.a:.3f}", f"{both.b:.3f}", f"{round(both.difference, 4) + 0:+.4f}"]
+
+    return [[entry.name, str(entry.instances), *figures(entry.map50), *figures(entry.map50_95)] for entry in entries]
 
 
 def model_line(info: ModelInfo) -> str:
@@ -142,7 +140,7 @@ def inputs_line(report: Verification) -> str:
     height, width = report.image_size
     skipped = f" ({len(report.skipped_images)} skipped)" if report.skipped_images else ""
     views = f" and {report.views} crops" if report.views else ""
-    images = f"{report.images} image{'s' * (report.images != 1)}{skipped}{views}"
+    images = f"{counted(report.images, 'image')}{skipped}{views}"
     return f"{images} at {width}×{height}, judged as {report.precision}"
 
 

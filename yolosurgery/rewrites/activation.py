@@ -2,10 +2,12 @@
 
 from yolosurgery.graph.edit import Already, Edit, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Maker
+from yolosurgery.model.copies import clone
 from yolosurgery.nn.activations import IDENTITY, NAMES, Activation
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.copies import clone
-from yolosurgery.nn.stock import class_name, kind_of
+from yolosurgery.nn.block import Block, class_name
+from yolosurgery.nn.bottlenecks import BottleneckCSP
+from yolosurgery.nn.convs import MixConv2d
+from yolosurgery.nn.stock import kind_of
 from yolosurgery.options import Request
 
 _FORMS = {"relu": "ReLU", "leaky": "LeakyReLU", "hardswish": "Hardswish"}
@@ -31,11 +33,11 @@ def plan(site: Site, request: Request) -> Outcome:
     stale = [part for part in holders if Activation.of(part.act) != wanted]
     if not stale:
         return Already(f"the activation is {wanted}") if holders else None
-    if any(kind_of(part) == "MixConv2d" for part in stale):
+    if any(kind_of(part) is MixConv2d for part in stale):
         return Refusal("the activation of a MixConv2d is all that tells which release's forward it needs")
 
     def build(make: Maker) -> list[Block]:
-        layer = clone(site.layer)
+        layer = clone(make.layer)
         replacements: dict[Block, Block] = {}  # v7.0 shares one instance among its Convs
         for part in _holders(layer):
             part.act = replacements.setdefault(part.act, wanted.build())
@@ -45,5 +47,5 @@ def plan(site: Site, request: Request) -> Outcome:
         build,
         yaml={"activation": wanted.spelling},
         summary=("activations", str(wanted)),
-        note=_CSP_NOTE if site.kind in ("BottleneckCSP", "CrossCSP") else None,
+        note=_CSP_NOTE if site.kind and issubclass(site.kind, BottleneckCSP) else None,
     )

@@ -10,8 +10,7 @@ from yolosurgery.graph.edit import UNKNOWN_WIDTH, Edit, Outcome, Site
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn import FullBottleneck
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import repeated
+from yolosurgery.nn.block import Block, repeated
 from yolosurgery.options import Request
 from yolosurgery.rewrites.c3 import for_chosen_c3
 from yolosurgery.rewrites.lanes import Lanes
@@ -35,10 +34,10 @@ def _fresh(make: Maker, width: int, shortcut: bool, activation: Activation) -> B
 def _plan(site: Site) -> Outcome:
     if site.width is None:
         return UNKNOWN_WIDTH
-    block = site.layer
-    inputs, width = block.cv1.conv.in_channels, block.cv3.conv.out_channels
+    inputs, width = site.layer.cv1.conv.in_channels, site.layer.cv3.conv.out_channels
 
     def build(make: Maker) -> list[Block]:
+        block = make.layer
         adapter = [Lanes(make, block.cv3, width, inputs).build()] if inputs != width else []
         activation = Activation.of(block.cv3.act)
         return [*adapter, repeated([_fresh(make, width, bool(block.m[0].add), activation) for _ in block.m])]

@@ -15,9 +15,9 @@ from torch import Tensor
 from yolosurgery.graph.edit import Edit, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.blocks import Block, norm_of
-from yolosurgery.nn.network import conv_blocks, repeated
-from yolosurgery.nn.widths import round_up
+from yolosurgery.nn.block import Block, ConvBlock, norm_of, repeated, round_up
+from yolosurgery.nn.bottlenecks import Bottleneck
+from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.options import Request
 from yolosurgery.rewrites.c3 import for_chosen_c3
 from yolosurgery.rewrites.lanes import Lanes, reading_lanes, span, why_not_plain
@@ -26,7 +26,7 @@ _ZERO_AT_ZERO = ("SiLU", "ReLU", "Hardswish", "LeakyReLU", "ReLU6", "Mish", "Tan
 _SIGNS = {"ReLU": (1,), "Identity": (1,), "SiLU": (1, -1), "Hardswish": (1, -1), "LeakyReLU": (1, -1)}
 
 
-def _bypass_statistics(conv: Block) -> tuple[Tensor, Tensor]:
+def _bypass_statistics(conv: ConvBlock) -> tuple[Tensor, Tensor]:
     """The mean and variance of a Conv's output if its BatchNorm's input is Gaussian, by quadrature."""
     norm = norm_of(conv)
     if norm is None:
@@ -39,8 +39,8 @@ def _bypass_statistics(conv: Block) -> tuple[Tensor, Tensor]:
     return mean, (values - mean[:, None]) ** 2 @ chances
 
 
-def _build(make: Maker, site: Site) -> list[Block]:
-    block, activation = site.layer, Activation.of(site.layer.cv1.act)
+def _build(make: Maker) -> list[Block]:
+    block, activation = make.layer, Activation.of(make.layer.cv1.act)
     has_shortcuts = bool(block.m[0].add)
     main = max(conv.conv.out_channels for conv in (block.cv1, *conv_blocks(block.m)))
     bypass = block.cv2.conv.out_channels
@@ -64,12 +64,12 @@ def _build(make: Maker, site: Site) -> list[Block]:
                 for start, sign in copies:
                     reads = [(source, sign * its_sign) for source, its_sign in held]
                     gain = 1 / (1 + activation.slope)
-                    lanes.pass_through(span(start, bypass), reads, (sign * mean, variance), site.exact_dtype, gain)
+                    lanes.pass_through(span(start, bypass), reads, (sign * mean, variance), gain)
                 held = copies
             elif name == "cv2":  # case 1
                 lanes.silence(span(main, bypass))
             convs[name] = lanes.build()
-        bottlenecks.append(make.block("Bottleneck", **convs, add=has_shortcuts))
+        bottlenecks.append(make.block(Bottleneck, **convs, add=has_shortcuts))
 
     outputs = block.m[-1].cv2.conv.out_channels
     pieces = [(0, span(0, outputs), 1), *((start, span(outputs, bypass), sign) for start, sign in copies)]
@@ -101,8 +101,8 @@ def _why_not(block: Block) -> str | None:
 
 
 def _plan(site: Site) -> Outcome:
-    reason = _why_not(site.layer)
-    return Refusal(reason) if reason else Edit(lambda make: _build(make, site), becomes=3)
+    reason = next(filter(None, map(_why_not, site.versions)), None)
+    return Refusal(reason) if reason else Edit(_build, becomes=3)
 
 
 def plan(site: Site, request: Request) -> Outcome:

@@ -5,10 +5,7 @@ from typing import Any
 
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.edit import Already, Edit, Outcome, Site
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.network import class_names
 from yolosurgery.options import Request
-from yolosurgery.yamls.blueprint import yaml_key
 
 
 def find_class(wanted: str | int, names: list[str]) -> int:
@@ -32,21 +29,27 @@ def find_class(wanted: str | int, names: list[str]) -> int:
     raise RequestError(f"There is no class {wanted!r}. {hint if near else '`yolosurgery inspect` lists them.'}")
 
 
-def name_updates(network: Block, names: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+def name_updates(site: Site, names: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """What to set on the model and in its yaml, each in the container that it already uses."""
+    network = site.network
+    # A ModelEMA has only numbers for names until its first epoch ends.
+    if site.weights.predicting.names not in (network.names, list(map(str, range(len(network.names))))):
+        raise RequestError("The model and its EMA name their classes differently. Pass --strip to keep the EMA alone.")
 
     def like(container: Any) -> Any:
         return dict(enumerate(names)) if isinstance(container, dict) else list(names)
 
-    config = vars(network).get(yaml_key(network) or "", {})
-    return {"names": like(vars(network).get("names"))}, {"names": like(config["names"])} if "names" in config else {}
+    config = network.yaml or {}
+    return {"names": like(vars(network.root).get("names"))}, {
+        "names": like(config["names"])
+    } if "names" in config else {}
 
 
 def plan(site: Site, request: Request) -> Outcome:
-    present = class_names(site.network)
+    present = site.network.names
     if not site.is_head or not present:
         return None
-    if not site.has_weights and "names" not in site.network.yaml:
+    if not site.has_weights and "names" not in (site.network.yaml or {}):
         raise RequestError("This yaml has no `names` to rename. Class names belong to the data yaml or a checkpoint.")
     names, original, done = list(present), list(site.original_names), []
     kept = site.kept_classes or list(range(len(original)))
@@ -66,7 +69,7 @@ def plan(site: Site, request: Request) -> Outcome:
         return Already("; ".join(done) or "the classes have those names")
     if clash := next((new for _, new in renamed if names.count(new) > 1), None):
         raise RequestError(f"Two classes would be called {clash!r}. Renaming does not merge classes: choose another.")
-    root, yaml = name_updates(site.network, names)
+    root, yaml = name_updates(site, names)
     summary = ", ".join(old for old, _ in renamed), ", ".join(new for _, new in renamed)
     note = f"--rename-class passed over some: {'; '.join(done)}." if done else None
-    return Edit(lambda make: [site.layer], root=root, yaml=yaml, summary=summary, note=note)
+    return Edit(lambda make: [make.layer], root=root, yaml=yaml, summary=summary, note=note)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.graph.maker import Maker, Piece, placed
-from yolosurgery.nn.blocks import Block, norm_of
+from yolosurgery.nn.block import Block, ConvBlock, norm_of
 
 _NEARBY = 1 + torch.arange(-64, 65, dtype=torch.float64, device="cpu") / 2048
 
@@ -32,7 +32,7 @@ def _pass_through_scale(variance: Tensor, eps: float, gain: float) -> tuple[Tens
 class Lanes:
     """A Conv under construction, fused if `like` is. Lanes that are given no role stay random, and so can learn."""
 
-    def __init__(self, make: Maker, like: Block, outputs: int, inputs: int, kernel: int = 1) -> None:
+    def __init__(self, make: Maker, like: ConvBlock, outputs: int, inputs: int, kernel: int = 1) -> None:
         self.make, self.like, self.norm = make, like, norm_of(like)
         self.weight = make.random_weights(outputs, inputs, kernel, kernel)
         ones, zeros = (torch.full((outputs,), fill, dtype=torch.float64, device="cpu") for fill in (1, 0))
@@ -41,7 +41,7 @@ class Lanes:
         self.pieces: dict[str, list[Piece]] = {"kernel": [], "offset": [], "weight": [], "bias": []}
         self._vector_dtype: torch.dtype | None = None
 
-    def take(self, start: int, conv: Block) -> None:
+    def take(self, start: int, conv: ConvBlock) -> None:
         """From lane `start` on, compute what `conv` does from the first input lanes."""
         lanes = span(start, conv.conv.out_channels)
         self.weight[lanes] = 0
@@ -66,7 +66,6 @@ class Lanes:
         lanes: slice,
         reads: Sequence[tuple[int, int]],
         statistics: tuple[Tensor, Tensor],
-        exact_dtype: torch.dtype | None,
         gain: float = 1.0,
         tap: tuple[int, int] | None = None,
     ) -> None:
@@ -75,7 +74,7 @@ class Lanes:
         `statistics` is that sum's mean and variance, which keep the BatchNorm near the identity in training too.
         """
         if self.norm is None and gain != 1:
-            self.weight = self.make.tensor(self.weight, exact_dtype)
+            self.weight = self.make.tensor(self.weight, self.make.exact_dtype)
         row, column = tap or (self.weight.shape[2] // 2,) * 2
         offsets = torch.arange(lanes.stop - lanes.start, device=self.weight.device)
         self.weight[lanes] = 0
@@ -91,9 +90,11 @@ class Lanes:
                 ("running_var", variance),
             ):
                 self.vectors[name][lanes] = value
-            self._vector_dtype = torch.promote_types(self._vector_dtype or torch.float16, exact_dtype or torch.float16)
+            self._vector_dtype = torch.promote_types(
+                self._vector_dtype or torch.float16, self.make.exact_dtype or torch.float16
+            )
 
-    def build(self, stride: int = 1, padding: int | None = None, act: Block = None) -> Block:
+    def build(self, stride: int = 1, padding: int | None = None, act: Block | None = None) -> ConvBlock:
         def vector(name: str, dtype: torch.dtype | None) -> Any:
             return placed(self.make.tensor(self.vectors[name], dtype), self.pieces.get(name, []))
 
@@ -112,7 +113,7 @@ class Lanes:
         )
 
 
-def reading_lanes(make: Maker, conv: Block, inputs: int, pieces: Sequence[tuple[int, slice, int]]) -> Block:
+def reading_lanes(make: Maker, conv: ConvBlock, inputs: int, pieces: Sequence[tuple[int, slice, int]]) -> Block:
     """`conv`, reading from `inputs` lanes. Each piece is (first new lane, present input lanes, sign)."""
     weight = conv.conv.weight
     blank = weight.new_zeros(weight.shape[0], inputs, *weight.shape[2:])
@@ -124,7 +125,7 @@ def reading_lanes(make: Maker, conv: Block, inputs: int, pieces: Sequence[tuple[
     return make.with_weight(conv, placed(blank, moved), conv.conv.stride, conv.conv.padding)
 
 
-def why_not_plain(block: Block, kernel: int) -> str | None:
+def why_not_plain(block: ConvBlock, kernel: int) -> str | None:
     """Why a Conv block is not an ungrouped, size-preserving convolution with this kernel, if it is not."""
     conv = block.conv
     wanted = {

@@ -6,26 +6,26 @@ too, but only until training measured the variance again.
 
 from yolosurgery.graph.edit import Edit, Outcome, Site
 from yolosurgery.graph.maker import Derived, Maker
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.copies import clone
+from yolosurgery.model.copies import clone
+from yolosurgery.nn.block import Block
 from yolosurgery.nn.stock import kind_of
+from yolosurgery.nn.torch_layers import norms
 
 REBUILT_EPS = 1e-3  # in every release after v1.0
 
 
 def other_norms(module: Block) -> list[Block]:
     """The BatchNorms whose eps a rebuild would change."""
-    norms = (part for part in module.modules() if "running_var" in part._buffers and kind_of(part))
-    return [norm for norm in norms if norm.eps != REBUILT_EPS]
+    return [norm for norm in norms(module) if kind_of(norm) and norm.eps != REBUILT_EPS]
 
 
-def _build(make: Maker, site: Site) -> list[Block]:
-    layer = clone(site.layer)
+def _build(make: Maker) -> list[Block]:
+    layer = clone(make.layer)
     for norm in other_norms(layer):
         variance, weight = norm.running_var.double(), norm.weight.detach().double()
         growth = weight * ((variance + REBUILT_EPS) / (variance + norm.eps)).sqrt() - weight
         # fp16 cannot hold the new γ, and a BatchNorm's tensors share one dtype.
-        growth, mean, variance = (make.tensor(t, site.exact_dtype) for t in (growth, norm.running_mean, variance))
+        growth, mean, variance = (make.tensor(t, make.exact_dtype) for t in (growth, norm.running_mean, variance))
         norm.weight = make.parameter(Derived((norm.weight,), lambda tensor: tensor, growth))
         norm.bias = make.parameter(Derived((norm.bias,), lambda tensor: tensor, growth.new_zeros(growth.shape)))
         norm.running_mean, norm.running_var, norm.eps = mean, variance, REBUILT_EPS
@@ -33,7 +33,7 @@ def _build(make: Maker, site: Site) -> list[Block]:
 
 
 def plan(site: Site) -> Outcome:
-    if not site.has_weights or not (norms := other_norms(site.layer)):
+    if not site.has_weights or not (found := [norm for layer in site.versions for norm in other_norms(layer)]):
         return None
-    summary = f"BatchNorm eps {norms[0].eps:g}", f"eps {REBUILT_EPS:g}, as training rebuilds it, with γ rescaled"
-    return Edit(lambda make: _build(make, site), summary=summary)
+    summary = f"BatchNorm eps {found[0].eps:g}", f"eps {REBUILT_EPS:g}, as training rebuilds it, with γ rescaled"
+    return Edit(_build, summary=summary)

@@ -6,21 +6,22 @@ chain at each of its windows, and its second Conv.
 
 from yolosurgery.graph.edit import UNKNOWN_WIDTH, Edit, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Maker
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.leaves import pair
+from yolosurgery.nn.block import Block, pair, round_up
+from yolosurgery.nn.joins import Concat
+from yolosurgery.nn.pools import SPP, SPPF, Pyramid, pool, window
 from yolosurgery.nn.stock import kind_of
-from yolosurgery.nn.widths import round_up
+from yolosurgery.nn.torch_layers import MaxPool2d
 from yolosurgery.options import Request
 from yolosurgery.rewrites.lanes import Lanes, reading_lanes, span, why_not_plain
-from yolosurgery.rewrites.spp import pool, window, windows
+from yolosurgery.rewrites.spp import windows
 
 
 def has_large_pool(layer: Block) -> bool:
-    return any(kind_of(part) == "nn.MaxPool2d" and max(pair(part.kernel_size)) > 3 for part in layer.modules())
+    return any(kind_of(part) is MaxPool2d and max(pair(part.kernel_size)) > 3 for part in layer.modules())
 
 
-def _unrolled(make: Maker, block: Block, taps: list[int]) -> list[Block]:
-    first, last = block.cv1, block.cv2
+def _unrolled(make: Maker, taps: list[int]) -> list[Block]:
+    first, last = make.layer.cv1, make.layer.cv2
     hidden = first.conv.out_channels
     width = round_up(hidden)  # the only widths that a yaml row can have
     if width != hidden:
@@ -29,19 +30,19 @@ def _unrolled(make: Maker, block: Block, taps: list[int]) -> list[Block]:
         first = lanes.build()
         pieces = [(branch * width, span(branch * hidden, hidden), 1) for branch in range(len(taps))]
         last = reading_lanes(make, last, width * len(taps), pieces)
-    return [first, *(pool(3) for _ in range(max(taps))), make.block("Concat", d=1), last]
+    return [first, *(pool(3) for _ in range(max(taps))), make.block(Concat, d=1), last]
 
 
 def plan(site: Site, request: Request) -> Outcome:
     if not has_large_pool(site.layer):
         return None
-    if refusal := site.unreachable("SPP", "SPPF"):
+    if refusal := site.unreachable(SPP, SPPF):
         return refusal
-    if site.kind == "nn.MaxPool2d" and (size := window(site.layer)):
+    if site.kind is MaxPool2d and (size := window(site.layer)):
         return Edit(lambda make: [pool(3) for _ in range(size // 2)], becomes=size // 2)
-    if site.kind not in ("SPP", "SPPF"):
+    if not site.kind or not isinstance(block := site.kind(site.layer), Pyramid):
         return Refusal("it has a pool above 3×3, but is not a stock SPP, SPPF or size-keeping MaxPool2d")
-    sizes = windows(site)
+    sizes = windows(block)
     if isinstance(sizes, Refusal):
         return sizes
     if reason := why_not_plain(site.layer.cv1, 1) or why_not_plain(site.layer.cv2, 1):
@@ -49,4 +50,4 @@ def plan(site: Site, request: Request) -> Outcome:
     if site.width is None:  # the first Conv's row spells out half of it
         return UNKNOWN_WIDTH
     taps = [0, *(size // 2 for size in sizes)]
-    return Edit(lambda make: _unrolled(make, site.layer, taps), becomes=max(taps) + 3, wiring={max(taps) + 1: taps})
+    return Edit(lambda make: _unrolled(make, taps), becomes=max(taps) + 3, wiring={max(taps) + 1: taps})

@@ -6,50 +6,35 @@ The pools must be square, odd, stride 1 and padded to keep the size. No weights 
 from torch import nn
 
 from yolosurgery.graph.edit import Already, Edit, Outcome, Refusal, Site
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.leaves import pair
+from yolosurgery.nn.pools import SPP, SPPF, Pyramid, pool
 from yolosurgery.options import Request
 
-
-def pool(size: int) -> nn.MaxPool2d:
-    return nn.MaxPool2d(size, 1, size // 2)
+_NOTE = "SPPF exists from YOLOv5 v6.0 on; earlier releases will not load this file."
 
 
-def window(module: Block) -> int | None:
-    """The size of a max pool that is square, odd and keeps the size of its input."""
-    size = pair(module.kernel_size)[0]
-    settings = (module.kernel_size, module.stride, module.padding, module.dilation)
-    is_regular = list(map(pair, settings)) == list(map(pair, (size, 1, size // 2, 1)))
-    return size if is_regular and size % 2 and not module.return_indices else None
-
-
-def windows(site: Site) -> list[int] | Refusal:
-    """The window of each pooled branch of an SPP or SPPF."""
-    layer = site.layer
-    sizes = [window(module) for module in (layer.m if site.kind == "SPP" else [layer.m])]
-    regular = [size for size in sizes if size is not None]
-    if regular != sizes:
+def windows(block: Pyramid) -> list[int] | Refusal:
+    """The window of each pooled branch."""
+    if None in block.windows():
         return Refusal("its pools are not square, odd, of stride 1 and padded to keep the size")
-    if getattr(layer, "add", False):
+    if block.adds_input():
         return Refusal("it adds its input to its output, which no other form does")
-    if site.kind == "SPP":
-        return regular
-    return [stage * (regular[0] - 1) + 1 for stage in range(1, getattr(layer, "n", 3) + 1)]
+    return list(filter(None, block.windows()))
 
 
 def plan(site: Site, request: Request) -> Outcome:
-    if refusal := site.unreachable("SPP", "SPPF"):
+    if refusal := site.unreachable(SPP, SPPF):
         return refusal
-    if site.kind not in ("SPP", "SPPF"):
+    if not site.kind or not isinstance(block := site.kind(site.layer), Pyramid):
         return None
-    if site.kind.lower() == request.spp:
-        return Already(f"it is an {site.kind}")
-    sizes, convs = windows(site), {"cv1": site.layer.cv1, "cv2": site.layer.cv2}
-    if isinstance(sizes, Refusal):
+    if block.name.lower() == request.spp:
+        return Already(f"it is an {block.name}")
+    if isinstance(sizes := windows(block), Refusal):
         return sizes
     if request.spp == "spp":
-        return Edit(lambda make: [make.block("SPP", **convs, m=nn.ModuleList(map(pool, sizes)))])
-    first = sizes[0]
+        return Edit(
+            lambda make: [make.block(SPP, cv1=make.layer.cv1, cv2=make.layer.cv2, m=nn.ModuleList(map(pool, sizes)))]
+        )
+    first, note = sizes[0], None if request.target else _NOTE
     if sizes != (needed := [first, 2 * first - 1, 3 * first - 2]):
         return Refusal(f"its pools are {sizes}, and an SPPF that starts at {first} computes {needed}")
-    return Edit(lambda make: [make.block("SPPF", **convs, m=pool(first))])
+    return Edit(lambda make: [make.block(SPPF, cv1=make.layer.cv1, cv2=make.layer.cv2, m=pool(first))], note=note)

@@ -10,8 +10,8 @@ convolves with kernel k, stride s and padding p.
 The convolution must be ungrouped, undilated and zero-padded. BatchNorm and activation do not change.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -20,14 +20,10 @@ from torch.nn import functional
 from yolosurgery.graph.edit import UNKNOWN_WIDTH, Already, Edit, LeftAlone, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.nn.activations import IDENTITY, Activation
-from yolosurgery.nn.blocks import PHASES, Block, norm_of
-from yolosurgery.nn.copies import folded
-from yolosurgery.nn.leaves import pair
-from yolosurgery.nn.network import task_of, unknown_parts
-from yolosurgery.nn.standin import StandIn
+from yolosurgery.nn.block import Block, ConvBlock, norm_of, pair, round_up
+from yolosurgery.nn.convs import PHASES, Conv, Focus, folded
 from yolosurgery.nn.stock import stock_kind
-from yolosurgery.nn.widths import round_up
-from yolosurgery.options import Request
+from yolosurgery.options import Request, StemForm
 from yolosurgery.rewrites.lanes import Lanes, span
 
 _FORK_NOTE = (
@@ -54,13 +50,16 @@ def split_phases(weight: Tensor) -> Tensor:
 class Stem:
     """A stem in any form, described by its `conv` form."""
 
-    form: str
-    trained: Block  # the Conv block that holds the learned weights
+    form: StemForm
+    trained: ConvBlock  # the Conv block that holds the learned weights
     merged: Callable[[Tensor], Tensor]  # from those weights to the `conv` form's
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     channels: int
     problem: str | None = None  # why it cannot change form
+
+    def trained_in(self, layers: Sequence[Block]) -> ConvBlock:
+        return layers[0].conv if self.form == "focus" else layers[-1]
 
     @property
     def layers(self) -> int:
@@ -78,7 +77,7 @@ def _irregularity(conv: Block) -> str | None:
     return None
 
 
-def _after_slicing(form: str, trained: Block, channels: int, problem: str | None = None) -> Stem:
+def _after_slicing(form: StemForm, trained: ConvBlock, channels: int, problem: str | None = None) -> Stem:
     conv = trained.conv
     stride, padding = _scaled(conv.stride, 2), _scaled(conv.padding, 2)
 
@@ -95,11 +94,11 @@ def _two_layer_stem(site: Site) -> Stem | None:
     shape = (pair(conv.kernel_size), pair(conv.stride), pair(conv.padding), conv.out_channels)
     if shape == ((2, 2), (2, 2), (0, 0), round_up(4 * conv.in_channels)) and Activation.of(slicer.act) == IDENTITY:
         following = site.sole_reader
-    if following is None or stock_kind(following) != "Conv" or _irregularity(conv):
+    if following is None or stock_kind(following) is not Conv or _irregularity(conv):
         return None
     problem = None
-    if site.has_weights:
-        weight, bias = (tensor.cpu() for tensor in folded(conv, norm_of(slicer)))
+    for version in site.versions if site.has_weights else ():
+        weight, bias = (tensor.cpu() for tensor in folded(version.conv, norm_of(version)))
         one_hot = torch.eye(conv.out_channels, 4 * conv.in_channels, dtype=torch.float64)[..., None, None]
         if not ((weight - merge_phases(one_hot)).abs().max() < 2e-5 and bias.abs().max() < 2e-5):
             problem = "training has changed the fixed weights of its 2×2 convolution, so it no longer only slices"
@@ -117,8 +116,8 @@ def _one_layer_stem(site: Site) -> Stem | str:
     if all(side % 2 == 0 for side in stride) and parities == {0}:
         return Stem("conv", site.layer, lambda weight: weight, stride, padding, conv.in_channels)
     if all(side % 2 == 0 for side in stride) and parities == {1} and min(kernel) > 1:
-        has_border = bool(conv.weight[..., 0, :].any() or conv.weight[..., 0].any()) if site.has_weights else None
-        is_padded = min(kernel) >= 7 if has_border is None else not has_border
+        borders = (v.conv.weight[..., 0, :].any() or v.conv.weight[..., 0].any() for v in site.versions)
+        is_padded = not any(borders) if site.has_weights else min(kernel) >= 7
         if is_padded or (site.index == 0 and kernel == (7, 7)):
             problem = None if is_padded else "the top row and left column of its 7×7 kernel are not zero"
             inner = tuple(side - 1 for side in padding)
@@ -127,17 +126,17 @@ def _one_layer_stem(site: Site) -> Stem | str:
 
 
 def recognise(site: Site) -> Stem | str:
-    if site.kind == "Focus":
+    if site.kind is Focus:
         return _after_slicing("focus", site.layer.conv, site.layer.conv.conv.in_channels // 4)
-    if site.kind == "Conv":
+    if site.kind is Conv:
         return _two_layer_stem(site) or _one_layer_stem(site)
     return "it is neither a stock Focus nor a stock Conv"
 
 
-def _slicer(make: Maker, site: Site, stem: Stem) -> Block:
+def _slicer(make: Maker, stem: Stem) -> Block:
     """Its width is padded to a multiple of 8, the only widths that a yaml can give."""
     lanes = Lanes(make, stem.trained, round_up(4 * stem.channels), stem.channels, kernel=2)
-    sees_pixels = site.index == 0 and task_of(site.network) != "classify"
+    sees_pixels = make.layer is make.network.layers[0] and make.network.head.task != "classify"
     mean, variance = (
         torch.full((stem.channels,), value, dtype=torch.float64)
         for value in (_PIXEL_STATISTICS if sees_pixels else (0, 1))
@@ -145,11 +144,13 @@ def _slicer(make: Maker, site: Site, stem: Stem) -> Block:
     lanes.weight.zero_()
     for group, tap in enumerate(PHASES):
         where = span(group * stem.channels, stem.channels)
-        lanes.pass_through(where, [(0, 1)], (mean, variance), site.exact_dtype, tap=tap)
+        lanes.pass_through(where, [(0, 1)], (mean, variance), tap=tap)
     return lanes.build(stride=2, padding=0, act=nn.Identity())
 
 
-def _build(make: Maker, site: Site, stem: Stem, form: str | None) -> list[Block]:
+def _build(make: Maker, stem: Stem, form: StemForm | None) -> list[Block]:
+    stem = replace(stem, trained=stem.trained_in(make.layers))
+
     def conv(reshape: Callable[[Tensor], Tensor], stride: tuple[int, ...], padding: tuple[int, ...]) -> Block:
         weight = Derived((stem.trained.conv.weight,), lambda stored: reshape(stem.merged(stored)))
         return make.with_weight(stem.trained, weight, stride, padding)
@@ -160,19 +161,19 @@ def _build(make: Maker, site: Site, stem: Stem, form: str | None) -> list[Block]
         return [conv(lambda w: functional.pad(w, (1, 0, 1, 0)), stem.stride, tuple(p + 1 for p in stem.padding))]
     halves = _scaled(stem.stride, 0.5), _scaled(stem.padding, 0.5)
     if form == "focus":
-        return [make.block("Focus", conv=conv(split_phases, *halves))]
+        return [make.block(Focus, conv=conv(split_phases, *halves))]
     spare = round_up(4 * stem.channels) - 4 * stem.channels
-    return [_slicer(make, site, stem), conv(lambda w: functional.pad(split_phases(w), (0, 0, 0, 0, 0, spare)), *halves)]
+    return [_slicer(make, stem), conv(lambda w: functional.pad(split_phases(w), (0, 0, 0, 0, 0, spare)), *halves)]
 
 
 def plan(site: Site, request: Request) -> Outcome:
-    if refusal := site.unreachable("Focus"):
+    if refusal := site.unreachable(Focus):
         return refusal
     stem = recognise(site)
     if isinstance(stem, str):
         if site.index > 0:
             return None
-        if request.stem == "conv" and site.kind == "Conv" and max(site.layer.conv.kernel_size) <= 3:
+        if request.stem == "conv" and site.kind is Conv and max(site.layer.conv.kernel_size) <= 3:
             return Already("the stem is a plain convolution")
         return LeftAlone(stem)
     if stem.form == request.stem:
@@ -182,6 +183,6 @@ def plan(site: Site, request: Request) -> Outcome:
     if request.stem == "conv2-3" and site.width is None:
         return UNKNOWN_WIDTH
     becomes = 2 if request.stem == "conv2-3" else 1
-    is_from_file = site.has_weights and isinstance(site.layer, StandIn)
-    note = _FORK_NOTE if request.stem == "focus" and is_from_file and unknown_parts(site.network) else None
-    return Edit(lambda make: _build(make, site, stem, request.stem), stem.layers, becomes, note=note)
+    is_from_file = site.has_weights and site.network.is_from_file
+    note = _FORK_NOTE if request.stem == "focus" and is_from_file and site.network.unknown_parts() else None
+    return Edit(lambda make: _build(make, stem, request.stem), stem.layers, becomes, note=note)

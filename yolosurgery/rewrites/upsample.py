@@ -8,19 +8,18 @@ import torch
 from yolosurgery.graph.edit import UNKNOWN_WIDTH, Edit, LeftAlone, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn import family
-from yolosurgery.nn.blocks import Block
-from yolosurgery.nn.leaves import pair
-from yolosurgery.nn.stock import class_name
+from yolosurgery.nn.block import Block, class_name, pair
+from yolosurgery.nn.torch_layers import Upsample
 from yolosurgery.options import Request
 
 
 def has_upsample(layer: Block) -> bool:
-    return any(class_name(part) == "Upsample" for part in layer.modules())
+    return any(class_name(part) == Upsample.name for part in layer.modules())
 
 
 def plan(site: Site, request: Request) -> Outcome:
     layer, width = site.layer, site.width
-    if site.kind != "nn.Upsample":
+    if site.kind is not Upsample:
         if not has_upsample(layer):
             return None
         return LeftAlone("the Upsample inside it has no yaml row, so training would put it back")

@@ -10,14 +10,12 @@ from typing import Any
 import yaml
 
 from yolosurgery.errors import InputError, UnsafeFileError, first_line
+from yolosurgery.nn.activations import plain_call
 from yolosurgery.safety import audit, limits
 
 SECTIONS = ("backbone", "head")
 _MODULE_NAME = re.compile(r"((torch\.)?nn\.|torchvision\.ops\.)?[A-Za-z_]\w{0,199}", re.ASCII)
-_NUMBER = r"[\d.e+/-]+"
-_PLAIN_CALL = re.compile(
-    rf"(torch\.)?(nn\.)?[A-Z]\w*\(((\w+=)?({_NUMBER}|True|False|None)(,|(?=\))))*\)|[\d.,()\[\]-]+"
-)
+_CLASS_NAME = re.compile(r"(nn\.)?[A-Z]\w*|")
 
 
 def _open_node(node: Any) -> tuple[audit.Size, Any]:
@@ -59,7 +57,8 @@ def _strings(value: Any) -> Iterator[str]:
 def _is_plain_value(text: str) -> bool:
     if len(text) > 500 or any(mark in text for mark in ("__", "**", "'", '"')):
         return False
-    return "(" not in text or bool(_PLAIN_CALL.fullmatch("".join(text.split())))
+    call = plain_call(text)
+    return "(" not in text or bool(call and _CLASS_NAME.fullmatch(call[0]))
 
 
 def _is_plain_module(text: str) -> bool:

@@ -1,0 +1,49 @@
+import importlib.util
+import json
+
+import numpy as np
+import pytest
+
+from tests import tiny
+from yolosurgery.backends import timed_calls
+from yolosurgery.backends.onnx_export import write_onnx
+from yolosurgery.commands.bench import WARM_UP, interleave, summarise
+from yolosurgery.model.network import Network
+
+
+def test_calls_are_interleaved_and_warmed_up():
+    order = []
+    times = interleave([lambda: order.append("a"), lambda: order.append("b")], rounds=6)
+    assert times.shape == (2, 6) and "".join(order) == ("abba" * 6)[: 2 * (6 + WARM_UP)]
+
+
+def test_a_difference_is_told_from_noise():
+    rng = np.random.default_rng(0)
+    drift = np.linspace(10, 20, 30)
+    reference, same, slower = (drift * factor * rng.normal(1, 0.03, 30) for factor in (1, 1, 1.1))
+    assert summarise("b", "torch", same, reference).within_noise
+    timing = summarise("b", "torch", slower, reference)
+    assert not timing.within_noise and timing.ratio_interval[0] < 1.1 < timing.ratio_interval[1]
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnxruntime", "openvino"])
+def test_each_runtime(small, converted, cli, runtime):
+    if runtime == "openvino" and not importlib.util.find_spec("openvino"):
+        assert "pip install openvino" in cli("bench", small, "--runtime", runtime).stderr
+        return
+    arguments = ["bench", small, converted(small), "--runtime", runtime, "--imgsz", 64, "--rounds", 6]
+    assert [timing["runtime"] for timing in json.loads(cli(*arguments, "--json").stdout)["timings"]] == [runtime] * 2
+    assert "95% interval" in cli(*arguments).stdout
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnxruntime", "openvino"])
+def test_what_is_timed_is_the_model(runtime, tmp_path):
+    if runtime == "openvino":
+        pytest.importorskip("openvino")
+    model, images, path = tiny.model(), tiny.images(), tmp_path / "model.onnx"
+    write_onnx(Network(model), path, (64, 96), 17)
+    if runtime == "torch":
+        forward = timed_calls.on_torch(Network(model), images, "cpu")
+    else:
+        forward = getattr(timed_calls, f"on_{runtime}")(path, images, "cpu", 1)
+    assert np.allclose(forward()[0], model(images)[0].detach(), atol=0.02)

@@ -1,0 +1,87 @@
+import pytest
+
+import yolosurgery
+from tests import material, tiny
+from yolosurgery.graph import cost
+from yolosurgery.nn import FullBottleneck
+from yolosurgery.nn.rows import V7
+from yolosurgery.yamls.build import build
+from yolosurgery.yamls.parser import Parser
+
+
+@pytest.mark.parametrize("name", material.RELEASE_FILES)
+def test_the_release_is_recognised_and_its_yaml_understood(shared, name):
+    report = yolosurgery.inspect(shared(name))
+    assert name.partition("_")[0] in report.release
+    assert report.fused == ("fused" in name) and not report.notes and not report.unknown_blocks
+
+
+@pytest.mark.parametrize("name", material.FORKS + material.TRAINED_FILES)
+def test_every_real_file_prints(shared, cli, name):
+    result = cli("inspect", shared(name))
+    assert result.exit_code == 0 and "--stem conv" in result.stdout
+    assert ("Not stock" in result.stdout) == (name in material.FORKS)
+
+
+def test_live_anchors_and_a_stale_yaml(shared):
+    report = yolosurgery.inspect(shared("user_windows_n"))
+    assert report.anchors[0][:2] == pytest.approx([5.59, 5.06], abs=0.01) and report.yaml_anchors[0][:2] == [10, 13]
+    assert yolosurgery.inspect(shared(material.YOLOV5N)).yaml_anchors is None
+
+
+def test_task_classes_and_training_state(shared):
+    classifier, midrun = (yolosurgery.inspect(shared(name)) for name in (material.CLASSIFIER, material.MIDRUN))
+    assert (classifier.task, len(classifier.names), classifier.training_state[1:]) == ("classify", 8, [])
+    assert (midrun.task, midrun.training_state) == ("detect", ["epoch 1", "EMA", "optimizer"])
+
+
+def test_the_official_figures_for_yolov5n(shared):
+    total = yolosurgery.inspect(shared(material.YOLOV5N)).cost
+    assert (total.parameters, total.fused_parameters) == (1_872_157, 1_867_405)
+    assert round(2 * total.multiply_adds / 1e9, 1) == 4.5
+
+
+def block(name, arguments, width):
+    return Parser({}, V7).layer([-1, 1, name, arguments], [width])
+
+
+@pytest.mark.parametrize(
+    ("row", "weights", "work"),
+    [
+        (("Focus", [32, 3]), 3456, 353_894_400),
+        (("Conv", [32, 6, 2, 2]), 3456, 353_894_400),
+        (("Conv", [32, 7, 2]), 4704, 481_689_600),
+        (("Conv", [32, 3, 2]), 864, 88_473_600),
+    ],
+)
+def test_stem_costs(row, weights, work):
+    stem = cost.layer_costs(build(tiny.config([-1, 1, *row])))[0]
+    assert (stem.fused_parameters - 32, stem.multiply_adds) == (weights, work)
+
+
+def test_block_parameters_at_128_channels(saved, converted):
+    simplified = [block("Conv", [64, kernel], 64) for kernel in (1, 1, 1, 3)] + [block("Conv", [128, 1], 128)]
+    assert sum(map(cost.fused_parameters, simplified)) == 65_920
+    assert cost.fused_parameters(FullBottleneck(128)) == 180_608
+    converted(
+        saved(tiny.model(replace={2: [-1, 1, "Conv", [128, 3, 2]], 3: [-1, 1, "C3", [128]]})), c3="full", layers=[3]
+    )
+    (change,) = converted.report.changes
+    assert (change.cost_before.fused_parameters, change.cost_after.fused_parameters) == (74_112, 197_120)
+
+
+def test_each_deployment_remedy_removes_its_construct(small, converted):
+    def constructs(path):
+        return {item.construct: (item.layers, item.remedy) for item in yolosurgery.inspect(path).deployment}
+
+    assert constructs(small)["strided Slice"] == ([0], "--stem conv")
+    assert constructs(converted(small))["even kernel"] == ([0], "--stem conv7")
+    assert constructs(small)["pool above 3×3"] == ([5], "--spp pool3") and constructs(small)["Resize"][0] == [6]
+    fitted = converted(small, stem="conv7", spp="pool3", upsample="deconv", act="relu", allow_lossy=True)
+    assert constructs(fitted) == {"5-D reshape": ([17], "export --raw-heads")}
+
+
+def test_a_rewrite_that_does_not_apply_says_why(shared):
+    statuses = {entry.option: entry for entry in yolosurgery.inspect(shared("c3x_dwconv_coco_n")).rewrites}
+    assert statuses["--c3 full"].status == "no" and "C3x" in statuses["--c3 full"].detail
+    assert (statuses["--spp spp"].status, statuses["--spp sppf"].status) == ("applies", "already")

@@ -1,0 +1,20 @@
+import numpy as np
+import torch
+
+import yolosurgery
+from yolosurgery.checkpoint.equality import first_difference
+from yolosurgery.data import probes
+from yolosurgery.model.copies import trainable
+
+
+def test_a_trainable_copy_learns_as_stock_does_and_leaves_the_original_alone(shared, judge):
+    path, images = shared("crops_n"), probes.batches(3, 32)[0]
+    original = yolosurgery.load(path).model
+    copy = trainable(original)
+    sum(level.sigmoid().mean() for level in copy(images)[-1]).backward()
+    expected = judge().gradients(path, images.numpy())
+    for name, parameter in copy.named_parameters():
+        assert np.abs(parameter.grad.numpy() - expected[name]).max() <= 1e-3 * np.abs(expected[name]).max() + 1e-8, name
+    torch.optim.SGD(copy.parameters(), 0.1).step()
+    assert first_difference(original, yolosurgery.load(path).model) is None
+    assert not torch.equal(copy.model[0].bn.running_mean.half(), original.model[0].bn.running_mean)

@@ -1,0 +1,139 @@
+"""A fork's Focus that stacks its phases in another order looks stock in every way but its weights."""
+
+import pytest
+import torch
+
+import yolosurgery
+from tests import material, tiny
+from tests.backends.test_repo import ROW_MAJOR, STOCK_ORDER, make_fork
+from yolosurgery import ParityError, RequestError
+from yolosurgery.model.focus_order import STOCK, Order, focus_order_doubt, roughness, weigh
+from yolosurgery.model.network import Network
+from yolosurgery.nn import family
+from yolosurgery.nn.standin import stand_in_class
+from yolosurgery.rewrites.stem import split_phases
+
+ROWS_FIRST = Order(tuple(ROW_MAJOR), False)
+TRAINED = [material.YOLOV5S, material.HELMET, material.YOLOV5N, material.CLASSIFIER, "crops_n", "user_windows_n"]
+
+
+def stem_of(path):
+    weight = next(yolosurgery.load(path).model.parameters()).detach().float()
+    return split_phases(weight) if weight.shape[-1] == 6 else weight
+
+
+@pytest.fixture
+def trained_as(shared):
+    """A small model with the stem of a model that was not trained on COCO, learned in the given order."""
+
+    def make(order):
+        model = tiny.model()
+        model.model[0].conv.conv.weight.data = tiny.restacked(stem_of(shared("crops_n")), order)
+        return model
+
+    return make
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_trained_stem_gives_away_each_of_the_48_orders(shared, name):
+    weight = stem_of(shared(name))
+    orders = roughness(weight)
+    assert len(orders) == 48
+    for order in orders:
+        rival, lead, is_telling = weigh(tiny.restacked(weight, order))
+        assert is_telling and (lead > 0.09 if order == STOCK else lead < -0.09 and rival == order)
+
+
+def test_the_real_fork(shared):
+    rival, lead, is_telling = weigh(stem_of(shared("focus_ghost_pose")))
+    assert is_telling and rival == ROWS_FIRST and lead == pytest.approx(-0.27, abs=0.01)
+
+
+@pytest.mark.parametrize("shape", [(8, 12, 3, 3), (16, 12, 3, 3), (8, 4, 3, 3), (16, 12, 1, 1)])
+def test_random_zero_and_nan_weights_say_nothing(shape):
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.randn(shape, generator=generator) for _ in range(25)]
+    assert not any(weigh(w).is_telling for w in [*weights, torch.zeros(shape), torch.full(shape, torch.nan)])
+
+
+def test_no_stock_file_is_in_doubt(shared):
+    cases = ("act_gelu", "act_utils_silu", "bare_model", "midrun_focus", "nan", "prune_mask", "seg", "tiny")
+    names = ("v1.0", "v2.0", "v3.1", "v4.0", "v5.0_fused", "v5.0_p6", "v5.0_transformer", material.MIDRUN)
+    paths = [*map(shared, names), *(material.SHARED / "cases" / f"{name}.pt" for name in cases)]
+    assert [path.name for path in paths if focus_order_doubt(yolosurgery.load(path).weights.predicting)] == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"stem": "conv7"}, {"stem": "conv2-3"}, {"target": "v7.0"}, {"target": "ultralytics"}],
+    ids=str,
+)
+def test_what_relies_on_the_order_is_refused(trained_as, saved, converted, options):
+    with pytest.raises(RequestError, match=r"35% smoother in the order \(0,0\), \(0,1\), \(1,0\), \(1,1\).*--repo"):
+        converted(saved(trained_as(ROWS_FIRST)), **options)
+
+
+def test_the_rest_is_not(trained_as, saved, converted):
+    converted(saved(trained_as(ROWS_FIRST)), spp="sppf", stem="focus", strip=True)
+    assert [change.option for change in converted.report.changes] == ["--spp sppf"]
+
+
+def test_a_loaded_model_runs_our_focus_and_so_is_refused_too(trained_as):
+    model = trained_as(ROWS_FIRST)
+    with pytest.raises(RequestError, match="--repo"):
+        yolosurgery.rewrite(model, stem="conv")
+    assert type(model.model[0]).__name__ == "Focus"
+
+
+def test_inspect_says_so(trained_as, saved):
+    for order, status, remedy in ((ROWS_FIRST, "no", "--stem conv --repo"), (STOCK, "applies", "--stem conv")):
+        report = yolosurgery.inspect(saved(trained_as(order)))
+        assert (report.rewrites[0].status, report.deployment[0].remedy) == (status, remedy)
+        assert any("another order" in note for note in report.notes) == (order != STOCK)
+
+
+def test_a_deep_focus_is_weighed_too(shared):
+    model = tiny.model([-1, 1, "Conv", [16, 3, 2]], {1: [-1, 1, "Focus", [16, 3]]})
+    assert focus_order_doubt(Network(model)) is None
+    weight = tiny.restacked(stem_of(shared("crops_n")), ROWS_FIRST).unflatten(1, (4, 3))
+    model.model[1].conv.conv.weight.data = weight.repeat(1, 1, 6, 1, 1)[:, :, :16].flatten(1, 2)
+    assert "Focus of layer 1 seems to come from a fork" in focus_order_doubt(Network(model))
+
+
+SIGNS = {
+    "the Attention of layer 4": lambda model: tiny.make_foreign(model.model[4], "Attention"),
+    "root class my.Net": lambda model: tiny.make_foreign(model, "Net", "my"),
+    "holds `from_to_map`": lambda model: setattr(model, "from_to_map", {}),
+    "yaml has `nkpt`": lambda model: model.yaml.update(nkpt=17),
+    "names SPD": lambda model: model.yaml.update(head=[[-1, 1, "SPD", []]]),
+    "more arguments": lambda model: model.yaml.update(head=[[-1, 1, "Focus", [16, 3, 1, None, 1, True, "rows"]]]),
+}
+
+
+@pytest.mark.parametrize("sign", SIGNS)
+def test_signs_of_a_fork_count_only_where_the_weights_are_silent(trained_as, sign):
+    silent, trained = tiny.model(), trained_as(STOCK)
+    for model in (silent, trained):
+        SIGNS[sign](model)
+    assert sign in focus_order_doubt(Network(silent)) and focus_order_doubt(Network(trained)) is None
+
+
+@pytest.fixture
+def fork_file(trained_as, saved):
+    """A file that the small fork of test_repo.py can run."""
+    focus = trained_as(ROWS_FIRST).model[0]
+    root = stand_in_class("models.yolo", "Model")
+    return saved(family.instance(root, model=torch.nn.Sequential(focus), save=[]))
+
+
+def test_the_forks_own_code_decides(fork_file, converted, tmp_path):
+    with pytest.raises(ParityError, match=r"In your repo's code, the first layer that fails is layer 0"):
+        converted(fork_file, repo=make_fork(tmp_path / "fork", ROW_MAJOR))
+    converted(fork_file, repo=make_fork(tmp_path / "stock", STOCK_ORDER))
+    assert "holds only if --repo is the code that trained it" in converted.report.notes[-1]
+
+
+@pytest.mark.parametrize("options", [{"target": "v7.0"}, {"act": "relu", "allow_lossy": True}], ids=str)
+def test_a_repo_that_would_not_run_the_old_file_lifts_nothing(trained_as, saved, converted, tmp_path, options):
+    with pytest.raises(RequestError, match="not even --repo"):
+        converted(saved(trained_as(ROWS_FIRST)), stem="conv", repo=make_fork(tmp_path / "fork", ROW_MAJOR), **options)

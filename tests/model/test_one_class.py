@@ -1,0 +1,88 @@
+"""A model cut to one class predicts exactly, and trains from a copy whose class score is held at one."""
+
+import pytest
+import torch
+
+import yolosurgery
+from tests import material, tiny
+from yolosurgery import ParityError
+from yolosurgery.rewrites import classes
+
+IMAGES = tiny.images().numpy()
+SEGMENT = {9: [[8, 5], 1, "Segment", ["nc", "anchors", 8, 16]]}
+
+
+def dog_columns(model):
+    rows, *rest = material.our_outputs(model, IMAGES)
+    return [rows[..., [0, 1, 2, 3, 4, 6, *range(8, rows.shape[2])]], *rest]
+
+
+def assert_predicts_and_trains(in_release, path, expected):
+    material.assert_agree(in_release.predict(path, [IMAGES])[0], expected)
+    left_out, outputs = in_release.rebuild(path, IMAGES)
+    assert not left_out and outputs[0][..., 5].min() > 0.9999 > expected[0][..., 5].max()
+    outputs[0][..., 5] = expected[0][..., 5]
+    material.assert_agree(outputs, expected)
+
+
+@pytest.mark.parametrize("target", ["v5.0", "v6.0", "v6.1", "v6.2", "v7.0"])
+def test_in_each_release(small, converted, judge, tmp_path, target):
+    new = converted(small, classes="dog", target=target)
+    assert_predicts_and_trains(judge(target), new, dog_columns(small))
+    judge(target).resume_and_step(new, tmp_path / "stepped.pt")  # up to v6.1, --weights restores the EMA too
+    assert yolosurgery.load(new).content["updates"] == 0
+
+
+def test_a_segmenter(saved, converted, judge):
+    model = tiny.model(replace=SEGMENT)
+    assert_predicts_and_trains(judge(), converted(saved(model), classes="dog"), dog_columns(model))
+
+
+def test_converting_again_keeps_both(small, converted, judge):
+    path = converted(small, classes="dog")
+    assert yolosurgery.inspect(path).training_state == [] and "train.py starts from" in converted.report.notes[-1]
+    for options in ({"strip": True}, {"c3": "full", "stem": "conv"}, {"target": "v7.0"}, {"classes": "dog"}):
+        path = converted(path, **options)
+        assert_predicts_and_trains(judge(), path, dog_columns(small))
+
+
+@pytest.mark.parametrize("target", ["v4.0", "ultralytics"])
+def test_where_one_model_is_all_there_is_room_for(small, converted, judge, target):
+    there = converted(converted(converted(small, classes="dog"), target=target), stem="conv")
+    assert "do not train from it" in converted.report.notes[-1] and list(yolosurgery.load(there).models) == ["model"]
+    back = converted(there, target="v7.0")
+    assert_predicts_and_trains(judge(), back, dog_columns(small))
+
+
+def test_files_that_may_be_for_v4_and_bare_models_stay_exact(shared, converted):
+    for path in (shared("v4.0"), material.SHARED / "cases" / "bare_model.pt"):
+        new = converted(path, classes=[1])
+        assert "--target v7.0" in converted.report.notes[-1] and list(yolosurgery.load(new).models) == ["model"]
+        assert yolosurgery.load(converted(new, target="v5.0")).has_training_copy
+
+
+def test_a_live_model_stays_exact_and_is_saved_with_its_copy(judge, tmp_path):
+    model = tiny.model()
+    expected = dog_columns(model)
+    assert "yolosurgery.save" in yolosurgery.rewrite(model, classes="dog").notes[-1]
+    yolosurgery.save(model, tmp_path / "dog.pt")
+    material.assert_agree(material.our_outputs(model, IMAGES), expected)
+    assert_predicts_and_trains(judge(), tmp_path / "dog.pt", expected)
+
+
+def test_a_copy_that_was_trained_is_not_thrown_away(small, converted, saved):
+    checkpoint = yolosurgery.load(converted(small, classes="dog"))
+    checkpoint.content["model"].model[1].bn.bias = torch.nn.Parameter(torch.ones(16).half())
+    assert yolosurgery.load(converted(saved(checkpoint))).content["model"].model[1].bn.bias.eq(1).all()
+
+
+def test_other_models_get_no_copy(saved, converted, small):
+    for path in (converted(small, classes="dog,cat"), converted(saved(tiny.model(nc=1)), target="v7.0")):
+        assert list(yolosurgery.load(path).models) == ["model"]
+
+
+def test_the_model_that_predicts_is_the_one_checked(small, converted, monkeypatch):
+    build = classes._build
+    monkeypatch.setattr(classes, "_build", lambda make, kept: build(make, [0]))
+    with pytest.raises(ParityError, match="scores differ"):
+        converted(small, classes="dog")

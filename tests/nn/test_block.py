@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+import yolosurgery
+from tests import tiny
+from yolosurgery import InputError
+from yolosurgery.nn import convs
+
+
+def test_a_bug_of_ours_is_not_blamed_on_the_model(small, cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(convs, "PHASES", None)
+    with pytest.raises(TypeError):
+        yolosurgery.verify(small, small)
+    result = cli("convert", small, tmp_path / "new.pt", "--spp", "sppf")
+    assert result.exit_code == 3 and "a bug in yolosurgery" in result.stderr
+
+
+def test_an_error_in_the_models_own_code_is_the_models():
+    class Broken(torch.nn.Module):
+        def forward(self, x):
+            return x + None
+
+    model = tiny.model()
+    model.model[1].act = Broken()
+    with pytest.raises(InputError, match="cannot be run at"):
+        yolosurgery.verify(model, tiny.model(), imgsz=64)

@@ -1,0 +1,139 @@
+"""Putting new layers into one network: their tensors' history, their numbers and their wiring."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yolosurgery.errors import RequestError
+from yolosurgery.graph.edit import Build, Edit
+from yolosurgery.graph.maker import Derived, Maker
+from yolosurgery.graph.optimizer import TrainingState, roles
+from yolosurgery.model.network import IMAGE, Network, absolute, saved_layers
+from yolosurgery.nn.block import Block, class_path, layer_name, members
+from yolosurgery.nn.torch_layers import norms
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a present layer comes from: a range of earlier layers, and whether it is still one of them."""
+
+    origin: range
+    is_new: bool = False
+    is_comparable: bool = True  # False if it gives other channels than before, which its readers were rebuilt for
+
+    def through(self, earlier: Sequence["Place"]) -> "Place":
+        parts = earlier[self.origin.start : self.origin.stop]
+        origin, is_new = range(parts[0].origin.start, parts[-1].origin.stop), any(part.is_new for part in parts)
+        return Place(origin, self.is_new or is_new, self.is_comparable and parts[-1].is_comparable)
+
+
+def untouched(count: int) -> list[Place]:
+    return [Place(range(index, index + 1)) for index in range(count)]
+
+
+def _rewired(raw: Any, old_index: int, new_index: int, output_of: dict[int, int]) -> Any:
+    """A `from` entry after renumbering. Relative stays relative, since old parsers misread the other kind."""
+    if not isinstance(raw, int):
+        return [_rewired(source, old_index, new_index, output_of) for source in raw]
+    source = output_of[absolute(raw, old_index)[0]]
+    return source - new_index if raw < 0 else source
+
+
+def _stamp(layer: Block, like: Block, existing: set[int]) -> None:
+    """Give a new layer the labels and the mode that YOLOv5's own layers have."""
+    layer.type = ".".join(class_path(members(layer)[0]))
+    layer.np = sum(parameter.numel() for parameter in layer.parameters())
+    for part in layer.modules():
+        if id(part) not in existing:
+            part.training = next(iter(norms(like)), like).training if "running_mean" in part._buffers else like.training
+
+
+def _with_other_channels(network: Network, edits: Mapping[int, Edit]) -> set[int]:
+    """The layers of edits that have readers, and those such as Concat that hand their channels on."""
+    found: set[int] = set()
+    for index, edit in edits.items():
+        reached = {index + edit.replaces - 1} if edit.readers else set()
+        for later in range(index + edit.replaces, len(network.layers)) if reached else ():
+            if later not in edit.readers and reached.intersection(network.sources(later)):
+                reached.add(later)
+        found |= reached
+    return found
+
+
+def _renumber(network: Network, edits: Mapping[int, Edit], built: Mapping[int, list[Block]]) -> list[Place]:
+    old_layers, existing = network.layers, {id(module) for module in network.root.modules()}
+    is_renumbered = any(edit.replaces != edit.becomes for edit in edits.values())
+    altered = _with_other_channels(network, edits)
+    layers: list[Block] = []
+    places: list[Place] = []
+    output_of = {IMAGE: IMAGE}
+    index = 0
+    while index < len(old_layers):
+        old, edit, first = old_layers[index], edits.get(index), len(layers)
+        origin = range(index, index + (edit.replaces if edit else 1))
+        raw = vars(old).get("f", -1)
+        for position, layer in enumerate(built.get(index, [old])):
+            if layer is not old:
+                _stamp(layer, old, existing)
+            if position == 0 and (is_renumbered or layer is not old):
+                layer.i, layer.f = first, _rewired(raw, index, first, output_of) if is_renumbered else raw
+            elif position > 0 and edit:
+                inputs = [-1 if n == position - 1 else first + n for n in edit.wiring.get(position, ())]
+                layer.i, layer.f = first + position, inputs or -1
+            layers.append(layer)
+            places.append(Place(origin, layer is not old, origin[-1] not in altered))
+        # Readers of a removed layer get that layer's input.
+        output_of[origin[-1]] = len(layers) - 1 if len(layers) > first else output_of[absolute(raw, index)[0]]
+        index = origin.stop
+    network.root.model._modules.clear()
+    network.root.model._modules.update((str(number), layer) for number, layer in enumerate(layers))
+    if is_renumbered:
+        network.root.save = saved_layers(layers)
+    return places
+
+
+def splice(
+    network: Network,
+    edits: Mapping[int, Edit],
+    numbers: Sequence[int],
+    exact_dtype: torch.dtype | None,
+    training: TrainingState | None,
+) -> list[Place]:
+    """Make the edits, in place. `numbers` are those that the user knows the layers by."""
+    former = roles(network.root)
+    uses = Counter(parameter for _, parameter in network.root.named_parameters(remove_duplicate=False))
+    lineage: dict[Tensor, Derived | None] = {}
+    neighbours: dict[Tensor, Sequence[Tensor]] = {}
+    built: dict[int, list[Block]] = {}
+
+    def run(build: Build, index: int, replaces: int = 1, becomes: int = 1) -> None:
+        # A layer that an earlier edit rebuilt as its reader is taken as it is now, so that edits add up.
+        layers = [built.get(n, [network.layers[n]])[0] for n in range(index, index + replaces)]
+        maker = Maker(network, layers, numbers[index], exact_dtype)
+        built[index] = build(maker)
+        assert len(built[index]) == becomes, "a rewrite built another number of layers than it announced"
+        for parameter, derived in maker.lineage.items():
+            if derived and any(uses[source] > 1 for source in derived.sources):
+                name = f"layer {numbers[index]} ({layer_name(layers[0])})"
+                raise RequestError(f"{name} shares weights with another block. Untie them first.")
+            if derived and all(source.is_leaf and source.grad is not None for source in derived.sources):
+                gradient = derived.arrange(*(source.grad for source in derived.sources))
+                parameter.grad = gradient.to(parameter.dtype).clone(memory_format=torch.contiguous_format)
+        lineage.update(maker.lineage)
+        neighbours.update(dict.fromkeys(maker.lineage, maker.neighbours))
+
+    for index, edit in edits.items():
+        run(edit.build, index, edit.replaces, edit.becomes)
+        for reader, build in edit.readers.items():
+            run(build, reader)
+    places = _renumber(network, edits, built)
+    for edit in edits.values():
+        for name, value in edit.root.items():
+            setattr(network.root, name, value)
+    if training:
+        training.follow(former, network.root, lineage, neighbours)
+    return places

@@ -1,0 +1,106 @@
+"""Cheap copies of a module tree: new modules around the same tensors, or around converted ones."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yolosurgery.model.head import Head
+from yolosurgery.nn.block import Block, norm_of
+from yolosurgery.nn.convs import conv_blocks, folded
+from yolosurgery.nn.standin import Attribute, StandIn
+from yolosurgery.nn.stock import as_stock
+
+_IMMUTABLE = frozenset((bool, int, float, str, tuple, type(None)))
+_CONTAINERS = (dict, set)
+_MEMBERS = ("_modules", "_parameters", "_buffers")
+
+
+def clone(module: Block, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Block:
+    """Copy every module and its containers. Modules that were shared stay shared."""
+    copies: dict[int, Block] = {}
+
+    def copy_value(value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return copy_module(value)
+        return convert(value) if isinstance(value, Tensor) else value
+
+    def copy_module(original: Block) -> Block:
+        if id(original) in copies:
+            return copies[id(original)]
+        copy = copies[id(original)] = object.__new__(type(original))
+        state = copy.__dict__
+        state.update(vars(original))
+        for name, value in vars(original).items():
+            if type(value) in _IMMUTABLE:
+                continue
+            if name == "_compiled_call_impl" and not isinstance(value, Attribute):
+                del state[name]  # what `.compile()` left would run the original, not the copy
+                continue
+            if isinstance(value, _CONTAINERS):
+                value = value.copy()
+                if name in _MEMBERS:
+                    value.update((key, copy_value(item)) for key, item in vars(original)[name].items())
+            elif type(value) is list:
+                value = [copy_value(item) for item in value]
+            elif isinstance(value, Attribute) and value.__self__ is original:
+                value = Attribute(copy, value.__name__)
+            elif isinstance(value, MethodType) and value.__self__ is original:
+                value = MethodType(value.__func__, copy)
+            else:
+                value = copy_value(value)
+            state[name] = value
+        return copy
+
+    root = copy_module(module)
+    copies.clear()  # the two functions above form a cycle, which would hold every copied tensor until it is collected
+    return root
+
+
+def like(tensor: Tensor, values: Tensor, requires_grad: bool = False) -> Tensor:
+    """`values`, as a parameter if `tensor` is one."""
+    return nn.Parameter(values, requires_grad) if isinstance(tensor, nn.Parameter) else values
+
+
+def runnable(module: Block, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Block:
+    """An fp32 copy in eval mode. Running it leaves the original's statistics and caches alone."""
+    copy = clone(module, lambda t: like(t, t.detach().to(device, dtype if t.is_floating_point() else None)))
+    for part in copy.modules():
+        part.training = False
+        Head(part).forget_caches(device)
+    return copy
+
+
+def _recognised_once(copy: Block) -> Block:
+    """A stand-in otherwise checks its state on every call."""
+    for part, block in [(part, as_stock(part)) for part in copy.modules() if isinstance(part, StandIn)]:
+        if block:
+            vars(part)["forward"] = block.forward
+    return copy
+
+
+def for_inference(module: Block, device: str = "cpu") -> Block:
+    """A runnable copy of a stock model from a file, as YOLOv5 deploys it: BatchNorm folded into the convolutions."""
+    copy = runnable(module, device)
+    unfused = [part for part in conv_blocks(copy) if norm_of(part) is not None]
+    _recognised_once(copy)
+    for part in unfused:
+        weight, bias = (nn.Parameter(t.float(), requires_grad=False) for t in folded(part.conv, part.bn))
+        part.conv, part.bn = clone(part.conv), None
+        part.conv.weight, part.conv.bias = weight, bias
+    return copy
+
+
+def trainable(module: Block, device: str = "cpu") -> Block:
+    """An fp32 copy with tensors of its own, in train mode. A stand-in head still decodes; raw maps come last."""
+
+    def own(tensor: Tensor) -> Tensor:
+        values = tensor.detach().to(device, torch.float32 if tensor.is_floating_point() else None, copy=True)
+        return like(tensor, values, requires_grad=tensor.is_floating_point())
+
+    copy = clone(module, own)
+    for part in copy.modules():
+        Head(part).freeze_constants()
+    return copy.train()

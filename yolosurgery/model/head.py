@@ -1,0 +1,205 @@
+"""A model's last layer. Nothing else looks at a head's attributes."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yolosurgery.nn import heads
+from yolosurgery.nn.block import Block, has_shape, is_count
+from yolosurgery.nn.stock import Stock, as_stock, kind_of
+from yolosurgery.results import Task
+
+
+class Head:
+    def __init__(self, module: Block) -> None:
+        self.module, self._state = module, vars(module)
+
+    @cached_property
+    def block(self) -> Stock | None:
+        """None unless it is stock."""
+        return as_stock(self.module)
+
+    @property
+    def is_detector(self) -> bool:
+        return isinstance(self.block, heads.Detector)
+
+    @property
+    def is_anchored(self) -> bool:
+        return isinstance(self.block, heads.Detect)
+
+    @property
+    def is_for_ultralytics(self) -> bool:
+        """Whether its output is in that package's layout."""
+        return isinstance(self.block, heads.AnchorDetect | heads.AnchorFreeDetect | heads.SoftmaxClassify)
+
+    @property
+    def has_anchors(self) -> bool:
+        """True of a fork's head too, if it keeps YOLOv5's counts, strides and anchors."""
+        levels, count, classes, columns = (self._state.get(name) for name in ("nl", "na", "nc", "no"))
+        stored = self.module._buffers.get("anchor_grid")
+        return (
+            all(map(is_count, (levels, count, classes, columns)))
+            and has_shape(self.module._buffers.get("anchors"), levels, count, 2)
+            and has_shape(self._state.get("stride"), levels)
+            and (stored is None or stored.numel() == self.module.anchors.numel())
+        )
+
+    @property
+    def has_own_convs(self) -> bool:
+        """v1.0 keeps a detector's convolutions as layers of their own."""
+        return "m" in self.module._modules or not (self.is_anchored or self.stores_anchor_grid)
+
+    @property
+    def stores_anchors(self) -> bool:
+        return "anchors" in self.module._buffers
+
+    @property
+    def stores_anchor_grid(self) -> bool:
+        """As releases up to v5.0 do."""
+        return "anchor_grid" in self.module._buffers
+
+    @property
+    def may_be_of_v4(self) -> bool:
+        """The `inplace` flag came between v5.0 and v6.0."""
+        return self.stores_anchor_grid and "inplace" not in self._state
+
+    @property
+    def task(self) -> Task:
+        if self.is_detector:
+            return "segment" if self.masks else "detect"
+        return "classify" if isinstance(self.block, heads.Classify) else "unknown"
+
+    @property
+    def classes(self) -> int | None:
+        if isinstance(self.block, heads.Classify):
+            return len(self.block.last().weight) if kind_of(self.block.last()) else None
+        return self.module.nc if self.is_detector or self.has_anchors else None
+
+    @property
+    def levels(self) -> int:
+        return self.module.nl
+
+    @property
+    def strides(self) -> list[float]:
+        return self.module.stride.tolist() if self.is_detector or self.has_anchors else []
+
+    @property
+    def stride_tensor(self) -> Tensor:
+        """Which a root shares with its head."""
+        return self.module.stride
+
+    @property
+    def anchors(self) -> Tensor | None:
+        """(levels, anchors, 2) in pixels, as its own release decodes."""
+        return heads.Detect(self.module).pixel_anchors() if self.has_anchors else None
+
+    @property
+    def later_anchors(self) -> Tensor | None:
+        """As v6.0 and later decode. An old file stores both."""
+        return heads.Detect(self.module).scaled_anchors() if self.has_anchors else None
+
+    @property
+    def bins(self) -> Tensor | None:
+        """The distances that an anchor-free head chooses among."""
+        is_anchor_free = isinstance(self.block, heads.AnchorFreeDetect)
+        return self.module.dfl.conv.weight.detach().flatten().float() if is_anchor_free else None
+
+    @property
+    def masks(self) -> int:
+        return self.module.nm if "proto" in self.module._modules and is_count(self._state.get("nm")) else 0
+
+    @property
+    def extras(self) -> int:
+        """A fork's further columns, such as landmarks."""
+        return max(self.module.no - 5 - self.module.nc - self.masks, 0) if self.has_anchors else 0
+
+    @property
+    def input_widths(self) -> list[int]:
+        """The channels that it takes on each level, if its weights say."""
+        branches = self.block.branches() if isinstance(self.block, heads.Detector) else ()
+        return [next(branch.parameters()).shape[1] for branch in branches]
+
+    def class_rows(self, classes: Sequence[int], with_the_rest: bool = True) -> list[tuple[Block, list[int]]]:
+        """Each layer that scores classes, with its rows for these and for all that is no class."""
+        head = self.module
+        if isinstance(self.block, heads.Classify):
+            return [(self.block.last(), list(classes))]
+        if not self.is_anchored:
+            return [(branch[-1], list(classes)) for branch in head.cv3]
+        columns = [5 + index for index in classes]
+        columns = [*range(5), *columns, *range(5 + head.nc, head.no)] if with_the_rest else columns
+        return [(conv, [anchor * head.no + n for anchor in range(head.na) for n in columns]) for conv in head.m]
+
+    def class_branches(self) -> list[Block]:
+        """The modules that do nothing but score classes, which ultralytics can train at a rate of their own."""
+        return list(self.module.cv3.modules()) if isinstance(self.block, heads.AnchorFreeDetect) else []
+
+    # What follows changes the head in place.
+
+    def set_class_count(self, count: int) -> None:
+        if self.is_detector:
+            self.module.no, self.module.nc = self.module.no - self.module.nc + count, count
+
+    def set_strides(self, strides: Tensor) -> None:
+        """For a head just built from a yaml, whose anchors are still in pixels."""
+        self.module.stride = strides
+        if self.is_anchored:
+            self.module.anchors = self.module.anchors / strides.view(-1, 1, 1)
+
+    def take_convs(self, convs: Sequence[Any]) -> None:
+        self.module.m = nn.ModuleList(convs)
+        for conv, label in product(convs, ("i", "f", "type", "np")):  # they were layers
+            vars(conv).pop(label, None)
+
+    def stop_decoding(self, original: "Head") -> None:
+        """For an inference copy of `original`: it returns the raw map of each level, then any prototypes."""
+        assert isinstance(original.block, heads.Detector)
+        block, masks = type(original.block)(self.module), [self.module.proto] if self.masks else []
+        self._state["forward"] = lambda x: [*block.raw_maps(x), *(proto(x[0]) for proto in masks)]
+
+    def freeze_constants(self) -> None:
+        if "dfl" in self.module._modules:
+            self.module.dfl.requires_grad_(False)
+
+    def stop_exporting(self) -> None:
+        """torch.hub's wrapper sets this flag, to drop the raw maps."""
+        if self._state.get("export"):
+            self.module.export = False
+
+    def forget_caches(self, device: str = "cpu") -> None:
+        """A live head's cached grid may have been computed in fp16. Any other module is left alone."""
+        if self.stores_anchors and isinstance(self._state.get("grid"), list):
+            self._state["grid"] = [torch.zeros(1, device=device) for _ in self._state["grid"]]
+        if "dfl" in self.module._modules:
+            self._state["shape"] = None
+
+    def reset_grids(self) -> None:
+        """For a file. Releases disagree on what a cached grid holds, and trust any that has the right size."""
+        if not isinstance(self.block, heads.Detect) or self.is_for_ultralytics:
+            return
+        self.module.grid = [torch.zeros(1) for _ in range(self.levels)]
+        if not self.stores_anchor_grid:
+            # Later releases overwrite this list. Earlier ones decode with it, so it holds the real anchors.
+            self.module.anchor_grid = [n.reshape(1, -1, 1, 1, 2).clone().cpu() for n in self.block.pixel_anchors()]
+
+    def restate(self, anchor_grid_is_buffer: bool, for_ultralytics: bool) -> None:
+        """Give it the state that another release's code expects."""
+        head, block, stored_grid = self.module, self.block, self.stores_anchor_grid
+        pixels = block.pixel_anchors().to(head.anchors.dtype) if isinstance(block, heads.Detect) else None
+        for cache in ("anchor_grid", "grid", "detect", *heads.EXPORT_STATE):
+            if cache in self._state or cache in head._buffers:
+                delattr(head, cache)
+        if pixels is None:
+            return
+        if stored_grid:  # it, and not `anchors`, is what the old releases decoded with
+            head.anchors = pixels / head.stride.to(pixels).view(-1, 1, 1)
+        if anchor_grid_is_buffer:
+            head.register_buffer("anchor_grid", pixels.reshape(head.nl, 1, head.na, 1, 1, 2).clone())
+        else:
+            self._state.setdefault("inplace", True)
+        if self.masks and not for_ultralytics:
+            head.detect = heads.detect_forward()

@@ -1,0 +1,224 @@
+"""A whole model: its layers, their wiring and widths, and what it predicts."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from yolosurgery.errors import InputError, layer_list
+from yolosurgery.model.copies import clone
+from yolosurgery.model.head import Head
+from yolosurgery.nn.activations import IDENTITY, SILU, Activation
+from yolosurgery.nn.block import Block, class_path, is_count, members, norm_of
+from yolosurgery.nn.convs import conv_blocks
+from yolosurgery.nn.roots import NormalisingClassifier, imagenet_normalised
+from yolosurgery.nn.standin import StandIn
+from yolosurgery.nn.stock import Width, WidthError, as_stock, foreign_parts, kind_of, recognise, stock_kind, through
+
+IMAGE = -1  # where the first layer's input comes from
+UNKNOWN_HOME = "unknown"  # of the empty block that stands for a yaml row that is not stock
+
+
+def unwrap(model: object) -> Block:
+    """The module behind a ModelEMA, or the model itself."""
+    model = model if isinstance(model, nn.Module) else getattr(model, "ema", model)
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"Expected a YOLOv5 model or its ModelEMA, not a {type(model).__name__}. Pass the module itself."
+        )
+    return model
+
+
+def holders(model: Block) -> list[Block]:
+    """From a model down to its root: torch.hub and ultralytics wrap it under `.model`, DDP under `.module`."""
+    chain: list[Any] = [model]
+    while isinstance(chain[-1], nn.Module):
+        children = chain[-1]._modules
+        inner = children.get("model", children.get("module"))
+        if type(inner) is nn.Sequential and len(inner) > 0 and None not in inner._modules.values():
+            return chain
+        chain.append(inner)
+    raise InputError(f"{class_path(model)[1]} is not a YOLOv5 model: it has no sequence of layers under `.model`.")
+
+
+def refresh_wrappers(model: Block) -> None:
+    """Wrappers keep their own copies of some of the root's attributes."""
+    *wrappers, root = holders(model)
+    for wrapper in wrappers:
+        for name in {"names", "nc", "yaml"} & vars(wrapper).keys() & vars(root).keys():
+            vars(wrapper)[name] = vars(root)[name]
+
+
+def absolute(raw: int | Sequence[int], index: int) -> list[int]:
+    """The absolute indices in a `from` entry of layer `index`."""
+    return [source + index if source < 0 else source for source in ([raw] if isinstance(raw, int) else raw)]
+
+
+def saved_layers(layers: Sequence[Block]) -> list[int]:
+    origins = [[layer.f] if isinstance(layer.f, int) else layer.f for layer in layers]
+    return sorted(source % index for index, origin in enumerate(origins) for source in origin if source != -1)
+
+
+def listed_names(names: object) -> list[str] | None:
+    """Class names in index order, from the list or the dict that holds them."""
+    if isinstance(names, dict):
+        by_index = {str(index): name for index, name in names.items()}
+        if by_index.keys() != set(map(str, range(len(names)))):
+            return None
+        names = [by_index[str(index)] for index in range(len(names))]
+    return [str(name) for name in names] if isinstance(names, list | tuple) else None
+
+
+def _width_in(layer: Block) -> Width:
+    block = as_stock(first := members(layer)[0])
+    return block.input_width() if block and stock_kind(first) else None
+
+
+def output_width(layer: Block, inputs: list[Width], is_list: bool | None) -> tuple[Width, str | None]:
+    """The channels that a layer gives, or what does not fit. `is_list` is None where a fork does the wiring."""
+    kind = kind_of(members(layer)[0])
+    takes_list = kind.takes_list if kind else None
+    if None not in (is_list, takes_list) and is_list != takes_list:
+        return None, "takes a list of inputs" if takes_list else "takes one input, not a list"
+    try:
+        return through(inputs if is_list or takes_list else inputs[0], layer), None
+    except WidthError as error:
+        return None, str(error)
+
+
+@dataclass(frozen=True)
+class Network:
+    """A view of the root module that holds a model's layers. It keeps nothing of its own, so it is never stale."""
+
+    root: Block
+
+    @classmethod
+    def of(cls, model: Block) -> "Network":
+        return cls(holders(model)[-1])
+
+    def clone(self) -> "Network":
+        return Network(clone(self.root))
+
+    @property
+    def layers(self) -> list[Block]:
+        return list(self.root.model._modules.values())
+
+    @property
+    def head(self) -> Head:
+        return Head(self.layers[-1])
+
+    @property
+    def is_wired(self) -> bool:
+        """Whether the root is stock, and so feeds each layer from its `f`."""
+        kind = kind_of(self.root)
+        return kind is not None and kind.is_root
+
+    @property
+    def is_from_file(self) -> bool:
+        return isinstance(self.root, StandIn)
+
+    @property
+    def is_ultralytics_own(self) -> bool:
+        return class_path(self.root)[0].startswith("ultralytics.")
+
+    @property
+    def is_fused(self) -> bool:
+        return any(norm_of(conv) is None for conv in conv_blocks(self.root))
+
+    @property
+    def yaml_key(self) -> str | None:
+        """The attribute that holds the yaml: v1.0 called it `md`, and classifiers have none."""
+        return next((key for key in ("yaml", "md") if isinstance(vars(self.root).get(key), dict)), None)
+
+    @property
+    def yaml(self) -> dict[Any, Any] | None:
+        return vars(self.root).get(self.yaml_key or "")
+
+    @property
+    def names(self) -> list[str]:
+        return listed_names(vars(self.root).get("names")) or [str(index) for index in range(self.head.classes or 0)]
+
+    @property
+    def strides(self) -> list[float]:
+        stride = vars(self.root).get("stride")
+        return self.head.strides or (stride.flatten().tolist() if isinstance(stride, Tensor) else [])
+
+    @property
+    def channels(self) -> int:
+        """Of its images."""
+        config = self.yaml or {}
+        written = config.get("ch", config.get("channels"))
+        return _width_in(self.layers[0]) or (written if is_count(written, 1, 4096) else 3)
+
+    @property
+    def usual_activation(self) -> Activation:
+        found = Counter(Activation.of(conv.act) for conv in conv_blocks(self.root) if kind_of(conv.act))
+        del found[IDENTITY]
+        return found.most_common(1)[0][0] if found else SILU
+
+    def as_fed(self, images: Tensor) -> Tensor:
+        """Images in 0..1, as this model's own pipeline hands them to it."""
+        is_normalised = self.head.task == "classify" and kind_of(self.root) is not NormalisingClassifier
+        return imagenet_normalised(images) if is_normalised and images.shape[1] == 3 else images
+
+    def sources(self, index: int) -> list[int]:
+        return absolute(self.layers[index].f, index)
+
+    def readers(self, index: int) -> list[int]:
+        return [later for later in range(index + 1, len(self.layers)) if index in self.sources(later)]
+
+    def _traced(self, as_built: bool) -> Iterator[tuple[list[Width], Width, str | None]]:
+        produced: dict[int, Width] = {IMAGE: self.channels}
+        is_wired, weights_tell = self.is_wired, as_built or not self._unknown_rows()
+        for index, layer in enumerate(self.layers):
+            inputs: list[Width] = [produced[source] for source in absolute(layer.f, index)] if is_wired else [None]
+            if inputs == [None] and weights_tell:
+                inputs = [_width_in(layer)]
+            produced[index], misfit = output_width(layer, inputs, not isinstance(layer.f, int) if is_wired else None)
+            yield inputs, produced[index], misfit
+
+    def widths(self, as_built: bool = False) -> list[tuple[list[Width], Width]]:
+        """For each layer, the channels of each input and of the output.
+
+        After a block that is not stock, the next layer's weights tell. In a yaml, that layer was built for a
+        made-up width, which only `as_built` gives.
+        """
+        return [(inputs, output) for inputs, output, _ in self._traced(as_built)]
+
+    def misfits(self) -> list[str]:
+        """A phrase for each layer whose weights do not fit what it is given."""
+        traced = enumerate(self._traced(as_built=False))
+        return [f"layer {index} does not fit its input (it {misfit})" for index, (_, _, misfit) in traced if misfit]
+
+    def _unknown_rows(self) -> set[int]:
+        return {index for index, layer in enumerate(self.layers) if class_path(layer)[0] == UNKNOWN_HOME}
+
+    def unsized_layers(self) -> set[int]:
+        """Those of a yaml whose sizes are unknown: its rows that are not stock, and the weights that read those."""
+        unknown = self._unknown_rows()
+        each = enumerate(zip(self.layers, self.widths(), strict=True)) if unknown else ()
+        return unknown | {index for index, (layer, (inputs, _)) in each if None in inputs and list(layer.parameters())}
+
+    def unknown_parts(self) -> list[str]:
+        """One line for each class in the model that is not stock, with the layers that hold it."""
+        lines = []
+        if not self.is_wired:
+            reason = found if isinstance(found := recognise(self.root), str) else "it is not a root"
+            lines.append(f"{'.'.join(class_path(self.root))} (the root): {reason}")
+        places: dict[tuple[str, str], dict[int, None]] = {}
+        for index, layer in enumerate(self.layers):
+            for part, reason in foreign_parts(layer):
+                places.setdefault((".".join(class_path(part)), reason), {})[index] = None
+        return lines + [f"{name} ({layer_list(list(layers))}): {reason}" for (name, reason), layers in places.items()]
+
+    def anchor_warnings(self) -> list[str]:
+        head = self.head
+        own, later = head.anchors, head.later_anchors
+        if not head.is_anchored or own is None or later is None or own.allclose(later, rtol=2e-3):
+            return []
+        return [
+            "The file has two sets of anchors that disagree. Releases up to v5.0 decode with `anchor_grid`, as we do; "
+            "later ones use `anchors`, and give other boxes. --target makes both the same."
+        ]

@@ -1,0 +1,199 @@
+"""Comparing two runners over a set of images: tensors, detections, accuracy and metadata."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from yolosurgery.backends.runner import Output, Runner
+from yolosurgery.data import probes
+from yolosurgery.data.dataset import Dataset
+from yolosurgery.data.images import ImageSize, Picture, UnusableImage, load_picture
+from yolosurgery.errors import InputError, RequestError, UndecidedError
+from yolosurgery.parity.accuracy import AccuracyTally
+from yolosurgery.parity.detections import Pairing, pair_predictions
+from yolosurgery.parity.diagnosis import diagnose
+from yolosurgery.parity.evidence import Evidence
+from yolosurgery.parity.judge import Verdict, judge
+from yolosurgery.parity.layers import changed_blocks
+from yolosurgery.parity.metadata import compare_metadata, layout_notes
+from yolosurgery.parity.pair import Kept, Pair, input_format, pair_up
+from yolosurgery.parity.standards import UserTolerances, precision_of
+from yolosurgery.results import DetectionCounts, Detections, ImageResult, SkippedImage, Verification
+
+Progress = Callable[[int, int], None]
+_WORST_IMAGES = 4
+_CLOSER_LOOK = 8  # inputs
+# Below fp32, fewer images are made up to this many with views of them. A classifier gives one row for each.
+_ENOUGH_INPUTS, _ENOUGH_FOR_A_CLASSIFIER = 16, 64
+_UNMEASURED = "INT8 rounding has a cost in accuracy of its own, even with no fault. Only --data measures it."
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One of the worst images, kept for the diagnosis and the report page."""
+
+    result: ImageResult
+    picture: Picture
+    pairing: Pairing | None
+
+
+class VerificationRun:
+    def __init__(
+        self,
+        a: Runner,
+        b: Runner,
+        imgsz: ImageSize | None = None,
+        user: UserTolerances | None = None,
+        kept: tuple[Kept, Kept] | None = None,
+    ) -> None:
+        """Classes pair by name, unless `kept` gives each side's."""
+        self.a, self.b, self.user, self._kept = a, b, user or UserTolerances(), kept
+        self.form = input_format([a.facts, b.facts], imgsz)
+        self.standard = self.user.standard(precision_of(a, b), max(self.form.size))
+        self.pair: Pair | None = None
+        self.counts: DetectionCounts | None = None
+        self.worst: list[Sample] = []
+        self._skipped: list[SkippedImage] = []
+        self._notes: list[str] = []
+        self._views = 0
+
+    def _accuracy_tally(self, pair: Pair, dataset: Dataset) -> AccuracyTally:
+        if not {pair.a.layout.task, pair.b.layout.task} <= {"detect", "segment"}:
+            raise RequestError(
+                "--data measures box mAP, which needs two detectors whose outputs we know. Use --images."
+            )
+        names = pair.a.names or pair.b.names or dataset.names
+        indices = dataset.model_indices(names)
+        if unscored := [name for index, name in enumerate(names) if index not in indices]:
+            more = f" and {len(unscored) - 8} more" if len(unscored) > 8 else ""
+            self._notes.append(f"The data set has no class called {', '.join(unscored[:8])}{more}: not scored.")
+        return AccuracyTally(names, indices)
+
+    def _load(self, path: Path, dataset: Dataset | None) -> tuple[Picture, Tensor | None]:
+        picture = load_picture(path, self.form, as_in_validation=dataset is not None)
+        if dataset is None and (picture.unpadded == picture.unpadded[:, :1, :1]).all():
+            raise UnusableImage("it is all one colour, so it shows little of a model")
+        return picture, dataset.labels(path) if dataset else None
+
+    def _keep(self, sample: Sample) -> None:
+        if sample.pairing:
+            totals = zip(astuple(self.counts or DetectionCounts()), astuple(sample.result.counts), strict=True)
+            self.counts = DetectionCounts(*map(sum, totals))
+        self.worst.append(sample)
+        self.worst.sort(key=lambda sample: (sample.result.counts.changed, sample.result.score_error), reverse=True)
+        del self.worst[_WORST_IMAGES:]
+
+    def gather(
+        self,
+        images: Sequence[Path],
+        dataset: Dataset | None = None,
+        progress: Progress | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> Evidence:
+        """`images` are compared; so are the data set's, which also give mAP."""
+        a, b = (side if dtype == torch.float32 else side.in_dtype(dtype) or side for side in (self.a, self.b))
+        self.counts, self.worst, self._skipped, self._notes = None, [], [], []
+        work = [*((path, None) for path in images), *((path, dataset) for path in (dataset.images if dataset else ()))]
+        evidence, accuracy = None, None
+        pictures: list[Picture] = []
+        enough = _ENOUGH_FOR_A_CLASSIFIER if self.form.crops else _ENOUGH_INPUTS
+
+        def run(tensor: Tensor) -> tuple[Output, Output]:
+            return a.run(tensor), b.run(tensor)
+
+        for done, (path, its_dataset) in enumerate(work, 1):
+            try:
+                picture, labels = self._load(path, its_dataset)
+            except UnusableImage as problem:
+                self._skipped.append(SkippedImage(str(path), str(problem)))
+            else:
+                outputs = run(picture.tensor)
+                if evidence is None:
+                    self.pair = pair_up(a, b, picture.tensor, outputs, self._kept)
+                    evidence = Evidence(self.standard, self.pair)
+                    accuracy = self._accuracy_tally(self.pair, dataset) if dataset else None
+                first, second, score_error = evidence.add(picture.tensor, *outputs)
+                pairing = pair_predictions(first, second, self.standard.score_margin)
+                counts = pairing.counts if pairing else DetectionCounts()
+                self._keep(Sample(ImageResult(str(path), counts, score_error), picture, pairing))
+                if accuracy and labels is not None:
+                    accuracy.add((first, second), labels, picture.content)
+                evidence.images += 1
+                pictures += [picture] if len(pictures) < enough and self.standard.allowances else []
+            if progress:
+                progress(done, len(work))
+        if evidence is None:
+            first_skipped = self._skipped[0]
+            raise InputError(
+                f"None of the {len(work)} images is usable ({first_skipped.path}: {first_skipped.reason}). "
+                "Nothing was compared."
+            )
+        evidence.inputs = [sample.picture.tensor for sample in self.worst]
+        self._views = max(enough - evidence.images, 0) if pictures else 0
+        for number, view in enumerate(probes.views(pictures, max(self._views, _CLOSER_LOOK)) if pictures else ()):
+            if number < self._views:
+                evidence.add(view, *run(view))
+            evidence.inputs += [view] if len(evidence.inputs) < _CLOSER_LOOK else []
+        evidence.counts, evidence.skipped = self.counts, len(self._skipped)
+        if accuracy and dataset:
+            evidence.accuracy = accuracy.result(self.standard.map_drop, [str(place) for place in dataset.places])
+        return evidence
+
+    def report(
+        self, images: Sequence[Path], dataset: Dataset | None = None, progress: Progress | None = None
+    ) -> Verification:
+        """Raises UndecidedError if nothing differs, but the evidence is too thin to say so."""
+        if self.a.doubt:
+            raise UndecidedError(self.a.doubt)
+        if self.a.facts.channels != self.b.facts.channels:
+            return self._written_up(judge(lambda dtype: Evidence(self.standard), self.user))
+        verdict = judge(lambda dtype: self.gather(images, dataset, progress, dtype), self.user)
+        report = self._written_up(verdict)
+        if report.passed and (doubts := [*filter(None, [self.b.doubt]), *dict.fromkeys(verdict.doubts)]):
+            raise UndecidedError(f"No verdict. {' '.join(doubts)}")
+        return report
+
+    def _written_up(self, verdict: Verdict) -> Verification:
+        a, b, pair, evidence = self.a, self.b, self.pair, verdict.evidence
+        metadata = compare_metadata(a.facts, b.facts, pair, outputs_agree=not verdict.failures)
+        failures = [f"The {check.name} differ: {check.detail}." for check in metadata if check.same is False]
+        cause = verdict.cause
+        if verdict.failures and pair:
+            cause = diagnose(pair, evidence.inputs[0], self.standard.precision, verdict.first_divergence) or cause
+        changes = []
+        if a.network and b.network and verdict.layer_tolerance is not None:
+            changes = changed_blocks(a.network, b.network, verdict.layers, verdict.layer_tolerance)
+        rewritten = {change.layers[-1] for change in changes}
+        layers = [replace(layer, rewritten=layer.layer in rewritten) for layer in verdict.layers]
+        worst = [sample.result for sample in self.worst]
+        passed = not failures and not verdict.failures
+        is_unmeasured = passed and self.standard.precision == "int8" and not evidence.accuracy and not self.form.crops
+        notes = [*a.notes, *b.notes, *filter(None, [b.doubt]), *(layout_notes(pair) if pair else ())]
+        notes += [*self._notes, *verdict.notes]
+        return Verification(
+            passed=passed,
+            failures=failures + verdict.failures,
+            likely_cause=cause,
+            a=replace(a.info, layout=pair.a.layout.description) if pair else a.info,
+            b=replace(b.info, layout=pair.b.layout.description) if pair else b.info,
+            precision=self.standard.precision,
+            image_size=list(self.form.size),
+            images=evidence.images,
+            skipped_images=self._skipped,
+            metadata=metadata,
+            outputs=verdict.outputs,
+            layers=layers,
+            layer_tolerance=verdict.layer_tolerance,
+            first_divergence=layers[verdict.layers.index(verdict.first_divergence)]
+            if verdict.first_divergence
+            else None,
+            changes=changes,
+            detections=Detections(self.counts, verdict.allowed_changes, worst) if self.counts else None,
+            accuracy=evidence.accuracy,
+            notes=[*notes, _UNMEASURED] if is_unmeasured else notes,
+            statistics=verdict.statistics,
+            views=self._views,
+        )

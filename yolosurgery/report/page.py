@@ -1,0 +1,49 @@
+"""The self-contained HTML page. The templates escape every value, so a file's words stay words."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from yolosurgery.data.probes import sample_photos
+from yolosurgery.errors import InputError, ranges
+from yolosurgery.parity.opening import module_runner
+from yolosurgery.parity.verification import VerificationRun
+from yolosurgery.pipeline import Converted
+from yolosurgery.report import drawings, wording
+from yolosurgery.results import Verification
+from yolosurgery.safety import files
+from yolosurgery.version import __version__
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, Markup):
+        return value
+    return round(value, 1) if isinstance(value, float) else wording.printable(value)
+
+
+def _write(path: files.PathLike, force: bool, template: str, **values: object) -> None:
+    loader = PackageLoader("yolosurgery.report")
+    templates = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, finalize=_shown, trim_blocks=True
+    )
+    templates.globals.update(wording=wording, drawings=drawings, ranges=ranges, Path=Path, version=__version__)
+    with files.staged(path, force) as temporary:
+        temporary.write_text(templates.get_template(template).render(values), encoding="utf-8")
+
+
+def write_conversion_page(path: files.PathLike, converted: Converted, force: bool) -> None:
+    report, old, new, run = converted.report, converted.job.original.predicting, converted.written.predicting, None
+    if not report.unknown_blocks:
+        runners = module_runner(old, "old", None), module_runner(new, "new", None)
+        run = VerificationRun(*runners, kept=(converted.job.draft.kept_classes, None))
+        with suppress(InputError):  # a model that failed parity may not run at all
+            run.gather(sample_photos())
+    word, sentence = wording.conversion_verdict(report)
+    _write(path, force, "conversion.html", report=report, run=run, networks=(old, new), word=word, sentences=[sentence])
+
+
+def write_verification_page(path: files.PathLike, report: Verification, run: VerificationRun, force: bool) -> None:
+    (word, sentences), networks = wording.verification_verdict(report), (run.a.network, run.b.network)
+    _write(path, force, "verification.html", report=report, run=run, networks=networks, word=word, sentences=sentences)

@@ -1,0 +1,93 @@
+"""Every rewrite that an option asks for, and what to say of its outcomes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from yolosurgery.errors import RequestError, layer_list
+from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome, Refusal, Site
+from yolosurgery.graph.engine import Draft, survey
+from yolosurgery.nn.block import layer_name
+from yolosurgery.options import Request, forms_of
+from yolosurgery.results import RewriteStatus
+from yolosurgery.rewrites import activation, c3_fresh, c3_full, class_names, classes, small_pools, spp, stem, upsample
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    option: str
+    forms: tuple[str, ...]  # empty if the option takes a value of the user's
+    plan: Callable[[Site, Request], Outcome]
+    if_absent: str  # what to say when no layer is of its kind
+    must_match: bool = False  # whether that is an error
+    lossy: bool = False
+
+    def label(self, request: Request) -> str:
+        flag = f"--{self.option.replace('_', '-')}"
+        return f"{flag} {getattr(request, self.option)}" if self.forms else flag
+
+    def survey(self, draft: Draft, request: Request) -> dict[int, Outcome]:
+        return survey(draft, lambda site: self.plan(site, request))
+
+    def remarks(self, draft: Draft, request: Request, outcomes: dict[int, Outcome]) -> list[str]:
+        """Notes on what it does not change. Raises if it has to match a layer, and matches none."""
+        label, kinds = self.label(request), set(map(type, outcomes.values()))
+        left: dict[tuple[str, str], list[int]] = {}
+        for index, outcome in outcomes.items():
+            if isinstance(outcome, LeftAlone):
+                name = layer_name(draft.weights.trained.layers[index])
+                left.setdefault((name, outcome.reason), []).append(draft.numbers[index])
+        skipped = [f"{layer_list(numbers)} ({name}): {reason}" for (name, reason), numbers in left.items()]
+        if self.must_match and kinds <= {LeftAlone}:
+            where = f" to {skipped[0]}" if skipped else f": {self.if_absent}"
+            raise RequestError(f"{label} cannot be applied{where}. `yolosurgery inspect` shows which options apply.")
+        how = next((f"already, {o.how}" for o in outcomes.values() if isinstance(o, Already)), self.if_absent)
+        unchanged = [] if Edit in kinds else [f"{label} changed nothing: {how}."]
+        return [*(f"{label} left alone {line}." for line in skipped), *unchanged]
+
+
+# In the order they are applied. Lossy ones come first, so that the exact ones are checked strictly against them.
+REWRITES = [
+    Rewrite("act", ("relu", "leaky", "hardswish"), activation.plan, "there is no activation to replace", lossy=True),
+    Rewrite("c3", ("full-fresh",), c3_fresh.plan, "there is no C3 block left to rewrite", lossy=True),
+    Rewrite("stem", ("conv", "focus", "conv7", "conv2-3"), stem.plan, "there is no stock stem", must_match=True),
+    Rewrite("spp", ("sppf", "spp"), spp.plan, "there is no SPP or SPPF layer", must_match=True),
+    Rewrite("spp", ("pool3",), small_pools.plan, "there is no max pool above 3×3"),
+    Rewrite("upsample", ("deconv",), upsample.plan, "there is no Upsample layer left to rewrite"),
+    Rewrite("c3", ("full",), c3_full.plan, "there is no C3 block left to rewrite"),
+    Rewrite("classes", (), classes.plan, "there is no stock head", must_match=True),
+    Rewrite("rename_class", (), class_names.plan, "there are no class names", must_match=True),
+]
+
+
+def chosen(request: Request) -> list[Rewrite]:
+    values = ((rewrite, getattr(request, rewrite.option)) for rewrite in REWRITES)
+    rewrites = [r for r, value in values if value is not None and (not r.forms or value in r.forms)]
+    if not request.allow_lossy and (lossy := next((rewrite for rewrite in rewrites if rewrite.lossy), None)):
+        raise RequestError(
+            f"{lossy.label(request)} changes what the model computes, and the result needs training. "
+            "Pass --allow-lossy if that is what you want."
+        )
+    return rewrites
+
+
+def _status(draft: Draft, request: Request) -> RewriteStatus:
+    (rewrite,) = chosen(request)
+    label, outcomes = rewrite.label(request), rewrite.survey(draft, request)
+
+    def having(kind: type) -> list[int]:
+        return [index for index, outcome in outcomes.items() if isinstance(outcome, kind)]
+
+    if having(Edit) and not having(Refusal):
+        detail = "needs --allow-lossy and training" if rewrite.lossy else "exact"
+        return RewriteStatus(label, "applies", having(Edit), detail)
+    if having(Already) and not having(Refusal):
+        return RewriteStatus(label, "already", having(Already), "")
+    layers = having(Refusal) or having(LeftAlone)
+    reasons = (f"{draft.describe(index)}: {getattr(outcomes[index], 'reason', '')}" for index in layers)
+    return RewriteStatus(label, "no", layers, next(reasons, rewrite.if_absent))
+
+
+def statuses(draft: Draft) -> Iterator[RewriteStatus]:
+    """What each form of each option would do, with the options that are only lossy last."""
+    for option in dict.fromkeys(rewrite.option for rewrite in sorted(REWRITES, key=lambda rewrite: rewrite.lossy)):
+        yield from (_status(draft, Request.parse({option: form, "allow_lossy": True})) for form in forms_of(option))

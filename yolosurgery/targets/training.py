@@ -1,0 +1,59 @@
+"""Where train.py, which rebuilds a model from its yaml, would get another function than the one in the file."""
+
+from yolosurgery.errors import layer_list
+from yolosurgery.graph.engine import Draft
+from yolosurgery.model.network import Network
+from yolosurgery.nn.activations import SILU, Activation
+from yolosurgery.nn.bottlenecks import BottleneckCSP
+from yolosurgery.nn.rows import NEWEST_FIRST, V1, Dialect
+from yolosurgery.nn.stock import kind_of
+from yolosurgery.options import Request
+from yolosurgery.rewrites import norm_eps
+from yolosurgery.targets.releases import Release
+
+
+def notes_for(release: Release, network: Network) -> list[str]:
+    if release.optimizer_layout is None:
+        return ["ultralytics can predict, validate, track and export with this file. To train it, use --target v7.0."]
+    notes = []
+    if (activation := network.usual_activation) != SILU and not release.reads_yaml_activation:
+        notes.append(
+            f"{release.name} predicts with the file's {activation}, but fine-tuning there rebuilds it with SiLU, "
+            "and no yaml can prevent it. --target v7.0 keeps the activation."
+        )
+    own = {Activation.of(part.act) for part in network.root.modules() if kind_of(part) is BottleneckCSP}
+    if others := own - {release.csp_activation}:
+        notes.append(
+            f"Fine-tuning in {release.name} gives each BottleneckCSP {release.csp_activation} in place of its own "
+            f"{others.pop()}, and no yaml can prevent it. Prediction is not affected."
+        )
+    if network.is_fused:
+        notes.append("The model is fused, so train.py would take few of its tensors. Fine-tune from the unfused file.")
+    return notes
+
+
+def notes_on_rows(draft: Draft, request: Request) -> list[str]:
+    """For a changed model that is for no release in particular."""
+    blueprint, notes = draft.blueprint, []
+    if blueprint and blueprint.dialect is V1:
+        notes.append("v1.0 loads this model, but its yaml parser may not read the new rows. To train, add --target.")
+    if blueprint and blueprint.dialect in NEWEST_FIRST:
+        if layers := blueprint.unportable_layers(draft.weights.trained, NEWEST_FIRST):
+            notes.append(
+                f"Releases spell the yaml row of new {layer_list(layers)} differently. It is written for "
+                f"{blueprint.dialect.name}; to train in another release, add --target."
+            )
+        if request.act:
+            notes.append("Training keeps the new activation in v7.0 and later; earlier releases ignore it.")
+    return notes
+
+
+def notes_on_eps(network: Network, own: Dialect) -> list[str]:
+    """v1.0 rebuilds with the eps that its files have, and a fork may too."""
+    if own not in NEWEST_FIRST or network.yaml is None or network.unknown_parts():
+        return []
+    return [
+        f"The model has BatchNorm eps {norm.eps:g}, and stock train.py rebuilds it with {norm_eps.REBUILT_EPS:g}, "
+        "which changes what it computes. --target rescales the weights so that it does not."
+        for norm in norm_eps.other_norms(network.root)[:1]
+    ]
