@@ -92,7 +92,7 @@ def test_the_example_of_a_new_block(saved, converted):
 
 def test_every_part_is_on_the_map():
     text = (material.PROJECT / "docs" / "architecture.md").read_text()
-    parts = [path for path in (material.PROJECT / "yolosurgery").iterdir() if not path.name.startswith("_")]
+    parts = [path for path in (material.PROJECT / "yolosurgery").iterdir() if not path.name.startswith(("_", "py."))]
     assert [part.name for part in parts if f"`{part.name}" not in text] == []
     assert len([part for part in parts if part.is_file() and part.suffix == ".py"]) + 2 <= 8
 

@@ -33,7 +33,6 @@ _YAML_KEYS = {
     *("nc", "ch", "anchors", "backbone", "head", "depth_multiple", "width_multiple", "channel_multiple"),
     *("activation", "names", "freeze_renumbered"),
 }
-_ROW_NAMES = {kind.name for kind in KINDS}
 _FOCUS_ARGUMENTS = 6
 
 
@@ -115,7 +114,7 @@ def _signs_of_a_fork(network: Network) -> Iterator[str]:
     for index, row in enumerate(row for rows in sections for row in rows):
         if not isinstance(row, list | tuple) or len(row) != 4 or not isinstance(row[2], str):
             yield f"row {index} of its yaml is not of stock's form"
-        elif row[2] not in _ROW_NAMES and not row[2].startswith(("nn.", "torch.nn.")):
+        elif row[2] not in [kind.name for kind in KINDS] and not row[2].startswith(("nn.", "torch.nn.")):
             yield f"row {index} of its yaml names {row[2][:40]}"
         elif row[2] == "Focus" and isinstance(row[3], list) and len(row[3]) > _FOCUS_ARGUMENTS:
             yield f"row {index} of its yaml gives Focus more arguments than stock's takes"
