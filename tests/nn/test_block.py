@@ -20,7 +20,7 @@ def test_an_error_in_the_models_own_code_is_the_models():
         def forward(self, x):
             return x + None
 
-    model = tiny.model()
-    model.model[1].act = Broken()
+    model = tiny.model([-1, 1, "Conv", [16, 6, 2, 2]])
+    model.model[6], model.model[6].i, model.model[6].f = Broken(), 6, -1
     with pytest.raises(InputError, match="cannot be run at"):
         yolosurgery.verify(model, tiny.model(), imgsz=64)

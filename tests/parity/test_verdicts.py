@@ -10,16 +10,18 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import torch
 import yaml
 from onnxruntime import quantization
 from PIL import Image
 
 import yolosurgery
-from tests import graphs, material, tiny
+from tests import graphs, material, stock, tiny
 from tests.conftest import missing
 from tests.verdict_cases import CROPS, FAULTS, RIGHT, Bench, Case
 from yolosurgery import UndecidedError
 from yolosurgery.backends.onnx_runtime import ON_ANY_HOST, OnnxRunner
+from yolosurgery.model.copies import runnable
 
 STATIC, DYNAMIC = "int8 static", "int8 dynamic"
 BY_NAME = {f"{case.name} {case.size}".strip(): case for case in (*RIGHT, *FAULTS)}
@@ -139,6 +141,55 @@ def test_scores_too_coarse_for_these_images_are_no_verdict(bench, few_crops, tmp
     assert yolosurgery.verify(
         crops.path, path, images=few_crops(crops.facts.names, list(range(6))).parent / "images"
     ).passed
+
+
+def test_two_graphs_are_put_in_step_at_the_head(bench, few_crops, tmp_path):
+    crops = bench("crops_n")
+    images = few_crops(crops.facts.names, list(range(6))).parent / "images"
+    floats = shutil.copyfile(crops.file(RIGHT[0], "fp32"), tmp_path / "fp32.onnx")
+    assert yolosurgery.verify(floats, crops.file(RIGHT[0], STATIC), images=images).passed
+    report = yolosurgery.verify(floats, crops.file(BY_NAME["anchors too large 4%"], STATIC), images=images)
+    assert "Given the same features, B's box sizes" in report.failures[0]
+
+
+def test_a_repos_code_is_put_in_step(bench, release):
+    crops, repo = bench("crops_n"), stock.root_of(release())
+    assert yolosurgery.verify(crops.path, crops.file(RIGHT[0], STATIC), repo=repo).passed
+    report = yolosurgery.verify(crops.path, crops.file(BY_NAME["anchors too large 4%"], STATIC), repo=repo)
+    assert "Given the same features, B's box sizes" in report.failures[0]
+
+
+@pytest.mark.parametrize("precision", ["fp32", STATIC])
+def test_scores_with_a_ceiling_that_the_images_never_reach_are_no_verdict(bench, precision):
+    capped = Case(
+        "", levels=lambda raw, facts: torch.cat([raw[..., :4], raw[..., 4:5].clamp(max=0.5), raw[..., 5:]], -1)
+    )
+    assert "B cannot give a score above 0.62" in bench("crops_n").verdict(capped, precision)
+
+
+def test_prototypes_that_moved_by_one_cell_fail(bench):
+    report = bench("segmenter").verdict(Case("", prototypes=lambda masks: masks.roll(1, 3)), STATIC)
+    assert "B's mask prototypes are moved right." in report.failures
+
+
+def test_one_labelled_image_vouches_for_nothing(bench, few_crops):
+    crops = bench("crops_n")
+    data = few_crops(crops.facts.names, list(range(6)))
+    for image in sorted((data.parent / "images").iterdir())[1:]:
+        image.unlink()
+    doubt = crops.verdict(BY_NAME["one channel in the neck off by 5%"], STATIC, data=data, max_map_drop=0.5)
+    assert "pass --data with 16 images or more" in doubt
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_place_in_a_fixed_batch_is_checked(small, tmp_path):
+    model, path = runnable(yolosurgery.load(small).model), tmp_path / "batch.onnx"
+    for order, passes in (([0, 1, 2], True), ([0, 0, 2], False)):
+        module = torch.nn.Sequential(model)
+        module.forward = functools.partial(lambda order, images: model(images)[0][order], order)
+        torch.onnx.export(module.eval(), (torch.zeros(3, 3, 64, 64),), path, dynamo=False)
+        report = yolosurgery.verify(small, path)
+        assert report.passed == passes and all("In a batch of 3" in line for line in report.failures)
 
 
 ON_THAT_CPU = """

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.backends import onnx_graph
+from yolosurgery.backends import onnx_graph, onnx_heads
 from yolosurgery.backends.runner import Kernel, Output, Runner
 from yolosurgery.errors import InputError, RunError, first_line
 from yolosurgery.nn.roots import imagenet_normalised
@@ -92,7 +92,9 @@ class OnnxRunner(Runner):
             self._input = taken = ImageInput.of(self._session)
             metadata = {entry.key: entry.value for entry in model.metadata_props}
             task: Task = "classify" if _gives_one_row_an_image(self._session) else "detect"
-            self.facts = onnx_graph.recorded_facts(metadata, task, taken.channels, taken.size)
+            self.facts = replace(
+                onnx_graph.recorded_facts(metadata, task, taken.channels, taken.size), fixed_batch=taken.batch
+            )
         # ultralytics' classifiers, whose files name a task, take 0..1. One with a uint8 input normalises inside.
         self._is_normalised = task == "classify" and "task" not in metadata and taken.dtype is not np.uint8
         self._path = Path(path)
@@ -110,6 +112,16 @@ class OnnxRunner(Runner):
     def features(self, images: Tensor) -> Output:
         return self._run(*self._showing(onnx_graph.convolution_inputs), images)
 
+    def in_step(self, images: Tensor, handed_on: Mapping[int, Tensor]) -> Output:
+        session, names = self._showing(onnx_heads.with_last_inputs_handed_on if handed_on else onnx_heads.last_inputs)
+        rows = torch.arange(self._input.batch or len(images)) % len(images)
+        given = {names[number] + onnx_heads.HANDED_ON: tensor[rows].numpy() for number, tensor in handed_on.items()}
+        return self._run(session, names, images, given)
+
+    def saturated(self, images: Tensor) -> Output | None:
+        session, is_done = self._showing(onnx_heads.saturated)
+        return self._run(session, {}, images) if is_done else None
+
     def kernels(self) -> list[Kernel]:
         return list(onnx_graph.quantised_kernels(onnx_graph.read_graph(self._path), self._path.parent))
 
@@ -126,12 +138,12 @@ class OnnxRunner(Runner):
             self._opened_up[choose] = session, names
         return self._opened_up[choose]
 
-    def _run(self, session: Any, inner: dict[int, str], images: Tensor) -> Output:
+    def _run(self, session: Any, inner: dict[int, str], images: Tensor, given: dict[str, Any] | None = None) -> Output:
         count, batch = len(images), self._input.batch or len(images)
         images = imagenet_normalised(images) if self._is_normalised and images.shape[1] == 3 else images
         feed = self._input.feed(images if batch == count else images[torch.arange(batch) % count])
         try:
-            values = session.run(None, feed)
+            values = session.run(None, feed | (given or {}))
         except Exception as error:
             raise RunError(
                 f"{self.info.path}: ONNX Runtime cannot run it at this size ({first_line(error)})."

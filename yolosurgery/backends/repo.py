@@ -8,10 +8,12 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import Any
 
 import numpy as np
 import torch
@@ -110,11 +112,16 @@ class RepoRunner(Runner):
         other._dtype = dtype
         return other
 
-    def run(self, images: Tensor, with_layers: bool = False) -> Output:
+    def in_step(self, images: Tensor, handed_on: Mapping[int, Tensor]) -> Output:
+        return self.run(images, True, handed_on)
+
+    def run(self, images: Tensor, with_layers: bool = False, handed_on: Mapping[int, Tensor] | None = None) -> Output:
         if not self._loaded.is_set():
             self._await("load")
             self._loaded.set()
         np.save(self._folder / "input.npy", self.network.as_fed(images).to(self._dtype).numpy())
+        handed: dict[str, Any] = {str(index): tensor.numpy() for index, tensor in (handed_on or {}).items()}
+        np.savez(self._folder / "handed_on.npz", **handed)
         wanted = ["outputs", *(["layers"] if with_layers else []), *([UNDECODED] if self.facts.extras else [])]
         assert self._process.stdin
         with suppress(BrokenPipeError):  # it has died, and the missing answer will say why

@@ -59,14 +59,17 @@ def run(models: Dict[Any, Any], path: str, device: str, exchange: str, wanted: L
         models[str(images.dtype)] = load(path, device).to(images.dtype)
     model = models[str(images.dtype)]
     arrays: Dict[str, Any] = {}
+    with np.load(os.path.join(exchange, "handed_on.npz")) as stored:
+        handed_on = {int(name): torch.from_numpy(stored[name]).to(images) for name in stored.files}
 
     def fetched(tensor: Any) -> Any:
         return (tensor if tensor.dtype == torch.float64 else tensor.float()).cpu().numpy().copy()
 
     def keeper(index: int) -> Any:
-        def keep(module: Any, inputs: Any, output: Any) -> None:
+        def keep(module: Any, inputs: Any, output: Any) -> Any:
             if isinstance(output, torch.Tensor) and output.dim() == 4:
                 arrays[f"layer{index}"] = fetched(output)
+            return handed_on.get(index)
 
         return keep
 

@@ -1,5 +1,6 @@
 """A runner: anything that takes a batch of images and returns named arrays. Every comparison is of two of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -31,6 +32,7 @@ class Facts:
     masks: int = 0
     extras: int = 0  # a fork's further columns, such as landmarks
     fixed_size: tuple[int | None, int | None] = (None, None)
+    fixed_batch: int | None = None
     values: Values | None = None  # what a file says that its outputs hold
 
     @classmethod
@@ -74,6 +76,17 @@ class Runner:
     def features(self, images: Tensor) -> Output:
         """With the input of every convolution, numbered in the order that they run, if those can be seen."""
         return self.run(images)
+
+    def in_step(self, images: Tensor, handed_on: Mapping[int, Tensor]) -> Output:
+        """With its taps: a model's layers, or what a graph's last convolutions read.
+
+        Each tap in `handed_on` passes that tensor to its readers, in place of its own output.
+        """
+        return self.run(images)
+
+    def saturated(self, images: Tensor) -> Output | None:
+        """What a graph gives when its last convolutions give as much as they can."""
+        return None
 
     def kernels(self) -> list[Kernel]:
         """Those that are quantised and can be seen."""

@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from yolosurgery.backends.onnx_export import decoding_facts, write_onnx
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.checkpoint.checkpoint import load
@@ -18,11 +16,11 @@ from yolosurgery.errors import InputError, ParityError, RequestError
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network
 from yolosurgery.options import DEFAULT_OPSET
-from yolosurgery.parity.differences import Tally
+from yolosurgery.parity.batches import batch_failures
 from yolosurgery.parity.opening import module_runner, require_stock
 from yolosurgery.parity.pair import input_format
 from yolosurgery.parity.verification import VerificationRun
-from yolosurgery.results import FORMAT_VERSION, Export, FileInfo, Verification
+from yolosurgery.results import FORMAT_VERSION, Export, FileInfo
 from yolosurgery.safety import dependencies, files, limits
 from yolosurgery.safety.files import PathLike
 
@@ -43,20 +41,6 @@ def exportable(path: PathLike) -> Network:
 
 def _shapes(values: Any) -> dict[str, list[int | str]]:
     return {value.name: [d.dim_param or d.dim_value for d in value.type.tensor_type.shape.dim] for value in values}
-
-
-def _in_batches(run: VerificationRun, result: Verification) -> Verification:
-    """The verification feeds one image at a time, and a dynamic graph promises more."""
-    assert run.pair
-    graph, single = run.pair.b, run.worst[0].picture.tensor
-    batch, tally = torch.cat([single, single.flip(3)]), Tally()
-    together = graph(batch)
-    for index, image in enumerate(batch.split(1)):
-        tally.add(graph(image), together.image(index))
-    failed = [measure for measure in tally.measures(run.standard.tolerances) if not measure.passed]
-    return replace(
-        result, passed=not failed, failures=[f"In a batch of two, the {tally.describe_excess(m)}." for m in failed]
-    )
 
 
 def _sidecar(network: Network, result: Export) -> str:
@@ -112,8 +96,9 @@ def export(
         graph = write_onnx(network, temporary, size, opset, dynamic, raw_heads).graph
         run = VerificationRun(original, OnnxRunner(temporary, shown_as=output), size)
         verification = run.report(sample_photos())
-        if dynamic and verification.passed:
-            verification = _in_batches(run, verification)
+        if dynamic and verification.passed and run.pair:
+            failures = list(batch_failures(run.pair.b, run.worst[0].picture.tensor, 2, run.standard))
+            verification = replace(verification, passed=not failures, failures=failures)
         operators = dict(Counter(node.op_type for node in graph.node if node.op_type != "Constant").most_common())
         shapes = _shapes(graph.input), _shapes(graph.output)
         result = Export(verification.passed, source, None, None, opset, *shapes, operators, verification)

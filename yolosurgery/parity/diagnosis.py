@@ -109,6 +109,18 @@ def usual_mistake(pair: Pair, inputs: Sequence[Tensor], precision: Precision, in
     return best[0] if median(ratios) > _CLOSER[precision] else None
 
 
+def moved_masks(pair: Pair, inputs: Sequence[Tensor]) -> str | None:
+    """Prototypes are so smooth that moving them adds no more than rounding does. But then a neighbour fits better."""
+    steps = {(0, 0): "", (0, 1): "right", (0, -1): "left", (1, 0): "down", (-1, 0): "up"}
+    errors = dict.fromkeys(steps, 0.0)
+    for images in inputs[:4] if pair.a.layout.task == pair.b.layout.task == "segment" else ():
+        a, b = (side(images).others["mask prototypes"] for side in (pair.a, pair.b))
+        for step in steps:
+            errors[step] += float((b - a.roll(step, (2, 3)))[..., 1:-1, 1:-1].var((2, 3)).sum())
+    best = min(steps, key=lambda step: errors[step])
+    return f"B's mask prototypes are moved {steps[best]}." if errors[best] * _CLOSER["int8"] < errors[0, 0] else None
+
+
 def _not_finite(runner: Runner, label: str) -> str:
     tensors = runner.network.root.state_dict().items() if runner.network is not None else ()
     name = next((name for name, tensor in tensors if not torch.isfinite(tensor).all()), None)

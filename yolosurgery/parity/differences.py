@@ -43,7 +43,8 @@ def relative_error(reference: Tensor, other: Tensor, least_scale: float = 0) -> 
 
 
 def shape_difference(a: Tensor | None, b: Tensor | None) -> str:
-    shown = ("absent" if tensor is None else "×".join(map(str, tensor.shape[1:])) for tensor in (a, b))
+    first = 0 if a is not None and b is not None and a.shape[1:] == b.shape[1:] else 1  # the batch, only if it is that
+    shown = ("absent" if tensor is None else "×".join(map(str, tensor.shape[first:])) for tensor in (a, b))
     return "{} against {}".format(*shown)
 
 

@@ -6,7 +6,7 @@ at the head it leaves a wrong decoding nothing to hide in. Layers are found by t
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import layer_name
+from yolosurgery.nn.stock import stock_kind
 from yolosurgery.parity.evidence import Differences
-from yolosurgery.parity.module_runner import ModuleRunner
 from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.standards import Standard
 from yolosurgery.results import LayerDifference
@@ -30,17 +30,20 @@ class InStep:
 
     @property
     def typical_noise(self) -> float:
-        return math.sqrt(sum(layer.error**2 for layer in self.layers) / len(self.layers))
+        return math.sqrt(sum(layer.error**2 for layer in self.layers) / len(self.layers)) if self.layers else math.inf
 
 
 def _noise(own: Tensor, other: Tensor) -> float:
     return float((own - other).norm() / (own - own.mean()).norm().clamp(min=1e-12))
 
 
-def _counterparts(layers: Mapping[int, Tensor], features: Mapping[int, Tensor]) -> dict[int, int]:
-    """For each layer, the feature that is nearest to it and has no nearer layer."""
-    a, b = ({n: t - t.mean((2, 3), keepdim=True) for n, t in side.items()} for side in (layers, features))
-    gaps = {(i, j): _noise(a[i], b[j]) for i in a for j in b if a[i].shape == b[j].shape}
+def _counterparts(views: Iterable[tuple[Mapping[int, Tensor], Mapping[int, Tensor]]]) -> dict[int, int]:
+    """For each tap, the feature that is nearest to it in any view, and has no nearer tap."""
+    gaps: dict[tuple[int, int], float] = {}
+    for sides in views:
+        a, b = ({n: t - t.mean((2, 3), keepdim=True) for n, t in side.items()} for side in sides)
+        for i, j in ((i, j) for i in a for j in b if a[i].shape == b[j].shape):
+            gaps[i, j] = min(_noise(a[i], b[j]), gaps.get((i, j), math.inf))
     found: dict[int, int] = {}
     claimed: set[int] = set()
     for i, j in sorted((pair for pair in gaps if gaps[pair] < _RESEMBLES), key=lambda pair: gaps[pair]):
@@ -60,31 +63,34 @@ def _depths(network: Network, found: Mapping[int, int]) -> list[int]:
 
 
 def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: Standard) -> InStep | None:
-    """None unless one side is a model that we run, and the other lets its features be seen."""
-    is_first = isinstance(pair.a.runner, ModuleRunner)
-    own, other = (pair.a, pair.b) if is_first else (pair.b, pair.a)
-    model = own.runner
-    if not isinstance(model, ModuleRunner) or not model.network.is_wired:
+    """None unless one side takes features, and the other lets its own be seen. Two graphs meet only at the head."""
+    own, other = sorted(
+        (pair.a, pair.b), key=lambda side: (not side.runner.network, side.runner.info.precision == "int8")
+    )
+    model, network = own.runner, own.runner.network
+    # An image unlike those that it was calibrated on can drown a deep layer in noise, so there are several.
+    views = [(model.in_step(images, {}).layers, other.runner.features(images).layers) for images in inputs[::3]]
+    if not all(views[0]) or (network and not network.is_wired):
         return None
-    features = other.runner.features(inputs[0]).layers
-    if not features:
-        return None
-    found = _counterparts(model.run(inputs[0], with_layers=True).layers, features)
-    if not found:
+    found, taps = _counterparts(views), set(views[0][0])
+    del views
+    if not found or (not network and found.keys() != taps):
         return InStep([], None)
-    depths, last = _depths(model.network, found), len(model.network.layers) - 1
     head, noises = Differences(standard, own.names or other.names), []
     for images in inputs:
         theirs = other.runner.features(images)
         handed_on = {index: theirs.layers[number] for index, number in found.items()}
-        ours = model.run(images, with_layers=True, handed_on=handed_on)
+        ours = model.in_step(images, handed_on)
         noises.append([_noise(ours.layers[index], handed_on[index]) for index in sorted(found)])
         predictions = own.read(ours, images), other.read(theirs, images)
-        head.add(*(predictions if is_first else predictions[::-1]))
+        head.add(*(predictions if own is pair.a else predictions[::-1]))
+    if not network:
+        return InStep([], head)
     # A fault is there in every image. Clipping, in an image unlike those that it was calibrated on, is not.
-    typical = torch.tensor(noises).quantile(0.25, 0).tolist()
+    depths, typical = _depths(network, found), torch.tensor(noises).quantile(0.25, 0).tolist()
     layers = [
-        LayerDifference(index, index, layer_name(model.network.layers[index]), noise / math.sqrt(max(depths[index], 1)))
+        LayerDifference(index, index, layer_name(network.layers[index]), noise / math.sqrt(max(depths[index], 1)))
         for index, noise in zip(sorted(found), typical, strict=True)
+        if stock_kind(network.layers[index])  # how much a fork's block may add is not known
     ]
-    return InStep(layers, head if depths[last] == 1 else None)
+    return InStep(layers, head if depths[-1] == 1 else None)

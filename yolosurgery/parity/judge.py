@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from yolosurgery.errors import RunError
-from yolosurgery.parity.diagnosis import usual_mistake
+from yolosurgery.parity.batches import batch_failures
+from yolosurgery.parity.diagnosis import moved_masks, usual_mistake
 from yolosurgery.parity.differences import FAINT, Tally, relative_error, tells_apart
 from yolosurgery.parity.evidence import Differences, Evidence
 from yolosurgery.parity.in_step import InStep, compare_in_step
@@ -19,6 +20,7 @@ from yolosurgery.parity.kernels import changed_kernel
 from yolosurgery.parity.layers import layer_errors
 from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.standards import UserTolerances
+from yolosurgery.parity.statistics import CENTRES, CLASSES, OBJECTNESS, SIZES
 from yolosurgery.results import LayerDifference, Measure, Statistic
 
 BLIND = "A's output barely depends on the image, as when untrained"
@@ -28,6 +30,8 @@ _TOO_NOISY = 2  # limits; up to here, what may be rounding is a doubt, and label
 _ORDINARY_LAYER = 0.065  # the noise that an INT8 layer adds, over all of a model's layers
 _BLUNT_MAP = 0.05  # a model that scores less has too little to lose
 _ENOUGH_ANSWERS = 100  # images, for a classifier's top answers to settle a doubt
+_ENOUGH_LABELLED = 16  # images, for mAP to settle one
+_LOW_CEILING = 0.7  # a calibration that saw what the model finds leaves room for higher scores
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,8 @@ def _sentence(statistic: Statistic) -> str:
         return f"{lead} {name} are mixed up: it takes {statistic.where}."
 
     def amount(figure: float) -> str:
-        return f"{math.expm1(figure):.1%}" if statistic.unit == "log ratio" else f"{figure:.2g} {statistic.unit}"
+        is_ratio = statistic.unit == "log ratio"
+        return f"{math.copysign(math.expm1(abs(figure)), figure):.2%}" if is_ratio else f"{figure:.3g} {statistic.unit}"
 
     found = {
         "noise": f"scatter around A's by {amount(value)}",
@@ -134,6 +139,7 @@ class _Hearing:
         self.doubts: list[str] = []
         self.notes: list[str] = []
         self.noisy: list[str] = []  # doubts that a measure of accuracy would settle
+        self._finds_nothing = evidence.counts is not None and evidence.counts.matched < evidence.images
 
     def _sets_of_outputs(self) -> Iterator[tuple[str, Differences]]:
         yield "model", self.evidence.outputs
@@ -157,11 +163,10 @@ class _Hearing:
 
     def _of_statistics(self, in_step: InStep | None) -> list[Statistic]:
         """Gives one sentence for each kind of output, about its worst figure."""
-        allowances, counts, is_int8 = self.standard.allowances, self.evidence.counts, self.standard.precision == "int8"
-        finds_nothing = counts is not None and counts.matched < self.evidence.images
+        allowances, is_int8 = self.standard.allowances, self.standard.precision == "int8"
         head = in_step and in_step.head
         # Images unlike the model's own overrun the ranges that it was calibrated to, and are clipped.
-        if finds_nothing and in_step and head and in_step.typical_noise <= _ORDINARY_LAYER:
+        if self._finds_nothing and in_step and head and in_step.typical_noise <= _ORDINARY_LAYER:
             allowances = {name: allowance.doubled() for name, allowance in allowances.items()}
         statistics = []
         for scope, differences in self._sets_of_outputs():
@@ -177,13 +182,18 @@ class _Hearing:
             if in_step:  # with no head in step, B is another network
                 may_be_rounding = head and (statistic.scope != "head" or statistic.aspect == "noise")
             else:
-                may_be_rounding = statistic.aspect == "noise" or (finds_nothing and statistic.aspect != "bias")
+                may_be_rounding = statistic.aspect == "noise" or (self._finds_nothing and statistic.aspect != "bias")
             if statistic.passed:
                 continue
-            if is_int8 and may_be_rounding and abs(statistic.value) <= _TOO_NOISY * statistic.limit:
+            if not (is_int8 and may_be_rounding and abs(statistic.value) <= _TOO_NOISY * statistic.limit):
+                worst[statistic.name] = statistic
+            elif statistic.name in (CENTRES, SIZES, OBJECTNESS, CLASSES, "logits"):
                 self.noisy.append(_sentence(statistic))
             else:
-                worst[statistic.name] = statistic
+                self.doubts.append(
+                    f"{_sentence(statistic)} That may be rounding, and box mAP cannot tell. Pass --images of what the "
+                    "model finds, or calibrate on more of them."
+                )
         self.failures += map(_sentence, worst.values())
         return statistics
 
@@ -218,7 +228,8 @@ class _Hearing:
             )
             return False
         if accuracy.overall.map50.a > max(accuracy.max_drop, _BLUNT_MAP) or accuracy.max_drop >= 1:
-            return True
+            classes = self.evidence.pair.a.names if self.evidence.pair else None
+            return used >= _ENOUGH_LABELLED and 3 * len(accuracy.classes) >= len(classes or ())
         remark = (
             f"A's mAP50 is only {accuracy.overall.map50.a:.4f}, so it could not drop. "
             "Use the data set that A was trained for, with its classes under the same names."
@@ -274,7 +285,13 @@ class _Hearing:
     def _of_quantised_layers(self, pair: Pair, limit: float, is_vouched_for: bool) -> InStep | None:
         in_step = compare_in_step(pair, self.evidence.inputs, self.standard)
         if in_step is None or in_step.head is None:
-            self.notes.append("The two models' layers could not be put in step, so a small fault may pass as rounding.")
+            apart = "The two models' layers could not be put in step, so a small fault would pass as rounding."
+            if is_vouched_for:
+                self.notes.append(apart)
+            else:
+                self.doubts.append(f"{apart} Compare it with the checkpoint that it came from, or pass {self._remedy}.")
+        elif not in_step.layers:
+            self.notes.append("Two graphs are put in step only at the head. Against its .pt, every layer is.")
         if layer := next((layer for layer in in_step.layers if layer.error > limit), None) if in_step else None:
             (self.notes if is_vouched_for else self.failures).append(
                 f"Given the same input, layer {layer.layer} ({layer.name}) differs by {layer.error:.0%} of its "
@@ -296,9 +313,23 @@ class _Hearing:
 
     @property
     def _remedy(self) -> str:
-        return (
-            f"--images with {_ENOUGH_ANSWERS} or more of the model's kind" if _classifies(self.evidence) else "--data"
-        )
+        if _classifies(self.evidence):
+            return f"--images with {_ENOUGH_ANSWERS} or more of the model's kind"
+        return f"--data with {_ENOUGH_LABELLED} images or more, and a third of the model's classes"
+
+    def _of_graphs(self, pair: Pair) -> None:
+        """What single images, and images with nothing to find in them, cannot show."""
+        image = self.evidence.inputs[0]
+        for side, label in ((pair.a, "A"), (pair.b, "B")):
+            if (size := side.runner.facts.fixed_batch or 1) > 1:
+                self.failures += batch_failures(side, image, size, self.standard)
+            loudest = side.runner.saturated(image) if self._finds_nothing and side.layout.task != "classify" else None
+            scores = side.read(loudest, image).confidences if loudest else None
+            if scores is not None and (ceiling := float(scores.max())) < _LOW_CEILING:
+                self.doubts.append(
+                    f"{label} cannot give a score above {ceiling:.2f}, as if calibrated on images in which it finds "
+                    "nothing, and these images do not show what that costs. Pass --images or --data with what it finds."
+                )
 
     def verdict(self) -> Verdict:
         evidence, standard = self.evidence, self.standard
@@ -312,8 +343,11 @@ class _Hearing:
         if standard.layer_noise and evidence.pair and is_comparable:
             in_step = self._of_quantised_layers(evidence.pair, standard.layer_noise, is_vouched_for)
             cause = usual_mistake(evidence.pair, evidence.inputs[::-1], "int8")  # the worst one is the least typical
+            self.failures += filter(None, [moved_masks(evidence.pair, evidence.inputs[::-1])])
             other_weights = self._of_kernels(evidence.pair, is_vouched_for)
         statistics = self._of_statistics(in_step) if standard.allowances and is_comparable else []
+        if evidence.pair and not self.failures:
+            self._of_graphs(evidence.pair)
         if cause and not self.failures:
             self.failures.append("B is closer to A with one of the usual mistakes made than to A itself.")
         layers = in_step.layers if in_step else self._look_at_layers(is_blind)

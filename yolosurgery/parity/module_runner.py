@@ -81,8 +81,10 @@ class ModuleRunner(Runner):
     def in_dtype(self, dtype: torch.dtype) -> "ModuleRunner":
         return replace(self, dtype=dtype, fused=False)
 
+    def in_step(self, images: Tensor, handed_on: Mapping[int, Tensor]) -> Output:
+        return self.run(images, True, handed_on)
+
     def run(self, images: Tensor, with_layers: bool = False, handed_on: Mapping[int, Tensor] | None = None) -> Output:
-        """Each layer in `handed_on` passes that tensor to its readers, in place of its own output."""
         layers: dict[int, Tensor] = {}
         layout = torch.channels_last if self.fused else torch.contiguous_format
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from statistics import median
 
 import torch
 
@@ -79,7 +80,8 @@ def _may_be_rounded_from(runner: Runner, other: Runner) -> bool:
         return False
     own, others = (dict(network.root.named_parameters()) for network in (runner.network, other.network))
     if {name: p.shape for name, p in own.items()} != {name: p.shape for name, p in others.items()}:
-        return True  # a rewrite lies between them, so we cannot tell
+        # A rewrite lies between them. If most of `other`'s kernels are still fp16's, only its new ones are finer.
+        return median(torch.equal(p.half().to(p.dtype), p) for p in others.values() if p.ndim > 1) < 0.5
     return all(torch.equal(own[name].half().cpu(), others[name].half().cpu()) for name in own)
 
 

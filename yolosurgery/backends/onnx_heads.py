@@ -1,0 +1,67 @@
+"""Changing a graph at its last convolutions, to try what follows them on inputs of our choosing."""
+
+from typing import Any
+
+import numpy as np
+
+from yolosurgery.safety import dependencies
+
+_CONVOLUTIONS = ("Conv", "ConvInteger", "QLinearConv")
+_LOUD = 30.0  # a logit whose sigmoid is 1 in any precision
+HANDED_ON = "/handed_on"
+
+
+def _last_convolutions(graph: Any) -> list[Any]:
+    """Those whose output reaches no other."""
+    feeding: set[str] = set()
+    last = []
+    for node in reversed(graph.node):
+        is_read = not feeding.isdisjoint(node.output)
+        last += [node] if node.op_type in _CONVOLUTIONS and not is_read else []
+        if node.op_type != "Shape" and (is_read or node.op_type in _CONVOLUTIONS):
+            feeding.update(node.input)
+    return last[::-1]
+
+
+def last_inputs(model: Any) -> dict[int, str]:
+    """What the last convolutions read, if that is in floats."""
+    last = _last_convolutions(model.graph)
+    are_floats = all(node.op_type == "Conv" for node in last)
+    return dict(enumerate(dict.fromkeys(node.input[0] for node in last))) if are_floats else {}
+
+
+def with_last_inputs_handed_on(model: Any) -> dict[int, str]:
+    """Each becomes an fp32 input of the graph, under its name and HANDED_ON."""
+    onnx, names, graph = dependencies.onnx(), last_inputs(model), model.graph
+    kinds = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    graph.input.extend(
+        onnx.helper.make_tensor_value_info(n + HANDED_ON, onnx.TensorProto.FLOAT, None) for n in names.values()
+    )
+    for node in _last_convolutions(graph):
+        given, node.input[0] = node.input[0] + HANDED_ON, node.output[0] + "/input"
+        kind = kinds.get(node.input[1], onnx.TensorProto.FLOAT)
+        graph.node.insert(0, onnx.helper.make_node("Cast", [given], [node.input[0]], to=kind))
+    return names
+
+
+def saturated(model: Any) -> dict[int, str]:
+    """Gives each last convolution a large bias. Dynamic quantisation has no ceiling, and is left alone.
+
+    Names no tensor if that cannot be done.
+    """
+    onnx, graph = dependencies.onnx(), model.graph
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    makers = {name: node for node in graph.node for name in node.output}
+    for node in _last_convolutions(graph):
+        weights, slot = (node.input[3], 8) if node.op_type == "QLinearConv" else (node.input[1], 2)
+        kernel = stored.get(weights) or (
+            stored.get(makers[weights].input[0]) if weights in makers and makers[weights].input else None
+        )
+        if kernel is None or node.op_type == "ConvInteger":
+            return {}
+        kind = np.float16 if kernel.data_type == onnx.TensorProto.FLOAT16 and weights in stored else np.float32
+        bias = np.full(kernel.dims[0], 1 << 30, np.int32) if slot == 8 else np.full(kernel.dims[0], _LOUD, kind)
+        graph.initializer.append(onnx.numpy_helper.from_array(bias, node.output[0] + "/loud"))
+        del node.input[slot:]
+        node.input.append(node.output[0] + "/loud")
+    return {0: graph.output[0].name}
