@@ -81,9 +81,9 @@ def test_the_example_of_a_new_rewrite(small, converted, monkeypatch):
 
 
 def test_the_example_of_a_new_block(saved, converted):
-    kind = example("class Squeeze(Stock)")["Squeeze"]
+    kind = example("class Pair(Stock)")["Pair"]
     try:
-        converted(saved(tiny.model(replace={3: [-1, 1, "Squeeze", [4]]})))
+        converted(saved(tiny.model(replace={3: [-1, 1, "Pair", [16]]})))
         assert converted.report.parity.whole_model and not converted.report.unknown_blocks + converted.report.notes
     finally:
         KINDS.remove(kind)

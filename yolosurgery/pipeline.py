@@ -30,7 +30,7 @@ from yolosurgery.options import Request
 from yolosurgery.parity import conversion, lossy
 from yolosurgery.parity.correspondence import Correspondence
 from yolosurgery.parity.in_repo import Stored, check_in_repo
-from yolosurgery.results import Change, Conversion, Cost, FileInfo, Measure, Parity
+from yolosurgery.results import BlockInfo, Change, Conversion, Cost, FileInfo, Measure, Parity
 from yolosurgery.rewrites import merged_head, norm_eps, spp
 from yolosurgery.rewrites.table import chosen
 from yolosurgery.safety import files
@@ -46,6 +46,7 @@ class Job:
     request: Request
     release: Release | None
     draft: Draft
+    blocks: Sequence[BlockInfo]  # of the draft
     original: Weights
     costs_before: Sequence[Cost]
     baseline: Weights  # what the exact rewrites must reproduce: the original, or what the lossy ones made of it
@@ -103,21 +104,30 @@ def _started(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
     if release and request.spp == "sppf" and release.number < SPPF.since:
         raise RequestError(f"{release.name} has no SPPF. Leave out --spp sppf, or use --target v6.0 or later.")
     release, relation = None if network.is_ultralytics_own else release, Correspondence(draft.places, draft.numbers)
-    job = Job(request, release, replace(draft, blueprint=blueprint), original, costs, original, relation)
+    job = Job(
+        request,
+        release,
+        replace(draft, blueprint=blueprint),
+        describe.block_infos(network),
+        original,
+        costs,
+        original,
+        relation,
+    )
     return job.noting(*notes, *(() if request.target else network.anchor_warnings()))
 
 
 def _edited(job: Job, outcomes: dict[int, Outcome], label: str, is_exact: bool = True) -> Job:
     edits = {index: edit for index, edit in outcomes.items() if isinstance(edit, Edit)}
-    before = list(zip(describe.block_infos(job.draft.weights.trained), job.draft.places, strict=True)) if edits else []
     draft, places = engine.apply(job.draft, outcomes, label)
     if not edits:
         return job
-    after = list(zip(describe.block_infos(draft.weights.trained), places, strict=True))
+    blocks = describe.block_infos(draft.weights.trained)
+    before, after = list(zip(job.blocks, job.draft.places, strict=True)), list(zip(blocks, places, strict=True))
     changes = [*job.changes, *describe.changes(label, is_exact, edits, before, after)]
     places = [place.through(job.from_baseline.places) for place in places]
     relation = Correspondence(places, job.from_baseline.numbers, draft.kept_classes)
-    job = replace(job, draft=draft, changes=changes, from_baseline=relation)
+    job = replace(job, draft=draft, blocks=blocks, changes=changes, from_baseline=relation)
     return job.noting(*(edit.note for edit in edits.values() if edit.note))
 
 

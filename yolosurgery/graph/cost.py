@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from yolosurgery.errors import InputError
 from yolosurgery.graph.lint import UNRUNNABLE
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import IMAGE, Network
@@ -83,7 +84,7 @@ def layer_costs(network: Network, with_shapes: bool = True) -> list[Cost]:
             copy, before = _hollow(layer), counter.work
             takes_list = is_wired and not isinstance(layer.f, int)
             x = [outputs[source] for source in inputs] if takes_list else outputs[inputs[0]]
-            with running(f"layer {index} does not fit its input", UNRUNNABLE), torch.no_grad(), counter:
+            with running(f"layer {index} does not fit its input", UNRUNNABLE, InputError), torch.no_grad(), counter:
                 outputs[index] = copy(x)
             work = counter.work - before
         costs.append(

@@ -8,7 +8,7 @@ import torch
 
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.graph.edit import Already, Edit, Outcome, Plan, Refusal, Site
-from yolosurgery.graph.lint import lint
+from yolosurgery.graph.lint import check_wiring
 from yolosurgery.graph.optimizer import TrainingState
 from yolosurgery.graph.splice import Place, splice, untouched
 from yolosurgery.model.weights import Weights
@@ -24,6 +24,7 @@ class Draft:
     weights: Weights
     places: Sequence[Place]  # of its layers, among the input's
     original_names: Sequence[str]
+    misfits: int  # layers whose widths do not fit in the input, as in some forks
     blueprint: Blueprint | None = None
     training: TrainingState | None = None
     has_weights: bool = True  # False for a yaml
@@ -32,7 +33,10 @@ class Draft:
 
     @classmethod
     def of(cls, weights: Weights, has_weights: bool = True) -> "Draft":
-        return cls(weights, untouched(len(weights.trained.layers)), weights.trained.names, has_weights=has_weights)
+        network = weights.trained
+        return cls(
+            weights, untouched(len(network.layers)), network.names, len(network.misfits()), has_weights=has_weights
+        )
 
     @property
     def numbers(self) -> list[int]:
@@ -86,12 +90,11 @@ def apply(draft: Draft, outcomes: dict[int, Outcome], label: str) -> tuple[Draft
     if not edits:
         return draft, untouched(len(draft.places))
     for network in draft.weights:
-        known = len(network.misfits())
         training = draft.training if network is draft.weights.trained else None
         places = splice(network, edits, draft.numbers, draft.exact_dtype, training)
-        if len(misfits := network.misfits()) > known:
+        check_wiring(network)
+        if len(misfits := network.misfits()) > draft.misfits:
             raise ParityError(f"After {label}, {misfits[-1]}. Nothing was written or changed.")
-        lint(network)
     blueprint = draft.blueprint and draft.blueprint.following([(place.origin[-1], place.is_new) for place in places])
     for edit in edits.values():
         blueprint = blueprint and blueprint.with_settings(edit.yaml)

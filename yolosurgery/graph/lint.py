@@ -15,6 +15,13 @@ def _broken(index: int, what: str) -> InputError:
 
 
 def lint(network: Network) -> None:
+    check_wiring(network)
+    # A fork may give a stock block's state another forward, and so other widths.
+    if (misfits := network.misfits()) and not network.unknown_parts():
+        raise InputError(f"{misfits[0]}. {UNRUNNABLE}")
+
+
+def check_wiring(network: Network) -> None:
     layers, head = network.layers, network.head
     limits.enforce(len(layers), limits.LAYERS, "the number of layers")
     if not network.is_wired:
@@ -39,9 +46,6 @@ def lint(network: Network) -> None:
             raise _broken(head.module.i, f"has {head.levels} detection levels but another number of inputs")
         if not all(1 <= stride <= 1024 for stride in head.strides):
             raise _broken(head.module.i, "has strides outside 1 to 1024")
-    # A fork may give a stock block's state another forward, and so other widths.
-    if (misfits := network.misfits()) and not network.unknown_parts():
-        raise InputError(f"{misfits[0]}. {UNRUNNABLE}")
 
 
 def check_same_architecture(weights: Weights) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeGuard
 
 from torch import Tensor, nn
 
-from yolosurgery.errors import RunError, YolosurgeryError, first_line
+from yolosurgery.errors import InputError, RunError, YolosurgeryError, first_line
 
 _OUR_FOLDER = Path(__file__).parents[1]
 
@@ -73,7 +73,7 @@ def has_shape(value: object, *shape: object) -> bool:
 
 
 def pair(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, tuple | list) else (value, value)
+    return tuple(value) if isinstance(value, (tuple, list)) else (value, value)
 
 
 def round_up(width: float, multiple: int = 8) -> int:
@@ -89,7 +89,7 @@ def tensors_in(output: object) -> Iterator[Tensor]:
 
 
 @contextmanager
-def running(problem: str, advice: str = "") -> Iterator[None]:
+def running(problem: str, advice: str = "", raises: type[InputError] = RunError) -> Iterator[None]:
     """The boundary round running a model. What torch or the model's own code raises is a RunError; our bugs are not."""
     try:
         yield
@@ -100,4 +100,4 @@ def running(problem: str, advice: str = "") -> Iterator[None]:
         is_ours = Path(extract_tb(error.__traceback__)[-1].filename).is_relative_to(_OUR_FOLDER)
         if is_ours and not isinstance(error, RuntimeError | IndexError | ValueError):
             raise
-        raise RunError(f"{problem} ({first_line(error)}). {advice}".strip()) from error
+        raise raises(f"{problem} ({first_line(error)}). {advice}".strip()) from error

@@ -20,7 +20,8 @@ LATER_ATTRIBUTES: dict[type[nn.Module], dict[str, Any]] = {
 
 
 def _extent(value: object, least: int = 1) -> bool:
-    return len(pair(value)) == 2 and all(is_count(side, least, MAX_EXTENT) for side in pair(value))
+    sides = pair(value)
+    return len(sides) == 2 and is_count(sides[0], least, MAX_EXTENT) and is_count(sides[1], least, MAX_EXTENT)
 
 
 def _check_width(given: Width, taken: int, what: str) -> None:

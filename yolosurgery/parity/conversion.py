@@ -100,7 +100,7 @@ class _Inquiry:
         head, name = self.old.head, f"layer {self._number(span)} ({layer_name(self.old.layers[span.old.start])})"
         is_head = span.old.stop == len(self.old.layers) and head.task != "unknown" and stock_kind(head.module)
         for x in _block_inputs(self.old, span, width):
-            with running(f"{name} cannot be run", "Get a fresh copy."):
+            with running(f"{name} cannot be run", "Get a fresh copy.", InputError):
                 expected = _run_span(self.old, span.old, x)
             try:
                 with running("cannot be run once rewritten"):

@@ -62,6 +62,8 @@ REWRITES = [
 def chosen(request: Request) -> list[Rewrite]:
     values = ((rewrite, getattr(request, rewrite.option)) for rewrite in REWRITES)
     rewrites = [r for r, value in values if value is not None and (not r.forms or value in r.forms)]
+    asked = {rewrite.option for rewrite in REWRITES if getattr(request, rewrite.option) is not None}
+    assert asked == {rewrite.option for rewrite in rewrites}, "a form in options.py has no line in REWRITES"
     if not request.allow_lossy and (lossy := next((rewrite for rewrite in rewrites if rewrite.lossy), None)):
         raise RequestError(
             f"{lossy.label(request)} changes what the model computes, and the result needs training. "

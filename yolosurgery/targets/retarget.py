@@ -57,6 +57,7 @@ def check_expressible(network: Network, release: Release) -> None:
                 able = (other.name for other in RELEASES.values() if not any(_lacks(other, part) for part in parts))
                 oldest = next(able, None)
                 advice = f"The oldest release that can run this model is {oldest}." if oldest else "No target can."
+                advice = f"That package lacks it. {advice}" if release.is_ultralytics else advice
                 raise RequestError(f"{flag} cannot run {missing} (layer {layer.i}). {advice}")
 
 

@@ -117,7 +117,7 @@ def _measure_strides(network: Network) -> None:
     size, problem, advice = 1024, "its layers do not fit together", "Check the `from` column."
     if misfits := network.misfits():
         raise InputError(f"{problem}: {misfits[0]}. {advice}")
-    with running(problem, advice):
+    with running(problem, advice, InputError):
         maps = runnable(network.root)(torch.empty(0, network.channels, size, size))[-1]  # an empty batch costs nothing
     network.root.stride = torch.tensor([size / level.shape[2] for level in maps])
     network.head.set_strides(network.root.stride)
