@@ -27,7 +27,7 @@ def test_demo_and_a_conversion(small, tmp_path, route):
         requirement = f"git+{source.as_uri()}"
     subprocess.run([*PIP, "install", *OFFLINE, "--target", site, requirement], check=True)
     shutil.rmtree(source)
-    assert (site / "yolosurgery" / "py.typed").exists() and (site / "yolosurgery" / "report" / "style.css").exists()
+    assert all((site / "yolosurgery" / name).exists() for name in ("py.typed", "report/templates/parts.html"))
 
     def output_of(*command):
         environment = {**os.environ, "PYTHONPATH": str(site)}

@@ -134,6 +134,8 @@ def in_rows(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) ->
         columns = next((columns for columns in possible if columns.orders(widths)), None)
         if columns is None or (geometry is None and columns.classes != own.classes):
             continue
+        if widths == [count] and not columns.objectness:  # a square table: those without objectness come transposed
+            pieces, is_transposed = [(pieces[0][0], True)], True
         strides, anchors = geometry or ([], 0)
         sequences = [strides] if join == 1 or len(strides) < 2 else [strides, strides[::-1]]
         for order, sequence, is_by_cell in product(
