@@ -126,6 +126,11 @@ def test_a_file_whose_widths_do_not_fit_is_refused_on_reading(tmp_path):
         yolosurgery.load(tmp_path / "bad.pt")
 
 
+def test_a_repeated_concat_is_no_model():
+    with pytest.raises(InputError, match="layer 7 does not fit its input .it takes a list of inputs"):
+        tiny.model(replace={7: [[-1, 3], 2, "Concat", [1]]})
+
+
 def test_a_rewrite_is_planned_once_and_built_from_each_networks_own_weights(using):
     model, ema, planned = tiny.model(), tiny.model(seed=1), []
     plan = reversing({1: {2: 16}})

@@ -78,12 +78,10 @@ def _width_in(layer: Block) -> Width:
 
 def output_width(layer: Block, inputs: list[Width], is_list: bool | None) -> tuple[Width, str | None]:
     """The channels that a layer gives, or what does not fit. `is_list` is None where a fork does the wiring."""
-    kind = kind_of(members(layer)[0])
-    takes_list = kind.takes_list if kind else None
-    if None not in (is_list, takes_list) and is_list != takes_list:
-        return None, "takes a list of inputs" if takes_list else "takes one input, not a list"
+    if is_list is None:
+        is_list = (kind := kind_of(members(layer)[0])) and kind.takes_list
     try:
-        return through(inputs if is_list or takes_list else inputs[0], layer), None
+        return through(inputs if is_list else inputs[0], layer), None
     except WidthError as error:
         return None, str(error)
 

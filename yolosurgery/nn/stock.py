@@ -236,6 +236,8 @@ def through(width: Any, *modules: Block) -> Width:
     """The channels that come out when `width` channels go through these modules in turn."""
     for module in modules:
         block = as_stock(module)
+        if block and block.takes_list not in (None, isinstance(width, list)):
+            raise WidthError("takes a list of inputs" if block.takes_list else "takes one input, not a list")
         width = block.width(width) if block else None
     return width
 
