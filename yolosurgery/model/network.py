@@ -79,7 +79,7 @@ def _width_in(layer: Block) -> Width:
 def output_width(layer: Block, inputs: list[Width], is_list: bool | None) -> tuple[Width, str | None]:
     """The channels that a layer gives, or what does not fit. `is_list` is None where a fork does the wiring."""
     if is_list is None:
-        is_list = (kind := kind_of(members(layer)[0])) and kind.takes_list
+        is_list = kind.takes_list if (kind := kind_of(members(layer)[0])) else False
     try:
         return through(inputs if is_list else inputs[0], layer), None
     except WidthError as error:
