@@ -73,6 +73,15 @@ def one_anchor_moved(model):
     model.model[-1].m[1].bias.data[0] += 0.1
 
 
+def test_logits_of_objectness_that_lie_between_0_and_1_are_still_logits(saved, tmp_path):
+    model = tiny.model()
+    for conv in model.model[-1].m:
+        conv.weight.data[4::8] *= 0.01
+        conv.bias.data[4::8] = 0.5
+    report = yolosurgery.export(saved(model), tmp_path / "raw.onnx", imgsz=64, raw_heads=True)
+    assert report.verification.b.layout == "raw heads"
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_is_named_and_hides_no_fault(verify_with, layout):
     report = verify_with(LAYOUTS[layout])
@@ -192,6 +201,7 @@ class Model(nn.Module):
 """
 EXPORT = """
 import torch, fork
+torch.manual_seed(0)
 for first in (5, 7):
     model = fork.Model(first).eval()
     torch.save({"model": model}, f"{first}.pt")

@@ -135,9 +135,10 @@ def _what_it_holds(table: Tensor, arrangement: Arrangement, size: Size) -> tuple
         return "decoded", False
     if boxes_fit and (scores_fit or arrangement.is_apart):
         return "sigmoids", not scores_fit
-    if scores_fit and not arrangement.is_apart:
+    # Logits of objectness can all lie in 0..1 by chance. Those of sizes are often negative, and no decoded size is.
+    if scores_fit and not arrangement.is_apart and float((table[..., 2:4] < 0).float().mean()) < 0.01:
         return "decoded", False
-    return "logits", not scores_fit
+    return "logits", not (scores_fit and arrangement.is_apart)
 
 
 def _detector_layouts(
