@@ -27,12 +27,10 @@ if TYPE_CHECKING:
     from yolosurgery.nn import register
     from yolosurgery.results import Benchmark, Conversion, Export, Inspection, Verification
 
+_COMMANDS = ("convert", "rewrite", "inspect", "verify", "export", "bench", "focus_phases")
 # Imported on first use, so that `import yolosurgery` does not import torch.
 _HOMES = {
-    **{
-        name: f"commands.{name}"
-        for name in ("convert", "rewrite", "inspect", "verify", "export", "bench", "focus_phases")
-    },
+    **{name: f"commands.{name}" for name in _COMMANDS},
     "register": "nn",
     **dict.fromkeys(("Checkpoint", "load", "save"), "checkpoint.checkpoint"),
     **dict.fromkeys(("Benchmark", "Conversion", "Export", "Inspection", "Verification"), "results"),

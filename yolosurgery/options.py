@@ -41,9 +41,8 @@ class FileOptions(Options, total=False):
 
 def forms_of(option: str) -> list[str]:
     """The words that an option takes. Empty if it takes a value of the user's."""
-    return [
-        form for part in get_args(FileOptions.__annotations__[option]) for form in get_args(part) if type(form) is str
-    ]
+    choices = get_args(FileOptions.__annotations__[option])
+    return [form for choice in choices for form in get_args(choice) if type(form) is str]
 
 
 def showing(options: type) -> Callable[[_Function], _Function]:
@@ -103,13 +102,9 @@ class Request:
             raise RequestError("--layers takes layer numbers, such as 2,4. `yolosurgery inspect` lists them.")
         if not isinstance(self.rename_class, Mapping | None):
             raise RequestError("rename_class takes a mapping from old names to new ones.")
-        return replace(
-            self,
-            layers=layers and [int(layer) for layer in layers],
-            classes=None if self.classes is None else _listed(self.classes, "--classes"),
-            rename_class=self.rename_class or None,
-            strip=bool(self.strip),
-        )
+        classes = None if self.classes is None else _listed(self.classes, "--classes")
+        layers, renames = layers and list(map(int, layers)), self.rename_class or None
+        return replace(self, layers=layers, classes=classes, rename_class=renames, strip=bool(self.strip))
 
     def _check(self) -> None:
         for option, value in vars(self).items():

@@ -16,7 +16,7 @@ from yolosurgery.checkpoint.checkpoint import Checkpoint, load, write_and_reread
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.graph import cost, describe, engine, freezing
-from yolosurgery.graph.edit import Edit, Outcome
+from yolosurgery.graph.edit import Outcome
 from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.lint import check_same_architecture
 from yolosurgery.graph.splice import untouched
@@ -104,24 +104,15 @@ def _started(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
     if release and request.spp == "sppf" and release.number < SPPF.since:
         raise RequestError(f"{release.name} has no SPPF. Leave out --spp sppf, or use --target v6.0 or later.")
     release, relation = None if network.is_ultralytics_own else release, Correspondence(draft.places, draft.numbers)
-    job = Job(
-        request,
-        release,
-        replace(draft, blueprint=blueprint),
-        describe.block_infos(network),
-        original,
-        costs,
-        original,
-        relation,
-    )
+    draft, blocks = replace(draft, blueprint=blueprint), describe.block_infos(network)
+    job = Job(request, release, draft, blocks, original, costs, original, relation)
     return job.noting(*notes, *(() if request.target else network.anchor_warnings()))
 
 
 def _edited(job: Job, outcomes: dict[int, Outcome], label: str, is_exact: bool = True) -> Job:
-    edits = {index: edit for index, edit in outcomes.items() if isinstance(edit, Edit)}
-    draft, places = engine.apply(job.draft, outcomes, label)
-    if not edits:
+    if not (edits := engine.accepted(job.draft, outcomes, label)):
         return job
+    draft, places = engine.apply(job.draft, edits, label)
     blocks = describe.block_infos(draft.weights.trained)
     before, after = list(zip(job.blocks, job.draft.places, strict=True)), list(zip(blocks, places, strict=True))
     changes = [*job.changes, *describe.changes(label, is_exact, edits, before, after)]
@@ -188,9 +179,8 @@ def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request) -> Job:
     if job.release:
         retarget.retarget(checkpoint, job.release)
     if optimizer:
-        checkpoint.content["optimizer"] = optimizer.state_dict(
-            network, job.release.optimizer_layout if job.release else None
-        )
+        layout = job.release.optimizer_layout if job.release else None
+        checkpoint.content["optimizer"] = optimizer.state_dict(network, layout)
     for model in checkpoint.models.values():
         refresh_wrappers(model)
     frozen = checkpoint.renumber_frozen_layers(job.original.trained, job.draft.places)

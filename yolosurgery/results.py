@@ -28,12 +28,8 @@ class Document:
     kind: ClassVar[str]
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
-            "tool_version": __version__,
-            "kind": self.kind,
-            **_finite(asdict(self)),
-        }
+        heading = {"format_version": FORMAT_VERSION, "tool_version": __version__, "kind": self.kind}
+        return heading | _finite(asdict(self))
 
 
 @dataclass(frozen=True)

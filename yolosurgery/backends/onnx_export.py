@@ -40,10 +40,7 @@ def decoding_facts(network: Network) -> dict[str, Any]:
 
 
 def _metadata(network: Network, size: tuple[int, int], raw_heads: bool) -> dict[str, str]:
-    entries = {
-        "stride": str(int(max(network.strides, default=32))),
-        "names": str(dict(enumerate(network.names))),
-    }
+    entries = {"stride": str(int(max(network.strides, default=32))), "names": str(dict(enumerate(network.names)))}
     if network.head.is_detector:
         entries["values"] = "logits" if raw_heads else "decoded"
         entries.update((key, json.dumps(value)) for key, value in decoding_facts(network).items())
@@ -74,6 +71,7 @@ def write_onnx(
     module = _Graph(network, raw_heads).eval()
     names = [f"output{number}" for number in range(module.outputs)]
     images = torch.zeros(1, network.channels, *size)
+    axes = _dynamic_axes(network, names, raw_heads) if dynamic else {}
     buffer: Any = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the tracer's doubts are settled by verifying the result
@@ -85,7 +83,7 @@ def write_onnx(
                 buffer,
                 input_names=["images"],
                 output_names=names,
-                dynamic_axes=_dynamic_axes(network, names, raw_heads) if dynamic else None,
+                dynamic_axes=axes or None,
                 opset_version=opset,
                 dynamo=False,
             )
@@ -96,9 +94,8 @@ def write_onnx(
         shapes = [output.shape for output in module(images)]
     graph = onnx.load_model_from_string(buffer.getvalue())
     for output, shape in zip(graph.graph.output, shapes, strict=True):  # the exporter leaves some fixed sizes unnamed
-        varying = _dynamic_axes(network, names, raw_heads)[output.name] if dynamic else {}
         for axis, dimension in enumerate(output.type.tensor_type.shape.dim):
-            if axis not in varying:
+            if axis not in axes.get(output.name, ()):
                 dimension.dim_value = shape[axis]
     onnx.helper.set_model_props(graph, _metadata(network, size, raw_heads))
     path.write_bytes(graph.SerializeToString())

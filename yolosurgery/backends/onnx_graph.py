@@ -62,7 +62,7 @@ def _numbers(metadata: dict[str, str], key: str) -> Tensor | None:
     return numbers
 
 
-def recorded_facts(metadata: dict[str, str], task: Task, channels: int, size: tuple[int | None, int | None]) -> Facts:
+def recorded_facts(metadata: dict[str, str], task: Task, channels: int) -> Facts:
     if "'nms': True" in metadata.get("args", "") or metadata.get("end2end") == "True":
         raise InputError("it has NMS built in, which hides the model's own outputs. Export it without.")
     anchors, strides, largest, bins, masks = (
@@ -83,7 +83,6 @@ def recorded_facts(metadata: dict[str, str], task: Task, channels: int, size: tu
         None if anchors is None else anchors.reshape(len(anchors), -1, 2),
         bins=None if bins is None else bins.flatten(),
         masks=0 if masks is None else int(masks.max()),
-        fixed_size=size,
         values=next((known for known in get_args(Values) if known == values), None),
     )
 

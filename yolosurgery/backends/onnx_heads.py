@@ -44,24 +44,19 @@ def with_last_inputs_handed_on(model: Any) -> dict[int, str]:
     return names
 
 
-def saturated(model: Any) -> dict[int, str]:
-    """Gives each last convolution a large bias. Dynamic quantisation has no ceiling, and is left alone.
-
-    Names no tensor if that cannot be done.
-    """
+def saturate(model: Any) -> bool:
+    """Gives each last convolution a large bias, if that can be done. Dynamic quantisation has no ceiling to find."""
     onnx, graph = dependencies.onnx(), model.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     makers = {name: node for node in graph.node for name in node.output}
     for node in _last_convolutions(graph):
         weights, slot = (node.input[3], 8) if node.op_type == "QLinearConv" else (node.input[1], 2)
-        kernel = stored.get(weights) or (
-            stored.get(makers[weights].input[0]) if weights in makers and makers[weights].input else None
-        )
+        kernel = stored.get(makers[weights].input[0] if weights in makers and makers[weights].input else weights)
         if kernel is None or node.op_type == "ConvInteger":
-            return {}
+            return False
         kind = np.float16 if kernel.data_type == onnx.TensorProto.FLOAT16 and weights in stored else np.float32
         bias = np.full(kernel.dims[0], 1 << 30, np.int32) if slot == 8 else np.full(kernel.dims[0], _LOUD, kind)
         graph.initializer.append(onnx.numpy_helper.from_array(bias, node.output[0] + "/loud"))
         del node.input[slot:]
         node.input.append(node.output[0] + "/loud")
-    return {0: graph.output[0].name}
+    return True

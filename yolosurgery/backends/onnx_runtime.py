@@ -92,9 +92,8 @@ class OnnxRunner(Runner):
             self._input = taken = ImageInput.of(self._session)
             metadata = {entry.key: entry.value for entry in model.metadata_props}
             task: Task = "classify" if _gives_one_row_an_image(self._session) else "detect"
-            self.facts = replace(
-                onnx_graph.recorded_facts(metadata, task, taken.channels, taken.size), fixed_batch=taken.batch
-            )
+            recorded = onnx_graph.recorded_facts(metadata, task, taken.channels)
+            self.facts = replace(recorded, fixed_size=taken.size, fixed_batch=taken.batch)
         # ultralytics' classifiers, whose files name a task, take 0..1. One with a uint8 input normalises inside.
         self._is_normalised = task == "classify" and "task" not in metadata and taken.dtype is not np.uint8
         self._path = Path(path)
@@ -119,23 +118,24 @@ class OnnxRunner(Runner):
         return self._run(session, names, images, given)
 
     def saturated(self, images: Tensor) -> Output | None:
-        session, is_done = self._showing(onnx_heads.saturated)
-        return self._run(session, {}, images) if is_done else None
+        model = onnx_graph.read_graph(self._path)
+        return self._run(self._opened(model), {}, images) if onnx_heads.saturate(model) else None
 
     def kernels(self) -> list[Kernel]:
         return list(onnx_graph.quantised_kernels(onnx_graph.read_graph(self._path), self._path.parent))
 
+    def _opened(self, model: Any) -> Any:
+        folder = {"session.model_external_initializers_file_folder_path": str(self._path.absolute().parent)}
+        with files.reading(self._path):
+            return open_session(model.SerializeToString(), "cpu", torch.get_num_threads(), ON_ANY_HOST | folder)
+
     def _showing(self, choose: Callable[[Any], dict[int, str]]) -> tuple[Any, dict[int, str]]:
         """A session that also returns the tensors that `choose` names."""
         if choose not in self._opened_up:
-            model = onnx_graph.read_graph(self._path)
-            names = choose(model)
-            for name in dict.fromkeys(names.values()).keys() - {output.name for output in model.graph.output}:
+            names = choose(model := onnx_graph.read_graph(self._path))
+            for name in set(names.values()) - {output.name for output in model.graph.output}:
                 model.graph.output.add().name = name
-            folder = {"session.model_external_initializers_file_folder_path": str(self._path.absolute().parent)}
-            with files.reading(self._path):
-                session = open_session(model.SerializeToString(), "cpu", torch.get_num_threads(), ON_ANY_HOST | folder)
-            self._opened_up[choose] = session, names
+            self._opened_up[choose] = self._opened(model), names
         return self._opened_up[choose]
 
     def _run(self, session: Any, inner: dict[int, str], images: Tensor, given: dict[str, Any] | None = None) -> Output:
@@ -145,9 +145,8 @@ class OnnxRunner(Runner):
         try:
             values = session.run(None, feed | (given or {}))
         except Exception as error:
-            raise RunError(
-                f"{self.info.path}: ONNX Runtime cannot run it at this size ({first_line(error)})."
-            ) from error
+            problem = f"ONNX Runtime cannot run it at this size ({first_line(error)})"
+            raise RunError(f"{self.info.path}: {problem}.") from error
         arrays = {}
         for output, value in zip(session.get_outputs(), values, strict=True):
             if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":

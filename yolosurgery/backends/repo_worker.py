@@ -73,9 +73,7 @@ def run(models: Dict[Any, Any], path: str, device: str, exchange: str, wanted: L
 
         return keep
 
-    hooks = (
-        [layer.register_forward_hook(keeper(n)) for n, layer in enumerate(model.model)] if "layers" in wanted else []
-    )
+    hooks = [layer.register_forward_hook(keeper(n)) for n, layer in enumerate(model.model) if "layers" in wanted]
     head, features = model.model[-1], []
     if "undecoded" in wanted:
         hooks.append(head.register_forward_pre_hook(lambda module, inputs: features.extend(inputs[0])))

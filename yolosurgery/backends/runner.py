@@ -41,8 +41,7 @@ class Facts:
         if not head.strides:
             largest = max(strides) if strides and head.task != "classify" else None
             return cls(channels, head.task, names, head.classes, largest_stride=largest, values="logits")
-        tensors = (None if tensor is None else tensor.cpu() for tensor in (head.anchors, head.later_anchors, head.bins))
-        anchors, later, bins = tensors
+        anchors, later, bins = (t if t is None else t.cpu() for t in (head.anchors, head.later_anchors, head.bins))
         task: Task = "segment" if head.masks else "detect"
         return cls(
             channels, task, names, head.classes, strides, max(strides), anchors, later, bins, head.masks, head.extras

@@ -131,12 +131,8 @@ class Checkpoint:
             options = self.entries.get(key)
             if isinstance(options, dict) and (frozen := options.get("freeze")) is not None:
                 options["freeze"] = freezing.renumbered(frozen, key == "opt", original, places)
-                if (
-                    key == "opt"
-                    and options["freeze"] is not frozen
-                    and options["freeze"] != frozen
-                    and self.training_state
-                ):
+                is_renumbered = options["freeze"] is not frozen and options["freeze"] != frozen
+                if key == "opt" and is_renumbered and self.training_state:
                     notes.append(
                         "The run's frozen layers are renumbered. --resume prefers an opt.yaml in the run's folder to "
                         f"the file's own options, so set `freeze: {options['freeze']}` there."

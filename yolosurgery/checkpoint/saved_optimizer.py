@@ -84,7 +84,7 @@ def _is_well_formed(saved: Any) -> bool:
 
 
 def _fits(saved: dict[str, Any], groups: list[list[Tensor]]) -> bool:
-    if [len(group["params"]) for group in saved["param_groups"]] != list(map(len, groups)):
+    if not _is_well_formed(saved) or [len(g["params"]) for g in saved["param_groups"]] != list(map(len, groups)):
         return False
     return all(
         not isinstance(value, Tensor) or value.ndim == 0 or value.shape == parameter.shape
@@ -99,9 +99,7 @@ class SavedOptimizer:
 
     def __init__(self, saved: Any, network: Network) -> None:
         candidates = {name: _grouped(network, layout) for name, layout in LAYOUTS.items()}
-        fitting = {
-            name: groups for name, groups in candidates.items() if _is_well_formed(saved) and _fits(saved, groups)
-        }
+        fitting = {name: groups for name, groups in candidates.items() if _fits(saved, groups)}
         readings = {tuple(id(parameter) for group in groups for parameter in group) for groups in fitting.values()}
         if len(readings) != 1:
             raise RequestError(

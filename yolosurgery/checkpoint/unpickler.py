@@ -169,17 +169,8 @@ for _opcode, _containers, _depth in (
     (pickle.ADDITEMS, (set,), None),
 ):
     _dispatch[_opcode[0]] = _only_into(_containers, _depth, _dispatch[_opcode[0]])
-for _opcode in (
-    pickle.NEXT_BUFFER,
-    pickle.INST,
-    pickle.OBJ,
-    pickle.NEWOBJ_EX,
-    pickle.EXT1,
-    pickle.EXT2,
-    pickle.EXT4,
-    pickle.PERSID,
-):
-    _dispatch[_opcode[0]] = Unpickler._unsupported
+for _refused in ("NEXT_BUFFER", "INST", "OBJ", "NEWOBJ_EX", "EXT1", "EXT2", "EXT4", "PERSID"):
+    _dispatch[getattr(pickle, _refused)[0]] = Unpickler._unsupported
 
 
 def _load_bytearray(unpickler: Unpickler) -> None:

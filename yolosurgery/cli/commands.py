@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 from fractions import Fraction
+from functools import partial
 from typing import Any, get_args
 
 import click
@@ -36,10 +37,12 @@ def _joined(context: click.Context, parameter: click.Parameter, values: tuple[st
     return ",".join(values) if values else None
 
 
+_single = partial(click.option, multiple=True, callback=_once)
+_list = partial(click.option, multiple=True, callback=_joined)
+
+
 def _form(option: str, help_text: str) -> Any:
-    return click.option(
-        f"--{option}", type=click.Choice(forms_of(option)), multiple=True, callback=_once, help=help_text
-    )
+    return _single(f"--{option}", type=click.Choice(forms_of(option)), help=help_text)
 
 
 def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, int] | None:
@@ -49,17 +52,9 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
     return (int(sides[0]), int(sides[-1])) if sides else None
 
 
-def _repo_options(command: Any) -> Any:
-    options = (
-        click.option("--repo", metavar="DIR", help="Run the checkpoints in this YOLOv5 folder. This RUNS ITS CODE."),
-        click.option("--python", metavar="EXE", help="The interpreter for --repo, if it has its own environment."),
-        click.option("--timeout", type=float, metavar="SECONDS", help="For each step in --repo.  [default: 300]"),
-    )
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
+_repo = click.option("--repo", metavar="DIR", help="Run the checkpoints in this YOLOv5 folder. This RUNS ITS CODE.")
+_python = click.option("--python", metavar="EXE", help="The interpreter for --repo, if it has its own environment.")
+_timeout = click.option("--timeout", type=float, metavar="SECONDS", help="For each step in --repo.  [default: 300]")
 _imgsz = click.option(
     "--imgsz", metavar="SIZE|H,W", callback=_size, help="Image size.  [default: 640; classifiers 224]"
 )
@@ -82,23 +77,19 @@ def main() -> None:
 @click.argument("new")
 @_form("stem", "The first layer's form. conv is the 6×6 convolution.")
 @_form("c3", "C3 blocks as full-width bottlenecks: full is exact, full-fresh is untrained.")
-@click.option("--layers", metavar="2,4", multiple=True, callback=_joined, help="Limit --c3 to these layers.")
+@_list("--layers", metavar="2,4", help="Limit --c3 to these layers.")
 @_form("spp", "The pooling block's form. pool3 uses only 3×3 pools.")
 @_form("upsample", "Upsample layers as transposed convolutions.")
-@click.option(
-    "--classes",
-    metavar="NAMES",
-    multiple=True,
-    callback=_joined,
-    help="Keep only these classes, in this order: names or indices.",
-)
+@_list("--classes", metavar="NAMES", help="Keep only these classes, in this order: names or indices.")
 @click.option("--rename-class", multiple=True, metavar="OLD=NEW", callback=_renames, help="Rename a class. Repeatable.")
 @_form("act", "Replace every activation. The result needs training.")
 @click.option("--slope", metavar="NUMBER", callback=_fraction, help="For --act leaky, such as 26/256.  [default: 0.1]")
 @_form("target", "Write a file for this release. v7.0 also serves master.")
 @click.option("--strip", is_flag=True, help="Keep the EMA weights and drop the training state.")
 @click.option("--allow-lossy", is_flag=True, help="Permit options that change what the model computes.")
-@_repo_options
+@_repo
+@_python
+@_timeout
 @_report
 @_force
 @reporting
@@ -125,20 +116,16 @@ def inspect(file: str) -> Document:
 @click.option(
     "--images", metavar="PATH", multiple=True, help="A folder, a file or a quoted glob.  [default: two sample photos]"
 )
-@click.option(
-    "--data",
-    metavar="DATA.yaml",
-    multiple=True,
-    callback=_once,
-    help="Compare on this data set's validation images, with mAP.",
-)
+@_single("--data", metavar="DATA.yaml", help="Compare on this data set's validation images, with mAP.")
 @_imgsz
 @_device
 @click.option("--box-tolerance", type=float, metavar="PIXELS", help="The defaults follow from the precision.")
 @click.option("--score-tolerance", type=float, metavar="NUMBER", help="For scores, and relative errors.")
 @click.option("--max-changed", type=float, metavar="SHARE", help="Of the boxes: lost, gained or relabelled.")
 @click.option("--max-map-drop", type=float, metavar="NUMBER", help="In mAP50 or mAP50-95, from A to B.")
-@_repo_options
+@_repo
+@_python
+@_timeout
 @_report
 @_force
 @reporting

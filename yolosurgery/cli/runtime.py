@@ -70,16 +70,14 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     from rich.progress import MofNCompleteColumn, Progress
 
     console, last_line = Console(stderr=True), time.monotonic()
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    ) as bar:
+    columns, is_log = (*Progress.get_default_columns(), MofNCompleteColumn()), not console.is_terminal
+    with Progress(*columns, console=console, transient=True, auto_refresh=False, disable=is_log) as bar:
         task = bar.add_task(label, visible=False)
 
         def advance(done: int, total: int) -> None:
             nonlocal last_line
             bar.update(task, completed=done, total=total, visible=True, refresh=True)
-            if not console.is_terminal and time.monotonic() - last_line > 10:
+            if is_log and time.monotonic() - last_line > 10:
                 last_line = time.monotonic()
                 click.echo(f"{label}: {done}/{total}", err=True)
 

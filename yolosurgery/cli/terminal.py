@@ -39,9 +39,8 @@ class Screen:
         """A header that starts with '>' marks a right-aligned column. With no header text, none is shown."""
         table = Table(box=None, pad_edge=False, show_header=any(headers), header_style="dim")
         for header in headers:
-            table.add_column(
-                _text(header.lstrip(">")), justify="right" if header[:1] == ">" else "left", overflow="fold"
-            )
+            title = _text(header.lstrip(">"))
+            table.add_column(title, justify="right" if header[:1] == ">" else "left", overflow="fold")
         for row in rows:
             table.add_row(*map(_text, row))
         if table.row_count:
@@ -56,9 +55,7 @@ class Screen:
 
     def verdict(self, word: str, sentence: str, *more: str) -> None:
         self.line()
-        self.line(
-            _text(word, f"bold {_COLOURS.get(word, 'yellow')}") + Text("  ") + _text(sentence, "not bold default")
-        )
+        self.line(_text(word, f"bold {_COLOURS.get(word, 'yellow')}") + _text(f"  {sentence}", "not bold default"))
         for line in more:
             self.line(" " * (len(word) + 2) + line)
 
@@ -85,12 +82,8 @@ def _change_row(change: Change) -> list[str]:
     def pair(before: int | None, after: int | None) -> str:
         return quantity(before) if before == after else f"{quantity(before)} → {quantity(after)}"
 
-    before, after = change.cost_before, change.cost_after
-    figures = (
-        [pair(before.parameters, after.parameters), pair(before.multiply_adds, after.multiply_adds)]
-        if before and after
-        else []
-    )
+    old, new = change.cost_before, change.cost_after
+    figures = [pair(old.parameters, new.parameters), pair(old.multiply_adds, new.multiply_adds)] if old and new else []
     return [ranges(change.layers) if len(change.layers) < 4 else "all", f"{change.before} → {change.after}", *figures]
 
 

@@ -51,9 +51,7 @@ def _sidecar(network: Network, result: Export) -> str:
 def _is_sidecar(path: Path) -> bool:
     """Whether an earlier export wrote it. Any other file of that name is the user's own."""
     try:
-        content = (
-            json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size < limits.PICKLE_BYTES else None
-        )
+        content = path.is_file() and path.stat().st_size < limits.PICKLE_BYTES and json.loads(path.read_bytes())
     except (OSError, ValueError):
         return False
     return isinstance(content, dict) and content.keys() >= {"format_version", "strides", "inputs", "outputs"}

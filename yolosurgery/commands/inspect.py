@@ -57,9 +57,8 @@ def inspect(path: PathLike) -> Inspection:
     parsers = candidate_dialects(dialect, False) if has_weights else build.dialects_for(network.root.yaml)
     blueprint, notes = Blueprint.read(network, parsers)
     if not has_weights:
-        release = "none: an architecture" + (
-            " for ultralytics" if blueprint and blueprint.dialect.is_ultralytics else ""
-        )
+        maker = " for ultralytics" if blueprint and blueprint.dialect.is_ultralytics else ""
+        release = f"none: an architecture{maker}"
     statuses = list(table.statuses(Draft.of(Weights(network), has_weights)))
     obstacles = toolchains.obstacles(network, statuses)
     if doubt := focus_order_doubt(network) if has_weights else None:

@@ -66,9 +66,8 @@ def rewrite(
                     live.check_no_optimizer_is_left_behind(original.root, network.root)
                 if ema is _NOT_GIVEN:
                     live.check_no_ema_is_left_behind(original.root, network.root)
-            report = pipeline.judged_live(
-                job.noting(*(restored or freezing.record(weights, original, job.draft.places)))
-            )
+            frozen = restored or freezing.record(weights, original, job.draft.places)
+            report = pipeline.judged_live(job.noting(*frozen))
         notes = [_CLASSES_NOTE] if job.draft.kept_classes and (training or network.root.training) else []
         if request.classes and one_class.has_scoring_row(network):
             notes.append(one_class.keep_live_model_trainable(weights, training.state if training else None))

@@ -41,9 +41,8 @@ def _locate(entry: str, base: str, yaml_path: Path) -> Path:
 
 
 def _lines(path: Path) -> list[str]:
-    return [
-        line.strip() for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if line.strip()
-    ]
+    content = path.read_text(encoding="utf-8-sig", errors="replace")
+    return [line.strip() for line in content.splitlines() if line.strip()]
 
 
 def _listed_images(place: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -82,24 +83,15 @@ def layer_costs(network: Network, with_shapes: bool = True) -> list[Cost]:
         work = None
         if with_shapes and stock_kind(layer) and all(source in outputs for source in inputs):
             copy, before = _hollow(layer), counter.work
-            takes_list = is_wired and not isinstance(layer.f, int)
-            x = [outputs[source] for source in inputs] if takes_list else outputs[inputs[0]]
+            x = network.input_of(index, outputs) if is_wired else outputs[inputs[0]]
             with running(f"layer {index} does not fit its input", UNRUNNABLE, InputError), torch.no_grad(), counter:
                 outputs[index] = copy(x)
             work = counter.work - before
-        costs.append(
-            Cost(None, None, None) if index in unsized else Cost(parameters(layer), fused_parameters(layer), work)
-        )
+        counts = (None, None, None) if index in unsized else (parameters(layer), fused_parameters(layer), work)
+        costs.append(Cost(*counts))
     return costs
 
 
-def _sum(counts: Sequence[int | None]) -> int | None:
-    return None if None in counts else sum(count or 0 for count in counts)
-
-
 def total(costs: Sequence[Cost]) -> Cost:
-    return Cost(
-        _sum([cost.parameters for cost in costs]),
-        _sum([cost.fused_parameters for cost in costs]),
-        _sum([cost.multiply_adds for cost in costs]),
-    )
+    columns = zip((0, 0, 0), *map(astuple, costs), strict=True)
+    return Cost(*(None if None in column else sum(column) for column in columns))

@@ -33,10 +33,8 @@ class Draft:
 
     @classmethod
     def of(cls, weights: Weights, has_weights: bool = True) -> "Draft":
-        network = weights.trained
-        return cls(
-            weights, untouched(len(network.layers)), network.names, len(network.misfits()), has_weights=has_weights
-        )
+        model = weights.trained
+        return cls(weights, untouched(len(model.layers)), model.names, len(model.misfits()), has_weights=has_weights)
 
     @property
     def numbers(self) -> list[int]:
@@ -79,16 +77,18 @@ def _fits_both(weights: Weights, index: int, outcome: Outcome) -> bool:
     )
 
 
-def apply(draft: Draft, outcomes: dict[int, Outcome], label: str) -> tuple[Draft, list[Place]]:
-    """Make every Edit of a survey. Also gives the new layers' places among those just before."""
+def accepted(draft: Draft, outcomes: dict[int, Outcome], label: str) -> dict[int, Edit]:
+    """The edits of a survey. Raises if any layer refuses."""
     for index, outcome in outcomes.items():
         if isinstance(outcome, Refusal):
             raise RequestError(f"{label} cannot be applied to {draft.describe(index)}: {outcome.reason}.")
         if not _fits_both(draft.weights, index, outcome):
             raise RequestError(f"{label} fits the model and its EMA differently. Pass --strip to keep the EMA alone.")
-    edits = {index: edit for index, edit in outcomes.items() if isinstance(edit, Edit)}
-    if not edits:
-        return draft, untouched(len(draft.places))
+    return {index: edit for index, edit in outcomes.items() if isinstance(edit, Edit)}
+
+
+def apply(draft: Draft, edits: dict[int, Edit], label: str) -> tuple[Draft, list[Place]]:
+    """Also gives the new layers' places among those just before."""
     for network in draft.weights:
         training = draft.training if network is draft.weights.trained else None
         places = splice(network, edits, draft.numbers, draft.exact_dtype, training)

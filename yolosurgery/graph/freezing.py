@@ -54,9 +54,8 @@ def restore(network: Network) -> list[str]:
     changed = (meant ^ frozen) & _weighted_layers(network)
     for index in changed:
         network.layers[index].requires_grad_(index not in meant)
-    return (
-        [f"The run's --freeze has the old numbers of layers {ranges(meant)}, which are now frozen."] if changed else []
-    )
+    note = f"The run's --freeze has the old numbers of layers {ranges(meant)}, which are now frozen."
+    return [note] if changed else []
 
 
 def follow(weights: Weights, places: Sequence[Place]) -> None:

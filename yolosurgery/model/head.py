@@ -190,7 +190,7 @@ class Head:
         """Give it the state that another release's code expects."""
         head, block, stored_grid = self.module, self.block, self.stores_anchor_grid
         pixels = block.pixel_anchors().to(head.anchors.dtype) if isinstance(block, heads.Detect) else None
-        for cache in ("anchor_grid", "grid", "detect", *heads.EXPORT_STATE):
+        for cache in ("detect", *heads.CACHED_GRIDS, *heads.EXPORT_STATE):
             if cache in self._state or cache in head._buffers:
                 delattr(head, cache)
         if pixels is None:

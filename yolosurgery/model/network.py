@@ -1,7 +1,7 @@
 """A whole model: its layers, their wiring and widths, and what it predicts."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -163,6 +163,11 @@ class Network:
 
     def sources(self, index: int) -> list[int]:
         return absolute(self.layers[index].f, index)
+
+    def input_of(self, index: int, outputs: Mapping[int, Any]) -> Any:
+        """What a layer is called with, given the outputs of those before it."""
+        inputs = [outputs[source] for source in self.sources(index)]
+        return inputs[0] if isinstance(self.layers[index].f, int) else inputs
 
     def readers(self, index: int) -> list[int]:
         return [later for later in range(index + 1, len(self.layers)) if index in self.sources(later)]

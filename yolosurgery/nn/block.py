@@ -11,6 +11,11 @@ from torch import Tensor, nn
 
 from yolosurgery.errors import InputError, RunError, YolosurgeryError, first_line
 
+# The Python modules that stock classes are pickled under.
+ADAPTERS = "yolosurgery.backends.ultralytics_models"
+YOLO = ("models.yolo", "yolov5.models.yolo")
+COMMON = tuple(f"{prefix}models.{part}" for prefix in ("", "yolov5.") for part in ("common", "experimental"))
+ULTRALYTICS = tuple(f"ultralytics.nn.modules{part}" for part in ("", ".conv", ".block", ".head", ".transformer"))
 _OUR_FOLDER = Path(__file__).parents[1]
 
 

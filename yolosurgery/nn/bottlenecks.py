@@ -3,15 +3,15 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from yolosurgery.nn.activations import SILU, Activation
-from yolosurgery.nn.block import Block, class_name, pair, sequence
+from yolosurgery.nn.block import COMMON, Block, class_name, pair, sequence
 from yolosurgery.nn.convs import ACT, CONV, CONV2D, NORM, TWO_CONVS, GhostConv, conv
 from yolosurgery.nn.full_bottleneck import FullBottleneck
 from yolosurgery.nn.pools import SPP
 from yolosurgery.nn.rows import Builder, Dialect, Speller, size
-from yolosurgery.nn.stock import COMMON, NEVER, Kind, Stock, Width, a, added, flag, run_of, stacked, through
+from yolosurgery.nn.stock import NEVER, Flow, Kind, Stock, a, added, flag, run_of, stacked, through
 from yolosurgery.nn.torch_layers import BatchNorm2d, Conv2d
 from yolosurgery.nn.transformers import TransformerBlock
 
@@ -29,12 +29,9 @@ def _bottleneck(
 class Bottleneck(Stock):
     parts, settings, row_follows_input = {**TWO_CONVS, "add": flag}, ("add",), True
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.cv2(self.cv1(x))
-        return x + y if self.add else y
-
-    def width(self, x: Width) -> Width:
-        return added(x if self.add else None, through(x, self.cv1, self.cv2))
+    def forward(self, x: Flow) -> Flow:
+        y = through(x, self.cv1, self.cv2)
+        return added(x, y) if self.add else y
 
     @classmethod
     def build(cls, make: Builder, c1: int, c2: int, add: bool = True, g: int = 1, *rest: Any) -> Block:
@@ -68,19 +65,15 @@ class GhostBottleneck(Stock):
     parts = {"conv": run_of("GhostConv", "Conv", "DWConv", "Identity"), "shortcut": a("Sequential", "Identity")}
     since, experimental_until = 5.0, 6.0
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.shortcut(x) + self.conv(x)
-
-    def width(self, x: Width) -> Width:
+    def forward(self, x: Flow) -> Flow:
         return added(through(x, self.shortcut), through(x, self.conv))
 
     @classmethod
     def build(cls, make: Builder, c1: int, c2: int, k: int = 3, s: int = 1) -> Block:
         half = c2 // 2
-        middle: Block = nn.Identity()
+        middle: Block = conv(make, half, half, k, s, g=half, act=False) if s == 2 else nn.Identity()
         shortcut: Block = nn.Identity()
         if s == 2:
-            middle = conv(make, half, half, k, s, g=half, act=False)
             shortcut = sequence(conv(make, c1, c1, k, s, g=c1, act=False), conv(make, c1, c2, act=False))
         main = sequence(GhostConv.build(make, c1, half), middle, GhostConv.build(make, half, c2, act=False))
         return make.block(cls, conv=main, shortcut=shortcut)
@@ -95,11 +88,9 @@ class Textbook(Stock):
     def fits(self) -> bool:
         return all(CONV2D(unit.conv) and ACT(unit.act) for unit in self.children())
 
-    def forward(self, x: Tensor) -> Tensor:
-        return FullBottleneck.forward(self.module, x)  # type: ignore[arg-type]
-
-    def width(self, x: Width) -> Width:
-        return added(x if self.add else None, through(x, self.cv1, self.cv2, self.cv3))
+    def forward(self, x: Flow) -> Flow:
+        y = through(x, self.cv1, self.cv2, self.cv3)
+        return added(x, y) if self.add else y
 
     @classmethod
     def row_names(cls, dialect: Dialect) -> list[str]:
@@ -132,10 +123,7 @@ class CrossStage(Stock, is_base=True):
 class C3(CrossStage):
     parts = {**THREE_CONVS, "m": lambda inner: run_of("Bottleneck")(inner) or a("SPP")(inner)}
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.cv3(torch.cat([self.m(self.cv1(x)), self.cv2(x)], 1))
-
-    def width(self, x: Width) -> Width:
+    def forward(self, x: Flow) -> Flow:
         return through(stacked(through(x, self.cv1, self.m), through(x, self.cv2)), self.cv3)
 
     @classmethod
@@ -191,20 +179,14 @@ class C3SPP(C3):
 class BottleneckCSP(CrossStage):
     parts = {"cv1": CONV, "cv2": CONV2D, "cv3": CONV2D, "cv4": CONV, "bn": NORM, "act": ACT, "m": run_of("Bottleneck")}
 
-    def forward(self, x: Tensor) -> Tensor:
-        branches = [self.cv3(self.m(self.cv1(x))), self.cv2(x)]
-        return self.cv4(self.act(self.bn(torch.cat(branches, 1))))
-
-    def width(self, x: Width) -> Width:
-        return through(stacked(through(x, self.cv1, self.m, self.cv3), through(x, self.cv2)), self.bn, self.cv4)
+    def forward(self, x: Flow) -> Flow:
+        branches = through(x, self.cv1, self.m, self.cv3), through(x, self.cv2)
+        return through(stacked(*branches), self.bn, self.act, self.cv4)
 
     @classmethod
     def build(cls, make: Builder, c1: int, c2: int, n: int = 1, add: bool = True, g: int = 1, e: float = 0.5) -> Block:
         hidden = int(c2 * float(e))
-        bare = {
-            "cv2": Conv2d.build(make, c1, hidden, 1, bias=False),
-            "cv3": Conv2d.build(make, hidden, hidden, 1, bias=False),
-        }
+        bare = {name: Conv2d.build(make, c, hidden, 1, bias=False) for name, c in (("cv2", c1), ("cv3", hidden))}
         ending = {"cv4": conv(make, 2 * hidden, c2), "bn": BatchNorm2d.build(make, 2 * hidden), "act": nn.SiLU()}
         return make.block(cls, cv1=conv(make, c1, hidden), **bare, **ending, m=C3.inner(make, hidden, n, add, g))
 

@@ -11,10 +11,10 @@ from torch.nn.utils import fuse_conv_bn_weights
 
 from yolosurgery.nn import activations
 from yolosurgery.nn.activations import IDENTITY, Activation
-from yolosurgery.nn.block import Block, ConvBlock, norm_of, pair
+from yolosurgery.nn.block import COMMON, Block, ConvBlock, norm_of, pair
 from yolosurgery.nn.rows import Builder, Speller, kernel_label, size
-from yolosurgery.nn.stock import COMMON, NEVER, Stock, Width, a, added, anything, as_stock, run_of, stacked, through
-from yolosurgery.nn.torch_layers import BatchNorm2d, Conv2d, Convolution, ConvTranspose2d, TorchLayer
+from yolosurgery.nn.stock import NEVER, Flow, Stock, Width, a, added, anything, as_stock, run_of, stacked, through
+from yolosurgery.nn.torch_layers import GEOMETRY, BatchNorm2d, Conv2d, Convolution, ConvTranspose2d
 
 PHASES = ((0, 0), (1, 0), (0, 1), (1, 1))  # (row, column) offsets, in the order that Focus stacks them
 CONV, CONV2D, NORM, ACT = a("Conv", "DWConv"), a("Conv2d"), a("BatchNorm2d", "SyncBatchNorm"), a(*activations.NAMES)
@@ -38,10 +38,9 @@ def folded(inner: Block, norm: Block | None) -> tuple[Tensor, Tensor]:
     bias = weight.new_zeros(len(weight)) if inner.bias is None else inner.bias.detach().double()
     if norm is None:
         return weight, bias
-    mean, variance, *affine = (
-        t.detach().double() for t in (norm.running_mean, norm.running_var, norm.weight, norm.bias)
-    )
-    return fuse_conv_bn_weights(weight, bias, mean, variance, norm.eps, affine[0], affine[1])
+    scale, shift = norm.weight.detach().double(), norm.bias.detach().double()
+    statistics = norm.running_mean.double(), norm.running_var.double()
+    return fuse_conv_bn_weights(weight, bias, *statistics, norm.eps, scale, shift)
 
 
 class Conv(Stock):
@@ -75,11 +74,8 @@ class Conv(Stock):
         """Those at their defaults are left off the end, but for the first `always`."""
         inner, own = self.conv, Activation.of(self.act)
         act = True if own == write.make.activation else False if own == IDENTITY else own.spelling
-        values: list[Any] = [
-            write.width(inner.out_channels),
-            *map(size, (inner.kernel_size, inner.stride, inner.padding)),
-        ]
-        values += [inner.groups, size(inner.dilation), act]
+        sizes = map(size, (inner.kernel_size, inner.stride, inner.padding))
+        values: list[Any] = [write.width(inner.out_channels), *sizes, inner.groups, size(inner.dilation), act]
         defaults = [None, 1, 1, size(same_padding(inner.kernel_size, inner.dilation)), 1, 1, True]
         if not has_dilation:
             del values[5], defaults[5]
@@ -92,7 +88,7 @@ class Conv(Stock):
 
     def structure(self) -> object:
         """Fusing is looked through."""
-        geometry = [pair(vars(self.conv).get(name)) for name in TorchLayer.settings]
+        geometry = [pair(vars(self.conv).get(name)) for name in GEOMETRY]
         return "Conv", geometry, self.conv.weight.shape, Activation.of(self.act)
 
     def missing_from(self, release: float) -> str | None:
@@ -120,7 +116,7 @@ class DWConv(Conv):
 class DWConvTranspose2d(Convolution):
     parts = {"weight": anything, "bias": anything}
     optional = dict.fromkeys([*vars(nn.ConvTranspose2d(1, 1, 1, device="meta")), "_padding_repeated_twice"], anything)
-    settings, scaled_from, since, ultralytics_file = TorchLayer.settings, 6.2, 6.2, "conv"
+    settings, scaled_from, since, ultralytics_file = GEOMETRY, 6.2, 6.2, "conv"
 
     def forward(self, x: Tensor) -> Tensor:
         geometry = self.stride, self.padding, self.output_padding, self.groups, self.dilation
@@ -165,12 +161,9 @@ class Focus(Stock):
 class GhostConv(Stock):
     parts, since, experimental_until, ultralytics_file = TWO_CONVS, 5.0, 6.0, "conv"
 
-    def forward(self, x: Tensor) -> Tensor:
-        half = self.cv1(x)
-        return torch.cat([half, self.cv2(half)], 1)
-
-    def width(self, x: Width) -> Width:
-        return stacked(through(x, self.cv1), through(x, self.cv1, self.cv2))
+    def forward(self, x: Flow) -> Flow:
+        half = through(x, self.cv1)
+        return stacked(half, through(half, self.cv2))
 
     @classmethod
     def build(cls, make: Builder, c1: int, c2: int, k: int = 1, s: int = 1, g: int = 1, act: Any = True) -> Block:
@@ -187,12 +180,9 @@ class MixConv2d(Stock):
         """The release that dropped the residual also changed the activation, so the state tells."""
         return isinstance(self.act, nn.LeakyReLU)
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.act(self.bn(torch.cat([branch(x) for branch in self.m], 1)))
-        return x + y if self.adds_input() else y
-
-    def width(self, x: Width) -> Width:
-        return through(stacked(*(through(x, branch) for branch in self.m)), self.bn)
+    def forward(self, x: Flow) -> Flow:
+        y = through(stacked(*(through(x, branch) for branch in self.m)), self.bn, self.act)
+        return added(x, y) if self.adds_input() else y
 
     @classmethod
     def build(cls, make: Builder, c1: int, c2: int, k: Any = (1, 3), s: int = 1) -> Block:
@@ -212,8 +202,5 @@ class MixConv2d(Stock):
 class ConvPlus(Stock):
     homes, parts, has_row, since = COMMON, {"cv1": CONV2D, "cv2": CONV2D}, False, NEVER
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.cv1(x) + self.cv2(x)
-
-    def width(self, x: Width) -> Width:
+    def forward(self, x: Flow) -> Flow:
         return added(through(x, self.cv1), through(x, self.cv2))

@@ -11,26 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.nn import family
-from yolosurgery.nn.block import Block, has_shape, is_count, sequence
+from yolosurgery.nn.block import ADAPTERS, COMMON, ULTRALYTICS, YOLO, Block, has_shape, is_count, sequence
 from yolosurgery.nn.bottlenecks import THREE_CONVS
 from yolosurgery.nn.convs import CONV, CONV2D, conv
 from yolosurgery.nn.rows import Builder, Dialect, Speller
 from yolosurgery.nn.standin import Attribute, Opaque, stand_in_class
-from yolosurgery.nn.stock import (
-    ADAPTERS,
-    COMMON,
-    ULTRALYTICS,
-    YOLO,
-    Kind,
-    Stock,
-    Width,
-    a,
-    anything,
-    run_of,
-    small,
-    stacked,
-    through,
-)
+from yolosurgery.nn.stock import Flow, Kind, Stock, Width, a, anything, run_of, small, stacked, through
 from yolosurgery.nn.torch_layers import Conv2d
 from yolosurgery.safety import limits
 
@@ -38,7 +24,8 @@ EXPORT_STATE = ("export", "dynamic", "onnx_dynamic", "format", "shape", "strides
 _EXPORT_FLAGS = dict.fromkeys(EXPORT_STATE, anything)
 _COUNTS = {"nc": lambda value: is_count(value, 1, limits.CLASSES), "no": is_count, "nl": small, "stride": anything}
 _ANCHORED = {**_COUNTS, "na": small, "anchors": anything}
-_CACHES = {**_EXPORT_FLAGS, "grid": anything, "anchor_grid": anything}
+CACHED_GRIDS = ("grid", "anchor_grid")
+_CACHES = dict.fromkeys(EXPORT_STATE + CACHED_GRIDS, anything)
 _LEVELS, _MASKS = {"m": run_of("Conv2d")}, {"nm": is_count, "npr": is_count, "proto": a("Proto")}
 
 
@@ -71,10 +58,7 @@ def detect_forward() -> Attribute:
 class Proto(Stock):
     parts, has_row, since = {**THREE_CONVS, "upsample": a("Upsample", "ConvTranspose2d")}, False, 7.0
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.cv3(self.cv2(self.upsample(self.cv1(x))))
-
-    def width(self, x: Width) -> Width:
+    def forward(self, x: Flow) -> Flow:
         return through(x, self.cv1, self.upsample, self.cv2, self.cv3)
 
 
@@ -212,8 +196,8 @@ class AnchorDetect(Detect):
 class DFL(Stock):
     homes, parts, has_row = ULTRALYTICS, {"conv": CONV2D, "c1": small}, False
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(x)
+    def forward(self, x: Flow) -> Flow:
+        return through(x, self.conv)
 
 
 class AnchorFreeDetect(Detector):
@@ -239,12 +223,8 @@ class AnchorFreeDetect(Detector):
         (nc,), bins = arguments, 16
 
         def branches(hidden: int, outputs: int) -> nn.ModuleList:
-            return nn.ModuleList(
-                sequence(
-                    conv(make, c, hidden, 3), conv(make, hidden, hidden, 3), Conv2d.build(make, hidden, outputs, 1)
-                )
-                for c in widths
-            )
+            firsts = ((conv(make, width, hidden, 3), conv(make, hidden, hidden, 3)) for width in widths)
+            return nn.ModuleList(sequence(*convs, Conv2d.build(make, hidden, outputs, 1)) for convs in firsts)
 
         counts = {"nc": nc, "nl": len(widths), "reg_max": bins, "no": nc + 4 * bins, "stride": torch.ones(len(widths))}
         boxes, classes = branches(max(widths[0] // 4, 4 * bins), 4 * bins), branches(max(widths[0], min(nc, 100)), nc)

@@ -6,23 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yolosurgery.nn.block import Block, is_count
+from yolosurgery.nn.block import COMMON, Block, is_count
 from yolosurgery.nn.rows import Builder, Speller
-from yolosurgery.nn.stock import COMMON, NEVER, Stock, Width, added, flag, small, stacked
+from yolosurgery.nn.stock import NEVER, Stock, Width, added, flag, small, stacked
 
 
 class Concat(Stock):
     parts, settings = {"d": lambda value: is_count(value, -3, 3)}, ("d",)
     takes_list, scaled_from, ultralytics_file = True, NEVER, "conv"
 
-    def stacks_channels(self) -> bool:
-        return self.d in (1, -3)
-
     def forward(self, x: list[Tensor]) -> Tensor:
         return torch.cat(x, self.d)
 
     def width(self, x: list[Width]) -> Width:
-        return stacked(*x) if self.stacks_channels() else added(*x)
+        return stacked(*x) if self.d in (1, -3) else added(*x)
 
     @classmethod
     def build(cls, make: Builder, dimension: int = 1) -> Block:
@@ -38,10 +35,8 @@ class Sum(Stock):
     homes, takes_list, has_row, experimental_until, ultralytics_file = COMMON, True, False, NEVER, None
 
     def forward(self, x: list[Tensor]) -> Tensor:
-        total = x[0]
-        for position in self.iter:
-            total = total + (x[position + 1] * (2 * self.w[position].sigmoid()) if self.weight else x[position + 1])
-        return total
+        terms = (x[n + 1] * (2 * self.w[n].sigmoid()) if self.weight else x[n + 1] for n in self.iter)
+        return added(x[0], *terms)
 
     def width(self, x: list[Width]) -> Width:
         return added(*x)

@@ -1,14 +1,14 @@
 """Spatial pyramid pooling, side by side (SPP) or in a chain (SPPF)."""
 
+from itertools import accumulate
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from yolosurgery.nn.block import Block, pair
 from yolosurgery.nn.convs import TWO_CONVS, conv
 from yolosurgery.nn.rows import Builder, Speller, size
-from yolosurgery.nn.stock import Stock, Width, a, flag, run_of, small, through
+from yolosurgery.nn.stock import Flow, Stock, a, added, flag, run_of, small, stacked, through
 
 
 def pool(side: int) -> nn.MaxPool2d:
@@ -34,10 +34,6 @@ class Pyramid(Stock, is_base=True):
     def adds_input(self) -> bool:
         return bool(getattr(self.module, "add", False))
 
-    def width(self, x: Width) -> Width:
-        hidden = through(x, self.cv1)
-        return through(hidden and hidden * (len(self.windows()) + 1), self.cv2)
-
     def label(self) -> str:
         return f"{self.name} {','.join(str(pair(part.kernel_size)[0]) for part in self.pools())}"
 
@@ -51,9 +47,9 @@ class SPP(Pyramid):
     def windows(self) -> list[int | None]:
         return list(map(window, self.m))
 
-    def forward(self, x: Tensor) -> Tensor:
-        reduced = self.cv1(x)
-        return self.cv2(torch.cat([reduced, *(part(reduced) for part in self.m)], 1))
+    def forward(self, x: Flow) -> Flow:
+        reduced = through(x, self.cv1)
+        return through(stacked(reduced, *(through(reduced, part) for part in self.m)), self.cv2)
 
     @classmethod
     def build(cls, make: Builder, c1: int, c2: int, k: Any = (5, 9, 13)) -> Block:
@@ -79,12 +75,10 @@ class SPPF(Pyramid):
         side = window(self.m)
         return [side and stage * (side - 1) + 1 for stage in self.stages()]
 
-    def forward(self, x: Tensor) -> Tensor:
-        maps = [self.cv1(x)]
-        for _ in self.stages():
-            maps.append(self.m(maps[-1]))
-        y = self.cv2(torch.cat(maps, 1))
-        return x + y if self.adds_input() else y
+    def forward(self, x: Flow) -> Flow:
+        maps = accumulate(self.stages(), lambda last, _: through(last, self.m), initial=through(x, self.cv1))
+        y = through(stacked(*maps), self.cv2)
+        return added(x, y) if self.adds_input() else y
 
     @classmethod
     def build(cls, make: Builder, c1: int, c2: int, k: int = 5, *later: Any) -> Block:

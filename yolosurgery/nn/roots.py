@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from yolosurgery.nn.stock import ADAPTERS, YOLO, Stock, a
+from yolosurgery.nn.block import ADAPTERS, YOLO
+from yolosurgery.nn.stock import Stock, a
 
 
 def imagenet_normalised(images: Tensor) -> Tensor:
@@ -22,6 +23,9 @@ class Model(Stock):
         own = [(home, f"{task}Model") for home in YOLO for task in ("", "Detection", "Segmentation", "Classification")]
         adapted = [(ADAPTERS, "AnchorDetectionModel"), (ADAPTERS, "AnchorSegmentationModel")]
         return [*own, ("ultralytics.nn.tasks", "DetectionModel"), *adapted]
+
+    def width(self, x: Any) -> None:
+        return None
 
     def forward(self, x: Any) -> Any:
         """Feeds each layer from its `f`, and keeps only the outputs that `save` lists."""

@@ -3,25 +3,23 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from yolosurgery.errors import InputError
-from yolosurgery.nn.block import Block, class_name, class_path, is_count, pair, repeated
+from yolosurgery.nn.block import COMMON, ULTRALYTICS, Block, class_name, class_path, is_count, pair, repeated
 
 if TYPE_CHECKING:
     from yolosurgery.nn.rows import Builder, Dialect, Speller
 
 Width = int | None  # channels; None where a block that is not stock hides them
+Flow = TypeVar("Flow", Tensor, Width)
 Test = Callable[[Any], bool]
 Kind = type["Stock"]
 
 NEVER = math.inf  # as a release's number
-ADAPTERS = "yolosurgery.backends.ultralytics_models"
-YOLO = ("models.yolo", "yolov5.models.yolo")
-COMMON = tuple(f"{prefix}models.{part}" for prefix in ("", "yolov5.") for part in ("common", "experimental"))
-ULTRALYTICS = tuple(f"ultralytics.nn.modules{part}" for part in ("", ".conv", ".block", ".head", ".transformer"))
 KINDS: list[Kind] = []
 # Set from outside, by parsers, loaders and the thop profiler. None of them changes what a block computes.
 _INCIDENTAL = {*vars(nn.Module()), "i", "f", "type", "np", "inplace", "total_ops", "total_params"}
@@ -74,11 +72,12 @@ class Stock:
         return True
 
     def forward(self, x: Any) -> Any:
+        """If written with `through`, `stacked` and `added` alone, it runs on widths too."""
         raise NotImplementedError
 
     def width(self, x: Any) -> Width:
         """`forward` on channel counts in place of tensors. Raises WidthError."""
-        return x
+        return self.forward(x)
 
     def input_width(self) -> Width:
         """The channels that it takes, if its weights fix them."""
@@ -232,23 +231,28 @@ def structure(module: Block) -> object:
     return block.structure() if block else class_name(module)
 
 
-def through(width: Any, *modules: Block) -> Width:
-    """The channels that come out when `width` channels go through these modules in turn."""
+def through(x: Any, *modules: Block) -> Any:
+    """A feature map, or its width, after these modules in turn."""
     for module in modules:
-        block = as_stock(module)
-        if block and block.takes_list not in (None, isinstance(width, list)):
+        if isinstance(x, Tensor):
+            x = module(x)
+        elif (block := as_stock(module)) and block.takes_list not in (None, isinstance(x, list)):
             raise WidthError("takes a list of inputs" if block.takes_list else "takes one input, not a list")
-        width = block.width(width) if block else None
-    return width
+        else:
+            x = block and block.width(x)
+    return x
 
 
-def stacked(*widths: Width) -> Width:
-    return None if None in widths else sum(filter(None, widths))
+def stacked(*parts: Any) -> Any:
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts, 1)
+    return None if None in parts else sum(parts)
 
 
-def added(*widths: Width) -> Width:
-    """The width of a sum. One channel broadcasts."""
-    known = sorted(set(filter(None, widths)))
-    if len(set(known) - {1}) > 1:
+def added(*parts: Any) -> Any:
+    if isinstance(parts[0], Tensor):
+        return sum(parts[1:], parts[0])
+    known = sorted(set(filter(None, parts)))
+    if len(set(known) - {1}) > 1:  # one channel broadcasts
         raise WidthError(f"adds {known[-2]} channels to {known[-1]}")
     return max(known, default=None)

@@ -11,6 +11,7 @@ from yolosurgery.nn.block import Block, class_name, class_path, has_shape, is_co
 from yolosurgery.nn.rows import MAX_EXTENT, Builder, Dialect, Speller, kernel_label, size
 from yolosurgery.nn.stock import KINDS, NEVER, Stock, Width, WidthError, structure, through
 
+GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "output_padding", "groups", "padding_mode", "ceil_mode")
 # Attributes that today's torch reads and that older versions did not store.
 LATER_ATTRIBUTES: dict[type[nn.Module], dict[str, Any]] = {
     nn.Upsample: {"recompute_scale_factor": None},
@@ -33,16 +34,7 @@ class TorchLayer(Stock, is_base=True):
     """One of torch's own classes, which runs its own forward."""
 
     classes: ClassVar[Sequence[type[nn.Module]]]
-    settings: ClassVar[Sequence[str]] = (
-        "kernel_size",
-        "stride",
-        "padding",
-        "dilation",
-        "output_padding",
-        "groups",
-        "padding_mode",
-        "ceil_mode",
-    )
+    settings: ClassVar[Sequence[str]] = GEOMETRY
     scaled_from, since = NEVER, 0
 
     @classmethod
@@ -52,6 +44,9 @@ class TorchLayer(Stock, is_base=True):
     @classmethod
     def row_names(cls, dialect: Dialect) -> list[str]:
         return [f"nn.{torch_class.__name__}" for torch_class in cls.classes]
+
+    def width(self, x: Any) -> Width:
+        return x
 
     def misfit(self) -> str | None:
         is_sound = type(self.module) in self.classes and self.fits() and "forward" not in vars(self.module)

@@ -17,6 +17,9 @@ class TransformerLayer(Stock):
         tokens = x + self.ma(self.q(x), self.k(x), self.v(x))[0]
         return tokens + self.fc2(self.fc1(tokens))
 
+    def width(self, x: Width) -> Width:
+        return x
+
     @classmethod
     def build(cls, make: Builder, width: int) -> Block:
         if width % 4:
@@ -29,12 +32,8 @@ class TransformerLayer(Stock):
 
 
 class TransformerBlock(Stock):
-    parts = {
-        "conv": lambda v: v is None or CONV(v),
-        "linear": a("Linear"),
-        "tr": run_of("TransformerLayer"),
-        "c2": is_count,
-    }
+    parts = {"linear": a("Linear"), "tr": run_of("TransformerLayer"), "c2": is_count}
+    parts["conv"] = lambda value: value is None or CONV(value)
     has_row, since, ultralytics_file = False, 5.0, "transformer"
 
     def forward(self, x: Tensor) -> Tensor:

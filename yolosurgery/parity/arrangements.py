@@ -50,8 +50,8 @@ class Arrangement:
     names: Sequence[str]  # of the arrays that it reads
     strides: Sequence[float]  # in the order that they come in
     noun: str  # "rows" or "heads"
-    remarks: Sequence[str] = ()
-    is_apart: bool = False
+    remarks: Mapping[str, bool]  # each with whether it is so
+    is_apart: bool
 
 
 def spatial_axes(array: Tensor, size: Size) -> list[int]:
@@ -138,9 +138,8 @@ def in_rows(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) ->
             pieces, is_transposed = [(pieces[0][0], True)], True
         strides, anchors = geometry or ([], 0)
         sequences = [strides] if join == 1 or len(strides) < 2 else [strides, strides[::-1]]
-        for order, sequence, is_by_cell in product(
-            columns.orders(widths), sequences, (False, True)[: 1 + (anchors > 1)]
-        ):
+        groupings = (False, True) if anchors > 1 else (False,)
+        for order, sequence, is_by_cell in product(columns.orders(widths), sequences, groupings):
             ordered = pieces if join == 1 else [pieces[piece] for piece in order]
             coming = sorted(sequence) if join == 1 else sequence
             remarks = {
@@ -149,15 +148,8 @@ def in_rows(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) ->
                 "columns apart": len(widths) > 1,
                 "anchors side by side": is_by_cell,
             }
-            yield Arrangement(
-                partial(_rows_table, ordered, join, coming, anchors, is_by_cell),
-                columns,
-                list(arrays),
-                coming,
-                "rows",
-                [remark for remark, is_so in remarks.items() if is_so],
-                len(widths) > 1,
-            )
+            table = partial(_rows_table, ordered, join, coming, anchors, is_by_cell)
+            yield Arrangement(table, columns, list(arrays), coming, "rows", remarks, len(widths) > 1)
         return
 
 
@@ -197,14 +189,6 @@ def in_maps(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) ->
         # Keypoint forks stack the channels of their two convolutions, and only then tell the anchors apart.
         stackings = (False, True) if is_apart and columns.extras else (False,)
         for order, is_stacked in product(columns.orders([int(width) for width in min(widths)]), stackings):
-            yield Arrangement(
-                partial(
-                    _maps_table, [[names[piece] for piece in order] for names in groups], axis, anchors, is_stacked
-                ),
-                columns,
-                list(arrays),
-                [strides[names[0]] for names in groups],
-                "heads",
-                [remark for remark, is_so in remarks.items() if is_so],
-                is_apart,
-            )
+            table = partial(_maps_table, [[names[n] for n in order] for names in groups], axis, anchors, is_stacked)
+            coming = [strides[names[0]] for names in groups]
+            yield Arrangement(table, columns, list(arrays), coming, "heads", remarks, is_apart)

@@ -38,10 +38,7 @@ def probes_for(network: Network) -> list[Tensor]:
 def _run_span(network: Network, indices: range, x: Any) -> Any:
     outputs: dict[int, Any] = {}
     for index in indices:
-        layer = runnable(network.layers[index])
-        if index > indices.start:
-            inputs = [outputs[source] for source in network.sources(index)]
-            x = inputs[0] if isinstance(layer.f, int) else inputs
+        layer, x = runnable(network.layers[index]), network.input_of(index, outputs) if outputs else x
         with full_precision():
             outputs[index] = layer([part.clone() for part in x] if isinstance(x, list) else x.clone())
     return outputs[indices[-1]]
@@ -153,10 +150,8 @@ class _Inquiry:
         joined = {span.old[-1] for span in relation.spans if not span.is_comparable}
         if self.limitation and joined:
             raise UndecidedError(f"Layers that change together can be checked only as a whole. {self.limitation}")
-        for span, remark in [
-            *(relation.not_carried(old, self.new) if self.limitation else ()),
-            *relation.miswired(old, self.new),
-        ]:
+        not_carried = relation.not_carried(old, self.new) if self.limitation else ()
+        for span, remark in [*not_carried, *relation.miswired(old, self.new)]:
             self._note(span, math.inf, remark)
         widths = [inputs[0] for inputs, _ in old.widths()]
         for span in relation.spans:

@@ -7,8 +7,9 @@ from itertools import groupby
 from yolosurgery.checkpoint.equality import first_difference
 from yolosurgery.graph.splice import Place
 from yolosurgery.model.network import IMAGE, Network
+from yolosurgery.nn.heads import CACHED_GRIDS
 
-_RENUMBERING = frozenset(("i", "f", "type", "grid", "anchor_grid"))
+_RENUMBERING = frozenset(("i", "f", "type", *CACHED_GRIDS))
 
 
 @dataclass(frozen=True)

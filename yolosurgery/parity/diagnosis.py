@@ -48,11 +48,8 @@ def _input_suspects(channels: int) -> Iterator[tuple[str, Callable[[Tensor], Ten
 
 
 def _model_suspects(runner: ModuleRunner, own: str, other: str) -> Iterator[tuple[str, Network]]:
-    if runner.raw_weights is not None:
-        yield (
-            f"{other} has the raw weights of {own}'s checkpoint, and YOLOv5 predicts with its EMA.",
-            runner.raw_weights,
-        )
+    if raw := runner.raw_weights:
+        yield f"{other} has the raw weights of {own}'s checkpoint, and YOLOv5 predicts with its EMA.", raw
     present = {norm.eps for norm in norms(runner.network.root)}
     for eps in sorted({1e-5, 1e-4, 1e-3} - present) if len(present) == 1 else ():
         network = runner.network.clone()
@@ -197,7 +194,5 @@ def diagnose(pair: Pair, images: Tensor, precision: Precision, divergence: Layer
     if divergence is None:
         return _in_the_decoding(first, second, max(_CLOSER[precision], 2))
     a, b = pair.a.runner.network, pair.b.runner.network
-    found = (
-        a is not None and b is not None and _in_the_layer(a.layers[divergence.layer], b.layers[divergence.other_layer])
-    )
+    found = a and b and _in_the_layer(a.layers[divergence.layer], b.layers[divergence.other_layer])
     return f"In layer {divergence.layer}, {found}." if found else None

@@ -42,6 +42,14 @@ def relative_error(reference: Tensor, other: Tensor, least_scale: float = 0) -> 
     return difference / scale if math.isfinite(difference) and 0 < scale < math.inf else math.inf
 
 
+def share_of_spread(reference: Tensor, other: Tensor) -> float:
+    """The root mean square difference, over the reference's deviation. Infinite for NaN or another shape."""
+    if reference.shape != other.shape:
+        return math.inf
+    share = (reference - other).norm() / (reference - reference.mean()).norm().clamp(min=1e-12)
+    return float(share.nan_to_num(math.inf, math.inf))
+
+
 def shape_difference(a: Tensor | None, b: Tensor | None) -> str:
     first = 0 if a is not None and b is not None and a.shape[1:] == b.shape[1:] else 1  # the batch, only if it is that
     shown = ("absent" if tensor is None else "×".join(map(str, tensor.shape[first:])) for tensor in (a, b))
@@ -98,9 +106,7 @@ class Tally:
         }
         return [
             Measure(name, worst, total / max(count, 1), *limits.get(name, (tolerances.relative, "relative")))
-            for name, (worst, total, count) in sorted(
-                self._figures.items(), key=lambda item: (item[0] not in limits, item[0])
-            )
+            for name, (worst, total, count) in sorted(self._figures.items(), key=lambda f: (f[0] not in limits, f[0]))
         ]
 
     def describe_excess(self, measure: Measure) -> str:

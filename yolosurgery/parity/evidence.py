@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from yolosurgery.backends.runner import Output
-from yolosurgery.parity.differences import Tally
+from yolosurgery.parity.differences import FP32, Tally
 from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.standards import Standard
@@ -25,9 +25,7 @@ class Differences:
     def add(self, a: Prediction, b: Prediction) -> float:
         """Returns the worst difference in scores."""
         score_error = self.tally.add(a, b)
-        if self._standard.allowances and all(
-            math.isfinite(m.worst) for m in self.tally.measures(self._standard.tolerances)
-        ):
+        if self._standard.allowances and all(math.isfinite(m.worst) for m in self.tally.measures(FP32)):
             self.statistics.add(a, b)
         return score_error
 

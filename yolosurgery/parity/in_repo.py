@@ -32,10 +32,8 @@ def check_in_repo(repo: Repo, old: Stored, new: Stored, relation: Correspondence
 
         after = runner(new)
         if old.path or not new.network.unknown_parts():
-            notes = (
-                [] if old.path else ["In your repo's code, the new file was compared with what stock YOLOv5 computes."]
-            )
-            return check_in_own_code(runner(old), after, relation), notes
+            note = "In your repo's code, the new file was compared with what stock YOLOv5 computes."
+            return check_in_own_code(runner(old), after, relation), [] if old.path else [note]
         try:
             after.run(probes_for(new.network)[0])
         except RunError as failure:

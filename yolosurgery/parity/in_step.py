@@ -15,6 +15,7 @@ from torch import Tensor
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import layer_name
 from yolosurgery.nn.stock import stock_kind
+from yolosurgery.parity.differences import share_of_spread
 from yolosurgery.parity.evidence import Differences
 from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.standards import Standard
@@ -33,17 +34,13 @@ class InStep:
         return math.sqrt(sum(layer.error**2 for layer in self.layers) / len(self.layers)) if self.layers else math.inf
 
 
-def _noise(own: Tensor, other: Tensor) -> float:
-    return float((own - other).norm() / (own - own.mean()).norm().clamp(min=1e-12))
-
-
 def _counterparts(views: Iterable[tuple[Mapping[int, Tensor], Mapping[int, Tensor]]]) -> dict[int, int]:
     """For each tap, the feature that is nearest to it in any view, and has no nearer tap."""
     gaps: dict[tuple[int, int], float] = {}
     for sides in views:
         a, b = ({n: t - t.mean((2, 3), keepdim=True) for n, t in side.items()} for side in sides)
         for i, j in ((i, j) for i in a for j in b if a[i].shape == b[j].shape):
-            gaps[i, j] = min(_noise(a[i], b[j]), gaps.get((i, j), math.inf))
+            gaps[i, j] = min(share_of_spread(a[i], b[j]), gaps.get((i, j), math.inf))
     found: dict[int, int] = {}
     claimed: set[int] = set()
     for i, j in sorted((pair for pair in gaps if gaps[pair] < _RESEMBLES), key=lambda pair: gaps[pair]):
@@ -64,9 +61,7 @@ def _depths(network: Network, found: Mapping[int, int]) -> list[int]:
 
 def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: Standard) -> InStep | None:
     """None unless one side takes features, and the other lets its own be seen. Two graphs meet only at the head."""
-    own, other = sorted(
-        (pair.a, pair.b), key=lambda side: (not side.runner.network, side.runner.info.precision == "int8")
-    )
+    own, other = sorted((pair.a, pair.b), key=lambda s: (not s.runner.network, s.runner.info.precision == "int8"))
     model, network = own.runner, own.runner.network
     # An image unlike those that it was calibrated on can drown a deep layer in noise, so there are several.
     views = [(model.in_step(images, {}).layers, other.runner.features(images).layers) for images in inputs[::3]]
@@ -81,7 +76,7 @@ def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: Standard) ->
         theirs = other.runner.features(images)
         handed_on = {index: theirs.layers[number] for index, number in found.items()}
         ours = model.in_step(images, handed_on)
-        noises.append([_noise(ours.layers[index], handed_on[index]) for index in sorted(found)])
+        noises.append([share_of_spread(ours.layers[index], handed_on[index]) for index in sorted(found)])
         predictions = own.read(ours, images), other.read(theirs, images)
         head.add(*(predictions if own is pair.a else predictions[::-1]))
     if not network:

@@ -24,6 +24,7 @@ from yolosurgery.parity.statistics import CENTRES, CLASSES, OBJECTNESS, SIZES
 from yolosurgery.results import LayerDifference, Measure, Statistic
 
 BLIND = "A's output barely depends on the image, as when untrained"
+_LEADS = {"model": "B's", "head": "Given the same features, B's"}
 _SPREAD = 10  # how far apart two sound fp32 runs may be, in units of one run's error
 _WORTH_MEASURING = 100  # tolerances; a larger difference is never put down to rounding
 _TOO_NOISY = 2  # limits; up to here, what may be rounding is a doubt, and labels can settle it
@@ -47,8 +48,8 @@ class Verdict:
     first_divergence: LayerDifference | None
     allowed_changes: int
     is_blind: bool  # the outputs prove nothing
-    in_fp64: bool
     cause: str | None  # what the checks themselves turned up
+    in_fp64: bool = False
 
 
 def judge(gather: Callable[[torch.dtype], Evidence], user: UserTolerances | None = None) -> Verdict:
@@ -112,9 +113,7 @@ def _kind(name: str) -> str:
 
 def _sentence(statistic: Statistic) -> str:
     name, value, where = statistic.name, statistic.value, f" ({statistic.where})" if statistic.where else ""
-    lead = {"model": "B's", "head": "Given the same features, B's"}.get(
-        statistic.scope, f"In its {statistic.scope}, B's"
-    )
+    lead = _LEADS.get(statistic.scope, f"In its {statistic.scope}, B's")
     if statistic.aspect == "mix-up":
         return f"{lead} {name} are mixed up: it takes {statistic.where}."
 
@@ -290,7 +289,7 @@ class _Hearing:
                 self.notes.append(apart)
             else:
                 self.doubts.append(f"{apart} Compare it with the checkpoint that it came from, or pass {self._remedy}.")
-        elif not in_step.layers:
+        elif not (pair.a.runner.network or pair.b.runner.network):
             self.notes.append("Two graphs are put in step only at the head. Against its .pt, every layer is.")
         if layer := next((layer for layer in in_step.layers if layer.error > limit), None) if in_step else None:
             (self.notes if is_vouched_for else self.failures).append(
@@ -352,10 +351,9 @@ class _Hearing:
             self.failures.append("B is closer to A with one of the usual mistakes made than to A itself.")
         layers = in_step.layers if in_step else self._look_at_layers(is_blind)
         diverging = [layer for layer in layers if tolerance is not None and layer.error > tolerance]
-        if evidence.layers is not None:
-            if diverging and tolerance is not None:
-                self._of_known_layers(diverging[0], tolerance)
-        elif not self.failures and (is_blind or not standard.layer_noise):
+        if evidence.layers is not None and diverging and tolerance is not None:
+            self._of_known_layers(diverging[0], tolerance)
+        elif evidence.layers is None and not self.failures and (is_blind or not standard.layer_noise):
             self._of_layers(layers, diverging, is_blind)
         if self.noisy and not is_vouched_for:
             self.doubts.append(
@@ -374,6 +372,5 @@ class _Hearing:
             diverging[0] if diverging else None,
             self._allowed_changes(),
             is_blind,
-            False,
             cause or (other_weights if self.failures else None),
         )

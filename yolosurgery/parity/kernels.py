@@ -22,16 +22,12 @@ def changed_kernel(network: Network, kernels: Sequence[Kernel]) -> str | None:
         for name, conv in module.named_children()
         if isinstance(conv, torch.nn.Conv2d)
     }
-    for kernel in kernels:
-        gaps = {
-            name: float((w - kernel.weight).norm() / w.norm())
-            for name, w in own.items()
-            if w.shape == kernel.weight.shape
-        }
+    for weight, step in kernels:
+        gaps = {n: float((w - weight).norm() / w.norm()) for n, w in own.items() if w.shape == weight.shape}
         name = min(gaps, key=lambda name: gaps[name], default=None)
         if name is None or not gaps[name] < _RESEMBLES:
             continue
-        steps = float(((own[name] - kernel.weight).abs() / (kernel.step + _FP16_STEP)).max())
+        steps = float(((own[name] - weight).abs() / (step + _FP16_STEP)).max())
         if steps > _MOST_STEPS:
             return f"The quantised {name} is up to {steps:.3g} steps from the checkpoint's, and rounding explains one."
     return None

@@ -1,6 +1,5 @@
 """Pairing the layers of two models by what they output, since a rewrite may have renumbered them."""
 
-import math
 from itertools import pairwise
 
 from torch import Tensor
@@ -8,18 +7,11 @@ from torch import Tensor
 from yolosurgery.graph.describe import block_infos, in_a_line
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import layer_name
-from yolosurgery.parity.differences import FAINT, relative_error
+from yolosurgery.parity.differences import FAINT, relative_error, share_of_spread
 from yolosurgery.results import Change, LayerDifference
 
 _RESEMBLES = 0.3  # unrelated feature maps are about 1 apart
 _LOOK_AHEAD = 16
-
-
-def _distance(a: Tensor, b: Tensor) -> float:
-    if a.shape != b.shape:
-        return math.inf
-    distance = float((a - b).norm() / (a - a.mean()).norm().clamp(min=1e-30))
-    return math.inf if math.isnan(distance) else distance
 
 
 def _pairs(a: dict[int, Tensor], b: dict[int, Tensor]) -> list[tuple[int, int]]:
@@ -31,12 +23,12 @@ def _pairs(a: dict[int, Tensor], b: dict[int, Tensor]) -> list[tuple[int, int]]:
             [n for n in sorted(side) if n > last][:_LOOK_AHEAD] for side, last in zip((a, b), pairs[-1], strict=True)
         ]
         nearest_first = sorted(((i, j) for i in ahead[0] for j in ahead[1]), key=sum)
-        found = next((pair for pair in nearest_first if _distance(a[pair[0]], b[pair[1]]) < _RESEMBLES), None)
+        found = next((pair for pair in nearest_first if share_of_spread(a[pair[0]], b[pair[1]]) < _RESEMBLES), None)
         if found is None:
             break
         # The layers inside a rewritten block can resemble its output, so take the best match along either side.
         in_line = [pair for pair in nearest_first if pair[0] == found[0] or pair[1] == found[1]]
-        pairs.append(min(in_line, key=lambda pair: _distance(a[pair[0]], b[pair[1]])))
+        pairs.append(min(in_line, key=lambda pair: share_of_spread(a[pair[0]], b[pair[1]])))
     # Past the last resemblance, the next layers of one shape are where the two part.
     parting = next(((i, j) for i, j in nearest_first if a[i].shape == b[j].shape), None)
     return pairs[1:] + ([parting] if parting else [])

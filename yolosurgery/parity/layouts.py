@@ -158,6 +158,7 @@ def _detector_layouts(
         bins = decoder.bins if columns.box > 4 else None
         is_sorted = list(arrangement.strides) == sorted(arrangement.strides)
         remarks = {
+            **arrangement.remarks,
             "scores after a Sigmoid": values == "logits" and not scores_are_logits,
             "scores as logits": values == "sigmoids" and scores_are_logits,
             "no objectness column": not columns.objectness and bins is None,
@@ -165,7 +166,7 @@ def _detector_layouts(
             f"{columns.extras} extra columns": columns.extras > 0,
             "mask prototypes": columns.masks > 0,
         }
-        words = [_DESCRIPTIONS[arrangement.noun, values], *arrangement.remarks, *(r for r in remarks if remarks[r])]
+        words = [_DESCRIPTIONS[arrangement.noun, values], *(remark for remark, is_so in remarks.items() if is_so)]
         for place in prototypes:
             reader = _Reader(arrangement, values, scores_are_logits, anchors, bins, place, classes_come_last)
             layout = Layout(

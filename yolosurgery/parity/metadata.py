@@ -11,50 +11,45 @@ from yolosurgery.errors import counted
 from yolosurgery.parity.pair import Pair, shared_classes
 from yolosurgery.results import MetadataCheck
 
-_UNRECORDED = "not recorded on both sides"
+_Finding = tuple[bool | None, str]  # whether the two are the same, and in what way
+_UNRECORDED = None, "not recorded on both sides"
 
 
-def _names(first: Facts, second: Facts, outputs_agree: bool) -> MetadataCheck:
+def _names(first: Facts, second: Facts, outputs_agree: bool) -> _Finding:
     a, b = first.names, second.names
     if a is None or b is None:
-        return MetadataCheck("class names", None, _UNRECORDED)
+        return _UNRECORDED
     pairs = pair_names(a, b)
     moved = [index for index in range(min(len(a), len(b))) if pairs.get(index) != index]
     if len(a) == len(b) and not moved:
-        return MetadataCheck(
-            "class names", True, counted(len(a), "class") + (", but for case and spacing" if a != b else "")
-        )
+        return True, counted(len(a), "class") + (", but for case and spacing" if a != b else "")
     if shared_classes(first, second)[0] and (outputs_agree or len(a) != len(b)):
-        return MetadataCheck("class names", True, f"{counted(len(pairs), 'class')} in both, paired by name")
+        return True, f"{counted(len(pairs), 'class')} in both, paired by name"
     if len(a) != len(b):
-        return MetadataCheck("class names", False, f"A has {len(a)} classes and B has {len(b)}")
+        return False, f"A has {len(a)} classes and B has {len(b)}"
     index, order = moved[0], "the same names in another order: " if len(pairs) == len(a) else ""
-    return MetadataCheck("class names", False, f"{order}class {index} is {a[index]!r} in A and {b[index]!r} in B")
+    return False, f"{order}class {index} is {a[index]!r} in A and {b[index]!r} in B"
 
 
-def _strides(a: Facts, b: Facts) -> MetadataCheck:
+def _strides(a: Facts, b: Facts) -> _Finding:
     first: list[float | None] = [*sorted(a.strides)] if a.strides and b.strides else [a.largest_stride]
     second: list[float | None] = [*sorted(b.strides)] if a.strides and b.strides else [b.largest_stride]
     if None in first or None in second:
-        return MetadataCheck("strides", None, _UNRECORDED)
+        return _UNRECORDED
     shown = [", ".join(f"{stride:g}" for stride in side) for side in (first, second)]
-    return MetadataCheck(
-        "strides", first == second, shown[0] if first == second else "{} in A and {} in B".format(*shown)
-    )
+    return first == second, shown[0] if first == second else "{} in A and {} in B".format(*shown)
 
 
-def _anchors(a: Tensor | None, b: Tensor | None) -> MetadataCheck:
+def _anchors(a: Tensor | None, b: Tensor | None) -> _Finding:
     if a is None or b is None:
-        return MetadataCheck("anchors", None, _UNRECORDED)
+        return _UNRECORDED
     if a.shape != b.shape:
-        return MetadataCheck("anchors", False, f"A has {a.numel() // 2} and B has {b.numel() // 2}")
+        return False, f"A has {a.numel() // 2} and B has {b.numel() // 2}"
     apart = (~torch.isclose(a, b, rtol=1e-3, atol=0)).any(2).nonzero()  # fp16 keeps three digits
     if not len(apart):
-        return MetadataCheck("anchors", True, f"{a.numel() // 2} anchors")
+        return True, f"{a.numel() // 2} anchors"
     shown = ["{:.4g}×{:.4g}".format(*side[tuple(apart[0])].tolist()) for side in (a, b)]
-    return MetadataCheck(
-        "anchors", False, f"{len(apart)} differ; the first is {shown[0]} px in A and {shown[1]} px in B"
-    )
+    return False, f"{len(apart)} differ; the first is {shown[0]} px in A and {shown[1]} px in B"
 
 
 def _finest_first(anchors: Tensor | None, strides: Sequence[float] | None) -> Tensor | None:
@@ -65,7 +60,7 @@ def _finest_first(anchors: Tensor | None, strides: Sequence[float] | None) -> Te
 
 def compare_metadata(a: Facts, b: Facts, pair: Pair | None, outputs_agree: bool) -> list[MetadataCheck]:
     """Names in another order are right if the outputs, paired by name, agree."""
-    checks = [_names(a, b, outputs_agree)]
+    checks = [MetadataCheck("class names", *_names(a, b, outputs_agree))]
     tasks = (pair.a.layout.task, pair.b.layout.task) if pair else (a.task, b.task)
     if "unknown" not in tasks and tasks[0] != tasks[1]:
         checks.append(MetadataCheck("tasks", False, "A is for {} and B for {}".format(*tasks)))
@@ -79,9 +74,8 @@ def compare_metadata(a: Facts, b: Facts, pair: Pair | None, outputs_agree: bool)
     orders = (a.strides or pair.a.layout.strides, b.strides or pair.b.layout.strides) if pair else (None, None)
     own = _anchors(_finest_first(a.anchors, orders[0]), _finest_first(b.anchors, orders[1]))
     later = _anchors(_finest_first(a.later_anchors, orders[0]), _finest_first(b.later_anchors, orders[1]))
-    if own.same and later.same is False:
-        own = MetadataCheck("anchors", False, f"of those that v6.0 and later use, {later.detail}")
-    return [*checks, _strides(a, b), own]
+    anchors = (False, f"of those that v6.0 and later use, {later[1]}") if own[0] and later[0] is False else own
+    return [*checks, MetadataCheck("strides", *_strides(a, b)), MetadataCheck("anchors", *anchors)]
 
 
 def layout_notes(pair: Pair) -> Iterator[str]:

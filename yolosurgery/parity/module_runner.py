@@ -86,6 +86,7 @@ class ModuleRunner(Runner):
 
     def run(self, images: Tensor, with_layers: bool = False, handed_on: Mapping[int, Tensor] | None = None) -> Output:
         layers: dict[int, Tensor] = {}
+        height, width = images.shape[2:]
         layout = torch.channels_last if self.fused else torch.contiguous_format
 
         def placed(tensor: Tensor) -> Tensor:
@@ -103,10 +104,7 @@ class ModuleRunner(Runner):
         if self.facts.extras:
             hooks.append(head.register_forward_pre_hook(lambda module, inputs: features.extend(inputs[0])))
         try:
-            with (
-                running(f"{self.info.path} cannot be run at {images.shape[3]}×{images.shape[2]}"),
-                full_precision(self.device),
-            ):
+            with running(f"{self.info.path} cannot be run at {width}×{height}"), full_precision(self.device):
                 arrays = _named("output", model(batch))
                 if features:
                     head.training = True

@@ -42,13 +42,11 @@ def module_runner(
     network: Network, name: str, sha256: str | None, device: str = "cpu", raw_weights: Network | None = None
 ) -> Runner:
     detail = "its EMA" if raw_weights is not None else ""
-    notes = [f"{name}: {warning}" for warning in network.anchor_warnings()]
+    notes = tuple(f"{name}: {warning}" for warning in network.anchor_warnings())
     info = ModelInfo(name, sha256, "checkpoint" if sha256 else "live", stored_precision(network), detail)
     doubt = focus_order_doubt(network)
     doubt = doubt and f"{name}: {doubt} Only its own code can run it: pass --repo with that folder."
-    return ModuleRunner(
-        info, network, device, fused=sha256 is not None, raw_weights=raw_weights, notes=tuple(notes), doubt=doubt
-    )
+    return ModuleRunner(info, network, device, fused=bool(sha256), raw_weights=raw_weights, notes=notes, doubt=doubt)
 
 
 def open_runner(given: Any, device: str = "cpu", repo: Repo | None = None) -> Runner:

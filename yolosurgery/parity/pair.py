@@ -86,19 +86,18 @@ class Pair:
 
 
 def _readings(
-    runner: Runner, output: Output, size: Size, other: Facts, classes_come_last: bool
+    runner: Runner, arrays: Arrays, size: Size, other: Facts, classes_come_last: bool
 ) -> Iterator[list[Layout]]:
     """For each set of outputs that holds the predictions, the layouts that it could have."""
-    items, facts = list(output.arrays.items()), runner.facts
+    items, facts = list(arrays.items()), runner.facts
     if runner.network is None:
-        yield from recognise(output.arrays, size, facts, other, classes_come_last)
+        yield from recognise(arrays, size, facts, other, classes_come_last)
         return
     # A model's own forward keeps YOLOv5's order. It also returns what its loss needs, which is no prediction.
     undecoded = {name: array for name, array in items if name.startswith(UNDECODED)}
     items = items[-1:] if facts.task == "classify" else items[:1] if facts.bins is not None else items
-    sets = recognise(
-        {name: array for name, array in items if name not in undecoded}, size, facts, other, classes_come_last
-    )
+    decoded = {name: array for name, array in items if name not in undecoded}
+    sets = recognise(decoded, size, facts, other, classes_come_last)
     yield from (layouts[:1] for layouts in islice(sets, 1))
     if raw := [layouts[0] for layouts in chain(recognise(undecoded, size, facts, other, classes_come_last), sets)]:
         yield raw
@@ -167,7 +166,7 @@ def pair_up(
     files = [index for index, runner in enumerate(runners) if runner.network is None]
 
     def sides(index: int, classes_come_last: bool) -> list[list[Side]]:
-        found = _readings(runners[index], outputs[index], size, runners[1 - index].facts, classes_come_last)
+        found = _readings(runners[index], outputs[index].arrays, size, runners[1 - index].facts, classes_come_last)
         wanted = islice(found, None if files else 1)
         return [[Side(runners[index], layout, classes[index]) for layout in layouts] for layouts in wanted]
 

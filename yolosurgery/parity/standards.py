@@ -115,11 +115,9 @@ class UserTolerances:
 
         standard = STANDARDS[precision]
         tolerances = standard.tolerances
-        if precision == "fp16" and tolerances.boxes and tolerances.confident_boxes:
+        if precision == "fp16" and (boxes := tolerances.boxes) and (confident := tolerances.confident_boxes):
             growth = max(longest_side / 640, 1)  # fp16 keeps three digits of a coordinate, however large
-            tolerances = replace(
-                tolerances, boxes=tolerances.boxes * growth, confident_boxes=tolerances.confident_boxes * growth
-            )
+            tolerances = replace(tolerances, boxes=boxes * growth, confident_boxes=confident * growth)
         if self.box_tolerance is not None:
             tolerances = replace(tolerances, boxes=self.box_tolerance, confident_boxes=self.box_tolerance)
         if self.score_tolerance is not None:

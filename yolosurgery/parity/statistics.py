@@ -92,12 +92,8 @@ def _groups(prediction: Prediction, count: int) -> Iterator[tuple[str, slice]]:
     start = 0
     for level in prediction.levels:
         for anchor in range(level.anchors):
-            cells = level.height * level.width
-            yield (
-                f"stride {level.stride:g}" + (f", anchor {anchor}" if level.anchors > 1 else ""),
-                slice(start, start + cells),
-            )
-            start += cells
+            name = f"stride {level.stride:g}" + (f", anchor {anchor}" if level.anchors > 1 else "")
+            yield name, slice(start, start := start + level.height * level.width)
     if not prediction.levels:
         yield "", slice(0, count)
 
@@ -212,10 +208,8 @@ class Statistics:
             group, column = divmod(int(values.abs().argmax()), values.shape[1])
             places = [self._column(name, column) if values.shape[1] == len(unit) else ""]
             places += [figures.groups[group] if len(values) > 1 else ""]
-            where = ", ".join(filter(None, places))
-            return Statistic(
-                scope, name, aspect, float(values[group, column]), limit, _UNITS.get(name, "spreads"), where
-            )
+            value, where = float(values[group, column]), ", ".join(filter(None, places))
+            return Statistic(scope, name, aspect, value, limit, _UNITS.get(name, "spreads"), where)
 
         noise = worst("noise", figures.scatter.mean(0, keepdim=True).sqrt() / unit, allowed.noise)
         slack = max(noise.value / allowed.noise, 1)  # more rounding brings more bias by chance

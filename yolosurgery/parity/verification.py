@@ -187,9 +187,7 @@ class VerificationRun:
             outputs=verdict.outputs,
             layers=layers,
             layer_tolerance=verdict.layer_tolerance,
-            first_divergence=layers[verdict.layers.index(verdict.first_divergence)]
-            if verdict.first_divergence
-            else None,
+            first_divergence=layers[verdict.layers.index(first)] if (first := verdict.first_divergence) else None,
             changes=changes,
             detections=Detections(self.counts, verdict.allowed_changes, worst) if self.counts else None,
             accuracy=evidence.accuracy,

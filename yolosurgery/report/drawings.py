@@ -23,9 +23,8 @@ _FILTERS_SHOWN = 32
 
 def data_url(rgb: Tensor, kind: str = "png") -> str:
     buffer = io.BytesIO()
-    Image.fromarray((rgb.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).contiguous().numpy()).save(
-        buffer, kind, quality=82
-    )
+    pixels = (rgb.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).contiguous()
+    Image.fromarray(pixels.numpy()).save(buffer, kind, quality=82)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 

@@ -43,9 +43,5 @@ def plan(site: Site, request: Request) -> Outcome:
             part.act = replacements.setdefault(part.act, wanted.build())
         return [layer]
 
-    return Edit(
-        build,
-        yaml={"activation": wanted.spelling},
-        summary=("activations", str(wanted)),
-        note=_CSP_NOTE if site.kind and issubclass(site.kind, BottleneckCSP) else None,
-    )
+    note = _CSP_NOTE if site.kind and issubclass(site.kind, BottleneckCSP) else None
+    return Edit(build, yaml={"activation": wanted.spelling}, summary=("activations", str(wanted)), note=note)

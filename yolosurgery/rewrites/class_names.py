@@ -39,10 +39,8 @@ def name_updates(site: Site, names: list[str]) -> tuple[dict[str, Any], dict[str
     def like(container: Any) -> Any:
         return dict(enumerate(names)) if isinstance(container, dict) else list(names)
 
-    config = network.yaml or {}
-    return {"names": like(vars(network.root).get("names"))}, {
-        "names": like(config["names"])
-    } if "names" in config else {}
+    in_yaml = {"names": like(network.yaml["names"])} if network.yaml and "names" in network.yaml else {}
+    return {"names": like(vars(network.root).get("names"))}, in_yaml
 
 
 def plan(site: Site, request: Request) -> Outcome:

@@ -4,6 +4,8 @@ Boxes, objectness, mask coefficients and the kept class scores do not depend on 
 classifier's kept logits are unchanged, and its softmax is taken over fewer of them.
 """
 
+from functools import partial
+
 from torch import Tensor
 
 from yolosurgery.errors import RequestError
@@ -62,13 +64,6 @@ def plan(site: Site, request: Request) -> Outcome:
     if isinstance(weights, Tensor) and weights.shape == (count,):
         root["class_weights"] = weights[kept]
     shown = ", ".join(names[index] for index in kept) if len(kept) <= 4 else f"{len(kept)} classes"
-    summary = f"{count} classes", shown
-    note = _CLASSIFIER_NOTE if head.task == "classify" else _NOTE
-    return Edit(
-        lambda make: _build(make, kept),
-        root=root,
-        yaml=yaml,
-        kept_classes=kept,
-        summary=summary,
-        note=note if site.has_weights and len(kept) < count else None,
-    )
+    summary, drops_some = (f"{count} classes", shown), site.has_weights and len(kept) < count
+    note = (_CLASSIFIER_NOTE if head.task == "classify" else _NOTE) if drops_some else None
+    return Edit(partial(_build, kept=kept), root=root, yaml=yaml, kept_classes=kept, summary=summary, note=note)

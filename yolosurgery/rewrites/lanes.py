@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from yolosurgery.graph.maker import Maker, Piece, placed
-from yolosurgery.nn.block import Block, ConvBlock, norm_of
+from yolosurgery.nn.block import Block, ConvBlock, norm_of, pair
 
+_NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
 _NEARBY = 1 + torch.arange(-64, 65, dtype=torch.float64, device="cpu") / 2048
 
 
@@ -39,7 +40,7 @@ class Lanes:
         self.vectors = {"offset": zeros, "weight": ones, "bias": zeros.clone()}
         self.vectors.update(running_mean=zeros.clone(), running_var=ones.clone())
         self.pieces: dict[str, list[Piece]] = {"kernel": [], "offset": [], "weight": [], "bias": []}
-        self._vector_dtype: torch.dtype | None = None
+        self._vector_dtype = torch.float16
 
     def take(self, start: int, conv: ConvBlock) -> None:
         """From lane `start` on, compute what `conv` does from the first input lanes."""
@@ -53,7 +54,7 @@ class Lanes:
                 self.pieces[name].append(Piece(lanes, getattr(conv.bn, name)))
             for name in ("running_mean", "running_var"):
                 self.vectors[name][lanes] = getattr(conv.bn, name).double().cpu()
-            self._vector_dtype = torch.promote_types(self._vector_dtype or torch.float16, conv.bn.running_var.dtype)
+            self._vector_dtype = torch.promote_types(self._vector_dtype, conv.bn.running_var.dtype)
 
     def silence(self, lanes: slice) -> None:
         """Output zero, while keeping random weights for a gradient to flow through."""
@@ -83,34 +84,19 @@ class Lanes:
         if self.norm is not None:
             mean = statistics[0].clamp(-6e4, 6e4).half().double()
             scale, variance = _pass_through_scale(statistics[1], self.norm.eps, gain)
-            for name, value in (
-                ("weight", scale),
-                ("bias", gain * mean),
-                ("running_mean", mean),
-                ("running_var", variance),
-            ):
+            for name, value in zip(_NORM_TENSORS, (scale, gain * mean, mean, variance), strict=True):
                 self.vectors[name][lanes] = value
-            self._vector_dtype = torch.promote_types(
-                self._vector_dtype or torch.float16, self.make.exact_dtype or torch.float16
-            )
+            self._vector_dtype = torch.promote_types(self._vector_dtype, self.make.exact_dtype or torch.float16)
 
     def build(self, stride: int = 1, padding: int | None = None, act: Block | None = None) -> ConvBlock:
         def vector(name: str, dtype: torch.dtype | None) -> Any:
             return placed(self.make.tensor(self.vectors[name], dtype), self.pieces.get(name, []))
 
-        norm = None
-        if self.norm is not None:
-            names = ("weight", "bias", "running_mean", "running_var")
-            norm = self.make.norm(self.norm, *(vector(name, self._vector_dtype) for name in names))
-        return self.make.conv(
-            self.like,
-            placed(self.weight, self.pieces["kernel"]),
-            norm=norm,
-            bias=None if self.like.conv.bias is None else vector("offset", self.weight.dtype),
-            stride=stride,
-            padding=self.weight.shape[2] // 2 if padding is None else padding,
-            act=act,
-        )
+        norm = self.norm and self.make.norm(self.norm, *(vector(name, self._vector_dtype) for name in _NORM_TENSORS))
+        weight = placed(self.weight, self.pieces["kernel"])
+        bias = None if self.like.conv.bias is None else vector("offset", self.weight.dtype)
+        padding = self.weight.shape[2] // 2 if padding is None else padding
+        return self.make.conv(self.like, weight, norm=norm, bias=bias, stride=stride, padding=padding, act=act)
 
 
 def reading_lanes(make: Maker, conv: ConvBlock, inputs: int, pieces: Sequence[tuple[int, slice, int]]) -> Block:
@@ -128,15 +114,8 @@ def reading_lanes(make: Maker, conv: ConvBlock, inputs: int, pieces: Sequence[tu
 def why_not_plain(block: ConvBlock, kernel: int) -> str | None:
     """Why a Conv block is not an ungrouped, size-preserving convolution with this kernel, if it is not."""
     conv = block.conv
-    wanted = {
-        "groups": 1,
-        "kernel_size": (kernel, kernel),
-        "stride": (1, 1),
-        "padding": (kernel // 2, kernel // 2),
-        "dilation": (1, 1),
-        "padding_mode": "zeros",
-    }
-    for name, value in wanted.items():
+    sides = {"kernel_size": pair(kernel), "stride": (1, 1), "padding": pair(kernel // 2), "dilation": (1, 1)}
+    for name, value in {"groups": 1, **sides, "padding_mode": "zeros"}.items():
         found = getattr(conv, name)
         if (tuple(found) if isinstance(found, list) else found) != value:
             return f"one of its convolutions has {name} {found}, and the exact form needs {value}"

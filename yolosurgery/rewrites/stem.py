@@ -137,10 +137,8 @@ def _slicer(make: Maker, stem: Stem) -> Block:
     """Its width is padded to a multiple of 8, the only widths that a yaml can give."""
     lanes = Lanes(make, stem.trained, round_up(4 * stem.channels), stem.channels, kernel=2)
     sees_pixels = make.layer is make.network.layers[0] and make.network.head.task != "classify"
-    mean, variance = (
-        torch.full((stem.channels,), value, dtype=torch.float64)
-        for value in (_PIXEL_STATISTICS if sees_pixels else (0, 1))
-    )
+    statistics = _PIXEL_STATISTICS if sees_pixels else (0, 1)
+    mean, variance = (torch.full((stem.channels,), value, dtype=torch.float64) for value in statistics)
     lanes.weight.zero_()
     for group, tap in enumerate(PHASES):
         where = span(group * stem.channels, stem.channels)

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import OLD_LEAKY, SILU, Activation
-from yolosurgery.nn.block import class_name, class_path
+from yolosurgery.nn.block import ADAPTERS, class_name, class_path
 from yolosurgery.nn.bottlenecks import C3
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.rows import NEWEST_FIRST, ULTRALYTICS_PARSER, V1, V2, V6_2, V7, Dialect
-from yolosurgery.nn.stock import ADAPTERS
 from yolosurgery.options import Target
 
 

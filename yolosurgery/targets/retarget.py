@@ -12,19 +12,15 @@ from yolosurgery.graph.engine import Draft
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
 from yolosurgery.nn.activations import SILU
-from yolosurgery.nn.block import Block, class_path, members, norm_of
+from yolosurgery.nn.block import ADAPTERS, Block, class_path, members, norm_of
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.pools import SPPF
 from yolosurgery.nn.standin import StandIn, stand_in_class
-from yolosurgery.nn.stock import ADAPTERS, as_stock
+from yolosurgery.nn.stock import as_stock
 from yolosurgery.targets.releases import RELEASES, Release
 
 _ROOTS = {"segment": "SegmentationModel", "classify": "ClassificationModel"}
-_ADAPTER_ROOTS = {
-    "detect": "AnchorDetectionModel",
-    "segment": "AnchorSegmentationModel",
-    "classify": "NormalisingClassifier",
-}
+_ADAPTER_ROOTS = {"segment": "AnchorSegmentationModel", "classify": "NormalisingClassifier"}
 _ULTRALYTICS_STATE = ("task", "args", "pt_path", "format", "shape", "strides", "max_det", "agnostic_nms", "xyxy")
 
 
@@ -123,7 +119,7 @@ def _retarget_network(network: Network, release: Release) -> None:
     if release.is_ultralytics:
         root.task = task
         state.setdefault("stride", torch.tensor([32.0]))
-        root.__class__ = stand_in_class(ADAPTERS, _ADAPTER_ROOTS[task])
+        root.__class__ = stand_in_class(ADAPTERS, _ADAPTER_ROOTS.get(task, "AnchorDetectionModel"))
     else:
         root.__class__ = stand_in_class("models.yolo", _ROOTS.get(task, release.detection_root))
 
@@ -137,10 +133,8 @@ def _image_size(entries: dict[Any, Any], task: str) -> int:
 def retarget(checkpoint: Checkpoint, release: Release) -> None:
     """Change the models' classes and state, and the checkpoint's keys. No layer is added or removed."""
     _check_training_state(checkpoint, release)
-    entries = {
-        key: Network.of(v).root if key in ("model", "ema") and v is not None else v
-        for key, v in checkpoint.entries.items()
-    }
+    entries = dict(checkpoint.entries)
+    entries.update({key: Network.of(entries[key]).root for key in ("model", "ema") if entries.get(key) is not None})
     if entries.get("model") is None:
         entries["model"], entries["ema"] = entries["ema"], None
     checkpoint.content = entries

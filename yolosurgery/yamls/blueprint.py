@@ -121,10 +121,8 @@ class Blueprint:
         """ultralytics caps written widths, and full bottlenecks can be wider than any stock layer."""
         if not self.dialect.is_ultralytics or scale_of(self.config) is None:
             return self.config
-        make, each = (
-            Parser(self.config, self.dialect).make,
-            zip(network.layers, network.widths(), self.entries, strict=True),
-        )
+        make = Parser(self.config, self.dialect).make
+        each = zip(network.layers, network.widths(), self.entries, strict=True)
         widths = [width or 0 for layer, (_, width), entry in each if entry.is_new and list(layer.parameters())]
         needed = math.ceil(max(widths, default=0) / make.width_multiple)
         scales = {name: [*s[:2], needed] if isinstance(s, list) else s for name, s in self.config["scales"].items()}
@@ -145,10 +143,8 @@ class Blueprint:
     def written(self, network: Network) -> dict[Any, Any]:
         """The yaml for the model as it is now. Rows that still hold are kept. Raises if a true one cannot stay so."""
         config = self._with_room(network)
-        parser, reads_the_same = (
-            Parser(config, self.dialect, self.activation),
-            _settings(config, self.dialect) == self.read_as,
-        )
+        parser = Parser(config, self.dialect, self.activation)
+        reads_the_same = _settings(config, self.dialect) == self.read_as
         is_wired, unsized = network.is_wired, network.unsized_layers()
         sections: dict[bool, list[Row]] = {True: [], False: []}
         for entry, (layer, widths) in zip(self.entries, _with_widths(network), strict=True):

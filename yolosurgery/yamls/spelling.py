@@ -14,12 +14,8 @@ class Speller:
 
     def __init__(self, parser: Parser, former: Row, layer: Block) -> None:
         self.make, self.former = parser.make, (former[1], module_name(former), former[3])
-        self._parser, self._origin, self._former_kind, self._blocks = (
-            parser,
-            former[0],
-            parser.kind(former),
-            members(layer),
-        )
+        self._parser, self._origin = parser, former[0]
+        self._former_kind, self._blocks = parser.kind(former), members(layer)
 
     def width(self, channels: int, former: Sequence[Any] = ()) -> int:
         """A written width that scales to `channels`."""
