@@ -1,11 +1,13 @@
 """The rewrite options, as the command line and the Python API both take them."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
 from yolosurgery.errors import RequestError
+from yolosurgery.safety.files import PathLike
 
 StemForm = Literal["conv", "focus", "conv7", "conv2-3"]
 C3Form = Literal["full", "full-fresh"]
@@ -15,6 +17,9 @@ ActForm = Literal["relu", "leaky", "hardswish"]
 Target = Literal["v4.0", "v5.0", "v6.0", "v6.1", "v6.2", "v7.0", "ultralytics"]
 Runtime = Literal["torch", "onnxruntime", "openvino"]
 DEFAULT_OPSET = 17
+DEFAULT_STEPS, DEFAULT_BATCH = 2000, 8
+Progress = Callable[[int, int], None]  # what is done, and of how much
+Stages = Callable[[int, int, str], None]  # the same within one stage, and a few words on that stage
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -31,7 +36,16 @@ class Options(TypedDict, total=False):
     rename_class: Mapping[str, str] | None
     act: ActForm | None
     slope: float | None
+    prune: float | None
     allow_lossy: bool
+    recover: PathLike | Sequence[PathLike] | None
+    steps: int | None
+    batch: int | None
+    imgsz: int | tuple[int, int] | None
+    device: str | int | None
+    seed: int | None
+    data: PathLike | None
+    max_map_drop: float | None
 
 
 class FileOptions(Options, total=False):
@@ -51,7 +65,9 @@ def showing(options: type) -> Callable[[_Function], _Function]:
     def decorate(function: _Function) -> _Function:
         own = inspect.signature(function)
         added = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Request, name), annotation=hint)
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Request, name, None), annotation=hint
+            )
             for name, hint in options.__annotations__.items()
         ]
         vars(function)["__signature__"] = own.replace(parameters=[*list(own.parameters.values())[:-1], *added])
@@ -71,6 +87,40 @@ def _listed(value: object, option: str) -> list[Any]:
 
 
 @dataclass(frozen=True)
+class Recover:
+    """--recover, and the options that belong to it."""
+
+    sources: Sequence[PathLike]
+    steps: int = DEFAULT_STEPS
+    batch: int = DEFAULT_BATCH
+    imgsz: int | tuple[int, int] | None = None
+    device: str | int | None = None
+    seed: int = 0
+    data: PathLike | None = None
+    max_map_drop: float | None = None
+
+    @classmethod
+    def parse(cls, sources: Any, options: Mapping[str, Any]) -> "Recover | None":
+        given = {name: value for name, value in options.items() if value is not None}
+        if sources is None and given:
+            raise RequestError(f"--{min(given).replace('_', '-')} belongs to --recover. Add that, or leave it out.")
+        if sources is None:
+            return None
+        listed = list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+        if not listed or not all(isinstance(source, str | os.PathLike) and str(source) for source in listed):
+            raise RequestError("--recover takes photos: a folder, a quoted glob, a list of them, or a data yaml.")
+        wanted = cls(listed, **given)
+        for name, least, most in (("steps", 0, 10**7), ("batch", 1, 4096), ("seed", 0, 2**32 - 1)):
+            if type(value := getattr(wanted, name)) is not int or not least <= value <= most:
+                raise RequestError(f"--{name} takes a whole number from {least} to {most:,}.")
+        if (drop := wanted.max_map_drop) is not None and not (isinstance(drop, int | float) and 0 <= drop < 1):
+            raise RequestError("--max-map-drop is a difference in mAP, from 0 to 1. For 5 points, write 0.05.")
+        if drop is not None and wanted.data is None:
+            raise RequestError("--max-map-drop needs labels to measure mAP on. Add --data.")
+        return wanted
+
+
+@dataclass(frozen=True)
 class Request:
     """The options once they are checked."""
 
@@ -85,14 +135,20 @@ class Request:
     slope: float | None = None
     target: Target | None = None
     strip: bool = False
+    prune: float | None = None
     allow_lossy: bool = False
+    recover: Recover | None = None
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "Request":
-        known = list(cls.__annotations__)
+        known = list(FileOptions.__annotations__)
         if unknown := sorted(options.keys() - set(known)):
             raise RequestError(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
-        request = cls(**options)._normalised()
+        own = {name: value for name, value in options.items() if name in cls.__annotations__}
+        recover = Recover.parse(
+            own.pop("recover", None), {name: options[name] for name in options.keys() - cls.__annotations__.keys()}
+        )
+        request = cls(**own, recover=recover)._normalised()
         request._check()
         return replace(request, stem="conv") if request == cls(allow_lossy=request.allow_lossy) else request
 
@@ -112,6 +168,8 @@ class Request:
                 raise RequestError(f"--{option} takes one of {', '.join(forms)}, not {value!r}.")
         if self.layers and not self.c3:
             raise RequestError("--layers chooses which C3 blocks to rewrite. Add --c3, or leave it out.")
+        if self.prune is not None and not (isinstance(self.prune, int | float) and 0 < self.prune < 1):
+            raise RequestError("--prune is the share of the multiply-adds to remove, from 0 to 1. For 35%, write 0.35.")
         if self.slope is not None and self.act != "leaky":
             raise RequestError("--slope is the slope of --act leaky. Add that, or leave it out.")
         if self.slope is not None and not (isinstance(self.slope, int | float) and 0 < self.slope < 1):

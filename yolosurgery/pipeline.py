@@ -1,15 +1,18 @@
 """The stages of a conversion. Each takes a value and returns one, with its part of the report.
 
-    read → lossy rewrites → exact rewrites → target → write → read back → judge → publish
+    read → lossy rewrites → recover → exact rewrites → target → write → read back → judge → publish
 
 A live model goes through `rewritten` and `judged_live` alone. A yaml has no weights to judge.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import Tensor
 
 from yolosurgery.backends.repo import Repo
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load, write_and_reread
@@ -24,14 +27,16 @@ from yolosurgery.model import one_class
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import refresh_wrappers
 from yolosurgery.model.weights import Weights
+from yolosurgery.nn.block import round_up
 from yolosurgery.nn.pools import SPPF
 from yolosurgery.nn.rows import Dialect
-from yolosurgery.options import Request
+from yolosurgery.options import Request, Stages
 from yolosurgery.parity import conversion, lossy
 from yolosurgery.parity.correspondence import Correspondence
+from yolosurgery.parity.detections import Samples
 from yolosurgery.parity.in_repo import Stored, check_in_repo
-from yolosurgery.results import BlockInfo, Change, Conversion, Cost, FileInfo, Measure, Parity
-from yolosurgery.rewrites import merged_head, norm_eps, spp
+from yolosurgery.results import BlockInfo, Change, Conversion, Cost, FileInfo, LayerWidths, Measure, Parity
+from yolosurgery.rewrites import merged_head, norm_eps, prune, reweighted, spp
 from yolosurgery.rewrites.table import chosen
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
@@ -39,6 +44,9 @@ from yolosurgery.targets import retarget, training
 from yolosurgery.targets.releases import RELEASES, Release, candidate_dialects, likely_release
 from yolosurgery.yamls import build, text
 from yolosurgery.yamls.blueprint import Blueprint
+
+if TYPE_CHECKING:
+    from yolosurgery.recovery.tutor import Course, Tutor
 
 
 @dataclass(frozen=True)
@@ -54,9 +62,18 @@ class Job:
     to_baseline: Correspondence | None = None  # from the original, if there were lossy rewrites
     changes: Sequence[Change] = ()
     notes: Sequence[str] = ()
+    widths: Sequence[LayerWidths] = ()
+    recovered: "Recovered | None" = None
 
     def noting(self, *notes: str) -> "Job":
         return replace(self, notes=list(dict.fromkeys([*self.notes, *notes])))
+
+
+@dataclass(frozen=True)
+class Recovered:
+    tutor: "Tutor"
+    course: "Course"
+    untaught: Weights  # as the lossy rewrites left them
 
 
 @dataclass(frozen=True)
@@ -64,32 +81,39 @@ class Converted:
     report: Conversion
     job: Job
     written: Weights
+    samples: Samples | None  # the held-out photos of a recovery
 
 
 @contextmanager
-def converting(old: PathLike, new: PathLike, request: Request, force: bool, repo: Repo | None) -> Iterator[Converted]:
+def converting(
+    old: PathLike, new: PathLike, request: Request, force: bool, repo: Repo | None, progress: Stages | None = None
+) -> Iterator[Converted]:
     """`new` is published when the block ends, unless that raises or the judge has found a difference."""
     checkpoint = load(old)
-    job = _rewritten_checkpoint(checkpoint, request)
+    job = _rewritten_checkpoint(checkpoint, request, progress)
     job = _sure_of_focus_order(job, in_own_code=repo is not None)
     with files.staged(new, force) as temporary:
         job, written = _written_and_read_back(job, checkpoint, temporary)
         del checkpoint  # the optimizer state is half of a file, and the check needs the room
-        report = judged(job, written, FileInfo.of(old))
+        report, samples = _with_recovery(judged(job, written, FileInfo.of(old)), job, written)
         if repo and report.passed:
             before = Stored(job.baseline.predicting, old, None if job.to_baseline or job.release else old)
             parity, notes = check_in_repo(repo, before, Stored(written.predicting, new, temporary), job.from_baseline)
             report = replace(report, passed=not parity or parity.passed, repo_parity=parity, notes=report.notes + notes)
         if report.passed:
             report = replace(report, output=FileInfo.of(new, temporary))
-        yield Converted(report, job, written)
+        yield Converted(report, job, written, samples)
         if not report.passed:
             raise ParityError(f"{report.failure} Nothing was written.", report)
 
 
-def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
+def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect], progress: Stages | None = None) -> Job:
     """Rewrites the draft's networks in place."""
-    return _for_target(_with_exact_rewrites(_with_lossy_rewrites(_started(draft, request, parsers))))
+    job = _started(draft, request, parsers)
+    tutor = _tutor(job, progress)
+    job, channels = _pruned(job, tutor)
+    job = _recovered(_with_lossy_rewrites(job), tutor, channels)
+    return _for_target(_with_exact_rewrites(job))
 
 
 def _started(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
@@ -131,6 +155,42 @@ def _with_chosen(job: Job, are_lossy: bool) -> Job:
     return job
 
 
+def _tutor(job: Job, progress: Stages | None) -> "Tutor | None":
+    """The other stages are first rehearsed on a copy, so that no refusal has to wait for the training."""
+    if not (wanted := job.request.recover):
+        return None
+    from yolosurgery.recovery.tutor import Tutor  # a plain conversion does without its imports
+
+    rehearsal, _ = _pruned(
+        replace(job, draft=replace(job.draft, weights=job.draft.weights.clone(), training=None)), None
+    )
+    rehearsal = _for_target(_with_exact_rewrites(_with_lossy_rewrites(rehearsal)))
+    if rehearsal.to_baseline is None:
+        return None
+    return Tutor(job.original.predicting, wanted, rehearsal.draft.kept_classes, progress or (lambda *_: None))
+
+
+def _pruned(job: Job, tutor: "Tutor | None") -> tuple[Job, Mapping[str, Tensor]]:
+    """Also gives the channels that each narrowed convolution keeps."""
+    if not (share := job.request.prune):
+        return job, {}
+    selection = prune.select(job.original.predicting, share, job.draft.has_weights, tutor.ranking() if tutor else None)
+    job = _edited(job, engine.survey(job.draft, partial(prune.plan, selection=selection)), f"--prune {share:g}", False)
+    return replace(job, widths=prune.widths(job.original.trained, job.draft.weights.trained)), selection.outputs
+
+
+def _recovered(job: Job, tutor: "Tutor | None", channels: Mapping[str, Tensor]) -> Job:
+    if not (tutor and job.to_baseline):
+        return job.noting("--recover had nothing to mend, and did not run.") if job.request.recover else job
+    course = tutor.teach(job.baseline.predicting, job.to_baseline.spans, channels)
+    if job.draft.training:
+        job.draft.training.state.clear()  # it is the history of other weights
+    outcomes = engine.survey(job.draft, partial(reweighted.plan, tensors=course.tensors))
+    engine.apply(job.draft, engine.accepted(job.draft, outcomes, "--recover"), "--recover")
+    recovered = Recovered(tutor, course, job.baseline)
+    return replace(job, baseline=job.draft.weights.clone(), recovered=recovered).noting(*tutor.material.notes)
+
+
 def _with_lossy_rewrites(job: Job) -> Job:
     job = _with_chosen(job, are_lossy=True)
     if not job.changes:
@@ -165,15 +225,20 @@ def _for_target(job: Job) -> Job:
     return job.noting(*training.notes_on_rows(job.draft, job.request)) if job.changes and not job.release else job
 
 
-def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request) -> Job:
+def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request, progress: Stages | None) -> Job:
     """Carries along all that the file holds beside its models."""
     checkpoint.drop_training_copy()  # it is made anew from the result
     stripped = checkpoint.strip() if request.strip else []
+    if (wanted := request.recover) and checkpoint.training_state:
+        stripped = checkpoint.strip(option="--recover")
+    if wanted and wanted.imgsz is None and (size := checkpoint.trained_size):
+        stride = int(max([32, *checkpoint.weights.predicting.strides]))
+        request = replace(request, recover=replace(wanted, imgsz=round_up(size, stride)))
     network, saved = checkpoint.weights.trained, checkpoint.entries.get("optimizer")
     optimizer = None if saved is None else SavedOptimizer(saved, network)
     _, dialect = likely_release(network, checkpoint.entries)
     draft = replace(Draft.of(checkpoint.weights), training=optimizer.training if optimizer else None)
-    job = rewritten(draft, request, candidate_dialects(dialect, trains_where_it_is=optimizer is not None))
+    job = rewritten(draft, request, candidate_dialects(dialect, trains_where_it_is=optimizer is not None), progress)
     if job.draft.kept_classes:
         checkpoint.check_run_is_over()
     if job.release:
@@ -219,7 +284,8 @@ def _measured(job: Job, results: Weights) -> tuple[Parity, list[Measure]]:
         return conversion.check(job.baseline, results, job.from_baseline), []
     has_more = job.release or any(change.exact for change in job.changes)
     parity = conversion.check(job.baseline, results, job.from_baseline) if has_more else lossy.NOTHING_TO_EQUAL
-    failure = parity.failure or lossy.first_harm(job.original, job.baseline if has_more else results, job.to_baseline)
+    as_rewritten = job.recovered.untaught if job.recovered else job.baseline if has_more else results
+    failure = parity.failure or lossy.first_harm(job.original, as_rewritten, job.to_baseline)
     moved: list[Measure] = []
     if not failure:
         moved, failure = lossy.difference(job.original.predicting, results.predicting, job.draft.kept_classes)
@@ -240,12 +306,30 @@ def judged(job: Job, results: Weights | None, source: FileInfo | None) -> Conver
         for change in job.changes
     ]
     totals = cost.total(job.costs_before), cost.total(costs)
-    return Conversion(passed, source, None, changes, list(job.notes), network.unknown_parts(), *totals, parity, moved)
+    return Conversion(
+        passed,
+        source,
+        None,
+        changes,
+        list(job.notes),
+        network.unknown_parts(),
+        *totals,
+        parity,
+        moved,
+        widths=list(job.widths),
+    )
+
+
+def _with_recovery(report: Conversion, job: Job, results: Weights) -> tuple[Conversion, Samples | None]:
+    if not (job.recovered and report.passed):
+        return report, None
+    recovery, samples = job.recovered.tutor.report(job.recovered.course, results.predicting)
+    return replace(report, passed=recovery.failure is None, recovery=recovery), samples
 
 
 def judged_live(job: Job) -> Conversion:
     job = _sure_of_focus_order(job, in_own_code=False)  # only a model from `load` can be in doubt
-    report = judged(job, job.draft.weights, None)
+    report, _ = _with_recovery(judged(job, job.draft.weights, None), job, job.draft.weights)
     if not report.passed:
         raise ParityError(f"{report.failure} The model is unchanged.", report)
     return report

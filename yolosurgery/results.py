@@ -135,6 +135,16 @@ class Change:
 
 
 @dataclass(frozen=True)
+class LayerWidths:
+    """A pruned layer's widths: its output's, then any others that its row sets."""
+
+    layer: int
+    name: str
+    before: list[int]
+    after: list[int]
+
+
+@dataclass(frozen=True)
 class Conversion(Document):
     kind = "conversion"
     passed: bool
@@ -148,10 +158,12 @@ class Conversion(Document):
     parity: Parity | None  # None for a yaml, which has no weights
     lossy_difference: list[Measure] = field(default_factory=list)
     repo_parity: Parity | None = None
+    widths: list[LayerWidths] = field(default_factory=list)
+    recovery: "Recovery | None" = None
 
     @property
     def failure(self) -> str | None:
-        return next((check.failure for check in (self.parity, self.repo_parity) if check and not check.passed), None)
+        return next((c.failure for c in (self.parity, self.repo_parity, self.recovery) if c and c.failure), None)
 
 
 @dataclass(frozen=True)
@@ -273,6 +285,41 @@ class Accuracy:
 class SkippedImage:
     path: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Of a lossy model with its original, on photos that it did not learn from."""
+
+    score: float  # from 0 to 1
+    counts: DetectionCounts
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    step: int  # 0 is the refit alone
+    score: float
+
+
+@dataclass(frozen=True)
+class Recovery:
+    sources: list[str]
+    photos: int  # that it learned from
+    held_out: int
+    skipped_images: list[SkippedImage]
+    image_size: list[int]
+    batch: int
+    seed: int
+    device: str
+    arithmetic: str
+    steps: int
+    planned_steps: int  # more than `steps` if it was stopped early
+    best_step: int | None  # whose weights were kept; None if none did better than `before`
+    curve: list[CurvePoint]
+    before: Agreement
+    after: Agreement
+    accuracy: Accuracy | None
+    failure: str | None
 
 
 @dataclass(frozen=True)

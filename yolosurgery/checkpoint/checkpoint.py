@@ -17,6 +17,7 @@ from yolosurgery.model import one_class
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network, holders, unwrap
 from yolosurgery.model.weights import Weights
+from yolosurgery.nn.block import is_count
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 from yolosurgery.yamls.text import refuse_code
@@ -71,6 +72,14 @@ class Checkpoint:
         return [name for name, is_there in found.items() if is_there]
 
     @property
+    def trained_size(self) -> int | None:
+        """Of its images. YOLOv5 records it from v6.2 on."""
+        sizes = (
+            self.entries[key].get("imgsz") for key in ("opt", "train_args") if isinstance(self.entries.get(key), dict)
+        )
+        return next((size for size in sizes if is_count(size, 1, 8192)), None)
+
+    @property
     def has_training_copy(self) -> bool:
         """Whether `ema` is a one-class model, and `model` is no more than its copy for training."""
         model, ema = self.models.get("model"), self.weights.ema
@@ -100,7 +109,7 @@ class Checkpoint:
         self.content.update(model=copy.root, ema=network.root, updates=0, optimizer=None, epoch=-1)
         return True
 
-    def strip(self) -> list[str]:
+    def strip(self, option: str = "--strip") -> list[str]:
         """Drop the training state as YOLOv5's `strip_optimizer` does, but round no weights. Gives a note on it."""
         model, dropped = self.model, self.training_state
         for parameter in model.parameters():
@@ -109,8 +118,8 @@ class Checkpoint:
             emptied = {key: None for key in ("ema", "updates", "best_fitness", "scaler") if key in self.content}
             self.content.update(emptied, model=model, optimizer=None, epoch=-1)
         if not dropped:
-            return ["--strip found no training state to drop."]
-        return [f"--strip kept the weights that YOLOv5 predicts with, and dropped: {', '.join(dropped)}."]
+            return [f"{option} found no training state to drop."]
+        return [f"{option} kept the weights that YOLOv5 predicts with, and dropped: {', '.join(dropped)}."]
 
     def check_run_is_over(self) -> None:
         state = self.training_state

@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+from contextlib import nullcontext
 from fractions import Fraction
 from functools import partial
 from typing import Any, get_args
@@ -8,7 +9,7 @@ import click
 
 import yolosurgery
 from yolosurgery.cli.runtime import Group, progress_bar, reporting
-from yolosurgery.options import DEFAULT_OPSET, Runtime, forms_of
+from yolosurgery.options import DEFAULT_BATCH, DEFAULT_OPSET, DEFAULT_STEPS, Runtime, forms_of
 from yolosurgery.results import Document
 
 
@@ -55,9 +56,8 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
 _repo = click.option("--repo", metavar="DIR", help="Run the checkpoints in this YOLOv5 folder. This RUNS ITS CODE.")
 _python = click.option("--python", metavar="EXE", help="The interpreter for --repo, if it has its own environment.")
 _timeout = click.option("--timeout", type=float, metavar="SECONDS", help="For each step in --repo.  [default: 300]")
-_imgsz = click.option(
-    "--imgsz", metavar="SIZE|H,W", callback=_size, help="Image size.  [default: 640; classifiers 224]"
-)
+_sized = partial(click.option, "--imgsz", metavar="SIZE|H,W", callback=_size)
+_imgsz = _sized(help="Image size.  [default: 640; classifiers 224]")
 _device = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
 _report = click.option("--report", metavar="OUT.html", help="Also write a self-contained page.")
 _force = click.option("--force", is_flag=True, help="Replace output files that exist.")
@@ -76,30 +76,45 @@ def main() -> None:
 @click.argument("old")
 @click.argument("new")
 @_form("stem", "The first layer's form. conv is the 6×6 convolution.")
-@_form("c3", "C3 blocks as full-width bottlenecks: full is exact, full-fresh is untrained.")
+@_form("c3", "C3 blocks as full-width bottlenecks: full is exact, full-fresh needs --recover or training.")
 @_list("--layers", metavar="2,4", help="Limit --c3 to these layers.")
 @_form("spp", "The pooling block's form. pool3 uses only 3×3 pools.")
 @_form("upsample", "Upsample layers as transposed convolutions.")
 @_list("--classes", metavar="NAMES", help="Keep only these classes, in this order: names or indices.")
 @click.option("--rename-class", multiple=True, metavar="OLD=NEW", callback=_renames, help="Rename a class. Repeatable.")
-@_form("act", "Replace every activation. The result needs training.")
+@_form("act", "Replace every activation. Needs --recover, or training.")
 @click.option("--slope", metavar="NUMBER", callback=_fraction, help="For --act leaky, such as 26/256.  [default: 0.1]")
+@_single("--prune", type=float, metavar="SHARE", help="Remove this share of the multiply-adds, such as 0.35.")
+@click.option(
+    "--recover",
+    metavar="IMAGES",
+    multiple=True,
+    help="Mend a lossy change with unlabelled photos: a folder, quoted glob, list or data yaml.",
+)
+@click.option("--steps", type=int, help=f"Of --recover's training. 0 is the refit alone.  [default: {DEFAULT_STEPS}]")
+@click.option("--batch", type=int, help=f"Photos in each step.  [default: {DEFAULT_BATCH}]")
+@_sized(help="For --recover.  [default: the size that OLD was trained at, if it says; else 640]")
+@click.option("--device", metavar="DEVICE", help="For --recover: cpu, cuda or cuda:N.  [default: any GPU]")
+@click.option("--seed", type=int, help="For --recover.  [default: 0]")
+@_single("--data", metavar="DATA.yaml", help="After --recover, measure mAP on this data set's validation images.")
+@click.option("--max-map-drop", type=float, metavar="NUMBER", help="Write nothing if mAP50 or mAP50-95 drops more.")
 @_form("target", "Write a file for this release. v7.0 also serves master.")
 @click.option("--strip", is_flag=True, help="Keep the EMA weights and drop the training state.")
-@click.option("--allow-lossy", is_flag=True, help="Permit options that change what the model computes.")
+@click.option("--allow-lossy", is_flag=True, help="Permit a lossy option without --recover, to train it yourself.")
 @_repo
 @_python
 @_timeout
 @_report
 @_force
 @reporting
-def convert(old: str, new: str, **options: Any) -> Document:
+def convert(old: str, new: str, recover: tuple[str, ...], **options: Any) -> Document:
     """Rewrite a checkpoint or model yaml, and check the result.
 
-    NEW is written only if it computes the same as OLD. With no rewrite option, --target or --strip, this
-    means --stem conv.
+    NEW is written only if it computes the same as OLD, unless a lossy option asks for a change. With no rewrite
+    option, --target or --strip, this means --stem conv.
     """
-    return yolosurgery.convert(old, new, **options)
+    with progress_bar() if recover else nullcontext() as progress:
+        return yolosurgery.convert(old, new, recover=recover or None, progress=progress, **options)
 
 
 @main.command()

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from datetime import timedelta
 from functools import wraps
 from typing import Any, NoReturn
 
@@ -64,22 +65,27 @@ def _scratch_settings() -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """On stderr: a bar in a terminal, and a line every ten seconds in a log."""
+def progress_bar(label: str = "") -> Iterator[Callable[..., None]]:
+    """On stderr: a bar in a terminal, and a line every ten seconds in a log. Counting from the start is a new stage."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     console, last_line = Console(stderr=True), time.monotonic()
     columns, is_log = (*Progress.get_default_columns(), MofNCompleteColumn()), not console.is_terminal
-    with Progress(*columns, console=console, transient=True, auto_refresh=False, disable=is_log) as bar:
-        task = bar.add_task(label, visible=False)
+    # A long stage has pauses, which a short memory of its speed would miss.
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=is_log, speed_estimate_period=600
+    ) as bar:
+        task = bar.tasks[bar.add_task(label, visible=False)]
 
-        def advance(done: int, total: int) -> None:
+        def advance(done: int, total: int, doing: str = label) -> None:
             nonlocal last_line
-            bar.update(task, completed=done, total=total, visible=True, refresh=True)
+            if total != task.total or done < task.completed:
+                bar.reset(task.id, total=total, completed=done)
+            bar.update(task.id, completed=done, description=doing, visible=True, refresh=True)
             if is_log and time.monotonic() - last_line > 10:
-                last_line = time.monotonic()
-                click.echo(f"{label}: {done}/{total}", err=True)
+                last_line, left = time.monotonic(), task.time_remaining
+                click.echo(f"{doing}: {done}/{total}" + (f", {timedelta(seconds=left)} left" if left else ""), err=True)
 
         yield advance
 

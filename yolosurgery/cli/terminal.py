@@ -1,6 +1,7 @@
 """Reports in the terminal. Every string passes through `_text`, so a file's words stay words."""
 
 import io
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from functools import singledispatch
@@ -14,7 +15,17 @@ from rich.text import Text
 from yolosurgery.errors import counted, ranges
 from yolosurgery.report import wording
 from yolosurgery.report.wording import MEASURE_HEADERS, error, measure_rows, quantity
-from yolosurgery.results import Benchmark, Change, Conversion, Document, Export, Inspection, Parity, Verification
+from yolosurgery.results import (
+    Accuracy,
+    Benchmark,
+    Change,
+    Conversion,
+    Document,
+    Export,
+    Inspection,
+    Parity,
+    Verification,
+)
 
 _COLOURS = {"PASS": "green", "DONE": "green", "FAIL": "red"}
 _PIPED_WIDTH = 110
@@ -78,6 +89,17 @@ def _show_parity(screen: Screen, title: str, parity: Parity) -> None:
     screen.table([title, *MEASURE_HEADERS], _marked(rows + measure_rows(parity.outputs)))
 
 
+def _show_accuracy(screen: Screen, accuracy: Accuracy | None, headers: Sequence[str]) -> None:
+    if accuracy:
+        moved = [entry for entry in accuracy.classes if abs(entry.map50_95.difference) >= 5e-4]
+        most = sorted(moved, key=lambda entry: -abs(entry.map50_95.difference))[:5]
+        screen.table(headers, wording.accuracy_rows([accuracy.overall, *most]))
+        allowed = f"A drop of {accuracy.max_drop:g} is allowed. " if accuracy.max_drop < math.inf else ""
+        listed = "The classes that moved most are shown" if most else "No class moved by 0.0005"
+        screen.line(f"  {allowed}{listed}; --json and --report list all.", "dim")
+        screen.line(f"  {wording.accuracy_source(accuracy)}", "dim")
+
+
 def _change_row(change: Change) -> list[str]:
     def pair(before: int | None, after: int | None) -> str:
         return quantity(before) if before == after else f"{quantity(before)} → {quantity(after)}"
@@ -98,15 +120,21 @@ def _conversion(report: Conversion) -> None:
     screen.line(" → ".join(info.path for info in (report.source, report.output) if info), "bold")
     screen.table([">layer", "change", ">parameters", ">multiply-adds"], map(_change_row, report.changes))
     screen.table(["", ""], wording.cost_lines(report.cost_before, report.cost_after))
-    screen.table(
-        ["change in the outputs", *MEASURE_HEADERS[:2]], [row[:3] for row in measure_rows(report.lossy_difference)]
-    )
+    screen.table(wording.WIDTH_HEADERS, wording.width_rows(report.widths))
+    if recovery := report.recovery:
+        screen.table(["", ""], wording.recovery_lines(recovery))
+        screen.table(wording.AGREEMENT_HEADERS, wording.agreement_rows(recovery))
+        screen.line(f"  {wording.AGREEMENT_LEGEND}", "dim")
+        _show_accuracy(screen, recovery.accuracy, wording.RECOVERED_ACCURACY_HEADERS)
+    else:
+        moved = [row[:3] for row in measure_rows(report.lossy_difference)]
+        screen.table(["change in the outputs", *MEASURE_HEADERS[:2]], moved)
     has_exact_part = not report.lossy_difference or any(change.exact for change in report.changes) or not report.passed
     if report.parity and has_exact_part:
         _show_parity(screen, "parity of the exact changes" if report.lossy_difference else "parity", report.parity)
     if report.repo_parity:
         _show_parity(screen, "parity in your repo's code", report.repo_parity)
-    screen.notes(wording.conversion_notes(report))
+    screen.notes(wording.conversion_notes(report, most=10))
     screen.verdict(*wording.conversion_verdict(report))
 
 
@@ -180,13 +208,7 @@ def _show_findings(screen: Screen, report: Verification) -> None:
     if found and (found.counts.changed or not report.passed):
         rows = [[i.path, wording.detection_line(i.counts), error(i.score_error)] for i in found.worst_images]
         screen.table(["worst images", "", ">score error"], rows)
-    if accuracy := report.accuracy:
-        moved = [entry for entry in accuracy.classes if abs(entry.map50_95.difference) >= 5e-4]
-        most = sorted(moved, key=lambda entry: -abs(entry.map50_95.difference))[:5]
-        screen.table(wording.ACCURACY_HEADERS, wording.accuracy_rows([accuracy.overall, *most]))
-        listed = "The classes that moved most are shown" if most else "No class moved by 0.0005"
-        screen.line(f"  A drop of {accuracy.max_drop:g} is allowed. {listed}; --json and --report list all.", "dim")
-        screen.line(f"  {wording.accuracy_source(accuracy)}", "dim")
+    _show_accuracy(screen, report.accuracy, wording.ACCURACY_HEADERS)
     screen.notes(wording.verification_notes(report, most=10))
 
 

@@ -19,10 +19,9 @@ from yolosurgery.commands.export import exportable
 from yolosurgery.data import probes
 from yolosurgery.data.images import ImageSize
 from yolosurgery.errors import RequestError
-from yolosurgery.options import DEFAULT_OPSET, Runtime
+from yolosurgery.options import DEFAULT_OPSET, Progress, Runtime
 from yolosurgery.parity.opening import checked_device
 from yolosurgery.parity.pair import input_format
-from yolosurgery.parity.verification import Progress
 from yolosurgery.results import Benchmark, Timing
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike

@@ -6,7 +6,7 @@ from yolosurgery import pipeline
 from yolosurgery.backends.repo import Repo
 from yolosurgery.checkpoint.checkpoint import check_ending
 from yolosurgery.errors import RequestError
-from yolosurgery.options import FileOptions, Request, showing
+from yolosurgery.options import FileOptions, Request, Stages, showing
 from yolosurgery.results import Conversion
 from yolosurgery.rewrites.table import chosen
 from yolosurgery.safety import files
@@ -23,11 +23,13 @@ def convert(
     repo: PathLike | None = None,
     python: PathLike | None = None,
     timeout: float | None = None,
+    progress: Stages | None = None,
     **options: Unpack[FileOptions],
 ) -> Conversion:
     """Rewrite the checkpoint or model yaml `old` as `new`. The options are the command line's.
 
-    Raises ParityError, and writes no `new`, if the result does not compute the same.
+    Raises ParityError, and writes no `new`, if the result does not compute the same, or drops more than `max_map_drop`.
+    A recovery calls `progress` with what is done of its present stage, of how much, and a few words on it.
     """
     request = Request.parse(options)
     chosen(request)  # refuses a lossy option that is not allowed, before any file is read
@@ -41,13 +43,15 @@ def convert(
         files.check_page_destination(report, force, [old, new])
     own_code = Repo.named(repo, python, timeout)
     if files.is_yaml(old):
-        if report or own_code:
-            raise RequestError("--report and --repo need weights to run, and a yaml has none. Leave them out.")
+        if report or own_code or request.recover:
+            raise RequestError(
+                "--recover, --report and --repo need weights to run, and a yaml has none. Leave them out."
+            )
         if request.strip or request.target == "ultralytics":
             option = "--strip" if request.strip else "--target ultralytics"
             raise RequestError(f"{option} applies to a trained checkpoint, not to a yaml. Leave it out.")
         return pipeline.converted_yaml(old, new, request, force)
-    with pipeline.converting(old, new, request, force, own_code) as converted:
+    with pipeline.converting(old, new, request, force, own_code, progress) as converted:
         if report:
             from yolosurgery.report.page import write_conversion_page  # a plain conversion does without its imports
 

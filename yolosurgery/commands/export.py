@@ -95,7 +95,7 @@ def export(
         run = VerificationRun(original, OnnxRunner(temporary, shown_as=output), size)
         verification = run.report(sample_photos())
         if dynamic and verification.passed and run.pair:
-            failures = list(batch_failures(run.pair.b, run.worst[0].picture.tensor, 2, run.standard))
+            failures = list(batch_failures(run.pair.b, run.samples.worst[0].picture.tensor, 2, run.standard))
             verification = replace(verification, passed=not failures, failures=failures)
         operators = dict(Counter(node.op_type for node in graph.node if node.op_type != "Constant").most_common())
         shapes = _shapes(graph.input), _shapes(graph.output)

@@ -1,9 +1,11 @@
 """Rewriting a model in memory, inside the user's own training code."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import Unpack
 
 from yolosurgery import pipeline
@@ -15,7 +17,8 @@ from yolosurgery.graph.optimizer import TrainingState
 from yolosurgery.model import one_class
 from yolosurgery.model.network import Network, holders, refresh_wrappers, unwrap
 from yolosurgery.model.weights import Weights
-from yolosurgery.options import Options, Request, showing
+from yolosurgery.nn.block import Block
+from yolosurgery.options import Options, Request, Stages, showing
 from yolosurgery.results import Conversion
 from yolosurgery.targets.releases import candidate_dialects, likely_release
 
@@ -32,6 +35,7 @@ def rewrite(
     *,
     ema: object = _NOT_GIVEN,
     optimizer: torch.optim.Optimizer | None = _NOT_GIVEN,
+    progress: Stages | None = None,
     **options: Unpack[Options],
 ) -> Conversion:
     """Rewrite a live model in place, with its EMA and optimizer. The options are the command line's.
@@ -55,17 +59,26 @@ def rewrite(
     if training and {p for group in training.groups for p in group["params"]}.isdisjoint(network.root.parameters()):
         raise RequestError("The optimizer holds none of this model's parameters. Pass the one that trains it.")
 
+    def check_none_is_left_behind(original: Block, parameters: Iterable[Tensor]) -> None:
+        if live.is_ultralytics_wrapper(modules[0]):  # which builds both anew for each run
+            return
+        if optimizer is _NOT_GIVEN:
+            live.check_no_optimizer_is_left_behind(original, parameters)
+        if ema is _NOT_GIVEN:
+            live.check_no_ema_is_left_behind(original, network.root)
+
+    if request.recover:  # it replaces every parameter, so this need not wait for the training
+        check_none_is_left_behind(network.root, ())
     parsers = candidate_dialects(likely_release(network)[1], trains_where_it_is=True)
     with live.undone_on_failure((part for module in modules for part in module.modules()), stepper):
         with torch.inference_mode(False), torch.device("cpu"):
             restored = freezing.restore(network)
-            job = pipeline.rewritten(replace(Draft.of(weights), training=training, exact_dtype=None), request, parsers)
+            job = pipeline.rewritten(
+                replace(Draft.of(weights), training=training, exact_dtype=None), request, parsers, progress
+            )
             original = job.original.trained
-            if job.changes and not live.is_ultralytics_wrapper(modules[0]):  # which builds both anew for each run
-                if optimizer is _NOT_GIVEN:
-                    live.check_no_optimizer_is_left_behind(original.root, network.root)
-                if ema is _NOT_GIVEN:
-                    live.check_no_ema_is_left_behind(original.root, network.root)
+            if job.changes:
+                check_none_is_left_behind(original.root, network.root.parameters())
             frozen = restored or freezing.record(weights, original, job.draft.places)
             report = pipeline.judged_live(job.noting(*frozen))
         notes = [_CLASSES_NOTE] if job.draft.kept_classes and (training or network.root.training) else []

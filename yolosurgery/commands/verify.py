@@ -9,9 +9,10 @@ from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, find_images
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import RequestError
+from yolosurgery.options import Progress
 from yolosurgery.parity.opening import checked_device, open_runner
 from yolosurgery.parity.standards import UserTolerances
-from yolosurgery.parity.verification import Progress, VerificationRun
+from yolosurgery.parity.verification import VerificationRun
 from yolosurgery.report.page import write_verification_page
 from yolosurgery.results import Verification
 from yolosurgery.safety import files

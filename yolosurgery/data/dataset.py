@@ -16,12 +16,14 @@ from yolosurgery.nn.block import is_count
 from yolosurgery.safety import files, limits
 from yolosurgery.yamls import text
 
+_SPLITS = {"val": "validation", "train": "training"}
+
 
 def _portable(path: Any) -> str:
     return str(path).replace("\\", "/")
 
 
-def _locate(entry: str, base: str, yaml_path: Path) -> Path:
+def _locate(entry: str, base: str, yaml_path: Path, split: str) -> Path:
     """YOLOv5 starts a relative path from its own folder, usually the current one. Other tools start beside the yaml."""
     folder, here = yaml_path.absolute().parent, Path.cwd()
     entries = (entry, entry.removeprefix("../"))  # Roboflow's "../" is spurious
@@ -31,11 +33,11 @@ def _locate(entry: str, base: str, yaml_path: Path) -> Path:
         # Links are followed before "..", as the system and YOLOv5 do.
         found = sorted({Path(os.path.realpath(path)) for path in candidates if os.path.exists(path)})
         if len(found) > 1:
-            raise InputError(f"its `val` could mean {found[0]} or {found[1]}. Write an absolute `path` in it.")
+            raise InputError(f"its `{split}` could mean {found[0]} or {found[1]}. Write an absolute `path` in it.")
         if found:
             return found[0]
     raise InputError(
-        f"its validation images are not at {os.path.realpath(likely[0])}. "
+        f"its {_SPLITS[split]} images are not at {os.path.realpath(likely[0])}. "
         "Write the data set's folder as an absolute `path` in it; `download` is never run."
     )
 
@@ -45,11 +47,29 @@ def _lines(path: Path) -> list[str]:
     return [line.strip() for line in content.splitlines() if line.strip()]
 
 
-def _listed_images(place: Path) -> list[Path]:
+def listed_images(place: Path) -> list[Path]:
     if place.is_dir():
         return images_under(place)
     entries = [_portable(line) for line in _lines(place)]
     return [Path(e) if not e.startswith("./") and os.path.exists(e) else place.parent / e for e in entries]
+
+
+def _entries(written: Any, split: str) -> list[str]:
+    entries = written if isinstance(written, list) and written else [written]
+    if not all(isinstance(entry, str) and "\0" not in entry for entry in entries):
+        raise InputError(f"it has no `{split}` entry that names the {_SPLITS[split]} images. Is it a data yaml?")
+    return list(map(_portable, entries))
+
+
+def _base(config: dict[Any, Any]) -> str:
+    return os.path.expanduser(_portable(config.get("path") or "").replace("\0", ""))
+
+
+def training_images(path: files.PathLike) -> list[Path]:
+    with files.reading(path) as readable:
+        config = text.read(readable)
+        places = [_locate(entry, _base(config), readable, "train") for entry in _entries(config.get("train"), "train")]
+        return [image for place in places for image in listed_images(place)]
 
 
 def label_path(image: Path) -> Path:
@@ -69,19 +89,15 @@ class Dataset:
     def read(cls, path: files.PathLike) -> "Dataset":
         with files.reading(path) as readable:
             config = text.read(readable)
-            split = config.get("val") or config.get("valid") or config.get("validation")
-            entries = split if isinstance(split, list) else [split]
-            if not all(isinstance(entry, str) and "\0" not in entry for entry in entries):
-                raise InputError("it has no `val` entry that names the validation images. Is it a data yaml?")
+            entries = _entries(config.get("val") or config.get("valid") or config.get("validation"), "val")
             count = config.get("nc")
             names = listed_names(config.get("names"))
             if names is None and config.get("names") is None and is_count(count, 1, limits.CLASSES):
                 names = [str(index) for index in range(count or 0)]
             if not names or count not in (None, len(names)):
                 raise InputError("its `names` must list the classes from 0 on, as many as `nc` says. Correct it.")
-            base = os.path.expanduser(_portable(config.get("path") or "").replace("\0", ""))
-            places = [_locate(_portable(entry), base, readable) for entry in entries]
-            images = [image for place in places for image in _listed_images(place)]
+            places = [_locate(entry, _base(config), readable, "val") for entry in entries]
+            images = [image for place in places for image in listed_images(place)]
             if not any(os.path.isfile(label_path(image)) for image in images):
                 raise InputError(
                     f"there are no labelled images at {places[0]}. Labels belong in `labels`, beside `images`."

@@ -6,18 +6,17 @@ from dataclasses import astuple
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from yolosurgery.errors import InputError
 from yolosurgery.graph.lint import UNRUNNABLE
-from yolosurgery.model.copies import clone
+from yolosurgery.model.copies import hollow
 from yolosurgery.model.network import IMAGE, Network
-from yolosurgery.nn.block import Block, class_path, norm_of, round_up, running
-from yolosurgery.nn.family import fuse_forward
-from yolosurgery.nn.standin import StandIn, stand_in_class
+from yolosurgery.nn.block import Block, norm_of, round_up, running
 from yolosurgery.nn.stock import kind_of, stock_kind
-from yolosurgery.nn.torch_layers import BatchNorm2d, TorchLayer
+from yolosurgery.nn.torch_layers import BatchNorm2d
 from yolosurgery.results import Cost
 from yolosurgery.safety import limits
 
@@ -59,30 +58,21 @@ class _Counter(TorchFunctionMode):
         return result
 
 
-def _hollow(layer: Block) -> Block:
-    """A copy for shapes only: one element stands for each tensor, and our forward for a live block's own."""
-    one = torch.ones(1, dtype=torch.float32, device="cpu")
-    copy = clone(layer, lambda t: one.expand(t.shape) if t.is_floating_point() and t.ndim else t)
-    for part in copy.modules():
-        part.training = False
-        if not isinstance(part, StandIn) and not issubclass(kind_of(part) or TorchLayer, TorchLayer):
-            part.__class__ = stand_in_class(*class_path(part))
-            if "forward" in vars(part):
-                fuse_forward(part, part.forward.__name__)
-    return copy
+def empty_batch(network: Network) -> Tensor:
+    size = round_up(COST_SIZE, max(map(int, [1, *network.strides]))) if network.head.is_detector else COST_SIZE
+    return torch.empty(0, network.channels, size, size, dtype=torch.float32)
 
 
 def layer_costs(network: Network, with_shapes: bool = True) -> list[Cost]:
     """Multiply-adds are for a 640-pixel image, and unknown from the first block that is not stock."""
-    size = round_up(COST_SIZE, max(map(int, [1, *network.strides]))) if network.head.is_detector else COST_SIZE
-    outputs: dict[int, Any] = {IMAGE: torch.empty(0, network.channels, size, size, dtype=torch.float32)}
+    outputs: dict[int, Any] = {IMAGE: empty_batch(network)}
     is_wired, counter, costs = network.is_wired, _Counter(), []
     unsized = network.unsized_layers()
     for index, layer in enumerate(network.layers):
         inputs = network.sources(index) if is_wired else [IMAGE if index == 0 else index]
         work = None
         if with_shapes and stock_kind(layer) and all(source in outputs for source in inputs):
-            copy, before = _hollow(layer), counter.work
+            copy, before = hollow(layer), counter.work
             x = network.input_of(index, outputs) if is_wired else outputs[inputs[0]]
             with running(f"layer {index} does not fit its input", UNRUNNABLE, InputError), torch.no_grad(), counter:
                 outputs[index] = copy(x)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError
 from yolosurgery.nn.block import Block
@@ -42,9 +42,10 @@ def _alive(is_wanted: Callable[[type], bool]) -> list[Any]:
     return []
 
 
-def check_no_optimizer_is_left_behind(original: Block, network: Block) -> None:
+def check_no_optimizer_is_left_behind(original: Block, parameters: Iterable[Tensor]) -> None:
+    """`parameters` are those that the model has once rewritten."""
     trained = {parameter for parameter in original.parameters() if parameter.requires_grad}
-    if not trained or set(original.parameters()) == set(network.parameters()):
+    if not trained or set(original.parameters()) == set(parameters):
         return
     optimizers = () if original.training else _alive(lambda cls: issubclass(cls, torch.optim.Optimizer))
     groups = [group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ())]

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.model.head import Head
-from yolosurgery.nn.block import Block, norm_of
+from yolosurgery.nn.block import Block, class_path, norm_of
 from yolosurgery.nn.convs import conv_blocks, folded
-from yolosurgery.nn.standin import Attribute, StandIn
-from yolosurgery.nn.stock import as_stock
+from yolosurgery.nn.family import fuse_forward
+from yolosurgery.nn.standin import Attribute, StandIn, stand_in_class
+from yolosurgery.nn.stock import as_stock, kind_of
+from yolosurgery.nn.torch_layers import TorchLayer
 
 _IMMUTABLE = frozenset((bool, int, float, str, tuple, type(None)))
 _CONTAINERS = (dict, set)
@@ -73,7 +75,7 @@ def runnable(module: Block, device: str = "cpu", dtype: torch.dtype = torch.floa
     return copy
 
 
-def _recognised_once(copy: Block) -> Block:
+def recognised_once(copy: Block) -> Block:
     """A stand-in otherwise checks its state on every call."""
     for part, block in [(part, as_stock(part)) for part in copy.modules() if isinstance(part, StandIn)]:
         if block:
@@ -85,7 +87,7 @@ def for_inference(module: Block, device: str = "cpu") -> Block:
     """A runnable copy of a stock model from a file, as YOLOv5 deploys it: BatchNorm folded into the convolutions."""
     copy = runnable(module, device)
     unfused = [part for part in conv_blocks(copy) if norm_of(part) is not None]
-    _recognised_once(copy)
+    recognised_once(copy)
     for part in unfused:
         weight, bias = (nn.Parameter(t.float(), requires_grad=False) for t in folded(part.conv, part.bn))
         part.conv, part.bn = clone(part.conv), None
@@ -104,3 +106,16 @@ def trainable(module: Block, device: str = "cpu") -> Block:
     for part in copy.modules():
         Head(part).freeze_constants()
     return copy.train()
+
+
+def hollow(layer: Block) -> Block:
+    """A copy for shapes only: one element stands for each tensor, and our forward for a live block's own."""
+    one = torch.ones(1, dtype=torch.float32, device="cpu")
+    copy = clone(layer, lambda t: one.expand(t.shape) if t.is_floating_point() and t.ndim else t)
+    for part in copy.modules():
+        part.training = False
+        if not isinstance(part, StandIn) and not issubclass(kind_of(part) or TorchLayer, TorchLayer):
+            part.__class__ = stand_in_class(*class_path(part))
+            if "forward" in vars(part):
+                fuse_forward(part, part.forward.__name__)
+    return copy

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.nn import heads
-from yolosurgery.nn.block import Block, has_shape, is_count
+from yolosurgery.nn.block import Block, has_shape, is_count, tensors_in
 from yolosurgery.nn.stock import Stock, as_stock, kind_of
 from yolosurgery.results import Task
 
@@ -144,6 +144,11 @@ class Head:
         if self.is_detector:
             self.module.no, self.module.nc = self.module.no - self.module.nc + count, count
 
+    def recount(self) -> None:
+        """After its convolutions were narrowed."""
+        if self.masks:
+            self.module.npr = self.module.proto.cv1.conv.out_channels
+
     def set_strides(self, strides: Tensor) -> None:
         """For a head just built from a yaml, whose anchors are still in pixels."""
         self.module.stride = strides
@@ -156,10 +161,13 @@ class Head:
             vars(conv).pop(label, None)
 
     def stop_decoding(self, original: "Head") -> None:
-        """For an inference copy of `original`: it returns the raw map of each level, then any prototypes."""
-        assert isinstance(original.block, heads.Detector)
+        """For a copy of `original`: it returns each level's raw map, then any prototypes; or else its logits alone."""
+        assert original.block
         block, masks = type(original.block)(self.module), [self.module.proto] if self.masks else []
-        self._state["forward"] = lambda x: [*block.raw_maps(x), *(proto(x[0]) for proto in masks)]
+        if isinstance(block, heads.Detector):
+            self._state["forward"] = lambda x: [*block.raw_maps(x), *(proto(x[0]) for proto in masks)]
+        else:
+            self._state["forward"] = lambda x: list(tensors_in(block.forward(x)))[-1:]
 
     def freeze_constants(self) -> None:
         if "dfl" in self.module._modules:

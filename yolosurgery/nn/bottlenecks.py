@@ -11,11 +11,17 @@ from yolosurgery.nn.convs import ACT, CONV, CONV2D, NORM, TWO_CONVS, GhostConv, 
 from yolosurgery.nn.full_bottleneck import FullBottleneck
 from yolosurgery.nn.pools import SPP
 from yolosurgery.nn.rows import Builder, Dialect, Speller, size
-from yolosurgery.nn.stock import NEVER, Flow, Kind, Stock, a, added, flag, run_of, stacked, through
+from yolosurgery.nn.stock import NEVER, Flow, Kind, Stock, a, added, flag, kind_of, run_of, stacked, through
 from yolosurgery.nn.torch_layers import BatchNorm2d, Conv2d
 from yolosurgery.nn.transformers import TransformerBlock
 
 THREE_CONVS = {**TWO_CONVS, "cv3": CONV}
+
+
+def _expansion(hidden: Block, last: Block) -> float:
+    """A row's `e`. The product is rounded down, so a ratio that floats hold badly could lose a channel."""
+    ratios = (round((hidden.out_channels + slack) / last.out_channels, 5) for slack in (0, 0.5))
+    return next(e for e in ratios if int(last.out_channels * e) == hidden.out_channels)
 
 
 def _bottleneck(
@@ -33,6 +39,9 @@ class Bottleneck(Stock):
         y = through(x, self.cv1, self.cv2)
         return added(x, y) if self.add else y
 
+    def free_widths(self) -> list[list[Block | None]]:
+        return [[None, self.cv2.conv], [self.cv1.conv]]
+
     @classmethod
     def build(cls, make: Builder, c1: int, c2: int, add: bool = True, g: int = 1, *rest: Any) -> Block:
         """ultralytics' rows give the kernels too."""
@@ -43,7 +52,7 @@ class Bottleneck(Stock):
         first, second = self.cv1.conv, self.cv2.conv
         kernels = [[size(first.kernel_size), size(second.kernel_size)]] if write.make.dialect.is_ultralytics else []
         arguments = [write.width(second.out_channels), bool(self.add), second.groups, *kernels]
-        return write.count(follows_depth=True), "Bottleneck", [*arguments, first.out_channels / second.out_channels]
+        return write.count(follows_depth=True), "Bottleneck", [*arguments, _expansion(first, second)]
 
     def in_yolov5(self) -> Kind:
         return CrossConv if len(set(pair(self.cv1.conv.kernel_size))) > 1 else type(self)
@@ -51,6 +60,7 @@ class Bottleneck(Stock):
 
 class CrossConv(Bottleneck):
     homes, experimental_until, same_as, spell = COMMON, 6.2, "Bottleneck", Stock.spell
+    fixes_input, free_widths = True, Stock.free_widths
 
     @classmethod
     def build(
@@ -83,6 +93,7 @@ class Textbook(Stock):
     """Our own FullBottleneck."""
 
     name, homes, settings, scaled_from = "FullBottleneck", ("yolosurgery.nn",), ("add",), NEVER
+    fixes_input = True
     parts = {**dict.fromkeys(THREE_CONVS, lambda unit: list(unit._modules) == ["conv", "bn", "act"]), "add": flag}
 
     def fits(self) -> bool:
@@ -115,6 +126,21 @@ class CrossStage(Stock, is_base=True):
     """Half of the channels go through `m`, and half round it."""
 
     takes_count = True
+
+    def last(self) -> Block:
+        return (self.cv4 if "cv4" in self._modules else self.cv3).conv
+
+    def free_widths(self) -> list[list[Block | None]]:
+        inner = [part for part in self.modules() if kind_of(part) is Conv2d and part is not self.last()]
+        is_plain = run_of("Bottleneck", "CrossConv")(self.m) and len({part.out_channels for part in inner}) == 1
+        return [[self.last()], *([inner] if is_plain else [])] if self.takes_count else []
+
+    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
+        count, name, (width, *given) = super().spell(write)
+        e = _expansion(self.cv1.conv, self.last())
+        if not self.takes_count or (e == 0.5 and len(given) < 3):
+            return count, name, [width, *given]
+        return count, name, [width, *given[:2], *[True, 1][len(given) :], e]
 
     def label(self) -> str:
         return f"{self.name} n={len(self.m)}" if class_name(self.m) == "Sequential" else self.name

@@ -61,6 +61,9 @@ class Conv(Stock):
     def width(self, x: Width) -> Width:
         return through(x, self.conv, *filter(None, [norm_of(self.module)]))
 
+    def free_widths(self) -> list[list[Block | None]]:
+        return [[self.conv]]
+
     def label(self) -> str:
         return f"{self.name} {kernel_label(self.conv)}"
 
@@ -101,7 +104,7 @@ def conv_blocks(module: Block) -> Iterator[ConvBlock]:
 
 
 class DWConv(Conv):
-    row_follows_input = True
+    row_follows_input, fixes_input, free_widths = True, True, Stock.free_widths
 
     @classmethod
     def build(cls, make: Builder, c1: int, c2: int, k: Any = 1, s: Any = 1, *rest: Any) -> Block:
@@ -145,6 +148,9 @@ class Focus(Stock):
     def input_width(self) -> Width:
         return self.conv.conv.in_channels // 4
 
+    def free_widths(self) -> list[list[Block | None]]:
+        return [[self.conv.conv]]
+
     def label(self) -> str:
         return f"Focus {kernel_label(self.conv.conv)}"
 
@@ -174,7 +180,7 @@ class GhostConv(Stock):
 
 class MixConv2d(Stock):
     homes, parts = COMMON, {"m": run_of("Conv2d"), "bn": NORM, "act": ACT}
-    experimental_until, ultralytics_file = NEVER, None
+    experimental_until, ultralytics_file, fixes_input = NEVER, None, True
 
     def adds_input(self) -> bool:
         """The release that dropped the residual also changed the activation, so the state tells."""

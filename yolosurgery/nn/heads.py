@@ -137,6 +137,9 @@ class Detect(Detector):
         through(x[0], *filter(None, [self._modules.get("proto")]))
         return super().width(x)
 
+    def free_widths(self) -> list[list[Block | None]]:
+        return [[self.proto.cv1.conv, self.proto.cv2.conv]] if "proto" in self._modules else []
+
     @classmethod
     def from_row(cls, make: Builder, name: str, count: int, arguments: list[Any], widths: list[int]) -> Block:
         return cls.build(make, widths, *arguments)
@@ -201,7 +204,7 @@ class DFL(Stock):
 
 
 class AnchorFreeDetect(Detector):
-    name, homes, ultralytics_file = "Detect", ULTRALYTICS, "head"
+    name, homes, ultralytics_file, fixes_input = "Detect", ULTRALYTICS, "head", True
     parts = {**_COUNTS, "reg_max": small, "cv2": run_of("Sequential"), "cv3": run_of("Sequential"), "dfl": a("DFL")}
     optional = {**_EXPORT_FLAGS, "anchors": anything, "legacy": anything, "_end2end": anything}
 

@@ -34,6 +34,9 @@ class Pyramid(Stock, is_base=True):
     def adds_input(self) -> bool:
         return bool(getattr(self.module, "add", False))
 
+    def free_widths(self) -> list[list[Block | None]]:
+        return [[self.cv2.conv], [None, self.cv1.conv]]
+
     def label(self) -> str:
         return f"{self.name} {','.join(str(pair(part.kernel_size)[0]) for part in self.pools())}"
 
@@ -88,7 +91,8 @@ class SPPF(Pyramid):
         return make.block(cls, **convs, m=pool(k), **extras)
 
     def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
-        return write.count(), "SPPF", [write.width(self.cv2.conv.out_channels), size(self.m.kernel_size)]
+        later = write.former[2][2:] if write.former[1] == "SPPF" else []
+        return write.count(), "SPPF", [write.width(self.cv2.conv.out_channels), size(self.m.kernel_size), *later]
 
     def structure(self) -> object:
         return super().structure(), self.stages(), self.adds_input()

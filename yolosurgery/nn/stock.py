@@ -48,6 +48,7 @@ class Stock:
     scaled_from: ClassVar[float] = 0  # the release from which its row gets the input's width, and a scaled output width
     takes_count: ClassVar[bool] = False  # the row's number is an argument, in place of repeating the block
     row_follows_input: ClassVar[bool] = False  # its groups or its shortcut depend on the width of its input
+    fixes_input: ClassVar[bool] = False  # narrowing its first input would make its row build other layers too
 
     since: ClassVar[float] = 4.0  # the first release that --target can write it for
     until: ClassVar[float] = NEVER  # the first that no longer has it
@@ -83,6 +84,10 @@ class Stock:
         """The channels that it takes, if its weights fix them."""
         widths = (block.input_width() for child in self.children() if (block := as_stock(child)))
         return next(filter(None, widths), None)
+
+    def free_widths(self) -> list[list[Block | None]]:
+        """For each width that its row can set, the convolutions that keep in proportion to it. None is its input."""
+        return []
 
     def label(self) -> str:
         return class_name(self.module)

@@ -1,17 +1,20 @@
 """Pairing up two models' detections after NMS."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor
 
 from yolosurgery.backends import ultralytics_tools as tools
+from yolosurgery.data.images import Picture
 from yolosurgery.parity.differences import CONFIDENT
 from yolosurgery.parity.prediction import Prediction
-from yolosurgery.results import DetectionCounts
+from yolosurgery.results import DetectionCounts, ImageResult
 
 NMS_IOU = 0.45  # detect.py's default
 SAME_OBJECT_IOU = 0.7
+_WORST_IMAGES = 4
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,30 @@ class Box:
 class Pairing:
     counts: DetectionCounts
     boxes: tuple[list[Box], list[Box]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    result: ImageResult
+    picture: Picture
+    pairing: Pairing | None
+
+
+class Samples:
+    """The counts over all images, and the worst few for the diagnosis and the report page."""
+
+    def __init__(self) -> None:
+        self.names: Sequence[list[str] | None] = (None, None)  # of each side's classes
+        self.counts: DetectionCounts | None = None
+        self.worst: list[Sample] = []
+
+    def add(self, sample: Sample) -> None:
+        if sample.pairing:
+            totals = zip(astuple(self.counts or DetectionCounts()), astuple(sample.result.counts), strict=True)
+            self.counts = DetectionCounts(*map(sum, totals))
+        self.worst.append(sample)
+        self.worst.sort(key=lambda sample: (sample.result.counts.changed, sample.result.score_error), reverse=True)
+        del self.worst[_WORST_IMAGES:]
 
 
 def _coincide(first: Tensor, second: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from yolosurgery.parity.layers import layer_errors
 from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.parity.statistics import CENTRES, CLASSES, OBJECTNESS, SIZES
-from yolosurgery.results import LayerDifference, Measure, Statistic
+from yolosurgery.results import Accuracy, LayerDifference, Measure, Statistic
 
 BLIND = "A's output barely depends on the image, as when untrained"
 _LEADS = {"model": "B's", "head": "Given the same features, B's"}
@@ -101,6 +101,23 @@ def _own_rounding(verdict: Verdict) -> dict[str, float]:
     own["confident boxes"] = own.get("boxes", 0)
     explained = all(error <= _SPREAD * own.get(_kind(name), 0) < math.inf for name, error, _ in over)
     return {_kind(name): own[_kind(name)] for name, _, _ in over} if explained else {}
+
+
+def map_failures(accuracy: Accuracy) -> list[str]:
+    drops = (("mAP50", -accuracy.overall.map50.difference), ("mAP50-95", -accuracy.overall.map50_95.difference))
+    allowed = accuracy.max_drop
+    return [f"{name} drops by {drop:.4f}, more than the {allowed:g} allowed." for name, drop in drops if drop > allowed]
+
+
+def why_map_proves_little(accuracy: Accuracy, used: int, skipped: int, original: str = "A") -> str | None:
+    if skipped > used:
+        return f"{skipped} of the {skipped + used} images were skipped, so the mAP proves little. Mend them."
+    if accuracy.overall.map50.a > max(accuracy.max_drop, _BLUNT_MAP) or accuracy.max_drop >= 1:
+        return None
+    return (
+        f"{original[0].upper()}{original[1:]}'s mAP50 is only {accuracy.overall.map50.a:.4f}, so it could not drop. "
+        f"Use the data set that {original} was trained for, with its classes under the same names."
+    )
 
 
 def _classifies(evidence: Evidence) -> bool:
@@ -215,27 +232,13 @@ class _Hearing:
         accuracy, used, skipped = self.evidence.accuracy, self.evidence.images, self.evidence.skipped
         if accuracy is None:
             return _classifies(self.evidence) and used >= _ENOUGH_ANSWERS
-        drops = (("mAP50", -accuracy.overall.map50.difference), ("mAP50-95", -accuracy.overall.map50_95.difference))
-        self.failures += [
-            f"{name} drops by {drop:.4f}, more than the {accuracy.max_drop:g} allowed."
-            for name, drop in drops
-            if drop > accuracy.max_drop
-        ]
-        if skipped > used:
-            self.doubts.append(
-                f"{skipped} of the {skipped + used} images were skipped, so the mAP proves little. Mend them."
-            )
+        self.failures += map_failures(accuracy)
+        if doubt := why_map_proves_little(accuracy, used, skipped):
+            is_relied_on = skipped > used or self.user.max_map_drop is not None or self.standard.precision == "int8"
+            (self.doubts if is_relied_on else self.notes).append(doubt)
             return False
-        if accuracy.overall.map50.a > max(accuracy.max_drop, _BLUNT_MAP) or accuracy.max_drop >= 1:
-            classes = self.evidence.pair.a.names if self.evidence.pair else None
-            return used >= _ENOUGH_LABELLED and 3 * len(accuracy.classes) >= len(classes or ())
-        remark = (
-            f"A's mAP50 is only {accuracy.overall.map50.a:.4f}, so it could not drop. "
-            "Use the data set that A was trained for, with its classes under the same names."
-        )
-        is_relied_on = self.user.max_map_drop is not None or self.standard.precision == "int8"
-        (self.doubts if is_relied_on else self.notes).append(remark)
-        return False
+        classes = self.evidence.pair.a.names if self.evidence.pair else None
+        return used >= _ENOUGH_LABELLED and 3 * len(accuracy.classes) >= len(classes or ())
 
     def _is_blind(self) -> bool:
         pair, inputs = self.evidence.pair, self.evidence.inputs

@@ -1,7 +1,7 @@
 """Comparing two runners over a set of images: tensors, detections, accuracy and metadata."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,8 +12,9 @@ from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, Picture, UnusableImage, load_picture
 from yolosurgery.errors import InputError, RequestError, UndecidedError
+from yolosurgery.options import Progress
 from yolosurgery.parity.accuracy import AccuracyTally
-from yolosurgery.parity.detections import Pairing, pair_predictions
+from yolosurgery.parity.detections import Sample, Samples, pair_predictions
 from yolosurgery.parity.diagnosis import diagnose
 from yolosurgery.parity.evidence import Evidence
 from yolosurgery.parity.judge import Verdict, judge
@@ -23,21 +24,10 @@ from yolosurgery.parity.pair import Kept, Pair, input_format, pair_up
 from yolosurgery.parity.standards import UserTolerances, precision_of
 from yolosurgery.results import DetectionCounts, Detections, ImageResult, SkippedImage, Verification
 
-Progress = Callable[[int, int], None]
-_WORST_IMAGES = 4
 _CLOSER_LOOK = 8  # inputs
 # Below fp32, fewer images are made up to this many with views of them. A classifier gives one row for each.
 _ENOUGH_INPUTS, _ENOUGH_FOR_A_CLASSIFIER = 16, 64
 _UNMEASURED = "INT8 rounding has a cost in accuracy of its own, even with no fault. Only --data measures it."
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One of the worst images, kept for the diagnosis and the report page."""
-
-    result: ImageResult
-    picture: Picture
-    pairing: Pairing | None
 
 
 class VerificationRun:
@@ -54,9 +44,8 @@ class VerificationRun:
         self.form = input_format([a.facts, b.facts], imgsz)
         self.standard = self.user.standard(precision_of(a, b), max(self.form.size))
         self.pair: Pair | None = None
-        self.counts: DetectionCounts | None = None
-        self.worst: list[Sample] = []
-        self._skipped: list[SkippedImage] = []
+        self.samples = Samples()
+        self.skipped: list[SkippedImage] = []
         self._notes: list[str] = []
         self._views = 0
 
@@ -78,14 +67,6 @@ class VerificationRun:
             raise UnusableImage("it is all one colour, so it shows little of a model")
         return picture, dataset.labels(path) if dataset else None
 
-    def _keep(self, sample: Sample) -> None:
-        if sample.pairing:
-            totals = zip(astuple(self.counts or DetectionCounts()), astuple(sample.result.counts), strict=True)
-            self.counts = DetectionCounts(*map(sum, totals))
-        self.worst.append(sample)
-        self.worst.sort(key=lambda sample: (sample.result.counts.changed, sample.result.score_error), reverse=True)
-        del self.worst[_WORST_IMAGES:]
-
     def gather(
         self,
         images: Sequence[Path],
@@ -95,7 +76,7 @@ class VerificationRun:
     ) -> Evidence:
         """`images` are compared; so are the data set's, which also give mAP."""
         a, b = (side if dtype == torch.float32 else side.in_dtype(dtype) or side for side in (self.a, self.b))
-        self.counts, self.worst, self._skipped, self._notes = None, [], [], []
+        self.samples, self.skipped, self._notes = Samples(), [], []
         work = [*((path, None) for path in images), *((path, dataset) for path in (dataset.images if dataset else ()))]
         evidence, accuracy = None, None
         pictures: list[Picture] = []
@@ -108,17 +89,18 @@ class VerificationRun:
             try:
                 picture, labels = self._load(path, its_dataset)
             except UnusableImage as problem:
-                self._skipped.append(SkippedImage(str(path), str(problem)))
+                self.skipped.append(SkippedImage(str(path), str(problem)))
             else:
                 outputs = run(picture.tensor)
                 if evidence is None:
                     self.pair = pair_up(a, b, picture.tensor, outputs, self._kept)
                     evidence = Evidence(self.standard, self.pair)
+                    self.samples.names = self.pair.a.names, self.pair.b.names
                     accuracy = self._accuracy_tally(self.pair, dataset) if dataset else None
                 first, second, score_error = evidence.add(picture.tensor, *outputs)
                 pairing = pair_predictions(first, second, self.standard.score_margin)
                 counts = pairing.counts if pairing else DetectionCounts()
-                self._keep(Sample(ImageResult(str(path), counts, score_error), picture, pairing))
+                self.samples.add(Sample(ImageResult(str(path), counts, score_error), picture, pairing))
                 if accuracy and labels is not None:
                     accuracy.add((first, second), labels, picture.content)
                 evidence.images += 1
@@ -126,18 +108,18 @@ class VerificationRun:
             if progress:
                 progress(done, len(work))
         if evidence is None:
-            first_skipped = self._skipped[0]
+            first_skipped = self.skipped[0]
             raise InputError(
                 f"None of the {len(work)} images is usable ({first_skipped.path}: {first_skipped.reason}). "
                 "Nothing was compared."
             )
-        evidence.inputs = [sample.picture.tensor for sample in self.worst]
+        evidence.inputs = [sample.picture.tensor for sample in self.samples.worst]
         self._views = max(enough - evidence.images, 0) if pictures else 0
         for number, view in enumerate(probes.views(pictures, max(self._views, _CLOSER_LOOK)) if pictures else ()):
             if number < self._views:
                 evidence.add(view, *run(view))
             evidence.inputs += [view] if len(evidence.inputs) < _CLOSER_LOOK else []
-        evidence.counts, evidence.skipped = self.counts, len(self._skipped)
+        evidence.counts, evidence.skipped = self.samples.counts, len(self.skipped)
         if accuracy and dataset:
             evidence.accuracy = accuracy.result(self.standard.map_drop, [str(place) for place in dataset.places])
         return evidence
@@ -168,7 +150,7 @@ class VerificationRun:
             changes = changed_blocks(a.network, b.network, verdict.layers, verdict.layer_tolerance)
         rewritten = {change.layers[-1] for change in changes}
         layers = [replace(layer, rewritten=layer.layer in rewritten) for layer in verdict.layers]
-        worst = [sample.result for sample in self.worst]
+        worst = [sample.result for sample in self.samples.worst]
         passed = not failures and not verdict.failures
         is_unmeasured = passed and self.standard.precision == "int8" and not evidence.accuracy and not self.form.crops
         notes = [*a.notes, *b.notes, *filter(None, [b.doubt]), *(layout_notes(pair) if pair else ())]
@@ -182,14 +164,14 @@ class VerificationRun:
             precision=self.standard.precision,
             image_size=list(self.form.size),
             images=evidence.images,
-            skipped_images=self._skipped,
+            skipped_images=self.skipped,
             metadata=metadata,
             outputs=verdict.outputs,
             layers=layers,
             layer_tolerance=verdict.layer_tolerance,
             first_divergence=layers[verdict.layers.index(first)] if (first := verdict.first_divergence) else None,
             changes=changes,
-            detections=Detections(self.counts, verdict.allowed_changes, worst) if self.counts else None,
+            detections=Detections(evidence.counts, verdict.allowed_changes, worst) if evidence.counts else None,
             accuracy=evidence.accuracy,
             notes=[*notes, _UNMEASURED] if is_unmeasured else notes,
             statistics=verdict.statistics,

@@ -14,6 +14,7 @@ from yolosurgery.data.probes import sample_photos
 from yolosurgery.graph.edit import Site
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
+from yolosurgery.nn.block import round_up
 from yolosurgery.nn.convs import PHASES, phases
 from yolosurgery.results import LayerDifference
 from yolosurgery.rewrites.stem import Stem, recognise, split_phases
@@ -39,6 +40,18 @@ class LogAxis:
     def y(self, value: float) -> float:
         exponent = min(max(math.log10(value), self.low), self.high) if value > 0 else self.low
         return 8 + (self.bottom - 8) * (self.high - exponent) / (self.high - self.low)
+
+
+class ShareAxis:
+    """Just the part of 0 to 100% that holds the values, from `bottom` up."""
+
+    def __init__(self, values: Sequence[float], bottom: float) -> None:
+        step = next(step for step in (1, 2, 5, 10, 20) if max(values) - min(values) <= step * 0.05)
+        low = min(math.floor(min(values) * 100 / step) * step, 100 - step)
+        self.bottom, self.ticks = bottom, range(low, max(round_up(max(values) * 100, step), low + step) + 1, step)
+
+    def y(self, value: float) -> float:
+        return 8 + (self.bottom - 8) * (self.ticks[-1] - value * 100) / (self.ticks[-1] - self.ticks[0])
 
 
 def changed_stems(networks: Sequence[Network | None]) -> list[Stem]:

@@ -1,5 +1,6 @@
 """The self-contained HTML page. The templates escape every value, so a file's words stay words."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def _shown(value: object) -> object:
     return round(value, 1) if isinstance(value, float) else wording.printable(value)
 
 
-def _write(path: files.PathLike, force: bool, template: str, **values: object) -> None:
+def _write(path: files.PathLike, force: bool, template: str, values: Mapping[str, object]) -> None:
     loader = PackageLoader("yolosurgery.report")
     templates = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, finalize=_shown, trim_blocks=True
@@ -34,16 +35,20 @@ def _write(path: files.PathLike, force: bool, template: str, **values: object) -
 
 
 def write_conversion_page(path: files.PathLike, converted: Converted, force: bool) -> None:
-    report, old, new, run = converted.report, converted.job.original.predicting, converted.written.predicting, None
-    if not report.unknown_blocks:
+    report, old, new = converted.report, converted.job.original.predicting, converted.written.predicting
+    samples = converted.samples
+    if samples is None and not report.unknown_blocks:
         runners = module_runner(old, "old", None), module_runner(new, "new", None)
         run = VerificationRun(*runners, kept=(converted.job.draft.kept_classes, None))
         with suppress(InputError):  # a model that failed parity may not run at all
             run.gather(sample_photos())
+        samples = run.samples
     word, sentence = wording.conversion_verdict(report)
-    _write(path, force, "conversion.html", report=report, run=run, networks=(old, new), word=word, sentences=[sentence])
+    values = {"report": report, "samples": samples, "networks": (old, new), "word": word, "sentences": [sentence]}
+    _write(path, force, "conversion.html", values)
 
 
 def write_verification_page(path: files.PathLike, report: Verification, run: VerificationRun, force: bool) -> None:
     (word, sentences), networks = wording.verification_verdict(report), (run.a.network, run.b.network)
-    _write(path, force, "verification.html", report=report, run=run, networks=networks, word=word, sentences=sentences)
+    values = {"report": report, "samples": run.samples, "networks": networks, "word": word, "sentences": sentences}
+    _write(path, force, "verification.html", values)

@@ -3,6 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import astuple
 from itertools import groupby
 from typing import get_args
 
@@ -14,12 +15,17 @@ from yolosurgery.results import (
     Conversion,
     Cost,
     DetectionCounts,
+    LayerWidths,
     MapComparison,
     Measure,
     ModelInfo,
+    Recovery,
+    SkippedImage,
     Statistic,
     Verification,
 )
+
+_USABLE_AGREEMENT = 0.5
 
 
 def printable(text: object) -> str:
@@ -51,6 +57,11 @@ def error(value: float | None, unit: str = "") -> str:
     return (f"{value:.1e}" if 0 < value < 1e-3 else f"{value:.3g}") + (" px" if unit == "px" else "")
 
 
+def share(value: float) -> str:
+    """Rounded down, so that only what is whole shows as 100%."""
+    return f"{math.floor(value * 1000 + 1e-6) / 10:.1f}%"
+
+
 def growth(before: int | None, after: int | None) -> str:
     if before is None or after is None:
         return "unknown"
@@ -71,6 +82,15 @@ def conversion_verdict(report: Conversion) -> tuple[str, str]:
         return "FAIL", f"{report.failure} Nothing was written."
     if parity is None:
         return "DONE", "A yaml has no weights to compare. Its rows were read back, and build the rewritten layers."
+    if recovery := report.recovery:
+        found = f"On photos that it did not learn from, it agrees with the original to {share(recovery.after.score)}"
+        if recovery.after.score < _USABLE_AGREEMENT:
+            return "CHANGED", f"The model computes something else now. {found}, so it needs more training before use."
+        accuracy = recovery.accuracy and recovery.accuracy.overall.map50_95
+        more = (
+            f"Its mAP50-95 is {accuracy.b:.3f}, against {accuracy.a:.3f}." if accuracy else "--data measures its mAP."
+        )
+        return "RECOVERED", f"This is another model, trained to imitate the original. {found}. {more}"
     if any(not change.exact for change in report.changes):
         return "CHANGED", "The model computes something else now, and needs training before use."
     if parity.whole_model or (in_repo and in_repo.whole_model):
@@ -80,12 +100,42 @@ def conversion_verdict(report: Conversion) -> tuple[str, str]:
     return "PASS (blocks only)", f"{checked}. {parity.limitation}{advice}"
 
 
-def conversion_notes(report: Conversion) -> list[str]:
-    return [*(f"Not stock, carried through unchanged: {line}." for line in report.unknown_blocks), *report.notes]
+def conversion_notes(report: Conversion, most: int) -> list[str]:
+    carried = [f"Not stock, carried through unchanged: {line}." for line in report.unknown_blocks]
+    return [*carried, *report.notes, *_skipped(report.recovery.skipped_images if report.recovery else [], most)]
+
+
+def width_rows(layers: Sequence[LayerWidths]) -> list[list[str]]:
+    def shown(layer: LayerWidths) -> list[str]:
+        return [str(a) if a == b else f"{a} → {b}" for a, b in zip(layer.before, layer.after, strict=True)]
+
+    return [[str(layer.layer), layer.name, *shown(layer), ""][:4] for layer in layers]
+
+
+def recovery_lines(recovery: Recovery) -> list[tuple[str, str]]:
+    (height, width), steps = recovery.image_size, f"{counted(recovery.steps, 'step')} of {recovery.batch}"
+    work = f"the refit, then {steps}" if recovery.steps else "the refit alone"
+    work += f"; stopped early, of {recovery.planned_steps} planned" if recovery.steps < recovery.planned_steps else ""
+    kept = {None: "the unrecovered ones, which nothing beat", 0: "the refit's"}
+    return [
+        ("photos", f"{recovery.photos:,} to learn from and {recovery.held_out} held out, at {width}×{height}"),
+        ("training", f"{work}, on {recovery.device} in {recovery.arithmetic}"),
+        ("weights kept", kept.get(recovery.best_step, f"those after step {recovery.best_step}")),
+    ]
+
+
+def agreement_rows(recovery: Recovery) -> list[list[str]]:
+    sides = {"before recovery": recovery.before, "after recovery": recovery.after}
+    return [[when, share(side.score), *map(str, astuple(side.counts)[:4])] for when, side in sides.items()]
 
 
 MEASURE_HEADERS = (">worst", ">mean", ">tolerance", "")
 ACCURACY_HEADERS = ("class", ">objects", ">mAP50 A", ">B", ">B − A", ">mAP50-95 A", ">B", ">B − A")
+
+WIDTH_HEADERS = (">layer", "block", ">channels out", ">inside")
+AGREEMENT_HEADERS = ("on the held-out photos", ">agreement", ">matched", ">lost", ">gained", ">relabelled")
+RECOVERED_ACCURACY_HEADERS = ("class", ">objects", ">mAP50 old", ">new", ">change", ">mAP50-95 old", ">new", ">change")
+AGREEMENT_LEGEND = "Agreement is the share of the two models' scores that falls on shared objects, times their overlap."
 
 
 def measure_rows(measures: Sequence[Measure]) -> list[list[str]]:
@@ -155,10 +205,13 @@ def metadata_rows(report: Verification) -> list[list[str]]:
     ]
 
 
+def _skipped(images: Sequence[SkippedImage], most: int) -> list[str]:
+    more = [f"Skipped {len(images) - most} more; --json lists them."] if len(images) > most else []
+    return [*(f"Skipped {image.path}: {image.reason}." for image in images[:most]), *more]
+
+
 def verification_notes(report: Verification, most: int) -> list[str]:
-    skipped = [f"Skipped {image.path}: {image.reason}." for image in report.skipped_images]
-    more = [f"Skipped {len(skipped) - most} more; --json lists them."] if len(skipped) > most else []
-    return [*report.notes, *skipped[:most], *more]
+    return [*report.notes, *_skipped(report.skipped_images, most)]
 
 
 def verification_verdict(report: Verification) -> tuple[str, list[str]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from yolosurgery.errors import RequestError, layer_list
 from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome, Refusal, Site
@@ -9,7 +10,21 @@ from yolosurgery.graph.engine import Draft, survey
 from yolosurgery.nn.block import layer_name
 from yolosurgery.options import Request, forms_of
 from yolosurgery.results import RewriteStatus
-from yolosurgery.rewrites import activation, c3_fresh, c3_full, class_names, classes, small_pools, spp, stem, upsample
+from yolosurgery.rewrites import (
+    activation,
+    c3_fresh,
+    c3_full,
+    class_names,
+    classes,
+    prune,
+    small_pools,
+    spp,
+    stem,
+    upsample,
+)
+from yolosurgery.rewrites.narrowing import Narrowing
+
+_LOSSY = "needs --recover, or training"
 
 
 @dataclass(frozen=True)
@@ -64,11 +79,17 @@ def chosen(request: Request) -> list[Rewrite]:
     rewrites = [r for r, value in values if value is not None and (not r.forms or value in r.forms)]
     asked = {rewrite.option for rewrite in REWRITES if getattr(request, rewrite.option) is not None}
     assert asked == {rewrite.option for rewrite in rewrites}, "a form in options.py has no line in REWRITES"
-    if not request.allow_lossy and (lossy := next((rewrite for rewrite in rewrites if rewrite.lossy), None)):
+    lossy = [
+        *(["--prune"] if request.prune else []),
+        *(rewrite.label(request) for rewrite in rewrites if rewrite.lossy),
+    ]
+    if lossy and not (request.allow_lossy or request.recover):
         raise RequestError(
-            f"{lossy.label(request)} changes what the model computes, and the result needs training. "
-            "Pass --allow-lossy if that is what you want."
+            f"{lossy[0]} changes what the model computes. Pass --recover with a folder of photos to get its accuracy "
+            "back, or --allow-lossy to train it yourself."
         )
+    if request.recover and not lossy:
+        raise RequestError("--recover mends what --act, --prune or --c3 full-fresh changes. Add one, or leave it out.")
     return rewrites
 
 
@@ -80,7 +101,7 @@ def _status(draft: Draft, request: Request) -> RewriteStatus:
         return [index for index, outcome in outcomes.items() if isinstance(outcome, kind)]
 
     if having(Edit) and not having(Refusal):
-        detail = "needs --allow-lossy and training" if rewrite.lossy else "exact"
+        detail = _LOSSY if rewrite.lossy else "exact"
         return RewriteStatus(label, "applies", having(Edit), detail)
     if having(Already) and not having(Refusal):
         return RewriteStatus(label, "already", having(Already), "")
@@ -89,7 +110,18 @@ def _status(draft: Draft, request: Request) -> RewriteStatus:
     return RewriteStatus(label, "no", layers, next(reasons, rewrite.if_absent))
 
 
+def _pruning_status(draft: Draft) -> RewriteStatus:
+    if reason := prune.why_not(draft.weights.trained, draft.has_weights):
+        return RewriteStatus("--prune", "no", [], reason)
+    narrowing = Narrowing(draft.weights.trained)
+    layers, most = prune.layers_of(chain(*narrowing.groups)), prune.rounded_down(narrowing.most)
+    if not most:
+        return RewriteStatus("--prune", "no", [], "none of its widths can be narrowed")
+    return RewriteStatus("--prune", "applies", layers, f"up to {most:g}; {_LOSSY}")
+
+
 def statuses(draft: Draft) -> Iterator[RewriteStatus]:
     """What each form of each option would do, with the options that are only lossy last."""
     for option in dict.fromkeys(rewrite.option for rewrite in sorted(REWRITES, key=lambda rewrite: rewrite.lossy)):
         yield from (_status(draft, Request.parse({option: form, "allow_lossy": True})) for form in forms_of(option))
+    yield _pruning_status(draft)

@@ -124,12 +124,6 @@ def _retarget_network(network: Network, release: Release) -> None:
         root.__class__ = stand_in_class("models.yolo", _ROOTS.get(task, release.detection_root))
 
 
-def _image_size(entries: dict[Any, Any], task: str) -> int:
-    options = entries.get("opt")
-    size = options.get("imgsz") if isinstance(options, dict) else None
-    return size if type(size) is int else 224 if task == "classify" else 640
-
-
 def retarget(checkpoint: Checkpoint, release: Release) -> None:
     """Change the models' classes and state, and the checkpoint's keys. No layer is added or removed."""
     _check_training_state(checkpoint, release)
@@ -141,6 +135,7 @@ def retarget(checkpoint: Checkpoint, release: Release) -> None:
     checkpoint.legacy_container = False
     for network in checkpoint.weights:
         _retarget_network(network, release)
+    size = checkpoint.trained_size
     entries.pop("train_args", None)
     for key, value in (("epoch", -1), ("best_fitness", None), ("optimizer", None)):
         entries.setdefault(key, value)
@@ -153,7 +148,7 @@ def retarget(checkpoint: Checkpoint, release: Release) -> None:
         entries.setdefault("updates", 0)
     if release.is_ultralytics:
         task = entries["model"].task
-        entries["train_args"] = {"task": task, "imgsz": _image_size(entries, task)}
+        entries["train_args"] = {"task": task, "imgsz": size or (224 if task == "classify" else 640)}
 
 
 def fitted(draft: Draft, release: Release) -> Draft:

@@ -38,7 +38,7 @@ def obstacles(network: Network, statuses: Sequence[RewriteStatus]) -> list[Obsta
     found = []
     for construct, is_in, option in _OBSTACLES:
         layers = [index for index, layer in enumerate(network.layers) if is_in(layer)]
-        remedy = f"{option} --allow-lossy, then train" if option.startswith("--act") else option
+        remedy = f"{option} --recover PHOTOS" if option.startswith("--act") else option
         removable = [index for index in layers if index in reach[option]]
         stuck = [index for index in layers if index not in reach[option]]
         found += [Obstacle(construct, where, how) for where, how in ((removable, remedy), (stuck, "none")) if where]

@@ -1,0 +1,1 @@
+"""Getting accuracy back after lossy rewrites, with the original model as the teacher and no labels."""

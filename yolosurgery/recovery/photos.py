@@ -1,0 +1,115 @@
+"""The user's photos: which are usable, and endless random views of them. Only their paths are kept in memory."""
+
+import hashlib
+import math
+import os
+import random
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, count, pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from yolosurgery.data.dataset import listed_images, training_images
+from yolosurgery.data.images import InputFormat, UnusableImage, find_images, read_image, with_channels
+from yolosurgery.errors import InputError
+from yolosurgery.options import Stages
+from yolosurgery.results import SkippedImage
+from yolosurgery.safety import dependencies, files
+
+_GRAY = (114, 114, 114)
+_ZOOM, _STRETCH, _SHIFT = 0.25, 0.07, 0.07  # the first two are logarithms; the last is a share of the image
+_SATURATION, _BRIGHTNESS, _TINT = 0.3, 0.2, 0.03
+_SPLICED = 0.25  # of the views
+
+
+def find_photos(source: files.PathLike) -> list[Path]:
+    """A folder, a glob, one image, a text file that lists images, or a data yaml's `train` images."""
+    if files.is_yaml(source):
+        return training_images(source)
+    if Path(source).suffix.lower() != ".txt" or not os.path.isfile(source):
+        return find_images(source)
+    with files.reading(source) as path:
+        return listed_images(path)
+
+
+def _fingerprint(path: Path) -> bytes | str:
+    """Or why it is of no use."""
+    if not os.path.isfile(path):
+        return "there is no such file"
+    try:
+        image = read_image(path, at_least=(64, 64))
+    except UnusableImage as problem:
+        return str(problem)
+    is_blank = all(low == high for low, high in (band.getextrema() for band in image.split()))
+    return "it is all one colour" if is_blank else hashlib.sha256(image.tobytes()).digest()
+
+
+def _workers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(torch.get_num_threads(), 8))
+
+
+def usable(paths: Sequence[Path], progress: Stages) -> tuple[list[Path], list[SkippedImage]]:
+    """Of photos with the same pixels, the first: a copy among the held-out ones would flatter the result."""
+    distinct: dict[bytes, Path] = {}
+    skipped = []
+    with _workers() as pool:
+        for start in range(0, len(paths), 64):
+            some = paths[start : start + 64]
+            for path, found in zip(some, pool.map(_fingerprint, some), strict=True):
+                if isinstance(found, str):
+                    skipped.append(SkippedImage(str(path), found))
+                else:
+                    distinct.setdefault(found, path)
+            progress(start + len(some), len(paths), "reading the photos")
+    return list(distinct.values()), sorted(skipped, key=lambda image: image.path)
+
+
+def _placed(path: Path, form: InputFormat, draw: random.Random) -> np.ndarray:
+    cv2, (rows, columns) = dependencies.opencv(), form.size
+    try:
+        image = np.asarray(read_image(path, at_least=form.size))
+    except UnusableImage as problem:
+        raise InputError(f"{path} has changed since it was first read: {problem}. Run the command again.") from problem
+    height, width = image.shape[:2]
+    zoom, stretch = draw.uniform(0 if form.crops else -_ZOOM, _ZOOM), draw.uniform(-_STRETCH, _STRETCH)
+    scale = (max if form.crops else min)(rows / height, columns / width) * math.exp(zoom)
+    width, height = max(round(width * scale * math.exp(stretch)), 1), max(round(height * scale), 1)
+    image = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if scale < 0.5 else cv2.INTER_LINEAR)
+    left, top = (
+        (side - own) // 2 + round(side * draw.uniform(-_SHIFT, _SHIFT))
+        for side, own in ((columns, width), (rows, height))
+    )
+    across = draw.choice([[1, 0, left], [-1, 0, left + width - 1]])
+    border = cv2.BORDER_REFLECT if form.crops else cv2.BORDER_CONSTANT
+    moved = np.array([across, [0, 1, top]], np.float32)
+    image = cv2.warpAffine(image, moved, (columns, rows), None, cv2.INTER_NEAREST, border, _GRAY)
+    saturation, brightness = 1 + draw.uniform(-_SATURATION, _SATURATION), 1 + draw.uniform(-_BRIGHTNESS, _BRIGHTNESS)
+    gains = np.array([[brightness + draw.uniform(-_TINT, _TINT)] for _ in range(3)])
+    return cv2.transform(image, gains * (saturation * np.eye(3) + (1 - saturation) / 3))
+
+
+def _view(paths: Sequence[Path], form: InputFormat, path: Path, seed: int) -> np.ndarray:
+    """No label has to follow, so anything goes: zoom, shift, flip, colour, and a part of another photo."""
+    draw = random.Random(seed)
+    view = _placed(path, form, draw)
+    if draw.random() < _SPLICED:
+        start = round(view.shape[1] * draw.uniform(0.3, 0.7))
+        view[:, start:] = _placed(draw.choice(paths), form, draw)[:, :-start]
+    return view
+
+
+def views(paths: Sequence[Path], form: InputFormat, batch: int, device: str, draw: random.Random) -> Iterator[Tensor]:
+    """Batches in 0..1, without end. The next one is prepared while this one is in use."""
+    order = chain.from_iterable(draw.sample(paths, len(paths)) for _ in count())
+    with _workers() as pool:
+        ordered = (
+            [pool.submit(_view, paths, form, next(order), draw.getrandbits(64)) for _ in range(batch)] for _ in count()
+        )
+        for ready, _ in pairwise(ordered):
+            pixels = torch.from_numpy(np.stack([view.result() for view in ready])).to(device)
+            rgb = pixels.permute(0, 3, 1, 2) / 255
+            yield rgb if form.channels == 3 else with_channels(rgb, form.channels)

@@ -1,0 +1,21 @@
+"""A student beside its teacher."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from yolosurgery.parity.correspondence import Span
+from yolosurgery.recovery.folded import Folded
+from yolosurgery.recovery.loss import Loss
+
+
+@dataclass(frozen=True)
+class Pupil:
+    teacher: Folded
+    student: Folded
+    spans: Sequence[Span]  # from the teacher's layers to the student's
+    channels: Mapping[str, Tensor]  # those of the teacher's units that pruning left
+    loss: Loss
+    seeded: torch.Generator

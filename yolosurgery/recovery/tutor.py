@@ -1,0 +1,182 @@
+"""One recovery, from its photos to its report: refit, distil, and keep the best weights seen."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yolosurgery.backends.runner import Runner
+from yolosurgery.errors import InputError, RequestError
+from yolosurgery.model.copies import clone, like
+from yolosurgery.model.focus_order import focus_order_doubt
+from yolosurgery.model.network import Network
+from yolosurgery.options import Recover, Stages
+from yolosurgery.parity.agreement import agreement
+from yolosurgery.parity.correspondence import Span
+from yolosurgery.parity.detections import Samples
+from yolosurgery.parity.module_runner import ModuleRunner
+from yolosurgery.parity.opening import checked_device
+from yolosurgery.parity.pair import Kept, input_format
+from yolosurgery.recovery.distillation import Distillation
+from yolosurgery.recovery.folded import Folded
+from yolosurgery.recovery.interruption import first_interrupt_sets
+from yolosurgery.recovery.loss import Loss
+from yolosurgery.recovery.material import gather
+from yolosurgery.recovery.photos import views
+from yolosurgery.recovery.precision import mixed_dtype
+from yolosurgery.recovery.pupil import Pupil
+from yolosurgery.recovery.refit import MOST_VIEWS, refit
+from yolosurgery.recovery.scoring import Scorer
+from yolosurgery.recovery.sensitivity import Importance
+from yolosurgery.results import Agreement, CurvePoint, Recovery
+from yolosurgery.rewrites.narrowing import Rank
+
+_CHECKS = 10  # of the agreement, during distillation
+_LEAST_APART = 50  # steps between two of them
+_RANKING_VIEWS = 256
+_REFIT_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Course:
+    """What came of the training."""
+
+    tensors: Mapping[str, Tensor]  # the best; empty if none did better than the student's own
+    before: Agreement
+    curve: list[CurvePoint]
+    best_step: int | None
+    steps: int
+
+
+def _check_teachable(original: Network) -> None:
+    if unknown := original.unknown_parts():
+        raise RequestError(f"--recover has to run the model, and cannot run {unknown[0]}. Train it in its own repo.")
+    if doubt := focus_order_doubt(original):
+        raise RequestError(f"{doubt} --recover would copy the wrong model. First convert it with --stem conv --repo.")
+    if original.head.task == "unknown":
+        raise RequestError("--recover needs a model that ends in a Detect, Segment or Classify layer.")
+    if original.channels not in (1, 3):
+        raise RequestError(f"--recover reads colour or gray photos, and this model takes {original.channels} channels.")
+    if name := next((n for n, t in original.root.state_dict().items() if not t.isfinite().all()), None):
+        raise InputError(f"The model has NaN or infinity in {name}, so it has nothing to teach. Use an earlier epoch.")
+
+
+class Tutor:
+    """Making one checks all that can be checked before the work starts. `kept` has the classes that will be left."""
+
+    def __init__(self, original: Network, wanted: Recover, kept: Kept, progress: Stages) -> None:
+        _check_teachable(original)
+        self.wanted, self._kept, self._progress = wanted, kept, progress
+        self.device = checked_device(wanted.device if wanted.device is not None else _best_device(original))
+        self._original = self._runner(original, "The original model")
+        self.form = input_format([self._original.facts], wanted.imgsz)
+        self._scorer = Scorer(wanted, self._original, self.form.size, kept) if wanted.data else None
+        dataset = self._scorer.dataset if self._scorer else None
+        self.material = gather(wanted, self._original, self.form, kept, dataset, progress)
+        self._teacher, self._loss = Folded(original, self.device), Loss(original.head, self.device)
+        self._teacher.root.requires_grad_(False)
+        self._seeded, self._draw = torch.Generator().manual_seed(wanted.seed), random.Random(wanted.seed)
+
+    def _runner(self, network: Network, name: str) -> Runner:
+        return replace(ModuleRunner.named(name, network), device=self.device, fused=network.is_from_file)
+
+    def _views(self, batch: int) -> closing[Any]:
+        return closing(views(self.material.photos, self.form, batch, self.device, self._draw))
+
+    def _count(self, most: int) -> int:
+        """Of the views for a closed form. More than a few of each photo add nothing."""
+        return min(most, 8 * len(self.material.photos))
+
+    def _agreement(self, network: Network, kept: Kept) -> tuple[Agreement, Samples]:
+        runner = self._runner(network, "The new model")
+        return agreement(self._original, runner, self.material.held_out, self.form, (self._kept, kept))
+
+    def ranking(self) -> Rank:
+        batch = min(self.wanted.batch, _REFIT_BATCH)
+        count = max(self._count(_RANKING_VIEWS) // batch, 1)
+
+        def counting(batches: Iterator[Tensor]) -> Iterator[Tensor]:
+            for done in range(count):
+                self._progress(done, count, "weighing the channels")
+                yield next(batches)
+
+        with self._views(batch) as batches, out_of_memory_explained():
+            return Importance(self._teacher, counting(batches), self._loss, self._seeded).rank
+
+    def teach(self, network: Network, spans: Sequence[Span], channels: Mapping[str, Tensor]) -> Course:
+        """`spans` leads from the original's layers to those of `network`, which has only these of its `channels`."""
+        before, _ = self._agreement(network, self._kept)
+        pupil = Pupil(self._teacher, Folded(network, self.device), spans, channels, self._loss, self._seeded)
+        best, steps = before.score, self.wanted.steps
+        course, batch = Course({}, before, [], None, 0), min(self.wanted.batch, _REFIT_BATCH)
+        with first_interrupt_sets() as stop, out_of_memory_explained(), self._views(self.wanted.batch) as batches:
+
+            def advance(done: int, total: int, doing: str) -> None:
+                self._progress(done, total, "stopping soon; Ctrl-C again aborts" if stop.is_set() else doing)
+
+            with self._views(batch) as few:
+                refit(pupil, few, self._count(MOST_VIEWS), partial(advance, doing="refitting"))
+            training = Distillation(pupil, batches, steps)
+            interval = max(steps // _CHECKS, _LEAST_APART)
+            while True:
+                tensors = training.snapshot()
+                score = self._agreement(_with(network, tensors), self._kept)[0].score
+                course = replace(course, curve=[*course.curve, CurvePoint(training.done, score)], steps=training.done)
+                if score > best:
+                    best, course = score, replace(course, tensors=tensors, best_step=training.done)
+                for _ in range(min(interval, steps - training.done)):
+                    if not stop.is_set():
+                        training.step()
+                        advance(training.done, steps, f"distilling; agreement {best:.0%}")
+                if training.done == course.steps:
+                    return course
+
+    def report(self, course: Course, result: Network) -> tuple[Recovery, Samples]:
+        """`result` is the model as it will be delivered, exact rewrites and all."""
+        (after, samples), dtype = self._agreement(result, None), mixed_dtype(self.device)
+        scored = self._scorer and self._scorer.score(self._runner(result, "The new model"), self._progress)
+        accuracy, skipped, failure = scored or (None, [], None)
+        recovery = Recovery(
+            sources=list(map(str, self.wanted.sources)),
+            photos=len(self.material.photos),
+            held_out=len(self.material.held_out),
+            skipped_images=self.material.skipped + skipped,
+            image_size=list(self.form.size),
+            batch=self.wanted.batch,
+            seed=self.wanted.seed,
+            device=self.device,
+            arithmetic=str(dtype or torch.float32).removeprefix("torch."),
+            steps=course.steps,
+            planned_steps=self.wanted.steps,
+            best_step=course.best_step,
+            curve=course.curve,
+            before=course.before,
+            after=after,
+            accuracy=accuracy,
+            failure=failure,
+        )
+        return recovery, samples
+
+
+def _best_device(network: Network) -> str:
+    own = next(network.root.parameters()).device
+    return str(own) if own.type == "cuda" else "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _with(network: Network, tensors: Mapping[str, Tensor]) -> Network:
+    """A copy with these values, rounded as its own are."""
+    new = {tensor: tensors[name] for name, tensor in network.root.state_dict(keep_vars=True).items() if name in tensors}
+    return Network(clone(network.root, lambda t: like(t, new[t].to(t)) if t in new else t))
+
+
+@contextmanager
+def out_of_memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RequestError("The GPU ran out of memory. Lower --batch or --imgsz, or use --device cpu.") from error
