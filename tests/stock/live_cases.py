@@ -138,3 +138,30 @@ def saving_and_verifying_a_live_model(path, output):
     yolosurgery.save(model, output)
     assert abs(inside.predict(output, [IMAGES])[0][0] - inside.run(model, IMAGES)[0]).max() < 0.05
     assert yolosurgery.verify(model, output, imgsz=128).passed and yolosurgery.verify(path, output, imgsz=128).passed
+
+
+def recovery_in_training(path, photos):
+    parts = model, ema, optimizer = training_set_up(path)
+    options = {"act": "relu", "prune": 0.2, "recover": photos, "imgsz": 64, "steps": 3, "batch": 4}
+    before = snapshot(*parts)
+    with pytest.raises(yolosurgery.RequestError, match="optimizer=None"):
+        yolosurgery.rewrite(model, ema=ema, progress=lambda *_: pytest.fail("it began"), **options)
+    with pytest.raises(ZeroDivisionError):
+        yolosurgery.rewrite(
+            model,
+            ema=ema,
+            optimizer=optimizer,
+            progress=lambda done, total, doing: 1 / ("distil" not in doing),
+            **options,
+        )
+    assert snapshot(*parts) == before
+    model.model[1].requires_grad_(False)
+    recovery = yolosurgery.rewrite(model, ema=ema, optimizer=optimizer, **options).recovery
+    assert recovery.after.score > recovery.before.score + 0.1 and not optimizer.state
+    assert all(torch.equal(a, b) for a, b in zip(model.parameters(), ema.ema.parameters(), strict=True))
+    assert all(m.training for m in model.modules()) and not any(p.requires_grad for p in ema.ema.parameters())
+    assert [n for n, layer in enumerate(model.model) if any(not p.requires_grad for p in layer.parameters())] == [1]
+    assert {id(p) for group in optimizer.param_groups for p in group["params"]} == set(map(id, model.parameters()))
+    inside.step(model, optimizer)
+    ema.update(model)
+    inside.build(model.yaml).load_state_dict(model.state_dict())

@@ -76,7 +76,8 @@ def progress_bar(label: str = "") -> Iterator[Callable[..., None]]:
     with Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=is_log, speed_estimate_period=600
     ) as bar:
-        task = bar.tasks[bar.add_task(label, visible=False)]
+        bar.add_task(label, visible=False)
+        (task,) = bar.tasks
 
         def advance(done: int, total: int, doing: str = label) -> None:
             nonlocal last_line

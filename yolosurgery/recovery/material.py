@@ -65,7 +65,7 @@ def gather(
     paths = sorted({path for source in wanted.sources for path in find_photos(source)})
     paths, notes = _apart_from(paths, dataset)
     paths = random.Random(wanted.seed).sample(paths, min(len(paths), max(wanted.steps * wanted.batch, _ALWAYS_READ)))
-    photos, skipped = usable(paths, progress)
+    photos, skipped = usable(paths, wanted.seed, progress)
     _check_enough(photos, len(paths), skipped)
 
     findings: dict[Path, set[int]] = {}

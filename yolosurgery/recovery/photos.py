@@ -52,8 +52,11 @@ def _workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(torch.get_num_threads(), 8))
 
 
-def usable(paths: Sequence[Path], progress: Stages) -> tuple[list[Path], list[SkippedImage]]:
-    """Of photos with the same pixels, the first: a copy among the held-out ones would flatter the result."""
+def usable(paths: Sequence[Path], seed: int, progress: Stages) -> tuple[list[Path], list[SkippedImage]]:
+    """Shuffled by their pixels, so that neither their names nor the unusable ones change the result.
+
+    A picture counts once: its copy among the held-out photos would flatter the model.
+    """
     distinct: dict[bytes, Path] = {}
     skipped = []
     with _workers() as pool:
@@ -65,7 +68,8 @@ def usable(paths: Sequence[Path], progress: Stages) -> tuple[list[Path], list[Sk
                 else:
                     distinct.setdefault(found, path)
             progress(start + len(some), len(paths), "reading the photos")
-    return list(distinct.values()), sorted(skipped, key=lambda image: image.path)
+    shuffled = random.Random(seed).sample([distinct[key] for key in sorted(distinct)], len(distinct))
+    return shuffled, sorted(skipped, key=lambda image: image.path)
 
 
 def _placed(path: Path, form: InputFormat, draw: random.Random) -> np.ndarray:

@@ -1,0 +1,195 @@
+"""--recover gets accuracy back, for every kind of model, and writes an ordinary checkpoint."""
+
+import json
+import re
+
+import pytest
+import torch
+
+import yolosurgery
+from tests import material, tiny
+from tests.parity.test_conversion import plant_in_stem, swap_phases
+from yolosurgery import ParityError, RequestError
+from yolosurgery.data.images import InputFormat, load_picture
+from yolosurgery.model.copies import trainable
+from yolosurgery.nn.torch_layers import norms
+from yolosurgery.recovery import distillation, precision, tutor
+from yolosurgery.recovery.optimizer import Optimizer
+
+WIDE = {"width_multiple": 2.0, "nc": 2}
+RELU = {"act": "relu"}
+
+
+def test_a_trained_model_gets_most_of_its_map_back(shared, crops, cli, converted, judge, tmp_path):
+    """A short run on 28 photos. Without recovery, either change leaves the model finding nothing."""
+    old, new, lossy = shared("crops_n"), tmp_path / "new.pt", ["--act", "relu", "--prune", 0.2]
+    result = cli("convert", old, new, *lossy, "--recover", crops, "--data", crops, "--steps", 10, "--json")
+    recovery = json.loads(result.stdout)["recovery"]
+    both = recovery["accuracy"]["overall"]["map50_95"]
+    assert result.exit_code == 0 and recovery["image_size"] == [320, 320]
+    assert (recovery["photos"], recovery["held_out"], recovery["steps"]) == (28, 4, 10)
+    assert both["b"] > 0.6 * both["a"] > 0.3 and recovery["after"]["score"] > recovery["before"]["score"] + 0.4
+    untaught = yolosurgery.verify(old, converted(old, act="relu", prune=0.2, allow_lossy=True), data=crops, imgsz=320)
+    assert untaught.accuracy.overall.map50_95.b < 0.05
+    assert untaught.accuracy.overall.map50_95.a == pytest.approx(both["a"])
+    images = tiny.images().numpy()
+    left_out, rebuilt = judge().rebuild(new, images)
+    assert not left_out
+    material.assert_agree(rebuilt, judge().predict(new, [images])[0])
+
+
+CASES = {
+    "ReLU": ({}, RELU),
+    "Hardswish, from BottleneckCSP": ({"replace": {3: [-1, 1, "BottleneckCSP", [16]]}}, {"act": "hardswish"}),
+    "LeakyReLU, with ghosts and attention": (
+        {
+            "replace": {
+                3: [-1, 1, "C3Ghost", [16]],
+                8: [-1, 1, "C3TR", [16]],
+                6: [-1, 1, "nn.ConvTranspose2d", [16, 2, 2]],
+            }
+        },
+        {"act": "leaky"},
+    ),
+    "gray": ({"ch": 1}, RELU),
+    "masks": ({"replace": {9: [[8, 5], 1, "Segment", ["nc", "anchors", 8, 16]]}}, {**RELU, "prune": 0.2}),
+    "fresh blocks": ({"replace": {3: [-1, 3, "C3", [16]]}}, {"c3": "full-fresh"}),
+    "everything": ({}, {**RELU, "prune": 0.3, "c3": "full-fresh"}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_kind_of_change(saved, converted, judge, quick, case):
+    settings, options = CASES[case]
+    new = converted(saved(tiny.model(**WIDE, **settings).half()), **options, **quick)
+    recovery, images = converted.report.recovery, tiny.images(settings.get("ch", 3)).numpy()
+    # A seeded model has hundreds of boxes with near-equal scores, so NMS leaves little agreement to win.
+    assert 1 - recovery.after.score < 0.8 * (1 - recovery.before.score)
+    assert recovery.after.score == pytest.approx(max(point.score for point in recovery.curve), abs=1e-3)
+    assert {tensor.dtype for tensor in tiny.tensors(new).values()} == {torch.float16, torch.int64}
+    judge().register()
+    assert not judge().rebuild(new, images)[0]
+    material.assert_agree(judge().predict(new, [images])[0], material.our_outputs(new, images))
+
+
+def test_a_fused_model(saved, converted, quick):
+    new = converted(saved(tiny.fuse(tiny.model(**WIDE))), **RELU, prune=0.2, **quick)
+    recovery = converted.report.recovery
+    assert yolosurgery.inspect(new).fused and 1 - recovery.after.score < 0.7 * (1 - recovery.before.score)
+
+
+def test_a_classifier(shared, converted, quick):
+    converted(shared(material.CLASSIFIER), **RELU, prune=0.2, **quick)
+    recovery = converted.report.recovery
+    assert recovery.after.score > max(0.6, recovery.before.score + 0.1)
+    with pytest.raises(RequestError, match="box mAP"):
+        converted(shared(material.CLASSIFIER), **RELU, **quick, data=material.COCO128 / "data.yaml")
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
+def test_distillation_improves_on_the_refit_in_each_arithmetic(saved, converted, quick, monkeypatch, dtype):
+    for module in (precision, distillation):
+        monkeypatch.setattr(module, "mixed_dtype", lambda device: dtype)
+    monkeypatch.setattr(tutor, "refit", lambda *arguments: None)  # which leaves the steps all of the work
+    converted(saved(tiny.model()), **RELU, **{**quick, "steps": 40})
+    first, last = converted.report.recovery.curve
+    assert last.score > first.score + 0.05 and converted.report.recovery.best_step == 40
+
+
+def test_it_never_ends_below_where_it_began(small, converted, quick, monkeypatch):
+    def ruin(model):
+        for parameter in model.root.parameters():
+            parameter.data.fill_(float("nan") if parameter.ndim == 1 else 1)
+
+    students, adapt = [], Optimizer.__init__
+    monkeypatch.setattr(Optimizer, "__init__", lambda self, model: students.append(model) or adapt(self, model))
+    monkeypatch.setattr(Optimizer, "step", lambda *arguments: ruin(students[-1]))
+    after_refit = converted(small, **RELU, **{**quick, "steps": 0})
+    tiny.assert_same_tensors(converted(small, **RELU, **quick), after_refit)
+    assert converted.report.recovery.best_step == 0 and converted.report.recovery.curve[-1].score == 0
+
+    monkeypatch.setattr(tutor, "refit", lambda pupil, *arguments: ruin(pupil.student))
+    tiny.assert_same_tensors(converted(small, **RELU, **{**quick, "steps": 0}), small)
+    recovery = converted.report.recovery
+    assert recovery.best_step is None and recovery.after == recovery.before
+
+
+def test_the_seed_decides_the_file(small, converted, quick):
+    state = torch.get_rng_state()
+    files = [converted(small, **RELU, prune=0.2, **quick, seed=seed).read_bytes() for seed in (1, 1, 2)]
+    assert files[0] == files[1] != files[2] and torch.equal(torch.get_rng_state(), state)
+
+
+def test_batch_norm_has_the_statistics_of_the_new_weights(saved, converted, quick, photos):
+    """Or the first step of fine-tuning, in train mode, would undo the recovery."""
+    old = saved(tiny.model(replace={3: [-1, 1, "BottleneckCSP", [16]]}))
+    model, gaps = trainable(yolosurgery.load(converted(old, **RELU, **quick)).model).eval(), []
+
+    def measure(norm, inputs):
+        variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
+        gaps.append(
+            ((mean - norm.running_mean).abs() / variance.sqrt() + (variance / norm.running_var).log().abs()).median()
+        )
+
+    for norm in norms(model):
+        norm.register_forward_pre_hook(measure)
+    model(torch.cat([load_picture(path, InputFormat((64, 64), 3, None, False)).tensor for path in photos.iterdir()]))
+    assert len(gaps) > 15 and max(gaps) < 0.5
+
+
+def test_exact_options_come_after_and_are_checked(small, converted, quick, judge, monkeypatch):
+    exact = {"stem": "conv", "c3": "full", "classes": "bird,cat", "target": "v6.0"}
+    plain, images = converted(small, **RELU, **quick), tiny.images().numpy()
+    new = converted(small, **RELU, **quick, **{**exact, "classes": None})
+    assert converted.report.parity.whole_model
+    material.assert_agree(judge("v6.0").predict(new, [images])[0], material.our_outputs(plain, images))
+    for target in ("v6.0", "ultralytics"):
+        converted(small, **RELU, **quick, **{**exact, "target": target})
+        recovery = converted.report.recovery
+        assert recovery.after.score == pytest.approx(max(point.score for point in recovery.curve), abs=1e-3)
+    plant_in_stem(monkeypatch, swap_phases)
+    with pytest.raises(ParityError, match="layer 0"):
+        converted(small, **RELU, **quick, stem="conv")
+
+
+def test_a_run_is_recovered_from_its_ema_and_keeps_no_training_state(saved, converted, quick):
+    ema = tiny.model()
+    midrun = saved(tiny.model(seed=1), ema=ema, epoch=3, updates=9, optimizer={"state": {}, "param_groups": []})
+    new = converted(midrun, **RELU, **quick)
+    assert any("dropped: epoch 3, EMA, optimizer" in note for note in converted.report.notes)
+    assert not yolosurgery.inspect(new).training_state
+    tiny.assert_same_tensors(new, converted(saved(ema), **RELU, **quick))
+
+
+def test_the_gate(small, cli, quick, crops, shared, converted, tmp_path, monkeypatch):
+    monkeypatch.setattr(tutor, "refit", lambda *arguments: None)
+    arguments = ["convert", shared("crops_n"), tmp_path / "new.pt", "--recover", crops, "--data", crops, "--steps", 0]
+    result = cli(*arguments, "--act", "relu", "--max-map-drop", 0.1, "--report", tmp_path / "page.html")
+    assert result.exit_code == 1 and re.search(r"FAIL .*mAP50-95 drops by 0\.[5-9]", result.stdout)
+    assert not (tmp_path / "new.pt").exists() and "Recovery" in (tmp_path / "page.html").read_text()
+    result = cli(*arguments, "--act", "relu")
+    assert result.exit_code == 0 and "CHANGED" in result.stdout and "needs more training" in result.stdout
+
+
+def test_the_verdict_is_never_a_pass(small, cli, photos, tmp_path):
+    result = cli(
+        "convert",
+        small,
+        tmp_path / "new.pt",
+        "--act",
+        "hardswish",
+        "--stem",
+        "conv",
+        "--recover",
+        photos,
+        "--imgsz",
+        64,
+        "--steps",
+        0,
+    )
+    assert "RECOVERED" in result.stdout and "PASS" not in result.stdout and "the same" not in result.stdout
+
+
+@pytest.mark.parametrize("name", ["v6.0", None])
+def test_a_live_model_in_training(small, judge, quick, name):
+    assert judge(name).call("live_cases.recovery_in_training", small, str(quick["recover"])) is None

@@ -1,0 +1,105 @@
+"""--prune without photos: which channels go, and the yaml that is left."""
+
+import re
+
+import pytest
+import torch
+import yaml
+
+import yolosurgery
+from tests import material, tiny
+from yolosurgery import RequestError
+from yolosurgery.model.copies import runnable
+from yolosurgery.model.network import Network
+from yolosurgery.rewrites import prune
+
+WIDE = {"width_multiple": 2.0, "nc": 2}
+BLOCKS = {
+    "C3 and SPP": {},
+    "SPPF and a C3x": {5: [-1, 1, "SPPF", [32, 5]], 3: [-1, 2, "C3x", [16]]},
+    "BottleneckCSP": {3: [-1, 2, "BottleneckCSP", [16]], 8: [-1, 1, "BottleneckCSP", [16, False]]},
+    "rows of bottlenecks": {3: [-1, 2, "Bottleneck", [16]], 8: [-1, 1, "Bottleneck", [24, False]]},
+    "depthwise and ghosts": {2: [-1, 1, "DWConv", [16, 3, 2]], 3: [-1, 1, "C3Ghost", [16]], 8: [-1, 1, "C3TR", [16]]},
+    "a deep Focus": {2: [-1, 1, "Focus", [16, 3]], 6: [-1, 1, "nn.ConvTranspose2d", [16, 2, 2]]},
+    "masks": {9: [[8, 5], 1, "Segment", ["nc", "anchors", 8, 32]]},
+}
+
+
+def most_of(path):
+    (status,) = (status for status in yolosurgery.inspect(path).rewrites if status.option == "--prune")
+    return float(re.search(r"up to ([\d.]+)", status.detail)[1])
+
+
+def removed(report):
+    return 1 - report.cost_after.multiply_adds / report.cost_before.multiply_adds
+
+
+def with_dropped_channels_unread(model, selection):
+    """The original, whose convolutions give no weight to the channels that go."""
+    copy = runnable(model)
+    for name, kept in selection.inputs.items():
+        if (weight := copy.get_submodule(name).weight).ndim == 4:
+            mask = torch.zeros(weight.shape[1]).index_fill(0, kept, 1)
+            copy.get_submodule(name).weight = torch.nn.Parameter(weight * mask.view(1, -1, 1, 1), False)
+    return copy
+
+
+@pytest.mark.parametrize("blocks", BLOCKS)
+@pytest.mark.parametrize("of_the_most", [0.4, 1])
+def test_stock_rebuilds_it_and_only_the_dropped_channels_are_missed(saved, converted, judge, blocks, of_the_most):
+    model, images = tiny.model(replace=BLOCKS[blocks], **WIDE), tiny.images()
+    share = most_of(old := saved(model)) * of_the_most
+    new = converted(old, prune=share, allow_lossy=True)
+    assert 0.05 < share <= removed(converted.report) < share + 0.1  # one step of 8 is much of so narrow a model
+    assert all(width % 8 == 0 for layer in converted.report.widths for width in layer.after)
+    selection = prune.select(Network(model), share, has_weights=True)
+    expected = material.our_outputs(with_dropped_channels_unread(model, selection), images)
+    assert material.errors(expected, material.our_outputs(model, images))[0] > 1
+    left_out, rebuilt = judge().rebuild(new, images.numpy())
+    assert not left_out
+    material.assert_agree(rebuilt, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [(material.YOLOV5N, None), (material.YOLOV5S, "v5.0"), (material.HELMET, None), ("c3x_dwconv_coco_n", None)],
+)
+def test_trained_models(shared, converted, judge, name, target):
+    new, images = converted(shared(name), prune=0.35, allow_lossy=True, target=target), tiny.images().numpy()
+    assert 0.35 <= removed(converted.report) < 0.37
+    assert not judge(target).rebuild(new, images)[0]
+    material.assert_agree(judge(target).predict(new, [images])[0], material.our_outputs(new, images))
+
+
+def test_channels_that_nothing_reads_go_first(saved, converted):
+    model = tiny.model(**WIDE)
+    model.model[2].conv.weight.data[:, 1::4] = 0
+    new = converted(saved(model), prune=0.05, allow_lossy=True)
+    assert [(layer.layer, layer.after) for layer in converted.report.widths if layer.after != layer.before] == [
+        (1, [24])
+    ]
+    material.assert_agree(material.our_outputs(new, tiny.images()), material.our_outputs(model, tiny.images()))
+
+
+def test_a_share_out_of_reach_is_refused_with_the_most(small, converted):
+    with pytest.raises(RequestError, match=f"cannot be reached.* The most is --prune {most_of(small)}\\.$"):
+        converted(small, prune=most_of(small) + 0.01, allow_lossy=True)
+
+
+def test_the_optimizer_state_follows_the_kept_channels(saved, converted, judge, tmp_path):
+    judge().start_training(saved(tiny.model(**WIDE)), tmp_path / "start.pt", "SGD")
+    judge().copy_weights_into_state(tmp_path / "start.pt", "SGD")
+    state = judge().training_state(converted(tmp_path / "start.pt", prune=0.5, allow_lossy=True))
+    assert len(state["model.1.conv.weight"]["value"]) < 32
+    assert all((entries["momentum_buffer"] == entries["value"]).all() for entries in state.values())
+
+
+def test_refusals(saved, converted, small, tmp_path):
+    tiny.make_foreign((model := tiny.model()).model[3], "Attention")
+    (config := tmp_path / "model.yaml").write_text(yaml.safe_dump(tiny.config()))
+    for source, reason in ((saved(model), "cannot follow the channels.*Attention"), (config, "width_multiple")):
+        with pytest.raises(RequestError, match=reason):
+            converted(source, prune=0.3, allow_lossy=True)
+    for options, reason in (({"prune": 0.3}, "--recover.*--allow-lossy"), ({"prune": 35}, "write 0.35")):
+        with pytest.raises(RequestError, match=reason):
+            converted(small, **options)
