@@ -9,14 +9,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 import itertools  # noqa: E402
+import random  # noqa: E402
 import shutil  # noqa: E402
 
 import pytest  # noqa: E402
 from click.testing import CliRunner  # noqa: E402
+from PIL import Image  # noqa: E402
 
 import yolosurgery  # noqa: E402
 from tests import material, stock, tiny  # noqa: E402
 from yolosurgery.cli import main  # noqa: E402
+from yolosurgery.data.probes import sample_photos  # noqa: E402
 
 
 def missing(what):
@@ -117,3 +120,20 @@ def few_images(shared, tmp_path_factory):
             shutil.copyfile(material.COCO128 / name, folder / name)
     (folder / "data.yaml").write_text(f"path: {folder}\n{(material.COCO128 / 'data.yaml').read_text()}")
     return folder / "data.yaml"
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """A folder of 24 small crops of the sample photos. A seeded model finds something in anything."""
+    folder, draw = tmp_path_factory.mktemp("photos"), random.Random(0)
+    sources = [Image.open(path).reduce(4) for path in sample_photos()]
+    for number in range(24):
+        left, top = draw.randrange(100), draw.randrange(100)
+        sources[number % 2].crop((left, top, left + 96, top + 80)).save(folder / f"{number:02}.jpg")
+    return folder
+
+
+@pytest.fixture
+def quick(photos):
+    """Options for a recovery that takes a second or two."""
+    return {"recover": photos, "imgsz": 64, "steps": 4, "batch": 4, "device": "cpu"}

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from yolosurgery.backends.repo import Repo
-from yolosurgery.checkpoint.checkpoint import Checkpoint, load, write_and_reread
+from yolosurgery.checkpoint.checkpoint import Checkpoint, load, trained_size, write_and_reread
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.graph import cost, describe, engine, freezing
@@ -25,16 +25,17 @@ from yolosurgery.graph.lint import check_same_architecture
 from yolosurgery.graph.splice import untouched
 from yolosurgery.model import one_class
 from yolosurgery.model.focus_order import focus_order_doubt
-from yolosurgery.model.network import refresh_wrappers
+from yolosurgery.model.network import Network, refresh_wrappers
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import round_up
 from yolosurgery.nn.pools import SPPF
 from yolosurgery.nn.rows import Dialect
-from yolosurgery.options import Request, Stages
+from yolosurgery.options import Request
 from yolosurgery.parity import conversion, lossy
 from yolosurgery.parity.correspondence import Correspondence
 from yolosurgery.parity.detections import Samples
 from yolosurgery.parity.in_repo import Stored, check_in_repo
+from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.results import BlockInfo, Change, Conversion, Cost, FileInfo, LayerWidths, Measure, Parity
 from yolosurgery.rewrites import merged_head, norm_eps, prune, reweighted, spp
 from yolosurgery.rewrites.table import chosen
@@ -86,11 +87,11 @@ class Converted:
 
 @contextmanager
 def converting(
-    old: PathLike, new: PathLike, request: Request, force: bool, repo: Repo | None, progress: Stages | None = None
+    old: PathLike, new: PathLike, request: Request, force: bool, repo: Repo | None, onlooker: Onlooker
 ) -> Iterator[Converted]:
     """`new` is published when the block ends, unless that raises or the judge has found a difference."""
     checkpoint = load(old)
-    job = _rewritten_checkpoint(checkpoint, request, progress)
+    job = _rewritten_checkpoint(checkpoint, request, onlooker)
     job = _sure_of_focus_order(job, in_own_code=repo is not None)
     with files.staged(new, force) as temporary:
         job, written = _written_and_read_back(job, checkpoint, temporary)
@@ -107,10 +108,10 @@ def converting(
             raise ParityError(f"{report.failure} Nothing was written.", report)
 
 
-def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect], progress: Stages | None = None) -> Job:
+def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect], onlooker: Onlooker) -> Job:
     """Rewrites the draft's networks in place."""
     job = _started(draft, request, parsers)
-    tutor = _tutor(job, progress)
+    tutor = _tutor(job, onlooker)
     job, channels = _pruned(job, tutor)
     job = _recovered(_with_lossy_rewrites(job), tutor, channels)
     return _for_target(_with_exact_rewrites(job))
@@ -155,7 +156,15 @@ def _with_chosen(job: Job, are_lossy: bool) -> Job:
     return job
 
 
-def _tutor(job: Job, progress: Stages | None) -> "Tutor | None":
+def at_trained_size(request: Request, network: Network, entries: Mapping[Any, Any]) -> Request:
+    """`entries` are those of the model's checkpoint."""
+    if request.recover and request.recover.imgsz is None and (size := trained_size(network, entries)):
+        rounded = round_up(size, int(max([32, *network.strides]))) if network.head.is_detector else size
+        return replace(request, recover=replace(request.recover, imgsz=rounded))
+    return request
+
+
+def _tutor(job: Job, onlooker: Onlooker) -> "Tutor | None":
     """The other stages are first rehearsed on a copy, so that no refusal has to wait for the training."""
     if not (wanted := job.request.recover):
         return None
@@ -167,7 +176,7 @@ def _tutor(job: Job, progress: Stages | None) -> "Tutor | None":
     rehearsal = _for_target(_with_exact_rewrites(_with_lossy_rewrites(rehearsal)))
     if rehearsal.to_baseline is None:
         return None
-    return Tutor(job.original.predicting, wanted, rehearsal.draft.kept_classes, progress or (lambda *_: None))
+    return Tutor(job.original.predicting, wanted, rehearsal.draft.kept_classes, onlooker)
 
 
 def _pruned(job: Job, tutor: "Tutor | None") -> tuple[Job, Mapping[str, Tensor]]:
@@ -188,7 +197,7 @@ def _recovered(job: Job, tutor: "Tutor | None", channels: Mapping[str, Tensor]) 
     outcomes = engine.survey(job.draft, partial(reweighted.plan, tensors=course.tensors))
     engine.apply(job.draft, engine.accepted(job.draft, outcomes, "--recover"), "--recover")
     recovered = Recovered(tutor, course, job.baseline)
-    return replace(job, baseline=job.draft.weights.clone(), recovered=recovered).noting(*tutor.material.notes)
+    return replace(job, baseline=job.draft.weights.clone(), recovered=recovered).noting(*tutor.notes)
 
 
 def _with_lossy_rewrites(job: Job) -> Job:
@@ -225,20 +234,18 @@ def _for_target(job: Job) -> Job:
     return job.noting(*training.notes_on_rows(job.draft, job.request)) if job.changes and not job.release else job
 
 
-def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request, progress: Stages | None) -> Job:
+def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request, onlooker: Onlooker) -> Job:
     """Carries along all that the file holds beside its models."""
     checkpoint.drop_training_copy()  # it is made anew from the result
     stripped = checkpoint.strip() if request.strip else []
-    if (wanted := request.recover) and checkpoint.training_state:
+    if request.recover and checkpoint.training_state:
         stripped = checkpoint.strip(option="--recover")
-    if wanted and wanted.imgsz is None and (size := checkpoint.trained_size):
-        stride = int(max([32, *checkpoint.weights.predicting.strides]))
-        request = replace(request, recover=replace(wanted, imgsz=round_up(size, stride)))
+    request = at_trained_size(request, checkpoint.weights.predicting, checkpoint.entries)
     network, saved = checkpoint.weights.trained, checkpoint.entries.get("optimizer")
     optimizer = None if saved is None else SavedOptimizer(saved, network)
     _, dialect = likely_release(network, checkpoint.entries)
     draft = replace(Draft.of(checkpoint.weights), training=optimizer.training if optimizer else None)
-    job = rewritten(draft, request, candidate_dialects(dialect, trains_where_it_is=optimizer is not None), progress)
+    job = rewritten(draft, request, candidate_dialects(dialect, trains_where_it_is=optimizer is not None), onlooker)
     if job.draft.kept_classes:
         checkpoint.check_run_is_over()
     if job.release:
@@ -338,7 +345,8 @@ def judged_live(job: Job) -> Conversion:
 def converted_yaml(old: PathLike, new: PathLike, request: Request, force: bool) -> Conversion:
     with files.reading(old) as path:
         network = build.read(path)
-    job = rewritten(Draft.of(Weights(network), has_weights=False), request, build.dialects_for(network.root.yaml))
+    draft = Draft.of(Weights(network), has_weights=False)
+    job = rewritten(draft, request, build.dialects_for(network.root.yaml), Onlooker())
     with files.staged(new, force) as temporary:
         temporary.write_text(text.render(network.root.yaml), encoding="ascii")
         network.root.yaml = text.read(temporary)

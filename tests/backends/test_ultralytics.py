@@ -171,3 +171,16 @@ def test_its_yaml(converted, tmp_path):
     source = shutil.copy(Path(ultralytics.__file__).parent / "cfg/models/v5/yolov5.yaml", tmp_path / "yolov5s.yaml")
     new = converted(Path(source), c3="full").rename(tmp_path / "yolov5s-full.yaml")
     assert sum(p.numel() for p in YOLO(new).model.parameters()) == converted.report.cost_after.parameters
+
+
+def test_its_own_model_is_pruned_and_recovered(own_model, converted, photos):
+    options = {"act": "relu", "prune": 0.2, "recover": photos, "steps": 2, "batch": 4}
+    new, live = converted(own_model, **options), YOLO(own_model)
+    for recovery in (converted.report.recovery, yolosurgery.rewrite(live, **options).recovery):
+        assert recovery.image_size == [64, 64] and 1 - recovery.after.score < 0.8 * (1 - recovery.before.score)
+    for model in (YOLO(new).model, live.model):
+        with pytest.MonkeyPatch.context() as patch:  # a yaml's activation becomes the default of the whole process
+            patch.setattr(ultralytics.nn.modules.Conv, "default_act", ultralytics.nn.modules.Conv.default_act)
+            rebuilt = ultralytics.nn.tasks.DetectionModel(model.yaml, verbose=False)
+        rebuilt.load_state_dict(model.state_dict())
+        material.assert_agree(columns_of(rebuilt), columns_of(model))

@@ -103,8 +103,10 @@ def test_a_bad_request_does_not_wait_for_the_training(small, converted, quick, n
 
 
 def test_nor_does_a_gate_that_could_not_close(saved, converted, quick, few_images, no_work):
+    for conv in (model := tiny.model(nc=80)).model[-1].m:
+        conv.bias.data -= 4
     with pytest.raises(UndecidedError, match="could not drop"):
-        converted(saved(tiny.model(nc=80)), act="relu", **quick, data=few_images, max_map_drop=0.05)
+        converted(saved(model), act="relu", **quick, data=few_images, max_map_drop=0.05)
 
 
 def test_models_that_cannot_teach(shared, saved, converted, quick, no_work):

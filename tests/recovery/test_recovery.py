@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import yolosurgery
-from tests import material, tiny
+from tests import material, stock, tiny
 from tests.parity.test_conversion import plant_in_stem, swap_phases
-from yolosurgery import ParityError, RequestError
+from tests.targets.test_in_stock import TRAINING
+from yolosurgery import InputError, ParityError, RequestError
 from yolosurgery.data.images import InputFormat, load_picture
 from yolosurgery.model.copies import trainable
 from yolosurgery.nn.torch_layers import norms
@@ -161,11 +162,13 @@ def test_a_run_is_recovered_from_its_ema_and_keeps_no_training_state(saved, conv
     tiny.assert_same_tensors(new, converted(saved(ema), **RELU, **quick))
 
 
-def test_the_gate(small, cli, quick, crops, shared, converted, tmp_path, monkeypatch):
+def test_the_gate(cli, crops, shared, tmp_path, monkeypatch):
     monkeypatch.setattr(tutor, "refit", lambda *arguments: None)
-    arguments = ["convert", shared("crops_n"), tmp_path / "new.pt", "--recover", crops, "--data", crops, "--steps", 0]
-    result = cli(*arguments, "--act", "relu", "--max-map-drop", 0.1, "--report", tmp_path / "page.html")
-    assert result.exit_code == 1 and re.search(r"FAIL .*mAP50-95 drops by 0\.[5-9]", result.stdout)
+    arguments = ["convert", shared("crops_n"), tmp_path / "new.pt", "--recover", crops, "--steps", 0, "--imgsz", 192]
+    result = cli(
+        *arguments, "--act", "relu", "--data", crops, "--max-map-drop", 0.1, "--report", tmp_path / "page.html"
+    )
+    assert result.exit_code == 1 and re.search(r"FAIL .*mAP50-95 drops by 0\.[3-9]", result.stdout)
     assert not (tmp_path / "new.pt").exists() and "Recovery" in (tmp_path / "page.html").read_text()
     result = cli(*arguments, "--act", "relu")
     assert result.exit_code == 0 and "CHANGED" in result.stdout and "needs more training" in result.stdout
@@ -193,3 +196,16 @@ def test_the_verdict_is_never_a_pass(small, cli, photos, tmp_path):
 @pytest.mark.parametrize("name", ["v6.0", None])
 def test_a_live_model_in_training(small, judge, quick, name):
     assert judge(name).call("live_cases.recovery_in_training", small, str(quick["recover"])) is None
+
+
+def test_stock_fine_tunes_it_with_every_tensor(saved, converted, quick, release, few_images, tmp_path):
+    new = converted(saved(tiny.model(nc=80, width_multiple=2.0).half()), **RELU, prune=0.3, **quick)
+    arguments = ["--weights", new, "--data", few_images, "--epochs", 1, "--project", tmp_path, *TRAINING]
+    assert re.search(r"Transferred (\d+)/\1 items", stock.run_script(release(), "train.py", *arguments, cwd=tmp_path))
+    trained = yolosurgery.load(tmp_path / "run" / "weights" / "last.pt").weights.predicting
+    assert trained.usual_activation.name == "ReLU"
+
+
+def test_a_repo_that_cannot_run_the_result_is_found_out_first(small, converted, quick, tmp_path):
+    with pytest.raises(InputError, match="cannot load"):
+        converted(small, **RELU, **quick, repo=tmp_path, progress=lambda *_: pytest.fail("the work began"))

@@ -47,6 +47,16 @@ def test_a_conversion(shared, converted, opened, tmp_path):
     opened(tmp_path / "report.html", width=380)
 
 
+def test_a_recovery(saved, converted, opened, quick, tmp_path):
+    model = tiny.model(width_multiple=2.0, nc=2)
+    model.names = ["<b>cat</b>", "dog"]
+    converted(saved(model), prune=0.3, **quick, report=tmp_path / "report.html")
+    page, report = opened(tmp_path / "report.html", width=380), converted.report
+    assert page.locator("#recovery circle").count() == len(report.recovery.curve) == 2
+    assert page.locator("#widths .bars").count() == len(report.widths) and "→" in page.locator("#widths").inner_text()
+    assert page.locator(".photo").count() == 8 and page.locator(".photo b").count() == 0
+
+
 def test_a_failed_conversion_still_gets_its_page(small, converted, opened, tmp_path, monkeypatch):
     plant_in_stem(monkeypatch, swap_phases)
     with pytest.raises(ParityError):

@@ -1,6 +1,6 @@
 """A checkpoint as an object, and loading and saving one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,14 +72,6 @@ class Checkpoint:
         return [name for name, is_there in found.items() if is_there]
 
     @property
-    def trained_size(self) -> int | None:
-        """Of its images. YOLOv5 records it from v6.2 on."""
-        sizes = (
-            self.entries[key].get("imgsz") for key in ("opt", "train_args") if isinstance(self.entries.get(key), dict)
-        )
-        return next((size for size in sizes if is_count(size, 1, 8192)), None)
-
-    @property
     def has_training_copy(self) -> bool:
         """Whether `ema` is a one-class model, and `model` is no more than its copy for training."""
         model, ema = self.models.get("model"), self.weights.ema
@@ -147,6 +139,13 @@ class Checkpoint:
                         f"the file's own options, so set `freeze: {options['freeze']}` there."
                     )
         return notes
+
+
+def trained_size(network: Network, entries: Mapping[Any, Any]) -> int | None:
+    """Of its images. YOLOv5 records it in the checkpoint from v6.2 on, and ultralytics on the model too."""
+    options = entries.get("opt"), entries.get("train_args"), vars(network.root).get("args")
+    sizes = (settings.get("imgsz") for settings in options if isinstance(settings, dict))
+    return next((size for size in sizes if is_count(size, 1, 8192)), None)
 
 
 def _without_model(content: Any) -> str:

@@ -1,16 +1,34 @@
 """Converting a file."""
 
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 from typing_extensions import Unpack
 
 from yolosurgery import pipeline
 from yolosurgery.backends.repo import Repo
 from yolosurgery.checkpoint.checkpoint import check_ending
-from yolosurgery.errors import RequestError
+from yolosurgery.errors import InputError, ParityError, RequestError
 from yolosurgery.options import FileOptions, Request, Stages, showing
+from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.results import Conversion
 from yolosurgery.rewrites.table import chosen
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
+
+
+def _rehearse(old: PathLike, new: PathLike, request: Request, repo: Repo) -> None:
+    """Whether the user's code can run the result is worth knowing before the training."""
+    untaught = replace(request, recover=None, allow_lossy=True, strip=True)
+    try:
+        with (
+            TemporaryDirectory(prefix="yolosurgery-") as folder,
+            pipeline.converting(old, Path(folder, Path(new).name), untaught, False, repo, Onlooker()),
+        ):
+            pass
+    except ParityError as error:
+        raise InputError(f"Before the training, --repo was tried on an unrecovered copy. {error}") from error
 
 
 @showing(FileOptions)
@@ -51,7 +69,9 @@ def convert(
             option = "--strip" if request.strip else "--target ultralytics"
             raise RequestError(f"{option} applies to a trained checkpoint, not to a yaml. Leave it out.")
         return pipeline.converted_yaml(old, new, request, force)
-    with pipeline.converting(old, new, request, force, own_code, progress) as converted:
+    if own_code and request.recover:
+        _rehearse(old, new, request, own_code)
+    with Onlooker(progress) as onlooker, pipeline.converting(old, new, request, force, own_code, onlooker) as converted:
         if report:
             from yolosurgery.report.page import write_conversion_page  # a plain conversion does without its imports
 

@@ -19,6 +19,7 @@ from yolosurgery.model.network import Network, holders, refresh_wrappers, unwrap
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import Block
 from yolosurgery.options import Options, Request, Stages, showing
+from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.results import Conversion
 from yolosurgery.targets.releases import candidate_dialects, likely_release
 
@@ -70,11 +71,12 @@ def rewrite(
     if request.recover:  # it replaces every parameter, so this need not wait for the training
         check_none_is_left_behind(network.root, ())
     parsers = candidate_dialects(likely_release(network)[1], trains_where_it_is=True)
-    with live.undone_on_failure((part for module in modules for part in module.modules()), stepper):
+    request, parts = pipeline.at_trained_size(request, network, {}), [p for module in modules for p in module.modules()]
+    with Onlooker(progress) as onlooker, live.undone_on_failure(parts, stepper):
         with torch.inference_mode(False), torch.device("cpu"):
             restored = freezing.restore(network)
             job = pipeline.rewritten(
-                replace(Draft.of(weights), training=training, exact_dtype=None), request, parsers, progress
+                replace(Draft.of(weights), training=training, exact_dtype=None), request, parsers, onlooker
             )
             original = job.original.trained
             if job.changes:

@@ -16,8 +16,8 @@ from torch import Tensor
 from yolosurgery.recovery.folded import Folded, Spread, Unit
 from yolosurgery.recovery.precision import mixed
 
-_MOMENTUM = 0.9
-_DAMPING = 0.1  # of each input's variance
+_MOMENTUM = 0.8
+_DAMPING = 0.02  # of each input's variance
 _REFRESH = 10  # steps between two measurements of the gradients' own spread
 _CLIP = 1.5  # times the usual gradient norm
 _PLACES = 256  # of each batch

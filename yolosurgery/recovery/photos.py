@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, count, pairwise
 from pathlib import Path
@@ -106,7 +106,9 @@ def _view(paths: Sequence[Path], form: InputFormat, path: Path, seed: int) -> np
     return view
 
 
-def views(paths: Sequence[Path], form: InputFormat, batch: int, device: str, draw: random.Random) -> Iterator[Tensor]:
+def views(
+    paths: Sequence[Path], form: InputFormat, batch: int, device: str, draw: random.Random
+) -> Generator[Tensor, None, None]:
     """Batches in 0..1, without end. The next one is prepared while this one is in use."""
     order = chain.from_iterable(draw.sample(paths, len(paths)) for _ in count())
     with _workers() as pool:

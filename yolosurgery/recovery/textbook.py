@@ -19,7 +19,7 @@ from yolosurgery.recovery.regression import Lesson
 
 _LIFT = 2.0
 # A shortcut adds the block's input where C3 has none. The block takes away what it can of that, and outshouts the rest.
-_LOUDER = 3.0
+_LOUDER = 16.0
 
 
 class Exercise(NamedTuple):
@@ -53,10 +53,10 @@ def exercises(
         is_first, is_last, previous = number == 0 and not adapter, number == len(blocks) - 1, _carried(a)
         a = a + second.after if has_shortcuts else second.after
         if not has_shortcuts:
-            inner = lanes(entry if _ENTRY and is_first else first, bypass if is_first else b), lanes(second, b)
+            inner = lanes(first, bypass if is_first else b), lanes(second, b)
         elif is_first or is_last:
             inner = lanes(entry, bypass) if is_first else lanes(previous, b), lanes(_carried(a), b)
-            gain *= _LOUDER
+            gain *= _LOUDER if len(blocks) == 1 else _LOUDER**0.5
         else:
             inner = lanes(first, previous), lanes(second, previous)
         yield f"{block}.cv1.conv", Exercise(inner[0], opens_block=True)
@@ -64,6 +64,3 @@ def exercises(
         output = last if is_last else lanes(_carried(a), b)
         lesson = Lesson(gain * output.before, gain * output.after)
         yield f"{block}.cv3.conv", Exercise(lesson, joins_shortcut=has_shortcuts)
-
-
-_ENTRY = True

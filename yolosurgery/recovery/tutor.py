@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from yolosurgery.errors import InputError, RequestError
 from yolosurgery.model.copies import clone, like
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network
-from yolosurgery.options import Recover, Stages
+from yolosurgery.options import Recover
 from yolosurgery.parity.agreement import agreement
 from yolosurgery.parity.correspondence import Span
 from yolosurgery.parity.detections import Samples
@@ -24,11 +23,11 @@ from yolosurgery.parity.opening import checked_device
 from yolosurgery.parity.pair import Kept, input_format
 from yolosurgery.recovery.distillation import Distillation
 from yolosurgery.recovery.folded import Folded
-from yolosurgery.recovery.interruption import first_interrupt_sets
 from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.material import gather
+from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.recovery.photos import views
-from yolosurgery.recovery.precision import mixed_dtype
+from yolosurgery.recovery.precision import mixed, mixed_dtype
 from yolosurgery.recovery.pupil import Pupil
 from yolosurgery.recovery.refit import MOST_VIEWS, refit
 from yolosurgery.recovery.scoring import Scorer
@@ -40,6 +39,10 @@ _CHECKS = 10  # of the agreement, during distillation
 _LEAST_APART = 50  # steps between two of them
 _RANKING_VIEWS = 256
 _REFIT_BATCH = 8
+_UNKNOWN_SIZE = (
+    "The model does not record the image size that it was trained at, so recovery took the usual one. "
+    "If you run it at another, recover with that --imgsz."
+)
 
 
 @dataclass(frozen=True)
@@ -69,15 +72,17 @@ def _check_teachable(original: Network) -> None:
 class Tutor:
     """Making one checks all that can be checked before the work starts. `kept` has the classes that will be left."""
 
-    def __init__(self, original: Network, wanted: Recover, kept: Kept, progress: Stages) -> None:
+    def __init__(self, original: Network, wanted: Recover, kept: Kept, onlooker: Onlooker) -> None:
         _check_teachable(original)
-        self.wanted, self._kept, self._progress = wanted, kept, progress
+        self.wanted, self._kept, self._onlooker = wanted, kept, onlooker
         self.device = checked_device(wanted.device if wanted.device is not None else _best_device(original))
         self._original = self._runner(original, "The original model")
         self.form = input_format([self._original.facts], wanted.imgsz)
+        self.notes = [] if wanted.imgsz else [_UNKNOWN_SIZE]
         self._scorer = Scorer(wanted, self._original, self.form.size, kept) if wanted.data else None
         dataset = self._scorer.dataset if self._scorer else None
-        self.material = gather(wanted, self._original, self.form, kept, dataset, progress)
+        self.material = gather(wanted, self._original, self.form, kept, dataset, onlooker.show)
+        self.notes += self.material.notes
         self._teacher, self._loss = Folded(original, self.device), Loss(original.head, self.device)
         self._teacher.root.requires_grad_(False)
         self._seeded, self._draw = torch.Generator().manual_seed(wanted.seed), random.Random(wanted.seed)
@@ -85,8 +90,15 @@ class Tutor:
     def _runner(self, network: Network, name: str) -> Runner:
         return replace(ModuleRunner.named(name, network), device=self.device, fused=network.is_from_file)
 
-    def _views(self, batch: int) -> closing[Any]:
-        return closing(views(self.material.photos, self.form, batch, self.device, self._draw))
+    @contextmanager
+    def _views(self, batch: int) -> Iterator[Iterator[Tensor]]:
+        """For work that chooses its own arithmetic, whatever autocast the caller is in."""
+        batches = views(self.material.photos, self.form, batch, self.device, self._draw)
+        try:
+            with closing(batches), mixed(self.device, enabled=False):
+                yield batches
+        except torch.OutOfMemoryError as error:
+            raise RequestError("The GPU ran out of memory. Lower --batch or --imgsz, or use --device cpu.") from error
 
     def _count(self, most: int) -> int:
         """Of the views for a closed form. More than a few of each photo add nothing."""
@@ -102,44 +114,39 @@ class Tutor:
 
         def counting(batches: Iterator[Tensor]) -> Iterator[Tensor]:
             for done in range(count):
-                self._progress(done, count, "weighing the channels")
+                self._onlooker.show(done, count, "weighing the channels")
                 yield next(batches)
 
-        with self._views(batch) as batches, out_of_memory_explained():
+        with self._views(batch) as batches:
             return Importance(self._teacher, counting(batches), self._loss, self._seeded).rank
 
     def teach(self, network: Network, spans: Sequence[Span], channels: Mapping[str, Tensor]) -> Course:
         """`spans` leads from the original's layers to those of `network`, which has only these of its `channels`."""
         before, _ = self._agreement(network, self._kept)
         pupil = Pupil(self._teacher, Folded(network, self.device), spans, channels, self._loss, self._seeded)
-        best, steps = before.score, self.wanted.steps
-        course, batch = Course({}, before, [], None, 0), min(self.wanted.batch, _REFIT_BATCH)
-        with first_interrupt_sets() as stop, out_of_memory_explained(), self._views(self.wanted.batch) as batches:
+        self._onlooker.listen()
+        with self._views(min(self.wanted.batch, _REFIT_BATCH)) as batches:
+            refit(pupil, batches, self._count(MOST_VIEWS), partial(self._onlooker.show, doing="refitting"))
+        with self._views(self.wanted.batch) as batches:
+            return self._distil(Distillation(pupil, batches, self.wanted.steps), Course({}, before, [], None, 0))
 
-            def advance(done: int, total: int, doing: str) -> None:
-                self._progress(done, total, "stopping soon; Ctrl-C again aborts" if stop.is_set() else doing)
-
-            with self._views(batch) as few:
-                refit(pupil, few, self._count(MOST_VIEWS), partial(advance, doing="refitting"))
-            training = Distillation(pupil, batches, steps)
-            interval = max(steps // _CHECKS, _LEAST_APART)
-            while True:
-                tensors = training.snapshot()
-                score = self._agreement(_with(network, tensors), self._kept)[0].score
-                course = replace(course, curve=[*course.curve, CurvePoint(training.done, score)], steps=training.done)
-                if score > best:
-                    best, course = score, replace(course, tensors=tensors, best_step=training.done)
-                for _ in range(min(interval, steps - training.done)):
-                    if not stop.is_set():
-                        training.step()
-                        advance(training.done, steps, f"distilling; agreement {best:.0%}")
-                if training.done == course.steps:
-                    return course
+    def _distil(self, training: Distillation, course: Course) -> Course:
+        best, interval = course.before.score, max(training.steps // _CHECKS, _LEAST_APART)
+        while not course.curve or training.done > course.steps:
+            tensors = training.snapshot()
+            score = self._agreement(_with(training.student.source, tensors), self._kept)[0].score
+            course = replace(course, curve=[*course.curve, CurvePoint(training.done, score)], steps=training.done)
+            if score > best:
+                best, course = score, replace(course, tensors=tensors, best_step=training.done)
+            while training.done < min(course.steps + interval, training.steps) and not self._onlooker.wants_to_stop:
+                training.step()
+                self._onlooker.show(training.done, training.steps, f"distilling; agreement {best:.1%}")
+        return course
 
     def report(self, course: Course, result: Network) -> tuple[Recovery, Samples]:
         """`result` is the model as it will be delivered, exact rewrites and all."""
         (after, samples), dtype = self._agreement(result, None), mixed_dtype(self.device)
-        scored = self._scorer and self._scorer.score(self._runner(result, "The new model"), self._progress)
+        scored = self._scorer and self._scorer.score(self._runner(result, "The new model"), self._onlooker.show)
         accuracy, skipped, failure = scored or (None, [], None)
         recovery = Recovery(
             sources=list(map(str, self.wanted.sources)),
@@ -172,11 +179,3 @@ def _with(network: Network, tensors: Mapping[str, Tensor]) -> Network:
     """A copy with these values, rounded as its own are."""
     new = {tensor: tensors[name] for name, tensor in network.root.state_dict(keep_vars=True).items() if name in tensors}
     return Network(clone(network.root, lambda t: like(t, new[t].to(t)) if t in new else t))
-
-
-@contextmanager
-def out_of_memory_explained() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise RequestError("The GPU ran out of memory. Lower --batch or --imgsz, or use --device cpu.") from error

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from yolosurgery.checkpoint.checkpoint import MADE_FOR, Checkpoint
+from yolosurgery.checkpoint.checkpoint import MADE_FOR, Checkpoint, trained_size
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model.network import Network
@@ -127,7 +127,7 @@ def _retarget_network(network: Network, release: Release) -> None:
 def retarget(checkpoint: Checkpoint, release: Release) -> None:
     """Change the models' classes and state, and the checkpoint's keys. No layer is added or removed."""
     _check_training_state(checkpoint, release)
-    entries = dict(checkpoint.entries)
+    entries, size = dict(checkpoint.entries), trained_size(checkpoint.weights.predicting, checkpoint.entries)
     entries.update({key: Network.of(entries[key]).root for key in ("model", "ema") if entries.get(key) is not None})
     if entries.get("model") is None:
         entries["model"], entries["ema"] = entries["ema"], None
@@ -135,7 +135,6 @@ def retarget(checkpoint: Checkpoint, release: Release) -> None:
     checkpoint.legacy_container = False
     for network in checkpoint.weights:
         _retarget_network(network, release)
-    size = checkpoint.trained_size
     entries.pop("train_args", None)
     for key, value in (("epoch", -1), ("best_fitness", None), ("optimizer", None)):
         entries.setdefault(key, value)
