@@ -12,7 +12,7 @@ from yolosurgery.recovery.precision import mixed, mixed_dtype
 from yolosurgery.recovery.pupil import Pupil
 
 # The further the student is from its teacher, the larger the steps that it can use. So this goes with the loss's root.
-_RATE = 1e-3
+_RATE = 8e-4
 _WARM_UP = 10
 _SURVEYED_VIEWS = 64
 _AVERAGED = 0.1  # of the steps so far

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from yolosurgery.model.head import Head
 
-_BOXES = 10.0
+_BOXES = 15.0
 _SMALL_ERROR = 0.1  # of a box's size; past this, an error counts in proportion and not squared
 _EVERYWHERE = 0.05  # for the logits of all candidates, which keeps those that the photos never raise
 _MASKS = 4.0
