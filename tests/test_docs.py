@@ -43,7 +43,10 @@ def workplace(few_images, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("page", "block"), SHELL, ids=[page for page, _ in SHELL])
-def test_commands(workplace, cli, release, shared, tmp_path, page, block):
+def test_commands(workplace, cli, release, shared, photos, tmp_path, page, block):
+    if "--recover" in block:  # briefly, and on enough photos. The gate has tests of its own
+        block = block.replace("--recover photos", f"--recover {photos} --imgsz 64 --steps 1")
+        block = block.replace("--data data.yaml --max-map-drop 0.08", "")
     if "--max-map-drop" in block:  # needs a model that finds something
         shutil.copyfile(shared(material.YOLOV5N), "old.pt")
     if "--repo" in block:
