@@ -10,6 +10,7 @@ from yolosurgery.model.copies import trainable
 from yolosurgery.model.network import Network
 from yolosurgery.parity.agreement import agreement
 from yolosurgery.parity.module_runner import ModuleRunner
+from yolosurgery.recovery.material import HeldOut
 
 
 def score(model, change, paths, size):
@@ -17,7 +18,7 @@ def score(model, change, paths, size):
     with torch.no_grad():
         change(other.model[-1])
     runners = (ModuleRunner.named("", Network(side)) for side in (model, other))
-    return agreement(*runners, paths, InputFormat((size, size), 3, 32, False), (None, None))[0].score
+    return agreement(*runners, HeldOut(paths, InputFormat((size, size), 3, 32, False)), (None, None))[0].score
 
 
 def biases(columns, by):
@@ -39,6 +40,15 @@ def biases(columns, by):
 def test_on_a_trained_detector(shared, change, low, high):
     paths = sorted((material.SHARED / "crops" / "valid" / "images").iterdir())[::45]
     assert low <= score(yolosurgery.load(shared("crops_n")).model, change, paths, 320) <= high
+
+
+def test_a_classifier_that_always_gives_the_usual_answer_scores_badly(shared, photos):
+    def constant(answer):
+        return lambda head: (head.linear.weight.zero_(), head.linear.bias.zero_()[answer].fill_(0.1))
+
+    model, paths = yolosurgery.load(shared(material.CLASSIFIER)).model, sorted(photos.iterdir())
+    assert score(model, lambda head: None, paths, 64) == pytest.approx(1)
+    assert max(score(model, constant(answer), paths, 64) for answer in range(len(model.names))) < 0.45
 
 
 def test_masks_count(photos):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -12,6 +13,7 @@ from tests import material, tiny
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.model.focus_order import Order
 from yolosurgery.recovery import tutor
+from yolosurgery.recovery.material import _held_out
 from yolosurgery.recovery.photos import find_photos
 
 
@@ -47,6 +49,27 @@ def test_unusable_photos_are_named_and_change_nothing(small, converted, quick, p
     tiny.assert_same_tensors(new, clean)
     result = cli("convert", small, tmp_path / "n.pt", "--act", "relu", "--recover", folder, "--imgsz", 64, "--steps", 0)
     assert "text.png" in "".join(result.stdout.split())
+
+
+@pytest.mark.parametrize("left", [20, 0])
+def test_photos_that_vanish_lose_no_work(small, converted, quick, photos, tmp_path, monkeypatch, left):
+    def progress(done, total, doing):
+        if doing.startswith("distilling") and done == 3:
+            for path in sorted(folder.iterdir())[left:]:
+                path.unlink()
+
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    monkeypatch.setattr(tutor, "_LEAST_APART", 2)
+    converted(small, act="relu", **{**quick, "recover": folder, "steps": 6}, progress=progress)
+    recovery = converted.report.recovery
+    assert recovery.skipped_images and recovery.best_step is not None and (recovery.steps == 6) == bool(left)
+    assert any("ended early" in note for note in converted.report.notes) != bool(left)
+
+
+def test_some_held_out_photos_have_something_in_them():
+    findings = {Path(str(number)): {0} if number < 8 else set() for number in range(40)}
+    chosen = _held_out(findings, 5, by_class=False)
+    assert len(chosen) == 5 and 4 <= sum(bool(findings[path]) for path in chosen) < 8
 
 
 def test_too_few_photos(small, converted, quick, photos, tmp_path, no_work):
@@ -107,6 +130,14 @@ def test_nor_does_a_gate_that_could_not_close(saved, converted, quick, few_image
         conv.bias.data -= 4
     with pytest.raises(UndecidedError, match="could not drop"):
         converted(saved(model), act="relu", **quick, data=few_images, max_map_drop=0.05)
+
+
+def test_nor_does_a_data_set_with_most_images_missing(shared, converted, crops, tmp_path, no_work):
+    listed = crops.with_name("valid.txt").read_text().splitlines()[:6]
+    (tmp_path / "valid.txt").write_text("\n".join([*listed, *(f"gone{number}.jpg" for number in range(7))]))
+    data = shutil.copy(crops, tmp_path)
+    with pytest.raises(UndecidedError, match="7 of the 13 images were skipped"):
+        converted(shared("crops_n"), act="relu", recover=crops, data=data, max_map_drop=0.1)
 
 
 def test_models_that_cannot_teach(shared, saved, converted, quick, no_work):

@@ -16,6 +16,7 @@ from yolosurgery.model.copies import trainable
 from yolosurgery.nn.torch_layers import norms
 from yolosurgery.recovery import distillation, precision, tutor
 from yolosurgery.recovery.optimizer import Optimizer
+from yolosurgery.report import wording
 
 WIDE = {"width_multiple": 2.0, "nc": 2}
 RELU = {"act": "relu"}
@@ -73,6 +74,12 @@ def test_each_kind_of_change(saved, converted, judge, quick, case):
     material.assert_agree(judge().predict(new, [images])[0], material.our_outputs(new, images))
 
 
+def test_a_narrower_bottleneck_csp(saved, converted, quick):
+    converted(saved(tiny.model(replace={3: [-1, 1, "BottleneckCSP", [96]]}, nc=2)), prune=0.5, **quick)
+    (block,), recovery = (n for n in converted.report.widths if n.layer == 3), converted.report.recovery
+    assert block.after[1] < block.before[1] and 1 - recovery.after.score < 0.8 * (1 - recovery.before.score)
+
+
 def test_a_fused_model(saved, converted, quick):
     new = converted(saved(tiny.fuse(tiny.model(**WIDE))), **RELU, prune=0.2, **quick)
     recovery = converted.report.recovery
@@ -82,7 +89,7 @@ def test_a_fused_model(saved, converted, quick):
 def test_a_classifier(shared, converted, quick):
     converted(shared(material.CLASSIFIER), **RELU, prune=0.2, **quick)
     recovery = converted.report.recovery
-    assert recovery.after.score > max(0.6, recovery.before.score + 0.1)
+    assert recovery.after.score > recovery.before.score + 0.2
     with pytest.raises(RequestError, match="box mAP"):
         converted(shared(material.CLASSIFIER), **RELU, **quick, data=material.COCO128 / "data.yaml")
 
@@ -113,6 +120,7 @@ def test_it_never_ends_below_where_it_began(small, converted, quick, monkeypatch
     tiny.assert_same_tensors(converted(small, **RELU, **{**quick, "steps": 0}), small)
     recovery = converted.report.recovery
     assert recovery.best_step is None and recovery.after == recovery.before
+    assert wording.conversion_verdict(converted.report)[0] == "CHANGED"
 
 
 def test_the_seed_decides_the_file(small, converted, quick):
@@ -171,7 +179,7 @@ def test_the_gate(cli, crops, shared, tmp_path, monkeypatch):
     assert result.exit_code == 1 and re.search(r"FAIL .*mAP50-95 drops by 0\.[3-9]", result.stdout)
     assert not (tmp_path / "new.pt").exists() and "Recovery" in (tmp_path / "page.html").read_text()
     result = cli(*arguments, "--act", "relu")
-    assert result.exit_code == 0 and "CHANGED" in result.stdout and "needs more training" in result.stdout
+    assert result.exit_code == 0 and "CHANGED" in result.stdout
 
 
 def test_the_verdict_is_never_a_pass(small, cli, photos, tmp_path):

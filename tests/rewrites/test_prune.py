@@ -38,9 +38,9 @@ def with_dropped_channels_unread(model, selection):
     """The original, whose convolutions give no weight to the channels that go."""
     copy = runnable(model)
     for name, kept in selection.inputs.items():
-        if (weight := copy.get_submodule(name).weight).ndim == 4:
-            mask = torch.zeros(weight.shape[1]).index_fill(0, kept, 1)
-            copy.get_submodule(name).weight = torch.nn.Parameter(weight * mask.view(1, -1, 1, 1), False)
+        conv = copy.get_submodule(name)
+        mask = torch.zeros(conv.in_channels).index_fill(0, kept, 1)
+        conv.weight = torch.nn.Parameter(conv.weight * mask.view(1, -1, 1, 1), False)
     return copy
 
 

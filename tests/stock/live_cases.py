@@ -142,6 +142,7 @@ def saving_and_verifying_a_live_model(path, output):
 
 def recovery_in_training(path, photos):
     parts = model, ema, optimizer = training_set_up(path)
+    inside.run(ema.ema, IMAGES)  # as a validation does, which fills the cached grids
     options = {"act": "relu", "prune": 0.2, "recover": photos, "imgsz": 64, "steps": 3, "batch": 4}
     before = snapshot(*parts)
     with pytest.raises(yolosurgery.RequestError, match="optimizer=None"):

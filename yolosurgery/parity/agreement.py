@@ -1,14 +1,17 @@
 """How much of what the original finds a lossy model finds too. It is 1 for the same model, and never a verdict."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.backends.runner import Runner
-from yolosurgery.data.images import InputFormat, load_picture
+from yolosurgery.data.images import InputFormat, Picture, load_picture
 from yolosurgery.parity.detections import NMS_IOU, Sample, Samples, pair_predictions
 from yolosurgery.parity.differences import CONFIDENT
 from yolosurgery.parity.pair import Kept, pair_up
@@ -44,7 +47,7 @@ def _shared_score(a: Prediction, b: Prediction, width: int) -> tuple[float, floa
     """For one image: the score that both give to the same things, and the mean of their whole scores."""
     assert a.classes is not None and b.classes is not None
     if a.boxes is None or b.boxes is None:
-        return float(a.classes.minimum(b.classes).sum()), 1.0
+        return float(a.classes.minimum(b.classes).sum()) if a.classes.argmax() == b.classes.argmax() else 0.0, 1.0
     (first, first_rows), (second, second_rows) = (
         tools.suppress(boxes[0], scores[0], _FAINTEST, NMS_IOU, every_label=False)
         for boxes, scores in ((a.boxes, a.classes), (b.boxes, b.classes))
@@ -64,21 +67,24 @@ def _shared_score(a: Prediction, b: Prediction, width: int) -> tuple[float, floa
 
 
 def agreement(
-    a: Runner, b: Runner, paths: Iterable[Path], form: InputFormat, kept: tuple[Kept, Kept]
+    a: Runner, b: Runner, pictures: Iterable[tuple[Path, Picture]], kept: tuple[Kept, Kept]
 ) -> tuple[Agreement, Samples]:
-    pair, samples, shared, whole = None, Samples(), 0.0, 0.0
-    for path in paths:
-        picture = load_picture(path, form)
+    """Each of a classifier's answers counts alike, however rare, or always giving the usual one would score well."""
+    pair, samples = None, Samples()
+    sums: dict[int | None, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for path, picture in pictures:
         outputs = a.run(picture.tensor), b.run(picture.tensor)
         pair = pair or pair_up(a, b, picture.tensor, outputs, kept)
         first, second = (tamed(s.read(o, picture.tensor)) for s, o in zip((pair.a, pair.b), outputs, strict=True))
-        its_shared, its_whole = _shared_score(first, second, picture.rgb.shape[2])
-        shared, whole, pairing = shared + its_shared, whole + its_whole, pair_predictions(first, second, margin=0)
+        shared, whole = _shared_score(first, second, picture.rgb.shape[2])
+        pairing = pair_predictions(first, second, margin=0)
         assert pairing
-        samples.add(Sample(ImageResult(str(path), pairing.counts, its_whole - its_shared), picture, pairing))
+        sums[pairing.boxes[0][0].label if first.boxes is None else None] += shared, whole
+        samples.add(Sample(ImageResult(str(path), pairing.counts, whole - shared), picture, pairing))
     assert pair and samples.counts
     samples.names = pair.a.names, pair.b.names
-    return Agreement(shared / whole if whole else 0.0, samples.counts), samples
+    score = fmean(shared / whole if whole else 0.0 for shared, whole in sums.values())
+    return Agreement(score, samples.counts), samples
 
 
 def classes_found(model: Runner, paths: Iterable[Path], form: InputFormat, kept: Kept) -> Iterator[set[int]]:
@@ -90,4 +96,4 @@ def classes_found(model: Runner, paths: Iterable[Path], form: InputFormat, kept:
         scores = tamed(side.read(output, images)).classes
         assert scores is not None
         best, classes = scores[0].max(-1)
-        yield set(classes[best > (CONFIDENT if scores.ndim == 3 else 0)].tolist())
+        yield set(classes[best > CONFIDENT].tolist())

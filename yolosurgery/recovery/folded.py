@@ -78,7 +78,8 @@ class Folded:
             for key in list(holder._modules):
                 if isinstance(holder._modules[key], nn.Conv2d | nn.BatchNorm2d | nn.SyncBatchNorm):
                     self._add_unit(holder, prefix, key)
-        self.root.to(memory_format=torch.channels_last)
+        for unit in self.units.values():  # not `root.to`, which a live model extends to its cached grids
+            unit.conv.to(memory_format=torch.channels_last)
 
     def _add_unit(self, holder: Block, prefix: str, key: str) -> None:
         name, part = f"{prefix}.{key}", holder._modules[key]

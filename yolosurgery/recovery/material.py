@@ -2,12 +2,13 @@
 
 import os
 import random
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import InputFormat
+from yolosurgery.data.images import InputFormat, Picture, load_picture
 from yolosurgery.errors import InputError, counted
 from yolosurgery.options import Recover, Stages
 from yolosurgery.parity.agreement import classes_found
@@ -16,16 +17,30 @@ from yolosurgery.recovery.photos import find_photos, usable
 from yolosurgery.results import SkippedImage
 
 FEWEST = 16
-_MOST_HELD_OUT = 128
+_FEWEST_HELD_OUT, _MOST_HELD_OUT = 4, 128
 _LOOKED_AT = 256
 _LEAST_WITH_FINDINGS = 0.1  # of the photos
 _ALWAYS_READ = 10_000  # photos; beyond these, only as many as the steps can use
 
 
+class HeldOut:
+    """Kept in memory, at the model's size, so that the result can be measured whatever becomes of the files."""
+
+    def __init__(self, paths: Sequence[Path], form: InputFormat) -> None:
+        pictures = ((path, load_picture(path, form)) for path in paths)
+        self._in_bytes = {path: replace(picture, rgb=(picture.rgb * 255).round().byte()) for path, picture in pictures}
+
+    def __len__(self) -> int:
+        return len(self._in_bytes)
+
+    def __iter__(self) -> Iterator[tuple[Path, Picture]]:
+        return ((path, replace(picture, rgb=picture.rgb / 255)) for path, picture in self._in_bytes.items())
+
+
 @dataclass(frozen=True)
 class Material:
     photos: list[Path]
-    held_out: list[Path]
+    held_out: HeldOut
     skipped: list[SkippedImage]
     notes: list[str]
 
@@ -58,6 +73,36 @@ def _check_enough(photos: list[Path], found: int, skipped: list[SkippedImage]) -
     )
 
 
+def _check_findings(findings: Mapping[Path, set[int]], form: InputFormat, kept: Kept) -> None:
+    with_some, tried = (
+        sum(map(bool, findings.values())),
+        f"the {len(findings)} photos tried at {form.size[1]}×{form.size[0]}",
+    )
+    if with_some < max(_LEAST_WITH_FINDINGS * len(findings), 2 * _FEWEST_HELD_OUT):
+        what = ("something", "nothing") if kept is None else ("a kept class", "none of the kept classes")
+        problem = (
+            f"finds {what[0]} in only {with_some} of {tried}" if with_some else f"finds {what[1]} in any of {tried}"
+        )
+    elif form.crops and len(set().union(*findings.values())) == 1:
+        problem = f"gives one answer for all of {tried}"
+    else:
+        return
+    raise InputError(
+        f"The original model {problem}, so they cannot teach what it knows. "
+        "Give --recover photos of what it was trained on, or another --imgsz."
+    )
+
+
+def _held_out(findings: Mapping[Path, set[int]], count: int, by_class: bool) -> list[Path]:
+    """At even intervals, so that each kind of photo has its share. But some must have something in them."""
+    ordered = sorted(findings, key=lambda path: (not findings[path], sorted(findings[path]) if by_class else []))
+    chosen, with_some = ordered[:: len(ordered) // count][:count], [path for path in ordered if findings[path]]
+    if len(set(chosen).intersection(with_some)) >= _FEWEST_HELD_OUT and not by_class:
+        return chosen
+    ends = [with_some[(len(with_some) - 1) * n // (_FEWEST_HELD_OUT - 1)] for n in range(_FEWEST_HELD_OUT)]
+    return list(dict.fromkeys([*ends, *chosen]))[:count]
+
+
 def gather(
     wanted: Recover, teacher: Runner, form: InputFormat, kept: Kept, dataset: Dataset | None, progress: Stages
 ) -> Material:
@@ -72,20 +117,12 @@ def gather(
     for path, classes in zip(photos, classes_found(teacher, photos[:_LOOKED_AT], form, kept), strict=False):
         findings[path] = classes
         progress(len(findings), min(len(photos), _LOOKED_AT), "trying the original")
-    with_some, size = sum(map(bool, findings.values())), "{1}×{0}".format(*form.size)
-    if with_some < max(_LEAST_WITH_FINDINGS * len(findings), 4):
-        how_many = f"something in only {with_some}" if with_some else "nothing in any"
-        raise InputError(
-            f"The original model finds {how_many} of the {len(findings)} photos tried at {size}, so they cannot teach "
-            "what it knows. Give --recover photos of what it was trained to find, or another --imgsz."
-        )
-    count = min(max(len(photos) // 8, 4), _MOST_HELD_OUT)
-    # At even intervals, so that they have their share of the photos with something in them.
-    held_out = sorted(findings, key=lambda path: not findings[path])[:: len(findings) // count][:count]
+    _check_findings(findings, form, kept)
+    held_out = _held_out(findings, min(max(len(photos) // 8, _FEWEST_HELD_OUT), _MOST_HELD_OUT), form.crops)
     names, seen = teacher.facts.names or [], set().union(*findings.values())
     if unseen := [name for n, name in enumerate([names[k] for k in kept] if kept else names) if n not in seen]:
         notes.append(
             f"In {len(findings)} of the photos, the original finds no {_shown(unseen)}. The agreement says little "
             "about such classes, and they may have lost more. Add photos of them if they matter."
         )
-    return Material([path for path in photos if path not in held_out], held_out, skipped, notes)
+    return Material([path for path in photos if path not in held_out], HeldOut(held_out, form), skipped, notes)

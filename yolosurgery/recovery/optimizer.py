@@ -87,8 +87,9 @@ class _UnitStep:
         """Evens out the directions among the outputs, and scales a usual step to one deviation."""
         products = products * self.deviation * self.deviation.mT
         self.history = 0.8 * self.history + 0.2 * products
-        values, vectors = torch.linalg.eigh(self.history / self.history.abs().amax().clamp(min=1e-30))
-        evening = (vectors * (values.clamp(min=0) + 1e-3 * values.mean() + 1e-12).rsqrt()[:, None]) @ vectors.mT
+        values, vectors = torch.linalg.eigh(self.history.double())  # in fp32 it can fail on one of low rank
+        gains, vectors = (values.clamp(min=0) / values.mean().clamp(min=1e-300) + 1e-3).rsqrt().float(), vectors.float()
+        evening = (vectors * gains[:, None]) @ vectors.mT
         size = ((evening @ products) * evening).sum().div(self.deviation.numel()).clamp(min=0).sqrt()
         self.evening = evening * self.deviation * self.deviation.mT / (size + 1e-20)
 

@@ -24,6 +24,7 @@ _GRAY = (114, 114, 114)
 _ZOOM, _STRETCH, _SHIFT = 0.25, 0.07, 0.07  # the first two are logarithms; the last is a share of the image
 _SATURATION, _BRIGHTNESS, _TINT = 0.3, 0.2, 0.03
 _SPLICED = 0.25  # of the views
+_TRIES = 20
 
 
 def find_photos(source: files.PathLike) -> list[Path]:
@@ -72,12 +73,8 @@ def usable(paths: Sequence[Path], seed: int, progress: Stages) -> tuple[list[Pat
     return shuffled, sorted(skipped, key=lambda image: image.path)
 
 
-def _placed(path: Path, form: InputFormat, draw: random.Random) -> np.ndarray:
+def _placed(image: np.ndarray, form: InputFormat, draw: random.Random) -> np.ndarray:
     cv2, (rows, columns) = dependencies.opencv(), form.size
-    try:
-        image = np.asarray(read_image(path, at_least=form.size))
-    except UnusableImage as problem:
-        raise InputError(f"{path} has changed since it was first read: {problem}. Run the command again.") from problem
     height, width = image.shape[:2]
     zoom, stretch = draw.uniform(0 if form.crops else -_ZOOM, _ZOOM), draw.uniform(-_STRETCH, _STRETCH)
     scale = (max if form.crops else min)(rows / height, columns / width) * math.exp(zoom)
@@ -96,26 +93,37 @@ def _placed(path: Path, form: InputFormat, draw: random.Random) -> np.ndarray:
     return cv2.transform(image, gains * (saturation * np.eye(3) + (1 - saturation) / 3))
 
 
-def _view(paths: Sequence[Path], form: InputFormat, path: Path, seed: int) -> np.ndarray:
-    """No label has to follow, so anything goes: zoom, shift, flip, colour, and a part of another photo."""
-    draw = random.Random(seed)
-    view = _placed(path, form, draw)
-    if draw.random() < _SPLICED:
-        start = round(view.shape[1] * draw.uniform(0.3, 0.7))
-        view[:, start:] = _placed(draw.choice(paths), form, draw)[:, :-start]
-    return view
+class Album:
+    def __init__(self, paths: Sequence[Path], form: InputFormat, seed: int) -> None:
+        self._paths, self._form, self._draw = paths, form, random.Random(seed)
+        self.lost: dict[Path, str] = {}  # photos that became unreadable while they were in use
 
+    def _read(self, path: Path, draw: random.Random) -> np.ndarray:
+        for _ in range(_TRIES):
+            try:
+                return _placed(np.asarray(read_image(path, at_least=self._form.size)), self._form, draw)
+            except UnusableImage:
+                self.lost[path], path = "it became unreadable during the run", draw.choice(self._paths)
+        raise InputError("The photos can no longer be read. Check that their folder is still there.")
 
-def views(
-    paths: Sequence[Path], form: InputFormat, batch: int, device: str, draw: random.Random
-) -> Generator[Tensor, None, None]:
-    """Batches in 0..1, without end. The next one is prepared while this one is in use."""
-    order = chain.from_iterable(draw.sample(paths, len(paths)) for _ in count())
-    with _workers() as pool:
-        ordered = (
-            [pool.submit(_view, paths, form, next(order), draw.getrandbits(64)) for _ in range(batch)] for _ in count()
-        )
-        for ready, _ in pairwise(ordered):
-            pixels = torch.from_numpy(np.stack([view.result() for view in ready])).to(device)
-            rgb = pixels.permute(0, 3, 1, 2) / 255
-            yield rgb if form.channels == 3 else with_channels(rgb, form.channels)
+    def _view(self, path: Path, seed: int) -> np.ndarray:
+        """No label has to follow, so anything goes: zoom, shift, flip, colour, and a part of another photo."""
+        draw = random.Random(seed)
+        view = self._read(path, draw)
+        if draw.random() < _SPLICED:
+            start = round(view.shape[1] * draw.uniform(0.3, 0.7))
+            view[:, start:] = self._read(draw.choice(self._paths), draw)[:, : view.shape[1] - start]
+        return view
+
+    def views(self, batch: int, device: str) -> Generator[Tensor, None, None]:
+        """Batches in 0..1, without end. The next one is prepared while this one is in use."""
+        draw, channels = self._draw, self._form.channels
+        order = chain.from_iterable(draw.sample(self._paths, len(self._paths)) for _ in count())
+        with _workers() as pool:
+            ordered = (
+                [pool.submit(self._view, next(order), draw.getrandbits(64)) for _ in range(batch)] for _ in count()
+            )
+            for ready, _ in pairwise(ordered):
+                pixels = torch.from_numpy(np.stack([view.result() for view in ready])).to(device)
+                rgb = pixels.permute(0, 3, 1, 2) / 255
+                yield rgb if channels == 3 else with_channels(rgb, channels)

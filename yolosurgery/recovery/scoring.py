@@ -19,7 +19,7 @@ _TRIED = 64  # labelled images, before the work
 
 
 class Scorer:
-    def __init__(self, wanted: Recover, original: Runner, size: Size, kept: Kept) -> None:
+    def __init__(self, wanted: Recover, original: Runner, size: Size, kept: Kept, progress: Stages) -> None:
         """Tries the data set on the original, so that a fault in it does not wait for the end of the training."""
         assert wanted.data
         self.dataset, self._gate = Dataset.read(wanted.data), wanted.max_map_drop
@@ -27,12 +27,15 @@ class Scorer:
         if original.facts.task == "classify":
             raise RequestError("--data measures box mAP, which a classifier has not. Leave it out.")
         labelled = [image for image in self.dataset.images if os.path.isfile(label_path(image))]
-        # Few labels may be of the classes that are left, so then it takes them all to tell.
-        some = labelled if kept else labelled[:: math.ceil(len(labelled) / _TRIED)]
-        self._measured(original, kept, replace(self.dataset, images=some), None)
+        # Only all of the images can tell whether a gate could close, or whether any label is of a class that is left.
+        is_enough = self._gate is None and not kept
+        tried = (
+            replace(self.dataset, images=labelled[:: math.ceil(len(labelled) / _TRIED)]) if is_enough else self.dataset
+        )
+        self._measured(original, kept, tried, lambda done, total: progress(done, total, "trying the data set"))
 
     def _measured(
-        self, other: Runner, kept: Kept, dataset: Dataset, progress: Progress | None
+        self, other: Runner, kept: Kept, dataset: Dataset, progress: Progress
     ) -> tuple[Accuracy, list[SkippedImage]]:
         user = UserTolerances(max_map_drop=self._gate)
         run = VerificationRun(self._original, other, self._size, user, (self._kept, kept))

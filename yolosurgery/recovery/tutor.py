@@ -1,6 +1,5 @@
 """One recovery, from its photos to its report: refit, distil, and keep the best weights seen."""
 
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import Runner
-from yolosurgery.errors import InputError, RequestError
+from yolosurgery.errors import InputError, RequestError, YolosurgeryError, first_line
 from yolosurgery.model.copies import clone, like
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network
@@ -26,13 +25,13 @@ from yolosurgery.recovery.folded import Folded
 from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.material import gather
 from yolosurgery.recovery.onlooker import Onlooker
-from yolosurgery.recovery.photos import views
+from yolosurgery.recovery.photos import Album
 from yolosurgery.recovery.precision import mixed, mixed_dtype
 from yolosurgery.recovery.pupil import Pupil
 from yolosurgery.recovery.refit import MOST_VIEWS, refit
 from yolosurgery.recovery.scoring import Scorer
 from yolosurgery.recovery.sensitivity import Importance
-from yolosurgery.results import Agreement, CurvePoint, Recovery
+from yolosurgery.results import Agreement, CurvePoint, Recovery, SkippedImage
 from yolosurgery.rewrites.narrowing import Rank
 
 _CHECKS = 10  # of the agreement, during distillation
@@ -79,13 +78,14 @@ class Tutor:
         self._original = self._runner(original, "The original model")
         self.form = input_format([self._original.facts], wanted.imgsz)
         self.notes = [] if wanted.imgsz else [_UNKNOWN_SIZE]
-        self._scorer = Scorer(wanted, self._original, self.form.size, kept) if wanted.data else None
+        self._scorer = Scorer(wanted, self._original, self.form.size, kept, onlooker.show) if wanted.data else None
         dataset = self._scorer.dataset if self._scorer else None
         self.material = gather(wanted, self._original, self.form, kept, dataset, onlooker.show)
         self.notes += self.material.notes
         self._teacher, self._loss = Folded(original, self.device), Loss(original.head, self.device)
         self._teacher.root.requires_grad_(False)
-        self._seeded, self._draw = torch.Generator().manual_seed(wanted.seed), random.Random(wanted.seed)
+        self._seeded = torch.Generator().manual_seed(wanted.seed)
+        self._album = Album(self.material.photos, self.form, wanted.seed)
 
     def _runner(self, network: Network, name: str) -> Runner:
         return replace(ModuleRunner.named(name, network), device=self.device, fused=network.is_from_file)
@@ -93,7 +93,7 @@ class Tutor:
     @contextmanager
     def _views(self, batch: int) -> Iterator[Iterator[Tensor]]:
         """For work that chooses its own arithmetic, whatever autocast the caller is in."""
-        batches = views(self.material.photos, self.form, batch, self.device, self._draw)
+        batches = self._album.views(batch, self.device)
         try:
             with closing(batches), mixed(self.device, enabled=False):
                 yield batches
@@ -106,7 +106,7 @@ class Tutor:
 
     def _agreement(self, network: Network, kept: Kept) -> tuple[Agreement, Samples]:
         runner = self._runner(network, "The new model")
-        return agreement(self._original, runner, self.material.held_out, self.form, (self._kept, kept))
+        return agreement(self._original, runner, self.material.held_out, (self._kept, kept))
 
     def ranking(self) -> Rank:
         batch = min(self.wanted.batch, _REFIT_BATCH)
@@ -127,10 +127,21 @@ class Tutor:
         self._onlooker.listen()
         with self._views(min(self.wanted.batch, _REFIT_BATCH)) as batches:
             refit(pupil, batches, self._count(MOST_VIEWS), partial(self._onlooker.show, doing="refitting"))
-        with self._views(self.wanted.batch) as batches:
-            return self._distil(Distillation(pupil, batches, self.wanted.steps), Course({}, before, [], None, 0))
+        course = Course({}, before, [], None, 0)
+        try:
+            with self._views(self.wanted.batch) as batches:
+                for so_far in self._distil(Distillation(pupil, batches, self.wanted.steps), course):
+                    course = so_far
+        except (YolosurgeryError, torch.linalg.LinAlgError) as error:
+            if not course.steps:
+                raise
+            self.notes.append(
+                f"The training ended early, and its best weights until then were kept. {first_line(error)}"
+            )
+        return course
 
-    def _distil(self, training: Distillation, course: Course) -> Course:
+    def _distil(self, training: Distillation, course: Course) -> Iterator[Course]:
+        """Gives the course so far after each check."""
         best, interval = course.before.score, max(training.steps // _CHECKS, _LEAST_APART)
         while not course.curve or training.done > course.steps:
             tensors = training.snapshot()
@@ -138,21 +149,22 @@ class Tutor:
             course = replace(course, curve=[*course.curve, CurvePoint(training.done, score)], steps=training.done)
             if score > best:
                 best, course = score, replace(course, tensors=tensors, best_step=training.done)
+            yield course
             while training.done < min(course.steps + interval, training.steps) and not self._onlooker.wants_to_stop:
                 training.step()
                 self._onlooker.show(training.done, training.steps, f"distilling; agreement {best:.1%}")
-        return course
 
     def report(self, course: Course, result: Network) -> tuple[Recovery, Samples]:
         """`result` is the model as it will be delivered, exact rewrites and all."""
         (after, samples), dtype = self._agreement(result, None), mixed_dtype(self.device)
         scored = self._scorer and self._scorer.score(self._runner(result, "The new model"), self._onlooker.show)
         accuracy, skipped, failure = scored or (None, [], None)
+        lost = [SkippedImage(str(path), reason) for path, reason in sorted(self._album.lost.items())]
         recovery = Recovery(
             sources=list(map(str, self.wanted.sources)),
             photos=len(self.material.photos),
             held_out=len(self.material.held_out),
-            skipped_images=self.material.skipped + skipped,
+            skipped_images=[*self.material.skipped, *lost, *skipped],
             image_size=list(self.form.size),
             batch=self.wanted.batch,
             seed=self.wanted.seed,

@@ -26,6 +26,7 @@ from yolosurgery.results import (
 )
 
 _USABLE_AGREEMENT = 0.5
+_ENOUGH_OBJECTS = 30
 
 
 def printable(text: object) -> str:
@@ -75,6 +76,19 @@ def cost_lines(before: Cost, after: Cost) -> list[tuple[str, str]]:
     ]
 
 
+def _recovery_verdict(recovery: Recovery) -> tuple[str, str]:
+    counts, accuracy = recovery.after.counts, recovery.accuracy and recovery.accuracy.overall.map50_95
+    found = f"On {recovery.held_out} photos that it did not learn from, its agreement is {share(recovery.after.score)}"
+    if (objects := counts.matched + counts.lost + counts.relabelled) < _ENOUGH_OBJECTS:
+        found += f", a rough figure from only {counted(objects, 'detection')}"
+    found += f". Its mAP50-95 is {accuracy.b:.3f}, against the original's {accuracy.a:.3f}." if accuracy else "."
+    if recovery.best_step is None:
+        return "CHANGED", f"The model computes something else now, and recovery found no better weights. {found}"
+    if recovery.after.score < _USABLE_AGREEMENT:
+        return "CHANGED", f"The model computes something else now, and needs more training before use. {found}"
+    return "RECOVERED", f"This is another model, trained to imitate the original. {found}"
+
+
 def conversion_verdict(report: Conversion) -> tuple[str, str]:
     """A word in capitals, and the sentence that goes with it."""
     parity, in_repo = report.parity, report.repo_parity
@@ -82,15 +96,8 @@ def conversion_verdict(report: Conversion) -> tuple[str, str]:
         return "FAIL", f"{report.failure} Nothing was written."
     if parity is None:
         return "DONE", "A yaml has no weights to compare. Its rows were read back, and build the rewritten layers."
-    if recovery := report.recovery:
-        found = f"On photos that it did not learn from, it agrees with the original to {share(recovery.after.score)}"
-        if recovery.after.score < _USABLE_AGREEMENT:
-            return "CHANGED", f"The model computes something else now. {found}, so it needs more training before use."
-        accuracy = recovery.accuracy and recovery.accuracy.overall.map50_95
-        more = (
-            f"Its mAP50-95 is {accuracy.b:.3f}, against {accuracy.a:.3f}." if accuracy else "--data measures its mAP."
-        )
-        return "RECOVERED", f"This is another model, trained to imitate the original. {found}. {more}"
+    if report.recovery:
+        return _recovery_verdict(report.recovery)
     if any(not change.exact for change in report.changes):
         return "CHANGED", "The model computes something else now, and needs training before use."
     if parity.whole_model or (in_repo and in_repo.whole_model):

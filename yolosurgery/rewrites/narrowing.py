@@ -41,8 +41,8 @@ Rank = Callable[[Sequence[str], Sequence[Tap]], Ranking]  # for the channels tha
 class Selection(NamedTuple):
     """By module name, the channels that stay. A module that loses none is left out."""
 
-    outputs: Mapping[str, Tensor]
-    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]  # of convolutions and BatchNorms
+    inputs: Mapping[str, Tensor]  # of convolutions
 
 
 def _joined(names: Iterable[str], links: Iterable[Sequence[str]]) -> list[tuple[str, ...]]:
@@ -136,7 +136,9 @@ class Narrowing:
             for name in bundle
             if widths[name] < full[name]
         }
-        return Selection(outputs, self._inputs(outputs))
+        inputs = self._inputs(outputs)
+        norms = {name: inputs.pop(name) for name in list(inputs) if name not in full}
+        return Selection(outputs | norms, inputs)
 
     def _inputs(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         inputs = {}

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.edit import Edit, Outcome, Site
@@ -74,8 +74,7 @@ def select(network: Network, share: float, has_weights: bool, rank: Rank | None 
 def _narrowed(selection: Selection, index: int, make: Maker) -> list[Block]:
     layer = clone(make.layer)
     for name, part in layer.named_modules(prefix=f"model.{index}"):
-        is_norm = "running_var" in part._buffers
-        rows, columns = (selection.inputs.get(name), None) if is_norm else (kept.get(name) for kept in selection)
+        rows, columns = selection.outputs.get(name), selection.inputs.get(name)
         if rows is None and columns is None:
             continue
 
@@ -85,7 +84,7 @@ def _narrowed(selection: Selection, index: int, make: Maker) -> list[Block]:
 
         for key, parameter in list(part.named_parameters()):
             setattr(part, key, make.parameter(Derived((parameter,), cut)))
-        if is_norm:
+        if "running_var" in part._buffers:
             part.running_mean, part.running_var = cut(part.running_mean), cut(part.running_var)
             part.num_features = len(part.weight)
         else:
@@ -98,8 +97,10 @@ def plan(site: Site, selection: Selection) -> Outcome:
     first, *others = layers_of(chain(*selection))
     if site.index != first:
         return None
-    before = sum(site.network.root.get_submodule(name).out_channels for name in selection.outputs)
-    summary = f"{before:,} channels", f"{sum(map(len, selection.outputs.values())):,}"
+    narrowed = ((site.network.root.get_submodule(name), kept) for name, kept in selection.outputs.items())
+    dropped = sum(part.out_channels - len(kept) for part, kept in narrowed if isinstance(part, nn.Conv2d))
+    before = sum(part.out_channels for part in site.network.root.modules() if isinstance(part, nn.Conv2d))
+    summary = f"{before:,} channels", f"{before - dropped:,}"
     readers = {index: partial(_narrowed, selection, index) for index in others}
     return Edit(partial(_narrowed, selection, first), readers=readers, summary=summary)
 
