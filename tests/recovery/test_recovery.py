@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.targets.test_in_stock import TRAINING
 from yolosurgery import InputError, ParityError, RequestError
 from yolosurgery.data.images import InputFormat, load_picture
 from yolosurgery.model.copies import trainable
+from yolosurgery.nn.roots import imagenet_normalised
 from yolosurgery.nn.torch_layers import norms
 from yolosurgery.recovery import distillation, precision, tutor
 from yolosurgery.recovery.optimizer import Optimizer
@@ -86,10 +88,19 @@ def test_a_fused_model(saved, converted, quick):
     assert yolosurgery.inspect(new).fused and 1 - recovery.after.score < 0.7 * (1 - recovery.before.score)
 
 
-def test_a_classifier(shared, converted, quick):
-    converted(shared(material.CLASSIFIER), **RELU, prune=0.2, **quick)
-    recovery = converted.report.recovery
-    assert recovery.after.score > recovery.before.score + 0.2
+def test_a_classifier(shared, converted, quick, crops, judge):
+    old, options = shared(material.CLASSIFIER), {**RELU, "prune": 0.2}
+    paths = map(Path, crops.with_name("valid.txt").read_text().splitlines()[:8])
+    images = imagenet_normalised(
+        torch.cat([load_picture(p, InputFormat((96, 96), 3, None, True)).tensor for p in paths])
+    )
+    files = (
+        old,
+        converted(old, **options, allow_lossy=True),
+        converted(old, **options, **{**quick, "recover": crops, "imgsz": 96}),
+    )
+    original, before, after = (judge().predict(path, [images.numpy()])[0][0] for path in files)
+    assert (after - original).std() < 0.5 * min((before - original).std(), original.std())
     with pytest.raises(RequestError, match="box mAP"):
         converted(shared(material.CLASSIFIER), **RELU, **quick, data=material.COCO128 / "data.yaml")
 
@@ -99,9 +110,9 @@ def test_distillation_improves_on_the_refit_in_each_arithmetic(saved, converted,
     for module in (precision, distillation):
         monkeypatch.setattr(module, "mixed_dtype", lambda device: dtype)
     monkeypatch.setattr(tutor, "refit", lambda *arguments: None)  # which leaves the steps all of the work
-    converted(saved(tiny.model()), **RELU, **{**quick, "steps": 40})
-    first, last = converted.report.recovery.curve
-    assert last.score > first.score + 0.05 and converted.report.recovery.best_step == 40
+    converted(saved(tiny.model()), **RELU, **{**quick, "steps": 80})
+    first, *_, last = converted.report.recovery.curve
+    assert last.score > first.score + 0.05 and converted.report.recovery.best_step == 80
 
 
 def test_it_never_ends_below_where_it_began(small, converted, quick, monkeypatch):

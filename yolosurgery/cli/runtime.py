@@ -82,7 +82,7 @@ def progress_bar(label: str = "") -> Iterator[Callable[..., None]]:
         def advance(done: int, total: int, doing: str = label) -> None:
             nonlocal last_line
             if total != task.total or done < task.completed:
-                bar.reset(task.id, total=total, completed=done)
+                bar.reset(task.id, total=total, completed=done, description=doing)
             bar.update(task.id, completed=done, description=doing, visible=True, refresh=True)
             if is_log and time.monotonic() - last_line > 10:
                 last_line, left = time.monotonic(), task.time_remaining

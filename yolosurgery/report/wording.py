@@ -122,7 +122,9 @@ def width_rows(layers: Sequence[LayerWidths]) -> list[list[str]]:
 def recovery_lines(recovery: Recovery) -> list[tuple[str, str]]:
     (height, width), steps = recovery.image_size, f"{counted(recovery.steps, 'step')} of {recovery.batch}"
     work = f"the refit, then {steps}" if recovery.steps else "the refit alone"
-    work += f"; stopped early, of {recovery.planned_steps} planned" if recovery.steps < recovery.planned_steps else ""
+    work += (
+        f" (stopped early: {recovery.planned_steps} were planned)" if recovery.steps < recovery.planned_steps else ""
+    )
     kept = {None: "the unrecovered ones, which nothing beat", 0: "the refit's"}
     return [
         ("photos", f"{recovery.photos:,} to learn from and {recovery.held_out} held out, at {width}×{height}"),
