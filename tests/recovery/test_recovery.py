@@ -14,9 +14,12 @@ from tests.targets.test_in_stock import TRAINING
 from yolosurgery import InputError, ParityError, RequestError
 from yolosurgery.data.images import InputFormat, load_picture
 from yolosurgery.model.copies import trainable
+from yolosurgery.model.network import Network
 from yolosurgery.nn.roots import imagenet_normalised
 from yolosurgery.nn.torch_layers import norms
 from yolosurgery.recovery import distillation, precision, tutor
+from yolosurgery.recovery.conditioning import steadied
+from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.optimizer import Optimizer
 from yolosurgery.report import wording
 
@@ -155,6 +158,21 @@ def test_batch_norm_has_the_statistics_of_the_new_weights(saved, converted, quic
         norm.register_forward_pre_hook(measure)
     model(torch.cat([load_picture(path, InputFormat((64, 64), 3, None, False)).tensor for path in photos.iterdir()]))
     assert len(gaps) > 15 and max(gaps) < 0.5
+
+
+def test_a_touchy_convolution_is_lengthened_and_computes_the_same():
+    original, touchy = Network(tiny.model()), Network(tiny.model())
+    conv, norm = touchy.layers[2].conv, touchy.layers[2].bn
+    conv.weight.data /= 16
+    norm.running_mean /= 16
+    norm.running_var /= 256
+    batches, loss = [torch.rand(4, 3, 64, 64, generator=torch.Generator().manual_seed(0))], Loss(original.head, "cpu")
+    assert not steadied(original, original, batches, loss)
+    tensors = steadied(touchy, original, batches, loss)
+    assert tensors["model.2.conv.weight"].norm() > 4 * conv.weight.norm()
+    expected = material.our_outputs(touchy.root, tiny.images())
+    touchy.root.load_state_dict(tensors, strict=False)
+    material.assert_agree(material.our_outputs(touchy.root, tiny.images()), expected)
 
 
 def test_exact_options_come_after_and_are_checked(small, converted, quick, judge, monkeypatch):

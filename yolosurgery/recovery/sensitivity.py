@@ -16,7 +16,9 @@ from yolosurgery.rewrites.narrowing import Ranking, Tap
 _NUDGE = 0.3  # of a logit
 
 
-def _gradients(raw: Sequence[Tensor], inner: Sequence[Tensor], loss: Loss, seeded: torch.Generator) -> list[Tensor]:
+def fisher_gradients(
+    raw: Sequence[Tensor], inner: Sequence[Tensor], loss: Loss, seeded: torch.Generator
+) -> list[Tensor]:
     """Of a random mix of the outputs, in which each counts by the loss's curvature. So their squares estimate the
     Fisher information, and need no labels."""
     targets = [output.detach().float() for output in raw]
@@ -40,7 +42,7 @@ def saliency(teacher: Folded, images: Tensor, loss: Loss, seeded: torch.Generato
         with mixed(teacher.device):
             *maps, raw = teacher.outputs(images.detach().requires_grad_())
         inner = [*maps, *(output for output in raw if output.ndim == 4)]
-        gradients = _gradients(raw, inner, loss, seeded)
+        gradients = fisher_gradients(raw, inner, loss, seeded)
     by_size = defaultdict(list)
     for energy in (gradient.square().sum(1) for gradient in gradients):
         by_size[energy.shape[1:]].append(energy / energy.mean().clamp(min=1e-30))
@@ -65,7 +67,7 @@ class Importance:
             with torch.enable_grad():
                 with mixed(teacher.device):
                     raw = teacher.outputs(images.detach().requires_grad_())[-1]
-                gradients = _gradients(raw, list(inputs.values()), loss, seeded)
+                gradients = fisher_gradients(raw, list(inputs.values()), loss, seeded)
             for (name, x), gradient in zip(inputs.items(), gradients, strict=True):
                 figures = self._figures(x.detach().float(), gradient)
                 self._sums[name] = [a + b for a, b in zip(self._sums.get(name, [0] * 3), figures, strict=True)]

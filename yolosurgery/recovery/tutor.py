@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from yolosurgery.parity.detections import Samples
 from yolosurgery.parity.module_runner import ModuleRunner
 from yolosurgery.parity.opening import checked_device
 from yolosurgery.parity.pair import Kept, input_format
+from yolosurgery.recovery.conditioning import steadied
 from yolosurgery.recovery.distillation import Distillation
 from yolosurgery.recovery.folded import Folded
 from yolosurgery.recovery.loss import Loss
@@ -38,6 +40,7 @@ _CHECKS = 10  # of the agreement, during distillation
 _LEAST_APART = 50  # steps between two of them
 _RANKING_VIEWS = 256
 _REFIT_BATCH = 8
+_STEADYING_VIEWS = 16
 _UNKNOWN_SIZE = (
     "The model does not record the image size that it was trained at, so recovery took the usual one. "
     "If you run it at another, recover with that --imgsz."
@@ -124,6 +127,9 @@ class Tutor:
         """`spans` leads from the original's layers to those of `network`, which has only these of its `channels`."""
         before, _ = self._agreement(network, self._kept)
         pupil = Pupil(self._teacher, Folded(network, self.device), spans, channels, self._loss, self._seeded)
+        few = min(max(self.wanted.batch // 2, 2), 4)  # these run in fp32, and BatchNorm needs two
+        with closing(Album(self.material.photos, self.form, 0).views(few, self.device)) as batches:
+            for_steadying = list(islice(batches, _STEADYING_VIEWS // few))
         self._onlooker.listen()
         with self._views(min(self.wanted.batch, _REFIT_BATCH)) as batches:
             refit(pupil, batches, self._count(MOST_VIEWS), partial(self._onlooker.show, doing="refitting"))
@@ -138,7 +144,11 @@ class Tutor:
             self.notes.append(
                 f"The training ended early, and its best weights until then were kept. {first_line(error)}"
             )
-        return course
+        if not course.tensors:
+            return course
+        with mixed(self.device, enabled=False):
+            steadier = steadied(_with(network, course.tensors), self._teacher.source, for_steadying, self._loss)
+        return replace(course, tensors={**course.tensors, **steadier})
 
     def _distil(self, training: Distillation, course: Course) -> Iterator[Course]:
         """Gives the course so far after each check."""
