@@ -136,7 +136,7 @@ def step_time(folder):
         for path in (old, folder / "relu.pt")
     )
     for model in (teacher, student):
-        Network(model).head.stop_decoding(Network(model).head)
+        Network(model).head.stop_decoding(yolosurgery.load(old).weights.predicting.head)
     images = torch.rand(DEFAULT_BATCH, 3, SIZE, SIZE).contiguous(memory_format=torch.channels_last)
 
     def after_each(done, total, doing):

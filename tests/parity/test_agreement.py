@@ -8,7 +8,7 @@ from tests import material, tiny
 from yolosurgery.data.images import InputFormat
 from yolosurgery.model.copies import trainable
 from yolosurgery.model.network import Network
-from yolosurgery.parity.agreement import agreement
+from yolosurgery.parity.agreement import Yardstick
 from yolosurgery.parity.module_runner import ModuleRunner
 from yolosurgery.recovery.material import HeldOut
 
@@ -17,8 +17,8 @@ def score(model, change, paths, size):
     other = trainable(model).eval()
     with torch.no_grad():
         change(other.model[-1])
-    runners = (ModuleRunner.named("", Network(side)) for side in (model, other))
-    return agreement(*runners, HeldOut(paths, InputFormat((size, size), 3, 32, False)), (None, None))[0].score
+    original, new = (ModuleRunner.named("", Network(side)) for side in (model, other))
+    return Yardstick(original, HeldOut(paths, InputFormat((size, size), 3, 32, False)), None).score(new, None)
 
 
 def biases(columns, by):

@@ -17,7 +17,7 @@ from yolosurgery.model.copies import trainable
 from yolosurgery.model.network import Network
 from yolosurgery.nn.roots import imagenet_normalised
 from yolosurgery.nn.torch_layers import norms
-from yolosurgery.recovery import distillation, precision, tutor
+from yolosurgery.recovery import distillation, folded, precision, tutor
 from yolosurgery.recovery.conditioning import steadied
 from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.optimizer import Optimizer
@@ -110,7 +110,7 @@ def test_a_classifier(shared, converted, quick, crops, judge):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
 def test_distillation_improves_on_the_refit_in_each_arithmetic(saved, converted, quick, monkeypatch, dtype):
-    for module in (precision, distillation):
+    for module in (precision, distillation, folded):
         monkeypatch.setattr(module, "mixed_dtype", lambda device: dtype)
     monkeypatch.setattr(tutor, "refit", lambda *arguments: None)  # which leaves the steps all of the work
     converted(saved(tiny.model()), **RELU, **{**quick, "steps": 80})

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ _LEAST_OVERLAP = 0.5
 _MOST_CANDIDATES = 1000  # a ruined model can be sure of every one
 
 
-def tamed(prediction: Prediction) -> Prediction:
+def _tamed(prediction: Prediction) -> Prediction:
     """One image's best candidates, with no NaN."""
     scores, boxes = prediction.confidences, prediction.boxes
     assert scores is not None
@@ -43,57 +44,94 @@ def _masks(prediction: Prediction, rows: Tensor, corners: Tensor, width: int) ->
     return (prediction.others["mask coefficients"][0, rows] @ prototypes.flatten(1) > 0) & is_inside.flatten(1)
 
 
-def _shared_score(a: Prediction, b: Prediction, width: int) -> tuple[float, float]:
-    """For one image: the score that both give to the same things, and the mean of their whole scores."""
-    assert a.classes is not None and b.classes is not None
-    if a.boxes is None or b.boxes is None:
-        return float(a.classes.minimum(b.classes).sum()) if a.classes.argmax() == b.classes.argmax() else 0.0, 1.0
-    (first, first_rows), (second, second_rows) = (
-        tools.suppress(boxes[0], scores[0], _FAINTEST, NMS_IOU, every_label=False)
-        for boxes, scores in ((a.boxes, a.classes), (b.boxes, b.classes))
-    )
+class _Found(NamedTuple):
+    """In one image."""
+
+    rows: Tensor  # each detection's corners, score and class; or a classifier's probabilities
+    masks: Tensor | None = None
+
+    @classmethod
+    def of(cls, prediction: Prediction, width: int) -> "_Found":
+        assert prediction.classes is not None
+        if prediction.boxes is None:
+            return cls(prediction.classes[0])
+        found, rows = tools.suppress(prediction.boxes[0], prediction.classes[0], _FAINTEST, NMS_IOU, every_label=False)
+        has_masks = "mask prototypes" in prediction.others
+        return cls(found, _masks(prediction, rows, found[:, :4], width) if has_masks else None)
+
+
+def _shared_score(a: _Found, b: _Found) -> tuple[float, float]:
+    """The score that both give to the same things, and the mean of their whole scores."""
+    first, second = a.rows, b.rows
+    if first.ndim == 1:
+        return float(first.minimum(second).sum()) if first.argmax() == second.argmax() else 0.0, 1.0
     overlaps = tools.box_iou(first[:, :4], second[:, :4]) * (first[:, 5:] == second[:, 5])
     credits = overlaps * (overlaps >= _LEAST_OVERLAP) * first[:, 4:5].minimum(second[:, 4])
     shared = 0.0
     while credits.numel() and (credit := float(credits.max())) > 0:
         one, other = divmod(int(credits.argmax()), len(second))
         credits[one], credits[:, other] = 0, 0
-        if "mask prototypes" in a.others:
-            ours = _masks(a, first_rows[one : one + 1], first[one : one + 1, :4], width)
-            theirs = _masks(b, second_rows[other : other + 1], second[other : other + 1, :4], width)
+        if a.masks is not None and b.masks is not None:
+            ours, theirs = a.masks[one], b.masks[other]
             credit *= float(((ours & theirs).sum() + 1) / ((ours | theirs).sum() + 1))
         shared += credit
     return shared, float(first[:, 4].sum() + second[:, 4].sum()) / 2
 
 
-def agreement(
-    a: Runner, b: Runner, pictures: Iterable[tuple[Path, Picture]], kept: tuple[Kept, Kept]
-) -> tuple[Agreement, Samples]:
+def _score(pairs: Iterable[tuple[_Found, _Found]]) -> float:
     """Each of a classifier's answers counts alike, however rare, or always giving the usual one would score well."""
-    pair, samples = None, Samples()
-    sums: dict[int | None, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    for path, picture in pictures:
-        outputs = a.run(picture.tensor), b.run(picture.tensor)
-        pair = pair or pair_up(a, b, picture.tensor, outputs, kept)
-        first, second = (tamed(s.read(o, picture.tensor)) for s, o in zip((pair.a, pair.b), outputs, strict=True))
-        shared, whole = _shared_score(first, second, picture.rgb.shape[2])
-        pairing = pair_predictions(first, second, margin=0)
-        assert pairing
-        sums[pairing.boxes[0][0].label if first.boxes is None else None] += shared, whole
-        samples.add(Sample(ImageResult(str(path), pairing.counts, whole - shared), picture, pairing))
-    assert pair and samples.counts
-    samples.names = pair.a.names, pair.b.names
-    score = fmean(shared / whole if whole else 0.0 for shared, whole in sums.values())
-    return Agreement(score, samples.counts), samples
+    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for a, b in pairs:
+        sums[int(a.rows.argmax()) if a.rows.ndim == 1 else 0] += _shared_score(a, b)
+    return fmean(shared / whole if whole else 0.0 for shared, whole in sums.values())
+
+
+def _predictions(model: Runner, pictures: Iterable[Picture], kept: Kept) -> Iterator[Prediction]:
+    side = None
+    for picture in pictures:
+        output = model.run(picture.tensor)
+        side = side or pair_up(model, model, picture.tensor, (output, output), (kept, kept)).a
+        yield _tamed(side.read(output, picture.tensor))
+
+
+class Yardstick:
+    """What the original finds in some photos, for other models to be held against."""
+
+    def __init__(self, original: Runner, photos: Iterable[tuple[Path, Picture]], kept: Kept) -> None:
+        """`photos` is gone through many times."""
+        self._original, self._photos, self._kept = original, photos, kept
+        self._found = list(self._found_by(original, kept))
+
+    def _predictions(self, model: Runner, kept: Kept) -> Iterator[Prediction]:
+        return _predictions(model, (picture for _, picture in self._photos), kept)
+
+    def _found_by(self, model: Runner, kept: Kept) -> Iterator[_Found]:
+        each = zip(self._predictions(model, kept), self._photos, strict=True)
+        return (_Found.of(prediction, picture.rgb.shape[2]) for prediction, (_, picture) in each)
+
+    def score(self, model: Runner, kept: Kept) -> float:
+        return _score(zip(self._found, self._found_by(model, kept), strict=True))
+
+    def agreement(self, model: Runner, kept: Kept) -> tuple[Agreement, Samples]:
+        samples, sides = Samples(), ((self._original, self._kept), (model, kept))
+        for (path, picture), a, b in zip(self._photos, *(self._predictions(*side) for side in sides), strict=True):
+            shared, whole = _shared_score(*(_Found.of(side, picture.rgb.shape[2]) for side in (a, b)))
+            pairing = pair_predictions(a, b, margin=0)
+            assert pairing
+            samples.add(Sample(ImageResult(str(path), pairing.counts, whole - shared), picture, pairing))
+        assert samples.counts
+        samples.names = [kept_names(*side) for side in sides]
+        return Agreement(self.score(model, kept), samples.counts), samples
+
+
+def kept_names(model: Runner, kept: Kept) -> list[str]:
+    names = model.facts.names or []
+    return [names[index] for index in kept] if kept else names
 
 
 def classes_found(model: Runner, paths: Iterable[Path], form: InputFormat, kept: Kept) -> Iterator[set[int]]:
     """In each image."""
-    side = None
-    for images in (load_picture(path, form).tensor for path in paths):
-        output = model.run(images)
-        side = side or pair_up(model, model, images, (output, output), (kept, kept)).a
-        scores = tamed(side.read(output, images)).classes
-        assert scores is not None
-        best, classes = scores[0].max(-1)
+    for prediction in _predictions(model, (load_picture(path, form) for path in paths), kept):
+        assert prediction.classes is not None
+        best, classes = prediction.classes[0].max(-1)
         yield set(classes[best > CONFIDENT].tolist())

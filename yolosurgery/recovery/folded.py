@@ -14,6 +14,7 @@ from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.nn import family
 from yolosurgery.nn.block import Block, norm_of, pair
 from yolosurgery.nn.convs import folded
+from yolosurgery.recovery.precision import mixed_dtype
 
 Places = tuple[Tensor, Tensor, Tensor]  # in a batch of feature maps: the image, row and column of each
 
@@ -92,6 +93,12 @@ class Folded:
             holder._modules.update({key: conv} if norm is part else {"bn": nn.Identity()})
         act = holder._modules.get("act") if key in ("conv", "bn") else None
         self.units[name] = Unit(conv, act or nn.Identity())
+
+    def freeze(self) -> None:
+        """Its convolutions' weights are rounded once, as they would be for every batch."""
+        self.root.requires_grad_(False)
+        for unit in self.units.values():
+            unit.conv.to(mixed_dtype(self.device) or torch.float32)
 
     def fed(self, images: Tensor) -> Tensor:
         return self.source.as_fed(images.to(self.device)).contiguous(memory_format=torch.channels_last)

@@ -11,7 +11,7 @@ from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, Picture, load_picture
 from yolosurgery.errors import InputError, counted
 from yolosurgery.options import Recover, Stages
-from yolosurgery.parity.agreement import classes_found
+from yolosurgery.parity.agreement import classes_found, kept_names
 from yolosurgery.parity.pair import Kept
 from yolosurgery.recovery.photos import find_photos, usable
 from yolosurgery.results import SkippedImage
@@ -119,8 +119,8 @@ def gather(
         progress(len(findings), min(len(photos), _LOOKED_AT), "trying the original")
     _check_findings(findings, form, kept)
     held_out = _held_out(findings, min(max(len(photos) // 8, _FEWEST_HELD_OUT), _MOST_HELD_OUT), form.crops)
-    names, seen = teacher.facts.names or [], set().union(*findings.values())
-    if unseen := [name for n, name in enumerate([names[k] for k in kept] if kept else names) if n not in seen]:
+    seen = set().union(*findings.values())
+    if unseen := [name for n, name in enumerate(kept_names(teacher, kept)) if n not in seen]:
         notes.append(
             f"In {len(findings)} of the photos, the original finds no {_shown(unseen)}. The agreement says little "
             "about such classes, and they may have lost more. Add photos of them if they matter."

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.recovery.folded import Folded, Spread, Unit
-from yolosurgery.recovery.precision import mixed
+from yolosurgery.recovery.precision import mixed, mixed_dtype
 
 _MOMENTUM = 0.8
 _DAMPING = 0.02  # of each input's variance
@@ -92,6 +92,8 @@ class _UnitStep:
         evening = (vectors * gains[:, None]) @ vectors.mT
         size = ((evening @ products) * evening).sum().div(self.deviation.numel()).clamp(min=0).sqrt()
         self.evening = evening * self.deviation * self.deviation.mT / (size + 1e-20)
+        if mixed_dtype(str(evening.device)) == torch.bfloat16:  # fp16 lacks the range
+            self.evening = self.evening.bfloat16()
 
     def take(self, rate: float, gradient: Tensor, bias: tuple[Tensor, Tensor] | None, refresh: bool) -> None:
         """`bias` has the bias's gradient, and its step in deviations."""
@@ -101,7 +103,7 @@ class _UnitStep:
         whitened = self._whitened(gradient)
         if refresh:
             self._refresh(whitened @ gradient.mT)
-        step = self.evening @ whitened
+        step = (self.evening @ whitened.to(self.evening.dtype)).float()
         conv.weight.sub_(self.unit.as_kernel(step), alpha=rate)
         if bias:  # the mean output moves only as the bias's own gradient says
             shift = (bias[1].view_as(self.deviation) * self.deviation).baddbmm(step, self.centre.mT, alpha=-1)

@@ -125,5 +125,5 @@ class Album:
             )
             for ready, _ in pairwise(ordered):
                 pixels = torch.from_numpy(np.stack([view.result() for view in ready])).to(device)
-                rgb = pixels.permute(0, 3, 1, 2) / 255
+                rgb = pixels.permute(0, 3, 1, 2).float().div_(255)
                 yield rgb if channels == 3 else with_channels(rgb, channels)

@@ -15,7 +15,7 @@ from yolosurgery.model.copies import clone, like
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network
 from yolosurgery.options import Recover
-from yolosurgery.parity.agreement import agreement
+from yolosurgery.parity.agreement import Yardstick
 from yolosurgery.parity.correspondence import Span
 from yolosurgery.parity.detections import Samples
 from yolosurgery.parity.module_runner import ModuleRunner
@@ -85,12 +85,13 @@ class Tutor:
         dataset = self._scorer.dataset if self._scorer else None
         self.material = gather(wanted, self._original, self.form, kept, dataset, onlooker.show)
         self.notes += self.material.notes
+        self._yardstick = Yardstick(self._original, self.material.held_out, kept)
         self._teacher, self._loss = Folded(original, self.device), Loss(original.head, self.device)
-        self._teacher.root.requires_grad_(False)
+        self._teacher.freeze()
         self._seeded = torch.Generator().manual_seed(wanted.seed)
         self._album = Album(self.material.photos, self.form, wanted.seed)
 
-    def _runner(self, network: Network, name: str) -> Runner:
+    def _runner(self, network: Network, name: str = "The new model") -> Runner:
         return replace(ModuleRunner.named(name, network), device=self.device, fused=network.is_from_file)
 
     @contextmanager
@@ -107,10 +108,6 @@ class Tutor:
         """Of the views for a closed form. More than a few of each photo add nothing."""
         return min(most, 8 * len(self.material.photos))
 
-    def _agreement(self, network: Network, kept: Kept) -> tuple[Agreement, Samples]:
-        runner = self._runner(network, "The new model")
-        return agreement(self._original, runner, self.material.held_out, (self._kept, kept))
-
     def ranking(self) -> Rank:
         batch = min(self.wanted.batch, _REFIT_BATCH)
         count = max(self._count(_RANKING_VIEWS) // batch, 1)
@@ -125,7 +122,7 @@ class Tutor:
 
     def teach(self, network: Network, spans: Sequence[Span], channels: Mapping[str, Tensor]) -> Course:
         """`spans` leads from the original's layers to those of `network`, which has only these of its `channels`."""
-        before, _ = self._agreement(network, self._kept)
+        before, _ = self._yardstick.agreement(self._runner(network), self._kept)
         pupil = Pupil(self._teacher, Folded(network, self.device), spans, channels, self._loss, self._seeded)
         few = min(max(self.wanted.batch // 2, 2), 4)  # these run in fp32, and BatchNorm needs two
         with closing(Album(self.material.photos, self.form, 0).views(few, self.device)) as batches:
@@ -155,7 +152,7 @@ class Tutor:
         best, interval = course.before.score, max(training.steps // _CHECKS, _LEAST_APART)
         while not course.curve or training.done > course.steps:
             tensors = training.snapshot()
-            score = self._agreement(_with(training.student.source, tensors), self._kept)[0].score
+            score = self._yardstick.score(self._runner(_with(training.student.source, tensors)), self._kept)
             course = replace(course, curve=[*course.curve, CurvePoint(training.done, score)], steps=training.done)
             if score > best:
                 best, course = score, replace(course, tensors=tensors, best_step=training.done)
@@ -166,8 +163,8 @@ class Tutor:
 
     def report(self, course: Course, result: Network) -> tuple[Recovery, Samples]:
         """`result` is the model as it will be delivered, exact rewrites and all."""
-        (after, samples), dtype = self._agreement(result, None), mixed_dtype(self.device)
-        scored = self._scorer and self._scorer.score(self._runner(result, "The new model"), self._onlooker.show)
+        (after, samples), dtype = self._yardstick.agreement(self._runner(result), None), mixed_dtype(self.device)
+        scored = self._scorer and self._scorer.score(self._runner(result), self._onlooker.show)
         accuracy, skipped, failure = scored or (None, [], None)
         lost = [SkippedImage(str(path), reason) for path, reason in sorted(self._album.lost.items())]
         recovery = Recovery(
