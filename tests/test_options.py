@@ -5,16 +5,16 @@ import pytest
 
 import yolosurgery
 from yolosurgery.cli.commands import convert
-from yolosurgery.options import FileOptions, Request, forms_of
+from yolosurgery.options import FileOptions, Recover, Request, forms_of
 from yolosurgery.rewrites.table import REWRITES
 
 
 def test_help_shows_every_option_of_the_command_line():
     flags = {parameter.name for parameter in convert.params} - {"as_json"}
-    assert flags == inspect.signature(yolosurgery.convert).parameters.keys()
+    assert flags == inspect.signature(yolosurgery.convert).parameters.keys() - {"progress"}
     assert "'conv2-3'" in pydoc.render_doc(yolosurgery.rewrite)
     assert "target" not in inspect.signature(yolosurgery.rewrite).parameters
-    assert FileOptions.__annotations__.keys() == Request.__annotations__.keys()
+    assert FileOptions.__annotations__.keys() == {*Request.__annotations__, *Recover.__annotations__} - {"sources"}
 
 
 @pytest.mark.parametrize("option", {rewrite.option: None for rewrite in REWRITES})

@@ -193,7 +193,8 @@ def _recovered(job: Job, tutor: "Tutor | None", channels: Mapping[str, Tensor]) 
         return job.noting("--recover had nothing to mend, and did not run.") if job.request.recover else job
     course = tutor.teach(job.baseline.predicting, job.to_baseline.spans, channels)
     if job.draft.training:
-        job.draft.training.state.clear()  # it is the history of other weights
+        for parameter in job.draft.weights.trained.root.parameters():
+            job.draft.training.state.pop(parameter, None)  # it is the history of other weights
     outcomes = engine.survey(job.draft, partial(reweighted.plan, tensors=course.tensors))
     engine.apply(job.draft, engine.accepted(job.draft, outcomes, "--recover"), "--recover")
     recovered = Recovered(tutor, course, job.baseline)

@@ -157,12 +157,15 @@ def recovery_in_training(path, photos):
         )
     assert snapshot(*parts) == before
     model.model[1].requires_grad_(False)
+    other = torch.nn.Parameter(torch.ones(1))  # of the user's loss, say
+    optimizer.add_param_group({"params": [other]})
+    optimizer.state[other] = {"momentum_buffer": torch.ones(1)}
     recovery = yolosurgery.rewrite(model, ema=ema, optimizer=optimizer, **options).recovery
-    assert recovery.after.score > recovery.before.score + 0.1 and not optimizer.state
+    assert recovery.after.score > recovery.before.score + 0.1 and list(map(id, optimizer.state)) == [id(other)]
     assert all(torch.equal(a, b) for a, b in zip(model.parameters(), ema.ema.parameters(), strict=True))
     assert all(m.training for m in model.modules()) and not any(p.requires_grad for p in ema.ema.parameters())
     assert [n for n, layer in enumerate(model.model) if any(not p.requires_grad for p in layer.parameters())] == [1]
-    assert {id(p) for group in optimizer.param_groups for p in group["params"]} == set(map(id, model.parameters()))
+    assert {id(p) for group in optimizer.param_groups[:-1] for p in group["params"]} == set(map(id, model.parameters()))
     inside.step(model, optimizer)
     ema.update(model)
     inside.build(model.yaml).load_state_dict(model.state_dict())
