@@ -13,10 +13,11 @@ from torch.nn import functional
 import yolosurgery
 from tests import graphs, material
 from tests.graphs import by_anchor, rows_of
-from yolosurgery.backends.onnx_export import write_onnx
 from yolosurgery.backends.runner import Facts
 from yolosurgery.commands.demo import seed_weights
 from yolosurgery.data.images import InputFormat, load_picture
+from yolosurgery.deploy.form import GraphForm
+from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.model.copies import runnable
 from yolosurgery.model.network import Network
 from yolosurgery.nn.convs import PHASES, conv_blocks
@@ -113,7 +114,7 @@ class Bench:
             return graphs.quantised(path, self.folder / "int8.onnx", calibration, **dict(options))
         with torch.no_grad():
             weights and weights(model)
-        return write_onnx(Network(model), path, (self.size, self.size), 17, raw_heads=self.facts.task != "classify")
+        return onnx_model(Network(model), GraphForm((self.size, self.size), raw=self.facts.task != "classify"))
 
     def _ending(self, case, outputs):
         if self.facts.task == "classify":

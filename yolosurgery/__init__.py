@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from yolosurgery.commands.rewrite import rewrite
     from yolosurgery.commands.verify import verify
     from yolosurgery.nn import register
-    from yolosurgery.results import Benchmark, Conversion, Export, Inspection, Verification
+    from yolosurgery.results import Benchmark, Conversion, Export, GraphInspection, Inspection, Verification
 
 _COMMANDS = ("convert", "rewrite", "inspect", "verify", "export", "bench", "focus_phases")
 # Imported on first use, so that `import yolosurgery` does not import torch.
@@ -33,7 +33,7 @@ _HOMES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
     "register": "nn",
     **dict.fromkeys(("Checkpoint", "load", "save"), "checkpoint.checkpoint"),
-    **dict.fromkeys(("Benchmark", "Conversion", "Export", "Inspection", "Verification"), "results"),
+    **dict.fromkeys(("Benchmark", "Conversion", "Export", "GraphInspection", "Inspection", "Verification"), "results"),
 }
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "Checkpoint",
     "Conversion",
     "Export",
+    "GraphInspection",
     "InputError",
     "Inspection",
     "OutputError",

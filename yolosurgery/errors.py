@@ -51,6 +51,10 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}{'es' if noun.endswith('s') else 's'}"
 
 
+def some_of(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def layer_list(indices: Sequence[int]) -> str:
     return f"{'layers' if len(indices) > 1 else 'layer'} {', '.join(map(str, indices))}"
 

@@ -15,7 +15,10 @@ SppForm = Literal["sppf", "spp", "pool3"]
 UpsampleForm = Literal["deconv"]
 ActForm = Literal["relu", "leaky", "hardswish"]
 Target = Literal["v4.0", "v5.0", "v6.0", "v6.1", "v6.2", "v7.0", "ultralytics"]
-Runtime = Literal["torch", "onnxruntime", "openvino"]
+Runtime = Literal["torch", "onnxruntime", "openvino", "litert", "ncnn"]
+Toolchain = Literal["onnxruntime", "opencv", "openvino", "ncnn", "rknn", "litert"]
+InputWord = Literal["bgr", "0-255", "gray", "nhwc", "uint8"]
+Words = str | Iterable[str]  # comma-separated, or one by one
 DEFAULT_OPSET = 17
 DEFAULT_STEPS, DEFAULT_BATCH = 2000, 8
 Progress = Callable[[int, int], None]  # what is done, and of how much
@@ -86,6 +89,39 @@ def _listed(value: object, option: str) -> list[Any]:
     return items
 
 
+def layer_numbers(given: object, option: str) -> list[int] | None:
+    layers = None if given is None else _listed(given, option)
+    if layers and not all(str(layer).isdecimal() for layer in layers):
+        raise RequestError(f"{option} takes layer numbers, such as 2,4. `yolosurgery inspect` lists them.")
+    return layers and list(map(int, layers))
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """--input: how a graph's images differ from float RGB in 0..1 with channels first."""
+
+    words: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, given: Words | None) -> "Pixels":
+        known = get_args(InputWord)
+        words = set() if given is None else {str(word).lower() for word in _listed(given, "--input")}
+        if unknown := sorted(words.difference(known)):
+            raise RequestError(f"--input takes any of {', '.join(known)}, not {unknown[0]!r}.")
+        if {"bgr", "gray"} <= words:
+            raise RequestError("A gray image has no order of colours. Give --input only one of bgr and gray.")
+        return cls(tuple(word for word in known if word in words or (word == "0-255" and "uint8" in words)))
+
+    def __contains__(self, word: InputWord) -> bool:
+        return word in self.words
+
+    def __bool__(self) -> bool:
+        return bool(self.words)
+
+    def __str__(self) -> str:
+        return ",".join(self.words)
+
+
 @dataclass(frozen=True)
 class Recover:
     """--recover, and the options that belong to it."""
@@ -153,13 +189,11 @@ class Request:
         return replace(request, stem="conv") if request == cls(allow_lossy=request.allow_lossy) else request
 
     def _normalised(self) -> "Request":
-        layers = None if self.layers is None else _listed(self.layers, "--layers")
-        if layers and not all(str(layer).isdecimal() for layer in layers):
-            raise RequestError("--layers takes layer numbers, such as 2,4. `yolosurgery inspect` lists them.")
+        layers = layer_numbers(self.layers, "--layers")
         if not isinstance(self.rename_class, Mapping | None):
             raise RequestError("rename_class takes a mapping from old names to new ones.")
         classes = None if self.classes is None else _listed(self.classes, "--classes")
-        layers, renames = layers and list(map(int, layers)), self.rename_class or None
+        renames = self.rename_class or None
         return replace(self, layers=layers, classes=classes, rename_class=renames, strip=bool(self.strip))
 
     def _check(self) -> None:

@@ -12,6 +12,7 @@ Task = Literal["detect", "segment", "classify", "unknown"]
 Subject = Literal["model", "EMA"]
 Aspect = Literal["bias", "local bias", "scale", "noise", "mix-up"]
 Precision = Literal["fp32", "fp16", "int8"]
+Format = Literal["checkpoint", "live", "onnx", "tflite", "openvino", "ncnn", "callable", "tensors"]
 
 
 def _finite(value: Any) -> Any:
@@ -188,6 +189,8 @@ class Obstacle:
     construct: str
     layers: list[int]
     remedy: str
+    rejected_by: list[str]
+    slows: list[str]
 
 
 @dataclass(frozen=True)
@@ -213,10 +216,34 @@ class Inspection(Document):
 
 
 @dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: list[int | None]  # None where a size is free
+    dtype: str
+    scale: float | None = None  # of a quantised one
+    zero_point: int | None = None
+
+
+@dataclass(frozen=True)
+class GraphInspection(Document):
+    kind = "graph"
+    source: FileInfo
+    format: Format
+    precision: Precision
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    input: list[str]  # the words of --input, as recorded
+    layout: str
+    metadata: dict[str, str]
+    operators: dict[str, int]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     path: str
-    sha256: str | None  # None for a live model
-    format: Literal["checkpoint", "onnx", "live"]
+    sha256: str | None  # None for a live model, a callable and a folder
+    format: Format
     precision: Precision
     detail: str
     layout: str = ""  # how its outputs were read
@@ -348,6 +375,49 @@ class Verification(Document):
 
 
 @dataclass(frozen=True)
+class Choice:
+    what: str
+    why: str
+
+
+@dataclass(frozen=True)
+class NextStep:
+    purpose: str
+    language: Literal["sh", "python"]
+    code: str
+
+
+@dataclass(frozen=True)
+class ToolchainPlan:
+    name: str
+    choices: list[Choice]
+    next_steps: list[NextStep]
+
+
+@dataclass(frozen=True)
+class LayerLoss:
+    layer: int
+    name: str
+    agreement: float  # with this layer alone in INT8
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    images: int  # that it was calibrated on
+    float_layers: list[int]
+    agreement: float | None  # None if the model finds nothing in the images
+    costliest: list[LayerLoss]  # only when it loses too much
+
+
+@dataclass(frozen=True)
+class Calibration:
+    folder: str
+    list_file: str
+    images: int
+    skipped_images: list[SkippedImage]
+
+
+@dataclass(frozen=True)
 class Export(Document):
     kind = "export"
     passed: bool
@@ -359,6 +429,12 @@ class Export(Document):
     outputs: dict[str, list[int | str]]
     operators: dict[str, int]
     verification: Verification
+    input: list[str] = field(default_factory=list)  # the words of --input
+    toolchain: ToolchainPlan | None = None
+    quantisation: Quantisation | None = None
+    calibration: Calibration | None = None
+    decoders: list[FileInfo] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -367,7 +443,7 @@ class Timing:
     runtime: str
     median_ms: float
     quartiles_ms: tuple[float, float]
-    ratio: float  # to the first model on the same runtime: the median over rounds
+    ratio: float  # to the first model, in the same rounds: the median over rounds
     ratio_interval: tuple[float, float]  # 95%
     within_noise: bool
 

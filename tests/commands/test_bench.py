@@ -4,9 +4,9 @@ import json
 import numpy as np
 import pytest
 
-from tests import tiny
+from tests import graphs, tiny
 from yolosurgery.backends import timed_calls
-from yolosurgery.backends.onnx_export import write_onnx
+from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.commands.bench import WARM_UP, interleave, summarise
 from yolosurgery.model.network import Network
 
@@ -41,9 +41,9 @@ def test_what_is_timed_is_the_model(runtime, tmp_path):
     if runtime == "openvino":
         pytest.importorskip("openvino")
     model, images, path = tiny.model(), tiny.images(), tmp_path / "model.onnx"
-    write_onnx(Network(model), path, (64, 96), 17)
+    graphs.exported(model, path, (64, 96))
     if runtime == "torch":
         forward = timed_calls.on_torch(Network(model), images, "cpu")
     else:
-        forward = getattr(timed_calls, f"on_{runtime}")(path, images, "cpu", 1)
+        forward = timed_calls.on_runtime(OnnxRunner(path), runtime, images, "cpu")
     assert np.allclose(forward()[0], model(images)[0].detach(), atol=0.02)

@@ -7,8 +7,8 @@ import pytest
 import yolosurgery
 from tests import material, stock
 from yolosurgery import InputError, OutputError, ParityError
-from yolosurgery.backends import onnx_export
 from yolosurgery.data.probes import sample_photos
+from yolosurgery.deploy import onnx_writer
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_raw_heads_record_the_trained_anchors(shared, tmp_path):
 def test_a_new_graph_does_not_keep_the_old_ones_json(small, tmp_path):
     graph, beside = tmp_path / "model.onnx", tmp_path / "model.json"
     yolosurgery.export(small, graph, imgsz=64, raw_heads=True)
-    assert "was removed" in yolosurgery.export(small, graph, imgsz=64, force=True).verification.notes[0]
+    assert "was removed" in yolosurgery.export(small, graph, imgsz=64, force=True).notes[-1]
     assert not beside.exists()
     beside.write_text('{"strides": "my own notes"}')
     yolosurgery.export(small, graph, imgsz=64, force=True)
@@ -80,14 +80,14 @@ def test_the_edge_recipe(shared, converted, tmp_path, few_images):
 
 
 def test_a_wrong_graph_is_not_published(small, tmp_path, monkeypatch):
-    prepare = onnx_export.for_inference
+    prepare = onnx_writer.for_inference
 
     def spoiled(network):
         copy = prepare(network)
         copy.model[2].conv.bias.data += 0.01
         return copy
 
-    monkeypatch.setattr(onnx_export, "for_inference", spoiled)
+    monkeypatch.setattr(onnx_writer, "for_inference", spoiled)
     with pytest.raises(ParityError) as failure:
         yolosurgery.export(small, tmp_path / "model.onnx", imgsz=64, raw_heads=True)
     assert failure.value.report.verification.first_divergence.layer == 2 and list(tmp_path.iterdir()) == [small]

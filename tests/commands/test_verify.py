@@ -12,10 +12,8 @@ import yolosurgery
 from tests import material, tiny
 from tests.faults import FAULTS
 from yolosurgery import InputError, RequestError, UndecidedError
-from yolosurgery.backends.onnx_export import write_onnx
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.model.copies import for_inference
-from yolosurgery.model.network import Network
 from yolosurgery.parity.detections import pair_detections
 from yolosurgery.parity.prediction import Prediction
 
@@ -36,7 +34,7 @@ def test_each_fault_fails_with_a_message_that_points_at_it(shared, saved, cli, t
     original, model, words = faulty(shared, fault)
     path = tmp_path / "faulty.onnx" if as_onnx else saved(model)
     if as_onnx:
-        write_onnx(Network(model), path, (256, 256), 17)
+        graphs.exported(model, path, (256, 256))
     result = cli("verify", original, path, "--imgsz", 256)
     assert result.exit_code == 1 and "FAIL" in result.stdout and words in result.stdout, result.stdout
 
@@ -239,7 +237,7 @@ def test_the_layer_is_named_in_other_forms_of_graph(saved, tmp_path, form):
     if form == "newer exporter":
         torch.onnx.export(for_inference(model), (torch.zeros(1, 3, 64, 64),), path, dynamo=True, verbose=False)
     else:
-        onnx.save(write_onnx(Network(model), path, (64, 64), 17), path, save_as_external_data=True, size_threshold=256)
+        onnx.save(graphs.exported(model, path), path, save_as_external_data=True, size_threshold=256)
     assert len(list(tmp_path.iterdir())) == 3
     assert yolosurgery.verify(original, path).first_divergence.layer == 4
 

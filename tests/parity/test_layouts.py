@@ -12,7 +12,6 @@ from tests import graphs, material, tiny
 from tests import verdict_cases as cases
 from tests.graphs import by_anchor, rows_of
 from yolosurgery import InputError
-from yolosurgery.backends.onnx_export import write_onnx
 from yolosurgery.backends.runner import Facts
 from yolosurgery.model.network import Network
 
@@ -61,7 +60,7 @@ def verify_with(saved, tmp_path):
         original, facts, path = saved(model), Facts.of(Network(model)), tmp_path / "b.onnx"
         if plant:
             plant(model)
-        graph = write_onnx(Network(model), path, (64, 64), 17, raw_heads=True)
+        graph = graphs.exported(model, path, raw=True)
         graph = graphs.with_ending(graph, lambda outputs: [*ending(outputs[:2], facts), *outputs[2:]])
         onnx.save(change(graphs.with_metadata(graph, metadata)), path)
         return yolosurgery.verify(original, path)

@@ -1,19 +1,16 @@
 """What an ONNX file says of itself, and which of its tensors show the work inside it."""
 
-import ast
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from yolosurgery.backends.runner import Facts, Kernel, Values
+from yolosurgery.backends.runner import Kernel
 from yolosurgery.errors import InputError
-from yolosurgery.model.network import listed_names
-from yolosurgery.results import Precision, Task
-from yolosurgery.safety import dependencies, limits
+from yolosurgery.results import Precision
+from yolosurgery.safety import dependencies
 
 _LAYER = re.compile(r"(?:^|[/.'])model\.(\d{1,4})(?:[/.']|$)")
 _INTEGER_OPERATORS = re.compile(r"QuantizeLinear|Integer|QLinear|QGemm|MatMulNBits")
@@ -40,61 +37,16 @@ def precision_of(model: Any) -> Precision:
     return "fp16" if half in types else "fp32"
 
 
-def _literal(metadata: dict[str, str], key: str) -> Any:
-    """YOLOv5 writes metadata as Python literals."""
-    if key not in metadata:
-        return None
-    limits.enforce(len(metadata[key]), limits.YAML_BYTES * 4, f"the length of its `{key}` metadata")
-    try:
-        return ast.literal_eval(metadata[key])
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
-        raise InputError(f"its `{key}` metadata is not a plain value. Export it again.") from error
-
-
-def _numbers(metadata: dict[str, str], key: str) -> Tensor | None:
-    value = _literal(metadata, key)
-    try:
-        numbers = None if value is None else torch.tensor(value, dtype=torch.float32)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"its `{key}` metadata does not hold numbers. Export it again.") from error
-    if numbers is not None and not (numbers.numel() and ((numbers >= 0) & (numbers < 1e6)).all()):
-        raise InputError(f"its `{key}` metadata is empty or out of range. Export it again.")
-    return numbers
-
-
-def recorded_facts(metadata: dict[str, str], task: Task, channels: int) -> Facts:
-    if "'nms': True" in metadata.get("args", "") or metadata.get("end2end") == "True":
-        raise InputError("it has NMS built in, which hides the model's own outputs. Export it without.")
-    anchors, strides, largest, bins, masks = (
-        _numbers(metadata, key) for key in ("anchors", "strides", "stride", "bins", "masks")
-    )
-    if anchors is not None:
-        has_other_levels = strides is not None and anchors.ndim and len(anchors) != strides.numel()
-        if anchors.ndim < 2 or anchors[0].numel() % 2 or has_other_levels:
-            raise InputError("its `anchors` metadata is not a list of sizes for each level. Export it again.")
-    names, values = listed_names(_literal(metadata, "names")), metadata.get("values")
-    return Facts(
-        channels,
-        task,
-        names,
-        len(names) if names else None,
-        None if strides is None else strides.flatten().tolist(),
-        None if largest is None or task == "classify" else float(largest.max()),
-        None if anchors is None else anchors.reshape(len(anchors), -1, 2),
-        bins=None if bins is None else bins.flatten(),
-        masks=0 if masks is None else int(masks.max()),
-        values=next((known for known in get_args(Values) if known == values), None),
-    )
+def layer_of(node: Any) -> int | None:
+    """torch marks each node with its module: the tracing exporter in the node's name, its successor in metadata."""
+    scopes = [entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"]
+    found = _LAYER.search(scopes[0] if scopes else node.name)
+    return int(found[1]) if found and (scopes or node.name.startswith("/")) else None
 
 
 def layer_outputs(model: Any) -> dict[int, str]:
-    """torch marks each node with its module: the tracing exporter in the node's name, its successor in metadata."""
-    ends = {}
-    for node in model.graph.node:
-        scopes = [entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"]
-        found = _LAYER.search(scopes[0] if scopes else node.name)
-        if found and node.op_type != "Constant" and (scopes or node.name.startswith("/")):
-            ends[int(found[1])] = node.output[0]
+    nodes = (node for node in model.graph.node if node.op_type != "Constant")
+    ends = {layer: node.output[0] for node in nodes if (layer := layer_of(node)) is not None}
     ends.pop(max(ends, default=0), None)  # the head, whose outputs are compared anyway
     return ends
 

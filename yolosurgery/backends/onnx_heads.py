@@ -4,28 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from yolosurgery.backends.graph_runner import LOUD, last_convolutions
 from yolosurgery.safety import dependencies
 
-_CONVOLUTIONS = ("Conv", "ConvInteger", "QLinearConv")
-_LOUD = 30.0  # a logit whose sigmoid is 1 in any precision
 HANDED_ON = "/handed_on"
-
-
-def _last_convolutions(graph: Any) -> list[Any]:
-    """Those whose output reaches no other."""
-    feeding: set[str] = set()
-    last = []
-    for node in reversed(graph.node):
-        is_read = not feeding.isdisjoint(node.output)
-        last += [node] if node.op_type in _CONVOLUTIONS and not is_read else []
-        if node.op_type != "Shape" and (is_read or node.op_type in _CONVOLUTIONS):
-            feeding.update(node.input)
-    return last[::-1]
 
 
 def last_inputs(model: Any) -> dict[int, str]:
     """What the last convolutions read, if that is in floats."""
-    last = _last_convolutions(model.graph)
+    last = last_convolutions(model.graph.node)
     are_floats = all(node.op_type == "Conv" for node in last)
     return dict(enumerate(dict.fromkeys(node.input[0] for node in last))) if are_floats else {}
 
@@ -37,7 +24,7 @@ def with_last_inputs_handed_on(model: Any) -> dict[int, str]:
     graph.input.extend(
         onnx.helper.make_tensor_value_info(n + HANDED_ON, onnx.TensorProto.FLOAT, None) for n in names.values()
     )
-    for node in _last_convolutions(graph):
+    for node in last_convolutions(graph.node):
         given, node.input[0] = node.input[0] + HANDED_ON, node.output[0] + "/input"
         kind = kinds.get(node.input[1], onnx.TensorProto.FLOAT)
         graph.node.insert(0, onnx.helper.make_node("Cast", [given], [node.input[0]], to=kind))
@@ -49,13 +36,13 @@ def saturate(model: Any) -> bool:
     onnx, graph = dependencies.onnx(), model.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     makers = {name: node for node in graph.node for name in node.output}
-    for node in _last_convolutions(graph):
+    for node in last_convolutions(graph.node):
         weights, slot = (node.input[3], 8) if node.op_type == "QLinearConv" else (node.input[1], 2)
         kernel = stored.get(makers[weights].input[0] if weights in makers and makers[weights].input else weights)
         if kernel is None or node.op_type == "ConvInteger":
             return False
         kind = np.float16 if kernel.data_type == onnx.TensorProto.FLOAT16 and weights in stored else np.float32
-        bias = np.full(kernel.dims[0], 1 << 30, np.int32) if slot == 8 else np.full(kernel.dims[0], _LOUD, kind)
+        bias = np.full(kernel.dims[0], 1 << 30, np.int32) if slot == 8 else np.full(kernel.dims[0], LOUD, kind)
         graph.initializer.append(onnx.numpy_helper.from_array(bias, node.output[0] + "/loud"))
         del node.input[slot:]
         node.input.append(node.output[0] + "/loud")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
@@ -34,6 +35,8 @@ class Facts:
     fixed_size: tuple[int | None, int | None] = (None, None)
     fixed_batch: int | None = None
     values: Values | None = None  # what a file says that its outputs hold
+    is_gray: bool = False  # it takes one channel for a colour model's three, so both sides must get gray images
+    may_give_shares: bool = False  # boxes as shares of the image, as YOLOv5's own TFLite export does
 
     @classmethod
     def of(cls, network: Network) -> "Facts":
@@ -67,6 +70,12 @@ class Runner:
     network: Network | None = None  # its modules, where it has any
     notes: tuple[str, ...] = ()
     doubt: str | None = None  # why it may not compute what the model's own code does
+    is_precision_assumed: bool = False  # neither it nor its values say, so fp32 stands in
+    is_fed_as_told: bool = False  # its metadata or the user gave --input
+    is_recording: bool = False  # it has outputs only for the images that it is told of
+
+    def expect(self, path: Path, images: Tensor) -> None:
+        """Told which file `images` come from, before it is run on them."""
 
     def run(self, images: Tensor, with_layers: bool = False) -> Output:
         """`images` is RGB in 0..1. Raises RunError."""

@@ -9,8 +9,8 @@ import click
 
 import yolosurgery
 from yolosurgery.cli.runtime import Group, progress_bar, reporting
-from yolosurgery.options import DEFAULT_BATCH, DEFAULT_OPSET, DEFAULT_STEPS, Runtime, forms_of
-from yolosurgery.results import Document
+from yolosurgery.options import DEFAULT_BATCH, DEFAULT_OPSET, DEFAULT_STEPS, Runtime, Toolchain, forms_of
+from yolosurgery.results import Document, Precision
 
 
 def _renames(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -58,6 +58,8 @@ _python = click.option("--python", metavar="EXE", help="The interpreter for --re
 _timeout = click.option("--timeout", type=float, metavar="SECONDS", help="For each step in --repo.  [default: 300]")
 _sized = partial(click.option, "--imgsz", metavar="SIZE|H,W", callback=_size)
 _imgsz = _sized(help="Image size.  [default: 640; classifiers 224]")
+_images = partial(click.option, "--images", metavar="PATH", multiple=True)
+_input = partial(_list, "--input", metavar="WORDS")
 _device = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
 _report = click.option("--report", metavar="OUT.html", help="Also write a self-contained page.")
 _force = click.option("--force", is_flag=True, help="Replace output files that exist.")
@@ -121,18 +123,18 @@ def convert(old: str, new: str, recover: tuple[str, ...], **options: Any) -> Doc
 @click.argument("file")
 @reporting
 def inspect(file: str) -> Document:
-    """Describe a checkpoint or yaml, and which rewrites apply."""
+    """Describe a checkpoint or yaml, and which rewrites apply; or an exported graph."""
     return yolosurgery.inspect(file)
 
 
 @main.command()
 @click.argument("a")
 @click.argument("b")
-@click.option(
-    "--images", metavar="PATH", multiple=True, help="A folder, a file or a quoted glob.  [default: two sample photos]"
-)
+@_images(help="A folder, a file or a quoted glob.  [default: two sample photos]")
 @_single("--data", metavar="DATA.yaml", help="Compare on this data set's validation images, with mAP.")
 @_imgsz
+@_input(help="What B takes, as given to export, if B does not record that.")
+@_single("--precision", type=click.Choice(get_args(Precision)), help="Of a folder of tensors, if they do not show it.")
 @_device
 @click.option("--box-tolerance", type=float, metavar="PIXELS", help="The defaults follow from the precision.")
 @click.option("--score-tolerance", type=float, metavar="NUMBER", help="For scores, and relative errors.")
@@ -145,7 +147,11 @@ def inspect(file: str) -> Document:
 @_force
 @reporting
 def verify(a: str, b: str, images: tuple[str, ...], **options: Any) -> Document:
-    """Check that B is still the model A. Each is a checkpoint or an ONNX file."""
+    """Check that B is still the model A.
+
+    Each is a checkpoint, or an .onnx, .tflite, OpenVINO .xml or ncnn .param file. B may also be a folder of tensors
+    that a device saved: one .npz for each of --images, named after it.
+    """
     with progress_bar("images") as progress:
         return yolosurgery.verify(a, b, images=images or None, progress=progress, **options)
 
@@ -153,15 +159,34 @@ def verify(a: str, b: str, images: tuple[str, ...], **options: Any) -> Document:
 @main.command()
 @click.argument("model")
 @click.argument("output", metavar="OUT.onnx")
+@_single(
+    "--for",
+    "for_",
+    type=click.Choice(get_args(Toolchain)),
+    help="The form that measures best there, and what to run next.",
+)
 @_imgsz
 @click.option("--dynamic", is_flag=True, help="Accept any batch and image size.")
-@click.option("--opset", type=int, default=DEFAULT_OPSET, show_default=True)
+@click.option("--batch", type=int, default=1, show_default=True, help="Images in each run.")
+@click.option("--opset", type=int, help=f"[default: {DEFAULT_OPSET}, or that of --for]")
+@click.option("--half", is_flag=True, help="fp16 weights, input and outputs.")
 @click.option("--raw-heads", is_flag=True, help="End at the head's convolutions, and write OUT.json for decoding.")
+@click.option("--split-heads", is_flag=True, help="Raw heads, with the boxes and the scores in outputs of their own.")
+@click.option("--sigmoid-heads", is_flag=True, help="Raw heads, after a Sigmoid.")
+@_input(help="Take such images, with no preprocessing: any of bgr, 0-255, gray, nhwc, uint8.")
+@click.option("--int8", is_flag=True, help="Quantise it, calibrated on --images.")
+@_list("--float-layers", metavar="0,2", help="For --int8: keep these layers in floats.")
+@_images(help="To calibrate and check on: a folder, a file or a quoted glob.")
+@_single("--data", metavar="DATA.yaml", help="Check on this data set's validation images, with mAP.")
+@click.option("--max-map-drop", type=float, metavar="NUMBER", help="Write nothing if mAP50 or mAP50-95 drops more.")
+@_single("--calibration", metavar="DIR", help="Write --images there as the model sees them, with list.txt.")
+@click.option("--decoder", is_flag=True, help="Also write OUT_decode.py and OUT_decode.h, from outputs to detections.")
 @_force
 @reporting
-def export(model: str, output: str, **options: Any) -> Document:
+def export(model: str, output: str, images: tuple[str, ...], **options: Any) -> Document:
     """Write a checkpoint as ONNX, and verify it."""
-    return yolosurgery.export(model, output, **options)
+    with progress_bar() if images or options["data"] else nullcontext() as progress:
+        return yolosurgery.export(model, output, images=images or None, progress=progress, **options)
 
 
 @main.command()
@@ -171,14 +196,14 @@ def export(model: str, output: str, **options: Any) -> Document:
     "runtimes",
     multiple=True,
     type=click.Choice(get_args(Runtime)),
-    help="Repeatable.  [default: torch, or onnxruntime for ONNX files]",
+    help="For checkpoints and ONNX files. Repeatable.  [default: torch, or onnxruntime beside any graph]",
 )
 @_imgsz
 @_device
 @click.option("--rounds", type=int, default=30, show_default=True)
 @reporting
 def bench(models: tuple[str, ...], **options: Any) -> Document:
-    """Time checkpoints or ONNX files side by side."""
+    """Time checkpoints and exported graphs side by side."""
     with progress_bar("rounds") as progress:
         return yolosurgery.bench(*models, progress=progress, **options)
 

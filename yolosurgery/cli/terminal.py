@@ -4,8 +4,9 @@ import io
 import math
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import astuple
 from functools import singledispatch
-from itertools import groupby
+from itertools import pairwise
 
 from rich.console import Console
 from rich.padding import Padding
@@ -22,6 +23,7 @@ from yolosurgery.results import (
     Conversion,
     Document,
     Export,
+    GraphInspection,
     Inspection,
     Parity,
     Verification,
@@ -182,14 +184,17 @@ def _inspection(report: Inspection) -> None:
         ["rewrite", "", ""], [(r.option, r.status, detail(r.status, r.layers, r.detail)) for r in report.rewrites]
     )
     screen.table(
-        ["often rejected in deployment", "layers", "removed by"],
-        [(item.construct, ranges(item.layers), item.remedy) for item in report.deployment],
+        ["in deployment", "layers", "fails in", "slows", "removed by"],
+        [
+            (o.construct, ranges(o.layers), ", ".join(o.rejected_by), ", ".join(o.slows), o.remedy)
+            for o in report.deployment
+        ],
     )
     stale = ["The yaml's anchors are not the ones the model uses. Copy the live ones."] if report.yaml_anchors else []
     screen.notes([*(f"Not stock: {line}." for line in report.unknown_blocks), *stale, *report.notes])
 
 
-def _show_findings(screen: Screen, report: Verification) -> None:
+def _show_findings(screen: Screen, report: Verification, more_notes: Sequence[str] = ()) -> None:
     screen.table([wording.inputs_line(report), *MEASURE_HEADERS], _marked(measure_rows(report.outputs)))
     for headers, rows in wording.statistics_tables(report.statistics):
         screen.table(headers, _marked(rows))
@@ -209,7 +214,7 @@ def _show_findings(screen: Screen, report: Verification) -> None:
         rows = [[i.path, wording.detection_line(i.counts), error(i.score_error)] for i in found.worst_images]
         screen.table(["worst images", "", ">score error"], rows)
     _show_accuracy(screen, report.accuracy, wording.ACCURACY_HEADERS)
-    screen.notes(wording.verification_notes(report, most=10))
+    screen.notes([*wording.verification_notes(report, most=10), *more_notes])
 
 
 @show.register
@@ -222,18 +227,61 @@ def _verification(report: Verification) -> None:
     screen.verdict(word, *sentences)
 
 
+def _operators(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items())
+
+
+@show.register
+def _graph(report: GraphInspection) -> None:
+    screen = Screen()
+    screen.line(report.source.path, "bold")
+    facts = [("format", report.format), ("precision", report.precision), ("layout", report.layout)]
+    facts += [("made with --input", ",".join(report.input))] if report.input else []
+    screen.table(["", ""], [*facts, ("operators", _operators(report.operators))])
+    for title, tensors in (("input", report.inputs), ("output", report.outputs)):
+        screen.table([title, "shape", "type", ""], wording.tensor_rows(tensors))
+    shortened = [(key, value if len(value) < 400 else f"{value[:400]} …") for key, value in report.metadata.items()]
+    screen.table(["metadata", ""], shortened)
+    screen.notes(report.notes if report.metadata else [*report.notes, "It has no metadata: no names, and no anchors."])
+
+
+def _export_rows(report: Export) -> list[tuple[str, str]]:
+    rows = [(name, " × ".join(map(str, shape))) for name, shape in {**report.inputs, **report.outputs}.items()]
+    rows += [("takes", ", ".join(report.input))] if report.input else []
+    rows.append((f"opset {report.opset}", _operators(report.operators)))
+    if quantised := report.quantisation:
+        kept = f"layer {ranges(quantised.float_layers)} and the head" if quantised.float_layers else "the head"
+        rows.append(("INT8", f"calibrated on {counted(quantised.images, 'image')}, with {kept} in floats"))
+        agreement = "unknown: it finds nothing" if quantised.agreement is None else wording.share(quantised.agreement)
+        rows.append(("agreement", agreement))
+    if beside := [info.path for info in (report.sidecar, *report.decoders) if info]:
+        rows.append(("for decoding", ", ".join(beside)))
+    if written := report.calibration:
+        rows.append(("calibration", f"{counted(written.images, 'image')}, listed in {written.list_file}"))
+    return rows
+
+
 @show.register
 def _export(report: Export) -> None:
-    screen = Screen()
+    screen, plan = Screen(), report.toolchain
     screen.line(" → ".join(info.path for info in (report.source, report.output) if info), "bold")
-    rows = [(name, " × ".join(map(str, shape))) for name, shape in {**report.inputs, **report.outputs}.items()]
-    rows.append((f"opset {report.opset}", ", ".join(f"{count} {name}" for name, count in report.operators.items())))
-    screen.table(["", ""], [*rows, *([("for decoding", report.sidecar.path)] if report.sidecar else [])])
-    _show_findings(screen, report.verification)
-    if report.passed:
-        screen.verdict("PASS", "The graph computes the same as the checkpoint, on ONNX Runtime.")
-    else:
-        screen.verdict("FAIL", *wording.verification_verdict(report.verification)[1], "Nothing was written.")
+    screen.table([f"--for {plan.name}" if plan else "", "because"], map(astuple, plan.choices if plan else ()))
+    screen.table(["", ""], _export_rows(report))
+    _show_findings(screen, report.verification, wording.export_notes(report, most=10))
+    if not report.passed:
+        costliest = wording.costliest_sentence(report.quantisation.costliest if report.quantisation else [])
+        screen.verdict(
+            "FAIL", *wording.verification_verdict(report.verification)[1], *costliest, "Nothing was written."
+        )
+        return
+    rounding = "" if report.verification.precision == "fp32" else f" but for {report.verification.precision} rounding"
+    screen.verdict("PASS", f"The graph computes the same as the checkpoint{rounding}, on ONNX Runtime.")
+    for number, step in enumerate(plan.next_steps if plan else (), 1):
+        screen.line()
+        screen.line(f"{number}. {'In Python: ' * (step.language == 'python')}{step.purpose}.", "bold")
+        screen.line()
+        for line in step.code.split("\n"):
+            screen.line(line)
 
 
 @show.register
@@ -242,11 +290,16 @@ def _benchmark(report: Benchmark) -> None:
     height, width = report.image_size
     where = f"the CPU, {counted(report.threads, 'thread')}" if report.device == "cpu" else report.device
     screen.line(f"One {width}×{height} image on {where}; {report.rounds} interleaved rounds", "bold")
-    for runtime, timings in groupby(report.timings, key=lambda timing: timing.runtime):
-        rows = []
-        for position, timing in enumerate(timings):
-            rows.append([timing.model, f"{timing.median_ms:.1f} ms", "{:.1f}–{:.1f}".format(*timing.quartiles_ms)])
+    starts = [number for number, timing in enumerate(report.timings) if timing.ratio_interval == (1, 1)]  # references
+    for start, end in pairwise([*starts, len(report.timings)]):
+        rows, runtime = [], ", ".join(dict.fromkeys(timing.runtime for timing in report.timings[start:end]))
+        for position, timing in enumerate(report.timings[start:end]):
+            name = timing.model if timing.runtime == runtime else f"{timing.model} ({timing.runtime})"
+            rows.append([name, f"{timing.median_ms:.1f} ms", "{:.1f}–{:.1f}".format(*timing.quartiles_ms)])
             if position:
                 finding = "within the noise" if timing.within_noise else "slower" if timing.ratio > 1 else "faster"
                 rows[-1] += [f"{timing.ratio:.2f}×", "{:.2f}–{:.2f}".format(*timing.ratio_interval), finding]
-        screen.table([runtime, ">median", ">middle half", ">ratio", ">95% interval", ""][: len(rows[-1])], rows)
+        screen.table(
+            [runtime * ("," not in runtime), ">median", ">middle half", ">ratio", ">95% interval", ""][: len(rows[-1])],
+            rows,
+        )

@@ -11,17 +11,20 @@ import numpy as np
 import torch
 
 from yolosurgery.backends import timed_calls
-from yolosurgery.backends.onnx_export import write_onnx
-from yolosurgery.backends.onnx_runtime import OnnxRunner
+from yolosurgery.backends.formats import open_graph
+from yolosurgery.backends.graph_runner import Hints
 from yolosurgery.backends.runner import Facts
 from yolosurgery.backends.timed_calls import ForwardPass
 from yolosurgery.commands.export import exportable
 from yolosurgery.data import probes
 from yolosurgery.data.images import ImageSize
-from yolosurgery.errors import RequestError
-from yolosurgery.options import DEFAULT_OPSET, Progress, Runtime
+from yolosurgery.deploy.form import GraphForm
+from yolosurgery.deploy.onnx_writer import onnx_model
+from yolosurgery.errors import InputError, RequestError
+from yolosurgery.model.network import Network
+from yolosurgery.options import Progress, Runtime
 from yolosurgery.parity.opening import checked_device
-from yolosurgery.parity.pair import input_format
+from yolosurgery.parity.pair import checked_size, input_format
 from yolosurgery.results import Benchmark, Timing
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
@@ -55,6 +58,16 @@ def summarise(model: str, runtime: str, times: np.ndarray, reference: np.ndarray
     return Timing(model, runtime, median, (lower, upper), float(np.median(ratios)), (low, high), is_noise)
 
 
+def _runtime_for(path: PathLike, wanted: str) -> str:
+    if files.is_graph(path) and not files.is_onnx(path):
+        return files.RUNTIMES[Path(path).suffix.lower()]
+    if wanted in ("litert", "ncnn"):
+        raise RequestError(f"{wanted} cannot run {path}. `yolosurgery export --for {wanted}` shows how to convert it.")
+    if wanted == "torch" and files.is_onnx(path):
+        raise RequestError("PyTorch cannot run an ONNX file. Use --runtime onnxruntime or openvino.")
+    return wanted
+
+
 def bench(
     *models: PathLike,
     runtimes: Sequence[Runtime] = (),
@@ -63,34 +76,41 @@ def bench(
     rounds: int = 30,
     progress: Progress | None = None,
 ) -> Benchmark:
-    """Time one image through each checkpoint or ONNX file. Checkpoints are exported for the ONNX runtimes."""
-    has_onnx = any(map(files.is_onnx, models))
-    runtimes = list(dict.fromkeys(runtimes)) or ["onnxruntime" if has_onnx else "torch"]
+    """Time one image through each model. Checkpoints are exported for the ONNX runtimes.
+
+    `runtimes` are for checkpoints and ONNX files. A .tflite, .xml or .param file runs in its own.
+    """
+    runtimes = list(dict.fromkeys(runtimes)) or ["onnxruntime" if any(map(files.is_graph, models)) else "torch"]
     if not models or not set(runtimes) <= set(get_args(Runtime)) or rounds < MIN_ROUNDS:
         raise RequestError(
             f"bench takes models, runtimes out of {', '.join(get_args(Runtime))}, and {MIN_ROUNDS} rounds or more."
         )
-    if has_onnx and "torch" in runtimes:
-        raise RequestError("PyTorch cannot run an ONNX file. Use --runtime onnxruntime or openvino.")
-    where, threads = checked_device(device), torch.get_num_threads()
-    networks = [None if files.is_onnx(path) else exportable(path) for path in models]
-    facts = [OnnxRunner(p).facts if n is None else Facts.of(n) for p, n in zip(models, networks, strict=True)]
+    plans = dict.fromkeys(tuple(_runtime_for(path, wanted) for path in models) for wanted in runtimes)
+    where, hints = checked_device(device), Hints(size=checked_size(imgsz))
+    opened = [open_graph(path, hints=hints) if files.is_graph(path) else exportable(path) for path in models]
+    facts = [Facts.of(model) if isinstance(model, Network) else model.facts for model in opened]
+    for path, known in zip(models, facts, strict=True):
+        if (known.fixed_batch or 1) > 1:
+            raise InputError(
+                f"{path} takes batches of {known.fixed_batch}, and bench times one image. Export it for one."
+            )
     size = input_format(facts, imgsz).size
     timings = []
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder:
 
         def prepare(index: int, runtime: str) -> ForwardPass:
-            network, images = networks[index], probes.noise(1, facts[index].channels, *size)
-            if network and runtime == "torch":
-                return timed_calls.on_torch(network, images, where)
-            graph = Path(models[index]) if network is None else Path(folder, f"{index}.onnx")
-            if network and not graph.exists():
-                write_onnx(network, graph, size, DEFAULT_OPSET)
-            load = timed_calls.on_onnxruntime if runtime == "onnxruntime" else timed_calls.on_openvino
+            model, images = opened[index], probes.noise(1, facts[index].channels, *size)
+            if isinstance(model, Network):
+                if runtime == "torch":
+                    return timed_calls.on_torch(model, images, where)
+                if not (graph := Path(folder, f"{index}.onnx")).exists():
+                    graph.write_bytes(onnx_model(model, GraphForm(size)).SerializeToString())
+                model = open_graph(graph)
             with files.reading(models[index]):
-                return load(graph, images, where, threads)
+                return timed_calls.on_runtime(model, runtime, images, where)
 
-        for runtime in runtimes:
-            times = interleave([prepare(index, runtime) for index in range(len(models))], rounds, progress)
-            timings += [summarise(str(path), runtime, row, times[0]) for path, row in zip(models, times, strict=True)]
-    return Benchmark(where, list(size), threads, rounds, timings)
+        for plan in plans:
+            times = interleave([prepare(*each) for each in enumerate(plan)], rounds, progress)
+            each = zip(models, plan, times, strict=True)
+            timings += [summarise(str(path), runtime, row, times[0]) for path, runtime, row in each]
+    return Benchmark(where, list(size), torch.get_num_threads(), rounds, timings)

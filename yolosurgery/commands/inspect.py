@@ -1,11 +1,11 @@
 """What a checkpoint or yaml is, and what can be done with it."""
 
+from collections import Counter
 from dataclasses import replace
 
 import torch
 
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load
-from yolosurgery.errors import InputError
 from yolosurgery.graph import cost
 from yolosurgery.graph.describe import block_infos
 from yolosurgery.graph.engine import Draft
@@ -14,7 +14,7 @@ from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.stock import stock_kind
-from yolosurgery.results import FileInfo, Inspection, LayerInfo, RewriteStatus
+from yolosurgery.results import FileInfo, GraphInspection, Inspection, LayerInfo, RewriteStatus
 from yolosurgery.rewrites import table
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
@@ -39,12 +39,42 @@ def _stale_yaml_anchors(network: Network, live: torch.Tensor) -> list[list[float
     return None if agrees or levels.ndim != 2 else levels.tolist()
 
 
-def inspect(path: PathLike) -> Inspection:
-    """Describe a checkpoint or a model yaml, without running or changing it."""
-    if files.is_onnx(path):
-        raise InputError(
-            f"inspect reads checkpoints and yamls. To check {path}, use `yolosurgery verify` with its .pt."
-        )
+def _inspect_graph(path: PathLike) -> GraphInspection:
+    """It is run once, since only its values show whether a Sigmoid was applied."""
+    # Imported here, because a checkpoint is described without them.
+    from yolosurgery.backends.formats import open_graph
+    from yolosurgery.data.images import load_picture
+    from yolosurgery.data.probes import sample_photos
+    from yolosurgery.parity.lone_layout import describe_layout
+    from yolosurgery.parity.pair import input_format
+
+    graph = open_graph(path)
+    form, outputs, notes = input_format([graph.facts], None), list(graph.outputs), list(graph.notes)
+    images = load_picture(sample_photos()[0], replace(form, stride=None)).tensor
+    arrays = graph.run(images).arrays
+    if not all(output.shape for output in outputs):
+        outputs = [
+            replace(output, shape=list(arrays[output.name].shape)) for output in outputs if output.name in arrays
+        ]
+        notes.append(f"It declares no shapes. These are for one {form.size[1]}×{form.size[0]} image.")
+    return GraphInspection(
+        source=FileInfo.of(path),
+        format=graph.info.format,
+        precision=graph.info.precision,
+        inputs=[graph.input.tensor],
+        outputs=outputs,
+        input=list(graph.input.pixels.words),
+        layout=describe_layout(arrays, form.size, graph.facts),
+        metadata=dict(graph.metadata),
+        operators=dict(Counter(graph.operators).most_common()),
+        notes=notes,
+    )
+
+
+def inspect(path: PathLike) -> Inspection | GraphInspection:
+    """Describe a checkpoint, a model yaml or an exported graph, without changing it."""
+    if files.is_graph(path):
+        return _inspect_graph(path)
     has_weights = not files.is_yaml(path)
     if has_weights:
         checkpoint = load(path)

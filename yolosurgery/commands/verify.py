@@ -3,20 +3,49 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import get_args
 
+from yolosurgery.backends.graph_runner import Hints
 from yolosurgery.backends.repo import Repo
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import ImageSize, find_images
+from yolosurgery.data.images import ImageSize, images_under, named_images
 from yolosurgery.data.probes import sample_photos
-from yolosurgery.errors import RequestError
-from yolosurgery.options import Progress
-from yolosurgery.parity.opening import checked_device, open_runner
+from yolosurgery.errors import InputError, RequestError
+from yolosurgery.options import Pixels, Progress, Words
+from yolosurgery.parity.opening import checked_device, is_closed_box, open_closed_box, open_runner
+from yolosurgery.parity.pair import checked_size
 from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
 from yolosurgery.report.page import write_verification_page
-from yolosurgery.results import Verification
+from yolosurgery.results import Precision, Verification
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
+
+
+def _check_sides(a: object, b: object, hints: Hints) -> None:
+    if is_closed_box(a):
+        raise InputError(
+            f"A must be the original model, not {a if isinstance(a, str | os.PathLike) else type(a).__name__}. "
+            "Name its file; a folder of tensors or a callable can be B."
+        )
+    if hints.precision not in (None, *get_args(Precision)):
+        raise RequestError(f"--precision takes one of {', '.join(get_args(Precision))}, not {hints.precision!r}.")
+    if hints.precision and not is_closed_box(b):
+        raise RequestError("--precision is for a folder of tensors or a callable. B shows its own: leave it out.")
+    if hints.pixels and not is_closed_box(b) and not (isinstance(b, str | os.PathLike) and files.is_graph(b)):
+        raise RequestError("--input says how an exported B takes its images. A checkpoint needs none: leave it out.")
+
+
+def _default_images(b: object) -> list[Path]:
+    if not (isinstance(b, str | os.PathLike) and os.path.isdir(b)):
+        return sample_photos()
+    if beside := images_under(Path(b)):
+        return beside
+    raise RequestError(
+        f"{b} is a folder. If it holds a device's tensors, add --images with the folder that --calibration wrote; "
+        "else name the model's file in it."
+    )
 
 
 def verify(
@@ -26,6 +55,8 @@ def verify(
     images: PathLike | Sequence[PathLike] | None = None,
     data: PathLike | None = None,
     imgsz: ImageSize | None = None,
+    input: Words | None = None,
+    precision: Precision | None = None,
     device: str | int = "cpu",
     box_tolerance: float | None = None,
     score_tolerance: float | None = None,
@@ -38,26 +69,27 @@ def verify(
     force: bool = False,
     progress: Progress | None = None,
 ) -> Verification:
-    """Compare two of: a checkpoint, an ONNX file, a live model. Read `.passed` on the result.
+    """Compare two of: a checkpoint, a live model, an .onnx, .tflite, .xml or .param file. Read `.passed` on the result.
 
+    `b` may also be a folder of saved tensors, or a callable from a numpy batch of one image to arrays.
     A comparison that cannot be made raises, and so does one with too little evidence (UndecidedError).
     `progress` is called with the images done and their number.
     """
     tolerances = UserTolerances(box_tolerance, score_tolerance, max_changed, max_map_drop)
-    if max_map_drop is not None and data is None:
-        raise RequestError("--max-map-drop needs labels to measure mAP on. Add --data.")
+    tolerances.check_against(data)
+    hints = Hints(None if input is None else Pixels.parse(input), checked_size(imgsz), precision)
+    _check_sides(a, b, hints)
     own_code, where = Repo.named(repo, python, timeout), checked_device(device)
     if report:
         files.check_page_destination(report, force, [side for side in (a, b) if isinstance(side, str | os.PathLike)])
     dataset = Dataset.read(data) if data is not None else None
-    places = [images] if isinstance(images, str | os.PathLike) else images
-    paths = [path for place in places or () for path in find_images(place)]
-    if not paths and not dataset:
-        if places is not None:
-            raise RequestError("`images` is empty. Name some, or leave it out to use the sample photos.")
-        paths = sample_photos()
+    paths = named_images(images) if images is not None else [] if dataset else _default_images(b)
     with ExitStack() as stack:
-        first, second = (stack.enter_context(closing(open_runner(side, where, own_code))) for side in (a, b))
+        first = stack.enter_context(closing(open_runner(a, where, own_code, Hints(size=hints.size))))
+        if is_closed_box(b):
+            second = open_closed_box(b, first.facts, [*paths, *(dataset.images if dataset else ())], hints)
+        else:
+            second = stack.enter_context(closing(open_runner(b, where, own_code, hints)))
         run = VerificationRun(first, second, imgsz, tolerances)
         result = run.report(paths, dataset, progress)
     if report:

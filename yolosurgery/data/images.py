@@ -3,8 +3,11 @@
 import glob
 import math
 import os
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +16,14 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
-from yolosurgery.errors import InputError
+from yolosurgery.errors import InputError, RequestError
 from yolosurgery.nn.block import round_up
 from yolosurgery.safety import dependencies
 from yolosurgery.safety.files import PathLike
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".mpo", ".dng", ".pfm", ".avif", ".jp2")
 _GRAY = 114 / 255
+_LUMA = (0.299, 0.587, 0.114)  # as OpenCV and Pillow make gray
 Size = tuple[int, int]  # height, width
 ImageSize = int | Size
 
@@ -48,6 +52,26 @@ def find_images(source: PathLike) -> list[Path]:
     return found
 
 
+def named_images(given: PathLike | Sequence[PathLike]) -> list[Path]:
+    """What --images names, once or several times."""
+    places = [given] if isinstance(given, str | os.PathLike) else given
+    if not places:
+        raise RequestError("`images` is empty. Name some, or leave it out to use the sample photos.")
+    return [path for place in places for path in find_images(place)]
+
+
+def calibration_names(paths: Sequence[Path]) -> dict[Path, str]:
+    """Each image's own name with no ending, made unique and without the spaces that end a path in RKNN's lists."""
+    names: dict[Path, str] = {}
+    taken: set[str] = set()
+    for path in dict.fromkeys(paths):
+        stem = re.sub(r"\s", "_", path.stem)
+        choices = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+        names[path] = next(name for name in choices if name.casefold() not in taken)
+        taken.add(names[path].casefold())
+    return names
+
+
 def read_image(path: Path, at_least: Size | None = None) -> Image.Image:
     """RGB, turned as its EXIF says. With `at_least`, a JPEG may be decoded at a fraction of its size."""
     try:
@@ -72,7 +96,7 @@ def as_tensor(pixels: Image.Image | np.ndarray) -> Tensor:
 def with_channels(rgb: Tensor, channels: int) -> Tensor:
     """An RGB image (channels third from last) as gray, or with further channels that differ from the first three."""
     if channels == 1:
-        return (rgb.mean(-3, keepdim=True) * 255).round() / 255
+        return ((rgb * rgb.new_tensor(_LUMA).view(3, 1, 1)).sum(-3, keepdim=True) * 255).round() / 255
     copies = [rgb.roll(17 * turn, -1) for turn in range(-(-channels // 3))]
     return torch.cat(copies, -3)[..., :channels, :, :]
 
@@ -83,6 +107,7 @@ class InputFormat:
     channels: int
     stride: int | None  # pad only to a multiple of this; None where a model needs exactly `size`
     crops: bool  # as classifiers do, in place of padding
+    is_gray: bool = False  # with its three colours equal
 
 
 @dataclass(frozen=True)
@@ -132,4 +157,5 @@ def _letterboxed(image: np.ndarray, form: InputFormat, has_border: bool) -> Pict
 
 def load_picture(path: Path, form: InputFormat, as_in_validation: bool = False) -> Picture:
     image = np.asarray(read_image(path))
-    return _centre_crop(image, form) if form.crops else _letterboxed(image, form, as_in_validation)
+    picture = _centre_crop(image, form) if form.crops else _letterboxed(image, form, as_in_validation)
+    return replace(picture, rgb=with_channels(picture.rgb, 1).repeat(3, 1, 1)) if form.is_gray else picture

@@ -3,15 +3,22 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.nn import heads
+from yolosurgery.nn import family, heads
 from yolosurgery.nn.block import Block, has_shape, is_count, tensors_in
 from yolosurgery.nn.stock import Stock, as_stock, kind_of
 from yolosurgery.results import Task
+
+Part = Literal["box", "score", "mask"]  # of a candidate's columns. The scores start with any objectness
+
+
+def _some_filters(conv: Block, rows: list[int]) -> Block:
+    bias = None if conv.bias is None else nn.Parameter(conv.bias[rows], False)
+    return family.convolution(nn.Parameter(conv.weight[rows], False), bias, conv.stride, conv.padding)
 
 
 class Head:
@@ -118,6 +125,18 @@ class Head:
         return max(self.module.no - 5 - self.module.nc - self.masks, 0) if self.has_anchors else 0
 
     @property
+    def columns(self) -> dict[Part, int]:
+        """How many of each a stock detector's convolutions give for one candidate, in their order."""
+        if self.bins is not None:
+            return {"box": 4 * len(self.bins), "score": self.module.nc}
+        columns: dict[Part, int] = {"box": 4, "score": 1 + self.module.nc, "mask": self.masks}
+        return {part: count for part, count in columns.items() if count}
+
+    @property
+    def candidates_per_cell(self) -> int:
+        return self.module.na if self.is_anchored else 1
+
+    @property
     def input_widths(self) -> list[int]:
         """The channels that it takes on each level, if its weights say."""
         branches = self.block.branches() if isinstance(self.block, heads.Detector) else ()
@@ -168,6 +187,24 @@ class Head:
             self._state["forward"] = lambda x: [*block.raw_maps(x), *(proto(x[0]) for proto in masks)]
         else:
             self._state["forward"] = lambda x: list(tensors_in(block.forward(x)))[-1:]
+
+    def end_in_parts(self, original: "Head", groups: Sequence[Sequence[Part]]) -> None:
+        """As `stop_decoding`, but each level gives a map for each group, from a convolution of its own."""
+        if len(groups) == 1:
+            return self.stop_decoding(original)
+        head, masks = self.module, [self.module.proto] if self.masks else []
+        if original.is_anchored:
+            parts = [part for part, count in original.columns.items() for _ in range(count)] * head.na
+            rows = [[row for row, part in enumerate(parts) if part in group] for group in groups]
+            levels: list[Any] = [[_some_filters(conv, chosen) for chosen in rows] for conv in head.m]
+            head.m = nn.ModuleList(map(nn.ModuleList, levels))
+        else:
+            levels = list(zip(head.cv2, head.cv3, strict=True))
+        self._state["forward"] = lambda x: [
+            *(branch(features) for level, features in zip(levels, x, strict=True) for branch in level),
+            *(proto(x[0]) for proto in masks),
+        ]
+        return None
 
     def freeze_constants(self) -> None:
         if "dfl" in self.module._modules:

@@ -156,10 +156,13 @@ class Network:
         del found[IDENTITY]
         return found.most_common(1)[0][0] if found else SILU
 
+    @property
+    def is_fed_normalised(self) -> bool:
+        return self.head.task == "classify" and kind_of(self.root) is not NormalisingClassifier and self.channels == 3
+
     def as_fed(self, images: Tensor) -> Tensor:
         """Images in 0..1, as this model's own pipeline hands them to it."""
-        is_normalised = self.head.task == "classify" and kind_of(self.root) is not NormalisingClassifier
-        return imagenet_normalised(images) if is_normalised and images.shape[1] == 3 else images
+        return imagenet_normalised(images) if self.is_fed_normalised and images.shape[1] == 3 else images
 
     def sources(self, index: int) -> list[int]:
         return absolute(self.layers[index].f, index)

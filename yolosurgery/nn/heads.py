@@ -29,7 +29,7 @@ _CACHES = dict.fromkeys(EXPORT_STATE + CACHED_GRIDS, anything)
 _LEVELS, _MASKS = {"m": run_of("Conv2d")}, {"nm": is_count, "npr": is_count, "proto": a("Proto")}
 
 
-def _cells(like: Tensor) -> Tensor:
+def cells(like: Tensor) -> Tensor:
     """(height, width, 2): the x and y of each cell of a feature map."""
     rows, columns = (torch.arange(size, device=like.device).to(like.dtype) for size in like.shape[2:])
     y, x = torch.meshgrid(rows, columns, indexing="ij")
@@ -44,7 +44,7 @@ def decode_anchor_free(maps: Sequence[Tensor], strides: Tensor, bins: Tensor) ->
         sides, scores = raw.flatten(2).split([4 * count, int(raw.shape[1]) - 4 * count], 1)
         chances = sides.reshape(sides.shape[0], 4, count, sides.shape[2]).softmax(2)
         near, far = (chances * bins.view(1, 1, count, 1)).sum(2).chunk(2, 1)
-        centre = (_cells(raw) + 0.5).flatten(0, 1).T + (far - near) / 2
+        centre = (cells(raw) + 0.5).flatten(0, 1).T + (far - near) / 2
         boxes = torch.cat([centre, near + far], 1) * strides[level].to(raw)
         levels.append(torch.cat([boxes, scores.sigmoid()], 1))
     return torch.cat(levels, 2)
@@ -126,7 +126,7 @@ class Detect(Detector):
         for level, raw in enumerate(maps):
             values = self.by_anchor(raw)
             centre, size, scores = values[..., :end].sigmoid().split([2, 2, end - 4], 4)
-            centre = (2 * centre + (_cells(raw) - 0.5)) * self.stride[level].to(raw)
+            centre = (2 * centre + (cells(raw) - 0.5)) * self.stride[level].to(raw)
             size = (2 * size) ** 2 * anchors[level].to(raw).view(1, self.na, 1, 1, 2)
             coefficients = [values[..., end:]] if self.masks() else []
             levels.append(torch.cat([centre, size, scores, *coefficients], 4).flatten(1, 3))

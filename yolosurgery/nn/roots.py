@@ -7,11 +7,12 @@ from torch import Tensor
 from yolosurgery.nn.block import ADAPTERS, YOLO
 from yolosurgery.nn.stock import Stock, a
 
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and the deviation of each colour
+
 
 def imagenet_normalised(images: Tensor) -> Tensor:
     """What YOLOv5's classifiers are fed, from RGB in 0..1."""
-    mean = images.new_tensor([0.485, 0.456, 0.406]).view(1, 3, 1, 1)
-    deviation = images.new_tensor([0.229, 0.224, 0.225]).view(1, 3, 1, 1)
+    mean, deviation = (images.new_tensor(values).view(1, 3, 1, 1) for values in IMAGENET)
     return (images - mean) / deviation
 
 

@@ -102,6 +102,10 @@ class Yardstick:
         self._original, self._photos, self._kept = original, photos, kept
         self._found = list(self._found_by(original, kept))
 
+    @property
+    def has_findings(self) -> bool:
+        return any(len(found.rows) for found in self._found)
+
     def _predictions(self, model: Runner, kept: Kept) -> Iterator[Prediction]:
         return _predictions(model, (picture for _, picture in self._photos), kept)
 

@@ -181,6 +181,8 @@ def in_maps(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) ->
         groups = [[name] for name in arrays]
         if set(channels.values()) != {anchors * columns.total}:
             groups = [[name for name in arrays if strides[name] == s] for s in dict.fromkeys(strides.values())]
+        if len({tuple(channels[name] for name in names) for names in groups}) > 1:  # a converter has shuffled them
+            groups = [sorted(names, key=lambda name: channels[name]) for names in groups]
         widths = {tuple(channels[name] / anchors for name in names) for names in groups}
         if len(widths) > 1 or not all(width.is_integer() for width in min(widths)):
             continue

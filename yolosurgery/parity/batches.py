@@ -5,16 +5,23 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from yolosurgery.errors import RunError
 from yolosurgery.parity.differences import Tally
 from yolosurgery.parity.pair import Side
 from yolosurgery.parity.standards import STANDARDS, Standard
 
 
-def batch_failures(graph: Side, image: Tensor, size: int, standard: Standard) -> Iterator[str]:
-    """Each place in the batch must give what the first does for the same image."""
+def batch_failures(graph: Side, image: Tensor, standard: Standard) -> Iterator[str]:
+    """Each place in the batch must give what the first does for the same image. A free batch is tried with two."""
+    if graph.runner.network or (size := graph.runner.facts.fixed_batch or 2) == 1:
+        return
     two, tally, is_int8 = torch.cat([image, image.flip(3)]), Tally(), standard.precision == "int8"
     order = torch.arange(size) % 2
-    together = graph(two[order])
+    try:
+        together = graph(two[order])
+    except RunError as error:
+        yield f"It says that it takes a batch of {size}, and does not. {error}"
+        return
     # Dynamic quantisation takes its ranges from the whole batch, so there both images are in every run.
     alone = [graph(two[(order + first) % 2] if is_int8 else two[first : first + 1]).image(0) for first in (0, 1)]
     for place in range(size):

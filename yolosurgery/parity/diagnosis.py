@@ -37,11 +37,15 @@ def _swapped(first: int, second: int, images: Tensor) -> Tensor:
     return result
 
 
-def _input_suspects(channels: int) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
+def _input_suspects(channels: int, is_graph: bool) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
+    bgr, scale = (f" If that is meant, say so with --input {word}." if is_graph else "" for word in ("bgr", "0-255"))
     if channels == 3:
-        yield "B takes its colour channels in the opposite order: BGR for RGB.", lambda images: images.flip(1)
+        yield f"B takes its colour channels in the opposite order: BGR for RGB.{bgr}", lambda images: images.flip(1)
         yield "B normalises its input with ImageNet's mean and deviation once more than A.", imagenet_normalised
-    yield "B expects pixels from 0 to 255 where A expects 0 to 1: it has a /255 that A lacks.", lambda x: x / 255
+    yield (
+        f"B expects pixels from 0 to 255 where A expects 0 to 1: it has a /255 that A lacks.{scale}",
+        lambda x: x / 255,
+    )
     yield "B acts as A does on pixels from 0 to 255: a /255 is missing.", lambda images: images * 255
     for first, second in combinations(range(4), 2):
         yield f"B's stem has Focus phases {first} and {second} swapped.", partial(_swapped, first, second)
@@ -81,7 +85,9 @@ def _gap(a: Prediction, b: Prediction, precision: Precision) -> float:
 
 def _suspects(pair: Pair, channels: int, in_stem: bool) -> Iterator[tuple[str, Predict, Predict]]:
     """Each cause, with both sides as they are if it is true."""
-    for cause, alter in _input_suspects(channels) if in_stem else ():
+    for cause, alter in (
+        _input_suspects(channels, not (pair.b.runner.network or pair.b.runner.is_fed_as_told)) if in_stem else ()
+    ):
         yield cause, partial(lambda alter, images: pair.a(alter(images)), alter), pair.b
     for side, labels in ((pair.a, "AB"), (pair.b, "BA")):
         if isinstance(runner := side.runner, ModuleRunner):
@@ -133,8 +139,8 @@ def _shared_scale(prediction: Prediction, label: str) -> str | None:
         return None
     return (
         f"{label}'s decoded output is quantised with one scale for pixels and scores: steps of {step:.2g}, where "
-        "scores run from 0 to 1. Quantise a graph from `yolosurgery export --raw-heads` and decode in floats, or "
-        "leave the nodes after the last convolutions unquantised."
+        "scores run from 0 to 1. Use `yolosurgery export --int8`; or quantise a graph from `export --split-heads` or "
+        "--raw-heads, and decode in floats."
     )
 
 

@@ -50,6 +50,12 @@ def _counterparts(views: Iterable[tuple[Mapping[int, Tensor], Mapping[int, Tenso
     return found
 
 
+def as_layers(layers: Mapping[int, Tensor], features: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    """A graph's features, numbered as the layers that they resemble. Nothing if they differ too early to be told."""
+    found = _counterparts([(layers, features)])
+    return {index: features[found[index]] for index in sorted(found)} if min(found, default=2) < 2 else {}
+
+
 def _depths(network: Network, found: Mapping[int, int]) -> list[int]:
     """For each layer, how many layers with weights have run since the two models were last put in step."""
     depths: list[int] = []

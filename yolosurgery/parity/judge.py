@@ -15,7 +15,7 @@ from yolosurgery.parity.batches import batch_failures
 from yolosurgery.parity.diagnosis import moved_masks, usual_mistake
 from yolosurgery.parity.differences import FAINT, Tally, relative_error, tells_apart
 from yolosurgery.parity.evidence import Differences, Evidence
-from yolosurgery.parity.in_step import InStep, compare_in_step
+from yolosurgery.parity.in_step import InStep, as_layers, compare_in_step
 from yolosurgery.parity.kernels import changed_kernel
 from yolosurgery.parity.layers import layer_errors
 from yolosurgery.parity.pair import Pair
@@ -259,8 +259,11 @@ class _Hearing:
         # Looking into a file means loading it again, so that is left for when it matters.
         if not (self.failures or is_blind or all(runner.network for runner in runners)):
             return []
-        outputs = (runner.run(self.evidence.inputs[0], with_layers=True).layers for runner in runners)
-        return layer_errors((runners[0].network, runners[1].network), *outputs)
+        first, second = (runner.run(self.evidence.inputs[0], with_layers=True).layers for runner in runners)
+        if self.failures and not second:  # its layers have no names, but their values may tell where it starts
+            second = as_layers(first, runners[1].features(self.evidence.inputs[0]).layers)
+            first = {index: first[index] for index in second}
+        return layer_errors((runners[0].network, runners[1].network), first, second)
 
     def _of_layers(
         self, layers: Sequence[LayerDifference], diverging: Sequence[LayerDifference], is_blind: bool
@@ -323,8 +326,7 @@ class _Hearing:
         """What single images, and images with nothing to find in them, cannot show."""
         image = self.evidence.inputs[0]
         for side, label in ((pair.a, "A"), (pair.b, "B")):
-            if (size := side.runner.facts.fixed_batch or 1) > 1:
-                self.failures += batch_failures(side, image, size, self.standard)
+            self.failures += batch_failures(side, image, self.standard)
             loudest = side.runner.saturated(image) if self._finds_nothing and side.layout.task != "classify" else None
             scores = side.read(loudest, image).confidences if loudest else None
             if scores is not None and (ceiling := float(scores.max())) < _LOW_CEILING:

@@ -175,16 +175,23 @@ def _detector_layouts(
                 "segment" if place else "detect",
                 values,
                 [*arrangement.names, *(place[:1] if place else ())],
-                _contradiction(own, values, arrangement.strides),
+                _contradiction(own, values if bins is None or scores_are_logits else "sigmoids", arrangement.strides),
                 arrangement.strides,
                 borrows_anchors=values != "decoded" and decoder is other and bins is None,
             )
             if values == "decoded" or anchors is not None or bins is not None:
                 yield layout
-            for boxes, how in _UNUSUAL_BOXES.items() if number == 0 and own.values is None else ():
-                unusual = replace(reader, boxes=boxes)
-                if values != "logits":
-                    yield replace(layout, read=unusual, description=f"boxes as {how}", is_accepted=False)
+            if values == "logits" or own.values is not None:
+                continue
+            if own.may_give_shares and arrangement.noun == "rows":
+                shares, described = replace(reader, boxes="shares"), ["decoded rows in shares of the image", *words[1:]]
+                yield replace(
+                    layout, read=shares, description=", ".join(described), values="decoded", borrows_anchors=False
+                )
+            for boxes, how in _UNUSUAL_BOXES.items() if number == 0 else ():
+                yield replace(
+                    layout, read=replace(reader, boxes=boxes), description=f"boxes as {how}", is_accepted=False
+                )
 
 
 def _prototypes(maps: Arrays, size: Size, masks: int, has_rows: bool) -> tuple[int, list[tuple[str, int] | None]]:

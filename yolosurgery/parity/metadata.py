@@ -65,7 +65,8 @@ def compare_metadata(a: Facts, b: Facts, pair: Pair | None, outputs_agree: bool)
     if "unknown" not in tasks and tasks[0] != tasks[1]:
         checks.append(MetadataCheck("tasks", False, "A is for {} and B for {}".format(*tasks)))
     if a.channels != b.channels:
-        checks.append(MetadataCheck("input channels", False, f"A takes {a.channels} and B {b.channels}"))
+        gray = "; if B was made with --input gray, pass that" if (a.channels, b.channels) == (3, 1) else ""
+        checks.append(MetadataCheck("input channels", False, f"A takes {a.channels} and B {b.channels}{gray}"))
     for label, side in (("A", pair.a), ("B", pair.b)) if pair else ():
         if side.layout.contradiction and side.runner.network is None:
             checks.append(MetadataCheck(f"outputs and metadata of {label}", False, side.layout.contradiction))
@@ -91,5 +92,7 @@ def layout_notes(pair: Pair) -> Iterator[str]:
             f"A has {counted(counts[0], 'class')} and B has {counts[1]}, numbered differently. "
             f"Only those in both were compared, by name: {shown}."
         )
+    if pair.a.runner.facts.is_gray or pair.b.runner.facts.is_gray:
+        yield "Both were given gray images. What the model loses without colour is not measured here."
     if pair.unread:
         yield f"These outputs are no part of the predictions, and were not compared: {', '.join(pair.unread[:8])}."

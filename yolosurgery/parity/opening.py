@@ -1,18 +1,23 @@
 """Opening a path or a live model as one side of a comparison."""
 
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from yolosurgery.backends.onnx_runtime import OnnxRunner
+from yolosurgery.backends.closed_box import CallableRunner
+from yolosurgery.backends.formats import open_graph
+from yolosurgery.backends.graph_runner import Hints
 from yolosurgery.backends.repo import Repo, RepoRunner
-from yolosurgery.backends.runner import Runner
+from yolosurgery.backends.runner import Facts, Runner
+from yolosurgery.backends.tensor_folder import TensorFolder
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.graph.cost import layer_costs
 from yolosurgery.model.focus_order import focus_order_doubt
-from yolosurgery.model.network import Network, unwrap
+from yolosurgery.model.network import Network, holders, unwrap
 from yolosurgery.parity.module_runner import ModuleRunner, stored_precision
 from yolosurgery.results import ModelInfo
 from yolosurgery.safety import files
@@ -49,14 +54,28 @@ def module_runner(
     return ModuleRunner(info, network, device, fused=bool(sha256), raw_weights=raw_weights, notes=notes, doubt=doubt)
 
 
-def open_runner(given: Any, device: str = "cpu", repo: Repo | None = None) -> Runner:
+def is_closed_box(given: Any) -> bool:
+    """A folder of saved tensors, or a callable that is no YOLOv5 model."""
+    if isinstance(given, str | os.PathLike):
+        return os.path.isdir(given)
+    try:
+        return not isinstance(given, Checkpoint) and not holders(unwrap(given))
+    except InputError:
+        return callable(given)
+
+
+def open_closed_box(given: Any, like: Facts, images: Sequence[Path], hints: Hints) -> Runner:
+    return CallableRunner(given, like, hints) if callable(given) else TensorFolder(Path(given), images, like, hints)
+
+
+def open_runner(given: Any, device: str = "cpu", repo: Repo | None = None, hints: Hints | None = None) -> Runner:
     if not isinstance(given, str | os.PathLike):
         model = given.model if isinstance(given, Checkpoint) else unwrap(given)
         return module_runner(Network.of(model), f"live {type(given).__name__}", None, device)
-    if files.is_onnx(given):
-        return OnnxRunner(given, device)
+    if files.is_graph(given):
+        return open_graph(given, device, hints)
     if files.is_yaml(given):
-        raise InputError(f"{given} is a yaml, which has no weights. Name a checkpoint or an ONNX file.")
+        raise InputError(f"{given} is a yaml, which has no weights. Name a checkpoint or an exported graph.")
     checkpoint = load(given)
     checkpoint.drop_training_copy()
     network = checkpoint.weights.predicting

@@ -20,13 +20,17 @@ Kept = Sequence[int] | None
 _CLEARLY_CLOSER = 2  # for an unusual layout to be preferred
 
 
-def input_format(models: Sequence[Facts], wanted: ImageSize | None) -> InputFormat:
-    is_classifier = all(facts.task == "classify" for facts in models)
-    stride = int(min(max(32, *(facts.largest_stride or 0 for facts in models)), 1024))
+def checked_size(wanted: ImageSize | None) -> Size | None:
     asked = (wanted, wanted) if isinstance(wanted, int) else wanted
     if asked is not None and (len(asked) != 2 or not all(type(side) is int and 0 < side <= 8192 for side in asked)):
         raise RequestError("--imgsz takes a size in pixels up to 8192, or a height and a width such as 384,640.")
-    sides = []
+    return asked
+
+
+def input_format(models: Sequence[Facts], wanted: ImageSize | None) -> InputFormat:
+    is_classifier = all(facts.task == "classify" for facts in models)
+    stride = int(min(max(32, *(facts.largest_stride or 0 for facts in models)), 1024))
+    asked, sides = checked_size(wanted), []
     for axis in (0, 1):
         needed = {side for facts in models if (side := facts.fixed_size[axis])} | ({asked[axis]} if asked else set())
         if len(needed) > 1:
@@ -39,7 +43,8 @@ def input_format(models: Sequence[Facts], wanted: ImageSize | None) -> InputForm
         nearest = ",".join(dict.fromkeys(str(round_up(side, stride)) for side in sides))
         raise RequestError(f"The image size must be a multiple of the stride, {stride}. Use --imgsz {nearest}.")
     is_fixed = any(any(facts.fixed_size) for facts in models)
-    return InputFormat((sides[0], sides[1]), models[0].channels, None if is_fixed else stride, is_classifier)
+    is_gray = any(facts.is_gray for facts in models)
+    return InputFormat((sides[0], sides[1]), models[0].channels, None if is_fixed else stride, is_classifier, is_gray)
 
 
 def shared_classes(a: Facts, b: Facts) -> tuple[Kept, Kept]:
@@ -108,6 +113,8 @@ def _unreadable(runner: Runner, arrays: Arrays, other: Facts) -> InputError:
     advice = "If NMS or other post-processing is built in, export it without; or use `yolosurgery export`."
     if any(array.ndim > 3 for array in arrays.values()) and other.anchors is None and runner.facts.anchors is None:
         advice = "If they are raw heads, no anchors that fit them are known: compare it with its .pt."
+    if runner.is_recording:
+        advice = f"The images were taken to be those that the device saw ({runner.info.detail}); else pass --imgsz."
     expected = f" for {counted(other.classes, 'class')}" if other.classes else ""
     return InputError(
         f"{runner.info.path}: its outputs ({shapes}) are in no layout that we can read{expected}. {advice}"

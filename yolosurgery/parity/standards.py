@@ -109,6 +109,10 @@ class UserTolerances:
         if (self.max_changed or 0) > 1:
             raise RequestError("--max-changed is a share of the boxes, from 0 to 1. For 5%, write 0.05.")
 
+    def check_against(self, data: object) -> None:
+        if self.max_map_drop is not None and data is None:
+            raise RequestError("--max-map-drop needs labels to measure mAP on. Add --data.")
+
     def standard(self, precision: Precision, longest_side: int) -> Standard:
         def chosen(own: float | None, default: float) -> float:
             return default if own is None else own

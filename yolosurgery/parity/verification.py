@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from yolosurgery.backends.runner import Output, Runner
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, Picture, UnusableImage, load_picture
-from yolosurgery.errors import InputError, RequestError, UndecidedError
+from yolosurgery.errors import InputError, RequestError, UndecidedError, some_of
 from yolosurgery.options import Progress
 from yolosurgery.parity.accuracy import AccuracyTally
 from yolosurgery.parity.detections import Sample, Samples, pair_predictions
@@ -21,7 +22,7 @@ from yolosurgery.parity.judge import Verdict, judge
 from yolosurgery.parity.layers import changed_blocks
 from yolosurgery.parity.metadata import compare_metadata, layout_notes
 from yolosurgery.parity.pair import Kept, Pair, input_format, pair_up
-from yolosurgery.parity.standards import UserTolerances, precision_of
+from yolosurgery.parity.standards import Standard, UserTolerances, precision_of
 from yolosurgery.results import DetectionCounts, Detections, ImageResult, SkippedImage, Verification
 
 _CLOSER_LOOK = 8  # inputs
@@ -42,12 +43,16 @@ class VerificationRun:
         """Classes pair by name, unless `kept` gives each side's."""
         self.a, self.b, self.user, self._kept = a, b, user or UserTolerances(), kept
         self.form = input_format([a.facts, b.facts], imgsz)
-        self.standard = self.user.standard(precision_of(a, b), max(self.form.size))
         self.pair: Pair | None = None
         self.samples = Samples()
         self.skipped: list[SkippedImage] = []
         self._notes: list[str] = []
         self._views = 0
+
+    @cached_property
+    def standard(self) -> Standard:
+        """Asked for after the first run, from which a callable or a folder may show its precision."""
+        return self.user.standard(precision_of(self.a, self.b), max(self.form.size))
 
     def _accuracy_tally(self, pair: Pair, dataset: Dataset) -> AccuracyTally:
         if not {pair.a.layout.task, pair.b.layout.task} <= {"detect", "segment"}:
@@ -57,12 +62,11 @@ class VerificationRun:
         names = pair.a.names or pair.b.names or dataset.names
         indices = dataset.model_indices(names)
         if unscored := [name for index, name in enumerate(names) if index not in indices]:
-            more = f" and {len(unscored) - 8} more" if len(unscored) > 8 else ""
-            self._notes.append(f"The data set has no class called {', '.join(unscored[:8])}{more}: not scored.")
+            self._notes.append(f"The data set has no class called {some_of(unscored)}: not scored.")
         return AccuracyTally(names, indices)
 
     def _load(self, path: Path, dataset: Dataset | None) -> tuple[Picture, Tensor | None]:
-        picture = load_picture(path, self.form, as_in_validation=dataset is not None)
+        picture = load_picture(path, self.form, as_in_validation=dataset is not None and not self.b.is_recording)
         if dataset is None and (picture.unpadded == picture.unpadded[:, :1, :1]).all():
             raise UnusableImage("it is all one colour, so it shows little of a model")
         return picture, dataset.labels(path) if dataset else None
@@ -91,6 +95,7 @@ class VerificationRun:
             except UnusableImage as problem:
                 self.skipped.append(SkippedImage(str(path), str(problem)))
             else:
+                b.expect(path, picture.tensor)
                 outputs = run(picture.tensor)
                 if evidence is None:
                     self.pair = pair_up(a, b, picture.tensor, outputs, self._kept)
@@ -104,7 +109,8 @@ class VerificationRun:
                 if accuracy and labels is not None:
                     accuracy.add((first, second), labels, picture.content)
                 evidence.images += 1
-                pictures += [picture] if len(pictures) < enough and self.standard.allowances else []
+                if len(pictures) < enough and self.standard.allowances and not b.is_recording:
+                    pictures.append(picture)
             if progress:
                 progress(done, len(work))
         if evidence is None:
@@ -134,9 +140,23 @@ class VerificationRun:
             return self._written_up(judge(lambda dtype: Evidence(self.standard), self.user))
         verdict = judge(lambda dtype: self.gather(images, dataset, progress, dtype), self.user)
         report = self._written_up(verdict)
+        if self.b.is_precision_assumed and verdict.failures and not report.likely_cause:
+            self._check_it_is_no_rounding(report, images, dataset)
         if report.passed and (doubts := [*filter(None, [self.b.doubt]), *dict.fromkeys(verdict.doubts)]):
             raise UndecidedError(f"No verdict. {' '.join(doubts)}")
         return report
+
+    def _check_it_is_no_rounding(self, report: Verification, images: Sequence[Path], dataset: Dataset | None) -> None:
+        """Coarser arithmetic touches every kind of output. So if one is exact, or INT8 fails too, B is wrong."""
+        if any(measure.passed for measure in report.outputs):
+            return
+        coarse = VerificationRun(self.a, self.b, self.form.size, self.user, self._kept)
+        coarse.standard = self.user.standard("int8", max(self.form.size))
+        if not judge(lambda dtype: coarse.gather(images, dataset), self.user).failures:
+            raise UndecidedError(
+                f"No verdict. {report.failures[0]} That is a fault if B computes in fp32, but may be rounding if it "
+                "does not, and its values do not show which. Pass --precision fp32, fp16 or int8."
+            )
 
     def _written_up(self, verdict: Verdict) -> Verification:
         a, b, pair, evidence = self.a, self.b, self.pair, verdict.evidence
@@ -155,6 +175,7 @@ class VerificationRun:
         is_unmeasured = passed and self.standard.precision == "int8" and not evidence.accuracy and not self.form.crops
         notes = [*a.notes, *b.notes, *filter(None, [b.doubt]), *(layout_notes(pair) if pair else ())]
         notes += [*self._notes, *verdict.notes]
+        notes += ["B does not show its precision, and was held to fp32's."] if b.is_precision_assumed else []
         return Verification(
             passed=passed,
             failures=failures + verdict.failures,

@@ -9,7 +9,7 @@ from pathlib import Path
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, Picture, load_picture
-from yolosurgery.errors import InputError, counted
+from yolosurgery.errors import InputError, counted, some_of
 from yolosurgery.options import Recover, Stages
 from yolosurgery.parity.agreement import classes_found, kept_names
 from yolosurgery.parity.pair import Kept
@@ -43,10 +43,6 @@ class Material:
     held_out: HeldOut
     skipped: list[SkippedImage]
     notes: list[str]
-
-
-def _shown(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def _apart_from(paths: list[Path], dataset: Dataset | None) -> tuple[list[Path], list[str]]:
@@ -122,7 +118,7 @@ def gather(
     seen = set().union(*findings.values())
     if unseen := [name for n, name in enumerate(kept_names(teacher, kept)) if n not in seen]:
         notes.append(
-            f"In {len(findings)} of the photos, the original finds no {_shown(unseen)}. The agreement says little "
+            f"In {len(findings)} of the photos, the original finds no {some_of(unseen)}. The agreement says little "
             "about such classes, and they may have lost more. Add photos of them if they matter."
         )
     return Material([path for path in photos if path not in held_out], HeldOut(held_out, form), skipped, notes)

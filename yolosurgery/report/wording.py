@@ -15,6 +15,8 @@ from yolosurgery.results import (
     Conversion,
     Cost,
     DetectionCounts,
+    Export,
+    LayerLoss,
     LayerWidths,
     MapComparison,
     Measure,
@@ -22,6 +24,7 @@ from yolosurgery.results import (
     Recovery,
     SkippedImage,
     Statistic,
+    TensorInfo,
     Verification,
 )
 
@@ -190,8 +193,9 @@ def accuracy_rows(entries: Sequence[ClassAccuracy]) -> list[list[str]]:
 
 
 def model_line(info: ModelInfo) -> str:
-    precision = info.precision if info.format == "onnx" else f"{info.precision} weights run in fp32"
-    layout = f": {info.layout}" if info.layout and info.format == "onnx" else ""
+    has_modules = info.format in ("checkpoint", "live")
+    precision = f"{info.precision} weights run in fp32" if has_modules else info.precision
+    layout = f": {info.layout}" if info.layout and not has_modules else ""
     return f"{info.path} ({', '.join(filter(None, (info.detail, precision)))}){layout}"
 
 
@@ -221,6 +225,29 @@ def _skipped(images: Sequence[SkippedImage], most: int) -> list[str]:
 
 def verification_notes(report: Verification, most: int) -> list[str]:
     return [*report.notes, *_skipped(report.skipped_images, most)]
+
+
+def export_notes(report: Export, most: int) -> list[str]:
+    skipped = report.calibration.skipped_images if report.calibration else []
+    return [
+        *report.notes,
+        *_skipped([image for image in skipped if image not in report.verification.skipped_images], most),
+    ]
+
+
+def costliest_sentence(losses: Sequence[LayerLoss]) -> list[str]:
+    named = ", ".join(f"layer {loss.layer} ({loss.name}) {share(loss.agreement)}" for loss in losses)
+    option = f"--float-layers {','.join(str(loss.layer) for loss in losses)}"
+    return [
+        f"With one layer alone in INT8, the agreement is lowest for {named}. {option} keeps those in floats."
+    ] * bool(losses)
+
+
+def tensor_rows(tensors: Sequence[TensorInfo]) -> list[list[str]]:
+    def quantisation(tensor: TensorInfo) -> str:
+        return f"scale {tensor.scale:.6g}, zero point {tensor.zero_point}" if tensor.scale else ""
+
+    return [[t.name, " × ".join(str(side or "any") for side in t.shape), t.dtype, quantisation(t)] for t in tensors]
 
 
 def verification_verdict(report: Verification) -> tuple[str, list[str]]:

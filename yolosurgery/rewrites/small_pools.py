@@ -16,7 +16,7 @@ from yolosurgery.rewrites.lanes import Lanes, reading_lanes, span, why_not_plain
 from yolosurgery.rewrites.spp import windows
 
 
-def has_large_pool(layer: Block) -> bool:
+def _has_large_pool(layer: Block) -> bool:
     return any(kind_of(part) is MaxPool2d and max(pair(part.kernel_size)) > 3 for part in layer.modules())
 
 
@@ -34,7 +34,7 @@ def _unrolled(make: Maker, taps: list[int]) -> list[Block]:
 
 
 def plan(site: Site, request: Request) -> Outcome:
-    if not has_large_pool(site.layer):
+    if not _has_large_pool(site.layer):
         return None
     if refusal := site.unreachable(SPP, SPPF):
         return refusal

@@ -1,6 +1,7 @@
 """Nearest-neighbour upsampling by s is a transposed s×s convolution of stride s that copies each channel.
 
-The convolution is depthwise, with weights of one and no bias.
+The convolution is dense, with ones on its diagonal and no bias. A depthwise one would be less work, but converters
+take that apart into an operator for each channel, and quantisers leave it in floats.
 """
 
 import torch
@@ -13,14 +14,14 @@ from yolosurgery.nn.torch_layers import Upsample
 from yolosurgery.options import Request
 
 
-def has_upsample(layer: Block) -> bool:
+def _has_upsample(layer: Block) -> bool:
     return any(class_name(part) == Upsample.name for part in layer.modules())
 
 
 def plan(site: Site, request: Request) -> Outcome:
     layer, width = site.layer, site.width
     if site.kind is not Upsample:
-        if not has_upsample(layer):
+        if not _has_upsample(layer):
             return None
         return LeftAlone("the Upsample inside it has no yaml row, so training would put it back")
     if layer.mode not in ("nearest", "nearest-exact"):
@@ -32,7 +33,7 @@ def plan(site: Site, request: Request) -> Outcome:
     factors = tuple(map(int, pair(layer.scale_factor)))
 
     def build(make: Maker) -> list[Block]:
-        weight = make.parameter(make.tensor(torch.ones(width, 1, *factors)))
-        return [family.convolution(weight, stride=factors, groups=width, transposed=True)]
+        weight = make.parameter(make.tensor(torch.eye(width)[..., None, None].repeat(1, 1, *factors)))
+        return [family.convolution(weight, stride=factors, transposed=True)]
 
     return Edit(build)

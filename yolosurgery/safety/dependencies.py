@@ -1,10 +1,13 @@
 """Importing the packages that only some commands need, with the cure if one is missing."""
 
 import os
+import sys
 from importlib import import_module
 from typing import Any
 
 from yolosurgery.errors import RequestError, first_line
+
+ONNX_INSTALL = "pip install onnx onnxruntime"
 
 
 def require(name: str, install: str) -> Any:
@@ -25,10 +28,31 @@ def opencv() -> Any:
 
 
 def onnx() -> Any:
-    return require("onnx", "pip install onnx onnxruntime")
+    return require("onnx", ONNX_INSTALL)
 
 
 def onnxruntime() -> Any:
     # Unless told so before it starts, ONNX Runtime stores a device identifier and uploads usage events.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    return require("onnxruntime", "pip install onnx onnxruntime")
+    return require("onnxruntime", ONNX_INSTALL)
+
+
+def litert() -> Any:
+    return require("ai_edge_litert.interpreter", "pip install ai-edge-litert")
+
+
+def ncnn() -> Any:
+    return require("ncnn", "pip install ncnn")
+
+
+def openvino() -> Any:
+    """Without its converter, which reports usage over the network as it is imported."""
+    converter = "openvino.tools.ovc"
+    is_blocked = converter not in sys.modules
+    if is_blocked:
+        sys.modules[converter] = None  # type: ignore[assignment]
+    try:
+        return require("openvino", "pip install openvino")
+    finally:
+        if is_blocked:
+            del sys.modules[converter]

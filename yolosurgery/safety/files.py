@@ -13,12 +13,19 @@ from yolosurgery.safety import limits
 PathLike = str | os.PathLike[str]
 
 
+RUNTIMES = {".onnx": "onnxruntime", ".tflite": "litert", ".xml": "openvino", ".param": "ncnn"}
+
+
 def is_yaml(path: PathLike) -> bool:
     return Path(path).suffix.lower() in (".yaml", ".yml")
 
 
 def is_onnx(path: PathLike) -> bool:
     return Path(path).suffix.lower() == ".onnx"
+
+
+def is_graph(path: PathLike) -> bool:
+    return Path(path).suffix.lower() in RUNTIMES
 
 
 @contextmanager

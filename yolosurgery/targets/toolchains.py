@@ -1,45 +1,142 @@
-"""What deployment toolchains commonly reject, and the option that removes it."""
+"""What measures best in each toolchain, and what each rejects or is slow at. docs/deployment.md has the figures."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import SILU
 from yolosurgery.nn.block import Block, class_name, pair
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.torch_layers import Conv2d
+from yolosurgery.options import Toolchain
 from yolosurgery.results import Obstacle, RewriteStatus
-from yolosurgery.rewrites.small_pools import has_large_pool
-from yolosurgery.rewrites.upsample import has_upsample
+
+
+@dataclass(frozen=True)
+class Preset:
+    """Each choice comes with its reason. A rewrite that does not apply to a model is left out."""
+
+    title: str
+    rewrites: Mapping[tuple[str, str], str]  # by the option and form of `convert`
+    heads: tuple[str, str]
+    opset: tuple[int, str]
+    refuses: Mapping[str, str] = field(default_factory=dict)  # options, and words of --input
+    paired_stem: str | None = None  # in place of the stem's rewrite, where it can be had
+    relu_pays: str | None = None
+    gives_channels_last: bool = False
+
+
+_ONE_CONV = {("stem", "conv"): "one convolution is faster than slicing"}
+_SPPF = {("spp", "sppf"): "three 5×5 pools are less work than 5×5, 9×9 and 13×13"}
+_RAW = "--raw-heads", "only the few likely candidates then need decoding"
+_USUAL_OPSET = 17, "it reads them all"
+_STATIC = {"--dynamic": "compiles for one size"}
+_CONVERTS_ITSELF = {
+    **_STATIC,
+    "--half": "starts from fp32, and narrows the weights itself",
+    "--int8": "quantises by itself, from the folder that --calibration writes",
+    "nhwc": "chooses the layout of its input itself",
+    "uint8": "chooses the type of its input itself",
+}
+
+PRESETS: dict[Toolchain, Preset] = {
+    "onnxruntime": Preset("ONNX Runtime", {**_ONE_CONV, **_SPPF}, _RAW, _USUAL_OPSET),
+    "opencv": Preset(
+        "OpenCV",
+        {("stem", "conv2-3"): "OpenCV is slow at a 6×6 kernel on three channels", **_SPPF},
+        _RAW,
+        (12, "OpenCV before 4.8 misreads several later operators"),
+        {
+            "--dynamic": "before 5.0 cannot follow a graph's shape arithmetic",
+            "--half": "before 4.8 reads no fp16 tensors",
+            "--int8": "before 4.8 reads no graph that is quantised this way",
+            "nhwc": "makes its blobs with channels first",
+            "uint8": "makes its blobs of floats",
+        },
+    ),
+    "openvino": Preset("OpenVINO", {**_ONE_CONV, **_SPPF}, _RAW, _USUAL_OPSET),
+    "ncnn": Preset(
+        "ncnn",
+        {("stem", "conv2-3"): "pnnx rejects a Focus, and ncnn has faster kernels for 3×3 than for 6×6", **_SPPF},
+        _RAW,
+        _USUAL_OPSET,
+        {**_CONVERTS_ITSELF, "--batch": "runs one image at a time"},
+    ),
+    "rknn": Preset(
+        "RKNN",
+        {("stem", "conv2-3"): "the NPU spends a cycle on each tap however few the channels: 13 for 36", **_SPPF},
+        ("--sigmoid-heads", "RKNN fuses the Sigmoid, so the INT8 steps go where the scores and boxes are"),
+        _USUAL_OPSET,
+        _CONVERTS_ITSELF,
+        paired_stem="two columns side by side fill the NPU's 32 channels, at half the pixels",
+    ),
+    "litert": Preset(
+        "LiteRT",
+        {
+            ("stem", "conv2-3"): "it is the fastest stem on Ethos-U and on the CPU, and needs no slicing",
+            ("spp", "pool3"): "3×3 pools take Ethos-U the fewest cycles",
+        },
+        ("--split-heads", "boxes then have an INT8 scale of their own, and not the far wider one of the scores"),
+        _USUAL_OPSET,
+        _CONVERTS_ITSELF,
+        relu_pays="Ethos-U runs each SiLU as two more operators, which are about 40% of its cycles",
+        gives_channels_last=True,
+    ),
+}
 
 
 def _has(name: str) -> Callable[[Block], bool]:
     return lambda layer: name in map(class_name, layer.modules())
 
 
-def _has_even_kernel(layer: Block) -> bool:
-    return any(side % 2 == 0 for part in layer.modules() if kind_of(part) is Conv2d for side in pair(part.kernel_size))
+def _has_wide_first_kernel(layer: Block) -> bool:
+    convs = (part for part in layer.modules() if kind_of(part) is Conv2d)
+    return any(conv.in_channels <= 4 and conv.groups == 1 and min(pair(conv.kernel_size)) >= 6 for conv in convs)
 
 
-_OBSTACLES: tuple[tuple[str, Callable[[Block], bool], str], ...] = (
-    ("strided Slice", _has(Focus.name), "--stem conv"),
-    ("even kernel", _has_even_kernel, "--stem conv7"),
-    ("pool above 3×3", has_large_pool, "--spp pool3"),
-    ("Resize", has_upsample, "--upsample deconv"),
-    ("SiLU", _has(SILU.name), "--act relu"),
-    ("5-D reshape", lambda layer: Head(layer).stores_anchors, "export --raw-heads"),
+class _Construct(NamedTuple):
+    name: str
+    is_in: Callable[[Block], bool]
+    option: str
+    rejected_by: list[str]
+    slows: list[str]
+
+
+_CONSTRUCTS = (
+    _Construct("strided Slice", _has(Focus.name), "--stem conv", ["pnnx", "onnx2tf without onnxsim"], ["Ethos-U"]),
+    _Construct("large first kernel", _has_wide_first_kernel, "--stem conv2-3", [], ["RKNN", "OpenCV", "ncnn"]),
+    _Construct("SiLU", _has(SILU.name), "--act relu", [], ["Ethos-U"]),
 )
+
+
+def has_silu(network: Network) -> bool:
+    return _has(SILU.name)(network.root)
+
+
+def rejections(network: Network) -> list[str]:
+    """For a graph that was exported as the model is."""
+    return [
+        f"{' and '.join(construct.rejected_by)} reject its {construct.name}. For those, export with --for ncnn or "
+        f"--for litert, or first run `yolosurgery convert {construct.option}`."
+        for construct in _CONSTRUCTS
+        if construct.rejected_by and construct.is_in(network.root)
+    ]
 
 
 def obstacles(network: Network, statuses: Sequence[RewriteStatus]) -> list[Obstacle]:
     reach = {status.option: status.layers if status.status == "applies" else [] for status in statuses}
-    reach["export --raw-heads"] = [] if network.unknown_parts() else [len(network.layers) - 1]
     found = []
-    for construct, is_in, option in _OBSTACLES:
+    for name, is_in, option, rejected_by, slows in _CONSTRUCTS:
         layers = [index for index, layer in enumerate(network.layers) if is_in(layer)]
         remedy = f"{option} --recover PHOTOS" if option.startswith("--act") else option
         removable = [index for index in layers if index in reach[option]]
         stuck = [index for index in layers if index not in reach[option]]
-        found += [Obstacle(construct, where, how) for where, how in ((removable, remedy), (stuck, "none")) if where]
+        each = ((removable, remedy), (stuck, "none"))
+        found += [Obstacle(name, where, how, rejected_by, slows) for where, how in each if where]
+    if network.head.is_detector and not network.unknown_parts():
+        last = [len(network.layers) - 1]
+        quantisers = ["INT8 in RKNN, LiteRT and ONNX Runtime's own quantiser"]
+        found.append(Obstacle("decoded output", last, "export --for or --int8", quantisers, ["Ethos-U"]))
     return found

@@ -1,0 +1,127 @@
+"""What all runners without modules share: graphs in a runtime, callables and saved tensors."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from yolosurgery.backends import recorded
+from yolosurgery.backends.feeding import ImageInput
+from yolosurgery.backends.runner import Output, Runner
+from yolosurgery.data.images import Size
+from yolosurgery.errors import RunError, YolosurgeryError, first_line
+from yolosurgery.nn.roots import imagenet_normalised
+from yolosurgery.options import Pixels
+from yolosurgery.results import Format, ModelInfo, Precision, Task, TensorInfo
+from yolosurgery.safety import files
+
+Arrays = dict[str, np.ndarray]
+Inference = Callable[[np.ndarray], tuple[Arrays, dict[int, np.ndarray]]]  # the outputs, and feature maps by number
+CONVOLUTIONS = ("Conv", "ConvInteger", "QLinearConv")
+LOUD = 30.0  # a logit whose sigmoid is 1 in any precision
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says of a runner. None leaves it to the file."""
+
+    pixels: Pixels | None = None
+    size: Size | None = None
+    precision: Precision | None = None
+
+
+class Node(NamedTuple):
+    """An operator of any format, in ONNX's terms."""
+
+    op_type: str
+    input: Sequence[Any]
+    output: Sequence[Any]
+
+
+def last_convolutions(nodes: Sequence[Any]) -> list[Any]:
+    """Those whose output reaches no other."""
+    feeding: set[Any] = set()
+    last = []
+    for node in reversed(nodes):
+        is_read = not feeding.isdisjoint(node.output)
+        last += [node] if node.op_type in CONVOLUTIONS and not is_read else []
+        if node.op_type != "Shape" and (is_read or node.op_type in CONVOLUTIONS):
+            feeding.update(node.input)
+    return last[::-1]
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """`out2` before `out10`. Converters shuffle the outputs, but number them as they were."""
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
+
+
+def task_of(image: ImageInput, outputs: Sequence[TensorInfo]) -> Task:
+    """A classifier gives one row for each image."""
+    shapes = [output.shape for output in outputs]
+    are_rows = all(len(s) >= 2 and set(s[2:]) <= {1} and s[0] in (image.batch, None) for s in shapes)
+    return "classify" if are_rows else "detect"
+
+
+class GraphRunner(Runner):
+    runtime: str  # its name, for messages
+    input: ImageInput
+    outputs: Sequence[TensorInfo]  # as far as the file declares them
+    metadata: Mapping[str, str]
+    operators: Mapping[str, int]
+
+    def infer(self, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
+        """An Inference. Quantised outputs come as the numbers that they stand for."""
+        raise NotImplementedError
+
+    def _find_pixels(self, path: Path, metadata: dict[str, str], hints: Hints) -> Pixels:
+        if hints.pixels is not None or "values" in metadata:  # our own metadata has come through
+            return recorded.recorded_pixels(metadata) if hints.pixels is None else hints.pixels
+        pixels, source = recorded.pixels_beside(path)
+        if pixels:
+            self.notes = (*self.notes, f"{source} says that {path.name} takes --input {pixels}, so it was fed that.")
+        return pixels
+
+    def _adopt(self, image: ImageInput, task: Task, metadata: dict[str, str]) -> None:
+        is_gray = "gray" in image.pixels
+        facts = recorded.recorded_facts(metadata, task, 3 if is_gray else image.channels)
+        self.facts = replace(facts, fixed_size=image.size, fixed_batch=image.batch, is_gray=is_gray)
+        self.input, self.metadata, self.is_fed_as_told = image, metadata, bool(image.pixels)
+        # ultralytics' classifiers, whose files name a task, take 0..1. One that takes plain pixels normalises inside.
+        self._is_normalised = task == "classify" and not ("task" in metadata or image.takes_bytes or image.pixels)
+
+    def _identify(self, path: Path, kind: Format, precision: Precision, shown_as: object = None) -> None:
+        self.info = ModelInfo(str(shown_as or path), files.sha256(path), kind, precision, str(self.input))
+
+    def batch_of(self, images: Tensor) -> np.ndarray:
+        """What the runtime is handed. A fixed batch is filled with repeats."""
+        images = imagenet_normalised(images) if self._is_normalised and images.shape[1] == 3 else images
+        return self.input.feed(images[torch.arange(self.input.batch or len(images)) % len(images)])
+
+    def run(self, images: Tensor, with_layers: bool = False) -> Output:
+        return self._run(self.infer, images)
+
+    def _run(self, inference: Inference, images: Tensor) -> Output:
+        batch = self.batch_of(images)
+        try:
+            arrays, maps = inference(batch)
+        except YolosurgeryError:
+            raise
+        except Exception as error:  # no runtime's errors share a useful base class
+            raise RunError(f"{self.info.path}: {self._failure(first_line(error))}") from error
+
+        def converted(array: np.ndarray) -> Tensor:
+            tensor = torch.from_numpy(np.array(array, np.float32 if array.dtype.kind == "f" else None))
+            return tensor[: len(images)] if tensor.shape[:1] == (len(batch),) else tensor
+
+        return Output(
+            {name: converted(array) for name, array in arrays.items() if array.dtype.kind in "fiub"},
+            {number: converted(array) for number, array in maps.items() if array.ndim == 4 and array.dtype.kind == "f"},
+        )
+
+    def _failure(self, reason: str) -> str:
+        return f"{self.runtime} cannot run it at this size ({reason})."

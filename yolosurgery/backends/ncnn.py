@@ -1,0 +1,165 @@
+"""An ncnn .param file, with its .bin, as a runner.
+
+The format declares no shapes, and a layer that is given the wrong one may read past its input. So before the
+first run at any size, each Reshape is checked against what reaches it.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from yolosurgery.backends.feeding import ImageInput
+from yolosurgery.backends.graph_runner import LOUD, Arrays, GraphRunner, Hints, in_natural_order, last_convolutions
+from yolosurgery.backends.recorded import yaml_beside
+from yolosurgery.backends.runner import Output
+from yolosurgery.errors import InputError, RunError
+from yolosurgery.options import Pixels
+from yolosurgery.results import Precision, TensorInfo
+from yolosurgery.safety import dependencies, files, limits
+
+_MAGIC, _FP16_WEIGHTS = "7767517", (0x01306B47).to_bytes(4, "little")
+_CONVOLUTIONS = ("Convolution", "ConvolutionDepthWise")
+_PROBE = 128  # pixels: a multiple of every stride
+
+
+class _Layer(NamedTuple):
+    kind: str
+    input: Sequence[str]
+    output: Sequence[str]
+    settings: Mapping[str, str]
+
+    @property
+    def op_type(self) -> str:
+        return "Conv" if self.kind in _CONVOLUTIONS else self.kind
+
+    def number(self, key: int, default: int = 0) -> int:
+        value = self.settings.get(str(key), "")
+        return int(value) if value.removeprefix("-").isdecimal() else default
+
+
+def _layers(path: Path) -> list[_Layer]:
+    limits.enforce(path.stat().st_size, limits.PICKLE_BYTES, "its length")
+    try:
+        (magic,), (count, _), *rows = filter(None, map(str.split, path.read_text(encoding="utf-8").splitlines()))
+        layers = []
+        for kind, _, inputs, outputs, *rest in rows:
+            reads, end = int(inputs), int(inputs) + int(outputs)
+            layers.append(_Layer(kind, rest[:reads], rest[reads:end], dict(s.split("=", 1) for s in rest[end:])))
+        if magic != _MAGIC or len(layers) != int(count):
+            raise ValueError(magic)
+    except ValueError as error:
+        raise InputError("this is not an ncnn .param file, or it is truncated. Convert it again.") from error
+    if foreign := next((layer.kind for layer in layers if "." in layer.kind), None):
+        cure = "Export with --for ncnn, which has no Focus." if "slice" in foreign else "Try export --for ncnn."
+        if foreign.startswith("pnnx.") and path.name.endswith(".pnnx.param"):
+            raise InputError("this is pnnx's own graph. Name the .ncnn.param beside it.")
+        raise InputError(f"pnnx left `{foreign}` in it, which ncnn does not have. {cure}")
+    return layers
+
+
+class NcnnRunner(GraphRunner):
+    runtime = "ncnn"
+
+    def __init__(self, path: files.PathLike, hints: Hints) -> None:
+        self._library = dependencies.ncnn()
+        self._sound_shapes: set[tuple[int, ...]] = set()
+        with files.reading(path) as readable:
+            self._layers = layers = _layers(readable)
+        with files.reading(readable.with_suffix(".bin")) as weights, open(weights, "rb") as stream:
+            is_half = stream.read(4) == _FP16_WEIGHTS
+        with files.reading(path):
+            self._net = self._loaded(readable, weights)
+            metadata = yaml_beside(readable)
+            pixels = self._find_pixels(readable, metadata, hints)
+            image = ImageInput.of([self._taken(name, pixels, hints) for name in self._net.input_names()], pixels)
+            is_classifier = any(layer.kind in ("InnerProduct", "Gemm") for layer in layers[-2:])
+            self._adopt(image, "classify" if is_classifier else "detect", metadata)
+        self.outputs = [TensorInfo(name, [], "float32") for name in in_natural_order(self._net.output_names())]
+        self.operators = Counter(layer.kind for layer in layers if layer.kind not in ("Input", "Split"))
+        is_int8 = any(layer.number(8) for layer in layers if layer.op_type == "Conv")
+        precision: Precision = "int8" if is_int8 else "fp16" if is_half else "fp32"
+        self._identify(readable, "ncnn", precision)
+
+    def _loaded(self, graph: Path, weights: Path) -> Any:
+        net = self._library.Net()
+        net.opt.num_threads, net.opt.use_vulkan_compute = torch.get_num_threads(), False
+        for shortcut in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
+            setattr(net.opt, f"use_{shortcut}", False)  # that rounding is the host's, and not the file's
+        if net.load_param(str(graph)):
+            raise InputError("ncnn cannot load it. Convert it again, from a graph made with export --for ncnn.")
+        if net.load_model(str(weights)):
+            raise InputError(f"{weights.name} does not hold its weights, or is truncated. Convert it again.")
+        return net
+
+    def _taken(self, name: str, pixels: Pixels, hints: Hints) -> TensorInfo:
+        """The channels are told by the first convolution, unless a Focus comes before it."""
+        first = next((layer for layer in self._layers if layer.kind == "Convolution"), None)
+        taps = first.number(0) * first.number(1) * first.number(11, first.number(1)) if first else 0
+        channels = first.number(6) // taps if first and taps else 3
+        channels = 1 if "gray" in pixels else 3 if channels == 12 else channels
+
+        def shape(height: Any, width: Any) -> list[Any]:
+            return [1, height, width, channels] if "nhwc" in pixels else [1, channels, height, width]
+
+        side = None
+        if hints.size is None and (misfit := next(self._misfits(np.zeros(shape(_PROBE, _PROBE), np.float32)), None)):
+            side = round(_PROBE * math.sqrt(misfit))
+            if side % 32 or not math.isclose(side**2, _PROBE**2 * misfit):
+                raise InputError("it takes images of one size, which it does not record. Pass --imgsz HEIGHT,WIDTH.")
+        elif hints.size is None and any(layer.kind == "Reshape" and layer.number(1) > 0 for layer in self._layers):
+            side = _PROBE
+        return TensorInfo(name, shape(side, side), "float32")
+
+    def _extractor(self, batch: np.ndarray) -> Any:
+        extractor = self._net.create_extractor()
+        extractor.input(self._net.input_names()[0], self._library.Mat(batch[0]).clone())
+        return extractor
+
+    @staticmethod
+    def _extracted(extractor: Any, name: str) -> np.ndarray:
+        status, values = extractor.extract(name)
+        if status:
+            raise InputError(f"ncnn cannot compute `{name}` (status {status}). Check --imgsz, or convert it again.")
+        return np.array(values)[None]
+
+    def _misfits(self, batch: np.ndarray) -> Iterator[float]:
+        """How many times its input a Reshape wants, where that is not once. Stop at the first."""
+        for layer in (layer for layer in self._layers if layer.kind == "Reshape"):
+            sides = [layer.number(key, 1) for key in (0, 1, 11, 2)]
+            if min(sides) > 0 and math.prod(sides) > 1:
+                given = self._extracted(self._extractor(batch), layer.input[0]).size
+                yield from [math.prod(sides) / given] if math.prod(sides) != given else []
+
+    def _infer(self, inner: Sequence[str], given: Arrays, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
+        if batch.shape not in self._sound_shapes and any(self._misfits(batch)):
+            raise RunError(f"{self.info.path} was made for images of another size. Pass that as --imgsz.")
+        self._sound_shapes.add(batch.shape)
+        extractor = self._extractor(batch)
+        extractor.set_light_mode(not inner)
+        for name, values in given.items():
+            extractor.input(name, self._library.Mat(values[0]).clone())
+        outputs = {output.name: self._extracted(extractor, output.name) for output in self.outputs}
+        return outputs, {number: self._extracted(extractor, name) for number, name in enumerate(inner)}
+
+    def infer(self, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
+        return self._infer([], {}, batch)
+
+    def features(self, images: Tensor) -> Output:
+        read = [layer.input[0] for layer in self._layers if layer.op_type == "Conv"]
+        return self._run(partial(self._infer, read, {}), images)
+
+    def saturated(self, images: Tensor) -> Output | None:
+        last = last_convolutions(self._layers)
+        if any(layer.number(9) for layer in last):  # an activation is fused into it
+            return None
+        names = [layer.output[0] for layer in last]
+        maps = self._run(partial(self._infer, names, {}), images).layers
+        given = {name: np.full(maps[number].shape, LOUD, np.float32) for number, name in enumerate(names)}
+        return self._run(partial(self._infer, [], given), images)

@@ -1,0 +1,91 @@
+"""--int8: calibrating on the user's images, and finding what the rounding costs."""
+
+import random
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from yolosurgery.backends.onnx_runtime import OnnxRunner
+from yolosurgery.backends.runner import Runner
+from yolosurgery.data import probes
+from yolosurgery.data.images import InputFormat, Picture, UnusableImage, load_picture
+from yolosurgery.deploy.quantiser import Quantiser
+from yolosurgery.deploy.tailoring import Tailored
+from yolosurgery.errors import InputError, RequestError
+from yolosurgery.nn.block import layer_name
+from yolosurgery.options import Stages
+from yolosurgery.parity.agreement import Yardstick
+from yolosurgery.results import LayerLoss, Quantisation
+from yolosurgery.safety import dependencies
+
+_MOST_CALIBRATED, _MOST_CHECKED, _MOST_SCORED, _NAMED = 128, 48, 24, 3
+
+
+def share_out(images: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """A seeded draw to calibrate on, and one to check on. They overlap only if there are too few."""
+    shuffled = random.Random(0).sample(list(images), len(images))
+    checked = shuffled[-_MOST_CHECKED:]
+    calibrated = shuffled[: min(max(len(shuffled) - _MOST_CHECKED, _MOST_CALIBRATED // 2), _MOST_CALIBRATED)]
+    return sorted(calibrated), sorted(checked)
+
+
+def _pictures(paths: Sequence[Path], form: InputFormat) -> Iterator[tuple[Path, Picture]]:
+    for path in paths:
+        try:
+            yield path, load_picture(path, form)
+        except UnusableImage:
+            continue
+
+
+class Int8:
+    def __init__(
+        self, graph: Path, tailored: Tailored, original: Runner, images: Sequence[Path], form: InputFormat, show: Stages
+    ) -> None:
+        """`graph` holds the fp32 export, and is written over."""
+        self._graph, self._tailored, self._show, self._used = graph, tailored, show, 0
+        self._layers = original.network.layers if original.network else []
+        floats, (calibrated, checked) = OnnxRunner(graph), share_out(images)
+
+        def tensors() -> Iterator[Tensor]:
+            for _, picture in _pictures(calibrated, form):
+                self._used += 1
+                show(self._used, len(calibrated), "calibrating")
+                yield picture.tensor
+            if not self._used:
+                raise InputError(f"None of --images can be read, such as {calibrated[0]}. Name other images.")
+
+        full_range = floats.batch_of(probes.noise(1, form.channels, *form.size).round())
+        model = dependencies.onnx().load_model_from_string(graph.read_bytes())
+        self._quantiser = Quantiser(model, map(floats.batch_of, tensors()), full_range)
+        self._yardstick = Yardstick(original, list(_pictures(checked[:: -(-len(checked) // _MOST_SCORED)], form)), None)
+
+    def _agreement(self, content: bytes) -> float:
+        self._graph.write_bytes(content)
+        return self._yardstick.score(OnnxRunner(self._graph), None)
+
+    def _graph_layers(self) -> dict[int, list[int]]:
+        """For each of the checkpoint's layers with weights, those that a preset has made of it."""
+        numbers, layers = self._tailored.draft.numbers, self._quantiser.layers
+        return {
+            number: [n for n, own in enumerate(numbers) if own == number] for number in (numbers[n] for n in layers)
+        }
+
+    def write(self, float_layers: Collection[int]) -> Quantisation:
+        layers = self._graph_layers()
+        if unknown := sorted(set(float_layers) - set(self._tailored.draft.numbers)):
+            raise RequestError(f"There is no layer {unknown[0]}. `yolosurgery inspect` lists the layers.")
+        if layers.keys() <= set(float_layers):
+            raise RequestError("--float-layers leaves nothing to quantise. Name fewer, or leave out --int8.")
+        kept = [index for index, number in enumerate(self._tailored.draft.numbers) if number in float_layers]
+        agreement = self._agreement(self._quantiser.quantised(lambda layer: layer not in kept))
+        return Quantisation(self._used, sorted(float_layers), agreement if self._yardstick.has_findings else None, [])
+
+    def costliest(self, float_layers: Collection[int]) -> list[LayerLoss]:
+        losses = []
+        candidates = {number: own for number, own in self._graph_layers().items() if number not in float_layers}
+        for number, own in candidates.items() if self._yardstick.has_findings else ():
+            agreement = self._agreement(self._quantiser.quantised(own.__contains__))
+            losses.append(LayerLoss(number, layer_name(self._layers[number]), agreement))
+            self._show(len(losses), len(candidates), "trying each layer alone")
+        return sorted(losses, key=lambda loss: loss.agreement)[:_NAMED]

@@ -1,0 +1,86 @@
+"""From a request to the model and the form of its graph, with a reason for each choice that a preset made."""
+
+from dataclasses import dataclass, replace
+
+from yolosurgery.data.images import Size
+from yolosurgery.deploy.beginnings import check_pixels
+from yolosurgery.deploy.form import GraphForm
+from yolosurgery.deploy.paired_stem import can_pair
+from yolosurgery.deploy.request import ExportRequest
+from yolosurgery.errors import RequestError
+from yolosurgery.graph import engine
+from yolosurgery.graph.edit import Edit, Outcome, Refusal
+from yolosurgery.graph.engine import Draft
+from yolosurgery.model.copies import runnable
+from yolosurgery.model.network import Network
+from yolosurgery.model.weights import Weights
+from yolosurgery.options import DEFAULT_OPSET, Request
+from yolosurgery.results import Choice
+from yolosurgery.rewrites import merged_head
+from yolosurgery.rewrites.table import chosen
+from yolosurgery.targets import toolchains
+from yolosurgery.targets.toolchains import Preset
+
+
+@dataclass(frozen=True)
+class Tailored:
+    draft: Draft
+    form: GraphForm
+    choices: tuple[Choice, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def network(self) -> Network:
+        return self.draft.weights.predicting
+
+    def _edited(self, outcomes: dict[int, Outcome], label: str) -> "Tailored":
+        draft = replace(self.draft, weights=self.draft.weights.clone())
+        return replace(self, draft=engine.apply(draft, engine.accepted(draft, outcomes, label), label)[0])
+
+    def with_own_head_convolutions(self) -> "Tailored":
+        needs_them = self.form.split or self.form.sigmoid
+        outcomes = engine.survey(self.draft, merged_head.plan) if needs_them else {}
+        return self._edited(outcomes, "--split-heads") if outcomes else self
+
+    def rewritten(self, option: str, form: str, why: str | None) -> "Tailored":
+        request = Request.parse({option: form})
+        (rewrite,) = chosen(request)
+        label, outcomes = rewrite.label(request), rewrite.survey(self.draft, request)
+        if refusal := next((outcome for outcome in outcomes.values() if isinstance(outcome, Refusal)), None):
+            return replace(self, notes=(*self.notes, f"{label} was left out: {refusal.reason}."))
+        if not any(isinstance(outcome, Edit) for outcome in outcomes.values()):
+            return self
+        return self._edited(outcomes, label).because(label, why)
+
+    def because(self, what: str, why: str | None) -> "Tailored":
+        return replace(self, choices=(*self.choices, Choice(what, why))) if why else self
+
+
+def _with_preset(tailored: Tailored, preset: Preset) -> Tailored:
+    if preset.paired_stem and can_pair((plain := tailored.rewritten("stem", "conv", None)).network):
+        tailored = replace(plain, form=replace(plain.form, paired_stem=True)).because("paired stem", preset.paired_stem)
+    for (option, form), why in preset.rewrites.items():
+        if not (option == "stem" and tailored.form.paired_stem):
+            tailored = tailored.rewritten(option, form, why)
+    if preset.relu_pays and toolchains.has_silu(tailored.network):
+        hint = f"{preset.relu_pays}. `yolosurgery convert --act relu --recover PHOTOS` trades some accuracy for those."
+        tailored = replace(tailored, notes=(*tailored.notes, hint))
+    return tailored
+
+
+def tailor(original: Network, request: ExportRequest, size: Size) -> Tailored:
+    """The user's own choice of heads or opset goes before a preset's."""
+    preset, is_detector = request.preset, original.head.is_detector
+    if request.heads and not is_detector:
+        raise RequestError(f"{min(request.heads)} is for detection and segmentation. A classifier's output is raw.")
+    check_pixels(request.pixels, original)
+    heads = request.heads or ({preset.heads[0]} if preset and is_detector else set())
+    opset = request.opset or (preset.opset[0] if preset else DEFAULT_OPSET)
+    layout = {"raw": bool(heads), "split": "--split-heads" in heads, "sigmoid": "--sigmoid-heads" in heads}
+    form = GraphForm(size, opset, request.batch, request.dynamic, request.half, request.pixels, **layout)
+    tailored = Tailored(Draft.of(Weights(Network(runnable(original.root)))), form).with_own_head_convolutions()
+    if preset is None:
+        return replace(tailored, notes=tuple(toolchains.rejections(original)))
+    tailored = _with_preset(tailored, preset)
+    tailored = tailored.because(*preset.heads) if heads and not request.heads else tailored
+    return tailored if request.opset else tailored.because(f"opset {opset}", preset.opset[1])
