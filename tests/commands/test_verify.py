@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import yolosurgery
-from tests import material, tiny
+from tests import graphs, material, tiny
 from tests.faults import FAULTS
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.data.probes import sample_photos

@@ -79,7 +79,7 @@ class OpenVinoRunner(GraphRunner):
         with files.reading(path) as readable:
             self._model = model = read_model(readable)
             carried = model.get_rt_info(["framework"]).astype(dict) if model.has_rt_info(["framework"]) else {}
-            metadata = {key: str(value) for key, value in carried.items()} | yaml_beside(readable)
+            metadata = {key: value.astype(str) for key, value in carried.items()} | yaml_beside(readable)
             inputs, self.outputs = ([_described(*port) for port in enumerate(p)] for p in (model.inputs, model.outputs))
             image = ImageInput.of(inputs, self._find_pixels(readable, metadata, hints))
             self._adopt(image, task_of(image, self.outputs), metadata)

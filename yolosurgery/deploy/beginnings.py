@@ -31,9 +31,9 @@ def example(pixels: Pixels, batch: int, channels: int, size: tuple[int, int]) ->
     return torch.zeros(shape, dtype=torch.uint8 if "uint8" in pixels else torch.float32)
 
 
-def _first_convolution(network: Network) -> Block | None:
+def _first_convolution(network: Network, copy: Network) -> Block | None:
     """If it alone reads the image, and reads all of its colours."""
-    first, kind = network.layers[0], kind_of(network.layers[0])
+    first, kind = copy.layers[0], kind_of(network.layers[0])
     conv = first.conv.conv if kind is Focus else first.conv if kind is Conv else None
     is_alone = network.readers(IMAGE) == [0] and network.head.task != "classify"
     return conv if conv is not None and conv.groups == 1 and is_alone else None
@@ -47,7 +47,7 @@ def _fold(conv: Block, channels: int, pixels: Pixels) -> None:
 
 def beginning(original: Network, copy: Network, pixels: Pixels) -> Callable[[Tensor], Tensor]:
     """Folds what it can into `copy`, and gives what is left to do to the images."""
-    conv = _first_convolution(copy) if pixels else None
+    conv = _first_convolution(original, copy) if pixels else None
     if conv is not None:
         _fold(conv, original.channels, pixels)
 

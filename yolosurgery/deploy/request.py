@@ -43,7 +43,7 @@ class ExportRequest:
         for name, reason in self.preset.refuses.items() if self.preset else ():
             if self.preset and (given.get(name) or name in self.pixels.words):
                 option = name if name in given else f"{name} of --input"
-                raise RequestError(f"{self.preset.title} {reason}. With --for {self.toolchain}, leave out {option}.")
+                raise RequestError(f"{self.preset.title} {reason}. Leave out {option}, or --for {self.toolchain}.")
         if (self.int8 or self.has_calibration) and not self.has_images:
             raise RequestError(
                 f"{'--int8' if self.int8 else '--calibration'} needs --images: a hundred or so like those that the "

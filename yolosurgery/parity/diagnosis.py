@@ -130,17 +130,19 @@ def _not_finite(runner: Runner, label: str) -> str:
     return f"{label} has NaN or infinity in its " + (f"weights, first in {name}." if name else "output.")
 
 
-def _shared_scale(prediction: Prediction, label: str) -> str | None:
-    """Pixels and scores in one 8-bit tensor all lie on one ladder, whose steps are too large for the scores."""
-    if prediction.boxes is None or prediction.classes is None or len(prediction.classes.unique()) > 16:
+def _quantised_decoding(prediction: Prediction, label: str) -> str | None:
+    """Pixels in an 8-bit tensor lie on one ladder. Its steps are coarse for them, and ruin any scores that share it."""
+    if prediction.boxes is None or prediction.classes is None:
         return None
-    rungs = prediction.boxes.unique()
+    rungs = prediction.boxes[..., ::2].unique()
     if not 2 < len(rungs) <= 256 or (step := float(rungs.diff().min())) < 0.05:
         return None
+    harm = f"to 8 bits: its boxes move in steps of {step:.2g} px"
+    if len(prediction.classes.unique()) <= 16:
+        harm = f"with one scale for pixels and scores: steps of {step:.2g}, where scores run from 0 to 1"
     return (
-        f"{label}'s decoded output is quantised with one scale for pixels and scores: steps of {step:.2g}, where "
-        "scores run from 0 to 1. Use `yolosurgery export --int8`; or quantise a graph from `export --split-heads` or "
-        "--raw-heads, and decode in floats."
+        f"{label}'s decoded output is quantised {harm}. Use `yolosurgery export --int8`; or quantise a graph from "
+        "`export --for` your toolchain, or with --raw-heads, and decode in floats."
     )
 
 
@@ -189,7 +191,7 @@ def diagnose(pair: Pair, images: Tensor, precision: Precision, divergence: Layer
     for side, prediction, label in ((pair.a, first, "A"), (pair.b, second, "B")):
         if not prediction.is_finite():
             return _not_finite(side.runner, label)
-        if side.runner.info.precision == "int8" and (cause := _shared_scale(prediction, label)):
+        if side.runner.info.precision == "int8" and (cause := _quantised_decoding(prediction, label)):
             return cause
     if not 0 < distance(first, second) < torch.inf:
         return None

@@ -9,6 +9,7 @@ from yolosurgery.backends.runner import Output
 from yolosurgery.parity.differences import FP32, Tally
 from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.sightings import Sightings
 from yolosurgery.parity.standards import Standard
 from yolosurgery.parity.statistics import Statistics
 from yolosurgery.results import Accuracy, DetectionCounts, LayerDifference
@@ -20,6 +21,7 @@ class Differences:
     def __init__(self, standard: Standard, names: list[str] | None = None) -> None:
         self.tally = Tally()
         self.statistics = Statistics(standard.score_step, names)
+        self.sightings = Sightings()
         self._standard = standard
 
     def add(self, a: Prediction, b: Prediction) -> float:
@@ -27,6 +29,7 @@ class Differences:
         score_error = self.tally.add(a, b)
         if self._standard.allowances and all(math.isfinite(m.worst) for m in self.tally.measures(FP32)):
             self.statistics.add(a, b)
+            self.sightings.add(a, b)
         return score_error
 
 

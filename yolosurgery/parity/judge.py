@@ -19,12 +19,13 @@ from yolosurgery.parity.in_step import InStep, as_layers, compare_in_step
 from yolosurgery.parity.kernels import changed_kernel
 from yolosurgery.parity.layers import layer_errors
 from yolosurgery.parity.pair import Pair
+from yolosurgery.parity.sightings import ENOUGH_IMAGES, SCOPE, SCORES
 from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.parity.statistics import CENTRES, CLASSES, OBJECTNESS, SIZES
 from yolosurgery.results import Accuracy, LayerDifference, Measure, Statistic
 
 BLIND = "A's output barely depends on the image, as when untrained"
-_LEADS = {"model": "B's", "head": "Given the same features, B's"}
+_LEADS = {"model": "B's", "head": "Given the same features, B's", SCOPE: "On the confident boxes, B's"}
 _SPREAD = 10  # how far apart two sound fp32 runs may be, in units of one run's error
 _WORTH_MEASURING = 100  # tolerances; a larger difference is never put down to rounding
 _TOO_NOISY = 2  # limits; up to here, what may be rounding is a doubt, and labels can settle it
@@ -136,7 +137,7 @@ def _sentence(statistic: Statistic) -> str:
 
     def amount(figure: float) -> str:
         is_ratio = statistic.unit == "log ratio"
-        return f"{math.copysign(math.expm1(abs(figure)), figure):.2%}" if is_ratio else f"{figure:.3g} {statistic.unit}"
+        return f"{math.expm1(figure):.2%}" if is_ratio else f"{figure:.3g} {statistic.unit}"
 
     found = {
         "noise": f"scatter around A's by {amount(value)}",
@@ -193,17 +194,20 @@ class _Hearing:
                     "went unchecked. Pass --images or --data with what the model was trained to find."
                 )
         statistics += head.statistics.report(self.standard.head_allowances, "head") if head else []
+        sightings = self.evidence.outputs.sightings
+        statistics += sightings.report() if is_int8 and in_step is None and sightings.are_enough else []
         worst: dict[str, Statistic] = {}
         for statistic in sorted(statistics, key=lambda s: (s.aspect == "mix-up", abs(s.value) / s.limit)):
             if in_step:  # with no head in step, B is another network
                 may_be_rounding = head and (statistic.scope != "head" or statistic.aspect == "noise")
             else:
                 may_be_rounding = statistic.aspect == "noise" or (self._finds_nothing and statistic.aspect != "bias")
+                may_be_rounding = may_be_rounding or statistic.scope == SCOPE
             if statistic.passed:
                 continue
             if not (is_int8 and may_be_rounding and abs(statistic.value) <= _TOO_NOISY * statistic.limit):
                 worst[statistic.name] = statistic
-            elif statistic.name in (CENTRES, SIZES, OBJECTNESS, CLASSES, "logits"):
+            elif statistic.name in (CENTRES, SIZES, OBJECTNESS, CLASSES, SCORES, "logits"):
                 self.noisy.append(_sentence(statistic))
             else:
                 self.doubts.append(
@@ -289,7 +293,9 @@ class _Hearing:
 
     def _of_quantised_layers(self, pair: Pair, limit: float, is_vouched_for: bool) -> InStep | None:
         in_step = compare_in_step(pair, self.evidence.inputs, self.standard)
-        if in_step is None or in_step.head is None:
+        if in_step is None and not _classifies(self.evidence):
+            self._of_unseen_layers(is_vouched_for)
+        elif in_step is None or in_step.head is None:
             apart = "The two models' layers could not be put in step, so a small fault would pass as rounding."
             if is_vouched_for:
                 self.notes.append(apart)
@@ -303,6 +309,15 @@ class _Hearing:
                 f"spread; rounding explains {limit:.0%}."
             )
         return in_step
+
+    def _of_unseen_layers(self, is_vouched_for: bool) -> None:
+        if self.evidence.outputs.sightings.are_enough or is_vouched_for:
+            self.notes.append("B's layers cannot be seen, so the verdict holds for what these images show.")
+        else:
+            self.doubts.append(
+                "B's layers cannot be seen, and these images have too few confident boxes to tell a small fault from "
+                f"rounding. Pass --images with {ENOUGH_IMAGES} or more of what the model finds, or {self._remedy}."
+            )
 
     def _of_kernels(self, pair: Pair, is_vouched_for: bool) -> str | None:
         """Other weights may be another epoch or a fault, but also a toolchain's own tuning."""

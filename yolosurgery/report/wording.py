@@ -164,7 +164,7 @@ def measure_rows(measures: Sequence[Measure]) -> list[list[str]]:
 
 STATISTICS_LEGEND = "Each figure is for the worst column, and is followed by what rounding may cause."
 _ASPECTS = get_args(Aspect)
-_SCOPES = {"model": "over all candidates", "head": "given the same features"}
+_SCOPES = {"model": "over all candidates", "head": "given the same features", "confident": "on the confident boxes"}
 
 
 def statistics_tables(statistics: Sequence[Statistic]) -> list[tuple[list[str], list[list[str]]]]:

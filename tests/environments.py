@@ -1,0 +1,55 @@
+"""Toolchains that cannot live beside ours, each in an environment of its own: `python -m tests.environments NAME ...`."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(os.environ.get("YOLOSURGERY_TOOLCHAINS") or Path(__file__).parents[1] / ".toolchains")
+OPENCV = ("4.5.5.64", "4.6.0.66", "4.7.0.72", "4.11.0.86")
+_FOR_RKNN = "protobuf==4.25.4 onnx==1.18.0 setuptools<80 onnxruntime psutil ruamel.yaml scipy tqdm fast-histogram"
+# Each list is one call of pip.
+PACKAGES = {
+    **{f"opencv-{version}": [[f"opencv-python-headless=={version}", "numpy==1.26.4"]] for version in OPENCV},
+    "onnx2tf": [["onnx2tf==1.29.24"]],
+    "quantizer": [["ai-edge-quantizer==0.10.0", "pillow"]],
+    "rknn": [
+        ["numpy==1.26.4", "opencv-python-headless==4.11.0.86", *_FOR_RKNN.split()],
+        ["--no-deps", "rknn-toolkit2==2.5.0"],
+    ],
+}
+
+
+def installed(name):
+    """Its folder of programs, or None."""
+    return ROOT / name / "bin" if (ROOT / name / "complete").exists() else None
+
+
+def provided(name):
+    if not installed(name):
+        subprocess.run([sys.executable, "-m", "venv", ROOT / name], check=True)
+        for arguments in PACKAGES[name]:
+            subprocess.run([ROOT / name / "bin" / "pip", "install", "--quiet", *arguments], check=True)
+        if name == "rknn":  # it runs on our torch, despite its pin, and so can run yolosurgery too
+            (site,) = (ROOT / name).glob("lib/*/site-packages")
+            (site / "ours.pth").write_text(f"{sysconfig.get_path('purelib')}\n{Path(__file__).parents[1]}\n")
+        (ROOT / name / "complete").touch()
+    return installed(name)
+
+
+def run(code, language, folder, name=None):
+    """Shell lines or Python, in that environment or else in ours. Gives all that it printed."""
+    ours = Path(sys.executable).parent
+    programs = provided(name) if name else ours
+    # CI turns off OpenVINO's and NNCF's usage reports.
+    settings = {**os.environ, "PATH": f"{programs}:{ours}:{os.environ['PATH']}", "CI": "true", "TQDM_DISABLE": "1"}
+    command = ["bash", "-ec", code] if language == "sh" else [programs / "python", "-c", code]
+    done = subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True)
+    assert done.returncode == 0, f"{code}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
+    return done.stdout + done.stderr
+
+
+if __name__ == "__main__":
+    for wanted in sys.argv[1:]:
+        provided(wanted)
