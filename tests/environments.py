@@ -1,4 +1,4 @@
-"""Toolchains that cannot live beside ours, each in an environment of its own: `python -m tests.environments NAME ...`."""
+"""Toolchains that cannot live beside ours, each in its own environment: `python -m tests.environments NAME ...`."""
 
 import os
 import subprocess

@@ -6,62 +6,26 @@ first run at any size, each Reshape is checked against what reaches it.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from yolosurgery.backends import ncnn_files
 from yolosurgery.backends.feeding import ImageInput
 from yolosurgery.backends.graph_runner import LOUD, Arrays, GraphRunner, Hints, in_natural_order, last_convolutions
 from yolosurgery.backends.recorded import yaml_beside
-from yolosurgery.backends.runner import Output
+from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, RunError
 from yolosurgery.options import Pixels
-from yolosurgery.results import Precision, TensorInfo
-from yolosurgery.safety import dependencies, files, limits
+from yolosurgery.results import TensorInfo
+from yolosurgery.safety import dependencies, files
 
-_MAGIC, _FP16_WEIGHTS = "7767517", (0x01306B47).to_bytes(4, "little")
-_CONVOLUTIONS = ("Convolution", "ConvolutionDepthWise")
 _PROBE = 128  # pixels: a multiple of every stride
-
-
-class _Layer(NamedTuple):
-    kind: str
-    input: Sequence[str]
-    output: Sequence[str]
-    settings: Mapping[str, str]
-
-    @property
-    def op_type(self) -> str:
-        return "Conv" if self.kind in _CONVOLUTIONS else self.kind
-
-    def number(self, key: int, default: int = 0) -> int:
-        value = self.settings.get(str(key), "")
-        return int(value) if value.removeprefix("-").isdecimal() else default
-
-
-def _layers(path: Path) -> list[_Layer]:
-    limits.enforce(path.stat().st_size, limits.PICKLE_BYTES, "its length")
-    try:
-        (magic,), (count, _), *rows = filter(None, map(str.split, path.read_text(encoding="utf-8").splitlines()))
-        layers = []
-        for kind, _, inputs, outputs, *rest in rows:
-            reads, end = int(inputs), int(inputs) + int(outputs)
-            layers.append(_Layer(kind, rest[:reads], rest[reads:end], dict(s.split("=", 1) for s in rest[end:])))
-        if magic != _MAGIC or len(layers) != int(count):
-            raise ValueError(magic)
-    except ValueError as error:
-        raise InputError("this is not an ncnn .param file, or it is truncated. Convert it again.") from error
-    if foreign := next((layer.kind for layer in layers if "." in layer.kind), None):
-        cure = "Export with --for ncnn, which has no Focus." if "slice" in foreign else "Try export --for ncnn."
-        if foreign.startswith("pnnx.") and path.name.endswith(".pnnx.param"):
-            raise InputError("this is pnnx's own graph. Name the .ncnn.param beside it.")
-        raise InputError(f"pnnx left `{foreign}` in it, which ncnn does not have. {cure}")
-    return layers
 
 
 class NcnnRunner(GraphRunner):
@@ -71,11 +35,11 @@ class NcnnRunner(GraphRunner):
         self._library = dependencies.ncnn()
         self._sound_shapes: set[tuple[int, ...]] = set()
         with files.reading(path) as readable:
-            self._layers = layers = _layers(readable)
-        with files.reading(readable.with_suffix(".bin")) as weights, open(weights, "rb") as stream:
-            is_half = stream.read(4) == _FP16_WEIGHTS
+            self._layers = layers = ncnn_files.read_layers(readable)
+        with files.reading(readable.with_suffix(".bin")) as self._weights:
+            precision = ncnn_files.precision_of(layers, self._weights)
         with files.reading(path):
-            self._net = self._loaded(readable, weights)
+            self._net = self._loaded(readable, self._weights)
             metadata = yaml_beside(readable)
             pixels = self._find_pixels(readable, metadata, hints)
             image = ImageInput.of([self._taken(name, pixels, hints) for name in self._net.input_names()], pixels)
@@ -83,8 +47,6 @@ class NcnnRunner(GraphRunner):
             self._adopt(image, "classify" if is_classifier else "detect", metadata)
         self.outputs = [TensorInfo(name, [], "float32") for name in in_natural_order(self._net.output_names())]
         self.operators = Counter(layer.kind for layer in layers if layer.kind not in ("Input", "Split"))
-        is_int8 = any(layer.number(8) for layer in layers if layer.op_type == "Conv")
-        precision: Precision = "int8" if is_int8 else "fp16" if is_half else "fp32"
         self._identify(readable, "ncnn", precision)
 
     def _loaded(self, graph: Path, weights: Path) -> Any:
@@ -100,9 +62,7 @@ class NcnnRunner(GraphRunner):
 
     def _taken(self, name: str, pixels: Pixels, hints: Hints) -> TensorInfo:
         """The channels are told by the first convolution, unless a Focus comes before it."""
-        first = next((layer for layer in self._layers if layer.kind == "Convolution"), None)
-        taps = first.number(0) * first.number(1) * first.number(11, first.number(1)) if first else 0
-        channels = first.number(6) // taps if first and taps else 3
+        channels = next((layer.kernel[1] for layer in self._layers if layer.kind == "Convolution"), 3)
         channels = 1 if "gray" in pixels else 3 if channels == 12 else channels
 
         def shape(height: Any, width: Any) -> list[Any]:
@@ -151,9 +111,22 @@ class NcnnRunner(GraphRunner):
     def infer(self, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
         return self._infer([], {}, batch)
 
+    @cached_property
+    def _quantised(self) -> list[tuple[ncnn_files.Layer, Kernel, float]]:
+        return list(ncnn_files.quantised_convolutions(self._layers, self._weights))
+
     def features(self, images: Tensor) -> Output:
+        """An INT8 convolution rounds and clips its own input, so that is done here too."""
         read = [layer.input[0] for layer in self._layers if layer.op_type == "Conv"]
-        return self._run(partial(self._infer, read, {}), images)
+        output = self._run(partial(self._infer, read, {}), images)
+        steps = {read.index(layer.input[0]): step for layer, _, step in self._quantised}
+        rounded = {
+            n: (t / steps[n]).round().clamp(-127, 127) * steps[n] for n, t in output.layers.items() if n in steps
+        }
+        return Output(output.arrays, output.layers | rounded)
+
+    def kernels(self) -> list[Kernel]:
+        return [kernel for _, kernel, _ in self._quantised]
 
     def saturated(self, images: Tensor) -> Output | None:
         last = last_convolutions(self._layers)
