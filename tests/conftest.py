@@ -17,7 +17,7 @@ from click.testing import CliRunner  # noqa: E402
 from PIL import Image  # noqa: E402
 
 import yolosurgery  # noqa: E402
-from tests import material, stock, tiny  # noqa: E402
+from tests import environments, material, stock, tiny  # noqa: E402
 from yolosurgery.cli import main  # noqa: E402
 from yolosurgery.data.probes import sample_photos  # noqa: E402
 
@@ -66,6 +66,24 @@ def judge(release):
 @pytest.fixture(scope="session")
 def chromium():
     return shutil.which("chromium") or missing("needs Chromium on the PATH")
+
+
+@pytest.fixture(scope="session")
+def old_opencv():
+    version = environments.OPENCV[0]
+    if not environments.installed(f"opencv-{version}"):
+        missing(f"needs OpenCV {version}: python -m tests.environments opencv-{version}")
+    return version
+
+
+@pytest.fixture(scope="session")
+def crop_photos(shared, tmp_path_factory):
+    """Twelve of the crops, as a calibration set at 320 px, beside the raw heads of the model that finds them."""
+    folder = tmp_path_factory.mktemp("crops")
+    images = sorted((material.SHARED / "crops" / "valid" / "images").iterdir())[::30]
+    options = {"imgsz": 320, "raw_heads": True, "images": images, "calibration": folder / "images"}
+    yolosurgery.export(shared("crops_n"), folder / "raw.onnx", **options)
+    return folder / "images"
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import torch
 import yolosurgery
 from yolosurgery.checkpoint.equality import first_difference, same_bits
 from yolosurgery.commands.demo import seed_weights
+from yolosurgery.model.network import Network
 from yolosurgery.nn import family
 from yolosurgery.nn.convs import conv_blocks, folded
 from yolosurgery.nn.standin import stand_in_class
@@ -39,6 +40,21 @@ def model(stem=FOCUS, replace=None, seed=0, **settings):
     network = seed_weights(build(config(stem, replace, **settings)), seed).root
     if network.nc == 3:
         network.names = ["cat", "dog", "bird"]
+    return network
+
+
+def segmenter():
+    return model(replace={9: [[8, 5], 1, "Segment", ["nc", "anchors", 8, 16]]})
+
+
+def anchor_free():
+    """As the ultralytics package builds its own YOLOv5."""
+    from ultralytics.nn.tasks import DetectionModel
+
+    rows = config([-1, 1, "Conv", [16, 6, 2, 2]], {9: [[8, 5], 1, "Detect", ["nc"]]})
+    del rows["anchors"]
+    network = seed_weights(Network(DetectionModel(rows, verbose=False))).root
+    network.model[-1].dfl.conv.weight.data = torch.arange(16.0).view(1, 16, 1, 1)
     return network
 
 

@@ -315,3 +315,6 @@ FAULTS = [
         "noise in every weight", lambda n: {"weights": noisy_weights(n / 100)}, (1, 3, 6, 12), "%", tasks=EVERY_TASK
     ),
 ]
+BY_NAME = {f"{case.name} {case.size}".strip(): case for case in (*RIGHT, *FAULTS)}
+# Its objectness ends at 0.62, which only images of what it finds would show.
+CAPPED = Case("", levels=lambda raw, _: torch.cat([raw[..., :4], raw[..., 4:5].clamp(max=0.5), raw[..., 5:]], -1))

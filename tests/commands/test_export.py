@@ -60,7 +60,7 @@ def test_a_new_graph_does_not_keep_the_old_ones_json(small, tmp_path):
     assert "my own" in beside.read_text()
 
 
-def test_the_edge_recipe(shared, converted, tmp_path, few_images):
+def test_a_graph_for_an_older_accelerator(shared, converted, tmp_path, few_images):
     fitted = converted(shared(material.YOLOV5S), stem="conv2-3", spp="pool3", upsample="deconv")
     yolosurgery.export(fitted, tmp_path / "edge.onnx", imgsz=256, raw_heads=True)
     graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "edge.onnx")).graph

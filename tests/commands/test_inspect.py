@@ -70,15 +70,14 @@ def test_block_parameters_at_128_channels(saved, converted):
     assert (change.cost_before.fused_parameters, change.cost_after.fused_parameters) == (74_112, 197_120)
 
 
-def test_each_deployment_remedy_removes_its_construct(small, converted):
+def test_each_construct_names_who_minds_it_and_its_remedy_removes_it(small, converted):
     def constructs(path):
-        return {item.construct: (item.layers, item.remedy) for item in yolosurgery.inspect(path).deployment}
+        return {item.construct: item for item in yolosurgery.inspect(path).deployment}
 
-    assert constructs(small)["strided Slice"] == ([0], "--stem conv")
-    assert constructs(converted(small))["even kernel"] == ([0], "--stem conv7")
-    assert constructs(small)["pool above 3×3"] == ([5], "--spp pool3") and constructs(small)["Resize"][0] == [6]
-    fitted = converted(small, stem="conv7", spp="pool3", upsample="deconv", act="relu", allow_lossy=True)
-    assert constructs(fitted) == {"5-D reshape": ([17], "export --raw-heads")}
+    focus, wide = constructs(small)["strided Slice"], constructs(converted(small))["large first kernel"]
+    assert (focus.layers, focus.remedy, focus.rejected_by[0]) == ([0], "--stem conv", "pnnx")
+    assert (wide.remedy, wide.rejected_by, wide.slows[0]) == ("--stem conv2-3", [], "RKNN")
+    assert list(constructs(converted(small, stem="conv2-3", act="relu", allow_lossy=True))) == ["decoded output"]
 
 
 def test_a_rewrite_that_does_not_apply_says_why(shared):

@@ -18,13 +18,12 @@ from PIL import Image
 import yolosurgery
 from tests import graphs, material, stock, tiny
 from tests.conftest import missing
-from tests.verdict_cases import CROPS, FAULTS, RIGHT, Bench, Case
+from tests.verdict_cases import BY_NAME, CAPPED, CROPS, FAULTS, RIGHT, Bench, Case
 from yolosurgery import UndecidedError
 from yolosurgery.backends.onnx_runtime import ON_ANY_HOST, OnnxRunner
 from yolosurgery.model.copies import runnable
 
 STATIC, DYNAMIC = "int8 static", "int8 dynamic"
-BY_NAME = {f"{case.name} {case.size}".strip(): case for case in (*RIGHT, *FAULTS)}
 
 
 @pytest.fixture(scope="module")
@@ -161,10 +160,7 @@ def test_a_repos_code_is_put_in_step(bench, release):
 
 @pytest.mark.parametrize("precision", ["fp32", STATIC])
 def test_scores_with_a_ceiling_that_the_images_never_reach_are_no_verdict(bench, precision):
-    capped = Case(
-        "", levels=lambda raw, facts: torch.cat([raw[..., :4], raw[..., 4:5].clamp(max=0.5), raw[..., 5:]], -1)
-    )
-    assert "B cannot give a score above 0.62" in bench("crops_n").verdict(capped, precision)
+    assert "B cannot give a score above 0.62" in bench("crops_n").verdict(CAPPED, precision)
 
 
 def test_prototypes_that_moved_by_one_cell_fail(bench):

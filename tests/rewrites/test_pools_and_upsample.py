@@ -43,6 +43,7 @@ def test_pool3(saved, converted, judge, rows, pools):
 def test_deconv(small, converted):
     new = converted(small, upsample="deconv")
     assert tiny.classes(new)[6] == "ConvTranspose2d" and converted.report.parity.layers[6].error == 0
+    assert yolosurgery.load(new).model.model[6].groups == 1
 
 
 def test_only_nearest_upsampling_is_a_copy(saved, converted):

@@ -76,7 +76,7 @@ def quantised_convolutions(layers: Sequence[Layer], weights: Path) -> Iterator[t
     biases, the levels per unit of each filter, and those of the input.
     """
     words, end = np.fromfile(weights, "<u4"), 0
-    starts = iter(np.flatnonzero(words == _INT8_TAG) + 1)
+    starts = iter((np.flatnonzero(words == _INT8_TAG) + 1).tolist())
     for layer in (layer for layer in layers if layer.is_quantised):
         start, count, filters = next((s for s in starts if s > end), len(words)), layer.number(6), layer.number(0)
         scales = {"Convolution": filters}.get(layer.kind, layer.number(7) if layer.number(8) % 100 == 1 else 1)

@@ -52,7 +52,7 @@ class Sightings:
 
     @property
     def are_enough(self) -> bool:
-        return self._images >= ENOUGH_IMAGES and sum(sums[0, 0] for sums in self._sums.values()) >= _ENOUGH_BOXES
+        return self._images >= ENOUGH_IMAGES and sum(int(sums[0, 0]) for sums in self._sums.values()) >= _ENOUGH_BOXES
 
     def report(self) -> Iterator[Statistic]:
         whole = torch.stack(list(self._sums.values())).sum(0)

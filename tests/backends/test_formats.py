@@ -1,0 +1,154 @@
+"""LiteRT, OpenVINO and ncnn files: right ones pass, planted faults fail, and bad ones get a message."""
+
+import json
+import shutil
+import sys
+import zipfile
+
+import flatbuffers
+import pytest
+import torch
+from ai_edge_litert import schema_py_generated as schema
+
+import yolosurgery
+from tests import formats, graphs, material
+from tests.verdict_cases import BY_NAME, CAPPED, Bench
+from yolosurgery import InputError, RequestError, UndecidedError
+from yolosurgery.backends.formats import open_graph
+
+
+@pytest.fixture(scope="module")
+def crops(shared, tmp_path_factory):
+    return Bench("crops_n", tmp_path_factory.mktemp("formats"), 160)
+
+
+@pytest.fixture
+def tflite(shared):
+    return material.SHARED / "checkpoints" / "trained" / "crops_n_raw_int8.tflite"
+
+
+@pytest.mark.parametrize("convert", [formats.in_openvino, formats.in_ncnn])
+@pytest.mark.parametrize(
+    ("name", "half", "words"),
+    [
+        ("decoded", False, None),
+        ("box and score apart", True, None),
+        ("anchors too large 1%", False, "different anchors"),
+        ("BGR for RGB", True, "--input bgr"),
+        ("ReLU in one layer", False, "layer 7"),
+    ],
+)
+def test_floats(crops, convert, name, half, words):
+    size = {"imgsz": 160} if BY_NAME[name].ending else {}  # a decoded ncnn graph gives its size away
+    report = yolosurgery.verify(crops.path, convert(crops.file(BY_NAME[name], "fp32"), half), **size)
+    assert report.precision == ("fp16" if half else "fp32") and report.image_size == [160, 160]
+    found = f"{report.likely_cause} layer {report.first_divergence and report.first_divergence.layer}"
+    assert report.passed if words is None else not report.passed and words in found
+
+
+@pytest.mark.parametrize("convert", [formats.in_openvino, formats.in_ncnn])
+def test_a_ceiling_on_the_scores_is_found(crops, convert):
+    with pytest.raises(UndecidedError, match="cannot give a score above 0.62"):
+        yolosurgery.verify(crops.path, convert(crops.file(CAPPED, "fp32")))
+
+
+def test_openvinos_int8_is_put_in_step(crops, monkeypatch):
+    monkeypatch.setenv("CI", "true")  # turns off NNCF's usage reports
+    path = formats.in_openvino(crops.file(BY_NAME["anchors too large 4%"], "fp32"), calibration=crops.calibration[:8])
+    report = yolosurgery.verify(crops.path, path)
+    assert report.precision == "int8" and len(report.layers) == 18 and len(open_graph(path).kernels()) == 60
+    assert any("Given the same features, B's box sizes" in failure for failure in report.failures)
+
+
+def edited(tflite, path, change):
+    """`change` gets the weights of each convolution, and alters them in place."""
+    model = schema.ModelT.InitFromPackedBuf(bytearray(tflite.read_bytes()))
+    graph, codes = model.subgraphs[0], [code.builtinCode for code in model.operatorCodes]
+    convolutions = [op for op in graph.operators if codes[op.opcodeIndex] == schema.BuiltinOperator.CONV_2D]
+    tensors = [graph.tensors[op.inputs[1]] for op in convolutions]
+    change([model.buffers[tensor.buffer].data.reshape(tensor.shape) for tensor in tensors])
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    path.write_bytes(builder.Output())
+    return path
+
+
+def bgr(kernels):
+    kernels[0][...] = kernels[0][..., ::-1].copy()
+
+
+def two_classes_swapped(kernels):
+    for kernel in (kernel for kernel in kernels if len(kernel) == 33):
+        kernel[9::11], kernel[10::11] = kernel[10::11].copy(), kernel[9::11].copy()
+
+
+def test_a_real_int8_tflite_passes_with_every_check(shared, tflite):
+    report = yolosurgery.verify(shared("crops_n"), tflite)
+    assert report.passed and report.b.format == "tflite" and report.b.layout == "raw heads, channels last"
+    assert len(report.layers) == 18 and len(open_graph(tflite).kernels()) == 60
+    loudest = open_graph(tflite).saturated(torch.full((1, 3, 320, 320), 0.5))
+    assert all(array.min() > 5 for array in loudest.arrays.values())
+
+
+@pytest.mark.parametrize(("change", "words"), [(bgr, "BGR for RGB"), (two_classes_swapped, "class scores")])
+def test_faults_in_a_tflite(shared, tflite, tmp_path, change, words):
+    report = yolosurgery.verify(shared("crops_n"), edited(tflite, tmp_path / "m.tflite", change))
+    assert not report.passed and words in f"{report.failures} {report.likely_cause}"
+
+
+def test_inspect_reads_every_format(crops, tflite, cli, tmp_path):
+    packed = shutil.copyfile(tflite, tmp_path / "m.tflite")
+    with zipfile.ZipFile(packed, "a") as archive:  # as YOLOv5 does
+        archive.writestr("meta.txt", str({"stride": 32, "names": dict(enumerate("abcdef")), "note": "\x1b[2J"}))
+    shown = cli("inspect", packed).stdout
+    assert "1 × 320 × 320 × 3  int8  scale 0.00392157, zero point -128" in shown and "\x1b" not in shown
+    assert "probably raw heads, channels last (with 3 anchors in a cell, 6 classes)" in shown
+    assert open_graph(packed).facts.names[0] == "a"
+    graph = crops.file(BY_NAME["raw heads"], "fp32")
+    for path, kind in ((graph, "onnx"), (formats.in_openvino(graph), "openvino"), (formats.in_ncnn(graph), "ncnn")):
+        report = json.loads(cli("inspect", path, "--json").stdout)
+        assert (report["kind"], report["format"], report["precision"]) == ("graph", kind, "fp32")
+        assert "raw heads" in report["layout"] and [output["shape"][1] for output in report["outputs"]] == [33] * 3
+        assert ("anchors" in report["metadata"]) == (kind != "ncnn")
+
+
+def test_bench_takes_every_format(crop_photos, tflite, cli):
+    graph = crop_photos.with_name("raw.onnx")
+    timings = yolosurgery.bench(graph, tflite, formats.in_openvino(graph), formats.in_ncnn(graph), rounds=6).timings
+    assert [timing.runtime for timing in timings] == ["onnxruntime", "litert", "openvino", "ncnn"]
+    assert "export --for ncnn" in cli("bench", graph, "--runtime", "ncnn").stderr
+
+
+def test_ncnns_troubles_are_named(small, converted, tmp_path):
+    graphs.exported(yolosurgery.load(small).model, tmp_path / "focus.onnx")
+    with pytest.raises(InputError, match="Tensor.slice.*--for ncnn"):
+        yolosurgery.verify(small, formats.in_ncnn(tmp_path / "focus.onnx"))
+    graphs.exported(yolosurgery.load(converted(small)).model, tmp_path / "m.onnx", (64, 96))
+    param = formats.in_ncnn(tmp_path / "m.onnx")
+    assert yolosurgery.verify(small, param, imgsz=(64, 96)).passed
+    for size in (None, 128):
+        with pytest.raises(InputError, match="--imgsz"):
+            yolosurgery.verify(small, param, imgsz=size)
+    param.with_suffix(".bin").write_bytes(param.with_suffix(".bin").read_bytes()[:9000])
+    with pytest.raises(InputError, match="m.ncnn.bin does not hold its weights"):
+        yolosurgery.verify(small, param)
+    param.with_suffix(".bin").unlink()
+    with pytest.raises(InputError, match="m.ncnn.bin: there is no such file"):
+        yolosurgery.verify(small, param)
+
+
+@pytest.mark.parametrize(
+    ("ending", "package", "install"),
+    [
+        ("tflite", "ai_edge_litert.interpreter", "ai-edge-litert"),
+        ("xml", "openvino", "openvino"),
+        ("param", "ncnn", "ncnn"),
+    ],
+)
+def test_a_damaged_file_and_a_missing_runtime(small, cli, tmp_path, monkeypatch, ending, package, install):
+    (path := tmp_path / f"m.{ending}").write_bytes(bytes(range(256)))
+    result = cli("verify", small, path)
+    assert result.exit_code == 2 and result.stderr.startswith(f"Error: {path}: ")
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(RequestError, match=f"Run: pip install {install}$"):
+        yolosurgery.verify(small, path)

@@ -1,0 +1,94 @@
+"""`export --for`, and the steps that it prints."""
+
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+
+import yolosurgery
+from tests import environments, material, tiny
+from yolosurgery import ParityError
+from yolosurgery.deploy import paired_stem
+from yolosurgery.rewrites import stem
+
+
+def choices(report):
+    return [choice.what for choice in report.toolchain.choices]
+
+
+@pytest.mark.parametrize(
+    ("toolchain", "expected"),
+    [
+        ("onnxruntime", ["--stem conv", "--spp sppf", "--raw-heads", "opset 17"]),
+        ("opencv", ["--stem conv2-3", "--spp sppf", "--raw-heads", "opset 12"]),
+        ("openvino", ["--stem conv", "--spp sppf", "--raw-heads", "opset 17"]),
+        ("ncnn", ["--stem conv2-3", "--spp sppf", "--raw-heads", "opset 17"]),
+        ("rknn", ["paired stem", "--spp sppf", "--sigmoid-heads", "opset 17"]),
+        ("litert", ["--stem conv2-3", "--spp pool3", "--split-heads", "opset 17"]),
+    ],
+)
+def test_each_preset_is_exact_and_says_what_it_did(small, tmp_path, toolchain, expected):
+    report = yolosurgery.export(small, tmp_path / "m.onnx", for_=toolchain, imgsz=(64, 96))
+    assert choices(report) == expected and report.verification.a.path == str(small)
+    assert report.operators.keys() <= {"Conv", "Sigmoid", "Mul", "Add", "Concat", "MaxPool", "Resize"}
+    assert any("--act relu --recover" in note for note in report.notes) == (toolchain == "litert")
+
+
+def test_a_preset_leaves_out_what_a_model_cannot_take_and_yields_to_the_user(saved, tmp_path):
+    odd = saved(tiny.model([-1, 1, "Focus", [32, 3]], {5: [-1, 1, "SPP", [32, [3, 5, 9]]]}))
+    report = yolosurgery.export(odd, tmp_path / "m.onnx", for_="rknn", imgsz=64, raw_heads=True, opset=12)
+    assert choices(report) == ["--stem conv2-3"] and "--spp sppf was left out" in report.notes[0]
+    assert report.opset == 12 and report.verification.b.layout == "raw heads"
+
+
+@pytest.mark.parametrize("toolchain", ["ncnn", "rknn"])
+def test_a_wrong_rewrite_is_caught_against_the_original(shared, tmp_path, monkeypatch, toolchain):
+    split, blocks = stem.split_phases, paired_stem._in_blocks
+    monkeypatch.setattr(stem, "split_phases", lambda weight: split(weight.transpose(2, 3)))
+    monkeypatch.setattr(paired_stem, "_in_blocks", lambda weight, *sides: blocks(weight.flip(3), *sides))
+    with pytest.raises(ParityError):
+        yolosurgery.export(shared("crops_n"), tmp_path / "m.onnx", for_=toolchain, imgsz=64)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("toolchain", "model", "words"),
+    [("onnxruntime", None, "bgr,uint8,nhwc"), ("opencv", None, "bgr,0-255"), ("opencv", material.CLASSIFIER, None)],
+)
+def test_the_printed_python_feeds_the_graph_rightly(
+    shared, small, photos, tmp_path, monkeypatch, toolchain, model, words
+):
+    monkeypatch.chdir(tmp_path)
+    path, options = shared(model) if model else small, {"images": photos / "00.jpg", "calibration": "set"}
+    report = yolosurgery.export(path, "it's.onnx", for_=toolchain, imgsz=64, input=words, **options)
+    shutil.copyfile("set/00.png", "letterboxed.png")
+    exec(report.toolchain.next_steps[0].code, found := {})
+    np.savez("set/00.npz", *found["outputs"])
+    assert yolosurgery.verify(path, "set", precision="fp32").passed
+
+
+@pytest.mark.parametrize("toolchain", ["ncnn", "openvino"])
+def test_the_printed_commands_work_with_odd_names(small, cli, tmp_path, monkeypatch, toolchain):
+    monkeypatch.chdir(tmp_path)
+    report = yolosurgery.export(small, "my $model.onnx", for_=toolchain, imgsz=64, input="bgr,0-255")
+    converting, checking = report.toolchain.next_steps[0].code.split("\n")
+    environments.run(converting, "sh", tmp_path)
+    assert cli(*shlex.split(checking)[1:]).exit_code == 0
+    assert cli(*shlex.split(checking)[1:-2]).exit_code == 0, "--input is also found by itself"
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "settings"),
+    [
+        (None, None, "mean_values=[[0, 0, 0]], std_values=[[255, 255, 255]], target_platform='rk3588')"),
+        (None, "bgr,0-255", "std_values=[[1, 1, 1]], target_platform='rk3588', quant_img_RGB2BGR=True)"),
+        (None, "gray", "mean_values=[[0]], std_values=[[255]]"),
+        (material.CLASSIFIER, None, "[[123.675, 116.28, 103.53]], std_values=[[58.395, 57.12, 57.375]]"),
+    ],
+)
+def test_rknns_mean_and_scale_follow_the_graph(shared, small, photos, cli, tmp_path, model, words, settings):
+    options = ["--imgsz", 64, "--images", photos / "00.jpg", "--calibration", tmp_path / "set"]
+    options += ["--input", words] if words else []
+    shown = cli("export", shared(model) if model else small, tmp_path / "m.onnx", "--for", "rknn", *options).stdout
+    assert settings in shown and f"dataset='{tmp_path / 'set' / 'list.txt'}'" in shown
