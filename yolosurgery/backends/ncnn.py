@@ -68,13 +68,14 @@ class NcnnRunner(GraphRunner):
         def shape(height: Any, width: Any) -> list[Any]:
             return [1, height, width, channels] if "nhwc" in pixels else [1, channels, height, width]
 
-        side = None
-        if hints.size is None and (misfit := next(self._misfits(np.zeros(shape(_PROBE, _PROBE), np.float32)), None)):
-            side = round(_PROBE * math.sqrt(misfit))
-            if side % 32 or not math.isclose(side**2, _PROBE**2 * misfit):
-                raise InputError("it takes images of one size, which it does not record. Pass --imgsz HEIGHT,WIDTH.")
-        elif hints.size is None and any(layer.kind == "Reshape" and layer.number(1) > 0 for layer in self._layers):
-            side = _PROBE
+        if not any(layer.fixed_count for layer in self._layers):
+            return TensorInfo(name, shape(None, None), "float32")
+        if hints.size:
+            return TensorInfo(name, shape(*hints.size), "float32")
+        area = _PROBE**2 * next(self._misfits(np.zeros(shape(_PROBE, _PROBE), np.float32)), 1)
+        if (side := round(math.sqrt(area))) % 32 or not math.isclose(side**2, area) or side > 8192:
+            raise InputError("it takes images of one size, which it does not record. Pass --imgsz HEIGHT,WIDTH.")
+        self.notes = (*self.notes, f"An ncnn file records no size. Its shapes fit {side}×{side}; else pass --imgsz.")
         return TensorInfo(name, shape(side, side), "float32")
 
     def _extractor(self, batch: np.ndarray) -> Any:
@@ -91,11 +92,10 @@ class NcnnRunner(GraphRunner):
 
     def _misfits(self, batch: np.ndarray) -> Iterator[float]:
         """How many times its input a Reshape wants, where that is not once. Stop at the first."""
-        for layer in (layer for layer in self._layers if layer.kind == "Reshape"):
-            sides = [layer.number(key, 1) for key in (0, 1, 11, 2)]
-            if min(sides) > 0 and math.prod(sides) > 1:
-                given = self._extracted(self._extractor(batch), layer.input[0]).size
-                yield from [math.prod(sides) / given] if math.prod(sides) != given else []
+        for layer in (layer for layer in self._layers if layer.fixed_count):
+            given = self._extracted(self._extractor(batch), layer.input[0]).size
+            if given != layer.fixed_count:
+                yield layer.fixed_count / given
 
     def _infer(self, inner: Sequence[str], given: Arrays, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
         if batch.shape not in self._sound_shapes and any(self._misfits(batch)):

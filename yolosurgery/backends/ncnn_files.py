@@ -1,5 +1,6 @@
 """Reading ncnn's .param and .bin, of which its Python package shows nothing."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +38,12 @@ class Layer(NamedTuple):
         """A convolution's: filters, channels, rows and columns."""
         filters, rows, columns = self.number(0), self.number(11, self.number(1)), self.number(1)
         return filters, self.number(6) // max(filters * rows * columns, 1), rows, columns
+
+    @property
+    def fixed_count(self) -> int | None:
+        """The values that a Reshape takes, if it has no free side."""
+        sides = [self.number(key, 1) for key in (0, 1, 11, 2)]
+        return math.prod(sides) if self.kind == "Reshape" and min(sides) > 0 and max(sides) > 1 else None
 
     @property
     def is_quantised(self) -> bool:
