@@ -92,10 +92,10 @@ class NcnnRunner(GraphRunner):
 
     def _misfits(self, batch: np.ndarray) -> Iterator[float]:
         """How many times its input a Reshape wants, where that is not once. Stop at the first."""
-        for layer in (layer for layer in self._layers if layer.fixed_count):
-            given = self._extracted(self._extractor(batch), layer.input[0]).size
-            if given != layer.fixed_count:
-                yield layer.fixed_count / given
+        for layer in self._layers:
+            wanted = layer.fixed_count
+            if wanted and (given := self._extracted(self._extractor(batch), layer.input[0]).size) != wanted:
+                yield wanted / given
 
     def _infer(self, inner: Sequence[str], given: Arrays, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
         if batch.shape not in self._sound_shapes and any(self._misfits(batch)):

@@ -22,7 +22,7 @@ from yolosurgery.safety import dependencies
 from yolosurgery.safety.files import PathLike
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".mpo", ".dng", ".pfm", ".avif", ".jp2")
-_GRAY = 114 / 255
+GRAY = 114  # what YOLOv5 pads with
 _LUMA = (0.299, 0.587, 0.114)  # as OpenCV and Pillow make gray
 Size = tuple[int, int]  # height, width
 ImageSize = int | Size
@@ -151,7 +151,7 @@ def _letterboxed(image: np.ndarray, form: InputFormat, has_border: bool) -> Pict
         border = form.stride / 2 if has_border else 0
         rows, columns = round_up(height + border, form.stride), round_up(width + border, form.stride)
     top, left = (rows - height) // 2, (columns - width) // 2
-    rgb = functional.pad(as_tensor(pixels), (left, columns - width - left, top, rows - height - top), value=_GRAY)
+    rgb = functional.pad(as_tensor(pixels), (left, columns - width - left, top, rows - height - top), value=GRAY / 255)
     return Picture(rgb, torch.tensor([left, top, left + width, top + height], dtype=torch.float32), form.channels)
 
 

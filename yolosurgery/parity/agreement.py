@@ -117,15 +117,17 @@ class Yardstick:
         return _score(zip(self._found, self._found_by(model, kept), strict=True))
 
     def agreement(self, model: Runner, kept: Kept) -> tuple[Agreement, Samples]:
-        samples, sides = Samples(), ((self._original, self._kept), (model, kept))
-        for (path, picture), a, b in zip(self._photos, *(self._predictions(*side) for side in sides), strict=True):
-            shared, whole = _shared_score(*(_Found.of(side, picture.rgb.shape[2]) for side in (a, b)))
+        samples, sides, pairs = Samples(), ((self._original, self._kept), (model, kept)), []
+        each = zip(self._photos, self._found, *(self._predictions(*side) for side in sides), strict=True)
+        for (path, picture), expected, a, b in each:
+            pairs.append((expected, _Found.of(b, picture.rgb.shape[2])))
+            shared, whole = _shared_score(*pairs[-1])
             pairing = pair_predictions(a, b, margin=0)
             assert pairing
             samples.add(Sample(ImageResult(str(path), pairing.counts, whole - shared), picture, pairing))
         assert samples.counts
         samples.names = [kept_names(*side) for side in sides]
-        return Agreement(self.score(model, kept), samples.counts), samples
+        return Agreement(_score(pairs), samples.counts), samples
 
 
 def kept_names(model: Runner, kept: Kept) -> list[str]:

@@ -319,6 +319,12 @@ class _Hearing:
                 f"rounding. Pass --images with {ENOUGH_IMAGES} or more of what the model finds, or {self._remedy}."
             )
 
+    def _of_small_moves(self, pair: Pair) -> str | None:
+        """Faults no larger than rounding, which show by a better fit. Gives the usual mistake, if it is one."""
+        inputs = self.evidence.inputs[::-1]  # the worst one is the least typical
+        self.failures += filter(None, [moved_masks(pair, inputs)])
+        return usual_mistake(pair, inputs, "int8")
+
     def _of_kernels(self, pair: Pair, is_vouched_for: bool) -> str | None:
         """Other weights may be another epoch or a fault, but also a toolchain's own tuning."""
         model, graph = sorted((pair.a.runner, pair.b.runner), key=lambda runner: runner.network is None)
@@ -361,8 +367,7 @@ class _Hearing:
         in_step = cause = other_weights = None
         if standard.layer_noise and evidence.pair and is_comparable:
             in_step = self._of_quantised_layers(evidence.pair, standard.layer_noise, is_vouched_for)
-            cause = usual_mistake(evidence.pair, evidence.inputs[::-1], "int8")  # the worst one is the least typical
-            self.failures += filter(None, [moved_masks(evidence.pair, evidence.inputs[::-1])])
+            cause = self._of_small_moves(evidence.pair)
             other_weights = self._of_kernels(evidence.pair, is_vouched_for)
         statistics = self._of_statistics(in_step) if standard.allowances and is_comparable else []
         if evidence.pair and not self.failures:

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from yolosurgery.data.dataset import listed_images, training_images
-from yolosurgery.data.images import InputFormat, UnusableImage, find_images, read_image, with_channels
+from yolosurgery.data.images import GRAY, InputFormat, UnusableImage, find_images, read_image, with_channels
 from yolosurgery.errors import InputError
 from yolosurgery.options import Stages
 from yolosurgery.results import SkippedImage
 from yolosurgery.safety import dependencies, files
 
-_GRAY = (114, 114, 114)
 _ZOOM, _STRETCH, _SHIFT = 0.25, 0.07, 0.07  # the first two are logarithms; the last is a share of the image
 _SATURATION, _BRIGHTNESS, _TINT = 0.3, 0.2, 0.03
 _SPLICED = 0.25  # of the views
@@ -87,7 +86,7 @@ def _placed(image: np.ndarray, form: InputFormat, draw: random.Random) -> np.nda
     across = draw.choice([[1, 0, left], [-1, 0, left + width - 1]])
     border = cv2.BORDER_REFLECT if form.crops else cv2.BORDER_CONSTANT
     moved = np.array([across, [0, 1, top]], np.float32)
-    image = cv2.warpAffine(image, moved, (columns, rows), None, cv2.INTER_NEAREST, border, _GRAY)
+    image = cv2.warpAffine(image, moved, (columns, rows), None, cv2.INTER_NEAREST, border, (GRAY,) * 3)
     saturation, brightness = 1 + draw.uniform(-_SATURATION, _SATURATION), 1 + draw.uniform(-_BRIGHTNESS, _BRIGHTNESS)
     gains = np.array([[brightness + draw.uniform(-_TINT, _TINT)] for _ in range(3)])
     return cv2.transform(image, gains * (saturation * np.eye(3) + (1 - saturation) / 3))
