@@ -1,9 +1,10 @@
 """The faults of benchmarks/verdicts.py in every other format: `python -m benchmarks.formats [FORMAT ...]`.
 
 Prints the table of docs/verifying.md, and exits 1 on a wrong verdict. Each verdict is logged on stderr. The model is
-crops_n. Needs ../shared and the test extra; LiteRT's converters get environments of their own. An hour on one core.
+crops_n. Needs ../shared and the test extra; TensorFlow gets an environment of its own. An hour on one core.
 """
 
+import functools
 import os
 import random
 import sys
@@ -22,6 +23,7 @@ from yolosurgery.backends.graph_runner import Hints
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.parity.opening import open_runner
 from yolosurgery.parity.verification import VerificationRun
+from yolosurgery.safety.files import sha256
 
 AS_ONNX = {"fp32": "fp32", "fp16": "fp16", "int8": "int8 static"}
 
@@ -67,12 +69,17 @@ FORMATS = {
 }
 
 
-def cost(bench, b):
-    """Its drop in mAP50 or mAP50-95. A callable and a folder have that of the graph behind them."""
-    file = b if isinstance(b, Path) and b.is_file() else bench.folder / "b.onnx"
+@functools.cache
+def _cost(bench, file, content):
     run = VerificationRun(open_runner(bench.path), open_runner(file, hints=Hints(size=(320, 320))), 320)
     overall = run.gather([], Dataset.read(bench.data)).accuracy.overall
     return -min(overall.map50.difference, overall.map50_95.difference)
+
+
+def cost(bench, b):
+    """Its drop in mAP50 or mAP50-95. A callable and a folder have that of the graph behind them."""
+    file = b if isinstance(b, Path) and b.is_file() else bench.folder / "b.onnx"
+    return _cost(bench, file, tuple(map(sha256, (file, *file.parent.glob("b*.bin")))))
 
 
 def verdict(bench, b, options):
@@ -112,6 +119,7 @@ def measure(bench, name):
         ]
         for precision, words in right.items()
     ]
+    print(*rows, sep="\n", file=sys.stderr)
     return rows, sum(w.count("FAIL") for w in right.values()) + sum(a >= HARMFUL for v in added.values() for a in v)
 
 

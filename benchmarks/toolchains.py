@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import yolosurgery
 from benchmarks.verdicts import table
-from tests import environments, formats, material, opencv, stock
+from tests import environments, material, opencv, stock
 from tests.verdict_cases import CROPS
 from yolosurgery.backends.graph_runner import Hints
 from yolosurgery.data.dataset import Dataset
@@ -62,7 +63,9 @@ class Model:
 
     def folder(self, name):
         (folder := self.work / f"{self.name}-{name}").mkdir()
-        formats.prepare_for_onnx2tf(folder)
+        # onnx2tf downloads these images unless they are there, and uses them only to check its own steps.
+        noise = np.random.default_rng(0).random((20, 128, 128, 3), np.float32)
+        np.save(folder / "calibration_image_sample_data_20x128x128x3_float32.npy", noise)
         return folder
 
     def pair(self, toolchain):

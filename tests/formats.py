@@ -6,20 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import onnx
 from PIL import Image
 
 from tests import environments
 from yolosurgery.backends.onnx_runtime import ON_ANY_HOST, open_session
+from yolosurgery.deploy.onnx_passes import fold_constants
 from yolosurgery.safety import dependencies
-
-_QUANTISE = """
-import numpy
-from ai_edge_quantizer import quantizer, recipe
-tool = quantizer.Quantizer("tf/{0}_float32.tflite")
-tool.load_quantization_recipe(recipe.static_wi8_ai8())
-ranges = tool.calibrate(dict(serving_default=[dict(images=image[None]) for image in numpy.load("calibration.npy")]))
-tool.quantize(ranges).export_model("tf/{0}_int8.tflite", overwrite=True)
-"""
 
 
 def in_openvino(graph, half=False, calibration=None):
@@ -40,22 +33,17 @@ def in_ncnn(graph, half=False):
     return graph.with_suffix(".ncnn.param")
 
 
-def prepare_for_onnx2tf(folder):
-    """It downloads these images unless they are there, and uses them only to check its own steps."""
-    noise = np.random.default_rng(0).random((20, 128, 128, 3), np.float32)
-    np.save(folder / "calibration_image_sample_data_20x128x128x3_float32.npy", noise)
-
-
 def in_litert(graph, calibration=None):
     """By precision."""
-    prepare_for_onnx2tf(graph.parent)
-    environments.run(f"onnx2tf -i {graph.name} -o tf -osd -n -nuo -dsm", "sh", graph.parent, "onnx2tf")
-    endings = {"fp32": "float32", "fp16": "float16"}
+    model = onnx.load(graph)
+    shape = [side.dim_value for side in model.graph.input[0].type.tensor_type.shape.dim]
+    fold_constants(model, np.zeros(shape, np.float32))
+    onnx.save(model, graph.with_name("folded.onnx"))
+    command = f"python {Path(__file__).with_name('tensorflow_converter.py')} folded.onnx"
     if calibration:
         np.save(graph.with_name("calibration.npy"), [image[0].permute(1, 2, 0).numpy() for image in calibration])
-        environments.run(_QUANTISE.format(graph.stem), "python", graph.parent, "quantizer")
-        endings["int8"] = "int8"
-    return {precision: graph.parent / "tf" / f"{graph.stem}_{ending}.tflite" for precision, ending in endings.items()}
+    environments.run(command + " calibration.npy" * bool(calibration), "sh", graph.parent, "onnx2tf")
+    return {name: graph.with_name(f"{name}.tflite") for name in ("fp32", "fp16", *["int8"] * bool(calibration))}
 
 
 def as_callable(graph):
