@@ -205,7 +205,8 @@ def reordered(reorder):
     def change(values, facts):
         start, width = 0 if facts.task == "classify" else 5, int(values.shape[-1])
         classes, masks = list(range(start, width - facts.masks)), list(range(width - facts.masks, width))
-        return values[..., [*range(start), *reorder(classes, masks)]]
+        # As slices, since pnnx mistranslates a Gather.
+        return torch.cat([values[..., n : n + 1] for n in (*range(start), *reorder(classes, masks))], -1)
 
     return change
 

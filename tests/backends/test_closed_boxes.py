@@ -9,7 +9,11 @@ import torch
 import yolosurgery
 from tests import formats, graphs, verdict_cases
 from yolosurgery import InputError, RequestError, UndecidedError
+from yolosurgery.backends.graph_runner import Hints
 from yolosurgery.model.copies import runnable
+from yolosurgery.parity.judge import judge
+from yolosurgery.parity.opening import open_closed_box, open_runner
+from yolosurgery.parity.verification import VerificationRun
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +76,19 @@ def test_a_small_fault_in_int8_tensors_fails(shared, crop_photos, int8, tmp_path
         np.savez(path, *[level + shift for level in np.load(path).values()])
     report = yolosurgery.verify(shared("crops_n"), folder, images=crop_photos, precision="int8")
     assert not report.passed and "On the confident boxes, B's box sizes are off by +" in report.failures[0]
+
+
+def test_a_few_outputs_of_other_images_are_named(shared, crop_photos, int8, tmp_path):
+    folder = formats.as_tensors(int8, crop_photos, tmp_path / "device")
+    one, other = sorted(folder.iterdir())[:2]
+    first, second = one.read_bytes(), other.read_bytes()
+    one.write_bytes(second)
+    a = open_runner(shared("crops_n"))
+    for words in ("hold the same outputs", f"far further from A on {one.stem}.png, {other.stem}.png"):
+        b = open_closed_box(folder, a.facts, images := sorted(crop_photos.glob("*.png")), Hints())
+        verdict = judge(lambda dtype, b=b, images=images: VerificationRun(a, b).gather(images))
+        assert words in " ".join([b.doubt or "", *verdict.doubts])
+        other.write_bytes(first)
 
 
 def test_rounding_that_leaves_no_mark_is_not_called_a_difference(shared, crop_photos, int8):

@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 import yolosurgery
 from tests import formats, graphs, material
-from tests.verdict_cases import BY_NAME, CAPPED, Bench
+from tests.verdict_cases import BY_NAME, CAPPED, Bench, Case
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.backends.formats import open_graph
 
@@ -119,6 +119,13 @@ def test_bench_takes_every_format(crop_photos, tflite, cli):
     assert "export --for ncnn" in cli("bench", graph, "--runtime", "ncnn").stderr
 
 
+def test_a_graph_that_pnnx_mistranslates_does_not_crash_us(crops):
+    """It takes a Gather of several columns for one of a single column, and ncnn then reads past that."""
+    gathered = Case("", levels=lambda raw, facts: raw[..., [*range(9), 10, 9]])
+    with pytest.raises(InputError, match="ncnn fails or crashes on it|another size"):
+        yolosurgery.verify(crops.path, formats.in_ncnn(crops.file(gathered, "fp32")), imgsz=160)
+
+
 def test_ncnns_troubles_are_named(small, converted, tmp_path):
     graphs.exported(yolosurgery.load(small).model, tmp_path / "focus.onnx")
     with pytest.raises(InputError, match="Tensor.slice.*--for ncnn"):
@@ -129,6 +136,9 @@ def test_ncnns_troubles_are_named(small, converted, tmp_path):
     for size in (None, 128):
         with pytest.raises(InputError, match="--imgsz"):
             yolosurgery.verify(small, param, imgsz=size)
+    with pytest.raises(InputError, match="first convolution as 1×64×96, and that takes 3"):
+        yolosurgery.verify(small, param, imgsz=(64, 96), input="gray")
+    assert yolosurgery.verify(small, param, imgsz=(64, 96), input="nhwc").passed, "the file's own layout goes first"
     param.with_suffix(".bin").write_bytes(param.with_suffix(".bin").read_bytes()[:9000])
     with pytest.raises(InputError, match="m.ncnn.bin does not hold its weights"):
         yolosurgery.verify(small, param)

@@ -49,4 +49,21 @@ def test_only_an_earlier_set_is_ever_replaced(export, photos, tmp_path):
     with pytest.raises(OutputError, match="--force"):
         export(photos / "01.jpg")
     export(photos / "01.jpg", force=True)
+    with pytest.raises(OutputError, match="mine.png is not from an earlier"):
+        export(shutil.copyfile(photos / "00.jpg", tmp_path / "mine.jpg"), force=True)
     assert sorted(path.name for path in (tmp_path / "set").iterdir()) == ["01.png", "list.txt", "mine.png"]
+
+
+def test_a_set_of_the_users_own_is_not_taken_for_ours(export, photos, tmp_path):
+    (tmp_path / "set").mkdir()
+    Image.open(photos / "01.jpg").save(tmp_path / "set" / "own.png")
+    (tmp_path / "set" / "list.txt").write_text("own.png\n")
+    with pytest.raises(OutputError, match="list.txt is not from an earlier"):
+        export(photos / "00.jpg", force=True)
+    with pytest.raises(OutputError, match="cannot be a folder"):
+        export(photos / "00.jpg", tmp_path / "m.onnx")
+
+
+def test_a_set_inside_the_images_is_not_one_of_them(export, photos, tmp_path):
+    shutil.copyfile(photos / "00.jpg", tmp_path / "00.jpg")
+    assert [export(tmp_path, force=True).calibration.images for _ in range(2)] == [1, 1]

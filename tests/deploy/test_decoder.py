@@ -102,6 +102,7 @@ def test_integers_with_channels_last_in_any_order(crops):
         assert np.allclose(case.in_c(integers, steps, channels_last=True)[0][:, :6], expected, atol=0.02)
         named = {f"output_{number}": integers[number] for number in reversed(range(6))}
         assert np.allclose(case.in_python(named, dict(zip(sorted(named), steps, strict=True)))[0], expected, atol=0.02)
+    assert np.allclose(case.in_python(case.outputs)[0], case.expected, atol=0.02), "with one output of 12 × 12 × 12"
     with pytest.raises(ValueError, match="pass `quantisation`"):
         case.in_python(integers)
     with pytest.raises(ValueError, match="expected one image's outputs"):

@@ -21,7 +21,7 @@ def choices(report):
     ("toolchain", "expected"),
     [
         ("onnxruntime", ["--stem conv", "--spp sppf", "--raw-heads", "opset 17"]),
-        ("opencv", ["--stem conv2-3", "--spp sppf", "--raw-heads", "opset 12"]),
+        ("opencv", ["paired stem", "--spp sppf", "--raw-heads", "opset 12"]),
         ("openvino", ["--stem conv", "--spp sppf", "--raw-heads", "opset 17"]),
         ("ncnn", ["--stem conv2-3", "--spp sppf", "--raw-heads", "opset 17"]),
         ("rknn", ["paired stem", "--spp sppf", "--sigmoid-heads", "opset 17"]),
@@ -40,6 +40,11 @@ def test_a_preset_leaves_out_what_a_model_cannot_take_and_yields_to_the_user(sav
     report = yolosurgery.export(odd, tmp_path / "m.onnx", for_="rknn", imgsz=64, raw_heads=True, opset=12)
     assert choices(report) == ["--stem conv2-3"] and "--spp sppf was left out" in report.notes[0]
     assert report.opset == 12 and report.verification.b.layout == "raw heads"
+
+
+def test_a_classifier_keeps_its_stem_at_a_size_that_no_other_fits(shared, tmp_path):
+    report = yolosurgery.export(shared(material.CLASSIFIER), tmp_path / "m.onnx", for_="rknn", imgsz=65)
+    assert choices(report) == ["opset 17"]
 
 
 @pytest.mark.parametrize("toolchain", ["ncnn", "rknn"])
@@ -62,7 +67,7 @@ def test_the_printed_python_feeds_the_graph_rightly(
     monkeypatch.chdir(tmp_path)
     path, options = shared(model) if model else small, {"images": photos / "00.jpg", "calibration": "set"}
     report = yolosurgery.export(path, "it's.onnx", for_=toolchain, imgsz=64, input=words, **options)
-    shutil.copyfile("set/00.png", "letterboxed.png")
+    shutil.copyfile("set/00.png", "input.png")
     exec(report.toolchain.next_steps[0].code, found := {})
     np.savez("set/00.npz", *found["outputs"])
     assert yolosurgery.verify(path, "set", precision="fp32").passed

@@ -27,8 +27,10 @@ def shown_precision(arrays: list[Tensor]) -> Precision | None:
 
 
 def as_batch_of_one(arrays: Arrays, source: object) -> Arrays:
+    if not arrays:
+        raise InputError(f"{source} gives no arrays. It must give the model's outputs: one, or a list or dict of them.")
     if not any(array.dtype.kind == "f" for array in arrays.values()):
-        held = ", ".join(sorted({str(array.dtype) for array in arrays.values()})) or "no arrays"
+        held = ", ".join(sorted({str(array.dtype) for array in arrays.values()}))
         raise InputError(f"{source} gives {held}, and no floats. Dequantise each output: (q - zero_point) * scale.")
     return {name: a if a.ndim > 1 and len(a) == 1 else a[None] for name, a in arrays.items()}
 
@@ -55,12 +57,12 @@ class ClosedBox(GraphRunner):
 
 def _arrays_in(result: Any, name: str = "output") -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(result, Mapping):
-        yield from (found for key, item in result.items() for found in _arrays_in(item, str(key)))
+        yield from (found for key, item in result.items() for found in _arrays_in(item, f"{name}.{key}"))
     elif isinstance(result, list | tuple):
         yield from (found for index, item in enumerate(result) for found in _arrays_in(item, f"{name}{index}"))
     elif isinstance(result, Tensor):
         yield name, (result.float() if result.is_floating_point() else result).numpy(force=True)
-    elif result is not None:
+    elif hasattr(result, "__array__"):
         yield name, np.asarray(result)
 
 

@@ -1,21 +1,22 @@
 """An ncnn .param file, with its .bin, as a runner.
 
-The format declares no shapes, and a layer that is given the wrong one may read past its input. So before the
-first run at any size, each Reshape is checked against what reaches it.
+The format declares no shapes, and pnnx writes files that cannot run. So each size is first tried in another process.
 """
 
+import json
 import math
+import subprocess
+import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.backends import ncnn_files
+from yolosurgery.backends import ncnn_files, ncnn_trial
 from yolosurgery.backends.feeding import ImageInput
 from yolosurgery.backends.graph_runner import LOUD, Arrays, GraphRunner, Hints, in_natural_order, last_convolutions
 from yolosurgery.backends.recorded import yaml_beside
@@ -39,49 +40,64 @@ class NcnnRunner(GraphRunner):
         with files.reading(readable.with_suffix(".bin")) as self._weights:
             precision = ncnn_files.precision_of(layers, self._weights)
         with files.reading(path):
-            self._net = self._loaded(readable, self._weights)
-            metadata = yaml_beside(readable)
+            self._graph, metadata = readable, yaml_beside(readable)
             pixels = self._find_pixels(readable, metadata, hints)
-            image = ImageInput.of([self._taken(name, pixels, hints) for name in self._net.input_names()], pixels)
+            inputs = [self._taken(n.output[0], pixels, hints) for n in layers if n.kind == "Input"]
+            image = ImageInput.of(inputs, pixels)
             is_classifier = any(layer.kind in ("InnerProduct", "Gemm") for layer in layers[-2:])
             self._adopt(image, "classify" if is_classifier else "detect", metadata)
-        self.outputs = [TensorInfo(name, [], "float32") for name in in_natural_order(self._net.output_names())]
+        unread = {name for n in layers for name in n.output} - {name for n in layers for name in n.input}
+        self.outputs = [TensorInfo(name, [], "float32") for name in in_natural_order(unread)]
         self.operators = Counter(layer.kind for layer in layers if layer.kind not in ("Input", "Split"))
         self._identify(readable, "ncnn", precision)
 
-    def _loaded(self, graph: Path, weights: Path) -> Any:
-        net = self._library.Net()
-        net.opt.num_threads, net.opt.use_vulkan_compute = torch.get_num_threads(), False
-        for shortcut in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
-            setattr(net.opt, f"use_{shortcut}", False)  # that rounding is the host's, and not the file's
-        if net.load_param(str(graph)):
-            raise InputError("ncnn cannot load it. Convert it again, from a graph made with export --for ncnn.")
-        if net.load_model(str(weights)):
-            raise InputError(f"{weights.name} does not hold its weights, or is truncated. Convert it again.")
-        return net
+    @cached_property
+    def _net(self) -> Any:
+        return ncnn_trial.loaded(self._library, str(self._graph), str(self._weights), torch.get_num_threads())[0]
+
+    def _tried(self, name: str, shape: Sequence[int]) -> float:
+        """How many times its input the first Reshape that does not fit wants; else 1."""
+        first = next((layer for layer in self._layers if layer.kind == "Convolution"), None)
+        wanted: list[Any] = [(first.input[0], first.kernel[1], None)] if first else []
+        wanted += [(layer.input[0], None, layer.fixed_count) for layer in self._layers if layer.fixed_count]
+        job = {"graph": str(self._graph), "weights": str(self._weights), "input": name, "shape": shape[1:]}
+        command = [sys.executable, "-I", ncnn_trial.__file__]  # or it would import this file as ncnn
+        done = subprocess.run(
+            command, input=json.dumps({**job, "wanted": wanted, "path": sys.path}).encode(), capture_output=True
+        )
+        found: Any = {"unloadable": "graph"} if done.returncode else json.loads(done.stdout)
+        if found.get("unloadable") == "weights":
+            raise InputError(f"{self._weights.name} does not hold its weights, or is truncated. Convert it again.")
+        if "unloadable" in found:
+            raise InputError(
+                f"ncnn {'fails or crashes on' if done.returncode else 'cannot load'} it. Check --imgsz and --input; or "
+                "convert it again, from a graph that was made with export --for ncnn."
+            )
+        if "reaching" in found:
+            raise InputError(
+                f"the images reach its first convolution as {'×'.join(map(str, found['reaching']))}, and that takes "
+                f"{found['channels']} channels. Give verify the --input that the graph was exported with."
+            )
+        return found.get("ratio", 1)
 
     def _taken(self, name: str, pixels: Pixels, hints: Hints) -> TensorInfo:
         """The channels are told by the first convolution, unless a Focus comes before it."""
         channels = next((layer.kernel[1] for layer in self._layers if layer.kind == "Convolution"), 3)
         channels = 1 if "gray" in pixels else 3 if channels == 12 else channels
+        is_last = any(layer.kind == "Permute" for layer in self._layers[:3])
 
         def shape(height: Any, width: Any) -> list[Any]:
-            return [1, height, width, channels] if "nhwc" in pixels else [1, channels, height, width]
+            return [1, height, width, channels] if is_last else [1, channels, height, width]
 
         if not any(layer.fixed_count for layer in self._layers):
             return TensorInfo(name, shape(None, None), "float32")
         if hints.size:
             return TensorInfo(name, shape(*hints.size), "float32")
-        area = _PROBE**2 * next(self._misfits(np.zeros(shape(_PROBE, _PROBE), np.float32)), 1)
+        area = _PROBE**2 * self._tried(name, shape(_PROBE, _PROBE))
         if (side := round(math.sqrt(area))) % 32 or not math.isclose(side**2, area) or side > 8192:
             raise InputError("it takes images of one size, which it does not record. Pass --imgsz HEIGHT,WIDTH.")
         self.notes = (*self.notes, f"An ncnn file records no size. Its shapes fit {side}×{side}; else pass --imgsz.")
         return TensorInfo(name, shape(side, side), "float32")
-
-    def _extractor(self, batch: np.ndarray) -> Any:
-        extractor = self._net.create_extractor()
-        extractor.input(self._net.input_names()[0], self._library.Mat(batch[0]).clone())
-        return extractor
 
     @staticmethod
     def _extracted(extractor: Any, name: str) -> np.ndarray:
@@ -90,20 +106,15 @@ class NcnnRunner(GraphRunner):
             raise InputError(f"ncnn cannot compute `{name}` (status {status}). Check --imgsz, or convert it again.")
         return np.array(values)[None]
 
-    def _misfits(self, batch: np.ndarray) -> Iterator[float]:
-        """How many times its input a Reshape wants, where that is not once. Stop at the first."""
-        for layer in self._layers:
-            wanted = layer.fixed_count
-            if wanted and (given := self._extracted(self._extractor(batch), layer.input[0]).size) != wanted:
-                yield wanted / given
-
     def _infer(self, inner: Sequence[str], given: Arrays, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
-        if batch.shape not in self._sound_shapes and any(self._misfits(batch)):
-            raise RunError(f"{self.info.path} was made for images of another size. Pass that as --imgsz.")
-        self._sound_shapes.add(batch.shape)
-        extractor = self._extractor(batch)
+        if batch.shape not in self._sound_shapes:
+            with files.reading(self._graph):
+                if self._tried(self.input.tensor.name, batch.shape) != 1:
+                    raise RunError("it was made for images of another size. Pass that as --imgsz.")
+            self._sound_shapes.add(batch.shape)
+        extractor = self._net.create_extractor()
         extractor.set_light_mode(not inner)
-        for name, values in given.items():
+        for name, values in {self.input.tensor.name: batch, **given}.items():
             extractor.input(name, self._library.Mat(values[0]).clone())
         outputs = {output.name: self._extracted(extractor, output.name) for output in self.outputs}
         return outputs, {number: self._extracted(extractor, name) for number, name in enumerate(inner)}

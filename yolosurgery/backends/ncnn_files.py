@@ -16,6 +16,7 @@ from yolosurgery.safety import limits
 
 _MAGIC = "7767517"
 _FP16_TAG, _INT8_TAG = 0x01306B47, 0x000D4B38  # each block of weights starts with its type
+_SOURCES = ("Input", "MemoryData")
 _CONVOLUTIONS = ("Convolution", "ConvolutionDepthWise")
 
 
@@ -58,7 +59,11 @@ def read_layers(path: Path) -> list[Layer]:
         for kind, _, inputs, outputs, *rest in rows:
             reads, end = int(inputs), int(inputs) + int(outputs)
             layers.append(Layer(kind, rest[:reads], rest[reads:end], dict(s.split("=", 1) for s in rest[end:])))
-        if magic != _MAGIC or len(layers) != int(count):
+        if (
+            magic != _MAGIC
+            or len(layers) != int(count)
+            or not all(n.output and (n.input or n.kind in _SOURCES) for n in layers)
+        ):
             raise ValueError(magic)
     except ValueError as error:
         raise InputError("this is not an ncnn .param file, or it is truncated. Convert it again.") from error

@@ -73,11 +73,17 @@ class TensorFolder(ClosedBox):
         self._files = _files_for(images, folder)
         super().__init__(str(folder), "tensors", like, replace(hints, size=hints.size or _own_size(images, like)))
         self._seen: dict[bytes, Path] = {}
+        self._first_with: dict[bytes, tuple[Path, bytes]] = {}
         if spare := sum(path.suffix.lower() == ".npz" for path in folder.iterdir()) - len(set(self._files.values())):
             self.notes = (f"{folder} has {counted(spare, 'more file')} that no image is named after: not compared.",)
 
     def expect(self, path: Path, images: Tensor) -> None:
-        self._seen[hashlib.sha256(self.batch_of(images).data).digest()] = self._files[path]
+        file, pixels = self._files[path], hashlib.sha256(self.batch_of(images).data).digest()
+        self._seen[pixels] = file
+        outputs = hashlib.sha256(b"".join(array.tobytes() for array in _read(file).values())).digest()
+        twin, its_pixels = self._first_with.setdefault(outputs, (file, pixels))
+        if its_pixels != pixels and self.facts.task != "classify":  # a classifier's few outputs can saturate
+            self.doubt = f"{twin.name} and {file.name} hold the same outputs, for different images. Save them again."
 
     def infer(self, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
         return _read(self._seen[hashlib.sha256(batch.data).digest()]), {}

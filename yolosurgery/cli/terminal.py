@@ -269,7 +269,7 @@ def _export(report: Export) -> None:
     screen.table(["", ""], _export_rows(report))
     _show_findings(screen, report.verification, wording.export_notes(report, most=10))
     if not report.passed:
-        costliest = wording.costliest_sentence(report.quantisation.costliest if report.quantisation else [])
+        costliest = wording.quantisation_advice(report)
         screen.verdict(
             "FAIL", *wording.verification_verdict(report.verification)[1], *costliest, "Nothing was written."
         )

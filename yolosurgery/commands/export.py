@@ -30,7 +30,7 @@ from yolosurgery.parity.opening import module_runner, require_stock
 from yolosurgery.parity.pair import input_format
 from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
-from yolosurgery.report.wording import costliest_sentence
+from yolosurgery.report.wording import costliest_sentence, quantisation_advice
 from yolosurgery.results import Export, FileInfo, ToolchainPlan
 from yolosurgery.safety import dependencies, files
 from yolosurgery.safety.files import PathLike
@@ -77,7 +77,9 @@ def _verified(graph: Path, shown_as: PathLike, tailored: Tailored, request: Expo
         verification = run.report(images, check.dataset, lambda done, of: check.progress(done, of, "verifying"))
     except UndecidedError as doubt:
         costliest = int8.costliest(request.float_layers) if int8 else []
-        raise UndecidedError(" ".join([str(doubt), *costliest_sentence(costliest), "Nothing was written."])) from None
+        raise UndecidedError(
+            " ".join([str(doubt), *costliest_sentence(costliest, request.float_layers), "Nothing was written."])
+        ) from None
     if int8 and quantisation and not verification.passed:
         quantisation = replace(quantisation, costliest=int8.costliest(request.float_layers))
     return Export(
@@ -154,7 +156,7 @@ def export(
     for path in (graph, *[beside] * (has_json or is_stale), *decoder_paths(graph) * decoder):
         files.check_destination(path, force, [model])
     if calibration is not None:
-        calibration_set.check_folder(calibration, paths, force)
+        paths = calibration_set.sources_for(calibration, paths, force, [graph, beside, *decoder_paths(graph)])
     dependencies.onnx()
     dependencies.onnxruntime()
 
@@ -175,7 +177,7 @@ def export(
             temporary, output, tailored, request, _Check(original, form, paths, dataset, tolerances, show)
         )
         if not result.passed:
-            costliest = costliest_sentence(result.quantisation.costliest if result.quantisation else [])
+            costliest = quantisation_advice(result)
             raise ParityError(" ".join([result.verification.failures[0], *costliest, "Nothing was written."]), result)
         result = replace(result, output=FileInfo.of(output, temporary))
         if has_json:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from yolosurgery.data.images import InputFormat, UnusableImage, calibration_names, load_picture
 from yolosurgery.errors import InputError, OutputError, RequestError
@@ -15,24 +15,47 @@ from yolosurgery.results import Calibration, SkippedImage
 from yolosurgery.safety.files import PathLike
 
 LIST = "list.txt"
+_MARK = "Software", "yolosurgery"  # in each image, so that no file of the user's is ever taken for ours
 
 
-def check_folder(folder: PathLike, images: Sequence[Path], force: bool) -> None:
-    folder, real = Path(folder), Path(os.path.realpath(folder))
-    if inside := next((image for image in images if Path(os.path.realpath(image.parent)) == real), None):
-        raise OutputError(f"{folder} holds {inside.name}, one of --images. Choose another folder for --calibration.")
-    if not folder.absolute().parent.is_dir() or (os.path.lexists(folder) and not folder.is_dir()):
+def _is_ours(path: Path) -> bool:
+    try:
+        with open(path, "rb") as stream:
+            return "\0".join(_MARK).encode() in stream.read(100)
+    except OSError:
+        return False
+
+
+def _earlier_set(folder: Path) -> list[Path]:
+    """The images that we wrote there, and the list if it names those alone."""
+    images = [path for path in folder.glob("*.png") if _is_ours(path)]
+    listed = os.fsdecode((folder / LIST).read_bytes()).splitlines() if images and (folder / LIST).is_file() else []
+    is_ours = listed and all(_is_ours(path) or not path.exists() for path in (folder / Path(n).name for n in listed))
+    return [*images, folder / LIST] if is_ours else images
+
+
+def sources_for(folder: PathLike, images: Sequence[Path], force: bool, outputs: Sequence[Path]) -> list[Path]:
+    """`images` without an earlier set in `folder`. Raises if writing there would cost any other file."""
+    folder, real = Path(folder), os.path.realpath(folder)
+    is_taken = (os.path.lexists(folder) and not folder.is_dir()) or real in map(os.path.realpath, outputs)
+    if is_taken or not folder.absolute().parent.is_dir():
         raise OutputError(f"{folder} cannot be a folder: it is a file, or its parent is missing. Choose another path.")
-    if folder.is_dir() and any(folder.iterdir()) and not (force and (folder / LIST).is_file()):
-        advice = "Pass --force to replace its set, or choose" if (folder / LIST).is_file() else "Choose"
+    inside = {image for image in images if os.path.realpath(image.parent) == real}
+    sources = [image for image in images if image not in inside]
+    if inside and not (sources and all(map(_is_ours, inside))):
+        raise OutputError(
+            f"{folder} holds {min(inside).name}, one of --images. Choose another folder for --calibration."
+        )
+    earlier = set(_earlier_set(folder))
+    wanted = [folder / LIST, *(folder / f"{name}.png" for name in calibration_names(sources).values())]
+    if other := next((path for path in wanted if os.path.lexists(path) and path not in earlier), None):
+        raise OutputError(
+            f"{other} is not from an earlier --calibration, and would be replaced. Choose another folder."
+        )
+    if folder.is_dir() and any(folder.iterdir()) and not (force and earlier):
+        advice = "Pass --force to replace its set, or choose" if earlier else "Choose"
         raise OutputError(f"{folder} is not empty. {advice} another folder.")
-
-
-def _remove_last_set(folder: Path) -> None:
-    """Only what its list names, and only there."""
-    listed = os.fsdecode((folder / LIST).read_bytes()).splitlines() if (folder / LIST).is_file() else []
-    for name in (Path(line).name for line in listed if line.endswith(".png")):
-        (folder / name).unlink(missing_ok=True)
+    return sources
 
 
 @contextmanager
@@ -41,6 +64,8 @@ def staged_set(folder: PathLike, images: Sequence[Path], form: InputFormat, prog
     if form.channels not in (1, 3):
         raise RequestError(f"--calibration writes images, which cannot hold this model's {form.channels} channels.")
     folder, names, written, skipped = Path(folder), calibration_names(images), [], []
+    mark = PngImagePlugin.PngInfo()
+    mark.add_text(*_MARK)
     try:
         with TemporaryDirectory(prefix=".yolosurgery-", dir=folder.absolute().parent) as temporary:
             for done, (path, name) in enumerate(names.items(), 1):
@@ -50,7 +75,7 @@ def staged_set(folder: PathLike, images: Sequence[Path], form: InputFormat, prog
                     skipped.append(SkippedImage(str(path), str(problem)))
                     continue
                 image = Image.fromarray(pixels[..., 0] if form.is_gray or form.channels == 1 else pixels)
-                image.save(Path(temporary, f"{name}.png"), compress_level=1)
+                image.save(Path(temporary, f"{name}.png"), compress_level=1, pnginfo=mark)
                 written.append(f"{name}.png")
                 progress(done, len(names), "writing the calibration set")
             if not written:
@@ -60,7 +85,8 @@ def staged_set(folder: PathLike, images: Sequence[Path], form: InputFormat, prog
             Path(temporary, LIST).write_bytes(b"".join(os.fsencode(base / name) + b"\n" for name in written))
             yield Calibration(str(folder), str(folder / LIST), len(written), skipped)
             folder.mkdir(exist_ok=True)
-            _remove_last_set(folder)
+            for path in _earlier_set(folder):
+                path.unlink()
             for name in (*written, LIST):
                 os.replace(Path(temporary, name), folder / name)
     except OSError as error:

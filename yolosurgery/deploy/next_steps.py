@@ -38,6 +38,7 @@ def next_steps(
     values: dict[str, Any] = {"form": form, "source": source, "graph": Path(graph), "calibration": calibration}
     values |= {"channels": channels, "mean": mean, "deviation": deviation, "is_bgr": "bgr" in form.pixels}
     values |= {"outputs": output_names(network, form), "int8": int8}
+    values["fitted"] = "letterboxed" if network.head.is_detector else "cut to its middle and resized"
     values["scales"] = [round(1 / value, 8) for value in deviation]
     values["named"] = lambda ending: Path(graph).with_name(Path(graph).stem + ending)
     _, *parts = _HEADING.split(render(f"{toolchain}.jinja", **values))

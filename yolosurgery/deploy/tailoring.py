@@ -56,11 +56,13 @@ class Tailored:
         return replace(self, choices=(*self.choices, Choice(what, why))) if why else self
 
 
-def _with_preset(tailored: Tailored, preset: Preset) -> Tailored:
-    if preset.paired_stem and can_pair((plain := tailored.rewritten("stem", "conv", None)).network):
+def _with_preset(tailored: Tailored, preset: Preset, int8: bool) -> Tailored:
+    # A classifier takes any size, and the stem's forms are the same only on whole blocks of pixels.
+    keeps_stem = any(side % 4 for side in tailored.form.size) or (int8 and preset.keeps_stem_in_int8)
+    if preset.paired_stem and not keeps_stem and can_pair((plain := tailored.rewritten("stem", "conv", None)).network):
         tailored = replace(plain, form=replace(plain.form, paired_stem=True)).because("paired stem", preset.paired_stem)
     for (option, form), why in preset.rewrites.items():
-        if not (option == "stem" and tailored.form.paired_stem):
+        if not (option == "stem" and (keeps_stem or tailored.form.paired_stem)):
             tailored = tailored.rewritten(option, form, why)
     if preset.relu_pays and toolchains.has_silu(tailored.network):
         hint = f"{preset.relu_pays}. `yolosurgery convert --act relu --recover PHOTOS` trades some accuracy for those."
@@ -81,6 +83,6 @@ def tailor(original: Network, request: ExportRequest, size: Size) -> Tailored:
     tailored = Tailored(Draft.of(Weights(Network(runnable(original.root)))), form).with_own_head_convolutions()
     if preset is None:
         return replace(tailored, notes=tuple(toolchains.rejections(original)))
-    tailored = _with_preset(tailored, preset)
+    tailored = _with_preset(tailored, preset, request.int8)
     tailored = tailored.because(*preset.heads) if heads and not request.heads else tailored
     return tailored if request.opset else tailored.because(f"opset {opset}", preset.opset[1])

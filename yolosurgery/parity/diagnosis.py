@@ -152,7 +152,11 @@ def _in_the_decoding(a: Prediction, b: Prediction, closer: float) -> str | None:
     centres, sizes = (
         torch.cat([one[..., :2], other[..., 2:]], 2) for one, other in ((a.boxes, b.boxes), (b.boxes, a.boxes))
     )
-    if distance(a, replace(b, boxes=sizes)) * closer < distance(a, b):
+    # Other anchors scale all of one anchor's boxes alike. Rounding, and another image, scatter them.
+    ratios = ((b.boxes[0, :, 2:] + 1e-3) / (a.boxes[0, :, 2:] + 1e-3)).abs().log()
+    by_anchor = ratios.split([n.height * n.width for n in a.levels for _ in range(n.anchors)] or len(ratios))
+    is_alike = 2 * sum(part.sum(0).abs().sum() for part in by_anchor) > ratios.abs().sum()
+    if is_alike and distance(a, replace(b, boxes=sizes)) * closer < distance(a, b):
         return "Only the boxes' sizes differ, so the two decode with different anchors."
     if distance(a, replace(b, boxes=centres)) * closer < distance(a, b):
         moved = (b.boxes - a.boxes)[0, :, :2].split([level.candidates for level in a.levels] or a.boxes.shape[1])

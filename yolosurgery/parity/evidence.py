@@ -12,6 +12,7 @@ from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.sightings import Sightings
 from yolosurgery.parity.standards import Standard
 from yolosurgery.parity.statistics import Statistics
+from yolosurgery.parity.strays import Strays
 from yolosurgery.results import Accuracy, DetectionCounts, LayerDifference
 
 
@@ -42,6 +43,7 @@ class Evidence:
     layer_remarks: dict[int, str] = field(default_factory=dict)  # what is wrong where an error has no size
     counts: DetectionCounts | None = None
     accuracy: Accuracy | None = None
+    strays: Strays = field(default_factory=Strays)
     images: int = 0
     skipped: int = 0
 

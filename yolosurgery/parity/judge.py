@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from yolosurgery.errors import RunError
+from yolosurgery.errors import RunError, some_of
 from yolosurgery.parity.batches import batch_failures
 from yolosurgery.parity.diagnosis import moved_masks, usual_mistake
 from yolosurgery.parity.differences import FAINT, Tally, relative_error, tells_apart
@@ -311,6 +311,11 @@ class _Hearing:
         return in_step
 
     def _of_unseen_layers(self, is_vouched_for: bool) -> None:
+        if strays := self.evidence.strays.names():
+            self.doubts.append(
+                f"B is far further from A on {some_of(strays)} than on the other images, as if those outputs were "
+                "another image's. Run the device on them again."
+            )
         if self.evidence.outputs.sightings.are_enough or is_vouched_for:
             self.notes.append("B's layers cannot be seen, so the verdict holds for what these images show.")
         else:
@@ -380,7 +385,7 @@ class _Hearing:
             self._of_known_layers(diverging[0], tolerance)
         elif evidence.layers is None and not self.failures and (is_blind or not standard.layer_noise):
             self._of_layers(layers, diverging, is_blind)
-        if self.noisy and not is_vouched_for:
+        if self.noisy and not is_vouched_for and (in_step or not evidence.strays.names()):
             self.doubts.append(
                 f"B shows no fault, but is noisier than most INT8 models, and that may cost accuracy. "
                 f"{self.noisy[-1]} Pass {self._remedy} to find out."

@@ -106,6 +106,7 @@ class VerificationRun:
                 pairing = pair_predictions(first, second, self.standard.score_margin)
                 counts = pairing.counts if pairing else DetectionCounts()
                 self.samples.add(Sample(ImageResult(str(path), counts, score_error), picture, pairing))
+                evidence.strays.add(path.name, first, second, counts.changed > 0)
                 if accuracy and labels is not None:
                     accuracy.add((first, second), labels, picture.content)
                 evidence.images += 1

@@ -235,12 +235,16 @@ def export_notes(report: Export, most: int) -> list[str]:
     ]
 
 
-def costliest_sentence(losses: Sequence[LayerLoss]) -> list[str]:
+def costliest_sentence(losses: Sequence[LayerLoss], kept: Sequence[int]) -> list[str]:
     named = ", ".join(f"layer {loss.layer} ({loss.name}) {share(loss.agreement)}" for loss in losses)
-    option = f"--float-layers {','.join(str(loss.layer) for loss in losses)}"
+    option = f"--float-layers {','.join(map(str, sorted([*kept, *(loss.layer for loss in losses)])))}"
     return [
         f"With one layer alone in INT8, the agreement is lowest for {named}. {option} keeps those in floats."
     ] * bool(losses)
+
+
+def quantisation_advice(report: Export) -> list[str]:
+    return costliest_sentence(found.costliest, found.float_layers) if (found := report.quantisation) else []
 
 
 def tensor_rows(tensors: Sequence[TensorInfo]) -> list[list[str]]:

@@ -24,6 +24,7 @@ class Preset:
     opset: tuple[int, str]
     refuses: Mapping[str, str] = field(default_factory=dict)  # options, and words of --input
     paired_stem: str | None = None  # in place of the stem's rewrite, where it can be had
+    keeps_stem_in_int8: bool = False
     relu_pays: str | None = None
     gives_channels_last: bool = False
 
@@ -42,7 +43,7 @@ _CONVERTS_ITSELF = {
 }
 
 PRESETS: dict[Toolchain, Preset] = {
-    "onnxruntime": Preset("ONNX Runtime", {**_ONE_CONV, **_SPPF}, _RAW, _USUAL_OPSET),
+    "onnxruntime": Preset("ONNX Runtime", {**_ONE_CONV, **_SPPF}, _RAW, _USUAL_OPSET, keeps_stem_in_int8=True),
     "opencv": Preset(
         "OpenCV",
         {("stem", "conv2-3"): "OpenCV is slow at a 6×6 kernel on three channels", **_SPPF},
@@ -55,6 +56,7 @@ PRESETS: dict[Toolchain, Preset] = {
             "nhwc": "makes its blobs with channels first",
             "uint8": "makes its blobs of floats",
         },
+        paired_stem="a narrow stem is then faster in OpenCV 5, and no slower in the old ones",
     ),
     "openvino": Preset("OpenVINO", {**_ONE_CONV, **_SPPF}, _RAW, _USUAL_OPSET),
     "ncnn": Preset(
