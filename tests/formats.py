@@ -21,7 +21,9 @@ def in_openvino(graph, half=False, calibration=None):
     if calibration:
         import nncf
 
-        model = nncf.quantize(model, nncf.Dataset([image.numpy() for image in calibration]))
+        # As in the ONNX files, the ending stays in floats. A planted operator would otherwise add rounding of its own.
+        ending = nncf.IgnoredScope(patterns=["ending/.*"], validate=False)
+        model = nncf.quantize(model, nncf.Dataset([image.numpy() for image in calibration]), ignored_scope=ending)
     openvino.save_model(model, graph.with_suffix(".xml"), compress_to_fp16=half)
     return graph.with_suffix(".xml")
 

@@ -110,7 +110,7 @@ class NcnnRunner(GraphRunner):
         if batch.shape not in self._sound_shapes:
             with files.reading(self._graph):
                 if self._tried(self.input.tensor.name, batch.shape) != 1:
-                    raise RunError("it was made for images of another size. Pass that as --imgsz.")
+                    raise RunError("it was made for another size, or for a batch. Pass its size as --imgsz.")
             self._sound_shapes.add(batch.shape)
         extractor = self._net.create_extractor()
         extractor.set_light_mode(not inner)
