@@ -1,5 +1,8 @@
 """An ONNX file in the other forms that `verify` takes, made by each toolchain's own converter."""
 
+import contextlib
+import io
+import logging
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -23,7 +26,9 @@ def in_openvino(graph, half=False, calibration=None):
 
         # As in the ONNX files, the ending stays in floats. A planted operator would otherwise add rounding of its own.
         ending = nncf.IgnoredScope(patterns=["ending/.*"], validate=False)
-        model = nncf.quantize(model, nncf.Dataset([image.numpy() for image in calibration]), ignored_scope=ending)
+        nncf.set_log_level(logging.ERROR)
+        with contextlib.redirect_stdout(io.StringIO()):  # its progress bars
+            model = nncf.quantize(model, nncf.Dataset([image.numpy() for image in calibration]), ignored_scope=ending)
     openvino.save_model(model, graph.with_suffix(".xml"), compress_to_fp16=half)
     return graph.with_suffix(".xml")
 

@@ -21,7 +21,7 @@ def choices(report):
     ("toolchain", "expected"),
     [
         ("onnxruntime", ["--stem conv", "--spp sppf", "--raw-heads", "opset 17"]),
-        ("opencv", ["paired stem", "--spp sppf", "--raw-heads", "opset 12"]),
+        ("opencv", ["--stem conv2-3", "--spp sppf", "--raw-heads", "opset 12"]),
         ("openvino", ["--stem conv", "--spp sppf", "--raw-heads", "opset 17"]),
         ("ncnn", ["--stem conv2-3", "--spp sppf", "--raw-heads", "opset 17"]),
         ("rknn", ["paired stem", "--spp sppf", "--sigmoid-heads", "opset 17"]),

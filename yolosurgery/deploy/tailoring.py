@@ -59,6 +59,7 @@ class Tailored:
 def _with_preset(tailored: Tailored, preset: Preset, int8: bool) -> Tailored:
     # A classifier takes any size, and the stem's forms are the same only on whole blocks of pixels.
     keeps_stem = any(side % 4 for side in tailored.form.size) or (int8 and preset.keeps_stem_in_int8)
+    keeps_stem = keeps_stem or (preset.keeps_narrow_stem and can_pair(tailored.network))
     if preset.paired_stem and not keeps_stem and can_pair((plain := tailored.rewritten("stem", "conv", None)).network):
         tailored = replace(plain, form=replace(plain.form, paired_stem=True)).because("paired stem", preset.paired_stem)
     for (option, form), why in preset.rewrites.items():

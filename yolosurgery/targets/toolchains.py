@@ -25,6 +25,7 @@ class Preset:
     refuses: Mapping[str, str] = field(default_factory=dict)  # options, and words of --input
     paired_stem: str | None = None  # in place of the stem's rewrite, where it can be had
     keeps_stem_in_int8: bool = False
+    keeps_narrow_stem: bool = False  # a 6×6 one that could be paired
     relu_pays: str | None = None
     gives_channels_last: bool = False
 
@@ -46,7 +47,7 @@ PRESETS: dict[Toolchain, Preset] = {
     "onnxruntime": Preset("ONNX Runtime", {**_ONE_CONV, **_SPPF}, _RAW, _USUAL_OPSET, keeps_stem_in_int8=True),
     "opencv": Preset(
         "OpenCV",
-        {("stem", "conv2-3"): "OpenCV is slow at a 6×6 kernel on three channels", **_SPPF},
+        {("stem", "conv2-3"): "OpenCV is slower at slicing, and at a wide 6×6 kernel on three channels", **_SPPF},
         _RAW,
         (12, "from 13 on, operators take as inputs what old OpenCV looks for in their attributes"),
         {
@@ -56,7 +57,7 @@ PRESETS: dict[Toolchain, Preset] = {
             "nhwc": "makes its blobs with channels first",
             "uint8": "makes its blobs of floats",
         },
-        paired_stem="a narrow stem is then faster in OpenCV 5, and no slower in the old ones",
+        keeps_narrow_stem=True,  # the others are faster only in OpenCV 5, and slower in 4.5
     ),
     "openvino": Preset("OpenVINO", {**_ONE_CONV, **_SPPF}, _RAW, _USUAL_OPSET),
     "ncnn": Preset(
