@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
 
 from tests import material
 
@@ -54,14 +53,15 @@ def test_commands(shared, few_images, tmp_path):
     for folder in (home, temporary, work):
         folder.mkdir()
     model = str(shutil.copyfile(shared(material.YOLOV5N), tmp_path / "model.pt"))
-    runtimes = ["--runtime=onnxruntime", *(["--runtime=openvino"] if find_spec("openvino") else [])]
     commands = [
         ["demo"],
         ["inspect", model],
         ["convert", model, "new.pt", "--stem", "focus", "--report", "new.html"],
         ["export", "new.pt", "new.onnx", "--raw-heads", "--imgsz", "128"],
         ["verify", model, "new.onnx", "--data", str(few_images), "--report", "verify.html"],
-        ["bench", "new.onnx", "--rounds", "6", *runtimes],
+        ["bench", "new.onnx", "--rounds", "6", "--runtime=onnxruntime", "--runtime=openvino"],
+        ["export", model, "int8.onnx", "--imgsz=96", "--int8", "--images", str(few_images.with_name("images"))],
+        ["inspect", str(material.SHARED / "checkpoints" / "trained" / "crops_n_raw_int8.tflite")],
     ]
     environment = {"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(temporary), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-B", "-c", WATCHED, json.dumps(commands)]
@@ -71,7 +71,14 @@ def test_commands(shared, few_images, tmp_path):
     allowed = (str(work), str(temporary), os.devnull)
     assert events and [event for event in events if event[0] != "write" or not event[1].startswith(allowed)] == []
     assert not list(home.iterdir()) and not list(temporary.iterdir())
-    assert sorted(path.name for path in work.iterdir()) == ["new.html", "new.json", "new.onnx", "new.pt", "verify.html"]
+    assert sorted(path.name for path in work.iterdir()) == [
+        "int8.onnx",
+        "new.html",
+        "new.json",
+        "new.onnx",
+        "new.pt",
+        "verify.html",
+    ]
 
 
 def test_the_api_leaves_its_host_as_it_was(small, tmp_path):

@@ -1,4 +1,3 @@
-import importlib.util
 import json
 
 import numpy as np
@@ -28,9 +27,6 @@ def test_a_difference_is_told_from_noise():
 
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime", "openvino"])
 def test_each_runtime(small, converted, cli, runtime):
-    if runtime == "openvino" and not importlib.util.find_spec("openvino"):
-        assert "pip install openvino" in cli("bench", small, "--runtime", runtime).stderr
-        return
     arguments = ["bench", small, converted(small), "--runtime", runtime, "--imgsz", 64, "--rounds", 6]
     assert [timing["runtime"] for timing in json.loads(cli(*arguments, "--json").stdout)["timings"]] == [runtime] * 2
     assert "95% interval" in cli(*arguments).stdout
@@ -38,8 +34,6 @@ def test_each_runtime(small, converted, cli, runtime):
 
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime", "openvino"])
 def test_what_is_timed_is_the_model(runtime, tmp_path):
-    if runtime == "openvino":
-        pytest.importorskip("openvino")
     model, images, path = tiny.model(), tiny.images(), tmp_path / "model.onnx"
     graphs.exported(model, path, (64, 96))
     if runtime == "torch":

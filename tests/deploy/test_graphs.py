@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import yolosurgery
-from tests import material, opencv, tiny
+from tests import graphs, material, opencv, tiny
 from yolosurgery import RequestError
 from yolosurgery.nn.roots import imagenet_normalised
 
@@ -104,6 +104,14 @@ def test_a_graph_that_is_fed_otherwise_than_it_was_folded_fails(small, tmp_path)
     assert yolosurgery.verify(small, tmp_path / "m.onnx").passed
     report = yolosurgery.verify(small, tmp_path / "m.onnx", input="nhwc")
     assert not report.passed and "BGR for RGB" in report.likely_cause
+
+
+def test_input_is_read_from_the_json_once_the_metadata_is_gone(small, tmp_path):
+    yolosurgery.export(small, tmp_path / "m.onnx", imgsz=64, input="bgr")
+    stripped = graphs.with_metadata(onnx.load(tmp_path / "m.onnx"), input="another tool's words")
+    for name, passes in (("m_int8.onnx", True), ("m_other.onnx", False)):
+        onnx.save(stripped, tmp_path / name)
+        assert yolosurgery.verify(small, tmp_path / name).passed == passes
 
 
 def test_a_stem_that_cannot_be_folded_gets_operators(shared, saved, tmp_path):

@@ -79,8 +79,10 @@ class GraphRunner(Runner):
         raise NotImplementedError
 
     def _find_pixels(self, path: Path, metadata: dict[str, str], hints: Hints) -> Pixels:
-        if hints.pixels is not None or "values" in metadata:  # our own metadata has come through
-            return recorded.recorded_pixels(metadata) if hints.pixels is None else hints.pixels
+        if hints.pixels is not None:
+            return hints.pixels
+        if "values" in metadata:  # our own metadata has come through
+            return recorded.recorded_pixels(metadata.get("input"))
         pixels, source = recorded.pixels_beside(path)
         if pixels:
             self.notes = (*self.notes, f"{source} says that {path.name} takes --input {pixels}, so it was fed that.")

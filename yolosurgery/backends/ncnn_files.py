@@ -52,6 +52,8 @@ class Layer(NamedTuple):
 
 
 def read_layers(path: Path) -> list[Layer]:
+    if path.name.endswith(".pnnx.param"):
+        raise InputError("this is pnnx's own graph. Name the .ncnn.param beside it.")
     limits.enforce(path.stat().st_size, limits.PICKLE_BYTES, "its length")
     try:
         (magic,), (count, _), *rows = filter(None, map(str.split, path.read_text(encoding="utf-8").splitlines()))
@@ -69,8 +71,6 @@ def read_layers(path: Path) -> list[Layer]:
         raise InputError("this is not an ncnn .param file, or it is truncated. Convert it again.") from error
     if foreign := next((layer.kind for layer in layers if "." in layer.kind), None):
         cure = "Export with --for ncnn, which has no Focus." if "slice" in foreign else "Try export --for ncnn."
-        if foreign.startswith("pnnx.") and path.name.endswith(".pnnx.param"):
-            raise InputError("this is pnnx's own graph. Name the .ncnn.param beside it.")
         raise InputError(f"pnnx left `{foreign}` in it, which ncnn does not have. {cure}")
     return layers
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from yolosurgery.backends import onnx_graph, onnx_heads
 from yolosurgery.backends.feeding import ImageInput
 from yolosurgery.backends.graph_runner import Arrays, GraphRunner, Hints, task_of
-from yolosurgery.backends.recorded import recorded_pixels
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, first_line
 from yolosurgery.results import TensorInfo
@@ -64,7 +63,7 @@ class OnnxRunner(GraphRunner):
             model = onnx_graph.read_graph(self._path)
             self._session = open_session(self._path, device, torch.get_num_threads(), ON_ANY_HOST)
             metadata = {entry.key: entry.value for entry in model.metadata_props}
-            pixels = hints.pixels if hints and hints.pixels is not None else recorded_pixels(metadata)
+            pixels = self._find_pixels(self._path, metadata, hints or Hints())
             image = ImageInput.of(list(map(_described, self._session.get_inputs())), pixels)
             self.outputs = list(map(_described, self._session.get_outputs()))
             self._adopt(image, task_of(image, self.outputs), metadata)

@@ -68,9 +68,9 @@ def recorded_facts(metadata: dict[str, str], task: Task, channels: int) -> Facts
     )
 
 
-def recorded_pixels(metadata: dict[str, str]) -> Pixels:
+def recorded_pixels(words: Any) -> Pixels:
     try:
-        return Pixels.parse(metadata.get("input") or None)
+        return Pixels.parse(words or None)
     except RequestError as error:
         raise InputError("its recorded `input` is not one that --input writes. Export it again.") from error
 
@@ -107,5 +107,5 @@ def pixels_beside(graph: Path) -> tuple[Pixels, Path | None]:
     folders = [graph.parent, *([graph.absolute().parent.parent] if graph.with_name("saved_model.pb").exists() else [])]
     for path in (folder / f"{stem}.json" for folder in folders for stem in stems):
         if content := export_json(path):
-            return recorded_pixels({"input": ",".join(map(str, content.get("input") or ()))}), path
+            return recorded_pixels(content.get("input")), path
     return Pixels(), None

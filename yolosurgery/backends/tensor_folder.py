@@ -1,6 +1,7 @@
 """A folder of tensors that a device saved, one .npz for each image, as a runner."""
 
 import hashlib
+import math
 import zipfile
 import zlib
 from collections import Counter
@@ -57,7 +58,10 @@ def _files_for(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
 
 def _own_size(images: Sequence[Path], like: Facts) -> Size:
     """A calibration set has the model's."""
-    sizes = {read_image(path).size[::-1] for path in images[:: -(-len(images) // 8)]}
+    sizes = set()
+    for path in images[:: math.ceil(len(images) / 8)]:
+        with files.reading(path):
+            sizes.add(read_image(path).size[::-1])
     if len(sizes) > 1 or (like.task != "classify" and any(side % 32 for side in min(sizes))):
         raise InputError(
             "Saved tensors do not say what size the device saw. Give --images the folder that --calibration wrote, "

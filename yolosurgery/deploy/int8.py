@@ -1,5 +1,6 @@
 """--int8: calibrating on the user's images, and finding what the rounding costs."""
 
+import math
 import random
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -58,7 +59,9 @@ class Int8:
         full_range = floats.batch_of(probes.noise(1, form.channels, *form.size).round())
         model = dependencies.onnx().load_model_from_string(graph.read_bytes())
         self._quantiser = Quantiser(model, map(floats.batch_of, tensors()), full_range)
-        self._yardstick = Yardstick(original, list(_pictures(checked[:: -(-len(checked) // _MOST_SCORED)], form)), None)
+        self._yardstick = Yardstick(
+            original, list(_pictures(checked[:: math.ceil(len(checked) / _MOST_SCORED)], form)), None
+        )
 
     def _agreement(self, content: bytes) -> float:
         self._graph.write_bytes(content)
