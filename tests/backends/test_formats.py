@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 import zipfile
 
@@ -58,6 +59,16 @@ def test_openvinos_int8_is_put_in_step(crops, monkeypatch):
     report = yolosurgery.verify(crops.path, path)
     assert report.precision == "int8" and len(report.layers) == 18 and len(open_graph(path).kernels()) == 60
     assert any("Given the same features, B's box sizes" in failure for failure in report.failures)
+
+
+def test_a_signal_after_two_openvino_models_does_not_crash_the_host(crop_photos):
+    path = formats.in_openvino(crop_photos.with_name("raw.onnx"))
+    first, second, handled = open_graph(path), open_graph(path), []
+    del first, second
+    previous = signal.signal(signal.SIGINT, lambda *_: handled.append(True))
+    signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)
+    assert handled
 
 
 def edited(tflite, path, change):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,15 @@ def _reason(error: Exception) -> str:
     return next(reversed(str(error).strip().splitlines()), "no reason given")[:200]
 
 
+@cache
+def _core() -> Any:
+    """One, for good. Each swaps the stack that signals run on, and two that end out of order leave a freed one."""
+    return dependencies.openvino().Core()
+
+
 def read_model(path: Path) -> Any:
     try:
-        return dependencies.openvino().Core().read_model(str(path))
+        return _core().read_model(str(path))
     except RuntimeError as error:
         advice = "Name a model's .xml, with its whole .bin beside it." if path.suffix != ".onnx" else "Leave that out."
         raise InputError(f"OpenVINO cannot load it ({_reason(error)}). {advice}") from error
@@ -38,8 +44,7 @@ def request_for(model: Any) -> Any:
     # It would otherwise choose bf16 or fp16 on some processors, which is the host's rounding and not the file's.
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
     try:
-        compile_model = dependencies.openvino().Core().compile_model
-        compiled = compile_model(model, "CPU", {**settings, "INFERENCE_NUM_THREADS": torch.get_num_threads()})
+        compiled = _core().compile_model(model, "CPU", {**settings, "INFERENCE_NUM_THREADS": torch.get_num_threads()})
     except RuntimeError as error:
         raise InputError(f"OpenVINO cannot compile it for the CPU ({_reason(error)}). Convert it again.") from error
     return compiled.create_infer_request()
