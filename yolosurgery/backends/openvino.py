@@ -81,6 +81,7 @@ class OpenVinoRunner(GraphRunner):
     runtime = "OpenVINO"
 
     def __init__(self, path: files.PathLike, hints: Hints) -> None:
+        self._library = dependencies.openvino()
         with files.reading(path) as readable:
             self._model = model = read_model(readable)
             carried = model.get_rt_info(["framework"]).astype(dict) if model.has_rt_info(["framework"]) else {}
@@ -132,7 +133,7 @@ class OpenVinoRunner(GraphRunner):
             for node in last_convolutions(nodes):
                 port = operators[node.output[0]].output(0)
                 readers, amount = port.get_target_inputs(), np.array(2 * LOUD, port.get_element_type().to_dtype())
-                louder = dependencies.openvino().opset13.add(port, amount)
+                louder = self._library.opset13.add(port, amount)
                 for reader in readers:
                     reader.replace_source_output(louder.output(0))
 
