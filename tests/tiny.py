@@ -8,8 +8,8 @@ from yolosurgery.commands.demo import seed_weights
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
 from yolosurgery.nn.convs import conv_blocks, folded
+from yolosurgery.nn.phases import STOCK_ORDER
 from yolosurgery.nn.standin import stand_in_class
-from yolosurgery.rewrites.stem import merge_phases
 from yolosurgery.yamls.build import build
 
 FOCUS = [-1, 1, "Focus", [16, 3]]
@@ -103,5 +103,4 @@ def classes(path):
 
 def restacked(weight, order):
     """A stock Focus's kernel, as a fork that stacks its phases in `order` would have learned it."""
-    groups = [merge_phases(weight)[..., row::2, column::2] for row, column in order.phases]
-    return torch.stack(groups, 2).flatten(1, 2) if order.by_channel else torch.cat(groups, 1)
+    return order.stacked(STOCK_ORDER.interleaved(weight))

@@ -20,7 +20,8 @@ from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.model.copies import runnable
 from yolosurgery.model.network import Network
-from yolosurgery.nn.convs import PHASES, conv_blocks
+from yolosurgery.nn.convs import conv_blocks
+from yolosurgery.nn.phases import PHASES
 from yolosurgery.yamls.build import build
 
 CROPS = material.SHARED / "crops"

@@ -69,7 +69,7 @@ def showing(options: type) -> Callable[[_Function], _Function]:
         own = inspect.signature(function)
         added = [
             inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Request, name, None), annotation=hint
+                name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Request(), name, None), annotation=hint
             )
             for name, hint in options.__annotations__.items()
         ]
@@ -79,9 +79,13 @@ def showing(options: type) -> Callable[[_Function], _Function]:
     return decorate
 
 
+def comma_separated(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
 def _listed(value: object, option: str) -> list[Any]:
     if isinstance(value, str):
-        items: list[Any] = [item.strip() for item in value.split(",") if item.strip()]
+        items: list[Any] = comma_separated(value)
     else:
         items = list(value) if isinstance(value, Iterable) else [value]
     if not items:
@@ -114,6 +118,9 @@ class Pixels:
 
     def __contains__(self, word: InputWord) -> bool:
         return word in self.words
+
+    def channels_for(self, model_channels: int) -> int:
+        return 1 if "gray" in self else model_channels
 
     def __bool__(self) -> bool:
         return bool(self.words)
@@ -165,7 +172,7 @@ class Request:
     layers: Sequence[int] | None = None
     spp: SppForm | None = None
     upsample: UpsampleForm | None = None
-    classes: Sequence[str | int] | None = None
+    classes: str | Sequence[str | int] | None = None  # a text is split once the names are known
     rename_class: Mapping[str, str] | None = None
     act: ActForm | None = None
     slope: float | None = None
@@ -188,12 +195,17 @@ class Request:
         request._check()
         return replace(request, stem="conv") if request == cls(allow_lossy=request.allow_lossy) else request
 
+    @property
+    def imgsz(self) -> int | tuple[int, int] | None:
+        return self.recover.imgsz if self.recover else None
+
     def _normalised(self) -> "Request":
         layers = layer_numbers(self.layers, "--layers")
         if not isinstance(self.rename_class, Mapping | None):
             raise RequestError("rename_class takes a mapping from old names to new ones.")
-        classes = None if self.classes is None else _listed(self.classes, "--classes")
-        renames = self.rename_class or None
+        listed = None if self.classes is None else _listed(self.classes, "--classes")
+        classes = self.classes if isinstance(self.classes, str) else listed
+        renames = dict(self.rename_class) if self.rename_class else None
         return replace(self, layers=layers, classes=classes, rename_class=renames, strip=bool(self.strip))
 
     def _check(self) -> None:

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from yolosurgery.backends.repo import Repo
-from yolosurgery.checkpoint.checkpoint import Checkpoint, load, trained_size, write_and_reread
+from yolosurgery.backends.own_code import NotImportable, OwnCode
+from yolosurgery.checkpoint.checkpoint import Checkpoint, load, read, trained_size, write_and_reread
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.graph import cost, describe, engine, freezing
@@ -25,9 +25,12 @@ from yolosurgery.graph.lint import check_same_architecture
 from yolosurgery.graph.splice import untouched
 from yolosurgery.model import one_class
 from yolosurgery.model.focus_order import focus_order_doubt
-from yolosurgery.model.network import Network, refresh_wrappers
+from yolosurgery.model.network import Network
+from yolosurgery.model.origin import later_yolo
 from yolosurgery.model.weights import Weights
-from yolosurgery.nn.block import round_up
+from yolosurgery.model.wrappers import refresh_wrappers
+from yolosurgery.nn.block import layer_name, round_up
+from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.pools import SPPF
 from yolosurgery.nn.rows import Dialect
 from yolosurgery.options import Request
@@ -35,9 +38,11 @@ from yolosurgery.parity import conversion, lossy
 from yolosurgery.parity.correspondence import Correspondence
 from yolosurgery.parity.detections import Samples
 from yolosurgery.parity.in_repo import Stored, check_in_repo
+from yolosurgery.parity.pair import checked_size
+from yolosurgery.parity.rebuilding import notes_on_rebuilding
 from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.results import BlockInfo, Change, Conversion, Cost, FileInfo, LayerWidths, Measure, Parity
-from yolosurgery.rewrites import merged_head, norm_eps, prune, reweighted, spp
+from yolosurgery.rewrites import merged_head, norm_eps, prune, reweighted, spp, stem
 from yolosurgery.rewrites.table import chosen
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
@@ -48,6 +53,9 @@ from yolosurgery.yamls.blueprint import Blueprint
 
 if TYPE_CHECKING:
     from yolosurgery.recovery.tutor import Course, Tutor
+
+
+_NOT_IMPORTED = "yolosurgery's own Python cannot import this repo, so its blocks were only checked by --python."
 
 
 @dataclass(frozen=True)
@@ -85,22 +93,56 @@ class Converted:
     samples: Samples | None  # the held-out photos of a recovery
 
 
+def _read(old: PathLike, request: Request, own: OwnCode | None) -> Checkpoint:
+    """As a live model of its repo's classes, if there is one. For a stock file with --target, that repo is NEW's."""
+    if own is None:
+        return load(old)
+    checkpoint = read(old, is_fork=True)
+    network = checkpoint.weights.predicting
+    if request.target and network.can_run and not focus_order_doubt(network):
+        return checkpoint
+    try:
+        return own.load(old, checked_size(request.imgsz))
+    except NotImportable:
+        if (request.act or request.recover or request.target) and not network.can_run:
+            raise
+        return replace(checkpoint, notes=(*checkpoint.notes, _NOT_IMPORTED))
+
+
+def _with_repo(report: Conversion, job: Job, own: OwnCode, old: PathLike, new: Stored) -> Conversion:
+    """A model that was live has been measured in its own code already, unless that has an interpreter of its own."""
+    original, is_changed = job.original.predicting, bool(job.to_baseline)
+    notes = [] if new.network.is_from_file or not job.changes else notes_on_rebuilding(original, new.network)
+    if not original.is_from_file and job.release:  # NEW is no longer for this repo
+        new = new._replace(path=None)
+    if original.is_from_file or is_changed or own.repo.has_own_python:
+        before = Stored(
+            job.baseline.predicting, old, None if is_changed or (job.release and original.is_from_file) else old
+        )
+        parity, remarks = check_in_repo(own, before, new, job.from_baseline)
+    else:
+        parity, remarks = report.parity, []
+    return replace(
+        report, passed=not parity or parity.passed, repo_parity=parity, notes=[*report.notes, *remarks, *notes]
+    )
+
+
 @contextmanager
 def converting(
-    old: PathLike, new: PathLike, request: Request, force: bool, repo: Repo | None, onlooker: Onlooker
+    old: PathLike, new: PathLike, request: Request, force: bool, own: OwnCode | None, onlooker: Onlooker
 ) -> Iterator[Converted]:
     """`new` is published when the block ends, unless that raises or the judge has found a difference."""
-    checkpoint = load(old)
+    checkpoint = _read(old, request, own)
     job = _rewritten_checkpoint(checkpoint, request, onlooker)
-    job = _sure_of_focus_order(job, in_own_code=repo is not None)
+    job = _sure_of_focus_order(job, in_own_code=own is not None)
     with files.staged(new, force) as temporary:
-        job, written = _written_and_read_back(job, checkpoint, temporary)
+        job, written = _written_and_read_back(
+            job, checkpoint, Stored(job.draft.weights.predicting, new, temporary), own
+        )
         del checkpoint  # the optimizer state is half of a file, and the check needs the room
         report, samples = _with_recovery(judged(job, written, FileInfo.of(old)), job, written)
-        if repo and report.passed:
-            before = Stored(job.baseline.predicting, old, None if job.to_baseline or job.release else old)
-            parity, notes = check_in_repo(repo, before, Stored(written.predicting, new, temporary), job.from_baseline)
-            report = replace(report, passed=not parity or parity.passed, repo_parity=parity, notes=report.notes + notes)
+        if own and report.passed:
+            report = _with_repo(report, job, own, old, Stored(written.predicting, new, temporary))
         if report.passed:
             report = replace(report, output=FileInfo.of(new, temporary))
         yield Converted(report, job, written, samples)
@@ -120,12 +162,20 @@ def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect], onlook
 def _started(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
     network, release = draft.weights.trained, RELEASES[request.target] if request.target else None
     check_same_architecture(draft.weights)
+    if (
+        (later := later_yolo(network))
+        and request.stem
+        and network.is_from_file
+        and Focus.name not in map(layer_name, network.layers)
+    ):
+        raise RequestError(
+            f"This is {later}, and no YOLOv5: it has no Focus to convert. --strip alone saves it as it is."
+        )
     costs, original = cost.layer_costs(network), draft.weights.clone()
     blueprint, notes = Blueprint.read(network, parsers)
     if release:
         retarget.check_expressible(network, release)
-    if missing := [index for index in request.layers or () if index >= len(network.layers)]:
-        raise RequestError(f"There is no layer {missing[0]}. `yolosurgery inspect` lists the layers.")
+    network.check_has_layers(request.layers or ())
     if release and request.spp == "sppf" and release.number < SPPF.since:
         raise RequestError(f"{release.name} has no SPPF. Leave out --spp sppf, or use --target v6.0 or later.")
     release, relation = None if network.is_ultralytics_own else release, Correspondence(draft.places, draft.numbers)
@@ -217,6 +267,8 @@ def _with_exact_rewrites(job: Job) -> Job:
     if release and release.optimizer_layout and job.draft.weights.trained.yaml:  # it trains, and rebuilds to do so
         job = _edited(job, engine.survey(job.draft, norm_eps.plan), label)
     job = _with_chosen(job, are_lossy=False)
+    if release:
+        job = _edited(job, engine.survey(job.draft, stem.plan_for_stock), label)
     if release and release.number < SPPF.since:
         job = _edited(job, engine.survey(job.draft, partial(spp.plan, request=Request(spp="spp"))), label)
     return job
@@ -231,6 +283,8 @@ def _for_target(job: Job) -> Job:
         job = job.noting("--target ultralytics: this is already a model of the ultralytics package.")
     if job.changes or job.release:
         engine.write_yaml(job.draft)
+    if job.release and not job.original.trained.is_from_file:
+        job = job.noting(*Blueprint.read(job.draft.weights.trained, [job.release.dialect])[1])
     freezing.follow(job.draft.weights, job.draft.places)
     return job.noting(*training.notes_on_rows(job.draft, job.request)) if job.changes and not job.release else job
 
@@ -243,10 +297,17 @@ def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request, onlooker: On
         stripped = checkpoint.strip(option="--recover")
     request = at_trained_size(request, checkpoint.weights.predicting, checkpoint.entries)
     network, saved = checkpoint.weights.trained, checkpoint.entries.get("optimizer")
-    optimizer = None if saved is None else SavedOptimizer(saved, network)
+    optimizer, parameters = SavedOptimizer.of(saved, network), set(network.root.parameters())
     _, dialect = likely_release(network, checkpoint.entries)
     draft = replace(Draft.of(checkpoint.weights), training=optimizer.training if optimizer else None)
-    job = rewritten(draft, request, candidate_dialects(dialect, trains_where_it_is=optimizer is not None), onlooker)
+    job = rewritten(
+        draft, request, candidate_dialects(dialect, saved is not None or not network.is_from_file), onlooker
+    )
+    if saved is not None and not optimizer and (job.release or parameters != set(network.root.parameters())):
+        raise RequestError(
+            "The optimizer state is not laid out as any release lays it out, so it cannot be carried over. "
+            "Pass --strip to drop the training state."
+        )
     if job.draft.kept_classes:
         checkpoint.check_run_is_over()
     if job.release:
@@ -258,32 +319,36 @@ def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request, onlooker: On
         refresh_wrappers(model)
     frozen = checkpoint.renumber_frozen_layers(job.original.trained, job.draft.places)
     job = replace(job, draft=replace(job.draft, training=None))
-    return job.noting(*frozen, *stripped, *(() if job.release else training.notes_on_eps(network, dialect)))
+    return job.noting(
+        *checkpoint.notes, *frozen, *stripped, *(() if job.release else training.notes_on_eps(network, dialect))
+    )
 
 
 def _sure_of_focus_order(job: Job, in_own_code: bool) -> Job:
     """Our check runs stock's Focus on both sides, so it cannot see that a fork's is another."""
     restacks = job.request.target or any(change.option.startswith("--stem") for change in job.changes)
     doubt = focus_order_doubt(job.original.predicting) if restacks else None
-    if doubt and (job.request.target or job.to_baseline):
-        # With these, --repo never runs OLD, and need not be the code that trained it.
-        raise RequestError(
-            f"{doubt} With --target or a lossy option, not even --repo can check that. First convert "
-            "with only --stem conv and --repo, naming the code that trained it; then convert the result."
-        )
+    if doubt and in_own_code and (job.request.target or job.to_baseline):
+        # With these, --python never runs OLD.
+        raise RequestError(f"{doubt} First convert with only --stem conv and --repo; then convert the result.")
     if doubt and not in_own_code:
         raise RequestError(
             f"{doubt} Rewritten as stock's, it could give a wrong model that still passes the check. "
-            "Run convert with --repo, naming the code that trained it."
+            f"{job.original.predicting.way_to_run}. --strip alone saves it as it is."
         )
     return job.noting(f"{doubt} The verdict holds only if --repo is the code that trained it.") if doubt else job
 
 
-def _written_and_read_back(job: Job, checkpoint: Checkpoint, path: Path) -> tuple[Job, Weights]:
+def _written_and_read_back(job: Job, checkpoint: Checkpoint, new: Stored, own: OwnCode | None) -> tuple[Job, Weights]:
+    assert new.path
     has_copy = checkpoint.add_training_copy()
-    written = write_and_reread(checkpoint, path).weights
+    written = write_and_reread(checkpoint, Path(new.path), is_fork=own is not None)
     job = job.noting(*one_class.notes_on_file(job.draft.weights.trained, has_copy))
-    return job, Weights(written.predicting) if has_copy else written
+    job = job.noting(*training.notes_on_torch(job.release, written)) if job.release else job
+    weights = (
+        own.enliven(written, new.path, new.shown_as) if own and not new.network.is_from_file else written
+    ).weights
+    return job, Weights(weights.predicting) if has_copy else weights
 
 
 def _measured(job: Job, results: Weights) -> tuple[Parity, list[Measure]]:
@@ -304,6 +369,11 @@ def judged(job: Job, results: Weights | None, source: FileInfo | None) -> Conver
     """Measures `results`, the models as they will be delivered. A yaml has none."""
     parity, moved = _measured(job, results) if results else (None, [])
     network, passed = job.draft.weights.trained, parity is None or parity.passed
+    broken = [] if passed else [name for each in job.original for name in each.broken_tensors()]
+    if parity and broken:
+        parity = replace(
+            parity, failure=f"{parity.failure} Its {broken[0]} holds NaN or infinity: use an earlier epoch."
+        )
     costs = cost.layer_costs(network, with_shapes=passed)  # a wrong model's layers may not fit together
     changes = [
         replace(

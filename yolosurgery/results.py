@@ -213,6 +213,7 @@ class Inspection(Document):
     rewrites: list[RewriteStatus]
     deployment: list[Obstacle]
     notes: list[str]
+    oldest_torch: str | None = None  # that loads the file
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import yolosurgery
 from tests import material, tiny
 from tests.backends.test_repo import ROW_MAJOR, STOCK_ORDER, make_fork
 from yolosurgery import ParityError, RequestError
-from yolosurgery.model.focus_order import STOCK, Order, focus_order_doubt, roughness, weigh
+from yolosurgery.model.focus_order import focus_order_doubt, roughness, weigh
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
+from yolosurgery.nn.phases import Order
 from yolosurgery.nn.standin import stand_in_class
-from yolosurgery.rewrites.stem import split_phases
 
 ROWS_FIRST = Order(tuple(ROW_MAJOR), False)
 TRAINED = [material.YOLOV5S, material.HELMET, material.YOLOV5N, material.CLASSIFIER, "crops_n", "user_windows_n"]
@@ -19,7 +19,7 @@ TRAINED = [material.YOLOV5S, material.HELMET, material.YOLOV5N, material.CLASSIF
 
 def stem_of(path):
     weight = next(yolosurgery.load(path).model.parameters()).detach().float()
-    return split_phases(weight) if weight.shape[-1] == 6 else weight
+    return STOCK_ORDER.stacked(weight) if weight.shape[-1] == 6 else weight
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_a_trained_stem_gives_away_each_of_the_48_orders(shared, name):
     assert len(orders) == 48
     for order in orders:
         rival, lead, is_telling = weigh(tiny.restacked(weight, order))
-        assert is_telling and (lead > 0.09 if order == STOCK else lead < -0.09 and rival == order)
+        assert is_telling and (lead > 0.09 if order == STOCK_ORDER else lead < -0.09 and rival == order)
 
 
 def test_the_real_fork(shared):
@@ -86,10 +86,10 @@ def test_a_loaded_model_runs_our_focus_and_so_is_refused_too(trained_as):
 
 
 def test_inspect_says_so(trained_as, saved):
-    for order, status, remedy in ((ROWS_FIRST, "no", "--stem conv --repo"), (STOCK, "applies", "--stem conv")):
+    for order, status, remedy in ((ROWS_FIRST, "no", "--stem conv --repo"), (STOCK_ORDER, "applies", "--stem conv")):
         report = yolosurgery.inspect(saved(trained_as(order)))
         assert (report.rewrites[0].status, report.deployment[0].remedy) == (status, remedy)
-        assert any("another order" in note for note in report.notes) == (order != STOCK)
+        assert any("another order" in note for note in report.notes) == (order != STOCK_ORDER)
 
 
 def test_a_deep_focus_is_weighed_too(shared):
@@ -112,7 +112,7 @@ SIGNS = {
 
 @pytest.mark.parametrize("sign", SIGNS)
 def test_signs_of_a_fork_count_only_where_the_weights_are_silent(trained_as, sign):
-    silent, trained = tiny.model(), trained_as(STOCK)
+    silent, trained = tiny.model(), trained_as(STOCK_ORDER)
     for model in (silent, trained):
         SIGNS[sign](model)
     assert sign in focus_order_doubt(Network(silent)) and focus_order_doubt(Network(trained)) is None

@@ -11,7 +11,7 @@ from PIL import Image
 import yolosurgery
 from tests import material, tiny
 from yolosurgery import InputError, RequestError, UndecidedError
-from yolosurgery.model.focus_order import Order
+from yolosurgery.nn.phases import Order
 from yolosurgery.recovery import tutor
 from yolosurgery.recovery.material import _held_out
 from yolosurgery.recovery.photos import find_photos

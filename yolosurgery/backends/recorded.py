@@ -46,9 +46,8 @@ def _numbers(metadata: dict[str, str], key: str) -> Tensor | None:
 def recorded_facts(metadata: dict[str, str], task: Task, channels: int) -> Facts:
     if "'nms': True" in metadata.get("args", "") or metadata.get("end2end") == "True":
         raise InputError("it has NMS built in, which hides the model's own outputs. Export it without.")
-    anchors, strides, largest, bins, masks = (
-        _numbers(metadata, key) for key in ("anchors", "strides", "stride", "bins", "masks")
-    )
+    keys = ("anchors", "strides", "stride", "bins", "masks", "extras")
+    anchors, strides, largest, bins, masks, extras = (_numbers(metadata, key) for key in keys)
     if anchors is not None:
         has_other_levels = strides is not None and anchors.ndim and len(anchors) != strides.numel()
         if anchors.ndim < 2 or anchors[0].numel() % 2 or has_other_levels:
@@ -64,6 +63,8 @@ def recorded_facts(metadata: dict[str, str], task: Task, channels: int) -> Facts
         None if anchors is None else anchors.reshape(len(anchors), -1, 2),
         bins=None if bins is None else bins.flatten(),
         masks=0 if masks is None else int(masks.max()),
+        extras=0 if extras is None else int(extras.max()),
+        classes_come_last={"true": True, "false": False}.get(metadata.get("classes_come_last", "").lower()),
         values=next((known for known in get_args(Values) if known == values), None),
     )
 

@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import threading
@@ -13,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from subprocess import PIPE, Popen  # by name, since a repo's code is given another
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
+from yolosurgery.checkpoint import archive
 from yolosurgery.errors import InputError, RequestError, RunError
 from yolosurgery.model.network import Network
 from yolosurgery.results import ModelInfo
@@ -32,7 +33,9 @@ _ENVIRONMENT = {
     "YOLO_OFFLINE": "true",
     "YOLO_AUTOINSTALL": "false",
     "YOLOv5_AUTOINSTALL": "false",
+    "PIP_NO_INDEX": "1",
 }
+_SETTINGS_FOLDERS = ("YOLOV5_CONFIG_DIR", "YOLO_CONFIG_DIR", "MPLCONFIGDIR")
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,33 @@ class Repo:
             raise RequestError("--timeout takes a positive number of seconds.")
         return cls(Path(folder).resolve(), os.path.abspath(executable), timeout or DEFAULT_TIMEOUT)
 
+    @property
+    def has_own_python(self) -> bool:
+        return self.python != os.path.abspath(sys.executable)
+
+    @property
+    def options(self) -> list[str]:
+        return ["--repo", str(self.folder), *["--python", self.python] * self.has_own_python]
+
+    @staticmethod
+    def environment(scratch: Path) -> dict[str, str]:
+        return {**os.environ, **_ENVIRONMENT, **dict.fromkeys(_SETTINGS_FOLDERS, str(scratch))}
+
+    def too_slow(self, doing: str) -> InputError:
+        return InputError(
+            f"The code in {self.folder} took over {self.timeout:g} s to {doing}. Raise --timeout for more."
+        )
+
+    def failure(self, doing: str, problem: str) -> RunError:
+        return RunError(
+            f"The code in {self.folder} cannot {doing} ({problem[:300]}). "
+            "Check --repo, use --python if it has its own environment, or use --target if it is another release."
+        )
+
+
+def last_words(log: Path) -> str:
+    return (log.read_text(errors="replace").strip().splitlines() or ["it ended without a word"])[-1]
+
 
 class RepoRunner(Runner):
     """`network` is our own reading of `path`, which has already refused any file that would run code."""
@@ -68,13 +98,14 @@ class RepoRunner(Runner):
         self._exchange = tempfile.TemporaryDirectory(prefix="yolosurgery-")
         self._folder = Path(self._exchange.name)
         worker = Path(__file__).with_name("repo_worker.py")
+        path = archive.for_torch(Path(path), self._folder / "packed.pt")
         with open(self._folder / "log", "wb") as log:
-            self._process = subprocess.Popen(
+            self._process = Popen(
                 [repo.python, str(worker), str(repo.folder), os.path.abspath(path), device, self._folder],
                 cwd=repo.folder,
-                env={**os.environ, **_ENVIRONMENT},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                env=repo.environment(self._folder),
+                stdin=PIPE,
+                stdout=PIPE,
                 stderr=log,
                 bufsize=0,
             )
@@ -90,21 +121,15 @@ class RepoRunner(Runner):
         self._answers.put(b"")
 
     def _await(self, doing: str) -> None:
-        where = f"The code in {self._repo.folder}"
+        doing = f"{doing} {self.info.path}"
         try:
             line = self._answers.get(timeout=self._repo.timeout)
         except Empty:
-            raise InputError(
-                f"{where} took over {self._repo.timeout:g} s to {doing} {self.info.path}. Raise --timeout for more."
-            ) from None
-        if line == b"null\n":
-            return
-        log = (self._folder / "log").read_text(errors="replace").strip().splitlines()
-        problem = json.loads(line) if line.startswith(b'"') else (log or ["it ended without a word"])[-1]
-        raise RunError(
-            f"{where} cannot {doing} {self.info.path} ({problem[:300]}). "
-            "Check --repo, use --python if it has its own environment, or use --target if it is another release."
-        )
+            raise self._repo.too_slow(doing) from None
+        if line != b"null\n":
+            raise self._repo.failure(
+                doing, json.loads(line) if line.startswith(b'"') else last_words(self._folder / "log")
+            )
 
     def in_dtype(self, dtype: torch.dtype) -> "RepoRunner":
         """It uses this runner's process."""
@@ -122,7 +147,7 @@ class RepoRunner(Runner):
         np.save(self._folder / "input.npy", self.network.as_fed(images).to(self._dtype).numpy())
         handed: dict[str, Any] = {str(index): tensor.numpy() for index, tensor in (handed_on or {}).items()}
         np.savez(self._folder / "handed_on.npz", **handed)
-        wanted = ["outputs", *(["layers"] if with_layers else []), *([UNDECODED] if self.facts.extras else [])]
+        wanted = ["outputs", *(["layers"] if with_layers else []), *([UNDECODED] if self.facts.gives_undecoded else [])]
         assert self._process.stdin
         with suppress(BrokenPipeError):  # it has died, and the missing answer will say why
             self._process.stdin.write(f"{' '.join(wanted)}\n".encode())

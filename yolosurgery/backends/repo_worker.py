@@ -1,12 +1,14 @@
 """Runs one checkpoint in the user's own YOLOv5 code, on request.
 
 It is started as a script, perhaps by an old Python that lacks yolosurgery, so it stands alone and
-keeps to Python 3.6. Requests are lines on stdin; arrays travel in files.
+keeps to Python 3.6. Requests are lines on stdin; arrays travel in files. `own_code.py` enters a repo in the same way.
 """
 
 import json
 import os
 import pathlib
+import socket
+import subprocess
 import sys
 import traceback
 from typing import Any, Dict, List
@@ -20,25 +22,78 @@ def tensors_in(output: Any) -> List[Any]:
     return [output] if hasattr(output, "numpy") else []
 
 
+def _no_network(*arguments: Any, **options: Any) -> Any:
+    raise OSError("--repo lets its code download nothing")
+
+
+class _NoProgram(subprocess.Popen):
+    """Whatever is started fails, as a program may. YOLOv5 runs git and pip as it is imported."""
+
+    def __init__(self, args: Any, *arguments: Any, **options: Any) -> None:
+        options.update(shell=False, executable=None)
+        super().__init__([sys.executable, "-ISc", "raise SystemExit(1)"], *arguments, **options)
+
+
+def _without_downloads() -> None:
+    """For this whole process. It stops what YOLOv5 does by itself, and is no sandbox for hostile code."""
+    for name in ("connect", "connect_ex", "sendto"):
+        setattr(socket.socket, name, _no_network)
+    vars(socket).update(dict.fromkeys(("getaddrinfo", "gethostbyname", "gethostbyname_ex"), _no_network))
+    vars(subprocess).update(Popen=_NoProgram)
+    vars(os).update(system=lambda command: 1)
+    try:
+        from PIL import ImageFont
+    except ImportError:
+        return
+    open_font = ImageFont.truetype
+
+    def any_font(*arguments: Any, **options: Any) -> Any:
+        """v6.0 downloads one on import, unless this succeeds."""
+        try:
+            return open_font(*arguments, **options)
+        except OSError:
+            return ImageFont.load_default()
+
+    ImageFont.truetype = any_font
+
+
+def enter(repo: str) -> None:
+    import torch  # noqa: F401  # first, since it may run programs to find its libraries
+
+    _without_downloads()
+    sys.path.insert(0, repo)
+    if os.path.exists(os.path.join(repo, "__init__.py")):  # the PyPI package imports itself as `yolov5`
+        sys.path.append(os.path.dirname(repo))
+
+
+def unpickled(path: str) -> Any:
+    import torch
+
+    saved = {name: vars(pathlib)[name] for name in ("WindowsPath", "PosixPath")}
+    vars(pathlib).update(dict.fromkeys(saved, type(pathlib.Path())))  # a file may come from the other system
+    try:
+        with open(path, "rb") as stream:
+            return torch.load(stream, map_location="cpu")
+    finally:
+        vars(pathlib).update(saved)
+
+
 def load(path: str, device: str) -> Any:
     import torch
 
     if device != "cpu":
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    local = type(pathlib.Path())  # a file from the other operating system names the other class
-    vars(pathlib).update(WindowsPath=local, PosixPath=local)
-    with open(path, "rb") as stream:
-        content = torch.load(stream, map_location="cpu")
+    content = unpickled(path)
     model = (content.get("ema") or content["model"]) if isinstance(content, dict) else content
-    while not isinstance(model.model, torch.nn.Sequential):
-        model = model.model
+    while not isinstance(model._modules.get("model"), torch.nn.Sequential):
+        model = next(model._modules[key] for key in ("model", "module", "_orig_mod") if key in model._modules)
     # The repairs that YOLOv5's own loader makes, which we cannot call because it may download things.
     for module in model.modules():
         state = vars(module)
         if isinstance(state.get("grid"), list):
             module.grid = [torch.zeros(1) for _ in module.grid]
             state.setdefault("inplace", True)
-            makes_own = hasattr(module, "_make_grid") and module._make_grid.__code__.co_argcount > 2
+            makes_own = hasattr(module, "_make_grid") and "anchor_grid" in module._make_grid.__code__.co_varnames
             if makes_own and "anchor_grid" in module._buffers:
                 del module.anchor_grid
                 module.anchor_grid = [torch.zeros(1) for _ in module.grid]
@@ -96,9 +151,8 @@ def main() -> None:
     repo, path, device, exchange = sys.argv[1:]
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the repo prints is not an answer
-    sys.path[0] = repo
-    if os.path.exists(os.path.join(repo, "__init__.py")):  # the PyPI package imports itself as `yolov5`
-        sys.path.append(os.path.dirname(repo))
+    del sys.path[0]  # this script's folder
+    enter(repo)
 
     def answer(work: Any, *arguments: Any) -> Any:
         result = problem = None

@@ -36,6 +36,8 @@ class Facts:
     fixed_batch: int | None = None
     values: Values | None = None  # what a file says that its outputs hold
     is_gray: bool = False  # it takes one channel for a colour model's three, so both sides must get gray images
+    classes_come_last: bool | None = None  # after the extra columns
+    gives_undecoded: bool = False
     may_give_shares: bool = False  # boxes as shares of the image, as YOLOv5's own TFLite export does
 
     @classmethod
@@ -46,9 +48,9 @@ class Facts:
             return cls(channels, head.task, names, head.classes, largest_stride=largest, values="logits")
         anchors, later, bins = (t if t is None else t.cpu() for t in (head.anchors, head.later_anchors, head.bins))
         task: Task = "segment" if head.masks else "detect"
-        return cls(
-            channels, task, names, head.classes, strides, max(strides), anchors, later, bins, head.masks, head.extras
-        )
+        known = strides, max(strides), anchors, later, bins, head.masks, head.extras
+        order, is_own = head.own.classes_come_last if head.own else None, bool(head.extras or head.own)
+        return cls(channels, task, names, head.classes, *known, classes_come_last=order, gives_undecoded=is_own)
 
 
 @dataclass(frozen=True)

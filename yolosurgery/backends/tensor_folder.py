@@ -43,7 +43,11 @@ def _files_for(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
     if not saved:
         raise InputError(f"{folder} is a folder with no .npz files. Name a model's file, or a folder of saved outputs.")
     names = calibration_names(images)
-    found = {image: saved.get(name) or saved.get(image.name) or saved.get(image.stem) for image, name in names.items()}
+    stems = Counter(image.stem for image in names)
+    found = {
+        image: saved.get(name) or saved.get(image.name) or (saved.get(image.stem) if stems[image.stem] == 1 else None)
+        for image, name in names.items()
+    }
     if missing := [f"{names[image]}.npz" for image, path in found.items() if path is None]:
         raise InputError(
             f"{folder} lacks {some_of(missing)}. Save the device's outputs for every image, or name fewer --images."

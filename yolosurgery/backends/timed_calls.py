@@ -13,6 +13,7 @@ from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.errors import RequestError
 from yolosurgery.model.copies import for_inference
 from yolosurgery.model.network import Network
+from yolosurgery.nn.block import running
 
 ForwardPass = Callable[[], Any]
 
@@ -27,6 +28,8 @@ def on_torch(network: Network, images: Tensor, device: str) -> ForwardPass:
             torch.cuda.synchronize(device)
         return output
 
+    with running(f"The model cannot be run at {images.shape[3]}×{images.shape[2]}", "Pass the --imgsz that it takes."):
+        forward()
     return forward
 
 

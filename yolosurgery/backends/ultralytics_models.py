@@ -6,12 +6,12 @@ They are only ever unpickled, never constructed.
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from ultralytics.nn import tasks
 from ultralytics.nn.modules import Detect
 
 from yolosurgery.errors import RequestError
-from yolosurgery.nn import heads, roots
+from yolosurgery.nn import heads, roots, yolo_activations
 
 
 def _refuse_training(*arguments: Any) -> NoReturn:
@@ -62,6 +62,21 @@ class AnchorDetect(Detect):
 
     def fuse(self) -> None:
         """There is nothing to drop."""
+
+
+class FReLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return yolo_activations.FReLU(self).forward(x)
+
+
+class AconC(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return yolo_activations.AconC(self).forward(x)
+
+
+class MetaAconC(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return yolo_activations.MetaAconC(self).forward(x)
 
 
 class AnchorDetectionModel(_Adapted, tasks.DetectionModel):

@@ -5,6 +5,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import index
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.errors import UnsafeFileError
+from yolosurgery.errors import InputError, UnsafeFileError
 from yolosurgery.nn import FullBottleneck
 from yolosurgery.nn.block import class_path
 from yolosurgery.nn.standin import Attribute, Opaque, StandIn, stand_in_class
@@ -56,15 +57,15 @@ class NumpyType:
 
 
 class PendingArray:
-    """A numpy array whose contents are still to come. It ends as plain Python values."""
+    """A numpy array whose contents are still to come. It ends as plain Python values, unless a block holds it."""
 
 
-def array_values(data: Any, kind: NumpyType, shape: tuple[int, ...], fortran: bool) -> Any:
+def array(data: Any, kind: NumpyType, shape: tuple[int, ...], fortran: bool) -> Any:
     if isinstance(data, list):  # an array of objects
         return data
     values = kind.values(data).reshape(shape, order="F" if fortran else "C")
     limits.enforce(values.size, limits.VALUES, "the size of a numpy array")
-    return values.tolist() if values.size else []
+    return values if values.size else []
 
 
 def _tensor(storage: Storage, offset: int, size: Any, stride: Any, requires_grad: bool = False, *_: Any) -> Tensor:
@@ -81,7 +82,8 @@ def _attribute(owner: Any, name: str) -> Attribute:
     is_class = isinstance(owner, type) and issubclass(owner, Opaque)
     is_forward = (is_class or isinstance(owner, Opaque | StandIn)) and re.fullmatch(r"[a-z_]*forward[a-z_]*", name)
     is_member = is_class and class_path(owner) == _INTERPOLATION and re.fullmatch(r"[A-Z][A-Z_]*", name)
-    if name.startswith("__") or not (is_forward or is_member):
+    is_torchs = is_class and class_path(owner) == _TORCH_FUNCTIONS and name in _KEPT_BY_BLOCKS
+    if name.startswith("__") or not (is_forward or is_member or is_torchs):
         raise refusal(f"looks up the attribute {name[:60]!r}")
     return Attribute(owner, name)
 
@@ -102,6 +104,8 @@ def _of_list(cls: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _INTERPOLATION = ("torchvision.transforms.functional", "InterpolationMode")
+_TORCH_FUNCTIONS = ("torch._C", "_VariableFunctionsClass")
+_KEPT_BY_BLOCKS = ("sigmoid", "tanh", "relu", "softmax", "cat", "add", "mul", "mean", "max")  # `self.gate = torch.tanh`
 _FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch._utils", "_rebuild_tensor_v2"): _tensor,
     ("torch._utils", "_rebuild_parameter"): _parameter,
@@ -116,16 +120,17 @@ _FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {
     ("builtins", "frozenset"): _of_list(frozenset),
     ("builtins", "range"): range,
     ("builtins", "xrange"): range,
+    ("builtins", "slice"): lambda *ends: slice(*(end if end is None else index(end) for end in ends)),
     ("builtins", "bytes"): lambda: b"",
     ("builtins", "getattr"): _attribute,
     ("_codecs", "encode"): _latin1,
     ("dill._dill", "_load_type"): lambda name: {"set": Function(_of_list(set))}[name],  # ultralytics 8.0 used dill
+    ("numpy", "ndarray"): lambda shape, code, data: array(data, NumpyType("" + code), shape, False),
+    ("builtins", "bytearray"): lambda text, encoding: _latin1(text, encoding.replace("-", "")),
     ("numpy", "dtype"): lambda code, *_: NumpyType("" + code),
     ("numpy.core.multiarray", "_reconstruct"): lambda *_: PendingArray(),
     ("numpy.core.multiarray", "scalar"): lambda kind, data: kind.values(data).item(),
-    ("numpy.core.numeric", "_frombuffer"): lambda data, kind, shape, order: array_values(
-        data, kind, shape, order == "F"
-    ),
+    ("numpy.core.numeric", "_frombuffer"): lambda data, kind, shape, order: array(data, kind, shape, order == "F"),
     **{("pathlib", name): lambda *parts: str(PurePosixPath(*parts)) for name in ("PosixPath", "PurePosixPath", "Path")},
     **{("pathlib", name): lambda *parts: str(PureWindowsPath(*parts)) for name in ("WindowsPath", "PureWindowsPath")},
 }
@@ -167,8 +172,16 @@ _PLAIN_STANDARD_CLASSES = {("argparse", "Namespace"), *HARMLESS_CALLS}
 _STANDARD_LIBRARY = {*sys.stdlib_module_names, "copy_reg", "commands", "cPickle"}  # with Python 2's names
 
 
+_QUANTISED = re.compile(r"torch\.(QU?Int\w+Storage|_utils\._rebuild_qtensor|(ao\.)?nn\.(intrinsic\.)?quantized\..*)")
+
+
 def resolve(module: str, name: str) -> Any:
     module = _SYNONYMS.get(module, module)
+    if _QUANTISED.fullmatch(f"{module}.{name}"):
+        raise InputError(
+            "this model was quantised by torch, and its INT8 layers can be neither rewritten nor exported. "
+            "Use the checkpoint that it was made from: `yolosurgery export --int8` quantises that."
+        )
     if (module, name) in _NAMES:
         return _NAMES[module, name]
     is_standard = module.partition(".")[0] in _STANDARD_LIBRARY and (module, name) not in _PLAIN_STANDARD_CLASSES

@@ -9,15 +9,19 @@ from torch import Tensor, nn
 
 from yolosurgery.checkpoint import container, contents, pickler
 from yolosurgery.checkpoint.equality import first_difference
-from yolosurgery.errors import InputError, OutputError, RequestError
+from yolosurgery.errors import InputError, OutputError, RequestError, UnsafeFileError
 from yolosurgery.graph import freezing
+from yolosurgery.graph.cost import layer_costs
 from yolosurgery.graph.lint import lint
 from yolosurgery.graph.splice import Place
-from yolosurgery.model import one_class
+from yolosurgery.model import one_class, prune_masks
 from yolosurgery.model.copies import clone
-from yolosurgery.model.network import Network, holders, unwrap
+from yolosurgery.model.network import Network, listed_names
+from yolosurgery.model.origin import sign_of_a_fork
 from yolosurgery.model.weights import Weights
-from yolosurgery.nn.block import is_count
+from yolosurgery.model.wrappers import holders, only_wraps, unwrap
+from yolosurgery.nn.block import Block, class_name, class_path, is_count
+from yolosurgery.nn.standin import Unwired, stand_in_class
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 from yolosurgery.yamls.text import refuse_code
@@ -29,10 +33,12 @@ _ENDINGS = (".pt", ".pth", ".ckpt", ".pkl", "")
 
 @dataclass
 class Checkpoint:
-    """`content` is all that the file holds: YOLOv5's checkpoint dict, or a bare model."""
+    """`content` is all that the file holds, as YOLOv5's checkpoint dict."""
 
     content: Any
     legacy_container: bool = False
+    notes: tuple[str, ...] = ()  # on how that differs from what was stored
+    named: frozenset[tuple[str, str]] = frozenset()  # the classes and functions that the file names
 
     @property
     def entries(self) -> dict[Any, Any]:
@@ -51,7 +57,7 @@ class Checkpoint:
 
     @property
     def weights(self) -> Weights:
-        """`models` without any torch.hub wrapper, and without an EMA that is the model itself."""
+        """`models`, without an EMA that is the model itself."""
         model, ema = (Network.of(self.models[label]) if label in self.models else None for label in _LABELS.values())
         return Weights(model, None if ema == model else ema)
 
@@ -81,6 +87,19 @@ class Checkpoint:
             return False
         return first_difference(one_class.training_copy(ema).root.state_dict(), model.state_dict()) is None
 
+    def standardise(self) -> None:
+        """Make it what YOLOv5's loader reads: a dict of models with no wrapper and no pruning masks."""
+        notes = []
+        if not isinstance(self.content, dict):
+            self.content = {"epoch": -1, "best_fitness": None, "model": self.content, "optimizer": None}
+            notes.append("The file is a model alone. It is read as the checkpoint dict that YOLOv5 loads.")
+        for key, model in list(self.content.items()):
+            if isinstance(model, nn.Module) and (key in _LABELS or only_wraps(model)):
+                self.content[key] = _unwrapped(model)
+                notes += [f"The model was taken out of its {class_name(model)}."] * (self.content[key] is not model)
+                notes += [prune_masks.NOTE] * bool(prune_masks.fold_masks(self.content[key]))
+        self.notes = tuple(dict.fromkeys([*self.notes, *notes]))
+
     def drop_training_copy(self) -> None:
         if self.has_training_copy:
             self.content.update(model=self.model, ema=None, updates=None)
@@ -91,7 +110,7 @@ class Checkpoint:
         From v5.0 on, YOLOv5 predicts with `ema`, and `train.py --weights` starts from `model`.
         """
         network = self.weights.predicting
-        is_plain = isinstance(self.content, dict) and network.root is self.model and not self.training_state
+        is_plain = network.root is self.model and not self.training_state
         if not (is_plain and one_class.has_scoring_row(network)) or network.head.is_for_ultralytics:
             return False
         if not self.is_loaded_with_ema:
@@ -106,9 +125,8 @@ class Checkpoint:
         model, dropped = self.model, self.training_state
         for parameter in model.parameters():
             parameter.requires_grad_(False)
-        if isinstance(self.content, dict):
-            emptied = {key: None for key in ("ema", "updates", "best_fitness", "scaler") if key in self.content}
-            self.content.update(emptied, model=model, optimizer=None, epoch=-1)
+        emptied = {key: None for key in ("ema", "updates", "best_fitness", "scaler") if key in self.content}
+        self.content.update(emptied, model=model, optimizer=None, epoch=-1)
         if not dropped:
             return [f"{option} found no training state to drop."]
         return [f"{option} kept the weights that YOLOv5 predicts with, and dropped: {', '.join(dropped)}."]
@@ -158,34 +176,65 @@ def _without_model(content: Any) -> str:
     return "it holds no model under `model` or `ema`. Use a .pt file that YOLOv5's training saved."
 
 
-def _read(path: Path) -> Checkpoint:
-    content, stored_bytes, legacy = container.read(path)
-    contents.check(content, stored_bytes)
-    checkpoint = Checkpoint(content, legacy)
-    if not checkpoint.models:
-        raise InputError(_without_model(content))
-    for network in checkpoint.weights:
+def _unwrapped(model: Block) -> Block:
+    *wrappers, root = holders(model)
+    if not wrappers or not all(map(only_wraps, wrappers)):
+        return model
+    network = Network(root)
+    network.head.stop_exporting()
+    names = vars(wrappers[0]).get("names")  # those that its user sees, and may have set
+    if (listed := listed_names(names)) and len(listed) == network.head.classes and listed[0] not in ("0", "class0"):
+        root.names = names
+    return root
+
+
+def _admit(network: Network, is_fork: bool) -> None:
+    """A fork's root may wire its layers in any way, so in a fork's file what does not fit is no fault."""
+    try:
         lint(network)
+        if network.is_wired and sign_of_a_fork(network):
+            layer_costs(network)
+    except UnsafeFileError:
+        raise
+    except InputError:
+        if not (network.is_wired and (is_fork or sign_of_a_fork(network) or network.has_second_stem)):
+            raise
+        network.root.__class__ = stand_in_class(*class_path(network.root), Unwired)
+
+
+def _read(path: Path, is_fork: bool) -> Checkpoint:
+    stored = container.read(path)
+    contents.check(stored.content, stored.size)
+    checkpoint = Checkpoint(stored.content, stored.is_legacy, named=stored.named)
+    if not checkpoint.models:
+        raise InputError(_without_model(stored.content))
+    checkpoint.standardise()
+    for network in checkpoint.weights:
+        _admit(network, is_fork)
         refuse_code(network.yaml or {})
     fitness = checkpoint.entries.get("best_fitness")
     if isinstance(fitness, list) and len(fitness) == 1:  # was a numpy array, which compared like a number
-        content["best_fitness"] = fitness[0]
+        checkpoint.content["best_fitness"] = fitness[0]
     return checkpoint
+
+
+def read(path: PathLike, is_fork: bool) -> Checkpoint:
+    with files.reading(path) as readable:
+        return _read(readable, is_fork)
 
 
 def load(path: PathLike) -> Checkpoint:
     """Read a checkpoint without YOLOv5's code, and without running any of the file's."""
-    with files.reading(path) as readable:
-        return _read(readable)
+    return read(path, is_fork=False)
 
 
-def write_and_reread(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+def write_and_reread(checkpoint: Checkpoint, path: Path, is_fork: bool = False) -> Checkpoint:
     """Write to `path`, and return what is then read from it, having checked that it is the same."""
     for network in checkpoint.weights:
         network.head.reset_grids()
     pickler.write(checkpoint.content, path, checkpoint.legacy_container)
     try:
-        written = _read(path)
+        written = _read(path, is_fork)
     except InputError as error:
         raise OutputError(f"The checkpoint would not load again, so it was not saved: {error}") from error
     if (place := first_difference(checkpoint.content, written.content)) is not None:
@@ -206,8 +255,7 @@ def check_ending(path: PathLike) -> None:
 
 def _around(model: Any) -> Checkpoint:
     """The checkpoint that YOLOv5 would have written for a finished model, whatever wraps it."""
-    module = unwrap(model)
-    *wrappers, root = holders(module._modules.get("_orig_mod") or module)
+    *wrappers, root = holders(unwrap(model))
     network = Network(root).clone()
     if "nc" not in vars(root) and network.head.classes:  # train.py sets it, and val.py reads it
         network.root.nc = network.head.classes
@@ -235,5 +283,7 @@ def save(checkpoint: Checkpoint | dict[str, Any] | nn.Module, path: PathLike, *,
 
     content = source.content
     copy = {key: on_cpu(value) for key, value in content.items()} if isinstance(content, dict) else on_cpu(content)
+    standard = Checkpoint(copy, source.legacy_container)
+    standard.standardise()
     with files.staged(path, force) as temporary:
-        write_and_reread(Checkpoint(copy, source.legacy_container), temporary)
+        write_and_reread(standard, temporary)

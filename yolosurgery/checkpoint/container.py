@@ -6,24 +6,33 @@ unpickler, and does not check the archive's checksums.
 
 import io
 import struct
-import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
 from yolosurgery.checkpoint.allowed import Storage, StorageType
+from yolosurgery.checkpoint.archive import Archive, Entry, opened
 from yolosurgery.checkpoint.unpickler import Unpickler
 from yolosurgery.errors import InputError, first_line
-from yolosurgery.safety import limits
+from yolosurgery.safety import files, limits
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _CHUNK = 4 * limits.MIB
+_LFS = b"version https://git-lfs"
+
+
+class Stored(NamedTuple):
+    content: Any
+    size: int  # the bytes of data behind it
+    is_legacy: bool  # in the old container
+    named: frozenset[tuple[str, str]]  # the classes and functions that its pickle names
 
 
 def _other_format(start: bytes) -> str:
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if text.startswith(b"version https://git-lfs"):
+    if text.startswith(_LFS):
         return "this is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository."
     if text.startswith(b"<"):
         return "this is an HTML page, not a checkpoint. Download the file again, from its raw link."
@@ -61,45 +70,61 @@ class _Storages:
         return self.by_key[key]
 
 
-def _read_zip(stream: IO[bytes], size: int) -> tuple[Any, int]:
-    with zipfile.ZipFile(stream) as archive:
-        entries = archive.infolist()
-        limits.enforce(len(entries), limits.ARCHIVE_ENTRIES, "the number of entries in its archive")
-        unpacked = sum(entry.file_size for entry in entries)
-        allowance = min(limits.UNPACKED_BYTES, size * limits.UNPACKED_RATIO + limits.SLACK_BYTES)
-        limits.enforce(unpacked, allowance, "its unpacked size in bytes")
-        if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
-            raise InputError("its archive uses a compression that torch does not. Get the original .pt file.")
-        names = set(archive.namelist())
-        pickles = [name for name in names if name.endswith("/data.pkl") and name.count("/") == 1]
-        if len(pickles) != 1:
-            raise InputError("this is a zip archive, but not a checkpoint. Unpack it and use the .pt file inside.")
-        folder = pickles[0].removesuffix("data.pkl")
-        if f"{folder}constants.pkl" in names:
-            raise InputError("this is a TorchScript export, not a checkpoint. Use the .pt it was exported from.")
-        if f"{folder}byteorder" in names and archive.open(f"{folder}byteorder").read(3) == b"big":
-            raise InputError("it was saved on a big-endian machine. Load and save it with torch on this one.")
-        limits.enforce(archive.getinfo(pickles[0]).file_size, limits.PICKLE_BYTES, "its pickle's size in bytes")
-        storages = _Storages(unpacked)
-        with archive.open(pickles[0]) as member:
-            pickled = io.BytesIO(member.read(limits.PICKLE_BYTES))
-        content = Unpickler(pickled, storages).load()
-        for key, storage in storages.by_key.items():
-            entry = archive.getinfo(f"{folder}data/{key}")
-            if entry.file_size != storage.elements.nbytes:
-                raise EOFError("a tensor's data has the wrong length")
-            with archive.open(entry) as member:
+def _tensor_entry(entries: Mapping[str, Entry], key: str, storage: Storage) -> Entry:
+    entry = entries.get(f"data/{key}")
+    if entry is None:
+        raise EOFError(f"the tensor data/{key[:40]} is missing")
+    if entry.size != storage.elements.nbytes:
+        raise EOFError(f"the tensor data/{key[:40]} has the wrong length")
+    return entry
+
+
+def _start_of(entry: Entry, length: int) -> bytes:
+    with entry.open() as stream:
+        return stream.read(length)
+
+
+def _read_archive(archive: Archive) -> Stored:
+    entries = archive.entries
+    if "constants.pkl" in entries:
+        raise InputError("this is a TorchScript export, not a checkpoint. Use the .pt it was exported from.")
+    if "byteorder" in entries and _start_of(entries["byteorder"], 3) == b"big":
+        raise InputError("it was saved on a big-endian machine. Load and save it with torch on this one.")
+    limits.enforce(entries[files.PICKLE].size, limits.PICKLE_BYTES, "its pickle's size in bytes")
+    unpacked, pickled = (
+        sum(entry.size for entry in entries.values()),
+        _start_of(entries[files.PICKLE], limits.PICKLE_BYTES),
+    )
+    if pickled.startswith(_LFS):
+        raise InputError(_other_format(pickled))
+    storages = _Storages(unpacked)
+    unpickler = Unpickler(io.BytesIO(pickled), storages)
+    try:
+        content = unpickler.load()
+    except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
+        if not archive.has_checksums:
+            raise
+        raise InputError(
+            f"its checksums are right, but it holds something that we cannot read ({first_line(error)}). "
+            "Load it where it was made, and save only the model."
+        ) from error
+    for key, storage in storages.by_key.items():
+        if storage.elements.numel():  # some archivers leave out empty files
+            with _tensor_entry(entries, key, storage).open() as member:
                 _fill(member, storage)
-    return content, unpacked
+    return Stored(content, unpacked, False, frozenset(unpickler.named))
 
 
-def _read_legacy(stream: IO[bytes], size: int) -> tuple[Any, int]:
+def _read_legacy(stream: IO[bytes], size: int) -> Stored:
     storages, pickles = _Storages(size), io.BytesIO(stream.read(limits.PICKLE_BYTES))
+    named: set[tuple[str, str]] = set()
 
     def next_pickle() -> Any:
+        unpickler = Unpickler(pickles, storages)
         try:
-            return Unpickler(pickles, storages).load()
+            return unpickler.load()
         finally:
+            named.update(unpickler.named)
             if pickles.tell() == limits.PICKLE_BYTES:
                 raise limits.exceeded(limits.PICKLE_BYTES, "its pickle's size in bytes")
 
@@ -115,22 +140,28 @@ def _read_legacy(stream: IO[bytes], size: int) -> tuple[Any, int]:
         if count != storages.by_key[key].elements.numel():
             raise EOFError("a tensor's data has the wrong length")
         _fill(stream, storages.by_key[key])
-    return content, size
+    return Stored(content, size, True, frozenset(named))
 
 
-def read(path: Path) -> tuple[Any, int, bool]:
-    """What the file holds, the bytes of data behind it, and whether it is in the old container."""
-    with open(path, "rb") as stream:
-        start = stream.read(256)
-        stream.seek(0)
-        legacy = start[:1] == b"\x80"
-        if not legacy and start[:2] != b"PK":
+def _read(path: Path) -> Stored:
+    if not files.unzipped_checkpoint(path):
+        with open(path, "rb") as stream:
+            start = stream.read(256)
+            stream.seek(0)
+            if start[:1] == b"\x80":
+                return _read_legacy(stream, path.stat().st_size)
+        if start[:2] != b"PK":
             raise InputError(_other_format(start))
-        try:
-            return *(_read_legacy if legacy else _read_zip)(stream, path.stat().st_size), legacy
-        except InputError:
-            raise
-        except Exception as error:  # broken bytes can make zipfile and pickle raise nearly anything
-            raise InputError(
-                f"the file is truncated or damaged ({first_line(error)}). Copy or download it again."
-            ) from error
+    with opened(path) as archive:
+        return _read_archive(archive)
+
+
+def read(path: Path) -> Stored:
+    try:
+        return _read(path)
+    except (InputError, PermissionError):
+        raise
+    except Exception as error:  # broken bytes can make zipfile and pickle raise nearly anything
+        raise InputError(
+            f"the file is truncated or damaged ({first_line(error)}). Copy or download it again."
+        ) from error

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -53,7 +54,9 @@ def _open(value: Any) -> tuple[Size, Iterable[Any]]:
         return Size(modules=1), _open_module(value)
     if isinstance(value, Opaque | RecordedCall | Attribute):
         return Size(), vars(value).values()
-    if isinstance(value, type | range | torch.dtype | torch.device):
+    if isinstance(value, np.ndarray):
+        return Size(values=value.size), ()
+    if isinstance(value, type | range | slice | torch.dtype | torch.device):
         return Size(), ()
     raise refusal("keeps a function or a bare storage as a value")
 

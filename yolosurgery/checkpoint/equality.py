@@ -1,5 +1,6 @@
 """Exact comparison of two checkpoints, or of any part of them."""
 
+from inspect import isroutine
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ def first_difference(a: Any, b: Any, ignore: frozenset[str] = frozenset()) -> st
 
     `b` comes from a file. `a` may hold the live objects that were written to it.
     """
-    a = portable(a)
+    a, b = portable(a), portable(b)
     if isinstance(a, Tensor):
         return None if isinstance(b, Tensor) and same_bits(a, b) else ""
     if isinstance(b, Attribute):
@@ -30,6 +31,8 @@ def first_difference(a: Any, b: Any, ignore: frozenset[str] = frozenset()) -> st
         return None
     if isinstance(a, type):
         return None if isinstance(b, type) and class_path(a) == class_path(b) else ""
+    if isroutine(a):  # a live block's `self.act = F.relu`
+        return None if isinstance(b, type) and class_path(b)[1] == a.__name__ else ""
     if class_path(a) != class_path(b) and not (isinstance(a, str) and isinstance(b, str)):
         return ""
     if isinstance(b, nn.Module | Opaque | RecordedCall):

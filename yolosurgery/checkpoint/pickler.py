@@ -5,7 +5,7 @@ import warnings
 from collections import OrderedDict
 from pathlib import Path, PurePath
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,21 @@ def portable(value: Any) -> Any:
     if not isinstance(value, _UNPORTABLE):
         return value
     return str(value) if isinstance(value, PurePath) else value.tolist()
+
+
+def keeps_arrays(state: dict[str, Any]) -> bool:
+    """A fork's block may compute with one. Those on a root are only a record of its training."""
+    return "save" not in state
+
+
+class _Array(NamedTuple):
+    """Pickles as a call that every numpy version has."""
+
+    values: np.ndarray
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        values = self.values.astype(self.values.dtype.newbyteorder("="))
+        return np.ndarray, (values.shape, values.dtype.str[1:], bytearray(values.tobytes()))
 
 
 class _Pickler(_Python):
@@ -48,6 +63,11 @@ class _Pickler(_Python):
             return getattr, (obj.__self__, obj.__name__)
         if type(obj) is RecordedCall:
             return obj.function, obj.arguments, obj.state
+        state = vars(obj) if isinstance(obj, torch.nn.Module) else {}
+        arrays = {k: _Array(v) for k, v in state.items() if isinstance(v, np.ndarray) and not v.dtype.hasobject}
+        if arrays and keeps_arrays(state):
+            create, arguments, stored, *_ = obj.__reduce_ex__(2)
+            return create, arguments, stored | arrays
         return NotImplemented
 
 

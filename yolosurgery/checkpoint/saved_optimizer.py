@@ -97,17 +97,16 @@ def _fits(saved: dict[str, Any], groups: list[list[Tensor]]) -> bool:
 class SavedOptimizer:
     """An optimizer's state dict, bound to the parameters of `network`."""
 
-    def __init__(self, saved: Any, network: Network) -> None:
-        candidates = {name: _grouped(network, layout) for name, layout in LAYOUTS.items()}
+    @classmethod
+    def of(cls, saved: Any, network: Network) -> "SavedOptimizer | None":
+        """None unless it is laid out as some release lays it out."""
+        candidates = {name: _grouped(network, layout) for name, layout in LAYOUTS.items()} if saved is not None else {}
         fitting = {name: groups for name, groups in candidates.items() if _fits(saved, groups)}
         readings = {tuple(id(parameter) for group in groups for parameter in group) for groups in fitting.values()}
-        if len(readings) != 1:
-            raise RequestError(
-                "The optimizer state is not laid out as any release lays it out, so it cannot be carried over. "
-                "Pass --strip to drop the training state."
-            )
-        self.saved = saved
-        self.layout, groups = next(iter(fitting.items()))
+        return cls(saved, *next(iter(fitting.items()))) if len(readings) == 1 else None
+
+    def __init__(self, saved: Any, layout: str, groups: list[list[Tensor]]) -> None:
+        self.saved, self.layout = saved, layout
         bound = list(zip(saved["param_groups"], groups, strict=True))
         state = {
             parameter: saved["state"][key]

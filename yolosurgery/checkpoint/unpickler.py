@@ -10,10 +10,12 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from yolosurgery.checkpoint import allowed
 from yolosurgery.checkpoint.allowed import refusal
+from yolosurgery.checkpoint.pickler import keeps_arrays
 from yolosurgery.nn.block import class_path
 from yolosurgery.nn.standin import Opaque, RecordedCall, stand_in_class
 from yolosurgery.nn.torch_layers import LATER_ATTRIBUTES
@@ -23,6 +25,10 @@ _Python: Any = pickle._Unpickler
 _METHODS = {name for name in dir(nn.Module) if callable(getattr(nn.Module, name))} - {"type", "forward"}
 _TUPLE_OPCODES = (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
 _TUPLE_WEIGHT = 1000
+# DetectMultiBackend keeps every local variable of its constructor, such as `self`, `cuda` and `__class__`.
+# None of those is restored, and loading goes on to take the model out of it.
+_BACKENDS = ("DetectMultiBackend", "AutoBackend")
+_KEPT_OF_A_BACKEND = ("_modules", "names")
 
 
 def _is_stand_in_class(value: Any) -> bool:
@@ -52,6 +58,8 @@ class Unpickler(_Python):
         self.metastack: list[list[Any]] = []
         self.stack: list[Any] = []
         self.append = self.stack.append
+        self.named: set[tuple[str, str]] = set()
+        self._arrays: dict[int, tuple[Any, np.ndarray]] = {}  # by the list that stands for each
         self._tuple_weights: dict[int, tuple[tuple[Any, ...], int]] = {}
 
     def load(self) -> Any:
@@ -66,13 +74,22 @@ class Unpickler(_Python):
         raise limits.exceeded(limits.PICKLE_STEPS, "the number of steps in its pickle")
 
     def find_class(self, module: str, name: str) -> Any:
+        self.named.add((module, name))
         return allowed.resolve(module, name)
+
+    def _plain(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        values = value.tolist()
+        if value.ndim:
+            self._arrays[id(values)] = values, value
+        return values
 
     def _call(self, function: Any, arguments: Any) -> Any:
         if not isinstance(arguments, tuple):
             raise TypeError("a call's arguments are not a tuple")
         if isinstance(function, allowed.Function):
-            return function.run(*arguments)
+            return self._plain(function.run(*arguments))
         if _is_stand_in_class(function) and class_path(function) in allowed.HARMLESS_CALLS:
             return RecordedCall(function, arguments)
         raise refusal(f"calls {_name(function)}")
@@ -92,7 +109,7 @@ class Unpickler(_Python):
             target.byte_order = state[1]
         elif isinstance(target, allowed.PendingArray):
             _, shape, kind, fortran, data = state
-            self._replace_top(allowed.array_values(data, kind, shape, fortran))
+            self._replace_top(self._plain(allowed.array(data, kind, shape, fortran)))
         elif isinstance(target, OrderedDict) and list(state) == ["_metadata"]:  # a state dict's version numbers
             return
         elif isinstance(target, RecordedCall):
@@ -105,7 +122,11 @@ class Unpickler(_Python):
 
     def _restore(self, target: Any, state: Any) -> None:
         is_module = isinstance(target, nn.Module) or (isinstance(state, dict) and "_modules" in state)
+        if is_module and class_path(target)[1] in _BACKENDS:
+            state = {key: state[key] for key in _KEPT_OF_A_BACKEND if key in state}
         _check_state(state, is_module)
+        if is_module and keeps_arrays(state):
+            state = {key: self._arrays.get(id(value), (None, value))[1] for key, value in state.items()}
         if not is_module:
             vars(target).update(state)
             return

@@ -53,7 +53,9 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
     return (int(sides[0]), int(sides[-1])) if sides else None
 
 
-_repo = click.option("--repo", metavar="DIR", help="Run the checkpoints in this YOLOv5 folder. This RUNS ITS CODE.")
+_repo = click.option(
+    "--repo", metavar="DIR", help="The folder of a fork or a release, to run the model in. This RUNS ITS CODE."
+)
 _python = click.option("--python", metavar="EXE", help="The interpreter for --repo, if it has its own environment.")
 _timeout = click.option("--timeout", type=float, metavar="SECONDS", help="For each step in --repo.  [default: 300]")
 _sized = partial(click.option, "--imgsz", metavar="SIZE|H,W", callback=_size)
@@ -121,10 +123,13 @@ def convert(old: str, new: str, recover: tuple[str, ...], **options: Any) -> Doc
 
 @main.command()
 @click.argument("file")
+@_repo
+@_python
+@_timeout
 @reporting
-def inspect(file: str) -> Document:
+def inspect(file: str, **options: Any) -> Document:
     """Describe a checkpoint or yaml, and which rewrites apply; or an exported graph."""
-    return yolosurgery.inspect(file)
+    return yolosurgery.inspect(file, **options)
 
 
 @main.command()
@@ -181,6 +186,9 @@ def verify(a: str, b: str, images: tuple[str, ...], **options: Any) -> Document:
 @click.option("--max-map-drop", type=float, metavar="NUMBER", help="Write nothing if mAP50 or mAP50-95 drops more.")
 @_single("--calibration", metavar="DIR", help="Write --images there as the model sees them, with list.txt.")
 @click.option("--decoder", is_flag=True, help="Also write OUT_decode.py and OUT_decode.h, from outputs to detections.")
+@_repo
+@_python
+@_timeout
 @_force
 @reporting
 def export(model: str, output: str, images: tuple[str, ...], **options: Any) -> Document:
@@ -201,6 +209,9 @@ def export(model: str, output: str, images: tuple[str, ...], **options: Any) -> 
 @_imgsz
 @_device
 @click.option("--rounds", type=int, default=30, show_default=True)
+@_repo
+@_python
+@_timeout
 @reporting
 def bench(models: tuple[str, ...], **options: Any) -> Document:
     """Time checkpoints and exported graphs side by side."""

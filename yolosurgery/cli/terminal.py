@@ -132,7 +132,7 @@ def _conversion(report: Conversion) -> None:
         moved = [row[:3] for row in measure_rows(report.lossy_difference)]
         screen.table(["change in the outputs", *MEASURE_HEADERS[:2]], moved)
     has_exact_part = not report.lossy_difference or any(change.exact for change in report.changes) or not report.passed
-    if report.parity and has_exact_part:
+    if report.parity and has_exact_part and report.parity != report.repo_parity:
         _show_parity(screen, "parity of the exact changes" if report.lossy_difference else "parity", report.parity)
     if report.repo_parity:
         _show_parity(screen, "parity in your repo's code", report.repo_parity)
@@ -156,6 +156,7 @@ def _inspection(report: Inspection) -> None:
         (f"classes ({len(report.names)})", shown),
         ("weights", weights or "none"),
         ("training state", ", ".join(report.training_state) or "none"),
+        *([("oldest torch", report.oldest_torch)] if report.oldest_torch else []),
         ("strides", ", ".join(f"{stride:g}" for stride in report.strides) or "unknown"),
     ]
     for label, levels in (("anchors (px)", report.anchors), ("yaml disagrees", report.yaml_anchors)):

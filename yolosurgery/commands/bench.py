@@ -4,26 +4,29 @@ import math
 import tempfile
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import TypeGuard, get_args
 
 import numpy as np
 import torch
 
 from yolosurgery.backends import timed_calls
 from yolosurgery.backends.formats import open_graph
-from yolosurgery.backends.graph_runner import Hints
+from yolosurgery.backends.graph_runner import GraphRunner, Hints
+from yolosurgery.backends.own_code import OwnCode
+from yolosurgery.backends.repo_process import with_repo
 from yolosurgery.backends.runner import Facts
 from yolosurgery.backends.timed_calls import ForwardPass
-from yolosurgery.commands.export import exportable
+from yolosurgery.checkpoint.checkpoint import load
 from yolosurgery.data import probes
-from yolosurgery.data.images import ImageSize
+from yolosurgery.data.images import ImageSize, Size
 from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.onnx_writer import onnx_model
-from yolosurgery.errors import InputError, RequestError
+from yolosurgery.errors import InputError, RequestError, RunError
 from yolosurgery.model.network import Network
 from yolosurgery.options import Progress, Runtime
-from yolosurgery.parity.opening import checked_device
+from yolosurgery.parity.opening import checked_device, is_path, name_of, open_model, repo_for
 from yolosurgery.parity.pair import checked_size, input_format
 from yolosurgery.results import Benchmark, Timing
 from yolosurgery.safety import files
@@ -58,41 +61,49 @@ def summarise(model: str, runtime: str, times: np.ndarray, reference: np.ndarray
     return Timing(model, runtime, median, (lower, upper), float(np.median(ratios)), (low, high), is_noise)
 
 
-def _runtime_for(path: PathLike, wanted: str) -> str:
-    if files.is_graph(path) and not files.is_onnx(path):
-        return files.RUNTIMES[Path(path).suffix.lower()]
+def _is_graph(model: object) -> TypeGuard[PathLike]:
+    return is_path(model) and files.is_graph(model)
+
+
+def _runtime_for(model: object, wanted: str) -> str:
+    if _is_graph(model) and not files.is_onnx(model):
+        return files.RUNTIMES[Path(model).suffix.lower()]
     if wanted in ("litert", "ncnn"):
-        raise RequestError(f"{wanted} cannot run {path}. `yolosurgery export --for {wanted}` shows how to convert it.")
-    if wanted == "torch" and files.is_onnx(path):
+        raise RequestError(
+            f"{wanted} cannot run {name_of(model)}. `yolosurgery export --for {wanted}` shows how to convert it."
+        )
+    if wanted == "torch" and _is_graph(model):
         raise RequestError("PyTorch cannot run an ONNX file. Use --runtime onnxruntime or openvino.")
     return wanted
 
 
-def bench(
-    *models: PathLike,
-    runtimes: Sequence[Runtime] = (),
-    device: str | int = "cpu",
-    imgsz: ImageSize | None = None,
-    rounds: int = 30,
-    progress: Progress | None = None,
-) -> Benchmark:
-    """Time one image through each model. Checkpoints are exported for the ONNX runtimes.
+def _opened(model: object, own: OwnCode | None, size: Size | None) -> Network | GraphRunner:
+    """A stock checkpoint beside a fork's may be of another release than the repo."""
+    if _is_graph(model):
+        return open_graph(model, hints=Hints(size=size))
+    try:
+        return open_model(model, own, size)
+    except RunError:
+        if not (own and is_path(model) and load(model).weights.predicting.can_run):
+            raise
+        return open_model(model, None, size)
 
-    `runtimes` are for checkpoints and ONNX files. A .tflite, .xml or .param file runs in its own.
-    """
-    runtimes = list(dict.fromkeys(runtimes)) or ["onnxruntime" if any(map(files.is_graph, models)) else "torch"]
-    if not models or not set(runtimes) <= set(get_args(Runtime)) or rounds < MIN_ROUNDS:
-        raise RequestError(
-            f"bench takes models, runtimes out of {', '.join(get_args(Runtime))}, and {MIN_ROUNDS} rounds or more."
-        )
-    plans = dict.fromkeys(tuple(_runtime_for(path, wanted) for path in models) for wanted in runtimes)
-    where, hints = checked_device(device), Hints(size=checked_size(imgsz))
-    opened = [open_graph(path, hints=hints) if files.is_graph(path) else exportable(path) for path in models]
+
+def _timed(
+    models: Sequence[object],
+    plans: Sequence[Sequence[str]],
+    where: str,
+    imgsz: Size | None,
+    rounds: int,
+    own: OwnCode | None,
+    progress: Progress | None,
+) -> Benchmark:
+    opened, names = [_opened(model, own, imgsz) for model in models], list(map(name_of, models))
     facts = [Facts.of(model) if isinstance(model, Network) else model.facts for model in opened]
-    for path, known in zip(models, facts, strict=True):
+    for name, known in zip(names, facts, strict=True):
         if (known.fixed_batch or 1) > 1:
             raise InputError(
-                f"{path} takes batches of {known.fixed_batch}, and bench times one image. Export it for one."
+                f"{name} takes batches of {known.fixed_batch}, and bench times one image. Export it for one."
             )
     size = input_format(facts, imgsz).size
     timings = []
@@ -106,11 +117,36 @@ def bench(
                 if not (graph := Path(folder, f"{index}.onnx")).exists():
                     graph.write_bytes(onnx_model(model, GraphForm(size)).SerializeToString())
                 model = open_graph(graph)
-            with files.reading(models[index]):
+            with files.reading(model.info.path):
                 return timed_calls.on_runtime(model, runtime, images, where)
 
         for plan in plans:
             times = interleave([prepare(*each) for each in enumerate(plan)], rounds, progress)
-            each = zip(models, plan, times, strict=True)
-            timings += [summarise(str(path), runtime, row, times[0]) for path, runtime, row in each]
+            each = zip(names, plan, times, strict=True)
+            timings += [summarise(name, runtime, row, times[0]) for name, runtime, row in each]
     return Benchmark(where, list(size), torch.get_num_threads(), rounds, timings)
+
+
+def bench(
+    *models: object,
+    runtimes: Sequence[Runtime] = (),
+    device: str | int = "cpu",
+    imgsz: ImageSize | None = None,
+    rounds: int = 30,
+    repo: PathLike | None = None,
+    python: PathLike | None = None,
+    timeout: float | None = None,
+    progress: Progress | None = None,
+) -> Benchmark:
+    """Time one image through each file or live model. Those in torch are exported for the ONNX runtimes.
+
+    `runtimes` are for those and for ONNX files. A .tflite, .xml or .param file runs in its own.
+    """
+    runtimes = list(dict.fromkeys(runtimes)) or ["onnxruntime" if any(map(_is_graph, models)) else "torch"]
+    if not models or not set(runtimes) <= set(get_args(Runtime)) or rounds < MIN_ROUNDS:
+        raise RequestError(
+            f"bench takes models, runtimes out of {', '.join(get_args(Runtime))}, and {MIN_ROUNDS} rounds or more."
+        )
+    plans = list(dict.fromkeys(tuple(_runtime_for(model, wanted) for model in models) for wanted in runtimes))
+    work = partial(_timed, models, plans, checked_device(device), checked_size(imgsz), rounds)
+    return with_repo(repo_for(models, repo, python, timeout), work, progress)

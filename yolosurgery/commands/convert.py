@@ -1,13 +1,16 @@
 """Converting a file."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from typing_extensions import Unpack
 
 from yolosurgery import pipeline
+from yolosurgery.backends.own_code import OwnCode
 from yolosurgery.backends.repo import Repo
+from yolosurgery.backends.repo_process import with_repo
 from yolosurgery.checkpoint.checkpoint import check_ending
 from yolosurgery.errors import InputError, ParityError, RequestError
 from yolosurgery.options import FileOptions, Request, Stages, showing
@@ -18,17 +21,36 @@ from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 
 
-def _rehearse(old: PathLike, new: PathLike, request: Request, repo: Repo) -> None:
+def _rehearse(old: PathLike, new: PathLike, request: Request, own: OwnCode) -> None:
     """Whether the user's code can run the result is worth knowing before the training."""
     untaught = replace(request, recover=None, allow_lossy=True, strip=True)
     try:
         with (
             TemporaryDirectory(prefix="yolosurgery-") as folder,
-            pipeline.converting(old, Path(folder, Path(new).name), untaught, False, repo, Onlooker()),
+            pipeline.converting(old, Path(folder, Path(new).name), untaught, False, own, Onlooker()),
         ):
             pass
     except ParityError as error:
         raise InputError(f"Before the training, --repo was tried on an unrecovered copy. {error}") from error
+
+
+def _converted(
+    old: PathLike,
+    new: PathLike,
+    request: Request,
+    force: bool,
+    report: PathLike | None,
+    own: OwnCode | None,
+    progress: Stages | None,
+) -> Conversion:
+    if own and request.recover:
+        _rehearse(old, new, request, own)
+    with Onlooker(progress) as onlooker, pipeline.converting(old, new, request, force, own, onlooker) as converted:
+        if report:
+            from yolosurgery.report.page import write_conversion_page  # a plain conversion does without its imports
+
+            write_conversion_page(report, converted, force)
+    return converted.report
 
 
 @showing(FileOptions)
@@ -69,11 +91,4 @@ def convert(
             option = "--strip" if request.strip else "--target ultralytics"
             raise RequestError(f"{option} applies to a trained checkpoint, not to a yaml. Leave it out.")
         return pipeline.converted_yaml(old, new, request, force)
-    if own_code and request.recover:
-        _rehearse(old, new, request, own_code)
-    with Onlooker(progress) as onlooker, pipeline.converting(old, new, request, force, own_code, onlooker) as converted:
-        if report:
-            from yolosurgery.report.page import write_conversion_page  # a plain conversion does without its imports
-
-            write_conversion_page(report, converted, force)
-    return converted.report
+    return with_repo(own_code, partial(_converted, old, new, request, force, report), progress)

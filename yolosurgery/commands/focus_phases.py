@@ -9,7 +9,7 @@ from torch import Tensor
 
 from yolosurgery.data.images import read_image
 from yolosurgery.errors import InputError
-from yolosurgery.nn.convs import PHASES, phases
+from yolosurgery.nn.phases import PHASES
 from yolosurgery.safety import files
 
 
@@ -28,6 +28,7 @@ def focus_phases(image: Any) -> list[Any]:
     if not isinstance(image, Tensor | np.ndarray) or image.ndim < 2:
         raise InputError("focus_phases takes a tensor, an array, a PIL image or the path of an image.")
     if isinstance(image, Tensor):
-        return phases(image[..., : image.shape[-2] // 2 * 2, : image.shape[-1] // 2 * 2])
+        whole = image[..., : image.shape[-2] // 2 * 2, : image.shape[-1] // 2 * 2]
+        return [whole[..., row::2, column::2] for row, column in PHASES]
     even = image[: image.shape[0] // 2 * 2, : image.shape[1] // 2 * 2]
     return [even[row::2, column::2] for row, column in PHASES]

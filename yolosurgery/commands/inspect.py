@@ -1,11 +1,19 @@
 """What a checkpoint or yaml is, and what can be done with it."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from yolosurgery.checkpoint.checkpoint import Checkpoint, load
+from yolosurgery.backends.formats import open_graph
+from yolosurgery.backends.own_code import OwnCode
+from yolosurgery.backends.repo_process import with_repo
+from yolosurgery.checkpoint.checkpoint import Checkpoint
+from yolosurgery.data.images import load_picture
+from yolosurgery.data.probes import sample_photos
+from yolosurgery.errors import RequestError, counted, some_of
 from yolosurgery.graph import cost
 from yolosurgery.graph.describe import block_infos
 from yolosurgery.graph.engine import Draft
@@ -13,13 +21,19 @@ from yolosurgery.model import one_class
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
-from yolosurgery.nn.stock import stock_kind
+from yolosurgery.nn.convs import Focus
+from yolosurgery.nn.phases import STOCK_ORDER
+from yolosurgery.nn.stock import as_stock, stock_kind
+from yolosurgery.parity.lone_layout import describe_layout
+from yolosurgery.parity.opening import is_path, name_of, open_checkpoint, repo_for
+from yolosurgery.parity.pair import input_format
 from yolosurgery.results import FileInfo, GraphInspection, Inspection, LayerInfo, RewriteStatus
 from yolosurgery.rewrites import table
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 from yolosurgery.targets import toolchains, training
 from yolosurgery.targets.releases import candidate_dialects, likely_release
+from yolosurgery.targets.torch_versions import oldest_torch, portability_notes
 from yolosurgery.yamls import build
 from yolosurgery.yamls.blueprint import Blueprint
 
@@ -41,13 +55,6 @@ def _stale_yaml_anchors(network: Network, live: torch.Tensor) -> list[list[float
 
 def _inspect_graph(path: PathLike) -> GraphInspection:
     """It is run once, since only its values show whether a Sigmoid was applied."""
-    # Imported here, because a checkpoint is described without them.
-    from yolosurgery.backends.formats import open_graph
-    from yolosurgery.data.images import load_picture
-    from yolosurgery.data.probes import sample_photos
-    from yolosurgery.parity.lone_layout import describe_layout
-    from yolosurgery.parity.pair import input_format
-
     graph = open_graph(path)
     form, outputs, notes = input_format([graph.facts], None), list(graph.outputs), list(graph.notes)
     images = load_picture(sample_photos()[0], replace(form, stride=None)).tensor
@@ -71,16 +78,44 @@ def _inspect_graph(path: PathLike) -> GraphInspection:
     )
 
 
-def inspect(path: PathLike) -> Inspection | GraphInspection:
-    """Describe a checkpoint, a model yaml or an exported graph, without changing it."""
-    if files.is_graph(path):
+def _notes_on_contents(checkpoint: Checkpoint) -> Iterator[str]:
+    for subject, network in checkpoint.weights.labelled.items():
+        if broken := network.broken_tensors():
+            yield (
+                f"The {subject} holds NaN or infinity in {counted(len(broken), 'tensor')} ({some_of(broken, 3)}), "
+                "as after a run that diverged or overflowed fp16. Use an earlier epoch."
+            )
+    network = checkpoint.weights.predicting
+    if (classes := network.head.classes) and len(network.names) != classes:
+        why = ", as after training with --single-cls" if classes == 1 else ""
+        yield f"It lists {counted(len(network.names), 'name')}, but its head has {counted(classes, 'class')}{why}."
+    if not network.can_run and not network.is_ultralytics_own:
+        yield "With --repo, its own code runs the blocks that are not stock, and may show that some of them are."
+    if (
+        order := next((block.order for block in map(as_stock, network.layers) if isinstance(block, Focus)), STOCK_ORDER)
+    ) != STOCK_ORDER:
+        yield f"Its Focus stacks the pixel phases in the order {order}, not stock's. --stem follows that."
+    yield from (*checkpoint.notes, *portability_notes(checkpoint))
+
+
+def inspect(
+    path: object, *, repo: PathLike | None = None, python: PathLike | None = None, timeout: float | None = None
+) -> Inspection | GraphInspection:
+    """Describe a checkpoint, a live model, a model yaml or an exported graph, without changing it."""
+    own_code = repo_for([path], repo, python, timeout)
+    if own_code and is_path(path) and (files.is_graph(path) or files.is_yaml(path)):
+        raise RequestError(f"--repo runs a checkpoint, and {path} is none. Leave it out.")
+    if is_path(path) and files.is_graph(path):
         return _inspect_graph(path)
-    has_weights = not files.is_yaml(path)
-    if has_weights:
-        checkpoint = load(path)
+    return with_repo(own_code, partial(_inspect_model, path))
+
+
+def _inspect_model(given: object, own: OwnCode | None, progress: None) -> Inspection:
+    if is_path(given) and files.is_yaml(given):
+        with files.reading(given) as readable:
+            checkpoint, has_weights = Checkpoint(build.read(readable).root), False
     else:
-        with files.reading(path) as readable:
-            checkpoint = Checkpoint(build.read(readable).root)
+        checkpoint, has_weights = open_checkpoint(given, own), True
     network = checkpoint.weights.predicting
     head, costs, unknown, is_wired = network.head, cost.layer_costs(network), network.unknown_parts(), network.is_wired
     release, dialect = likely_release(network, checkpoint.entries)
@@ -95,9 +130,10 @@ def inspect(path: PathLike) -> Inspection | GraphInspection:
         notes, statuses = [*notes, doubt], list(map(_needing_repo, statuses))
         obstacles = [replace(o, remedy=f"{o.remedy} --repo") if "--stem" in o.remedy else o for o in obstacles]
     notes += network.anchor_warnings() + training.notes_on_eps(network, dialect)
-    anchors = head.anchors.flatten(1) if head.is_anchored and head.anchors is not None else None
+    notes += _notes_on_contents(checkpoint) if has_weights else ()
+    anchors = head.anchors.cpu().flatten(1) if head.is_anchored and head.anchors is not None else None
     return Inspection(
-        source=FileInfo.of(path),
+        source=FileInfo.of(given) if is_path(given) else FileInfo(name_of(given), ""),
         release=release,
         task=head.task,
         names=network.names,
@@ -117,4 +153,5 @@ def inspect(path: PathLike) -> Inspection | GraphInspection:
         rewrites=statuses,
         deployment=obstacles,
         notes=notes + one_class.notes_on_file(network, checkpoint.has_training_copy),
+        oldest_torch=oldest_torch(checkpoint).number if checkpoint.named else None,
     )

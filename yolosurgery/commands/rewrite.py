@@ -1,6 +1,7 @@
 """Rewriting a model in memory, inside the user's own training code."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +10,22 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from yolosurgery import pipeline
-from yolosurgery.errors import RequestError
+from yolosurgery.errors import RequestError, RunError
 from yolosurgery.graph import freezing, live
 from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.lint import lint
-from yolosurgery.graph.optimizer import TrainingState
-from yolosurgery.model import one_class
-from yolosurgery.model.network import Network, holders, refresh_wrappers, unwrap
+from yolosurgery.graph.maker import Derived
+from yolosurgery.graph.optimizer import TrainingState, roles
+from yolosurgery.model import one_class, prune_masks
+from yolosurgery.model.copies import clone
+from yolosurgery.model.network import Network
+from yolosurgery.model.study import study
 from yolosurgery.model.weights import Weights
+from yolosurgery.model.wrappers import holders, refresh_wrappers, unwrap
+from yolosurgery.nn import findings
 from yolosurgery.nn.block import Block
 from yolosurgery.options import Options, Request, Stages, showing
+from yolosurgery.parity.pair import checked_size
 from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.results import Conversion
 from yolosurgery.targets.releases import candidate_dialects, likely_release
@@ -28,6 +35,15 @@ _CLASSES_NOTE = (
     "The classes are renumbered. Before training goes on, rebuild all that knows the old ones: the labels and their "
     "data loaders, the loss (ComputeLoss keeps the class count), the class weights and the validation's names."
 )
+
+
+def _fold_masks(weights: Weights, training: TrainingState | None) -> list[str]:
+    former = roles(weights.trained.root)
+    folded, *of_ema = (prune_masks.fold_masks(network.root) for network in weights)
+    if training and folded:
+        lineage = {new: Derived((old,), mask.to(old).mul) for new, (old, mask) in folded.items()}
+        training.follow(former, weights.trained.root, lineage, {})
+    return [prune_masks.NOTE] if folded or any(of_ema) else []
 
 
 @showing(Options)
@@ -72,17 +88,22 @@ def rewrite(
         check_none_is_left_behind(network.root, ())
     parsers = candidate_dialects(likely_release(network)[1], trains_where_it_is=True)
     request, parts = pipeline.at_trained_size(request, network, {}), [p for module in modules for p in module.modules()]
-    with Onlooker(progress) as onlooker, live.undone_on_failure(parts, stepper):
+    with Onlooker(progress) as onlooker, live.undone_on_failure(parts, stepper), findings.kept():
         with torch.inference_mode(False), torch.device("cpu"):
+            as_given = clone(network.root)
+            unmasked = _fold_masks(weights, training)
+            if not network.is_from_file:
+                with suppress(RunError):  # the parity check then says that it was not run
+                    study(network, checked_size(request.imgsz))
             restored = freezing.restore(network)
             job = pipeline.rewritten(
                 replace(Draft.of(weights), training=training, exact_dtype=None), request, parsers, onlooker
             )
             original = job.original.trained
-            if job.changes:
-                check_none_is_left_behind(original.root, network.root.parameters())
+            if job.changes or unmasked:
+                check_none_is_left_behind(as_given, network.root.parameters())
             frozen = restored or freezing.record(weights, original, job.draft.places)
-            report = pipeline.judged_live(job.noting(*frozen))
+            report = pipeline.judged_live(job.noting(*unmasked, *frozen))
         notes = [_CLASSES_NOTE] if job.draft.kept_classes and (training or network.root.training) else []
         if request.classes and one_class.has_scoring_row(network):
             notes.append(one_class.keep_live_model_trainable(weights, training.state if training else None))

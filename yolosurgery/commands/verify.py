@@ -1,6 +1,5 @@
 """Is this file still my model, and if not, where did it change?"""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -13,7 +12,7 @@ from yolosurgery.data.images import ImageSize, images_under, named_images
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.options import Pixels, Progress, Words
-from yolosurgery.parity.opening import checked_device, is_closed_box, open_closed_box, open_runner
+from yolosurgery.parity.opening import checked_device, is_closed_box, is_path, open_closed_box, open_runner
 from yolosurgery.parity.pair import checked_size
 from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
@@ -26,19 +25,19 @@ from yolosurgery.safety.files import PathLike
 def _check_sides(a: object, b: object, hints: Hints) -> None:
     if is_closed_box(a):
         raise InputError(
-            f"A must be the original model, not {a if isinstance(a, str | os.PathLike) else type(a).__name__}. "
+            f"A must be the original model, not {a if is_path(a) else type(a).__name__}. "
             "Name its file; a folder of tensors or a callable can be B."
         )
     if hints.precision not in (None, *get_args(Precision)):
         raise RequestError(f"--precision takes one of {', '.join(get_args(Precision))}, not {hints.precision!r}.")
     if hints.precision and not is_closed_box(b):
         raise RequestError("--precision is for a folder of tensors or a callable. B shows its own: leave it out.")
-    if hints.pixels and not is_closed_box(b) and not (isinstance(b, str | os.PathLike) and files.is_graph(b)):
+    if hints.pixels and not is_closed_box(b) and not (is_path(b) and files.is_graph(b)):
         raise RequestError("--input says how an exported B takes its images. A checkpoint needs none: leave it out.")
 
 
 def _default_images(b: object) -> list[Path]:
-    if not (isinstance(b, str | os.PathLike) and os.path.isdir(b)):
+    if not (is_path(b) and is_closed_box(b)):
         return sample_photos()
     if beside := images_under(Path(b)):
         return beside
@@ -81,7 +80,7 @@ def verify(
     _check_sides(a, b, hints)
     own_code, where = Repo.named(repo, python, timeout), checked_device(device)
     if report:
-        files.check_page_destination(report, force, [side for side in (a, b) if isinstance(side, str | os.PathLike)])
+        files.check_page_destination(report, force, [side for side in (a, b) if is_path(side)])
     dataset = Dataset.read(data) if data is not None else None
     paths = named_images(images) if images is not None else [] if dataset else _default_images(b)
     with ExitStack() as stack:

@@ -1,7 +1,7 @@
 """Data yamls as YOLOv5, ultralytics and Roboflow write them. Nothing is downloaded, cached or written."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,18 +84,19 @@ class Dataset:
     images: list[Path]
     names: list[str]
     places: list[Path]  # the folders or lists that `val` was taken to mean
+    is_one_class: bool = False  # every label counts as class 0
 
     @classmethod
     def read(cls, path: files.PathLike) -> "Dataset":
         with files.reading(path) as readable:
             config = text.read(readable)
             entries = _entries(config.get("val") or config.get("valid") or config.get("validation"), "val")
-            count = config.get("nc")
-            names = listed_names(config.get("names"))
+            count, names = config.get("nc"), listed_names(config.get("names"))  # val.py, too, counts the names
+            count = int(count) if isinstance(count, str) and count.strip().isdecimal() and len(count) < 9 else count
             if names is None and config.get("names") is None and is_count(count, 1, limits.CLASSES):
                 names = [str(index) for index in range(count or 0)]
-            if not names or count not in (None, len(names)):
-                raise InputError("its `names` must list the classes from 0 on, as many as `nc` says. Correct it.")
+            if not names:
+                raise InputError("its `names` must list the classes from 0 on. Correct it.")
             places = [_locate(entry, _base(config), readable, "val") for entry in entries]
             images = [image for place in places for image in listed_images(place)]
             if not any(os.path.isfile(label_path(image)) for image in images):
@@ -116,7 +117,8 @@ class Dataset:
             try:
                 index, *values = map(float, line.split())
             except ValueError:
-                index, values = -1, []
+                index, values = -1.0, []
+            index = 0 if self.is_one_class and index >= 0 and index.is_integer() else index
             is_sound = index in range(len(self.names)) and all(-0.01 <= value <= 1.01 for value in values)
             if not is_sound or len(values) < 4 or len(values) % 2:
                 raise UnusableImage(f"entry {number} of {path.name} is not a class index and coordinates from 0 to 1")
@@ -126,8 +128,16 @@ class Dataset:
             rows.add((index, min(xs), min(ys), max(xs), max(ys)))
         return torch.tensor(sorted(rows), dtype=torch.float32).view(-1, 5)
 
+    def for_model(self, names: list[str], classes: int | None) -> "Dataset":
+        """As val.py's --single-cls, for a model whose one class is none of several here."""
+        if classes != 1 or (len(names) == 1 < len(self.names) and pair_names(self.names, names)):
+            return self
+        return replace(self, names=names[:1] or ["0"], is_one_class=True)
+
     def model_indices(self, names: list[str]) -> Tensor:
         """For each class here, its index in a model with these names, or -1 if the model lacks it."""
+        if self.is_one_class:
+            return torch.zeros(1, dtype=torch.long)
         if len(names) == len(self.names) and (are_placeholders(names) or are_placeholders(self.names)):
             return torch.arange(len(names))
         pairs = pair_names(self.names, names)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from io import BytesIO
 from itertools import count
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from yolosurgery.safety.files import PathLike
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".mpo", ".dng", ".pfm", ".avif", ".jp2")
 GRAY = 114  # what YOLOv5 pads with
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _LUMA = (0.299, 0.587, 0.114)  # as OpenCV and Pillow make gray
 Size = tuple[int, int]  # height, width
 ImageSize = int | Size
@@ -72,12 +74,29 @@ def calibration_names(paths: Sequence[Path]) -> dict[Path, str]:
     return names
 
 
+def _decoded(source: Path | BytesIO, at_least: Size | None) -> Image.Image:
+    with Image.open(source) as opened:
+        opened.draft("RGB", at_least and at_least[::-1])
+        return ImageOps.exif_transpose(opened) or opened
+
+
+def _whole(path: Path, at_least: Size | None) -> Image.Image:
+    """A JPEG that lacks only its end marker reads the same whatever is put before one. One cut short does not."""
+    try:
+        return _decoded(path, at_least)
+    except OSError:
+        if not (stored := path.read_bytes()).startswith(_JPEG_START):
+            raise
+        image, other = (_decoded(BytesIO(stored + filling + _JPEG_END), at_least) for filling in (b"", b"\x5a" * 256))
+        if image != other:
+            raise
+        return image
+
+
 def read_image(path: Path, at_least: Size | None = None) -> Image.Image:
     """RGB, turned as its EXIF says. With `at_least`, a JPEG may be decoded at a fraction of its size."""
     try:
-        with Image.open(path) as opened:
-            opened.draft("RGB", at_least and at_least[::-1])
-            image = ImageOps.exif_transpose(opened) or opened
+        image = _whole(path, at_least)
     # ImportError is from the `Image.open` that ultralytics puts in, which looks for a plugin after any failure.
     except (OSError, ValueError, SyntaxError, ImportError, Image.DecompressionBombError) as error:
         raise UnusableImage("it cannot be read as an image of 8 or 16 unsigned bits") from error

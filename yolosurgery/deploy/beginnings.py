@@ -13,7 +13,8 @@ from yolosurgery.errors import RequestError, counted
 from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.convs import Conv, Focus
-from yolosurgery.nn.stock import kind_of
+from yolosurgery.nn.phases import Order
+from yolosurgery.nn.stock import as_stock, kind_of
 from yolosurgery.options import Pixels
 
 
@@ -26,7 +27,7 @@ def check_pixels(pixels: Pixels, network: Network) -> None:
 
 
 def example(pixels: Pixels, batch: int, channels: int, size: tuple[int, int]) -> Tensor:
-    channels = 1 if "gray" in pixels else channels
+    channels = pixels.channels_for(channels)
     shape = (batch, *size, channels) if "nhwc" in pixels else (batch, channels, *size)
     return torch.zeros(shape, dtype=torch.uint8 if "uint8" in pixels else torch.float32)
 
@@ -35,21 +36,24 @@ def _first_convolution(network: Network, copy: Network) -> Block | None:
     """If it alone reads the image, and reads all of its colours."""
     first, kind = copy.layers[0], kind_of(network.layers[0])
     conv = first.conv.conv if kind is Focus else first.conv if kind is Conv else None
-    is_alone = network.readers(IMAGE) == [0] and network.head.task != "classify"
-    return conv if conv is not None and conv.groups == 1 and is_alone else None
+    is_alone = network.has_stock_root and network.readers(IMAGE) == [0] and network.head.task != "classify"
+    return conv if isinstance(conv, nn.Conv2d) and conv.groups == 1 and is_alone else None
 
 
-def _fold(conv: Block, channels: int, pixels: Pixels) -> None:
-    weight = conv.weight.double().unflatten(1, (-1, channels))  # a Focus has the colours once for each phase
-    weight = weight.flip(2) if "bgr" in pixels else weight.sum(2, keepdim=True) if "gray" in pixels else weight
-    conv.weight = nn.Parameter((weight / (255 if "0-255" in pixels else 1)).flatten(1, 2).float(), False)
+def _fold(conv: Block, order: Order | None, pixels: Pixels) -> None:
+    """`order` is that of a Focus."""
+    weight = order.interleaved(conv.weight.double()) if order else conv.weight.double()
+    weight = weight.flip(1) if "bgr" in pixels else weight.sum(1, keepdim=True) if "gray" in pixels else weight
+    weight = order.stacked(weight) if order else weight
+    conv.weight = nn.Parameter((weight / (255 if "0-255" in pixels else 1)).float(), False)
 
 
 def beginning(original: Network, copy: Network, pixels: Pixels) -> Callable[[Tensor], Tensor]:
     """Folds what it can into `copy`, and gives what is left to do to the images."""
     conv = _first_convolution(original, copy) if pixels else None
     if conv is not None:
-        _fold(conv, original.channels, pixels)
+        stem = as_stock(original.layers[0])
+        _fold(conv, stem.order if isinstance(stem, Focus) else None, pixels)
 
     def prepare(images: Tensor) -> Tensor:
         images = images.float() if "uint8" in pixels else images

@@ -28,7 +28,7 @@ class _Level(NamedTuple):
     anchors: list[list[float]]
     box: _Place
     score: _Place
-    mask: _Place
+    mask: _Place  # or a fork's extra columns
 
 
 def decoder_paths(graph: Path) -> list[Path]:
@@ -41,9 +41,9 @@ def _places(groups: list[tuple[dict[Part, int], bool]], first_output: int) -> li
     for output, (columns, is_logit) in enumerate(groups, first_output):
         first = 0
         for part, count in columns.items():
-            found[part] = _Place(output, first, sum(columns.values()), is_logit and part != "mask")
+            found[part] = _Place(output, first, sum(columns.values()), is_logit and part in ("box", "score"))
             first += count
-    return [found["box"], found["score"], found.get("mask", _Place(0, 0, 0, False))]
+    return [found["box"], found["score"], found.get("mask") or found.get("extra", _Place(0, 0, 0, False))]
 
 
 def _raw_levels(head: Head, form: GraphForm) -> tuple[list[_Level], list[tuple[int, ...]]]:
@@ -65,11 +65,16 @@ def _tables(network: Network, form: GraphForm) -> dict[str, Any]:
     has_objectness = head.is_anchored and (form.raw or not head.is_for_ultralytics)
     if not form.raw:  # one level, of boxes that need no more decoding
         count = sum(level.cells * len(level.anchors) for level in levels)
-        columns: dict[Part, int] = {"box": 4, "score": has_objectness + (head.classes or 0), "mask": head.masks}
+        columns: dict[Part, int] = {**head.columns, "box": 4, "score": has_objectness + (head.classes or 0)}
         levels = [_Level(1.0, count, count, [[0.0, 0.0]], *_places([(columns, False)], 0))]
         shapes = [(sum(columns.values()), count)]
+    skipped = head.extras * form.has_classes_last(head)
+    if skipped:  # they follow the objectness
+        levels = [level._replace(mask=level.mask._replace(first=level.score.first + 1)) for level in levels]
     return {
         "levels": levels,
+        "first_class": has_objectness + skipped,
+        "extras": head.extras,
         "shapes": shapes,
         "boxes": "pixels" if not form.raw else "anchors" if head.is_anchored else "distances",
         "rows": not form.raw and not head.is_for_ultralytics,

@@ -29,7 +29,7 @@ class GraphForm:
     paired_stem: bool = False
 
     def maps(self, head: Head) -> list[Map]:
-        """Mask coefficients and an anchor-free head's distances take no Sigmoid, so under one they go apart."""
+        """Mask coefficients, extra columns and an anchor-free head's distances take no Sigmoid, so they go apart."""
         parts = tuple(head.columns)
         if not (self.split or self.sigmoid):
             return [Map(parts, False)]
@@ -38,6 +38,10 @@ class GraphForm:
         if head.is_anchored and not self.split:
             groups[:2] = [squashed]
         return [Map(group, self.sigmoid and group[0] in squashed) for group in groups]
+
+    def has_classes_last(self, head: Head) -> bool:
+        """One output keeps a fork's own order of columns."""
+        return head.classes_come_last and len(self.maps(head)) == 1
 
     def values(self, head: Head) -> Literal["decoded", "logits", "sigmoids", "probabilities"]:
         if not head.is_detector:

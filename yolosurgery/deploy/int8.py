@@ -76,8 +76,6 @@ class Int8:
 
     def write(self, float_layers: Collection[int]) -> Quantisation:
         layers = self._graph_layers()
-        if unknown := sorted(set(float_layers) - set(self._tailored.draft.numbers)):
-            raise RequestError(f"There is no layer {unknown[0]}. `yolosurgery inspect` lists the layers.")
         if layers.keys() <= set(float_layers):
             raise RequestError("--float-layers leaves nothing to quantise. Name fewer, or leave out --int8.")
         kept = [index for index, number in enumerate(self._tailored.draft.numbers) if number in float_layers]

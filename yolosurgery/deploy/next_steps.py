@@ -4,14 +4,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+from yolosurgery.backends.repo import Repo
 from yolosurgery.deploy.form import GraphForm
-from yolosurgery.deploy.onnx_writer import output_names
 from yolosurgery.deploy.rendering import render
 from yolosurgery.model.network import Network
 from yolosurgery.nn.roots import IMAGENET
 from yolosurgery.options import Toolchain
-from yolosurgery.results import Calibration, NextStep
-from yolosurgery.safety.files import PathLike
+from yolosurgery.results import Export, NextStep
 
 _HEADING = re.compile(r"^## (sh|python): (.*)\n", re.MULTILINE)
 
@@ -25,22 +24,19 @@ def _normalisation(network: Network, form: GraphForm, channels: int) -> tuple[li
 
 
 def next_steps(
-    toolchain: Toolchain,
-    network: Network,
-    form: GraphForm,
-    source: PathLike,
-    graph: PathLike,
-    calibration: Calibration | None,
-    int8: bool,
+    toolchain: Toolchain, network: Network, form: GraphForm, export: Export, repo: Repo | None
 ) -> list[NextStep]:
-    channels = 1 if "gray" in form.pixels else network.channels
+    assert export.output
+    graph, channels = Path(export.output.path), form.pixels.channels_for(network.channels)
     mean, deviation = _normalisation(network, form, channels)
-    values: dict[str, Any] = {"form": form, "source": source, "graph": Path(graph), "calibration": calibration}
+    source = export.source.path if export.source.sha256 else "model.pt"  # a live model has no file yet
+    values: dict[str, Any] = {"form": form, "source": source, "graph": graph, "calibration": export.calibration}
     values |= {"channels": channels, "mean": mean, "deviation": deviation, "is_bgr": "bgr" in form.pixels}
-    values |= {"outputs": output_names(network, form), "int8": int8}
-    values["fitted"] = "letterboxed" if network.head.is_detector else "cut to its middle and resized"
+    values |= {"outputs": list(export.outputs), "int8": export.quantisation is not None}
+    values["repo"] = repo.options if repo else []
+    values["fitted"] = "cut to its middle and resized" if network.head.task == "classify" else "letterboxed"
     values["scales"] = [round(1 / value, 8) for value in deviation]
-    values["named"] = lambda ending: Path(graph).with_name(Path(graph).stem + ending)
+    values["named"] = lambda ending: graph.with_name(graph.stem + ending)
     _, *parts = _HEADING.split(render(f"{toolchain}.jinja", **values))
     steps: Any = zip(parts[::3], parts[1::3], parts[2::3], strict=True)
     return [NextStep(purpose, language, code.strip()) for language, purpose, code in steps]

@@ -12,13 +12,14 @@ from torch.nn import functional
 
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
+from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block, pair, sequence
 from yolosurgery.nn.convs import Conv
-from yolosurgery.nn.stock import kind_of
+from yolosurgery.nn.stock import stock_kind
 
 
 def _is_plain(layer: Block, kernel: int, padding: int) -> bool:
-    if kind_of(layer) is not Conv:
+    if stock_kind(layer) is not Conv or not Activation.of(layer.act).is_pointwise:
         return False
     conv = layer.conv
     sides = list(map(pair, (conv.kernel_size, conv.stride, conv.padding, conv.dilation)))
@@ -28,7 +29,12 @@ def _is_plain(layer: Block, kernel: int, padding: int) -> bool:
 def can_pair(network: Network) -> bool:
     """And whether that pays: a wider stem fills the channels by itself."""
     layers = network.layers
-    fits = network.readers(0) == [1] and _is_plain(layers[0], 6, 2) and _is_plain(layers[1], 3, 1)
+    fits = (
+        network.has_stock_root
+        and network.readers(0) == [1]
+        and _is_plain(layers[0], 6, 2)
+        and _is_plain(layers[1], 3, 1)
+    )
     return fits and layers[0].conv.out_channels <= 16 and layers[0].conv.in_channels <= 4
 
 

@@ -24,6 +24,7 @@ class ExportRequest:
     float_layers: Sequence[int]
     has_images: bool
     has_calibration: bool
+    has_decoder: bool
 
     @property
     def preset(self) -> Preset | None:

@@ -1,5 +1,6 @@
 """From a request to the model and the form of its graph, with a reason for each choice that a preset made."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from yolosurgery.data.images import Size
@@ -12,6 +13,7 @@ from yolosurgery.graph import engine
 from yolosurgery.graph.edit import Edit, Outcome, Refusal
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model.copies import runnable
+from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.options import DEFAULT_OPSET, Request
@@ -20,6 +22,8 @@ from yolosurgery.rewrites import merged_head
 from yolosurgery.rewrites.table import chosen
 from yolosurgery.targets import toolchains
 from yolosurgery.targets.toolchains import Preset
+
+NO_KNOWN_COLUMNS = "This model's head does not give YOLOv5's maps and rows, so we do not know its columns"
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Tailored:
         (rewrite,) = chosen(request)
         label, outcomes = rewrite.label(request), rewrite.survey(self.draft, request)
         if refusal := next((outcome for outcome in outcomes.values() if isinstance(outcome, Refusal)), None):
-            return replace(self, notes=(*self.notes, f"{label} was left out: {refusal.reason}."))
+            return replace(self, notes=(*self.notes, f"{label} was left out: {refusal.reason.partition('. ')[0]}."))
         if not any(isinstance(outcome, Edit) for outcome in outcomes.values()):
             return self
         return self._edited(outcomes, label).because(label, why)
@@ -71,19 +75,30 @@ def _with_preset(tailored: Tailored, preset: Preset, int8: bool) -> Tailored:
     return tailored
 
 
+def _notes_on_head(head: Head, form: GraphForm, has_decoder: bool) -> Iterator[str]:
+    if head.own and form.raw and not head.own.decodes_as_stock:
+        yield "This fork decodes its boxes in its own way. Follow its head's code, not YOLOv5's formula."
+    if head.own and form.raw and head.extras:
+        yield f"The {head.extras} extra columns are raw too: decode them as the fork's head does."
+    if head.own and head.own.classes_come_last is None and (form.split or form.sigmoid or has_decoder):
+        yield "Its code does not show whether the classes or the extra columns come first. We assume the classes."
+
+
 def tailor(original: Network, request: ExportRequest, size: Size) -> Tailored:
     """The user's own choice of heads or opset goes before a preset's."""
     preset, is_detector = request.preset, original.head.is_detector
     if request.heads and not is_detector:
-        raise RequestError(f"{min(request.heads)} is for detection and segmentation. A classifier's output is raw.")
+        why = "A classifier's output is raw" if original.head.task == "classify" else NO_KNOWN_COLUMNS
+        raise RequestError(f"{min(request.heads)} is for detection and segmentation. {why}. Leave it out.")
     check_pixels(request.pixels, original)
     heads = request.heads or ({preset.heads[0]} if preset and is_detector else set())
     opset = request.opset or (preset.opset[0] if preset else DEFAULT_OPSET)
     layout = {"raw": bool(heads), "split": "--split-heads" in heads, "sigmoid": "--sigmoid-heads" in heads}
     form = GraphForm(size, opset, request.batch, request.dynamic, request.half, request.pixels, **layout)
     tailored = Tailored(Draft.of(Weights(Network(runnable(original.root)))), form).with_own_head_convolutions()
+    tailored = replace(tailored, notes=tuple(_notes_on_head(original.head, form, request.has_decoder)))
     if preset is None:
-        return replace(tailored, notes=tuple(toolchains.rejections(original)))
+        return replace(tailored, notes=(*tailored.notes, *toolchains.rejections(original)))
     tailored = _with_preset(tailored, preset, request.int8)
     tailored = tailored.because(*preset.heads) if heads and not request.heads else tailored
     return tailored if request.opset else tailored.because(f"opset {opset}", preset.opset[1])

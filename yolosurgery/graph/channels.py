@@ -16,12 +16,10 @@ from torch.overrides import TorchFunctionMode
 from yolosurgery.graph.cost import empty_batch
 from yolosurgery.model.copies import hollow
 from yolosurgery.model.network import Network
+from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import tensors_in
 
-_EACH_CHANNEL_ALONE = {
-    *("silu", "relu", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "mish", "sigmoid", "tanh"),
-    *("batch_norm", "max_pool2d", "avg_pool2d", "interpolate", "pad", "dropout"),
-}
+_EACH_CHANNEL_ALONE = {"batch_norm", "max_pool2d", "avg_pool2d", "interpolate", "pad", "dropout"}
 
 
 class Run(NamedTuple):
@@ -86,6 +84,8 @@ class _Tracer(TorchFunctionMode):
 def trace(network: Network) -> Channels:
     """For a model that is stock throughout."""
     copy = hollow(network.root)
+    for part in [part for part in copy.modules() if Activation.of(part).is_pointwise]:
+        vars(part)["forward"] = lambda x: x
     tensors = [*copy.named_parameters(), *copy.named_buffers()]
     with torch.no_grad(), _Tracer({tensor: name.rpartition(".")[0] for name, tensor in tensors}) as tracer:
         output = copy(empty_batch(network))

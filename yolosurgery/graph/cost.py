@@ -3,17 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
-from yolosurgery.errors import InputError
+from yolosurgery.errors import InputError, RunError
 from yolosurgery.graph.lint import UNRUNNABLE
-from yolosurgery.model.copies import hollow
+from yolosurgery.model.copies import hollow, runnable
 from yolosurgery.model.network import IMAGE, Network
+from yolosurgery.model.study import undisturbed
 from yolosurgery.nn.block import Block, norm_of, round_up, running
 from yolosurgery.nn.stock import kind_of, stock_kind
 from yolosurgery.nn.torch_layers import BatchNorm2d
@@ -63,8 +67,30 @@ def empty_batch(network: Network) -> Tensor:
     return torch.empty(0, network.channels, size, size, dtype=torch.float32)
 
 
+def _work_in_own_code(network: Network) -> list[int | None]:
+    """A fork's code may not take an empty batch, so this runs a real image and counts what torch multiplies."""
+    copy, counter = Network(runnable(network.root)), FlopCounterMode(display=False)
+    work = [0] * len(copy.layers)
+
+    def count(index: int, sign: int, *_: Any) -> None:
+        work[index] += sign * counter.get_total_flops() // 2
+
+    for index, layer in enumerate(copy.layers):
+        layer.register_forward_pre_hook(partial(count, index, -1))
+        layer.register_forward_hook(partial(count, index, 1))
+    try:
+        with running("it takes no such image"), undisturbed(), sdpa_kernel(SDPBackend.MATH), counter:
+            copy.root(torch.zeros(1, *empty_batch(network).shape[1:]))
+    except RunError:
+        return [None] * len(work)
+    return [*work]
+
+
 def layer_costs(network: Network, with_shapes: bool = True) -> list[Cost]:
-    """Multiply-adds are for a 640-pixel image, and unknown from the first block that is not stock."""
+    """Multiply-adds are for a 640-pixel image. In a file, they are unknown from the first block that is not stock."""
+    if with_shapes and not network.is_from_file and network.unknown_parts():
+        each = zip(network.layers, _work_in_own_code(network), strict=True)
+        return [Cost(parameters(layer), fused_parameters(layer), work) for layer, work in each]
     outputs: dict[int, Any] = {IMAGE: empty_batch(network)}
     is_wired, counter, costs = network.is_wired, _Counter(), []
     unsized = network.unsized_layers()

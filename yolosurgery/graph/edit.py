@@ -9,6 +9,7 @@ from yolosurgery.graph.maker import Maker
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import Block, class_name, class_path, members
+from yolosurgery.nn.findings import known_name
 from yolosurgery.nn.stock import Kind, Width, foreign_parts, stock_kind
 
 Build = Callable[[Maker], list[Block]]
@@ -41,8 +42,8 @@ class Site:
 
     @cached_property
     def kind(self) -> Kind | None:
-        """None unless the layer is stock throughout."""
-        return stock_kind(self.layer)
+        """None unless the layer is stock throughout. A Conv may have any activation."""
+        return stock_kind(self.layer, but_activations=True)
 
     @property
     def is_head(self) -> bool:
@@ -56,16 +57,23 @@ class Site:
         following = self.network.layers[self.index + 1]
         return following if isinstance(following.f, int) else None
 
+    @property
+    def way_out(self) -> str:
+        """What to say after refusing a block that is not stock."""
+        if not self.has_weights:
+            return "Leave that option out"
+        return self.network.way_to_run + ". --strip alone saves it as it is" * self.network.is_from_file
+
     def unreachable(self, *kinds: Kind) -> "Refusal | None":
         """A refusal if the layer has the name of one of these kinds, in a way that no rewrite can handle."""
         first = members(self.layer)[0]
-        if class_name(first) not in [kind.name for kind in kinds]:
+        if known_name(first) not in [kind.name for kind in kinds]:
             return None
-        for part, reason in foreign_parts(self.layer):
+        for part, reason in foreign_parts(self.layer, but_activations=True):
             where = "it" if part is first else f"the {class_name(part)} in it"
             return Refusal(
                 f"{where} is not stock ({'.'.join(class_path(part))}: {reason}), "
-                "so the stock rule could give a wrong model that still passes the check"
+                f"so the stock rule could give a wrong model. {self.way_out}"
             )
         return Refusal("its row repeats it; give each repeat a row of its own") if first is not self.layer else None
 
@@ -113,7 +121,9 @@ class Refusal:
     reason: str
 
 
-UNKNOWN_WIDTH = Refusal("it follows a block that is not stock, so its number of input channels is unknown")
+def unknown_width(site: Site) -> Refusal:
+    return Refusal(f"it follows a block that is not stock, so its number of input channels is unknown. {site.way_out}")
+
 
 Outcome = Edit | Already | LeftAlone | Refusal | None
 Plan = Callable[[Site], Outcome]

@@ -53,7 +53,7 @@ def survey(draft: Draft, plan: Plan) -> dict[int, Outcome]:
         if index < next_free:
             continue
         classes = draft.original_names, draft.kept_classes
-        outcome = plan(Site(draft.weights, index, numbers[index], inputs[0], draft.has_weights, *classes))
+        outcome = plan(site := Site(draft.weights, index, numbers[index], inputs[0], draft.has_weights, *classes))
         if isinstance(outcome, Already):
             next_free = index + outcome.covers
         if isinstance(outcome, Edit):
@@ -61,7 +61,7 @@ def survey(draft: Draft, plan: Plan) -> dict[int, Outcome]:
             if outcome.replaces != outcome.becomes and not network.is_wired:
                 outcome = Refusal(
                     f"the layers would be renumbered, and the model's root class {'.'.join(class_path(network.root))} "
-                    "is not stock, so its forward may depend on their numbers"
+                    f"is not stock, so its forward may depend on their numbers. {site.way_out}"
                 )
         if outcome is not None:
             outcomes[index] = outcome

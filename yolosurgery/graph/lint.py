@@ -7,7 +7,7 @@ from yolosurgery.model.weights import Weights
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.safety import limits
 
-UNRUNNABLE = "YOLOv5 could not run this model either: get a fresh copy."
+UNRUNNABLE = "Stock YOLOv5 could not run this model. If a fork can, pass --repo with the folder of its code."
 
 
 def _broken(index: int, what: str) -> InputError:
@@ -17,7 +17,7 @@ def _broken(index: int, what: str) -> InputError:
 def lint(network: Network) -> None:
     check_wiring(network)
     # A fork may give a stock block's state another forward, and so other widths.
-    if (misfits := network.misfits()) and not network.unknown_parts():
+    if network.is_from_file and (misfits := network.misfits()) and not network.unknown_parts():
         raise InputError(f"{misfits[0]}. {UNRUNNABLE}")
 
 
@@ -41,7 +41,7 @@ def check_wiring(network: Network) -> None:
                 raise _broken(index, f"reads from layer {source}, whose output the model does not keep")
             if index and Head(layers[source]).is_detector and kind_of(layer):
                 raise _broken(index, f"reads from layer {source}, which gives boxes and no feature map")
-    if head.is_detector:
+    if head.is_detector and head.block:
         if isinstance(head.module.f, int) or len(head.module.f) != head.levels:
             raise _broken(head.module.i, f"has {head.levels} detection levels but another number of inputs")
         if not all(1 <= stride <= 1024 for stride in head.strides):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from yolosurgery.model.network import Network
 from yolosurgery.nn import family
 from yolosurgery.nn.block import Block, ConvBlock, norm_of
 from yolosurgery.nn.convs import Conv, conv_blocks
+from yolosurgery.nn.findings import finding_on
+from yolosurgery.nn.stock import Kind
 
 
 @dataclass(frozen=True)
@@ -64,20 +67,28 @@ class Maker:
 
     def __init__(self, network: Network, layers: Sequence[Block], seed: int, exact_dtype: torch.dtype | None) -> None:
         self.network, self.layers, self.layer, self.exact_dtype = network, layers, layers[0], exact_dtype
-        example = next(conv_blocks(network.root), None)
-        if example is None:
-            raise RequestError(
-                "This model has no stock Conv block to take its classes from, so it cannot be rewritten."
-            )
-        self.block = family.Family(type(example)).block
         self.lineage: dict[Tensor, Derived | None] = {}
         own = [parameter for layer in layers for parameter in layer.parameters()]
         self.neighbours: Sequence[Tensor] = own or list(network.root.parameters())
-        self._like = next(p for p in (*own, example.conv.weight) if p.ndim > 1)
-        is_shared = sum(part._modules.get("act") is example.act for part in network.root.modules()) > 1
-        self._shared_activation = example.act if is_shared else None
         self._seed = seed
         self._generator: torch.Generator | None = None
+
+    @cached_property
+    def _like(self) -> Tensor:
+        return next(p for p in (*self.neighbours, *self.network.root.parameters()) if p.ndim > 1)
+
+    def _is_shared(self, act: Block) -> bool:
+        return sum(part._modules.get("act") is act for part in self.network.root.modules()) > 1
+
+    def block(self, kind: Kind, **parts: Any) -> Block:
+        """Of the class that was shown to be this kind, or else of the one that has its name."""
+        if shown := [kind(part) for part in self.network.root.modules() if finding_on(part).kind is kind]:
+            return family.like(shown, **parts)
+        if (example := next(conv_blocks(self.network.root), None)) is None:
+            raise RequestError(
+                f"This model has no stock Conv block to take its classes from. {self.network.way_to_run}."
+            )
+        return family.Family(type(example)).block(kind, **parts)
 
     def tensor(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """`values` on the model's device and in its dtype, or in `dtype` if that is wider."""
@@ -124,7 +135,7 @@ class Maker:
         bias = None if bias is None else self.parameter(bias)
         conv = family.convolution(self.parameter(weight), bias, stride, padding)
         if act is None:
-            act = like.act if like.act is self._shared_activation else clone(like.act)
+            act = like.act if self._is_shared(like.act) else clone(like.act)
         keeps_empty_slot = "bn" in like._modules and norm is None  # as v1.0 and v2.0 fuse
         block = self.block(Conv, conv=conv)
         if norm is not None or keeps_empty_slot:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.model.head import Head
-from yolosurgery.nn.block import Block, class_path, norm_of
-from yolosurgery.nn.convs import conv_blocks, folded
-from yolosurgery.nn.family import fuse_forward
-from yolosurgery.nn.standin import Attribute, StandIn, stand_in_class
-from yolosurgery.nn.stock import as_stock, kind_of
+from yolosurgery.nn.block import Block, norm_of
+from yolosurgery.nn.convs import Conv, folded
+from yolosurgery.nn.standin import Attribute
+from yolosurgery.nn.stock import Stock, as_stock, kind_of
 from yolosurgery.nn.torch_layers import TorchLayer
 
 _IMMUTABLE = frozenset((bool, int, float, str, tuple, type(None)))
@@ -75,23 +74,32 @@ def runnable(module: Block, device: str = "cpu", dtype: torch.dtype = torch.floa
     return copy
 
 
-def recognised_once(copy: Block) -> Block:
-    """A stand-in otherwise checks its state on every call."""
-    for part, block in [(part, as_stock(part)) for part in copy.modules() if isinstance(part, StandIn)]:
-        if block:
-            vars(part)["forward"] = block.forward
+def stock_blocks(module: Block) -> list[Stock]:
+    """Not those inside a fork's own block, whose code may use their parts in any way. A root only calls layers."""
+    block = as_stock(module)
+    is_root = type(module._modules.get("model")) is nn.Sequential
+    inside = [found for child in module.children() for found in stock_blocks(child)] if block or is_root else []
+    return [block, *inside] if block else inside
+
+
+def with_our_forward(copy: Block) -> Block:
+    """For each stock block. A stand-in otherwise checks its state on every call."""
+    for block in stock_blocks(copy):
+        if not isinstance(block, TorchLayer):
+            vars(block.module)["forward"] = block.forward
     return copy
 
 
 def for_inference(module: Block, device: str = "cpu") -> Block:
-    """A runnable copy of a stock model from a file, as YOLOv5 deploys it: BatchNorm folded into the convolutions."""
+    """A runnable copy as YOLOv5 deploys it: each stock Conv has its BatchNorm folded in."""
     copy = runnable(module, device)
-    unfused = [part for part in conv_blocks(copy) if norm_of(part) is not None]
-    recognised_once(copy)
-    for part in unfused:
-        weight, bias = (nn.Parameter(t.float(), requires_grad=False) for t in folded(part.conv, part.bn))
-        part.conv, part.bn = clone(part.conv), None
-        part.conv.weight, part.conv.bias = weight, bias
+    convs = {block.module: None for block in stock_blocks(copy) if isinstance(block, Conv)}
+    with_our_forward(copy)
+    for part in convs:
+        if norm_of(part) is not None and kind_of(part.conv) and kind_of(part.bn):
+            weight, bias = (nn.Parameter(t.float(), requires_grad=False) for t in folded(part.conv, part.bn))
+            part.conv, part.bn = clone(part.conv), None
+            part.conv.weight, part.conv.bias = weight, bias
     return copy
 
 
@@ -105,6 +113,7 @@ def trainable(module: Block, device: str = "cpu") -> Block:
     copy = clone(module, own)
     for part in copy.modules():
         Head(part).freeze_constants()
+        Head(part).forget_caches(device)
     return copy.train()
 
 
@@ -114,8 +123,4 @@ def hollow(layer: Block) -> Block:
     copy = clone(layer, lambda t: one.expand(t.shape) if t.is_floating_point() and t.ndim else t)
     for part in copy.modules():
         part.training = False
-        if not isinstance(part, StandIn) and not issubclass(kind_of(part) or TorchLayer, TorchLayer):
-            part.__class__ = stand_in_class(*class_path(part))
-            if "forward" in vars(part):
-                fuse_forward(part, part.forward.__name__)
-    return copy
+    return with_our_forward(copy)

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from yolosurgery.nn import family, heads
 from yolosurgery.nn.block import Block, has_shape, is_count, tensors_in
+from yolosurgery.nn.findings import OwnHead, finding_on
 from yolosurgery.nn.stock import Stock, as_stock, kind_of
 from yolosurgery.results import Task
 
-Part = Literal["box", "score", "mask"]  # of a candidate's columns. The scores start with any objectness
+Part = Literal["box", "score", "extra", "mask"]  # of a candidate's columns. The scores start with any objectness
 
 
 def _some_filters(conv: Block, rows: list[int]) -> Block:
@@ -31,12 +32,17 @@ class Head:
         return as_stock(self.module)
 
     @property
+    def own(self) -> OwnHead | None:
+        """What a fork's head was shown to do. It runs in its own code."""
+        return finding_on(self.module).head
+
+    @property
     def is_detector(self) -> bool:
-        return isinstance(self.block, heads.Detector)
+        return isinstance(self.block, heads.Detector) or self.own is not None
 
     @property
     def is_anchored(self) -> bool:
-        return isinstance(self.block, heads.Detect)
+        return isinstance(self.block, heads.Detect) or self.own is not None
 
     @property
     def is_for_ultralytics(self) -> bool:
@@ -58,7 +64,7 @@ class Head:
     @property
     def has_own_convs(self) -> bool:
         """v1.0 keeps a detector's convolutions as layers of their own."""
-        return "m" in self.module._modules or not (self.is_anchored or self.stores_anchor_grid)
+        return bool(self.module._modules) or not (self.is_anchored or self.stores_anchor_grid)
 
     @property
     def stores_anchors(self) -> bool:
@@ -126,11 +132,32 @@ class Head:
 
     @property
     def columns(self) -> dict[Part, int]:
-        """How many of each a stock detector's convolutions give for one candidate, in their order."""
+        """How many of each a detector's convolutions give for one candidate, in stock's order."""
         if self.bins is not None:
             return {"box": 4 * len(self.bins), "score": self.module.nc}
-        columns: dict[Part, int] = {"box": 4, "score": 1 + self.module.nc, "mask": self.masks}
+        columns: dict[Part, int] = {"box": 4, "score": 1 + self.module.nc, "extra": self.extras, "mask": self.masks}
         return {part: count for part, count in columns.items() if count}
+
+    @property
+    def classes_come_last(self) -> bool:
+        """Some forks put their extra columns between the objectness and the classes."""
+        return bool(self.own and self.own.classes_come_last)
+
+    def channels_of(self, parts: Sequence[Part]) -> list[int]:
+        """In an anchored head's map: for each anchor in turn, those of these parts."""
+        kinds = [part for part, count in self.columns.items() for _ in range(count)]
+        if self.classes_come_last:
+            kinds[5:] = sorted(kinds[5:], key=lambda part: part == "score")
+        columns = [column for part in parts for column, kind in enumerate(kinds) if kind == part]
+        return [anchor * len(kinds) + column for anchor in range(self.module.na) for column in columns]
+
+    def training_outputs(self, features: Sequence[Tensor]) -> list[Tensor]:
+        """What a live head's own code gives its loss. Its parts stay in the mode that they are in."""
+        self.module.training = True
+        try:
+            return list(tensors_in(type(self.module).forward(self.module, list(features))))  # type: ignore[attr-defined]
+        finally:
+            self.module.training = False
 
     @property
     def candidates_per_cell(self) -> int:
@@ -140,7 +167,7 @@ class Head:
     def input_widths(self) -> list[int]:
         """The channels that it takes on each level, if its weights say."""
         branches = self.block.branches() if isinstance(self.block, heads.Detector) else ()
-        return [next(branch.parameters()).shape[1] for branch in branches]
+        return list(map(heads.input_width, branches))
 
     def class_rows(self, classes: Sequence[int], with_the_rest: bool = True) -> list[tuple[Block, list[int]]]:
         """Each layer that scores classes, with its rows for these and for all that is no class."""
@@ -181,6 +208,9 @@ class Head:
 
     def stop_decoding(self, original: "Head") -> None:
         """For a copy of `original`: it returns each level's raw map, then any prototypes; or else its logits alone."""
+        if original.own:
+            self._state["forward"] = self._own_raw_outputs
+            return
         assert original.block
         block, masks = type(original.block)(self.module), [self.module.proto] if self.masks else []
         if isinstance(block, heads.Detector):
@@ -188,14 +218,21 @@ class Head:
         else:
             self._state["forward"] = lambda x: list(tensors_in(block.forward(x)))[-1:]
 
+    def _own_raw_outputs(self, features: Sequence[Tensor]) -> list[Tensor]:
+        outputs, channels = self.training_outputs(features), self.channels_of(list(self.columns))
+        maps = list(map(heads.as_map, outputs[: self.levels]))
+        return [
+            *(level[:, channels] if self.classes_come_last else level for level in maps),
+            *outputs[-1:] * bool(self.masks),
+        ]
+
     def end_in_parts(self, original: "Head", groups: Sequence[Sequence[Part]]) -> None:
-        """As `stop_decoding`, but each level gives a map for each group, from a convolution of its own."""
+        """As `stop_decoding`, but each level of a stock head gives a map for each group, from its own convolution."""
         if len(groups) == 1:
             return self.stop_decoding(original)
         head, masks = self.module, [self.module.proto] if self.masks else []
         if original.is_anchored:
-            parts = [part for part, count in original.columns.items() for _ in range(count)] * head.na
-            rows = [[row for row, part in enumerate(parts) if part in group] for group in groups]
+            rows = list(map(original.channels_of, groups))
             levels: list[Any] = [[_some_filters(conv, chosen) for chosen in rows] for conv in head.m]
             head.m = nn.ModuleList(map(nn.ModuleList, levels))
         else:
@@ -212,15 +249,25 @@ class Head:
 
     def stop_exporting(self) -> None:
         """torch.hub's wrapper sets this flag, to drop the raw maps."""
-        if self._state.get("export"):
+        if self._state.get("export") is True:
             self.module.export = False
 
     def forget_caches(self, device: str = "cpu") -> None:
-        """A live head's cached grid may have been computed in fp16. Any other module is left alone."""
+        """A live head's cached grid may be in fp16, or another release's. Any other module is left alone."""
         if self.stores_anchors and isinstance(self._state.get("grid"), list):
             self._state["grid"] = [torch.zeros(1, device=device) for _ in self._state["grid"]]
+            self._fit_to_its_code(device)
         if "dfl" in self.module._modules:
             self._state["shape"] = None
+
+    def _fit_to_its_code(self, device: str) -> None:
+        """What YOLOv5's own loader does for a head that older code saved. From v6.0, `anchor_grid` is a cache."""
+        make_grid = getattr(getattr(type(self.module), "_make_grid", None), "__code__", None)
+        if make_grid:
+            self._state.setdefault("inplace", True)
+        if make_grid and "anchor_grid" in make_grid.co_varnames and self.stores_anchor_grid:
+            del self.module.anchor_grid
+            self._state["anchor_grid"] = [torch.zeros(1, device=device) for _ in self._state["grid"]]
 
     def reset_grids(self) -> None:
         """For a file. Releases disagree on what a cached grid holds, and trust any that has the right size."""

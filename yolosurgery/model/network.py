@@ -5,50 +5,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from yolosurgery.errors import InputError, layer_list
+from yolosurgery.errors import RequestError, layer_list
 from yolosurgery.model.copies import clone
 from yolosurgery.model.head import Head
+from yolosurgery.model.wrappers import holders
 from yolosurgery.nn.activations import IDENTITY, SILU, Activation
 from yolosurgery.nn.block import Block, class_path, is_count, members, norm_of
 from yolosurgery.nn.convs import conv_blocks
-from yolosurgery.nn.roots import NormalisingClassifier, imagenet_normalised
-from yolosurgery.nn.standin import StandIn
-from yolosurgery.nn.stock import Width, WidthError, as_stock, foreign_parts, kind_of, recognise, stock_kind, through
+from yolosurgery.nn.findings import finding_on, measured_width
+from yolosurgery.nn.roots import Model, NormalisingClassifier, imagenet_normalised
+from yolosurgery.nn.standin import StandIn, Unwired
+from yolosurgery.nn.stock import (
+    Width,
+    WidthError,
+    as_stock,
+    by_path,
+    foreign_parts,
+    kind_of,
+    recognise,
+    stock_kind,
+    through,
+)
 
 IMAGE = -1  # where the first layer's input comes from
 UNKNOWN_HOME = "unknown"  # of the empty block that stands for a yaml row that is not stock
-
-
-def unwrap(model: object) -> Block:
-    """The module behind a ModelEMA, or the model itself."""
-    model = model if isinstance(model, nn.Module) else getattr(model, "ema", model)
-    if not isinstance(model, nn.Module):
-        raise InputError(
-            f"Expected a YOLOv5 model or its ModelEMA, not a {type(model).__name__}. Pass the module itself."
-        )
-    return model
-
-
-def holders(model: Block) -> list[Block]:
-    """From a model down to its root: torch.hub and ultralytics wrap it under `.model`, DDP under `.module`."""
-    chain: list[Any] = [model]
-    while isinstance(chain[-1], nn.Module):
-        children = chain[-1]._modules
-        inner = children.get("model", children.get("module"))
-        if type(inner) is nn.Sequential and len(inner) > 0 and None not in inner._modules.values():
-            return chain
-        chain.append(inner)
-    raise InputError(f"{class_path(model)[1]} is not a YOLOv5 model: it has no sequence of layers under `.model`.")
-
-
-def refresh_wrappers(model: Block) -> None:
-    """Wrappers keep their own copies of some of the root's attributes."""
-    *wrappers, root = holders(model)
-    for wrapper in wrappers:
-        for name in {"names", "nc", "yaml"} & vars(wrapper).keys() & vars(root).keys():
-            vars(wrapper)[name] = vars(root)[name]
 
 
 def absolute(raw: int | Sequence[int], index: int) -> list[int]:
@@ -73,7 +55,7 @@ def listed_names(names: object) -> list[str] | None:
 
 def _width_in(layer: Block) -> Width:
     block = as_stock(first := members(layer)[0])
-    return block.input_width() if block and stock_kind(first) else None
+    return block.input_width() if block and stock_kind(first, but_activations=True) else None
 
 
 def output_width(layer: Block, inputs: list[Width], is_list: bool | None) -> tuple[Width, str | None]:
@@ -109,13 +91,34 @@ class Network:
 
     @property
     def is_wired(self) -> bool:
-        """Whether the root is stock, and so feeds each layer from its `f`."""
-        kind = kind_of(self.root)
-        return kind is not None and kind.is_root
+        """Whether the root feeds each layer from its `f`. Its own code may also do more, before or after."""
+        return self.has_stock_root or (finding_on(self.root).differs and isinstance(by_path(self.root), Model))
+
+    @property
+    def has_stock_root(self) -> bool:
+        return isinstance(as_stock(self.root), Model)
+
+    @property
+    def can_run(self) -> bool:
+        """A file's blocks that are not stock run only in their own code."""
+        return not (self.is_from_file and self.unknown_parts())
 
     @property
     def is_from_file(self) -> bool:
         return isinstance(self.root, StandIn)
+
+    @property
+    def way_to_run(self) -> str:
+        """What to say after refusing a block that is not stock."""
+        if not self.is_from_file:
+            return "Leave that option out"
+        if isinstance(self.root, Unwired):
+            return (
+                "A model that takes two images cannot be checked. If it takes one, pass --repo with its code's folder"
+            )
+        if self.is_ultralytics_own:
+            return "Load it with ultralytics, and give the live model to our Python API"
+        return "Pass --repo with the folder of its code"
 
     @property
     def is_ultralytics_own(self) -> bool:
@@ -151,8 +154,13 @@ class Network:
         return _width_in(self.layers[0]) or (written if is_count(written, 1, 4096) else 3)
 
     @property
+    def has_second_stem(self) -> bool:
+        """Whether a later layer takes as few channels as an image has."""
+        return any((_width_in(layer) or 5) <= 4 for layer in self.layers[1:])
+
+    @property
     def usual_activation(self) -> Activation:
-        found = Counter(Activation.of(conv.act) for conv in conv_blocks(self.root) if kind_of(conv.act))
+        found = Counter(Activation.of(conv.act).in_yaml for conv in conv_blocks(self.root) if kind_of(conv.act))
         del found[IDENTITY]
         return found.most_common(1)[0][0] if found else SILU
 
@@ -163,6 +171,10 @@ class Network:
     def as_fed(self, images: Tensor) -> Tensor:
         """Images in 0..1, as this model's own pipeline hands them to it."""
         return imagenet_normalised(images) if self.is_fed_normalised and images.shape[1] == 3 else images
+
+    def check_has_layers(self, numbers: Sequence[int]) -> None:
+        if missing := [number for number in numbers if number >= len(self.layers)]:
+            raise RequestError(f"There is no layer {missing[0]}. `yolosurgery inspect` lists the layers.")
 
     def sources(self, index: int) -> list[int]:
         return absolute(self.layers[index].f, index)
@@ -183,6 +195,7 @@ class Network:
             if inputs == [None] and weights_tell:
                 inputs = [_width_in(layer)]
             produced[index], misfit = output_width(layer, inputs, not isinstance(layer.f, int) if is_wired else None)
+            produced[index] = produced[index] or measured_width(layer, inputs)
             yield inputs, produced[index], misfit
 
     def widths(self, as_built: bool = False) -> list[tuple[list[Width], Width]]:
@@ -210,7 +223,7 @@ class Network:
     def unknown_parts(self) -> list[str]:
         """One line for each class in the model that is not stock, with the layers that hold it."""
         lines = []
-        if not self.is_wired:
+        if not self.has_stock_root:
             reason = found if isinstance(found := recognise(self.root), str) else "it is not a root"
             lines.append(f"{'.'.join(class_path(self.root))} (the root): {reason}")
         places: dict[tuple[str, str], dict[int, None]] = {}
@@ -218,6 +231,14 @@ class Network:
             for part, reason in foreign_parts(layer):
                 places.setdefault((".".join(class_path(part)), reason), {})[index] = None
         return lines + [f"{name} ({layer_list(list(layers))}): {reason}" for (name, reason), layers in places.items()]
+
+    def broken_tensors(self) -> list[str]:
+        """The names of those that hold NaN or infinity."""
+        return [
+            name
+            for name, tensor in self.root.state_dict().items()
+            if isinstance(tensor, Tensor) and not tensor.isfinite().all()
+        ]
 
     def anchor_warnings(self) -> list[str]:
         head = self.head

@@ -23,6 +23,7 @@ _BOTH = (
     f"{_WHY} The file has the exact model as `ema`, which YOLOv5 predicts with from v5.0 on, and such a copy as "
     "`model`, which train.py starts from. Code of your own must predict with `ema`; for v4.0, use --target v4.0."
 )
+IN_A_FORKS_HEAD = f"{_WHY} This fork's head predicts exactly, but do not train it with one class."
 _PREDICTS_ONLY = (
     f"{_WHY} This file predicts exactly, but do not train from it: the code that it is for cannot keep a second copy "
     "apart. To fine-tune, convert it with --target v7.0, or any other from v5.0 on."

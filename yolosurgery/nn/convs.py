@@ -9,15 +9,28 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_weights
 
-from yolosurgery.nn import activations
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import COMMON, Block, ConvBlock, norm_of, pair
+from yolosurgery.nn.findings import finding_on
+from yolosurgery.nn.phases import Order
 from yolosurgery.nn.rows import Builder, Speller, kernel_label, size
-from yolosurgery.nn.stock import NEVER, Flow, Stock, Width, a, added, anything, as_stock, run_of, stacked, through
+from yolosurgery.nn.stock import (
+    NEVER,
+    Flow,
+    Stock,
+    Width,
+    a,
+    added,
+    any_module,
+    anything,
+    as_stock,
+    run_of,
+    stacked,
+    through,
+)
 from yolosurgery.nn.torch_layers import GEOMETRY, BatchNorm2d, Conv2d, Convolution, ConvTranspose2d
 
-PHASES = ((0, 0), (1, 0), (0, 1), (1, 1))  # (row, column) offsets, in the order that Focus stacks them
-CONV, CONV2D, NORM, ACT = a("Conv", "DWConv"), a("Conv2d"), a("BatchNorm2d", "SyncBatchNorm"), a(*activations.NAMES)
+CONV, CONV2D, NORM, ACT = a("Conv", "DWConv"), a("Conv2d"), a("BatchNorm2d", "SyncBatchNorm"), any_module
 TWO_CONVS = {"cv1": CONV, "cv2": CONV}
 
 
@@ -75,7 +88,7 @@ class Conv(Stock):
 
     def arguments(self, write: Speller, has_dilation: bool, always: int) -> list[Any]:
         """Those at their defaults are left off the end, but for the first `always`."""
-        inner, own = self.conv, Activation.of(self.act)
+        inner, own = self.conv, Activation.of(self.act).in_yaml
         act = True if own == write.make.activation else False if own == IDENTITY else own.spelling
         sizes = map(size, (inner.kernel_size, inner.stride, inner.padding))
         values: list[Any] = [write.width(inner.out_channels), *sizes, inner.groups, size(inner.dilation), act]
@@ -92,7 +105,7 @@ class Conv(Stock):
     def structure(self) -> object:
         """Fusing is looked through."""
         geometry = [pair(vars(self.conv).get(name)) for name in GEOMETRY]
-        return "Conv", geometry, self.conv.weight.shape, Activation.of(self.act)
+        return "Conv", geometry, self.conv.weight.shape, Activation.of(self.act).in_yaml
 
     def missing_from(self, release: float) -> str | None:
         loses_it_in_fusing = release < 7 and norm_of(self.module) and pair(self.conv.dilation) != (1, 1)
@@ -132,15 +145,15 @@ class DWConvTranspose2d(Convolution):
         return block
 
 
-def phases(x: Tensor) -> list[Tensor]:
-    return [x[..., row::2, column::2] for row, column in PHASES]
-
-
 class Focus(Stock):
     parts, ultralytics_file = {"conv": CONV}, "conv"
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(torch.cat(phases(x), 1))
+    @property
+    def order(self) -> Order:
+        return finding_on(self.module).order
+
+    def forward(self, x: Tensor, order: Order | None = None) -> Tensor:
+        return self.conv((order or self.order).stacked(x))
 
     def width(self, x: Width) -> Width:
         return through(x and 4 * x, self.conv)

@@ -4,6 +4,8 @@ Constructors differ between releases and draw random numbers; the instance state
 """
 
 import sys
+from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from yolosurgery.errors import RequestError
 from yolosurgery.nn.block import Block, ConvBlock, class_path
 from yolosurgery.nn.standin import Attribute, StandIn, stand_in_class
-from yolosurgery.nn.stock import Kind
+from yolosurgery.nn.stock import Kind, Stock
 
 
 def instance(cls: Any, **parts: Any) -> Block:
@@ -19,6 +21,28 @@ def instance(cls: Any, **parts: Any) -> Block:
     nn.Module.__init__(block)
     for name, part in parts.items():
         setattr(block, name, part)
+    return block
+
+
+def _arguments(block: Block) -> list[object]:
+    """Those that a Conv was built with."""
+    conv = block._modules.get("conv")
+    names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "groups", "dilation")
+    values = [getattr(conv, name) for name in names] if isinstance(conv, nn.Conv2d) else []
+    return [*values, *(value[0] for value in values if isinstance(value, tuple))]
+
+
+def like(examples: Sequence[Stock], **parts: Any) -> Block:
+    """Of a fork's class, with whatever more that holds. Where it keeps its arguments, it gets its own."""
+    block = instance(type(examples[0].module), **parts)
+    for name, value in examples[0].extras().items():
+        for place, argument in enumerate(_arguments(block)):
+            kept = [(vars(example.module).get(name), _arguments(example.module)[place]) for example in examples]
+            if all(type(stored) is type(true) and stored == true for stored, true in kept):
+                value = argument
+                break
+        if name != "forward":
+            setattr(block, name, deepcopy(value))
     return block
 
 

@@ -6,13 +6,13 @@ from torch import Tensor, nn
 
 from yolosurgery.nn.activations import NAMES, Activation
 
-_BY_LOWER_CASE = {name.lower(): name for name in NAMES}
+_BY_LOWER_CASE = {name.lower(): name for name in NAMES if name not in ("PReLU", "Threshold")}
 
 
 class FullBottleneck(nn.Module):
     """`x + 1×1(3×3(1×1 x))`, each convolution `channels` wide and followed by BatchNorm and an activation.
 
-    `activation` is the lower-case name of a torch activation; `slope` is for "leakyrelu".
+    `activation` is the lower-case name of a torch activation with no weights; `slope` is for "leakyrelu".
     """
 
     __module__ = "yolosurgery.nn"  # the name that checkpoints store
@@ -26,7 +26,7 @@ class FullBottleneck(nn.Module):
             parts: OrderedDict[str, nn.Module] = OrderedDict()
             parts["conv"] = nn.Conv2d(channels, channels, kernel, padding=kernel // 2, bias=False)
             parts["bn"] = nn.BatchNorm2d(channels, eps=1e-3, momentum=0.03)
-            parts["act"] = Activation(_BY_LOWER_CASE[activation], slope).build()
+            parts["act"] = Activation.named(_BY_LOWER_CASE[activation], *[slope] * (activation == "leakyrelu")).build()
             return nn.Sequential(parts)
 
         self.cv1, self.cv2, self.cv3 = unit(1), unit(3), unit(1)
@@ -35,6 +35,12 @@ class FullBottleneck(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = self.cv3(self.cv2(self.cv1(x)))
         return x + y if self.add else y
+
+
+def nearest_it_takes(activation: Activation) -> tuple[str, float]:
+    """FullBottleneck's `activation` and `slope`."""
+    name = activation.name.lower()
+    return (name, activation.slope) if name in _BY_LOWER_CASE else ("silu", 0.0)
 
 
 def register() -> None:

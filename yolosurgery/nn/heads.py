@@ -36,6 +36,11 @@ def cells(like: Tensor) -> Tensor:
     return torch.stack([x, y], 2)
 
 
+def as_map(by_anchor: Tensor) -> Tensor:
+    """The convolution's output again, from the (batch, anchors, height, width, columns) that a head makes of it."""
+    return by_anchor.permute(0, 1, 4, 2, 3).flatten(1, 2)
+
+
 def decode_anchor_free(maps: Sequence[Tensor], strides: Tensor, bins: Tensor) -> Tensor:
     """(batch, 4 + classes, boxes), from each side's distribution over the distances in `bins`."""
     levels = []
@@ -48,6 +53,10 @@ def decode_anchor_free(maps: Sequence[Tensor], strides: Tensor, bins: Tensor) ->
         boxes = torch.cat([centre, near + far], 1) * strides[level].to(raw)
         levels.append(torch.cat([boxes, scores.sigmoid()], 1))
     return torch.cat(levels, 2)
+
+
+def input_width(branch: Block) -> int:
+    return next(parameter for parameter in branch.parameters() if parameter.ndim > 1).shape[1]
 
 
 def detect_forward() -> Attribute:
@@ -120,17 +129,20 @@ class Detect(Detector):
     def by_anchor(self, raw: Tensor) -> Tensor:
         return raw.reshape(raw.shape[0], self.na, self.no, raw.shape[2], raw.shape[3]).permute(0, 1, 3, 4, 2)
 
-    def forward(self, x: list[Tensor]) -> tuple[Any, ...]:
-        """As YOLOv5 returns it in eval mode: rows of candidates, prototypes if it segments, then the raw maps."""
-        maps, anchors, end, levels = self.raw_maps(x), self.pixel_anchors(), 5 + self.nc, []
+    def decoded(self, maps: Sequence[Tensor]) -> Tensor:
+        anchors, end, levels = self.pixel_anchors(), 5 + self.nc, []
         for level, raw in enumerate(maps):
             values = self.by_anchor(raw)
             centre, size, scores = values[..., :end].sigmoid().split([2, 2, end - 4], 4)
             centre = (2 * centre + (cells(raw) - 0.5)) * self.stride[level].to(raw)
             size = (2 * size) ** 2 * anchors[level].to(raw).view(1, self.na, 1, 1, 2)
-            coefficients = [values[..., end:]] if self.masks() else []
+            coefficients = [values[..., end:]] if self.no > end else []
             levels.append(torch.cat([centre, size, scores, *coefficients], 4).flatten(1, 3))
-        rows = torch.cat(levels, 1)
+        return torch.cat(levels, 1)
+
+    def forward(self, x: list[Tensor]) -> tuple[Any, ...]:
+        """As YOLOv5 returns it in eval mode: rows of candidates, prototypes if it segments, then the raw maps."""
+        rows = self.decoded(maps := self.raw_maps(x))
         return (rows, self.proto(x[0]), maps) if "proto" in self._modules else (rows, maps)
 
     def width(self, x: list[Width]) -> Width:
@@ -236,7 +248,7 @@ class AnchorFreeDetect(Detector):
 
     def structure(self) -> object:
         """ultralytics resizes the hidden layers of this head to fit what it loads."""
-        return self.name, self.nc, [next(level.parameters()).shape[1] for level in self.cv2]
+        return self.name, self.nc, list(map(input_width, self.cv2))
 
 
 class Classify(Stock):

@@ -21,6 +21,12 @@ class StandIn(nn.Module):
         return block.forward(x)
 
 
+class Unwired(StandIn):
+    """A root that has stock's name and state, and layers that stock's forward could not run."""
+
+    why_not_stock = "its layers do not fit together as stock code wires them, as when a fork takes two images"
+
+
 class Opaque:
     """Any other object from a file. The class itself stands for a bare name."""
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from yolosurgery.errors import InputError
 from yolosurgery.nn.block import COMMON, ULTRALYTICS, Block, class_name, class_path, is_count, pair, repeated
+from yolosurgery.nn.findings import finding_on, known_name
 
 if TYPE_CHECKING:
     from yolosurgery.nn.rows import Builder, Dialect, Speller
@@ -124,7 +125,8 @@ class Stock:
         """What a yaml row decides. Two layers with equal structure take each other's tensors."""
         shapes = {key: value.shape for key, value in self._parameters.items() if value is not None}
         # No yaml can set a block's own activation.
-        children = {key: structure(part) for key, part in self._modules.items() if part is not None and key != "act"}
+        parts = {key: part for key, part in self._modules.items() if key not in ("act", *self.extras())}
+        children = {key: structure(part) for key, part in parts.items() if part is not None}
         return self.same_as or self.name, [pair(vars(self.module).get(key)) for key in self.settings], shapes, children
 
     def in_yolov5(self) -> Kind:
@@ -147,11 +149,17 @@ class Stock:
     def paths(cls) -> list[tuple[str, str]]:
         return [(home, cls.name) for home in cls.homes]
 
-    def misfit(self) -> str | None:
+    def extras(self) -> dict[str, Any]:
+        """What it holds beyond its kind's parts."""
         module = self.module
-        held = {**module._parameters, **module._buffers, **module._modules}
-        state = vars(module) | held
-        if extra := (held if self.is_root else state).keys() - _INCIDENTAL - self.parts.keys() - self.optional.keys():
+        state = {**({} if self.is_root else vars(module)), **module._parameters, **module._buffers, **module._modules}
+        return {name: state[name] for name in state.keys() - _INCIDENTAL - self.parts.keys() - self.optional.keys()}
+
+    def misfit(self, by_its_code: bool = False) -> str | None:
+        """Where its own code decides, it may hold anything more that is not learned."""
+        module = self.module
+        state = {**vars(module), **module._parameters, **module._buffers, **module._modules}
+        if extra := [name for name, value in self.extras().items() if not by_its_code or _is_learned(value)]:
             return f"it holds `{min(extra)}`, which a stock {self.name} does not"
         if missing := self.parts.keys() - state.keys():
             return f"it lacks the `{min(missing)}` of a stock {self.name}"
@@ -161,8 +169,16 @@ class Stock:
         return None if self.fits() else f"its parts do not fit together as in a stock {self.name}"
 
 
+def _is_learned(value: object) -> bool:
+    return bool(value.state_dict()) if isinstance(value, nn.Module) else isinstance(value, nn.Parameter)
+
+
 def a(*names: str) -> Test:
-    return lambda value: isinstance(value, nn.Module) and class_name(value) in names
+    return lambda value: isinstance(value, nn.Module) and known_name(value) in names
+
+
+def any_module(value: object) -> bool:
+    return isinstance(value, nn.Module)
 
 
 def run_of(*names: str) -> Test:
@@ -190,19 +206,38 @@ def _kinds_by_path() -> dict[tuple[str, str], list[Kind]]:
     return found
 
 
-def recognise_state(module: Block) -> Stock | str:
-    """The module as the kind that its state fits, or why it fits none. Its children are judged by name only."""
+def as_one_of(module: Block, kinds: Sequence[Kind], by_its_code: bool = False) -> Stock | str:
+    """The module as the first kind that its state fits, or why it fits none. Its children are judged by name only."""
     reasons = []
-    for kind in _kinds_by_path().get(class_path(module), ()):
+    for kind in kinds:
         block = kind(module)
         try:
-            reason = block.misfit()
+            reason = block.misfit(by_its_code)
         except (AttributeError, TypeError, ValueError, IndexError, ZeroDivisionError, RuntimeError):
             return "its state is incomplete"  # it comes from a file, and may be anything
         if reason is None:
             return block
         reasons.append(reason)
-    return reasons[0] if reasons else "no stock release has this class"
+    return reasons[0] if reasons else _unknown_class(module)
+
+
+def _unknown_class(module: Block) -> str:
+    is_torchs = class_path(module)[0].startswith("torch.")
+    return "it is one of torch's that no stock block uses" if is_torchs else "no stock release has this class"
+
+
+def by_path(module: Block) -> Stock | str:
+    """As its class's name and its state promise, whatever its code does."""
+    return getattr(type(module), "why_not_stock", None) or as_one_of(
+        module, _kinds_by_path().get(class_path(module), ())
+    )
+
+
+def recognise_state(module: Block) -> Stock | str:
+    finding = finding_on(module)
+    if finding.kind:
+        return as_one_of(module, [finding.kind], by_its_code=True)
+    return "its code computes something else than stock's" if finding.differs else by_path(module)
 
 
 def recognise(module: Block) -> Stock | str:
@@ -217,18 +252,19 @@ def kind_of(module: Block) -> Kind | None:
     return type(found) if isinstance(found := recognise(module), Stock) else None
 
 
-def foreign_parts(module: Block) -> Iterator[tuple[Block, str]]:
+def foreign_parts(module: Block, but_activations: bool = False) -> Iterator[tuple[Block, str]]:
     """The outermost modules, from this one down, that are not stock, each with the reason."""
     if isinstance(found := recognise(module), str):
         yield module, found
-    else:
-        for child in module.children():
-            yield from foreign_parts(child)
+        return
+    passed_over = {*found.extras(), *(["act"] if but_activations else [])}
+    for child in dict.fromkeys(part for name, part in module._modules.items() if name not in passed_over):
+        yield from foreign_parts(child, but_activations) if child is not None else ()
 
 
-def stock_kind(module: Block) -> Kind | None:
+def stock_kind(module: Block, but_activations: bool = False) -> Kind | None:
     """The module's kind, if it and everything inside it are stock."""
-    return None if next(foreign_parts(module), None) else kind_of(module)
+    return None if next(foreign_parts(module, but_activations), None) else kind_of(module)
 
 
 def structure(module: Block) -> object:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from yolosurgery.nn import activations, family
@@ -16,6 +16,8 @@ GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "output_padding", "g
 LATER_ATTRIBUTES: dict[type[nn.Module], dict[str, Any]] = {
     nn.Upsample: {"recompute_scale_factor": None},
     nn.Hardswish: {"inplace": False},
+    nn.Hardsigmoid: {"inplace": False},
+    nn.GELU: {"approximate": "none"},
     nn.MultiheadAttention: {"batch_first": False},
 }
 
@@ -48,7 +50,10 @@ class TorchLayer(Stock, is_base=True):
     def width(self, x: Any) -> Width:
         return x
 
-    def misfit(self) -> str | None:
+    def extras(self) -> dict[str, Any]:
+        return {}
+
+    def misfit(self, by_its_code: bool = False) -> str | None:
         is_sound = type(self.module) in self.classes and self.fits() and "forward" not in vars(self.module)
         return None if is_sound else "its settings or tensors are not ones that we run"
 
@@ -234,14 +239,29 @@ class PixelShuffle(Weightless):
 
 
 class Act(Weightless):
-    classes = tuple(getattr(nn, name) for name in activations.NAMES)
+    classes = tuple(getattr(nn, name) for name in (*activations.NAMES, *activations.ACROSS_CHANNELS))
 
     def fits(self) -> bool:
-        slope = self.negative_slope if isinstance(self.module, nn.LeakyReLU) else 0
-        return super().fits() and isinstance(slope, int | float) and abs(slope) < 1e3
+        settings = (getattr(self.module, name) for name in activations.defaults(class_name(self.module)))
+        if not all(not isinstance(value, Tensor) and activations.is_setting(value) for value in settings):
+            return False
+        if isinstance(self.module, nn.PReLU):
+            return has_shape(self.weight, self.num_parameters) and not self._modules
+        return super().fits()
+
+    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
+        activation = activations.Activation.of(self.module)
+        return write.count(), f"nn.{activation.name}", list(activation.settings)
 
     def structure(self) -> object:
         return activations.Activation.of(self.module)
+
+
+class GLU(Weightless):
+    classes = (nn.GLU,)
+
+    def width(self, x: Width) -> Width:
+        return x and x // 2 if self.dim in (1, -3) else x
 
 
 class MaxPool2d(Weightless):

@@ -5,16 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from yolosurgery.backends.runner import Output, Runner
 from yolosurgery.data import probes
 from yolosurgery.errors import InputError, RunError, UndecidedError, first_line
+from yolosurgery.graph.lint import UNRUNNABLE
 from yolosurgery.model.copies import runnable
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
-from yolosurgery.nn.block import class_name, layer_name, running, tensors_in
+from yolosurgery.nn.block import Block, class_name, layer_name, running, tensors_in
+from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.stock import Width, stock_kind
 from yolosurgery.nn.torch_layers import MaxPool2d
 from yolosurgery.parity.correspondence import Correspondence, Span
@@ -35,10 +37,18 @@ def probes_for(network: Network) -> list[Tensor]:
     return probes.batches(network.channels, min(max([32, *network.strides]), 1024))
 
 
+def _runnable_layer(network: Network, index: int) -> Block:
+    """A rewrite carries an activation as it is, so any other can stand for one that needs a fork's code."""
+    layer = runnable(network.layers[index])
+    for conv in list(conv_blocks(layer)) if network.is_from_file else ():
+        conv.act = conv.act if stock_kind(conv.act) else nn.SiLU()
+    return layer
+
+
 def _run_span(network: Network, indices: range, x: Any) -> Any:
     outputs: dict[int, Any] = {}
     for index in indices:
-        layer, x = runnable(network.layers[index]), network.input_of(index, outputs) if outputs else x
+        layer, x = _runnable_layer(network, index), network.input_of(index, outputs) if outputs else x
         with full_precision():
             outputs[index] = layer([part.clone() for part in x] if isinstance(x, list) else x.clone())
     return outputs[indices[-1]]
@@ -95,9 +105,9 @@ class _Inquiry:
 
     def _check_block(self, span: Span, width: Width) -> None:
         head, name = self.old.head, f"layer {self._number(span)} ({layer_name(self.old.layers[span.old.start])})"
-        is_head = span.old.stop == len(self.old.layers) and head.task != "unknown" and stock_kind(head.module)
+        is_head = span.old.stop == len(self.old.layers) and head.task != "unknown"
         for x in _block_inputs(self.old, span, width):
-            with running(f"{name} cannot be run", "Get a fresh copy.", InputError):
+            with running(f"{name} cannot be run", UNRUNNABLE, InputError):
                 expected = _run_span(self.old, span.old, x)
             try:
                 with running("cannot be run once rewritten"):
@@ -137,7 +147,7 @@ class _Inquiry:
 
     def check_everything(self) -> None:
         old, relation = self.old, self.relation
-        if old.is_from_file and old.unknown_parts():
+        if not old.can_run:
             self.limitation = "The whole model was not run, because it has blocks that are not stock."
         else:
             try:
@@ -145,7 +155,7 @@ class _Inquiry:
             except RunError as error:
                 why = first_line(error.__cause__ or error)
                 if old.is_from_file:
-                    raise InputError(f"The model cannot be run ({why}). Get a fresh copy.") from error
+                    raise InputError(f"The model cannot be run ({why}). {UNRUNNABLE}") from error
                 self.limitation = f"The whole model was not run, because it does not take an image ({why})."
         joined = {span.old[-1] for span in relation.spans if not span.is_comparable}
         if self.limitation and joined:
@@ -156,7 +166,9 @@ class _Inquiry:
         widths = [inputs[0] for inputs, _ in old.widths()]
         for span in relation.spans:
             # v1.0's head takes other inputs once it has convolutions of its own.
-            stands_alone = span.rewritten and span.is_comparable and Head(old.layers[span.old.start]).has_own_convs
+            layer = old.layers[span.old.start]
+            stands_alone = span.rewritten and span.is_comparable and Head(layer).has_own_convs
+            stands_alone = stands_alone and bool(self.limitation or stock_kind(layer, but_activations=True))
             if stands_alone and not (joined and joined.intersection(old.sources(span.old.start))):
                 self._check_block(span, widths[span.old.start])
 

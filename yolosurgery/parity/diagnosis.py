@@ -13,7 +13,8 @@ from yolosurgery.backends.runner import Runner
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block
-from yolosurgery.nn.convs import PHASES, conv_blocks
+from yolosurgery.nn.convs import conv_blocks
+from yolosurgery.nn.phases import PHASES
 from yolosurgery.nn.roots import imagenet_normalised
 from yolosurgery.nn.torch_layers import norms
 from yolosurgery.parity.differences import distance
@@ -64,7 +65,7 @@ def _model_suspects(runner: ModuleRunner, own: str, other: str) -> Iterator[tupl
     if twin := {"SiLU": "Hardswish", "Hardswish": "SiLU"}.get(usual.name):
         network = runner.network.clone()
         for conv in conv_blocks(network.root):
-            conv.act = Activation(twin).build() if Activation.of(conv.act) == usual else conv.act
+            conv.act = Activation.named(twin).build() if Activation.of(conv.act) == usual else conv.act
         yield f"{other} uses {twin} where {own} has {usual}.", network
     network = runner.network.clone()
     if nearest := [part for part in network.root.modules() if isinstance(part, nn.Upsample) and part.mode == "nearest"]:

@@ -3,8 +3,10 @@
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-from yolosurgery.backends.repo import Repo, RepoRunner
+from yolosurgery.backends.own_code import OwnCode
+from yolosurgery.backends.repo import RepoRunner
 from yolosurgery.backends.runner import Runner
+from yolosurgery.checkpoint.checkpoint import read
 from yolosurgery.errors import RunError
 from yolosurgery.model.network import Network
 from yolosurgery.parity.conversion import check_in_own_code, probes_for
@@ -20,20 +22,23 @@ class Stored(NamedTuple):
     path: PathLike | None  # None if no file holds this model for this repo: a lossy step or --target lies between
 
 
-def check_in_repo(repo: Repo, old: Stored, new: Stored, relation: Correspondence) -> tuple[Parity | None, list[str]]:
+def _runner(own: OwnCode, side: Stored) -> Runner:
+    name = str(side.shown_as)
+    if side.path and own.repo.has_own_python:
+        return RepoRunner(own.repo, side.path, ModelInfo(name, None, "checkpoint", "fp32", ""), side.network)
+    if side.path and side.network.is_from_file:
+        return ModuleRunner.named(name, own.enliven(read(side.path, is_fork=True), side.path, name).weights.predicting)
+    return ModuleRunner.named(name, side.network)
+
+
+def check_in_repo(own: OwnCode, old: Stored, new: Stored, relation: Correspondence) -> tuple[Parity | None, list[str]]:
     """Also gives notes on what was compared."""
     with ExitStack() as stack:
-
-        def runner(side: Stored) -> Runner:
-            if side.path is None:
-                return ModuleRunner.named(str(side.shown_as), side.network)
-            info = ModelInfo(str(side.shown_as), None, "checkpoint", "fp32", "")
-            return stack.enter_context(closing(RepoRunner(repo, side.path, info, side.network)))
-
-        after = runner(new)
-        if old.path or not new.network.unknown_parts():
+        after = stack.enter_context(closing(_runner(own, new)))
+        if old.path or old.network.can_run:
             note = "In your repo's code, the new file was compared with what stock YOLOv5 computes."
-            return check_in_own_code(runner(old), after, relation), [] if old.path else [note]
+            parity = check_in_own_code(stack.enter_context(closing(_runner(own, old))), after, relation)
+            return parity, [note] if old.network.is_from_file and not old.path else []
         try:
             after.run(probes_for(new.network)[0])
         except RunError as failure:

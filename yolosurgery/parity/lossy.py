@@ -38,7 +38,7 @@ def first_harm(old: Weights, new: Weights, relation: Correspondence) -> str | No
 def difference(old: Network, new: Network, kept_classes: list[int] | None) -> tuple[list[Measure], str | None]:
     """Empty if the original cannot be run. Also gives a failure, if the new model's outputs are of no use."""
     tally, a, b = Tally(), ModuleRunner.named("The model", old), ModuleRunner.named("The rewritten model", new)
-    for images in () if old.is_from_file and old.unknown_parts() else probes_for(old):
+    for images in probes_for(old) if old.can_run else ():
         outputs = []
         try:
             outputs += [a.run(images)]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
 from yolosurgery.model.copies import for_inference, runnable
+from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import Block, running, tensors_in
 from yolosurgery.results import ModelInfo, Precision
@@ -101,16 +102,14 @@ class ModuleRunner(Runner):
         watched = enumerate(model.model) if with_layers else ()
         hooks = [layer.register_forward_hook(partial(keep, index)) for index, layer in watched]
         head, features = Network(model).head.module, []
-        if self.facts.extras:
+        if self.facts.gives_undecoded:
             hooks.append(head.register_forward_pre_hook(lambda module, inputs: features.extend(inputs[0])))
         try:
             with running(f"{self.info.path} cannot be run at {width}×{height}"), full_precision(self.device):
                 arrays = _named("output", model(batch))
                 if features:
-                    head.training = True
-                    arrays.update(_named(UNDECODED, head.forward(features)))
+                    arrays.update(_named(UNDECODED, Head(head).training_outputs(features)))
         finally:
-            head.training = False
             for hook in hooks:
                 hook.remove()
         return Output(arrays, layers)

@@ -95,6 +95,7 @@ def _readings(
 ) -> Iterator[list[Layout]]:
     """For each set of outputs that holds the predictions, the layouts that it could have."""
     items, facts = list(arrays.items()), runner.facts
+    classes_come_last = classes_come_last if facts.classes_come_last is None else facts.classes_come_last
     if runner.network is None:
         yield from recognise(arrays, size, facts, other, classes_come_last)
         return
@@ -164,6 +165,17 @@ def _counterpart(options: Sequence[Side], sets: Sequence[Sequence[Side]]) -> Seq
     return next((other for other in sets if (other[0].layout.values == "decoded") == is_decoded), sets[0])
 
 
+def _other_outputs(runners: Sequence[Runner], unread: Sequence[Arrays]) -> list[Pair]:
+    """What a fork returns beside its boxes, such as a map of the road, where both sides give the same shapes."""
+    if not any(runner.network and runner.network.unknown_parts() for runner in runners):
+        return []
+    kept = [{n: t.shape for n, t in side.items() if t.ndim != 5 and not n.startswith(UNDECODED)} for side in unread]
+    if not kept[0] or list(kept[0].values()) != list(kept[1].values()):
+        return []
+    layouts = [replace(plain_layout(list(names), False), description="further outputs") for names in kept]
+    return [Pair(Side(runners[0], layouts[0]), Side(runners[1], layouts[1]))]
+
+
 def pair_up(
     a: Runner, b: Runner, images: Tensor, outputs: Sequence[Output], kept: tuple[Kept, Kept] | None = None
 ) -> Pair:
@@ -191,5 +203,10 @@ def pair_up(
     else:
         pairs = [_closest((_counterpart(options, sets[0]), options), outputs, images) for options in sets[1]]
     read = [{name for pair in pairs for name in (pair.a, pair.b)[index].layout.names} for index in (0, 1)]
+    others = _other_outputs(
+        runners, [{n: t for n, t in o.arrays.items() if n not in r} for o, r in zip(outputs, read, strict=True)]
+    )
+    read[0].update(*(pair.a.layout.names for pair in others))
+    read[1].update(*(pair.b.layout.names for pair in others))
     unread = [name for index in files for name in outputs[index].arrays if name not in read[index]]
-    return replace(pairs[0], further=pairs[1:], unread=unread)
+    return replace(pairs[0], further=[*pairs[1:], *others], unread=unread)

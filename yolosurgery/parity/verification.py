@@ -61,7 +61,8 @@ class VerificationRun:
             )
         names = pair.a.names or pair.b.names or dataset.names
         indices = dataset.model_indices(names)
-        if unscored := [name for index, name in enumerate(names) if index not in indices]:
+        unscored = [name for index, name in enumerate(names) if index not in indices]
+        if unscored and not dataset.is_one_class:
             self._notes.append(f"The data set has no class called {some_of(unscored)}: not scored.")
         return AccuracyTally(names, indices)
 
@@ -81,6 +82,10 @@ class VerificationRun:
         """`images` are compared; so are the data set's, which also give mAP."""
         a, b = (side if dtype == torch.float32 else side.in_dtype(dtype) or side for side in (self.a, self.b))
         self.samples, self.skipped, self._notes = Samples(), [], []
+        if dataset:
+            written, dataset = dataset.names, dataset.for_model(a.facts.names or [], a.facts.classes)
+            if dataset.names != written:
+                self._notes.append("The model has one class, so every label was scored as that, as with --single-cls.")
         work = [*((path, None) for path in images), *((path, dataset) for path in (dataset.images if dataset else ()))]
         evidence, accuracy = None, None
         pictures: list[Picture] = []

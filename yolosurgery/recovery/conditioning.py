@@ -6,16 +6,17 @@ convolution can be a hundred times as touchy as a trained one, and train.py's us
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from yolosurgery.model.copies import recognised_once, trainable
+from yolosurgery.model.copies import stock_blocks, trainable, with_our_forward
 from yolosurgery.model.head import Head
-from yolosurgery.model.network import IMAGE, Network
+from yolosurgery.model.network import Network
 from yolosurgery.nn.block import norm_of
+from yolosurgery.nn.convs import Conv
 from yolosurgery.nn.torch_layers import norms
+from yolosurgery.recovery.folded import layer_outputs
 from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.sensitivity import fisher_gradients
 
@@ -26,18 +27,18 @@ _LARGEST = 1e4  # of a BatchNorm's variance, which fp16 has to hold
 def _curvatures(network: Network, batches: Sequence[Tensor], loss: Loss) -> dict[str, float]:
     """Of the loss in train mode, summed over the weights of each Conv that has a BatchNorm."""
     device, seeded = str(batches[0].device), torch.Generator().manual_seed(0)
-    model = recognised_once(trainable(network.root, device).eval())
+    model = trainable(network.root, device).eval()
+    stock = {block.module for block in stock_blocks(model) if isinstance(block, Conv)}
+    with_our_forward(model)
     Head(model.model[-1]).stop_decoding(network.head)
-    convs = {name: part for name, part in model.named_modules() if "conv" in part._modules and norm_of(part)}
+    convs = {name: part for name, part in model.named_modules() if part in stock and norm_of(part)}
     for norm in norms(model):
         norm.train()
     totals = dict.fromkeys(convs, 0.0)
     for images in batches if convs else ():
         with torch.enable_grad():
-            outputs: dict[int, Any] = {IMAGE: network.as_fed(images)}
-            for index, layer in enumerate(model.model):
-                outputs[index] = layer(network.input_of(index, outputs))
-            gradients = fisher_gradients(outputs[index], [part.conv.weight for part in convs.values()], loss, seeded)
+            raw = layer_outputs(model, network.as_fed(images))[-1]
+            gradients = fisher_gradients(raw, [part.conv.weight for part in convs.values()], loss, seeded)
         for name, gradient in zip(convs, gradients, strict=True):
             totals[name] += float(gradient.square().sum())
     return totals

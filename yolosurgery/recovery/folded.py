@@ -1,6 +1,7 @@
 """A model in the form that is fitted: each BatchNorm folded into its convolution. And the way back from that."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,12 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from yolosurgery.model.copies import recognised_once, trainable
+from yolosurgery.data.images import Size
+from yolosurgery.model.copies import runnable, stock_blocks, trainable, with_our_forward
 from yolosurgery.model.head import Head
-from yolosurgery.model.network import IMAGE, Network
+from yolosurgery.model.network import Network
 from yolosurgery.nn import family
+from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block, norm_of, pair
 from yolosurgery.nn.convs import folded
+from yolosurgery.nn.stock import Stock, kind_of
+from yolosurgery.nn.torch_layers import BatchNorm2d, Conv2d
+from yolosurgery.nn.yolo_activations import is_activation
+from yolosurgery.recovery.chains import Chains
 from yolosurgery.recovery.precision import mixed_dtype
 
 Places = tuple[Tensor, Tensor, Tensor]  # in a batch of feature maps: the image, row and column of each
@@ -30,6 +37,11 @@ class Unit:
 
     conv: Block
     act: Block
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether its activation can be applied to a few places alone."""
+        return is_activation(self.act) and Activation.of(self.act).is_pointwise
 
     def as_matrix(self, kernel: Tensor) -> Tensor:
         """(groups, outputs, taps × inputs)"""
@@ -57,42 +69,107 @@ class Spread(NamedTuple):
     variance: Tensor
 
 
-def _is_norm(module: Block) -> bool:
-    return "running_var" in module._buffers
-
-
 def _scaling(norm: Block) -> Block:
     """The convolution that does nothing, for a BatchNorm that follows no convolution of its own."""
     return family.convolution(nn.Parameter(torch.ones_like(norm.weight).view(-1, 1, 1, 1)), groups=len(norm.weight))
 
 
+class _Reached(Exception):
+    pass
+
+
+def _up_to(root: Block, images: Tensor, register: Any) -> None:
+    """A fork's root may go on to use what we have changed, so it is stopped at the hook that `register` adds."""
+
+    def stop(*_: Any) -> None:
+        raise _Reached
+
+    with register(stop), suppress(_Reached):
+        root(images)
+
+
+def layer_outputs(root: Block, images: Tensor) -> list[Any]:
+    """The last is the head's."""
+    outputs: list[Any] = []
+    with ExitStack() as hooks:
+        for layer in root.model:
+            hooks.enter_context(layer.register_forward_hook(lambda module, inputs, output: outputs.append(output)))
+        _up_to(root, images, root.model[-1].register_forward_hook)
+    return outputs
+
+
+class _Link(NamedTuple):
+    """A convolution or a BatchNorm of its own, with what follows it."""
+
+    part: Block
+    norm: Block | None
+    act: Block | None
+
+
+def _stock_links(blocks: Iterable[Stock]) -> Iterator[_Link]:
+    for holder in dict.fromkeys(block.module for block in blocks):
+        for key, part in holder._modules.items():
+            is_folded = key == "bn" and "conv" in holder._modules
+            if part is not None and kind_of(part) in (Conv2d, BatchNorm2d) and not is_folded:
+                act = holder._modules.get("act") if key in ("conv", "bn") else None
+                yield _Link(part, norm_of(holder) if key == "conv" else None, act)
+
+
+def _own_links(network: Network, known: set[Block], size: Size) -> dict[str, tuple[str | None, str | None]]:
+    """By name, for the parts that are not `known`."""
+    copy = runnable(network.root)
+    names = {part: name for name, part in copy.named_modules()}
+    watched = [part for part in names if kind_of(part) in (Conv2d, BatchNorm2d) or is_activation(part)]
+    chains = Chains(copy, watched, torch.zeros(1, network.channels, *size))
+    plain = [part for part in watched if not is_activation(part) and chains.is_plain(part)]
+    follows = {part: chains.after(part) for part in plain if kind_of(part) is Conv2d}
+    norms = {conv: norm for conv, norm in follows.items() if norm in plain and kind_of(norm or conv) is BatchNorm2d}
+    links = {}
+    for part in plain:
+        if part not in norms.values() and network.root.get_submodule(names[part]) not in known:
+            act = chains.after(norms.get(part) or part)
+            links[names[part]] = names.get(norms.get(part)), names[act] if act and is_activation(act) else None
+    return links
+
+
 class Folded:
     """It has fp32 tensors of its own, and a head that does not decode. Units go by their names in `source`."""
 
-    def __init__(self, source: Network, device: str) -> None:
-        self.source, self.device = source, device
-        self.root = recognised_once(trainable(source.root, device).eval())
+    def __init__(self, source: Network, device: str, size: Size) -> None:
+        self.source, self.device, is_stock = source, device, not source.unknown_parts()
+        self._layout = torch.channels_last if is_stock else torch.contiguous_format  # a fork may `view` its maps
+        self.root = trainable(source.root, device).eval()
+        in_layers = set(self.root.model.parameters())
+        in_layers -= {
+            p for part in self.root.modules() if is_activation(part) for p in part.parameters()
+        }  # may be shared
+        for parameter in set(self.root.parameters()) - in_layers:
+            parameter.requires_grad_(False)
+        links = list(_stock_links(stock_blocks(self.root)))
+        known = {block.module for block in stock_blocks(source.root)}
+        for name, others in () if is_stock else _own_links(source, known, size).items():
+            links.append(
+                _Link(self.root.get_submodule(name), *(self.root.get_submodule(n) if n else None for n in others))
+            )
+        with_our_forward(self.root)
+        Head(self.root.model[-1]).stop_decoding(source.head)
         self.units: dict[str, Unit] = {}
         self._norms: dict[str, str] = {}  # the name of each unit's BatchNorm
-        Head(self.root.model[-1]).stop_decoding(source.head)
-        for prefix, holder in list(self.root.named_modules()):
-            for key in list(holder._modules):
-                if isinstance(holder._modules[key], nn.Conv2d | nn.BatchNorm2d | nn.SyncBatchNorm):
-                    self._add_unit(holder, prefix, key)
+        names = {part: name for name, part in self.root.named_modules()}
+        for link in links:
+            if link.part.weight.requires_grad:
+                self._add_unit(link, names)
         for unit in self.units.values():  # not `root.to`, which a live model extends to its cached grids
-            unit.conv.to(memory_format=torch.channels_last)
+            unit.conv.to(memory_format=self._layout)
 
-    def _add_unit(self, holder: Block, prefix: str, key: str) -> None:
-        name, part = f"{prefix}.{key}", holder._modules[key]
-        conv, norm = (_scaling(part), part) if _is_norm(part) else (part, norm_of(holder) if key == "conv" else None)
-        if not conv.weight.requires_grad:
-            return
+    def _add_unit(self, link: _Link, names: Mapping[Block, str]) -> None:
+        part, norm, act = link
+        conv, norm = (_scaling(part), part) if kind_of(part) is BatchNorm2d else (part, norm)
         if norm is not None:
             conv.weight, conv.bias = (nn.Parameter(tensor.detach().float()) for tensor in folded(conv, norm))
-            self._norms[name] = name if norm is part else f"{prefix}.bn"
-            holder._modules.update({key: conv} if norm is part else {"bn": nn.Identity()})
-        act = holder._modules.get("act") if key in ("conv", "bn") else None
-        self.units[name] = Unit(conv, act or nn.Identity())
+            self._norms[names[part]] = names[norm]
+            self.root.set_submodule(names[norm], conv if norm is part else nn.Identity())
+        self.units[names[part]] = Unit(conv, act or nn.Identity())
 
     def freeze(self) -> None:
         """Its convolutions' weights are rounded once, as they would be for every batch."""
@@ -100,18 +177,22 @@ class Folded:
         for unit in self.units.values():
             unit.conv.to(mixed_dtype(self.device) or torch.float32)
 
-    def fed(self, images: Tensor) -> Tensor:
-        return self.source.as_fed(images.to(self.device)).contiguous(memory_format=torch.channels_last)
+    def _fed(self, images: Tensor) -> Tensor:
+        return self.source.as_fed(images.to(self.device)).contiguous(memory_format=self._layout)
+
+    def first_input(self, images: Tensor) -> Tensor:
+        """What the root hands to its first layer."""
+        given, first = [], self.root.model[0]
+        with first.register_forward_pre_hook(lambda module, inputs: given.append(inputs[0])):
+            _up_to(self.root, self._fed(images), first.register_forward_pre_hook)
+        return given[0]
 
     def layer_output(self, index: int, outputs: Mapping[int, Any]) -> Any:
         return self.root.model[index](self.source.input_of(index, outputs))
 
     def outputs(self, images: Tensor) -> list[Any]:
         """Of every layer. The last is the head's list of raw outputs."""
-        outputs = {IMAGE: self.fed(images)}
-        for index in range(len(self.root.model)):
-            outputs[index] = self.layer_output(index, outputs)
-        return list(outputs.values())[1:]
+        return layer_outputs(self.root, self._fed(images))
 
     def tensors(self, spreads: Mapping[str, Spread]) -> dict[str, Tensor]:
         """Its weights as a state dict for `source`.

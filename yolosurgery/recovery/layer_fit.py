@@ -47,6 +47,7 @@ class LayerFit:
         self.has_weights = bool(self._ours)
         self._places: dict[Any, tuple[Places, Tensor]] = {}  # for each size of feature map, with their weights
         self._outputs: dict[str, tuple[Tensor, Any]] = {}  # of the teacher's units at those, with that size
+        self._activated: dict[str, Tensor] = {}  # where that takes the whole map
         self._means: dict[str, Tensor] = {}  # of its other modules
         self._block_input = torch.empty(0)
 
@@ -69,6 +70,8 @@ class LayerFit:
             if name in teacher.units:
                 kept = self._pupil.channels.get(name, slice(None))
                 self._outputs[name] = at(output, self._sampled(output))[:, kept], output.shape[2:]
+                if not (unit := teacher.units[name]).is_pointwise:
+                    self._activated[name] = at(unit.act(output.clone()), self._sampled(output))[:, kept]
             else:
                 self._means[self._new + name.removeprefix(self._old)] = _channel_means(module, output)
 
@@ -79,7 +82,8 @@ class LayerFit:
 
     def _lesson(self, name: str) -> Lesson:
         before = self._outputs[name][0].float()
-        return Lesson(before, self._pupil.teacher.units[name].act(before.clone()))
+        after = self._activated.get(name)
+        return Lesson(before, self._pupil.teacher.units[name].act(before.clone()) if after is None else after.float())
 
     def _exercises(self) -> Iterator[tuple[str, Exercise, Any]]:
         """For each of the student's units, in the order that they run: its exercise, and the size of its output."""

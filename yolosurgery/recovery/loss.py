@@ -12,6 +12,7 @@ _BOXES = 15.0
 _SMALL_ERROR = 0.1  # of a box's size; past this, an error counts in proportion and not squared
 _EVERYWHERE = 0.05  # for the logits of all candidates, which keeps those that the photos never raise
 _MASKS = 4.0
+_EXTRAS = 4.0  # a fork's further columns, whose meaning we do not know
 _NEGLIGIBLE = 1e-3  # a candidate with a lower score has no box or class worth matching
 
 
@@ -69,6 +70,8 @@ class Loss:
         moved = 3 * (ours[:, :2].sigmoid() - theirs[:, :2].sigmoid()) / sizes.clamp(min=0.5)
         grown = 2 * (functional.logsigmoid(ours[:, 2:4]) - functional.logsigmoid(theirs[:, 2:4]))
         each = _of_box_errors(torch.cat([moved, grown], 1)) + _divergence(ours[:, 5:end], theirs[:, 5:end]).sum(1)
+        if self.head.extras:
+            each = each + _EXTRAS * functional.smooth_l1_loss(ours[:, end:], theirs[:, end:], reduction="none").mean(1)
         if metric is not None:
             error, size = (((c @ metric) * c).sum(1) for c in (ours[:, end:] - theirs[:, end:], theirs[:, end:]))
             each = each + _MASKS * error / (size + 1)

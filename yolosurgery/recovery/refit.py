@@ -35,7 +35,7 @@ class _Journey:
     def input_of(self, index: int) -> Any:
         """Runs the layers before that one, which must have been fitted."""
         network = self.model.source
-        self.outputs = self.outputs or {IMAGE: self.model.fed(self.pixels / 255)}
+        self.outputs = self.outputs or {IMAGE: self.model.first_input(self.pixels / 255)}
         for layer in range(self.reached, index):
             self.outputs[layer] = self.model.layer_output(layer, self.outputs)
             needed = {source for later in range(layer + 1, len(network.layers)) for source in network.sources(later)}

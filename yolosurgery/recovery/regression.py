@@ -73,7 +73,7 @@ def fit(unit: Unit, patches: Tensor, lesson: Lesson, weights: Tensor) -> None:
     weight = first = (moment + prior * ridge[:, None]) @ inverse
 
     x, velocity, drift = x.to(patches.dtype), torch.zeros_like(weight), torch.zeros_like(bias)
-    for _ in range(0 if activation == IDENTITY else _ROUNDS):
+    for _ in range(0 if activation == IDENTITY or not unit.is_pointwise else _ROUNDS):
         with mixed(device):
             inner = x @ weight.mT
         with torch.enable_grad():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yolosurgery.nn.block import tensors_in
 from yolosurgery.recovery.folded import Folded
 from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.precision import mixed
@@ -41,7 +42,7 @@ def saliency(teacher: Folded, images: Tensor, loss: Loss, seeded: torch.Generato
     with torch.enable_grad():
         with mixed(teacher.device):
             *maps, raw = teacher.outputs(images.detach().requires_grad_())
-        inner = [*maps, *(output for output in raw if output.ndim == 4)]
+        inner = [output for output in tensors_in([maps, raw]) if output.ndim == 4 and output.requires_grad]
         gradients = fisher_gradients(raw, inner, loss, seeded)
     by_size = defaultdict(list)
     for energy in (gradient.square().sum(1) for gradient in gradients):

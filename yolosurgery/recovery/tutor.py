@@ -59,15 +59,18 @@ class Course:
 
 
 def _check_teachable(original: Network) -> None:
-    if unknown := original.unknown_parts():
-        raise RequestError(f"--recover has to run the model, and cannot run {unknown[0]}. Train it in its own repo.")
+    if not original.can_run:
+        unknown = original.unknown_parts()[0]
+        raise RequestError(f"--recover has to run the model, and cannot run {unknown}. {original.way_to_run}.")
     if doubt := focus_order_doubt(original):
-        raise RequestError(f"{doubt} --recover would copy the wrong model. First convert it with --stem conv --repo.")
+        raise RequestError(f"{doubt} --recover would copy the wrong model. {original.way_to_run}.")
     if original.head.task == "unknown":
-        raise RequestError("--recover needs a model that ends in a Detect, Segment or Classify layer.")
+        raise RequestError(
+            "--recover needs a head that gives YOLOv5's maps and rows, or classes. Use --allow-lossy instead."
+        )
     if original.channels not in (1, 3):
         raise RequestError(f"--recover reads colour or gray photos, and this model takes {original.channels} channels.")
-    if name := next((n for n, t in original.root.state_dict().items() if not t.isfinite().all()), None):
+    for name in original.broken_tensors():
         raise InputError(f"The model has NaN or infinity in {name}, so it has nothing to teach. Use an earlier epoch.")
 
 
@@ -86,7 +89,7 @@ class Tutor:
         self.material = gather(wanted, self._original, self.form, kept, dataset, onlooker.show)
         self.notes += self.material.notes
         self._yardstick = Yardstick(self._original, self.material.held_out, kept)
-        self._teacher, self._loss = Folded(original, self.device), Loss(original.head, self.device)
+        self._teacher, self._loss = Folded(original, self.device, self.form.size), Loss(original.head, self.device)
         self._teacher.freeze()
         self._seeded = torch.Generator().manual_seed(wanted.seed)
         self._album = Album(self.material.photos, self.form, wanted.seed)
@@ -123,13 +126,19 @@ class Tutor:
     def teach(self, network: Network, spans: Sequence[Span], channels: Mapping[str, Tensor]) -> Course:
         """`spans` leads from the original's layers to those of `network`, which has only these of its `channels`."""
         before, _ = self._yardstick.agreement(self._runner(network), self._kept)
-        pupil = Pupil(self._teacher, Folded(network, self.device), spans, channels, self._loss, self._seeded)
+        student = Folded(network, self.device, self.form.size)
+        pupil = Pupil(self._teacher, student, spans, channels, self._loss, self._seeded)
         few = min(max(self.wanted.batch // 2, 2), 4)  # these run in fp32, and BatchNorm needs two
         with closing(Album(self.material.photos, self.form, 0).views(few, self.device)) as batches:
             for_steadying = list(islice(batches, _STEADYING_VIEWS // few))
         self._onlooker.listen()
-        with self._views(min(self.wanted.batch, _REFIT_BATCH)) as batches:
-            refit(pupil, batches, self._count(MOST_VIEWS), partial(self._onlooker.show, doing="refitting"))
+        if network.is_wired:
+            with self._views(min(self.wanted.batch, _REFIT_BATCH)) as batches:
+                refit(pupil, batches, self._count(MOST_VIEWS), partial(self._onlooker.show, doing="refitting"))
+        else:
+            self.notes.append(
+                "This fork's root wires the layers itself, so there was no refit. More --steps make up for it."
+            )
         course = Course({}, before, [], None, 0)
         try:
             with self._views(self.wanted.batch) as batches:

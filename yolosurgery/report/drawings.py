@@ -15,9 +15,9 @@ from yolosurgery.graph.edit import Site
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import round_up
-from yolosurgery.nn.convs import PHASES, phases
+from yolosurgery.nn.phases import PHASES, STOCK_ORDER
 from yolosurgery.results import LayerDifference
-from yolosurgery.rewrites.stem import Stem, recognise, split_phases
+from yolosurgery.rewrites.stem import Stem, recognise
 
 _FILTERS_SHOWN = 32
 
@@ -63,14 +63,15 @@ def changed_stems(networks: Sequence[Network | None]) -> list[Stem]:
 def photo_phases() -> Iterator[tuple[tuple[int, int], Tensor]]:
     photo = read_image(sample_photos()[-1])
     photo.thumbnail((128, 128))  # small enough for single pixels to show
-    return zip(PHASES, phases(as_tensor(photo)), strict=True)
+    pixels = as_tensor(photo)
+    return (((row, column), pixels[:, row::2, column::2]) for row, column in PHASES)
 
 
 def filters(stem: Stem) -> list[list[Tensor]]:
     """Each as a colour patch, scaled by its largest weight. A sliced stem has four for each, as they lie in a cell."""
     stored = stem.trained.conv.weight.detach().float().cpu()[:_FILTERS_SHOWN]
     is_sliced = stem.form in ("focus", "conv2-3")
-    weights = split_phases(stem.merged(stored)) if is_sliced else stored
+    weights = STOCK_ORDER.stacked(stem.merged(stored)) if is_sliced else stored
     weights = torch.nan_to_num(weights / weights.abs().amax((1, 2, 3), keepdim=True)) / 2 + 0.5
     groups = [[kernel.chunk(4)[n] for n in (0, 2, 1, 3)] if is_sliced else [kernel] for kernel in weights]
     return [[patch[:3] if len(patch) >= 3 else patch[:1].expand(3, -1, -1) for patch in group] for group in groups]

@@ -6,11 +6,12 @@ Conv does that first, because a yaml parser assumes that a class it does not kno
 
 import torch
 
-from yolosurgery.graph.edit import UNKNOWN_WIDTH, Edit, Outcome, Site
+from yolosurgery.graph.edit import Edit, Outcome, Site, unknown_width
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn import FullBottleneck
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block, repeated
+from yolosurgery.nn.full_bottleneck import nearest_it_takes
 from yolosurgery.options import Request
 from yolosurgery.rewrites.c3 import for_chosen_c3
 from yolosurgery.rewrites.lanes import Lanes
@@ -23,7 +24,7 @@ _NOTE = (
 
 def _fresh(make: Maker, width: int, shortcut: bool, activation: Activation) -> Block:
     with torch.device("meta"):
-        block: Block = FullBottleneck(width, shortcut, activation.name.lower(), activation.slope)
+        block: Block = FullBottleneck(width, shortcut, *nearest_it_takes(activation))
     for unit in block.children():
         unit.conv.weight = make.parameter(make.random_weights(*unit.conv.weight.shape))
         unit.bn.num_batches_tracked = torch.zeros((), dtype=torch.long, device=unit.conv.weight.device)
@@ -33,7 +34,7 @@ def _fresh(make: Maker, width: int, shortcut: bool, activation: Activation) -> B
 
 def _plan(site: Site) -> Outcome:
     if site.width is None:
-        return UNKNOWN_WIDTH
+        return unknown_width(site)
     inputs, width = site.layer.cv1.conv.in_channels, site.layer.cv3.conv.out_channels
 
     def build(make: Maker) -> list[Block]:

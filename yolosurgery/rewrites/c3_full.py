@@ -4,26 +4,45 @@ C3 is cv3(cat(m(cv1 x), cv2 x)). The first Conv stacks cv1 and cv2 into main lan
 Main lanes keep their weights and read only main lanes, and b travels beside them:
 
 1. With shortcuts the residual carries b, so the 3×3 outputs zero on those lanes. This needs act(0) = 0.
-2. Without, b has to pass each activation. act(b) − act(−b) is b for SiLU, ReLU and Hardswish and
+2. Without, b has to pass each activation. act(b) − act(−b) is b for SiLU, GELU and Hardswish and
    (1 + slope)·b for LeakyReLU, so both are carried and the next convolution subtracts them.
-   After a ReLU b is not negative, and one copy is enough.
+   ReLU leaves its own output as it is, so there one copy is enough.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from yolosurgery.graph.edit import Edit, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Maker
+from yolosurgery.model.copies import runnable
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block, ConvBlock, norm_of, repeated, round_up
 from yolosurgery.nn.bottlenecks import Bottleneck
 from yolosurgery.nn.convs import conv_blocks
+from yolosurgery.nn.yolo_activations import is_activation
 from yolosurgery.options import Request
 from yolosurgery.rewrites.c3 import for_chosen_c3
 from yolosurgery.rewrites.lanes import Lanes, reading_lanes, span, why_not_plain
 
-_ZERO_AT_ZERO = ("SiLU", "ReLU", "Hardswish", "LeakyReLU", "ReLU6", "Mish", "Tanh", "Identity")
-_SIGNS = {"ReLU": (1,), "Identity": (1,), "SiLU": (1, -1), "Hardswish": (1, -1), "LeakyReLU": (1, -1)}
+_POINTS = torch.linspace(-50, 50, 1001, dtype=torch.float64, device="cpu")
+
+
+def _function(act: Block) -> Callable[[Tensor], Tensor]:
+    """In fp64, of values in any shape."""
+    copy = runnable(act, dtype=torch.float64)
+    return lambda values: copy(values.reshape(-1, 1).clone()).detach().view(values.shape)
+
+
+def _passage(act: Block) -> tuple[tuple[int, ...], float] | None:
+    """The sign of each copy of b that has to pass this activation, and the gain that makes their sum b again."""
+    function = _function(act)
+    if torch.equal(function(function(_POINTS)), function(_POINTS)):
+        return (1,), 1.0
+    difference = function(_POINTS) - function(-_POINTS)
+    slope = float(difference[-1] / _POINTS[-1])
+    return ((1, -1), 1 / slope) if slope > 0.1 and torch.allclose(difference, slope * _POINTS, 0, 1e-7) else None
 
 
 def _bypass_statistics(conv: ConvBlock) -> tuple[Tensor, Tensor]:
@@ -34,17 +53,17 @@ def _bypass_statistics(conv: ConvBlock) -> tuple[Tensor, Tensor]:
     scale, shift, variance = (t.detach().double().cpu()[:, None] for t in (norm.weight, norm.bias, norm.running_var))
     points = torch.linspace(-6, 6, 121, dtype=torch.float64, device="cpu")
     chances = (-(points**2) / 2).softmax(0)
-    values = Activation.of(conv.act).build()(shift + scale * (variance / (variance + norm.eps)).sqrt() * points)
+    values = _function(conv.act)(shift + scale * (variance / (variance + norm.eps)).sqrt() * points)
     mean = values @ chances
     return mean, (values - mean[:, None]) ** 2 @ chances
 
 
 def _build(make: Maker) -> list[Block]:
-    block, activation = make.layer, Activation.of(make.layer.cv1.act)
+    block = make.layer
     has_shortcuts = bool(block.m[0].add)
     main = max(conv.conv.out_channels for conv in (block.cv1, *conv_blocks(block.m)))
     bypass = block.cv2.conv.out_channels
-    signs = (1,) if has_shortcuts else _SIGNS[activation.name]
+    signs, gain = (not has_shortcuts and _passage(block.cv1.act)) or ((1,), 1.0)
     copies = [(main + n * bypass, sign) for n, sign in enumerate(signs)]  # the first lane and the sign of each
     width = round_up(main + len(copies) * bypass)
     mean, variance = _bypass_statistics(block.cv2)
@@ -63,7 +82,6 @@ def _build(make: Maker) -> list[Block]:
             if not has_shortcuts:  # case 2
                 for start, sign in copies:
                     reads = [(source, sign * its_sign) for source, its_sign in held]
-                    gain = 1 / (1 + activation.slope)
                     lanes.pass_through(span(start, bypass), reads, (sign * mean, variance), gain)
                 held = copies
             elif name == "cv2":  # case 1
@@ -90,12 +108,16 @@ def _why_not(block: Block) -> str | None:
     if len({bool(unit.add) for unit in block.m}) > 1:
         return "only some of its bottlenecks have a shortcut"
     (activation,) = activations
-    if block.m[0].add and activation.name not in _ZERO_AT_ZERO:
+    if not all(activation.is_pointwise and is_activation(conv.act) for conv in merged):
+        return f"its activation {activation} is not known to treat every channel alike, which the wider Convs need"
+    if not all(torch.equal(_function(conv.act)(_POINTS), _function(block.cv1.act)(_POINTS)) for conv in merged):
+        return f"its Convs have each learned another {activation}, and a Conv has only one"
+    if block.m[0].add and _function(block.cv1.act)(_POINTS.new_zeros(1)) != 0:
         return f"its activation {activation} is not zero at zero, which the bypass lanes need"
-    if not block.m[0].add and (activation.name not in _SIGNS or activation.slope < 0):
+    if not block.m[0].add and not _passage(block.cv1.act):
         return (
             f"it has no shortcuts, and its activation {activation} cannot pass a value through unchanged "
-            "(SiLU, ReLU, LeakyReLU and Hardswish can). --layers can choose the blocks that have shortcuts"
+            "(SiLU, GELU, Hardswish and the ReLUs can). --layers can choose the blocks that have shortcuts"
         )
     return None
 

@@ -1,11 +1,12 @@
 """Renaming classes, and finding the class that a user means. Only labels change."""
 
 import difflib
+from collections.abc import Sequence
 from typing import Any
 
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.edit import Already, Edit, Outcome, Site
-from yolosurgery.options import Request
+from yolosurgery.options import Request, comma_separated
 
 
 def find_class(wanted: str | int, names: list[str]) -> int:
@@ -27,6 +28,25 @@ def find_class(wanted: str | int, names: list[str]) -> int:
     near = [name for name in folded if key in name][:3] + difflib.get_close_matches(key, folded, 3, 0.4)
     hint = f"The nearest are {', '.join(repr(folded[name]) for name in list(dict.fromkeys(near))[:4])}."
     raise RequestError(f"There is no class {wanted!r}. {hint if near else '`yolosurgery inspect` lists them.'}")
+
+
+def listed_classes(wanted: str | Sequence[str | int], names: list[str]) -> list[str | int]:
+    """A text is split at its commas, but for those inside a name."""
+    if not isinstance(wanted, str):
+        return list(wanted)
+    pieces, listed = comma_separated(wanted), []
+    with_commas = {tuple(comma_separated(name)): name for name in names if "," in name}
+    while pieces:
+        whole = max((key for key in with_commas if key == tuple(pieces[: len(key)])), key=len, default=())
+        if whole and set(whole) <= set(names):
+            index = names.index(with_commas[whole])
+            raise RequestError(
+                f"{with_commas[whole]!r} is one class, and also a list of others. Write #{index} for the one, "
+                "or the indices of the others."
+            )
+        listed.append(with_commas[whole] if whole else pieces[0])
+        pieces = pieces[max(len(whole), 1) :]
+    return [*listed]
 
 
 def name_updates(site: Site, names: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -28,7 +28,7 @@ def why_not(network: Network, has_weights: bool) -> str | None:
     if not has_weights:
         return "it chooses channels by their weights, and a yaml has none. Lower its width_multiple instead"
     if unknown := network.unknown_parts():
-        return f"we cannot follow the channels through {unknown[0]}. Prune it in its own repo"
+        return f"we cannot follow the channels through {unknown[0]}. {network.way_to_run}"
     return None
 
 

@@ -4,8 +4,9 @@ An SPP or SPPF becomes rows of its own: its first Conv, one chain of pools, a Co
 chain at each of its windows, and its second Conv.
 """
 
-from yolosurgery.graph.edit import UNKNOWN_WIDTH, Edit, Outcome, Refusal, Site
+from yolosurgery.graph.edit import Edit, Outcome, Refusal, Site, unknown_width
 from yolosurgery.graph.maker import Maker
+from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block, pair, round_up
 from yolosurgery.nn.joins import Concat
 from yolosurgery.nn.pools import SPP, SPPF, Pyramid, pool, window
@@ -41,13 +42,17 @@ def plan(site: Site, request: Request) -> Outcome:
     if site.kind is MaxPool2d and (size := window(site.layer)):
         return Edit(lambda make: [pool(3) for _ in range(size // 2)], becomes=size // 2)
     if not site.kind or not isinstance(block := site.kind(site.layer), Pyramid):
-        return Refusal("it has a pool above 3×3, but is not a stock SPP, SPPF or size-keeping MaxPool2d")
+        return Refusal(
+            f"it has a pool above 3×3, but is not a stock SPP, SPPF or size-keeping MaxPool2d. {site.way_out}"
+        )
     sizes = windows(block)
     if isinstance(sizes, Refusal):
         return sizes
     if reason := why_not_plain(site.layer.cv1, 1) or why_not_plain(site.layer.cv2, 1):
         return Refusal(reason)
+    if site.layer.cv1.conv.out_channels % 8 and not Activation.of(site.layer.cv1.act).is_pointwise:
+        return Refusal("its first Conv has to be widened to a multiple of 8, and its activation is sized to it")
     if site.width is None:  # the first Conv's row spells out half of it
-        return UNKNOWN_WIDTH
+        return unknown_width(site)
     taps = [0, *(size // 2 for size in sizes)]
     return Edit(lambda make: _unrolled(make, taps), becomes=max(taps) + 3, wiring={max(taps) + 1: taps})

@@ -17,11 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from yolosurgery.graph.edit import UNKNOWN_WIDTH, Already, Edit, LeftAlone, Outcome, Refusal, Site
+from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome, Refusal, Site, unknown_width
 from yolosurgery.graph.maker import Derived, Maker
+from yolosurgery.model.study import study_new_focus
 from yolosurgery.nn.activations import IDENTITY, Activation
-from yolosurgery.nn.block import Block, ConvBlock, norm_of, pair, round_up
-from yolosurgery.nn.convs import PHASES, Conv, Focus, folded
+from yolosurgery.nn.block import Block, ConvBlock, layer_name, norm_of, pair, round_up
+from yolosurgery.nn.convs import Conv, Focus, folded
+from yolosurgery.nn.phases import PHASES, STOCK_ORDER, Order
 from yolosurgery.nn.stock import stock_kind
 from yolosurgery.options import Request, StemForm
 from yolosurgery.rewrites.lanes import Lanes, span
@@ -31,19 +33,6 @@ _FORK_NOTE = (
     "stack them in another. Only --repo checks that."
 )
 _PIXEL_STATISTICS = (0.45, 0.06)  # the rough mean and variance of photos scaled to 0..1
-
-
-def merge_phases(weight: Tensor) -> Tensor:
-    """A Focus kernel as the kernel of one convolution."""
-    outputs, inputs, rows, columns = weight.shape
-    merged = weight.new_zeros(outputs, inputs // 4, 2 * rows, 2 * columns)
-    for (dy, dx), group in zip(PHASES, weight.chunk(4, 1), strict=True):
-        merged[..., dy::2, dx::2] = group
-    return merged
-
-
-def split_phases(weight: Tensor) -> Tensor:
-    return torch.cat([weight[..., dy::2, dx::2] for dy, dx in PHASES], 1)
 
 
 @dataclass(frozen=True)
@@ -77,12 +66,12 @@ def _irregularity(conv: Block) -> str | None:
     return None
 
 
-def _after_slicing(form: StemForm, trained: ConvBlock, channels: int, problem: str | None = None) -> Stem:
+def _after_slicing(form: StemForm, trained: ConvBlock, channels: int, order: Order, problem: str | None = None) -> Stem:
     conv = trained.conv
     stride, padding = _scaled(conv.stride, 2), _scaled(conv.padding, 2)
 
     def merged(weight: Tensor) -> Tensor:
-        return merge_phases(weight[:, : 4 * channels])
+        return order.interleaved(weight[:, : 4 * channels])
 
     return Stem(form, trained, merged, stride, padding, channels, problem or _irregularity(conv))
 
@@ -94,15 +83,15 @@ def _two_layer_stem(site: Site) -> Stem | None:
     shape = (pair(conv.kernel_size), pair(conv.stride), pair(conv.padding), conv.out_channels)
     if shape == ((2, 2), (2, 2), (0, 0), round_up(4 * conv.in_channels)) and Activation.of(slicer.act) == IDENTITY:
         following = site.sole_reader
-    if following is None or stock_kind(following) is not Conv or _irregularity(conv):
+    if following is None or stock_kind(following, but_activations=True) is not Conv or _irregularity(conv):
         return None
     problem = None
     for version in site.versions if site.has_weights else ():
         weight, bias = (tensor.cpu() for tensor in folded(version.conv, norm_of(version)))
         one_hot = torch.eye(conv.out_channels, 4 * conv.in_channels, dtype=torch.float64)[..., None, None]
-        if not ((weight - merge_phases(one_hot)).abs().max() < 2e-5 and bias.abs().max() < 2e-5):
+        if not ((weight - STOCK_ORDER.interleaved(one_hot)).abs().max() < 2e-5 and bias.abs().max() < 2e-5):
             problem = "training has changed the fixed weights of its 2×2 convolution, so it no longer only slices"
-    return _after_slicing("conv2-3", following, conv.in_channels, problem)
+    return _after_slicing("conv2-3", following, conv.in_channels, STOCK_ORDER, problem)
 
 
 def _one_layer_stem(site: Site) -> Stem | str:
@@ -127,7 +116,7 @@ def _one_layer_stem(site: Site) -> Stem | str:
 
 def recognise(site: Site) -> Stem | str:
     if site.kind is Focus:
-        return _after_slicing("focus", site.layer.conv, site.layer.conv.conv.in_channels // 4)
+        return _after_slicing("focus", site.layer.conv, site.layer.conv.conv.in_channels // 4, Focus(site.layer).order)
     if site.kind is Conv:
         return _two_layer_stem(site) or _one_layer_stem(site)
     return "it is neither a stock Focus nor a stock Conv"
@@ -159,14 +148,38 @@ def _build(make: Maker, stem: Stem, form: StemForm | None) -> list[Block]:
         return [conv(lambda w: functional.pad(w, (1, 0, 1, 0)), stem.stride, tuple(p + 1 for p in stem.padding))]
     halves = _scaled(stem.stride, 0.5), _scaled(stem.padding, 0.5)
     if form == "focus":
-        return [make.block(Focus, conv=conv(split_phases, *halves))]
+        focus = make.block(Focus, conv=conv(STOCK_ORDER.stacked, *halves))
+        if not make.network.is_from_file:
+            study_new_focus(focus, stem.channels)
+        if (order := Focus(focus).order) != STOCK_ORDER:
+            focus.conv = conv(order.stacked, *halves)
+        return [focus]
     spare = round_up(4 * stem.channels) - 4 * stem.channels
-    return [_slicer(make, stem), conv(lambda w: functional.pad(split_phases(w), (0, 0, 0, 0, 0, spare)), *halves)]
+    return [
+        _slicer(make, stem),
+        conv(lambda w: functional.pad(STOCK_ORDER.stacked(w), (0, 0, 0, 0, 0, spare)), *halves),
+    ]
+
+
+def _may_be_a_focus(site: Site) -> bool:
+    """Under another name, and as far as its state shows."""
+    first = next((part for part in site.layer.modules() if isinstance(part, nn.Conv2d)), None)
+    return "focus" in layer_name(site.layer).lower() or (
+        first is not None and first.in_channels == 4 * site.network.channels
+    )
+
+
+def _of_a_forks_stem(site: Site, request: Request) -> Outcome:
+    if request.stem == "conv" and not _may_be_a_focus(site):
+        return Already(f"there is no Focus: the stem is the fork's own {layer_name(site.layer)}")
+    return Refusal(f"it is not known to compute what a stock Focus or Conv does. {site.way_out}")
 
 
 def plan(site: Site, request: Request) -> Outcome:
     if refusal := site.unreachable(Focus):
         return refusal
+    if site.index == 0 and site.kind is None:
+        return _of_a_forks_stem(site, request)
     stem = recognise(site)
     if isinstance(stem, str):
         if site.index > 0:
@@ -179,8 +192,16 @@ def plan(site: Site, request: Request) -> Outcome:
     if stem.problem:
         return Refusal(stem.problem)
     if request.stem == "conv2-3" and site.width is None:
-        return UNKNOWN_WIDTH
+        return unknown_width(site)
     becomes = 2 if request.stem == "conv2-3" else 1
     is_from_file = site.has_weights and site.network.is_from_file
     note = _FORK_NOTE if request.stem == "focus" and is_from_file and site.network.unknown_parts() else None
+    if site.kind is Focus and (order := Focus(site.layer).order) != STOCK_ORDER:
+        note = f"This fork's Focus stacks its pixel phases in the order {order}, and the new kernel follows that."
     return Edit(lambda make: _build(make, stem, request.stem), stem.layers, becomes, note=note)
+
+
+def plan_for_stock(site: Site) -> Outcome:
+    """A Focus in a fork's own order becomes a convolution, which means the same in every release."""
+    is_reordered = site.kind is Focus and Focus(site.layer).order != STOCK_ORDER
+    return plan(site, Request(stem="conv")) if is_reordered else None

@@ -35,6 +35,7 @@ class Rewrite:
     if_absent: str  # what to say when no layer is of its kind
     must_match: bool = False  # whether that is an error
     lossy: bool = False
+    leaves: Callable[[Draft], list[str]] = lambda draft: []  # notes on what it leaves inside the layers
 
     def label(self, request: Request) -> str:
         flag = f"--{self.option.replace('_', '-')}"
@@ -57,12 +58,19 @@ class Rewrite:
             raise RequestError(f"{label} cannot be applied{where}. `yolosurgery inspect` shows which options apply.")
         how = next((f"already, {o.how}" for o in outcomes.values() if isinstance(o, Already)), self.if_absent)
         unchanged = [] if Edit in kinds else [f"{label} changed nothing: {how}."]
-        return [*(f"{label} left alone {line}." for line in skipped), *unchanged]
+        return [*(f"{label} left alone {line}." for line in skipped), *self.leaves(draft), *unchanged]
 
 
 # In the order they are applied. Lossy ones come first, so that the exact ones are checked strictly against them.
 REWRITES = [
-    Rewrite("act", ("relu", "leaky", "hardswish"), activation.plan, "there is no activation to replace", lossy=True),
+    Rewrite(
+        "act",
+        ("relu", "leaky", "hardswish"),
+        activation.plan,
+        "there is no activation to replace",
+        lossy=True,
+        leaves=activation.left,
+    ),
     Rewrite("c3", ("full-fresh",), c3_fresh.plan, "there is no C3 block left to rewrite", lossy=True),
     Rewrite("stem", ("conv", "focus", "conv7", "conv2-3"), stem.plan, "there is no stock stem", must_match=True),
     Rewrite("spp", ("sppf", "spp"), spp.plan, "there is no SPP or SPPF layer", must_match=True),

@@ -6,7 +6,7 @@ take that apart into an operator for each channel, and quantisers leave it in fl
 
 import torch
 
-from yolosurgery.graph.edit import UNKNOWN_WIDTH, Edit, LeftAlone, Outcome, Refusal, Site
+from yolosurgery.graph.edit import Edit, LeftAlone, Outcome, Refusal, Site, unknown_width
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn import family
 from yolosurgery.nn.block import Block, class_name, pair
@@ -29,7 +29,7 @@ def plan(site: Site, request: Request) -> Outcome:
     if layer.size is not None or any(factor != int(factor) for factor in pair(layer.scale_factor)):
         return Refusal("it does not scale by a whole number")
     if width is None:
-        return UNKNOWN_WIDTH
+        return unknown_width(site)
     factors = tuple(map(int, pair(layer.scale_factor)))
 
     def build(make: Maker) -> list[Block]:

@@ -30,7 +30,10 @@ def measure(root: Any, max_values: int, open_other: Opener = lambda value: (Size
         if id(value) in done:
             known = done[id(value)]
             if known is None:
-                raise UnsafeFileError("it contains itself. The file is damaged or hostile: get a fresh copy.")
+                raise UnsafeFileError(
+                    "it contains itself, as no stock model does. If a fork's block keeps a reference to its parent, "
+                    "delete that attribute where the file was made, and save it again."
+                )
             return known
         limits.enforce(level, limits.NESTING, "its nesting depth")
         done[id(value)] = None

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from yolosurgery.safety import limits
 PathLike = str | os.PathLike[str]
 
 
+PICKLE = "data.pkl"  # in a checkpoint's archive
 RUNTIMES = {".onnx": "onnxruntime", ".tflite": "litert", ".xml": "openvino", ".param": "ncnn"}
 
 
@@ -28,6 +30,26 @@ def is_graph(path: PathLike) -> bool:
     return Path(path).suffix.lower() in RUNTIMES
 
 
+def unzipped_checkpoint(path: PathLike) -> Path | None:
+    """The folder that holds the pickle, if `path` is what a browser or an archiver made of a checkpoint."""
+    path = Path(path)
+    patterns = ("*/" * depth + PICKLE for depth in range(3))
+    found = [path] if path.name == PICKLE else [each for pattern in patterns for each in sorted(path.glob(pattern))]
+    folders = [pickle.parent for pickle in found if os.path.isfile(pickle) and os.path.isdir(pickle.parent / "data")]
+    if folders[1:]:
+        raise InputError(f"it holds several unzipped checkpoints, such as {folders[0]} and {folders[1]}. Name one.")
+    return folders[0] if folders else None
+
+
+def under(folder: Path) -> dict[str, Path]:
+    """The files of an unzipped checkpoint, by the names that they had in its archive."""
+    found = sorted([*folder.iterdir(), *folder.glob("data/*"), *folder.glob(".data/*")])
+    limits.enforce(len(found), limits.ARCHIVE_ENTRIES, "the number of files in it")
+    is_torchs = re.compile(r"\.?data/.*|data\.pkl|constants\.pkl|version|byteorder").fullmatch
+    names = {path.relative_to(folder).as_posix(): path for path in found if path.is_file()}
+    return {name: path for name, path in names.items() if is_torchs(name)}
+
+
 @contextmanager
 def reading(path: PathLike) -> Iterator[Path]:
     """Check that `path` is a file with something in it, and put its name on any error in reading it."""
@@ -35,9 +57,9 @@ def reading(path: PathLike) -> Iterator[Path]:
     try:
         if not path.exists():
             raise InputError("there is no such file. Check the path.")
-        if not path.is_file():
+        if not path.is_file() and (is_yaml(path) or is_graph(path) or not unzipped_checkpoint(path)):
             raise InputError("this is a folder or a device. Name a file.")
-        if path.stat().st_size == 0:
+        if path.is_file() and path.stat().st_size == 0:
             raise InputError("the file is empty. Copy or download it again.")
         limits.enforce(path.stat().st_size, limits.FILE_BYTES, "the file's size in bytes")
         yield path
@@ -48,10 +70,12 @@ def reading(path: PathLike) -> Iterator[Path]:
 
 
 def sha256(path: PathLike) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as stream:
-        while chunk := stream.read(limits.MIB):
-            digest.update(chunk)
+    """For an unzipped checkpoint, of its files one after another."""
+    digest, folder = hashlib.sha256(), unzipped_checkpoint(path)
+    for each in under(folder).values() if folder else [path]:
+        with open(each, "rb") as stream:
+            while chunk := stream.read(limits.MIB):
+                digest.update(chunk)
     return digest.hexdigest()
 
 

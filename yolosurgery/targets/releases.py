@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from yolosurgery.model.network import Network
+from yolosurgery.model.origin import later_yolo
 from yolosurgery.nn.activations import OLD_LEAKY, SILU, Activation
 from yolosurgery.nn.block import ADAPTERS, class_name, class_path
 from yolosurgery.nn.bottlenecks import C3
@@ -29,6 +30,7 @@ class Release:
     reads_yaml_activation: bool = False
     csp_activation: Activation = OLD_LEAKY
     has_transform_classes: bool = False
+    oldest_torch: tuple[int, int] = (1, 7)  # that its requirements allow
 
     @property
     def is_ultralytics(self) -> bool:
@@ -58,15 +60,18 @@ _V7 = replace(
     has_transform_classes=True,
 )
 # The yaml stays YOLOv5's, for the way back: ultralytics' parser has no anchor-based head.
-_ULTRALYTICS = replace(_V7, name="ultralytics", optimizer_layout=None, has_transform_classes=False)
+_ULTRALYTICS = replace(_V7, name="ultralytics", optimizer_layout=None, has_transform_classes=False, oldest_torch=(2, 5))
 RELEASES = {release.name: release for release in (_V4, _V5, _V6, _V6_1, _V6_2, _V7, _ULTRALYTICS)}
 
 
 def likely_release(network: Network, keys: Collection[str] = ()) -> tuple[str, Dialect]:
     """A label and a parser, from the marks that each release leaves. `keys` are those of the checkpoint dict."""
     head, (home, root), activation = network.head, class_path(network.root), network.usual_activation
+    later = later_yolo(network)
     if network.is_ultralytics_own:
-        return "the ultralytics package", ULTRALYTICS_PARSER
+        return f"{later}, of the ultralytics package" if later else "the ultralytics package", ULTRALYTICS_PARSER
+    if later:
+        return f"{later}, or a fork with its head", V2
     if home == ADAPTERS:
         return "made for ultralytics by yolosurgery", V7
     if network.yaml_key == "md" or (head.stores_anchor_grid and not head.has_own_convs):

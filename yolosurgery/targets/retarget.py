@@ -10,13 +10,17 @@ from yolosurgery.checkpoint.checkpoint import MADE_FOR, Checkpoint, trained_size
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model.network import Network
+from yolosurgery.model.origin import ROOT_STATE, later_yolo
+from yolosurgery.model.wrappers import check_is_all_there
 from yolosurgery.nn import family
 from yolosurgery.nn.activations import SILU
 from yolosurgery.nn.block import ADAPTERS, Block, class_path, members, norm_of
+from yolosurgery.nn.bottlenecks import Textbook
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.pools import SPPF
-from yolosurgery.nn.standin import StandIn, stand_in_class
-from yolosurgery.nn.stock import as_stock
+from yolosurgery.nn.standin import Unwired, stand_in_class
+from yolosurgery.nn.stock import Stock, as_stock
+from yolosurgery.nn.torch_layers import TorchLayer
 from yolosurgery.targets.releases import RELEASES, Release
 
 _ROOTS = {"segment": "SegmentationModel", "classify": "ClassificationModel"}
@@ -38,12 +42,19 @@ def check_expressible(network: Network, release: Release) -> None:
     if network.is_ultralytics_own:
         if release.is_ultralytics:
             return
+        what = later_yolo(network) or ("a model" if network.unknown_parts() else "the anchor-free YOLOv5")
         raise RequestError(
-            f"{flag} is not possible: this is the ultralytics package's own YOLOv5, and no YOLOv5 release has its "
-            "anchor-free head. Use it with ultralytics, or export it to ONNX."
+            f"{flag} is not possible: this is {what} of the ultralytics package, and no YOLOv5 release has its "
+            "head. Use it with ultralytics, whose `yolo export` writes ONNX."
         )
     if unknown := network.unknown_parts():
-        raise RequestError(f"{flag} is not possible: no release can run {unknown[0]}. Use it with its own fork.")
+        lead = f"this is {later}, and " if (later := later_yolo(network)) else ""
+        advice = "To run it elsewhere, use `yolosurgery export` with --repo."
+        if isinstance(network.root, Unwired):
+            advice = "Use it in its own repo."
+        elif network.is_from_file and not later:
+            advice = f"If its blocks are only renamed or pruned, --repo with its code can show that. {advice}"
+        raise RequestError(f"{flag} is not possible: {lead}no release can run {unknown[0]}. {advice}")
     if network.head.task == "unknown":
         raise RequestError(f"{flag} is not possible: the model does not end in a Detect, Segment or Classify layer.")
     for layer in network.layers:
@@ -71,19 +82,31 @@ def _check_training_state(checkpoint: Checkpoint, release: Release) -> None:
     )
 
 
+def _become(block: Stock, path: tuple[str, str]) -> None:
+    """A fork's block that was shown to be stock loses whatever more it holds."""
+    module = block.module
+    for name in block.extras():
+        delattr(module, name)
+    if path[0].startswith("torch."):
+        module.__class__ = getattr(nn, path[1])
+        module.inplace = False
+    else:
+        module.__class__ = stand_in_class(*path)
+
+
 def _retarget_modules(network: Network, release: Release) -> None:
     number, modules = None if release.is_ultralytics else release.number, list(network.root.model.modules())
-    blocks = filter(None, (as_stock(module) for module in modules if isinstance(module, StandIn)))
-    classes = {block.module: stand_in_class(*block.in_yolov5().path_in(number)) for block in blocks}
-    for conv in conv_blocks(network.root):
+    blocks = [block for block in map(as_stock, modules) if block and not isinstance(block, TorchLayer | Textbook)]
+    paths, convs = [block.in_yolov5().path_in(number) for block in blocks], list(conv_blocks(network.root))
+    network.head.restate(release.anchor_grid_is_buffer, release.is_ultralytics)
+    for block, path in zip(blocks, paths, strict=True):
+        _become(block, path)
+    for conv in convs:
         if norm_of(conv) is None:
             conv._modules.pop("bn", None)  # an empty slot makes later releases try to fuse again
             family.fuse_forward(conv, release.fused_forward)
-    network.head.restate(release.anchor_grid_is_buffer, release.is_ultralytics)
     for module in modules:
-        if module in classes:
-            module.__class__ = classes[module]
-        elif isinstance(module, nn.SyncBatchNorm):  # it needs a process group, and old releases cannot fuse it
+        if isinstance(module, nn.SyncBatchNorm):  # it needs a process group, and old releases cannot fuse it
             module.__class__ = nn.BatchNorm2d  # type: ignore[assignment]
             vars(module).pop("process_group", None)
         elif isinstance(module, nn.Linear):  # attention's private subclass differs between torch versions
@@ -107,7 +130,7 @@ def _retarget_network(network: Network, release: Release) -> None:
     root.nc = network.head.classes
     _retarget_modules(network, release)
     root.names = dict(enumerate(names)) if release.names_are_dict else names
-    for name in _ULTRALYTICS_STATE:
+    for name in (*_ULTRALYTICS_STATE, *(() if network.is_from_file else state.keys() - ROOT_STATE)):
         state.pop(name, None)
     if "md" in state:
         state["yaml"] = state.pop("md")
@@ -127,8 +150,8 @@ def _retarget_network(network: Network, release: Release) -> None:
 def retarget(checkpoint: Checkpoint, release: Release) -> None:
     """Change the models' classes and state, and the checkpoint's keys. No layer is added or removed."""
     _check_training_state(checkpoint, release)
+    check_is_all_there(checkpoint.model)
     entries, size = dict(checkpoint.entries), trained_size(checkpoint.weights.predicting, checkpoint.entries)
-    entries.update({key: Network.of(entries[key]).root for key in ("model", "ema") if entries.get(key) is not None})
     if entries.get("model") is None:
         entries["model"], entries["ema"] = entries["ema"], None
     checkpoint.content = entries
@@ -165,4 +188,4 @@ def fitted(draft: Draft, release: Release) -> Draft:
     if network.usual_activation != SILU:
         updates["activation"] = network.usual_activation.spelling
     blueprint = blueprint.without_channel_multiple() if release.optimizer_layout else blueprint
-    return replace(draft, blueprint=blueprint.for_parser(release.dialect, network.head).with_settings(updates))
+    return replace(draft, blueprint=blueprint.for_parser(release.dialect, network).with_settings(updates))

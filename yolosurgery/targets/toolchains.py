@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import SILU
-from yolosurgery.nn.block import Block, class_name, pair
+from yolosurgery.nn.block import Block, pair
 from yolosurgery.nn.convs import Focus
+from yolosurgery.nn.findings import known_name
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.torch_layers import Conv2d
 from yolosurgery.options import Toolchain
@@ -91,7 +92,7 @@ PRESETS: dict[Toolchain, Preset] = {
 
 
 def _has(name: str) -> Callable[[Block], bool]:
-    return lambda layer: name in map(class_name, layer.modules())
+    return lambda layer: name in map(known_name, layer.modules())
 
 
 def _has_wide_first_kernel(layer: Block) -> bool:
@@ -138,7 +139,7 @@ def obstacles(network: Network, statuses: Sequence[RewriteStatus]) -> list[Obsta
         stuck = [index for index in layers if index not in reach[option]]
         each = ((removable, remedy), (stuck, "none"))
         found += [Obstacle(name, where, how, rejected_by, slows) for where, how in each if where]
-    if network.head.is_detector and not network.unknown_parts():
+    if network.head.is_detector and network.can_run:
         last = [len(network.layers) - 1]
         quantisers = ["INT8 in RKNN, LiteRT and ONNX Runtime's own quantiser"]
         found.append(Obstacle("decoded output", last, "export --for or --int8", quantisers, ["Ethos-U"]))

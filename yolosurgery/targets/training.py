@@ -1,15 +1,18 @@
 """Where train.py, which rebuilds a model from its yaml, would get another function than the one in the file."""
 
+from yolosurgery.checkpoint.checkpoint import Checkpoint
 from yolosurgery.errors import layer_list
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import SILU, Activation
 from yolosurgery.nn.bottlenecks import BottleneckCSP
+from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.rows import NEWEST_FIRST, V1, Dialect
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.options import Request
 from yolosurgery.rewrites import norm_eps
 from yolosurgery.targets.releases import Release
+from yolosurgery.targets.torch_versions import oldest_torch
 
 
 def notes_for(release: Release, network: Network) -> list[str]:
@@ -27,9 +30,24 @@ def notes_for(release: Release, network: Network) -> list[str]:
             f"Fine-tuning in {release.name} gives each BottleneckCSP {release.csp_activation} in place of its own "
             f"{others.pop()}, and no yaml can prevent it. Prediction is not affected."
         )
+    acts = {Activation.of(conv.act) for conv in conv_blocks(network.root)}
+    if unspelled := sorted(str(activation) for activation in acts if activation.in_yaml != activation):
+        notes.append(
+            f"No yaml can name {unspelled[0]}, so stock train.py rebuilds the model without it. To fine-tune, "
+            "give Conv that activation in models/common.py, as for the first training. Prediction is not affected."
+        )
     if network.is_fused:
         notes.append("The model is fused, so train.py would take few of its tensors. Fine-tune from the unfused file.")
     return notes
+
+
+def notes_on_torch(release: Release, written: Checkpoint) -> list[str]:
+    if (need := oldest_torch(written)).version <= release.oldest_torch:
+        return []
+    allowed = "{}.{}".format(*release.oldest_torch)
+    return [
+        f"{release.name} came with torch {allowed} or later, and this file needs torch {need.number}, for {need.why}."
+    ]
 
 
 def notes_on_rows(draft: Draft, request: Request) -> list[str]:
@@ -43,7 +61,7 @@ def notes_on_rows(draft: Draft, request: Request) -> list[str]:
                 f"Releases spell the yaml row of new {layer_list(layers)} differently. It is written for "
                 f"{blueprint.dialect.name}; to train in another release, add --target."
             )
-        if request.act:
+        if request.act and not draft.weights.trained.unknown_parts():
             notes.append("Training keeps the new activation in v7.0 and later; earlier releases ignore it.")
     return notes
 

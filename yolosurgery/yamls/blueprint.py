@@ -13,7 +13,8 @@ from yolosurgery.errors import InputError, RequestError, UnsafeFileError, layer_
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network, absolute
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.block import Block, class_name, is_count, members
+from yolosurgery.nn.block import Block, class_name, is_count, layer_name, members
+from yolosurgery.nn.findings import known_name
 from yolosurgery.nn.rows import Dialect
 from yolosurgery.nn.stock import Width, kind_of, stock_kind, structure
 from yolosurgery.yamls.parser import BadRow, Parser, Row, module_name, rows_of, scale_of
@@ -38,7 +39,7 @@ def _builds(parser: Parser, row: Row, layer: Block, widths: list[Width]) -> bool
 def _truths(network: Network, rows: list[Row], parser: Parser) -> Iterator[bool | None]:
     is_wired = network.is_wired
     for index, (row, (layer, widths)) in enumerate(zip(rows, _with_widths(network), strict=True)):
-        if stock_kind(layer) is None or (isinstance(row[2], str) and parser.kind(row) is None):
+        if stock_kind(layer, but_activations=True) is None or (isinstance(row[2], str) and parser.kind(row) is None):
             yield None
         else:
             same_inputs = not is_wired or row[0] == [] or absolute(row[0], index) == network.sources(index)
@@ -109,10 +110,14 @@ class Blueprint:
         config = dict(self.config)
         return replace(self, dropped_multiple=config.pop("channel_multiple", None), config=config)
 
-    def for_parser(self, dialect: Dialect, head: Head) -> "Blueprint":
-        """The head's row reads `nc` and `anchors` from the yaml, and every row names its module in text."""
-        entries = [replace(e, row=[*e.row[:2], module_name(e.row), e.row[3]]) for e in self.entries]
-        if head.is_detector:
+    def for_parser(self, dialect: Dialect, network: Network) -> "Blueprint":
+        """The head's row reads `nc` and `anchors` from the yaml, and every row names a stock module in text."""
+        entries = []
+        for entry, layer in zip(self.entries, network.layers, strict=True):
+            is_renamed = known_name(members(layer)[0]) != layer_name(layer)
+            name = known_name(members(layer)[0]) if is_renamed else module_name(entry.row)
+            entries.append(replace(entry, row=[*entry.row[:2], name, entry.row[3]], is_new=entry.is_new or is_renamed))
+        if network.head.is_detector:
             row = entries[-1].row
             entries[-1] = replace(entries[-1], row=[*row[:3], ["nc", "anchors", *row[3][2:]]])
         return replace(self, dialect=dialect, entries=entries)
@@ -150,7 +155,8 @@ class Blueprint:
         for entry, (layer, widths) in zip(self.entries, _with_widths(network), strict=True):
             row = entry.row
             may_be_stale = entry.is_new or (entry.was_true and not reads_the_same)
-            if may_be_stale and not _builds(parser, row, layer, widths):
+            is_the_forks = parser.kind(row) is None and module_name(row) == layer_name(layer)
+            if may_be_stale and not is_the_forks and not _builds(parser, row, layer, widths):
                 if layer.i in unsized and (kind := kind_of(members(layer)[0])) and kind.row_follows_input:
                     raise self._unspellable(layer)
                 row = Speller(parser, row, layer).row()

@@ -1,6 +1,7 @@
 """Yaml files: bounded reading, and writing in YOLOv5's one-row-a-line style."""
 
 import builtins
+import codecs
 import re
 from collections.abc import Iterator
 from itertools import chain, filterfalse
@@ -10,10 +11,11 @@ from typing import Any
 import yaml
 
 from yolosurgery.errors import InputError, UnsafeFileError, first_line
-from yolosurgery.nn.activations import plain_call
+from yolosurgery.nn.activations import Activation, plain_call
 from yolosurgery.safety import audit, limits
 
 SECTIONS = ("backbone", "head")
+_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _MODULE_NAME = re.compile(r"((torch\.)?nn\.|torchvision\.ops\.)?[A-Za-z_]\w{0,199}", re.ASCII)
 _CLASS_NAME = re.compile(r"(nn\.)?[A-Z]\w*|")
 
@@ -25,8 +27,9 @@ def _open_node(node: Any) -> tuple[audit.Size, Any]:
 def read(path: Path) -> dict[Any, Any]:
     """The mapping in a model or data yaml."""
     limits.enforce(path.stat().st_size, limits.YAML_BYTES, "the yaml's size in bytes")
+    stored = path.read_bytes()
     try:
-        loader = yaml.SafeLoader(path.read_bytes())
+        loader = yaml.SafeLoader(stored.decode("utf-16" if stored.startswith(_UTF16) else "utf-8", "replace"))
         node = loader.get_single_node()
         # Measured before it is constructed, because merge keys multiply during construction.
         audit.measure(node, limits.YAML_VALUES * 2, _open_node)
@@ -37,24 +40,28 @@ def read(path: Path) -> dict[Any, Any]:
         place = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"this is not valid yaml: {error.problem}{place}. Correct it and try again.") from error
     except yaml.reader.ReaderError as error:
-        raise InputError(f"this is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from error
+        raise InputError(f"this is not UTF-8 text (at character {error.position}). Save it as UTF-8.") from error
     except (ValueError, KeyError, AttributeError, IndexError, OverflowError) as error:  # from PyYAML's constructors
         raise InputError(f"the yaml has a malformed value ({first_line(error)}). Correct it.") from error
     if not isinstance(content, dict):
         raise InputError("the yaml does not hold `key: value` lines. Name a model or data yaml.")
     audit.measure(content, limits.YAML_VALUES)
+    if garbled := next((text for text in _strings(content) if "\ufffd" in text), None):  # in a comment, it does no harm
+        raise InputError(f"its value {garbled[:40]!r} is not UTF-8 text. Save it as UTF-8.")
     return content
 
 
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _strings(item)
 
 
 def _is_plain_value(text: str) -> bool:
+    if len(text) <= 500 and Activation.parse(text):
+        return True
     if len(text) > 500 or any(mark in text for mark in ("__", "**", "'", '"')):
         return False
     call = plain_call(text)

@@ -1,0 +1,81 @@
+"""What running a live model's own code has shown of its classes (`model.study`). It holds for one command."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from yolosurgery.nn.block import Block, class_name
+from yolosurgery.nn.phases import STOCK_ORDER, Order
+
+if TYPE_CHECKING:
+    from yolosurgery.nn.stock import Kind
+
+
+@dataclass(frozen=True)
+class OwnHead:
+    """A fork's head that keeps YOLOv5's anchors, its maps in training, and its rows of candidates."""
+
+    classes_come_last: bool | None  # after its extra columns; None if its code treats both alike
+    decodes_as_stock: bool  # its boxes and its objectness
+    inputs: tuple[tuple[int, ...], ...]  # the shapes that it was tried on
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: "Kind | None" = None  # the stock block whose forward it has
+    differs: bool = False  # from the stock block that its name and state promise
+    order: Order = STOCK_ORDER  # of a Focus
+    head: OwnHead | None = None
+    activations: frozenset[str] = frozenset()  # that its own code calls as functions
+
+
+_FOUND: ContextVar[dict[object, Any] | None] = ContextVar("findings", default=None)
+
+
+def key(module: Block) -> object:
+    """One class may run in several ways, by which children it was given. Fusing takes away `bn`."""
+    return type(module), frozenset(module._modules.keys() - {"bn"})
+
+
+def finding_on(module: Block) -> Finding:
+    found = _FOUND.get()
+    return (found and found.get(key(module))) or _NOTHING
+
+
+def record(module: Block, finding: Finding) -> None:
+    if (found := _FOUND.get()) is not None:
+        found[key(module)] = finding
+
+
+def _width_key(layer: Block, inputs: Sequence[int | None]) -> object:
+    return key(layer), tuple(parameter.shape for parameter in layer.parameters()), tuple(inputs)
+
+
+def record_width(layer: Block, inputs: Sequence[int | None], width: int) -> None:
+    """Two layers that are alike in all that we see, and give other widths, leave both unknown."""
+    if (found := _FOUND.get()) is not None and found.setdefault(_width_key(layer, inputs), width) != width:
+        found[_width_key(layer, inputs)] = None
+
+
+def measured_width(layer: Block, inputs: Sequence[int | None]) -> int | None:
+    found = _FOUND.get()
+    return found.get(_width_key(layer, inputs)) if found else None
+
+
+def known_name(module: Block) -> str:
+    """The name of the stock class that it was shown to be, or else its own."""
+    return kind.name if (kind := finding_on(module).kind) else class_name(module)
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    token = _FOUND.set(dict(_FOUND.get() or {}))
+    try:
+        yield
+    finally:
+        _FOUND.reset(token)
+
+
+_NOTHING = Finding()
