@@ -5,10 +5,13 @@ import copy
 import io
 import pickletools
 import random
+import shutil
 import zipfile
 
+import numpy as np
 import torch
 import yaml
+from torch.nn.utils import prune
 
 import yolosurgery
 from tests import tiny
@@ -18,6 +21,8 @@ from yolosurgery.cli.terminal import show
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
+from yolosurgery.nn import family
+from yolosurgery.nn.standin import stand_in_class
 from yolosurgery.yamls import text
 
 ODD = [
@@ -68,6 +73,7 @@ REQUESTS = [
 ]
 REQUESTS += [
     {"target": "v5.0"},
+    {"strip": True, "rename_class": {"#0": "x"}},
     {"target": "ultralytics", "strip": True},
     {"act": "relu", "c3": "full-fresh", "allow_lossy": True},
 ]
@@ -88,7 +94,7 @@ def mutate_bytes(content, rng, tokens=None):
 
 def containers(value, found):
     value = vars(value) if isinstance(value, torch.nn.Module) else value
-    if isinstance(value, dict | list) and value:
+    if isinstance(value, dict | list) and value and not any(value is seen for seen in found):
         found.append(value)
         for item in value.values() if isinstance(value, dict) else value:
             containers(item, found)
@@ -119,6 +125,43 @@ class Fuzzer:
         starts = [position for _, _, position in pickletools.genops(pickled)]
         self.opcodes = [pickled[start:end] for start, end in zip(starts, [*starts[1:], len(pickled)], strict=True)]
 
+    def unusual(self, rng):
+        """What else the reader accepts: other activations, masks, a fork's values, and wrappers."""
+        model = clone(self.model).float()
+        model.yaml = copy.deepcopy(model.yaml)
+        own = stand_in_class("utils.activations", rng.choice(["SiLU", "Mish", "FReLU", "AconC"]))
+        parts = {"FReLU": {"conv": torch.nn.Conv2d(16, 16, 3, 1, 1, groups=16), "bn": torch.nn.BatchNorm2d(16)}}
+        parts["AconC"] = {name: torch.nn.Parameter(torch.ones(1, 16, 1, 1)) for name in ("p1", "p2", "beta")}
+        model.model[1].act = family.instance(own, **parts.get(own.__name__, {}))
+        model.model[2].act = rng.choice(
+            [torch.nn.GELU, torch.nn.PReLU, torch.nn.RReLU, torch.nn.Softplus, torch.nn.Softmax2d]
+        )()
+        with torch.no_grad():
+            prune.l1_unstructured(model.model[2].conv, "weight", 0.5)
+        if rng.random() < 0.3:
+            tiny.make_foreign(model.model[4], "Attention")
+            vars(model.model[4]).update(table=np.ones((2, 2)), part=slice(1, 2), gate=torch.tanh)
+        for name in rng.choice([[], ["DetectMultiBackend", "AutoShape"], ["DataParallel"], ["Ensemble"]]):
+            model = family.instance(stand_in_class("models.common", name), model=model, names=["a", "b", "c"])
+            vars(model).update({"cuda": False, "self": model} if name == "DetectMultiBackend" else {})
+        return model if rng.random() < 0.5 else {"model": model}
+
+    def write_repacked(self, path, rng):
+        """Zipped again or unzipped, with one entry lost, spoiled or doubled."""
+        entries, name = dict(self.entries), rng.choice(list(self.entries))
+        spoiled = rng.choice([None, mutate_bytes(entries[name], rng), entries[name]])
+        del entries[name]
+        entries.update({} if spoiled is None else {rng.choice([name, name, f"copy/{name}"]): spoiled})
+        if is_folder := rng.random() < 0.5:
+            shutil.rmtree(path.with_name("unzipped.pt"), ignore_errors=True)
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            prefix = rng.choice(["", "a/", "a/b/"])
+            for name, content in entries.items():
+                archive.writestr(prefix + name.removeprefix("archive/"), content)
+        if is_folder:
+            shutil.unpack_archive(path, path.with_name("unzipped.pt"), "zip")
+        return path.with_name("unzipped.pt") if is_folder else path
+
     def checkpoint(self):
         model = clone(self.model)
         model.yaml = copy.deepcopy(model.yaml)
@@ -128,9 +171,21 @@ class Fuzzer:
         return {"epoch": 1, "model": model, "optimizer": optimizer, "opt": {"freeze": [2], "imgsz": 64}}
 
     def write_case(self, rng):
-        kind = rng.choice(["container", "pickle", "opcodes", "values", "values", "text", "rows", "rows", "data"])
+        kinds = ["container", "pickle", "opcodes", "values", "values", "text", "rows", "rows", "data"]
+        kind = rng.choice([*kinds, "unusual", "unusual", "unusual pickle", "repacked"])
         path = self.folder / {"text": "case.yaml", "rows": "case.yaml", "data": "data.yaml"}.get(kind, "case.pt")
-        if kind == "container":
+        if kind == "repacked":
+            return self.write_repacked(path, rng)
+        if kind == "unusual":
+            pickler.write(mutate_values(self.unusual(rng), rng, ODD + ODD_TENSORS), path, legacy=False)
+        elif kind == "unusual pickle":
+            pickler.write(self.unusual(rng), path, legacy=False)
+            with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as source, zipfile.ZipFile(path, "w") as archive:
+                for name in source.namelist():
+                    archive.writestr(
+                        name, mutate_bytes(source.read(name), rng) if name.endswith(".pkl") else source.read(name)
+                    )
+        elif kind == "container":
             path.write_bytes(mutate_bytes(rng.choice(self.files), rng))
         elif kind in ("pickle", "opcodes"):
             opcodes = list(self.opcodes)

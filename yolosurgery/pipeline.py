@@ -24,7 +24,7 @@ from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.lint import check_same_architecture
 from yolosurgery.graph.splice import untouched
 from yolosurgery.model import one_class
-from yolosurgery.model.focus_order import focus_order_doubt
+from yolosurgery.model.focus_order import focus_order_doubt, notes_on_code
 from yolosurgery.model.network import Network
 from yolosurgery.model.origin import later_yolo
 from yolosurgery.model.weights import Weights
@@ -123,7 +123,10 @@ def _with_repo(report: Conversion, job: Job, own: OwnCode, old: PathLike, new: S
     else:
         parity, remarks = report.parity, []
     return replace(
-        report, passed=not parity or parity.passed, repo_parity=parity, notes=[*report.notes, *remarks, *notes]
+        report,
+        passed=not parity or parity.passed,
+        repo_parity=parity,
+        notes=[*report.notes, *remarks, *notes, *notes_on_code(original)],
     )
 
 

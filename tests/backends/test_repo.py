@@ -1,103 +1,128 @@
 """`--repo`, on a small fork of our own."""
 
-import subprocess
+import os
+import shlex
+import signal
+import socket
 import sys
-import textwrap
+import zipfile
 
 import pytest
 
 import yolosurgery
-from tests import material, stock, tiny
+from tests import forks, material, stock, tiny
 from yolosurgery import InputError, ParityError, RequestError
-
-COMMON = """
-import torch
-from torch import nn
-
-class Conv(nn.Module):
-    def __init__(self, inputs, outputs, kernel, stride):
-        super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-        self.bn, self.act = nn.BatchNorm2d(outputs), nn.SiLU()
-
-    def forward(self, x):
-        return self.act(self.bn(self.conv(x)))
-
-class Focus(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = Conv(12, 8, 3, 1)
-
-    def forward(self, x):
-        return self.conv(torch.cat([x[..., y::2, z::2] for y, z in ORDER], 1))
-
-class Attention(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gate = nn.Conv2d(8, 8, 1)
-
-    def forward(self, x):
-        return x * self.gate(x.mean((2, 3), keepdim=True)).sigmoid()
-"""
-YOLO = """
-from torch import nn
-from models.common import *
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.model, self.save = nn.Sequential(Focus(), Attention(), Conv(8, 8, 3, 2)), []
-        for index, layer in enumerate(self.model):
-            layer.i, layer.f = index, -1
-
-    def forward(self, x):
-        print("a fork that prints")
-        return self.model(x)
-"""
-STOCK_ORDER, ROW_MAJOR = [(0, 0), (1, 0), (0, 1), (1, 1)], [(0, 0), (0, 1), (1, 0), (1, 1)]
 
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
-    folder = make_fork(tmp_path_factory.mktemp("fork"), STOCK_ORDER)
-    script = "import torch, models.yolo; torch.manual_seed(0); torch.save({'model': models.yolo.Model()}, 'fork.pt')"
-    subprocess.run([sys.executable, "-B", "-c", script], cwd=folder, check=True)
-    return folder / "fork.pt"
+    return forks.save(forks.model().half(), tmp_path_factory.mktemp("fork") / "fork.pt")
 
 
-def make_fork(folder, order, extra=""):
-    (folder / "models").mkdir(parents=True)
-    (folder / "models" / "common.py").write_text(f"{COMMON}\nORDER = {order}\n{textwrap.dedent(extra)}")
-    (folder / "models" / "yolo.py").write_text(YOLO)
-    return folder
+def other_python(folder, *packages):
+    """An interpreter that has these folders to import from too."""
+    (python := folder / "python").write_text(
+        f'#!/bin/sh\nPYTHONPATH={shlex.quote(":".join(map(str, packages)))} exec {shlex.quote(sys.executable)} "$@"\n'
+    )
+    python.chmod(0o755)
+    return python
 
 
-def test_a_fork_with_attention_gets_whole_model_parity(weights, cli, tmp_path):
-    fork = make_fork(tmp_path / "my fork", STOCK_ORDER)
-    result = cli("convert", weights, tmp_path / "new.pt", "--repo", fork, "--python", sys.executable)
+def test_convert_follows_its_own_refusal(weights, cli, tmp_path):
+    fork, new = forks.altered(tmp_path / "my fork", ""), tmp_path / "new.pt"
+    files, modules, environment = sorted(fork.rglob("*")), set(sys.modules), dict(os.environ)
+    refused = cli("convert", weights, new)
+    assert refused.exit_code == 2 and "Pass --repo" in refused.output and "--strip alone" in refused.output
+    assert cli("convert", weights, tmp_path / "stripped.pt", "--strip").exit_code == 0
+    result = cli("convert", weights, new, "--repo", fork, "--c3", "full", "--stem", "conv", "--classes", "dog,cat")
     assert result.exit_code == 0 and "PASS  The new model computes the same, in your repo's code too." in result.stdout
-    assert sorted(path.name for path in fork.rglob("*")) == ["common.py", "models", "yolo.py"]
-    assert yolosurgery.verify(weights, tmp_path / "new.pt", repo=fork, imgsz=64).passed
-    with pytest.raises(InputError, match="Pass --repo"):
-        yolosurgery.verify(weights, tmp_path / "new.pt")
+    material.assert_agree([forks.rows(forks.load(new))], [forks.rows(forks.load(weights))[..., [*range(9), 10, 9]]])
+    assert "a fork that prints" not in result.output and "train.py rebuilds" not in result.stdout
+    assert (
+        sorted(fork.rglob("*")) == files and "models" not in sys.modules.keys() - modules and os.environ == environment
+    )
 
 
-def test_a_reordered_focus_fails(weights, converted, tmp_path):
-    with pytest.raises(ParityError, match=r"In your repo's code, the first layer that fails is layer 0 \(Focus\)"):
-        converted(weights, repo=make_fork(tmp_path / "fork", ROW_MAJOR))
-    assert [path.name for path in tmp_path.iterdir()] == ["fork"]
+def test_export_then_the_printed_verify_on_an_unzipped_file(weights, cli, tmp_path):
+    zipfile.ZipFile(weights).extractall(folder := tmp_path / "best.pt")
+    refused = cli("export", folder, tmp_path / "m.onnx")
+    assert refused.exit_code == 2 and "Pass --repo" in refused.output
+    report = yolosurgery.export(folder, tmp_path / "m.onnx", for_="openvino", imgsz=64, repo=forks.FOLDER)
+    check = shlex.split(report.toolchain.next_steps[0].code.splitlines()[-1])
+    assert check[-2:] == ["--repo", str(forks.FOLDER)]
+    assert cli("verify", check[2], tmp_path / "m.onnx", *check[4:]).exit_code == 0
+
+
+def test_a_fork_of_stock_blocks_becomes_a_stock_file(converted, judge, tmp_path):
+    live = forks.model("Plain", replace=forks.AS_STOCK)
+    live.model[3].cv1.act = forks.cls("Swish")()
+    old = forks.save(live, tmp_path / "old.pt")
+    with pytest.raises(RequestError, match="--repo with its code can show that"):
+        converted(old, target="v7.0")
+    new = converted(old, target="v7.0", repo=forks.FOLDER)
+    material.assert_agree(judge().predict(new, [tiny.images().numpy()])[0], [forks.rows(live)])
+    assert (
+        yolosurgery.inspect(new).unknown_blocks == [] and "does not describe layers 3, 8" in converted.report.notes[-1]
+    )
+
+
+def test_another_interpreter_lends_its_packages_and_gives_the_verdict(weights, tmp_path):
+    (packages := tmp_path / "packages").mkdir()
+    (packages / "only_there.py").write_text(
+        "import os\nSHIFT = 1 if 'packages' in os.environ.get('PYTHONPATH', '') else 0"
+    )
+    (packages / "IPython.py").write_text("import only_there\nassert only_there.SHIFT, 'built for another Python'")
+    fork = forks.altered(
+        tmp_path / "fork", "import IPython, only_there\nSwish.forward = lambda _, x: x + only_there.SHIFT"
+    )
+    with pytest.raises(ParityError, match="The boxes differ"):
+        yolosurgery.export(weights, tmp_path / "m.onnx", imgsz=64, repo=fork, python=other_python(tmp_path, packages))
+
+
+def test_a_recovery_reports_its_progress_and_ctrl_c_ends_it_early(weights, converted, quick):
+    def interrupt(done, total, doing):
+        if doing.startswith("distilling") and done == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    converted(weights, act="relu", repo=forks.FOLDER, progress=interrupt, **quick | {"steps": 5000})
+    assert 2 <= converted.report.recovery.steps < 5000
+    assert "gives other activations in layers 0–5, 8" in converted.report.notes[-1]
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_nothing_is_downloaded_or_installed(weights, cli, tmp_path, command):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        fork = forks.altered(
+            tmp_path / "fork",
+            f"""
+            import contextlib, os, subprocess, urllib.request
+            from PIL import ImageFont
+            ImageFont.truetype("no such font.ttf")
+            with contextlib.suppress(OSError):
+                urllib.request.urlopen("http://127.0.0.1:{server.getsockname()[1]}/Arial.ttf", timeout=1)
+            os.system("touch {tmp_path}/installed")
+            subprocess.run("touch {tmp_path}/installed", shell=True)
+            """,
+        )
+        assert cli(command, weights, *[weights, "--imgsz", 64] * (command == "verify"), "--repo", fork).exit_code == 0
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+    assert not (tmp_path / "installed").exists()
 
 
 def test_the_time_limit(weights, converted, tmp_path):
     with pytest.raises(InputError, match="took over 0.5 s.*--timeout"):
-        converted(weights, repo=make_fork(tmp_path / "fork", STOCK_ORDER, "import time; time.sleep(600)"), timeout=0.5)
+        converted(weights, repo=forks.altered(tmp_path / "fork", "import time; time.sleep(600)"), timeout=0.5)
 
 
 def test_a_repo_that_cannot_load_the_file(weights, converted, tmp_path):
-    with pytest.raises(InputError, match="cannot load .*No module named 'models'"):
+    with pytest.raises(InputError, match="cannot load .*No module named 'models"):
         converted(weights, repo=tmp_path)
     with pytest.raises(RequestError, match="is not a folder"):
         converted(weights, repo=tmp_path / "absent")
+    with pytest.raises(RequestError, match="already runs its own code"):
+        yolosurgery.inspect(forks.model(), repo=tmp_path)
 
 
 def test_a_real_release_with_a_file_made_for_it(shared, converted, release):

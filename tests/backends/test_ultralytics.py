@@ -153,7 +153,7 @@ def test_its_own_model_resumes_and_exports(own_model, converted, tmp_path):
 
 
 def test_its_own_model_has_no_yolov5_target(own_model, converted):
-    with pytest.raises(RequestError, match="no YOLOv5 release has its anchor-free head"):
+    with pytest.raises(RequestError, match="anchor-free YOLOv5 .* no YOLOv5 release has its head"):
         converted(own_model, target="v7.0")
     assert YOLO(converted(own_model, classes="dog,person", strip=True)).names == {0: "dog", 1: "person"}
     # Its head has a class loss, so one class needs no copy for training.

@@ -92,10 +92,10 @@ def test_tensors_tagged_for_cuda(small, tmp_path):
     tiny.assert_same_tensors(small, tmp_path / "cuda.pt")
 
 
-def test_a_bare_model_stays_bare_and_mixed_dtypes_stay(saved, converted):
+def test_mixed_dtypes_stay(saved, converted):
     model = tiny.model().half()
     model.model[0].conv.bn.float()
-    new = yolosurgery.load(converted(saved(yolosurgery.Checkpoint(model)))).content
+    new = yolosurgery.load(converted(saved(model))).model
     assert (new.model[0].conv.weight.dtype, new.model[0].bn.weight.dtype) == (torch.float16, torch.float32)
 
 

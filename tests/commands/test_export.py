@@ -8,7 +8,7 @@ import yolosurgery
 from tests import material, stock
 from yolosurgery import InputError, OutputError, ParityError
 from yolosurgery.data.probes import sample_photos
-from yolosurgery.deploy import onnx_writer
+from yolosurgery.deploy import traced_model
 
 
 @pytest.mark.parametrize(
@@ -80,19 +80,19 @@ def test_a_graph_for_an_older_accelerator(shared, converted, tmp_path, few_image
 
 
 def test_a_wrong_graph_is_not_published(small, tmp_path, monkeypatch):
-    prepare = onnx_writer.for_inference
+    prepare = traced_model.for_inference
 
     def spoiled(network):
         copy = prepare(network)
         copy.model[2].conv.bias.data += 0.01
         return copy
 
-    monkeypatch.setattr(onnx_writer, "for_inference", spoiled)
+    monkeypatch.setattr(traced_model, "for_inference", spoiled)
     with pytest.raises(ParityError) as failure:
         yolosurgery.export(small, tmp_path / "model.onnx", imgsz=64, raw_heads=True)
     assert failure.value.report.verification.first_divergence.layer == 2 and list(tmp_path.iterdir()) == [small]
 
 
-def test_a_fork_is_refused(shared, tmp_path):
-    with pytest.raises(InputError, match="own repo's export.py"):
+def test_a_fork_needs_its_code(shared, tmp_path):
+    with pytest.raises(InputError, match="Pass --repo"):
         yolosurgery.export(shared("focus_ghost_pose"), tmp_path / "model.onnx")

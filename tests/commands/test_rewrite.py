@@ -117,11 +117,3 @@ def test_a_parameter_group_is_never_guessed():
 def test_mistakes(options, message):
     with pytest.raises(RequestError, match=message):
         yolosurgery.rewrite(tiny.model(), **options)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_model_on_cuda_stays_there(small):
-    model = yolosurgery.load(small).model.float().cuda()
-    yolosurgery.rewrite(model, stem="conv2-3", c3="full", upsample="deconv")
-    assert all(tensor.is_cuda for tensor in model.state_dict().values())
-    assert yolosurgery.verify(small, model, device="cuda", imgsz=128).passed

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import yolosurgery
+from tests import tiny
 from yolosurgery import InputError
 from yolosurgery.data.class_names import pair_names
 from yolosurgery.data.dataset import Dataset
@@ -106,6 +107,36 @@ def test_tiffs_give_the_same_picture_or_a_reason(tmp_path, channels):
             read_image(tmp_path / f"{name}.tif")
 
 
+@pytest.mark.parametrize("more", [b"nc: 80", b"nc: '3'", "# 数据集 路径".encode("gbk"), "# café".encode("cp1252")])
+def test_what_val_py_passes_over(root, more):
+    (root / "data.yaml").write_bytes(more + f"\nval: valid/images\n{NAMES}".encode())
+    assert Dataset.read(root / "data.yaml").names == ["cat", "dog", "bird"]
+
+
+@pytest.mark.parametrize(
+    ("names", "data", "instances"),
+    [(["item"], NAMES, 2), (["item"], "nc: '1'", 2), (["a", "b", "c"], NAMES, 2), (["dog"], NAMES, 1)],
+)
+def test_a_model_of_one_class(root, saved, names, data, instances):
+    (root / "data.yaml").write_text(f"val: valid/images\n{data}")
+    (root / "valid" / "labels" / "a.b.txt").write_text("1 0.5 0.5 0.2 0.4\n2 0.2 0.2 0.1 0.1\n")
+    model = tiny.model(nc=1)
+    model.names = names
+    report = yolosurgery.verify(*[saved(model)] * 2, data=root / "data.yaml", imgsz=64, max_map_drop=1)
+    assert report.accuracy.overall.instances == instances
+
+
+@pytest.mark.parametrize("is_progressive", [False, True])
+def test_a_jpeg_may_lack_its_end_marker_and_no_more(tmp_path, is_progressive):
+    read_image(sample_photos()[0]).reduce(8).save(path := tmp_path / "a.jpg", progressive=is_progressive)
+    whole, stored = read_image(path), path.read_bytes()
+    path.write_bytes(stored[:-2])
+    assert np.array_equal(read_image(path), whole)
+    path.write_bytes(stored[:-200])
+    with pytest.raises(InputError, match="cannot be read"):
+        read_image(path)
+
+
 def test_download_is_never_run_and_nothing_is_written(root, small):
     (root / "data.yaml").write_text(f"val: valid/images\n{NAMES}download: open('{root}/ran', 'w')\n")
     shutil.copy(sample_photos()[1], root / "valid" / "images" / "bad.jpg")
@@ -121,7 +152,7 @@ def test_download_is_never_run_and_nothing_is_written(root, small):
     [
         (f"val: elsewhere\n{NAMES}download: x.zip", "not at .*elsewhere"),
         (f"train: valid/images\n{NAMES}", "no `val` entry"),
-        (f"val: valid/images\nnc: 2\n{NAMES}", "as many as `nc`"),
+        ("val: valid/images\nnames: {1: cat}", "from 0 on"),
         (f"val: valid/labels\n{NAMES}", "no labelled images"),
         ("val: [unclosed", "not valid yaml"),
     ],

@@ -32,6 +32,7 @@ class Case:
         self.size, picture = Image.open(photo).size[::-1], load_picture(photo, InputFormat(size, 3, None, False))
         images = picture.tensor.numpy().astype("f2" if options.get("half") else "f4")
         self.outputs = onnxruntime.InferenceSession(folder / "m.onnx").run(None, {"images": images})
+        self.images = picture.tensor
         self._find_ours(open_runner(model), picture)
         masks, source = ["-DWITH_MASKS"] * (self.masks is not None), Path(__file__).with_name("driver.c")
         gcc = shutil.which("gcc") or missing("needs gcc")

@@ -10,6 +10,7 @@ import yolosurgery
 from tests import environments, material, tiny
 from yolosurgery import ParityError
 from yolosurgery.deploy import paired_stem
+from yolosurgery.nn.phases import ORDERS
 from yolosurgery.rewrites import stem
 
 
@@ -49,8 +50,8 @@ def test_a_classifier_keeps_its_stem_at_a_size_that_no_other_fits(shared, tmp_pa
 
 @pytest.mark.parametrize("toolchain", ["ncnn", "rknn"])
 def test_a_wrong_rewrite_is_caught_against_the_original(shared, tmp_path, monkeypatch, toolchain):
-    split, blocks = stem.split_phases, paired_stem._in_blocks
-    monkeypatch.setattr(stem, "split_phases", lambda weight: split(weight.transpose(2, 3)))
+    blocks = paired_stem._in_blocks
+    monkeypatch.setattr(stem, "STOCK_ORDER", ORDERS[1])
     monkeypatch.setattr(paired_stem, "_in_blocks", lambda weight, *sides: blocks(weight.flip(3), *sides))
     with pytest.raises(ParityError):
         yolosurgery.export(shared("crops_n"), tmp_path / "m.onnx", for_=toolchain, imgsz=64)

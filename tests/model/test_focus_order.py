@@ -4,16 +4,13 @@ import pytest
 import torch
 
 import yolosurgery
-from tests import material, tiny
-from tests.backends.test_repo import ROW_MAJOR, STOCK_ORDER, make_fork
-from yolosurgery import ParityError, RequestError
+from tests import forks, material, tiny
+from yolosurgery import RequestError
 from yolosurgery.model.focus_order import focus_order_doubt, roughness, weigh
 from yolosurgery.model.network import Network
-from yolosurgery.nn import family
-from yolosurgery.nn.phases import Order
-from yolosurgery.nn.standin import stand_in_class
+from yolosurgery.nn.phases import STOCK_ORDER, Order
 
-ROWS_FIRST = Order(tuple(ROW_MAJOR), False)
+ROWS_FIRST = Order(((0, 0), (0, 1), (1, 0), (1, 1)), False)
 TRAINED = [material.YOLOV5S, material.HELMET, material.YOLOV5N, material.CLASSIFIER, "crops_n", "user_windows_n"]
 
 
@@ -118,22 +115,9 @@ def test_signs_of_a_fork_count_only_where_the_weights_are_silent(trained_as, sig
     assert sign in focus_order_doubt(Network(silent)) and focus_order_doubt(Network(trained)) is None
 
 
-@pytest.fixture
-def fork_file(trained_as, saved):
-    """A file that the small fork of test_repo.py can run."""
-    focus = trained_as(ROWS_FIRST).model[0]
-    root = stand_in_class("models.yolo", "Model")
-    return saved(family.instance(root, model=torch.nn.Sequential(focus), save=[]))
-
-
-def test_the_forks_own_code_decides(fork_file, converted, tmp_path):
-    with pytest.raises(ParityError, match=r"In your repo's code, the first layer that fails is layer 0"):
-        converted(fork_file, repo=make_fork(tmp_path / "fork", ROW_MAJOR))
-    converted(fork_file, repo=make_fork(tmp_path / "stock", STOCK_ORDER))
-    assert "holds only if --repo is the code that trained it" in converted.report.notes[-1]
-
-
-@pytest.mark.parametrize("options", [{"target": "v7.0"}, {"act": "relu", "allow_lossy": True}], ids=str)
-def test_a_repo_that_would_not_run_the_old_file_lifts_nothing(trained_as, saved, converted, tmp_path, options):
-    with pytest.raises(RequestError, match="not even --repo"):
-        converted(saved(trained_as(ROWS_FIRST)), stem="conv", repo=make_fork(tmp_path / "fork", ROW_MAJOR), **options)
+def test_code_that_did_not_train_the_weights_is_doubted(shared, converted, tmp_path):
+    live = forks.of_trained(shared("crops_n"))
+    weight = live.model[0].conv.conv.weight
+    weight.data = ROWS_FIRST.stacked(forks.ORDER.interleaved(weight.data))
+    converted(forks.save(live, tmp_path / "old.pt"), repo=forks.FOLDER)
+    assert f"trained in {ROWS_FIRST}. The verdict holds only if" in converted.report.notes[-1]

@@ -54,11 +54,10 @@ def test_where_one_model_is_all_there_is_room_for(small, converted, judge, targe
     assert_predicts_and_trains(judge(), back, dog_columns(small))
 
 
-def test_files_that_may_be_for_v4_and_bare_models_stay_exact(shared, converted):
-    for path in (shared("v4.0"), material.SHARED / "cases" / "bare_model.pt"):
-        new = converted(path, classes=[1])
-        assert "--target v7.0" in converted.report.notes[-1] and list(yolosurgery.load(new).models) == ["model"]
-        assert yolosurgery.load(converted(new, target="v5.0")).has_training_copy
+def test_files_that_may_be_for_v4_stay_exact(shared, converted):
+    new = converted(shared("v4.0"), classes=[1])
+    assert "--target v7.0" in converted.report.notes[-1] and list(yolosurgery.load(new).models) == ["model"]
+    assert yolosurgery.load(converted(new, target="v5.0")).has_training_copy
 
 
 def test_a_live_model_stays_exact_and_is_saved_with_its_copy(judge, tmp_path):

@@ -9,8 +9,8 @@ from yolosurgery.nn import convs
 
 def test_a_bug_of_ours_is_not_blamed_on_the_model(small, cli, monkeypatch, tmp_path):
     verify, _ = yolosurgery.verify, yolosurgery.convert  # imported now, so that no module keeps the planted value
-    monkeypatch.setattr(convs, "PHASES", None)
-    with pytest.raises(TypeError):
+    monkeypatch.setattr(convs.Focus, "order", None)
+    with pytest.raises(AttributeError):
         verify(small, small)
     result = cli("convert", small, tmp_path / "new.pt", "--spp", "sppf")
     assert result.exit_code == 3 and "a bug in yolosurgery" in result.stderr

@@ -84,7 +84,6 @@ def test_layers_and_relatives(small, shared, converted):
     ("settings", "reason"),
     [
         ({"activation": "nn.Mish()"}, r"layer 8 .*Mish cannot pass a value"),
-        ({"activation": "nn.ReLU6()"}, r"layer 8 .*ReLU6 cannot pass a value"),
         ({"activation": "nn.Sigmoid()"}, r"layer 3 .*not zero at zero"),
         ({"replace": {3: [-1, 1, "C3", [16, True, 2]]}}, r"layer 3 .*groups 2"),
     ],

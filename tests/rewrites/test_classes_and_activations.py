@@ -116,3 +116,15 @@ def test_every_option_speaks_of_the_original_classes(small, cli, tmp_path):
     assert yolosurgery.load(tmp_path / "new.pt").model.names == ["bird", "lion"]
     assert "--classes drops" in cli(*arguments, "dog=wolf").stderr
     assert "nearest are 'bird'" in cli(*arguments, "birds=cat").stderr
+
+
+def test_a_name_with_a_comma(saved, converted):
+    model = tiny.model(nc=5)
+    model.names = ["tench, Tinca tinca", "cat", "dog", "cat,dog", "a, b, c"]
+    old = saved(model)
+    assert yolosurgery.inspect(converted(old, classes="dog,a, b, c,tench, Tinca tinca")).names == [
+        model.names[n] for n in (2, 4, 0)
+    ]
+    assert yolosurgery.inspect(converted(old, classes=["cat", "dog"])).names == ["cat", "dog"]
+    with pytest.raises(RequestError, match="is one class, and also a list of others. Write #3"):
+        converted(old, classes="cat,dog")

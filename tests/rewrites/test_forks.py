@@ -68,5 +68,5 @@ def test_an_unknown_root_is_rewritten_but_never_renumbered(shared, converted):
 
 def test_yolov7_is_not_mistaken_for_yolov5(shared, converted):
     assert len(yolosurgery.inspect(shared("not_v5_yolov7_lite_t")).unknown_blocks) == 5
-    with pytest.raises(RequestError, match="StemBlock"):
+    with pytest.raises(RequestError, match="This is YOLOv7"):
         converted(shared("not_v5_yolov7_lite_t"))

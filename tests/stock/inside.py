@@ -77,11 +77,27 @@ def shapes_of_yaml(path):
     return {key: tuple(value.shape) for key, value in build(path).state_dict().items()}
 
 
-def save_new_model(config, path, images, seed=0):
+def save_first_of_ensemble(path, output):
+    torch.save({"model": torch.load(path)["model"][0]}, output)
+
+
+def save_with_activation(config, name, path, images):
+    """Each Conv gets one of its own, from utils/activations.py or else from torch."""
+    cls = getattr(importlib.import_module("utils.activations"), name, None) or getattr(torch.nn, name)
+
+    def replace(model):
+        for conv in [part for part in model.modules() if type(part).__name__ == "Conv"]:
+            conv.act = cls() if name.endswith(("SiLU", "ish")) else cls(conv.conv.out_channels)
+
+    return save_new_model(config, path, images, prepare=replace)
+
+
+def save_new_model(config, path, images, seed=0, prepare=lambda model: None):
     """Build a model, give it live BatchNorm statistics, save it, and return what it computes."""
     torch.manual_seed(seed)
     with torch.no_grad():
         model = build(config)
+        prepare(model)
         for module in model.modules():
             if isinstance(module, torch.nn.BatchNorm2d):
                 module.momentum = 0.5

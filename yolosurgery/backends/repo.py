@@ -64,8 +64,8 @@ class Repo:
         return self.python != os.path.abspath(sys.executable)
 
     @property
-    def options(self) -> list[str]:
-        return ["--repo", str(self.folder), *["--python", self.python] * self.has_own_python]
+    def options(self) -> list[tuple[str, str]]:
+        return [("--repo", str(self.folder)), *[("--python", self.python)] * self.has_own_python]
 
     @staticmethod
     def environment(scratch: Path) -> dict[str, str]:

@@ -126,7 +126,7 @@ _FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {
     ("_codecs", "encode"): _latin1,
     ("dill._dill", "_load_type"): lambda name: {"set": Function(_of_list(set))}[name],  # ultralytics 8.0 used dill
     ("numpy", "ndarray"): lambda shape, code, data: array(data, NumpyType("" + code), shape, False),
-    ("builtins", "bytearray"): lambda text, encoding: _latin1(text, encoding.replace("-", "")),
+    ("builtins", "bytearray"): lambda data, *encoding: _latin1(data, "latin1") if encoding else b"" + data,
     ("numpy", "dtype"): lambda code, *_: NumpyType("" + code),
     ("numpy.core.multiarray", "_reconstruct"): lambda *_: PendingArray(),
     ("numpy.core.multiarray", "scalar"): lambda kind, data: kind.values(data).item(),

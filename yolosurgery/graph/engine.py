@@ -58,7 +58,7 @@ def survey(draft: Draft, plan: Plan) -> dict[int, Outcome]:
             next_free = index + outcome.covers
         if isinstance(outcome, Edit):
             next_free = index + outcome.replaces
-            if outcome.replaces != outcome.becomes and not network.is_wired:
+            if outcome.replaces != outcome.becomes and not network.may_be_renumbered:
                 outcome = Refusal(
                     f"the layers would be renumbered, and the model's root class {'.'.join(class_path(network.root))} "
                     f"is not stock, so its forward may depend on their numbers. {site.way_out}"

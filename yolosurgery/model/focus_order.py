@@ -16,7 +16,7 @@ from yolosurgery.nn.block import Block, pair
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.phases import ORDERS, STOCK_ORDER, Order
 from yolosurgery.nn.standin import StandIn
-from yolosurgery.nn.stock import kind_of
+from yolosurgery.nn.stock import as_stock, kind_of
 from yolosurgery.nn.torch_layers import Conv2d
 
 LEAST_LEAD = 0.05  # barely trained stems reach 4% in a wrong order; trained ones lead by 9% or more in the true one
@@ -24,8 +24,8 @@ DEVIATIONS = 4.5  # how far the smoothest order must stand out from the rest: a 
 
 
 class Smoothness(NamedTuple):
-    rival: Order  # the smoothest order but stock's
-    lead: float  # how much smoother stock's is than that, as a share of the rougher one; negative if it is rougher
+    rival: Order  # the smoothest order but the supposed one
+    lead: float  # how much smoother the supposed one is, as a share of the rougher one; negative if it is rougher
     is_telling: bool
 
 
@@ -36,14 +36,15 @@ def roughness(weight: Tensor) -> dict[Order, float]:
     return {order: sum(float(k.diff(dim=side).square().sum()) for side in (2, 3)) for order, k in kernels.items()}
 
 
-def weigh(weight: Tensor) -> Smoothness:
+def weigh(weight: Tensor, supposed: Order = STOCK_ORDER) -> Smoothness:
     """What a Focus's kernel says. Zeros and NaN say nothing."""
     others = roughness(weight)
     smoothest, usual = min(others.values()), median(others.values())
-    stock = others.pop(STOCK_ORDER)
+    own = others.get(supposed, smoothest)
+    others.pop(supposed, None)
     rival = min(others, key=others.__getitem__)
-    rougher = max(stock, others[rival])
-    lead = (others[rival] - stock) / rougher if rougher > 0 else 0.0
+    rougher = max(own, others[rival])
+    lead = (others[rival] - own) / rougher if rougher > 0 else 0.0
     # With random weights, an order's roughness varies by 1 / sqrt(pairs of neighbours) of itself.
     rows, columns = (2 * side for side in weight.shape[2:])
     neighbours = len(weight) * (weight.shape[1] // 4) * (2 * rows * columns - rows - columns)
@@ -57,6 +58,19 @@ def _has_neighbours(focus: Block) -> bool:
     if conv is None or kind_of(conv) is not Conv2d:
         return False
     return conv.groups == 1 and pair(conv.dilation) == (1, 1) and conv.in_channels % 4 == 0
+
+
+def notes_on_code(network: Network) -> list[str]:
+    """A live Focus has the order of the code that loaded it, which may not be the code that trained it."""
+    stem = as_stock(network.layers[0])
+    if network.is_from_file or not isinstance(stem, Focus) or not _has_neighbours(stem.module):
+        return []
+    rival, lead, is_telling = weigh(stem.conv.conv.weight, stem.order)
+    note = (
+        f"This code's Focus stacks its pixel phases in the order {stem.order}, but the weights seem to be trained in "
+        f"{rival}. The verdict holds only if --repo is the code that trained it."
+    )
+    return [note] if is_telling and lead < 0 else []
 
 
 def focus_order_doubt(network: Network) -> str | None:

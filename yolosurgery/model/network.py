@@ -17,17 +17,7 @@ from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.findings import finding_on, measured_width
 from yolosurgery.nn.roots import Model, NormalisingClassifier, imagenet_normalised
 from yolosurgery.nn.standin import StandIn, Unwired
-from yolosurgery.nn.stock import (
-    Width,
-    WidthError,
-    as_stock,
-    by_path,
-    foreign_parts,
-    kind_of,
-    recognise,
-    stock_kind,
-    through,
-)
+from yolosurgery.nn.stock import Width, WidthError, as_stock, foreign_parts, kind_of, recognise, stock_kind, through
 
 IMAGE = -1  # where the first layer's input comes from
 UNKNOWN_HOME = "unknown"  # of the empty block that stands for a yaml row that is not stock
@@ -92,7 +82,12 @@ class Network:
     @property
     def is_wired(self) -> bool:
         """Whether the root feeds each layer from its `f`. Its own code may also do more, before or after."""
-        return self.has_stock_root or (finding_on(self.root).differs and isinstance(by_path(self.root), Model))
+        return self.has_stock_root or finding_on(self.root).is_wired
+
+    @property
+    def may_be_renumbered(self) -> bool:
+        """A root class of a fork's own may know its layers by number."""
+        return self.has_stock_root or (self.is_wired and finding_on(self.root).differs)
 
     @property
     def has_stock_root(self) -> bool:

@@ -40,13 +40,16 @@ class _Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.inputs: dict[Block, Any] = {}
-        self.widths: dict[Block, int] = {}
+        self.taken: dict[Block, list[Tensor]] = {}
+        self.outputs: dict[Block, Any] = {}
         self.activations: dict[Block, set[str]] = defaultdict(set)
         self._running: list[Block] = []
 
     def enter(self, module: Block, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self._running.append(module)
         given = arguments[0] if len(arguments) == 1 and not options else None
+        if "f" in vars(module):
+            self.taken[module] = list(tensors_in(arguments))
         if isinstance(given, Tensor):
             self.inputs.setdefault(module, given.shape)
         elif isinstance(given, list | tuple) and all(isinstance(part, Tensor) for part in given):
@@ -54,8 +57,8 @@ class _Watch(TorchFunctionMode):
 
     def leave(self, module: Block, arguments: Any, output: Any) -> None:
         self._running.pop()
-        if isinstance(output, Tensor) and output.ndim == 4:
-            self.widths.setdefault(module, output.shape[1])
+        if "f" in vars(module):  # a layer
+            self.outputs[module] = output
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if (name := function.__name__.rstrip("_")) in _ACTIVATION_FUNCTIONS and self._running:
@@ -170,6 +173,15 @@ def _finding(modules: list[Block], watch: _Watch, is_root: bool) -> Finding:
     return Finding(differs=differs, activations=frozenset().union(*(watch.activations[module] for module in modules)))
 
 
+def _is_wired(network: Network, watch: _Watch) -> bool:
+    try:
+        wiring = [(layer, network.sources(n)) for n, layer in enumerate(network.layers)][1:]
+        given = [(watch.taken[layer], [watch.outputs[network.layers[n]] for n in sources]) for layer, sources in wiring]
+    except (AttributeError, KeyError, TypeError, IndexError):  # its layers need not have an `f`, or all be run
+        return False
+    return all(list(map(id, taken)) == list(map(id, tensors_in(outputs))) for taken, outputs in given)
+
+
 def _height(module: Block) -> int:
     return 1 + max(map(_height, module.children()), default=0)
 
@@ -184,15 +196,16 @@ def study(network: Network, size: tuple[int, int] | None = None) -> None:
             watch = _watched(copy.root, (1, network.channels, 2 * stride, 3 * stride))
         except RunError:
             watch = _watched(copy.root, (1, network.channels, *(size or [round_up(_USUAL_SIZE, stride)] * 2)))
-        for layer in watch.widths.keys() & watch.inputs.keys() & set(copy.layers):
-            shapes = watch.inputs[layer] if isinstance(watch.inputs[layer], list) else [watch.inputs[layer]]
-            findings.record_width(layer, [shape[1] if shape[1:] else None for shape in shapes], watch.widths[layer])
+        for layer, output in watch.outputs.items():
+            if all(isinstance(x, Tensor) and x.ndim == 4 for x in (output, *watch.taken[layer])):
+                findings.record_width(layer, [x.shape[1] for x in watch.taken[layer]], output.shape[1])
         classes = defaultdict(list)
         for module in watch.inputs:
             if not class_path(module)[0].startswith(("torch.nn.", "yolosurgery.")):
                 classes[findings.key(module)].append(module)
         for modules in sorted(classes.values(), key=lambda modules: max(map(_height, modules))):
-            findings.record(modules[0], finding := _finding(modules, watch, modules[0] is copy.root))
+            finding = _finding(modules, watch, is_root := modules[0] is copy.root)
+            findings.record(modules[0], replace(finding, is_wired=is_root and _is_wired(copy, watch)))
             if modules[-1] is copy.head.module and not finding.kind and copy.head.has_anchors:
                 head = own_head(copy.head, noise(watch.inputs[modules[-1]]))
                 findings.record(modules[-1], replace(finding, head=head))

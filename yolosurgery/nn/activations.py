@@ -19,6 +19,7 @@ NAMES = (  # torch's that treat each value alone
 ACROSS_CHANNELS = ("Softmax", "Softmin", "LogSoftmax", "Softmax2d")
 # Those classes of YOLOv5's utils/activations.py that compute the same as one of torch's under another name.
 TWINS = {"Swish": "SiLU", "MemoryEfficientSwish": "SiLU", "HardSwish": "Hardswish", "MemoryEfficientMish": "Mish"}
+_NO_SETTINGS = ("inplace", "init", "device", "dtype", "min_value", "max_value", "args", "kwargs")
 
 
 def _plain_value(node: ast.expr) -> object:
@@ -46,9 +47,7 @@ def plain_call(text: str) -> tuple[str, dict[int | str | None, object]] | None:
 def defaults(name: str) -> dict[str, object]:
     """The settings of one of torch's activations. Empty for any other name."""
     parameters = signature(getattr(nn, name)).parameters.values() if name in (*NAMES, *ACROSS_CHANNELS) else ()
-    return {
-        p.name: p.default for p in parameters if p.name not in ("inplace", "init", "device", "dtype", "args", "kwargs")
-    }
+    return {p.name: p.default for p in parameters if p.name not in _NO_SETTINGS}
 
 
 def is_setting(value: object) -> bool:

@@ -26,6 +26,7 @@ class OwnHead:
 class Finding:
     kind: "Kind | None" = None  # the stock block whose forward it has
     differs: bool = False  # from the stock block that its name and state promise
+    is_wired: bool = False  # a root that was seen to feed each layer from its `f`, whatever else it does
     order: Order = STOCK_ORDER  # of a Focus
     head: OwnHead | None = None
     activations: frozenset[str] = frozenset()  # that its own code calls as functions

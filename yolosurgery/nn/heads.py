@@ -211,8 +211,11 @@ class AnchorDetect(Detect):
 class DFL(Stock):
     homes, parts, has_row = ULTRALYTICS, {"conv": CONV2D, "c1": small}, False
 
-    def forward(self, x: Flow) -> Flow:
-        return through(x, self.conv)
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv(x.unflatten(1, (4, self.c1)).softmax(2).transpose(1, 2)).squeeze(1)
+
+    def width(self, x: Width) -> Width:
+        return None
 
 
 class AnchorFreeDetect(Detector):

@@ -18,6 +18,9 @@ def _activations(layer: Block) -> object:
     return {Activation.of(part) for part in layer.modules() if is_activation(part)}
 
 
+_ASPECTS = {_shapes: "other tensors", _activations: "other activations"}
+
+
 def _rebuilt(network: Network) -> list[Block] | None:
     try:
         with running("its parser fails"), undisturbed():
@@ -29,13 +32,14 @@ def _rebuilt(network: Network) -> list[Block] | None:
 def notes_on_rebuilding(old: Network, new: Network) -> list[str]:
     """For live models. There is nothing to say if the parser did not make the old one either."""
     before = _rebuilt(old) if old.yaml and not old.is_fused else None
-    if before is None or list(map(_shapes, before)) != list(map(_shapes, old.layers)):
+    held = [aspect for aspect in _ASPECTS if before and list(map(aspect, before)) == list(map(aspect, old.layers))]
+    if _shapes not in held:
         return []
     after, lead = _rebuilt(new), "The model predicts rightly, but this repo's train.py rebuilds it from its yaml"
     if after is None or len(after) != len(new.layers):
         return [f"{lead}, and its parser does not read the new rows. To fine-tune, train the loaded model itself."]
     notes = []
-    for aspect, what in ((_shapes, "other tensors"), (_activations, "other activations")):
+    for aspect, what in ((aspect, _ASPECTS[aspect]) for aspect in held):
         if layers := [n for n, (a, b) in enumerate(zip(after, new.layers, strict=True)) if aspect(a) != aspect(b)]:
             notes.append(
                 f"{lead}, which gives {what} in layers {ranges(layers)}. Change its code before you fine-tune."

@@ -19,7 +19,7 @@ from yolosurgery.nn.bottlenecks import Textbook
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.pools import SPPF
 from yolosurgery.nn.standin import Unwired, stand_in_class
-from yolosurgery.nn.stock import Stock, as_stock
+from yolosurgery.nn.stock import as_stock
 from yolosurgery.nn.torch_layers import TorchLayer
 from yolosurgery.targets.releases import RELEASES, Release
 
@@ -82,11 +82,7 @@ def _check_training_state(checkpoint: Checkpoint, release: Release) -> None:
     )
 
 
-def _become(block: Stock, path: tuple[str, str]) -> None:
-    """A fork's block that was shown to be stock loses whatever more it holds."""
-    module = block.module
-    for name in block.extras():
-        delattr(module, name)
+def _become(module: Block, path: tuple[str, str]) -> None:
     if path[0].startswith("torch."):
         module.__class__ = getattr(nn, path[1])
         module.inplace = False
@@ -98,9 +94,12 @@ def _retarget_modules(network: Network, release: Release) -> None:
     number, modules = None if release.is_ultralytics else release.number, list(network.root.model.modules())
     blocks = [block for block in map(as_stock, modules) if block and not isinstance(block, TorchLayer | Textbook)]
     paths, convs = [block.in_yolov5().path_in(number) for block in blocks], list(conv_blocks(network.root))
+    for block in blocks:  # a fork's that was shown to be stock may hold more
+        for name in block.extras():
+            delattr(block.module, name)
     network.head.restate(release.anchor_grid_is_buffer, release.is_ultralytics)
     for block, path in zip(blocks, paths, strict=True):
-        _become(block, path)
+        _become(block.module, path)
     for conv in convs:
         if norm_of(conv) is None:
             conv._modules.pop("bn", None)  # an empty slot makes later releases try to fuse again
