@@ -112,7 +112,11 @@ def test_our_decoder_is_refused_for_another_formula(exported):
 
 
 def test_int8(shared, crop_photos, exported):
-    exported(forks.of_trained(shared("crops_n")), int8=True, images=crop_photos, imgsz=320)
+    live = forks.of_trained(shared("crops_n"))
+    live.model[2].cv3 = torch.nn.Sequential(
+        *live.model[2].cv3.children()
+    )  # a convolution and its BatchNorm, in no Conv
+    exported(live, int8=True, images=crop_photos, imgsz=320)
     assert exported.report.quantisation.agreement > 0.8
 
 

@@ -46,6 +46,12 @@ class Int8:
         """`graph` holds the fp32 export, and is written over."""
         self._graph, self._tailored, self._show, self._used = graph, tailored, show, 0
         self._layers = original.network.layers if original.network else []
+        # A fork's head may be deep, and its root may compute too. Neither has an allowance for INT8's rounding.
+        self._never = (
+            (len(tailored.network.layers) - 1, None)
+            if tailored.network.head.block is None or not tailored.network.has_stock_root
+            else ()
+        )
         floats, (calibrated, checked) = OnnxRunner(graph), share_out(images)
 
         def tensors() -> Iterator[Tensor]:
@@ -69,7 +75,7 @@ class Int8:
 
     def _graph_layers(self) -> dict[int, list[int]]:
         """For each of the checkpoint's layers with weights, those that a preset has made of it."""
-        numbers, layers = self._tailored.draft.numbers, self._quantiser.layers
+        numbers, layers = self._tailored.draft.numbers, [n for n in self._quantiser.layers if n not in self._never]
         return {
             number: [n for n, own in enumerate(numbers) if own == number] for number in (numbers[n] for n in layers)
         }
@@ -79,7 +85,7 @@ class Int8:
         if layers.keys() <= set(float_layers):
             raise RequestError("--float-layers leaves nothing to quantise. Name fewer, or leave out --int8.")
         kept = [index for index, number in enumerate(self._tailored.draft.numbers) if number in float_layers]
-        agreement = self._agreement(self._quantiser.quantised(lambda layer: layer not in kept))
+        agreement = self._agreement(self._quantiser.quantised(lambda layer: layer not in (*kept, *self._never)))
         return Quantisation(self._used, sorted(float_layers), agreement if self._yardstick.has_findings else None, [])
 
     def costliest(self, float_layers: Collection[int]) -> list[LayerLoss]:

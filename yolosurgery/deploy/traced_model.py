@@ -1,10 +1,12 @@
 """The module that is traced into a graph: a model between the beginning and the ending that were asked for."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from yolosurgery.deploy.beginnings import beginning
 from yolosurgery.deploy.endings import ending
@@ -32,6 +34,14 @@ def _make_traceable(part: Block) -> None:
         vars(part)["forward"] = partial(functional.leaky_relu, negative_slope=(part.lower + part.upper) / 2)
     elif isinstance(part, nn.Threshold):
         vars(part)["forward"] = lambda x: torch.where(x > part.threshold, x, torch.full_like(x, part.value))
+
+
+class _DataTraced(TorchFunctionMode):
+    """Forks often write `x.data.size()`, and the tracer takes whatever comes from `.data` for a constant."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        is_data = getattr(function, "__self__", None) is Tensor.data
+        return arguments[0] if is_data and function.__name__ == "__get__" else function(*arguments, **(options or {}))
 
 
 class TracedModel(nn.Module):
@@ -64,7 +74,10 @@ class TracedModel(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         features: list[Tensor] = []
-        with Network(self.network).head.module.register_forward_pre_hook(lambda _, x: features.extend(tensors_in(x))):
+        with (
+            Network(self.network).head.module.register_forward_pre_hook(lambda _, x: features.extend(tensors_in(x))),
+            _DataTraced(),
+        ):
             outputs = list(tensors_in(self.network(self.prepare(images))))
         if self.has_our_ending:
             maps = outputs if self.second_head is None else self.second_head(features)

@@ -20,7 +20,7 @@ def window(module: Block) -> int | None:
     side = pair(module.kernel_size)[0]
     settings = (module.kernel_size, module.stride, module.padding, module.dilation)
     is_regular = list(map(pair, settings)) == list(map(pair, (side, 1, side // 2, 1)))
-    return side if is_regular and side % 2 and not module.return_indices else None
+    return side if is_regular and side % 2 else None
 
 
 class Pyramid(Stock, is_base=True):

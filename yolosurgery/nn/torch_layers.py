@@ -268,7 +268,8 @@ class MaxPool2d(Weightless):
     classes = (nn.MaxPool2d,)
 
     def fits(self) -> bool:
-        return all(map(_extent, (self.kernel_size, self.stride, self.dilation))) and _extent(self.padding, 0)
+        sides = self.kernel_size, self.stride, self.dilation
+        return all(map(_extent, sides)) and _extent(self.padding, 0) and not self.return_indices
 
     def label(self) -> str:
         return f"MaxPool2d {kernel_label(self.module)}"

@@ -113,7 +113,7 @@ class Attention(nn.Module):
         self.rows, self.mix = nn.AdaptiveAvgPool2d((None, 1)), nn.Conv2d(width, width, 1)
 
     def forward(self, x):
-        pooled = x.mean((2, 3), keepdim=True), x.flatten(2).max(2).values.view(x.shape[0], -1, 1, 1)
+        pooled = x.mean((2, 3), keepdim=True), x.flatten(2).max(2).values.view(x.data.size(0), -1, 1, 1)
         x = x * self.gate(sum(map(self.shared, pooled)))
         return x * self.hard(self.mix(functional.gelu(self.rows(x))))
 
