@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from yolosurgery.graph.maker import Maker
-from yolosurgery.model.network import Network
+from yolosurgery.model.network import LEAVE_IT_OUT, Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import Block, class_name, class_path, members
 from yolosurgery.nn.findings import known_name
@@ -61,7 +61,7 @@ class Site:
     def way_out(self) -> str:
         """What to say after refusing a block that is not stock."""
         if not self.has_weights:
-            return "Leave that option out"
+            return LEAVE_IT_OUT
         return self.network.way_to_run + ". --strip alone saves it as it is" * self.network.is_from_file
 
     def unreachable(self, *kinds: Kind) -> "Refusal | None":

@@ -20,6 +20,7 @@ from yolosurgery.nn.standin import StandIn, Unwired
 from yolosurgery.nn.stock import Width, WidthError, as_stock, foreign_parts, kind_of, recognise, stock_kind, through
 
 IMAGE = -1  # where the first layer's input comes from
+LEAVE_IT_OUT = "Leave that option out"
 UNKNOWN_HOME = "unknown"  # of the empty block that stands for a yaml row that is not stock
 
 
@@ -106,7 +107,7 @@ class Network:
     def way_to_run(self) -> str:
         """What to say after refusing a block that is not stock."""
         if not self.is_from_file:
-            return "Leave that option out"
+            return LEAVE_IT_OUT
         if isinstance(self.root, Unwired):
             return (
                 "A model that takes two images cannot be checked. If it takes one, pass --repo with its code's folder"

@@ -36,8 +36,9 @@ _FOUND: ContextVar[dict[object, Any] | None] = ContextVar("findings", default=No
 
 
 def key(module: Block) -> object:
-    """One class may run in several ways, by which children it was given. Fusing takes away `bn`."""
-    return type(module), frozenset(module._modules.keys() - {"bn"})
+    """One class may be several blocks, by its children and by what its `m` repeats. Fusing takes away `bn`."""
+    repeated = getattr(module._modules.get("m"), "_modules", {}).values()
+    return type(module), frozenset(module._modules.keys() - {"bn"}), frozenset(map(type, repeated))
 
 
 def finding_on(module: Block) -> Finding:

@@ -111,7 +111,10 @@ def conversion_verdict(report: Conversion) -> tuple[str, str]:
 
 
 def conversion_notes(report: Conversion, most: int) -> list[str]:
-    carried = [f"Not stock, carried through unchanged: {line}." for line in report.unknown_blocks]
+    was_run = report.repo_parity or report.source is None
+    carried = [
+        f"Not stock{'' if was_run else ', carried through unchanged'}: {line}." for line in report.unknown_blocks
+    ]
     return [*carried, *report.notes, *_skipped(report.recovery.skipped_images if report.recovery else [], most)]
 
 

@@ -7,6 +7,7 @@ from itertools import chain
 from yolosurgery.errors import RequestError, layer_list
 from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome, Refusal, Site
 from yolosurgery.graph.engine import Draft, survey
+from yolosurgery.model.network import LEAVE_IT_OUT
 from yolosurgery.nn.block import layer_name
 from yolosurgery.options import Request, forms_of
 from yolosurgery.results import RewriteStatus
@@ -115,12 +116,12 @@ def _status(draft: Draft, request: Request) -> RewriteStatus:
         return RewriteStatus(label, "already", having(Already), "")
     layers = having(Refusal) or having(LeftAlone)
     reasons = (f"{draft.describe(index)}: {getattr(outcomes[index], 'reason', '')}" for index in layers)
-    return RewriteStatus(label, "no", layers, next(reasons, rewrite.if_absent))
+    return RewriteStatus(label, "no", layers, next(reasons, rewrite.if_absent).removesuffix(f". {LEAVE_IT_OUT}"))
 
 
 def _pruning_status(draft: Draft) -> RewriteStatus:
     if reason := prune.why_not(draft.weights.trained, draft.has_weights):
-        return RewriteStatus("--prune", "no", [], reason)
+        return RewriteStatus("--prune", "no", [], reason.removesuffix(f". {LEAVE_IT_OUT}"))
     narrowing = Narrowing(draft.weights.trained)
     layers, most = prune.layers_of(chain(*narrowing.groups)), prune.rounded_down(narrowing.most)
     if not most:
