@@ -8,6 +8,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
+import gc  # noqa: E402
 import itertools  # noqa: E402
 import random  # noqa: E402
 import shutil  # noqa: E402
@@ -20,6 +21,10 @@ import yolosurgery  # noqa: E402
 from tests import environments, material, stock, tiny  # noqa: E402
 from yolosurgery.cli import main  # noqa: E402
 from yolosurgery.data.probes import sample_photos  # noqa: E402
+
+# As the command line does: collecting among torch's many lasting objects is a good part of a short test.
+gc.freeze()
+gc.set_threshold(100_000)
 
 
 def missing(what):

@@ -28,7 +28,7 @@ def exported(tmp_path):
 
 @pytest.mark.parametrize("head", ["Detect", "Plain", "Exponential"])
 def test_the_graph_gives_the_forks_own_rows(exported, head):
-    live = forks.model(head)
+    live = forks.model(head, replace={3: [-1, 1, "Tokens", []]})
     material.assert_agree(exported(live).run(None, {"images": tiny.images().numpy()}), [forks.rows(live)])
 
 
@@ -68,7 +68,7 @@ def test_dynamic(exported):
 
 def test_a_size_that_tracing_fixed_is_caught(exported, monkeypatch, photos):
     monkeypatch.setattr(forks.cls("Branches"), "forward", lambda self, x: self.wide(x) * (int(x.shape[3]) / 12))
-    with pytest.raises(ParityError, match="At another size.*Leave out --dynamic"):
+    with pytest.raises(ParityError, match="At another size the graph is wrong.*Leave out --dynamic"):
         exported(forks.model(), dynamic=True, images=photos)
 
 

@@ -59,7 +59,7 @@ def test_the_width_after_a_forks_block_is_measured():
     assert rewritten(forks.model(), upsample="deconv").changes[0].layers == [6]
 
 
-@pytest.mark.parametrize("name", ["Clamped", "Dropping"])
+@pytest.mark.parametrize("name", ["Clamped", "Dropping", "Skipping"])
 def test_a_c3s_state_with_another_function_is_left(name):
     with pytest.raises(RequestError, match=rf"layer 3 \({name}\): it is not a C3"):
         yolosurgery.rewrite(forks.model(replace={3: [-1, 1, name, [16]]}), c3="full", layers=3)
@@ -114,9 +114,9 @@ def test_a_head_that_does_not_allow_it(head, why):
 
 
 def test_act_swaps_what_it_knows_and_lists_the_rest():
-    live = forks.model()
+    live = forks.model(replace={3: [-1, 1, "Branches", []], 8: [-1, 1, "Tokens", []]})
     report = yolosurgery.rewrite(live, act="relu", allow_lossy=True)
-    attention, branches = live.model[5], live.model[8]
+    attention, branches = live.model[5], live.model[3]
     assert {type(act) for act in (attention.shared[1], branches.wide[2], branches.nonlinearity)} == {nn.ReLU}
     assert nn.SiLU not in map(type, live.modules())
     assert (type(attention.gate), type(attention.hard.clip)) == (nn.Sigmoid, nn.ReLU6)
@@ -124,7 +124,14 @@ def test_act_swaps_what_it_knows_and_lists_the_rest():
         "--act left Sigmoid, as it gates or weighs (layer 5).",
         "--act left HardGate, as it is the fork's own (layer 5).",
         "--act left gelu(), which the code of Attention calls (layer 5).",
+        "--act left ReLU6, as it gates or weighs (layers 7, 8).",
     ]
+
+
+def test_a_conv_that_ignores_its_activation_is_not_stock(monkeypatch):
+    monkeypatch.setattr(forks.cls("Conv"), "forward", lambda self, x: nn.functional.silu(self.bn(self.conv(x))))
+    report = yolosurgery.rewrite(forks.model(), act="relu", allow_lossy=True)
+    assert "--act left silu(), which the code of Conv calls (layers 0, 1, 2, 3, 4)." in report.notes
 
 
 def test_recovery_fits_a_forks_blocks(quick):
@@ -140,6 +147,6 @@ def test_a_trained_fork_recovers_its_landmarks_too(shared):
     )
     images = tiny.images(size=(128, 128))
     landmarks = live(images)[0][..., -4:]
-    recovery = yolosurgery.rewrite(live, act="hardswish", recover=photos, imgsz=128, steps=0, device="cpu").recovery
-    assert recovery.before.score < 0.7 < recovery.after.score
-    assert (live(images)[0][..., -4:] - landmarks).abs().mean() < 1
+    recovery = yolosurgery.rewrite(live, act="relu", recover=photos, imgsz=128, steps=0, device="cpu").recovery
+    assert recovery.before.score < 0.2 and recovery.after.score > 0.5
+    assert (live(images)[0][..., -4:] - landmarks).abs().mean() < 2

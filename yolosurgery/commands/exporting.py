@@ -79,7 +79,9 @@ def _verified(
     if request.dynamic and tailored.network.unknown_parts():
         other = _at_another_size(original, OnnxRunner(graph, shown_as=order.output), form.size, order.tolerances)
         if not other.passed:
-            raise ParityError(f"At another size, t{other.failures[0][1:]} Leave out --dynamic. Nothing was written.")
+            raise ParityError(
+                f"At another size the graph is wrong. {other.failures[0]} Leave out --dynamic. Nothing was written."
+            )
     int8 = Int8(graph, tailored, original, order.images, form, show) if request.int8 else None
     quantisation = int8.write(request.float_layers) if int8 else None
     written = OnnxRunner(graph, shown_as=order.output)

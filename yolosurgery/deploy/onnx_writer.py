@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.deploy import onnx_passes
 from yolosurgery.deploy.beginnings import example
 from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.request import OPSETS
 from yolosurgery.deploy.traced_model import TracedModel
-from yolosurgery.errors import RequestError, first_line
+from yolosurgery.errors import InputError, RequestError, first_line
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import running
 from yolosurgery.options import DEFAULT_OPSET
@@ -76,13 +77,13 @@ def _dynamic_axes(network: Network, ranks: Mapping[str, int], form: GraphForm) -
     return axes
 
 
-def _untraceable(error: Exception, network: Network, form: GraphForm) -> RequestError:
-    if form.opset < DEFAULT_OPSET or not network.unknown_parts():
-        advice = f"Try --opset {DEFAULT_OPSET}." if form.opset != DEFAULT_OPSET else f"Try --opset {OPSETS[-1]}."
-    else:
-        advice = (
-            "Leave out --dynamic." if form.dynamic else "That call in the fork's code has to be written in another way."
-        )
+def _untraceable(error: BaseException, network: Network, form: GraphForm) -> RequestError:
+    ways = {
+        f"--opset {OPSETS[-1] if form.opset >= DEFAULT_OPSET else DEFAULT_OPSET}": form.opset < OPSETS[-1],
+        "--raw-heads, which leaves out the fork's own decoding": network.head.own and not form.raw,
+        "a fixed size in place of --dynamic": form.dynamic,
+    }
+    advice = f"Try {'; or '.join(filter(ways.get, ways))}." if any(ways.values()) else "Write that call in another way."
     return RequestError(f"The model cannot be written in opset {form.opset} ({first_line(error)}). {advice}")
 
 
@@ -113,6 +114,11 @@ def onnx_model(network: Network, form: GraphForm) -> Any:
         except (RuntimeError, ValueError, TypeError) as error:
             raise _untraceable(error, network, form) from error
     model = onnx.load_model_from_string(buffer.getvalue())
+    try:
+        if network.unknown_parts():  # torch can write a fork's code as a graph that is not valid
+            open_session(buffer.getvalue(), optimised=False)
+    except InputError as error:
+        raise _untraceable(error.__cause__ or error, network, form) from error
     for output, shape in zip(model.graph.output, shapes, strict=True):  # the exporter leaves some fixed sizes unnamed
         for axis, dimension in enumerate(output.type.tensor_type.shape.dim):
             if axis not in axes.get(output.name, ()):

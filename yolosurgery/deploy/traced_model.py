@@ -1,6 +1,7 @@
 """The module that is traced into a graph: a model between the beginning and the ending that were asked for."""
 
 from functools import partial
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -24,24 +25,45 @@ def _along_one_side(pool: Block, x: Tensor) -> Tensor:
     return x.mean(side, keepdim=True) if isinstance(pool, nn.AdaptiveAvgPool2d) else x.max(side, keepdim=True).values
 
 
+def _without_fast_path(attention: Any, *arguments: Any, **options: Any) -> Any:
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        return type(attention).forward(attention, *arguments, **options)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
 def _make_traceable(part: Block) -> None:
     """Each computes the same as before, in a form that the exporter takes."""
     if isinstance(part, nn.Upsample) and all(f and f == int(f) for f in pair(part.scale_factor)):
         part.recompute_scale_factor = None  # it is traced as arithmetic on shapes
     elif isinstance(part, nn.AdaptiveAvgPool2d | nn.AdaptiveMaxPool2d) and set(pair(part.output_size)) == {None, 1}:
         vars(part)["forward"] = partial(_along_one_side, part)
+    elif isinstance(part, nn.MultiheadAttention | nn.TransformerEncoderLayer):
+        vars(part)["forward"] = partial(_without_fast_path, part)
     elif isinstance(part, nn.RReLU):
         vars(part)["forward"] = partial(functional.leaky_relu, negative_slope=(part.lower + part.upper) / 2)
     elif isinstance(part, nn.Threshold):
         vars(part)["forward"] = lambda x: torch.where(x > part.threshold, x, torch.full_like(x, part.value))
 
 
-class _DataTraced(TorchFunctionMode):
-    """Forks often write `x.data.size()`, and the tracer takes whatever comes from `.data` for a constant."""
+class _Idioms(TorchFunctionMode):
+    """Forks use `x.data`, which the exporter takes for a constant, and assign to lists of columns, which it cannot."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        is_data = getattr(function, "__self__", None) is Tensor.data
-        return arguments[0] if is_data and function.__name__ == "__get__" else function(*arguments, **(options or {}))
+        if getattr(function, "__self__", None) is Tensor.data and function.__name__ == "__get__":
+            return arguments[0]
+        match arguments:
+            case (Tensor() as target, (EllipsisType(), list() as columns), Tensor() as values) if (
+                function is Tensor.__setitem__
+            ):
+                for place, column in enumerate(columns):
+                    target[..., column : column + 1 or None] = values.expand_as(target[..., columns])[
+                        ..., place : place + 1
+                    ]
+                return None
+        return function(*arguments, **(options or {}))
 
 
 class TracedModel(nn.Module):
@@ -76,7 +98,7 @@ class TracedModel(nn.Module):
         features: list[Tensor] = []
         with (
             Network(self.network).head.module.register_forward_pre_hook(lambda _, x: features.extend(tensors_in(x))),
-            _DataTraced(),
+            _Idioms(),
         ):
             outputs = list(tensors_in(self.network(self.prepare(images))))
         if self.has_our_ending:

@@ -4,6 +4,7 @@ A fork's class that has a stock block's state, and gives the same on its own wei
 that has stock's name and gives something else is not. The judge still checks every result in the fork's own code.
 """
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,8 +12,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from yolosurgery.errors import RunError
@@ -22,7 +24,7 @@ from yolosurgery.model.own_head import own_head
 from yolosurgery.nn import findings
 from yolosurgery.nn.block import Block, class_name, class_path, round_up, running, tensors_in
 from yolosurgery.nn.bottlenecks import Textbook
-from yolosurgery.nn.convs import Focus
+from yolosurgery.nn.convs import Focus, MixConv2d
 from yolosurgery.nn.findings import Finding
 from yolosurgery.nn.heads import Classify, Detector
 from yolosurgery.nn.phases import ORDERS, STOCK_ORDER
@@ -43,11 +45,16 @@ class _Watch(TorchFunctionMode):
         self.taken: dict[Block, list[Tensor]] = {}
         self.outputs: dict[Block, Any] = {}
         self.activations: dict[Block, set[str]] = defaultdict(set)
+        self.in_formulas: dict[Block, set[str]] = defaultdict(set)
         self._running: list[Block] = []
+        self._shifted: Tensor | None = None  # by a constant, in the latest such call
 
     def enter(self, module: Block, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self._running.append(module)
         given = arguments[0] if len(arguments) == 1 and not options else None
+        if isinstance(given, Tensor) and (given is self._shifted or isinstance(given, nn.Parameter)):
+            for caller in self._running[-1:]:
+                self.in_formulas[caller].update(name for name, child in caller._modules.items() if child is module)
+        self._running.append(module)
         if "f" in vars(module):
             self.taken[module] = list(tensors_in(arguments))
         if isinstance(given, Tensor):
@@ -63,14 +70,22 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if (name := function.__name__.rstrip("_")) in _ACTIVATION_FUNCTIONS and self._running:
             self.activations[self._running[-1]].add(name)
-        return function(*arguments, **(options or {}))
+        result = function(*arguments, **(options or {}))
+        if name.strip("_") in ("add", "radd") and isinstance(arguments[-1], int | float) and arguments[-1]:
+            self._shifted = result
+        return result
 
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """No gradients and no autocast, and the caller's random state put back afterwards."""
+    pythons, numpys = random.getstate(), np.random.get_state()
     with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False), torch.device("cpu"):
-        yield
+        try:
+            yield
+        finally:
+            random.setstate(pythons)
+            np.random.set_state(numpys)
 
 
 def _watched(copy: Block, shape: tuple[int, ...]) -> _Watch:
@@ -100,9 +115,12 @@ def _trial_shape(block: Stock, shapes: Any) -> Any:
 
 
 def _outputs(forward: Callable[[Any], Any], shapes: Any) -> list[Tensor] | None:
-    torch.default_generator.manual_seed(0)
+    """First comes the next draw of each random generator, so that a block which is random only now and then shows."""
+    for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+        seed(0)
     try:
-        return list(tensors_in(forward(noise(shapes))))
+        outputs = list(tensors_in(forward(noise(shapes))))
+        return [torch.tensor([float(torch.rand(())), random.random(), np.random.rand()]), *outputs]
     except Exception:  # either side may be running on a state that was never meant for it
         return None
 
@@ -114,7 +132,7 @@ def _agree(block: Stock, shapes: Any, forward: Callable[[Any], Any]) -> bool | N
     if not theirs or not ours:
         return False
     if isinstance(block, Detector | Classify):  # what follows the predictions differs from one release to the next
-        theirs, ours = (side[: 1 + ("proto" in module._modules)] for side in (theirs, ours))
+        theirs, ours = (side[: 2 + ("proto" in module._modules)] for side in (theirs, ours))
     if [t.shape for t in theirs] != [t.shape for t in ours]:
         return False
     if not all(t.isfinite().all() for t in ours):
@@ -123,18 +141,26 @@ def _agree(block: Stock, shapes: Any, forward: Callable[[Any], Any]) -> bool | N
 
 
 def _agree_in_both_modes(block: Stock, shapes: Any, forward: Callable[[Any], Any]) -> bool | None:
-    """What a block does only in training, such as dropping its branch, would be lost in a rewrite."""
+    """What a block does only in training, such as dropping its branch, would be lost in a rewrite.
+
+    The second run also has another activation, which the block has to follow.
+    """
     in_eval = _agree(block, shapes, forward)
     if not in_eval or block.is_root or isinstance(block, Detector | Classify):
         return in_eval
     parts = [part for part in block.modules() if "running_mean" not in part._buffers]
+    acts = {block.module: block.act} if "act" in block.parts and not isinstance(block, MixConv2d) else {}
     try:
         for part in parts:
             part.training = True
+        for conv in acts:
+            conv.act = nn.Softsign()
         return _agree(block, shapes, forward)
     finally:
         for part in parts:
             part.training = False
+        for conv, act in acts.items():
+            conv.act = act
 
 
 def _trial(block: Stock, shapes: Any) -> Finding | None:
@@ -170,7 +196,10 @@ def _finding(modules: list[Block], watch: _Watch, is_root: bool) -> Finding:
         if len(shown) == 1 and shown[0].kind:
             return shown[0]
     differs = any(isinstance(by_path(module), Stock) for module in modules)
-    return Finding(differs=differs, activations=frozenset().union(*(watch.activations[module] for module in modules)))
+    called, in_formulas = (
+        frozenset().union(*map(seen.__getitem__, modules)) for seen in (watch.activations, watch.in_formulas)
+    )
+    return Finding(differs=differs, activations=called, in_formulas=in_formulas)
 
 
 def _is_wired(network: Network, watch: _Watch) -> bool:

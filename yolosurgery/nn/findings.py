@@ -30,6 +30,7 @@ class Finding:
     order: Order = STOCK_ORDER  # of a Focus
     head: OwnHead | None = None
     activations: frozenset[str] = frozenset()  # that its own code calls as functions
+    in_formulas: frozenset[str] = frozenset()  # its children that activate no feature map, as in relu6(x + 3) / 6
 
 
 _FOUND: ContextVar[dict[object, Any] | None] = ContextVar("findings", default=None)

@@ -47,6 +47,7 @@ def _slots(module: Block, is_in_a_forks_block: bool = False) -> Iterator[_Slot]:
             continue
         if is_activation(child):
             is_gate = is_in_a_forks_block and Activation.of(child).name in _GATES
+            is_gate = is_gate or name in finding_on(module).in_formulas
             yield _Slot(module, name, "it gates or weighs" if is_gate else None)
         elif as_stock(child) is None and (name == "act" or (_is_formula(child) and _has_activation(child))):
             yield _Slot(module, name, "it is the fork's own")

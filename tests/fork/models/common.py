@@ -1,5 +1,7 @@
 """The blocks of a small fork, with one of each thing that real ones do."""
 
+import random
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -65,6 +67,13 @@ class Dropping(Stage):
 
     def forward(self, x):
         return functional.dropout(super().forward(x), 0.2, self.training)
+
+
+class Skipping(Stage):
+    """A C3, but for one step of training in a hundred."""
+
+    def forward(self, x):
+        return x if self.training and random.random() < 0.01 else super().forward(x)
 
 
 class SPPF(nn.Module):
@@ -135,7 +144,19 @@ class Fusion(nn.Module):
 
     def __init__(self, count):
         super().__init__()
-        self.w = nn.Parameter(torch.ones(count))
+        self.w, self.positive = nn.Parameter(torch.ones(count)), nn.ReLU6()
 
     def forward(self, x):
-        return sum(share * part for share, part in zip(self.w.softmax(0), x, strict=True))
+        return sum(share * part for share, part in zip(self.positive(self.w).softmax(0), x, strict=True))
+
+
+class Tokens(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.attention, self.clip = nn.MultiheadAttention(width, 2, batch_first=True), nn.ReLU6()
+
+    def forward(self, x):
+        tokens = x.flatten(2).transpose(1, 2)
+        y = self.attention(tokens, tokens, tokens, need_weights=False)[0].transpose(1, 2).reshape(x.shape)
+        y[..., [0, 2]] = y[..., [0, 2]].sigmoid()
+        return x * self.clip(y + 3) / 6
