@@ -17,12 +17,12 @@ import yolosurgery
 from tests import tiny
 from yolosurgery.checkpoint import pickler
 from yolosurgery.checkpoint.saved_optimizer import LAYOUTS, _grouped
-from yolosurgery.cli.terminal import show
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
 from yolosurgery.nn.standin import stand_in_class
+from yolosurgery.report.terminal import show
 from yolosurgery.yamls import text
 
 ODD = [

@@ -11,7 +11,11 @@ from yolosurgery.rewrites.table import REWRITES
 
 def test_help_shows_every_option_of_the_command_line():
     flags = {parameter.name for parameter in convert.params} - {"as_json"}
-    assert flags == inspect.signature(yolosurgery.convert).parameters.keys() - {"progress"}
+    assert flags == inspect.signature(yolosurgery.convert).parameters.keys() - {
+        "progress",
+        "rewrites",
+        "lossy_rewrites",
+    }
     assert "'conv2-3'" in pydoc.render_doc(yolosurgery.rewrite)
     assert "target" not in inspect.signature(yolosurgery.rewrite).parameters
     assert FileOptions.__annotations__.keys() == {*Request.__annotations__, *Recover.__annotations__} - {"sources"}

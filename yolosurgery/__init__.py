@@ -22,31 +22,43 @@ if TYPE_CHECKING:
     from yolosurgery.commands.export import export
     from yolosurgery.commands.focus_phases import focus_phases
     from yolosurgery.commands.inspect import inspect
+    from yolosurgery.commands.merge import merge
     from yolosurgery.commands.rewrite import rewrite
     from yolosurgery.commands.verify import verify
+    from yolosurgery.graph.edit import Edit, Refusal, Site
+    from yolosurgery.graph.maker import Derived, Maker
     from yolosurgery.nn import register
-    from yolosurgery.results import Benchmark, Conversion, Export, GraphInspection, Inspection, Verification
+    from yolosurgery.results import Benchmark, Conversion, Export, GraphInspection, Inspection, Merge, Verification
 
-_COMMANDS = ("convert", "rewrite", "inspect", "verify", "export", "bench", "focus_phases")
+_COMMANDS = ("convert", "rewrite", "merge", "inspect", "verify", "export", "bench", "focus_phases")
 # Imported on first use, so that `import yolosurgery` does not import torch.
 _HOMES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
     "register": "nn",
     **dict.fromkeys(("Checkpoint", "load", "save"), "checkpoint.checkpoint"),
-    **dict.fromkeys(("Benchmark", "Conversion", "Export", "GraphInspection", "Inspection", "Verification"), "results"),
+    **dict.fromkeys(("Benchmark", "Conversion", "Export", "GraphInspection", "Inspection"), "results"),
+    **dict.fromkeys(("Merge", "Verification"), "results"),
+    **dict.fromkeys(("Edit", "Refusal", "Site"), "graph.edit"),
+    **dict.fromkeys(("Derived", "Maker"), "graph.maker"),
 }
 
 __all__ = [
     "Benchmark",
     "Checkpoint",
     "Conversion",
+    "Derived",
+    "Edit",
     "Export",
     "GraphInspection",
     "InputError",
     "Inspection",
+    "Maker",
+    "Merge",
     "OutputError",
     "ParityError",
+    "Refusal",
     "RequestError",
+    "Site",
     "UndecidedError",
     "UnsafeFileError",
     "Verification",
@@ -58,6 +70,7 @@ __all__ = [
     "focus_phases",
     "inspect",
     "load",
+    "merge",
     "nn",
     "register",
     "rewrite",
@@ -71,7 +84,11 @@ def __getattr__(name: str) -> Any:
         return import_module("yolosurgery.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'yolosurgery' has no attribute {name!r}")
-    return getattr(import_module(f"yolosurgery.{_HOMES[name]}"), name)
+    found = getattr(import_module(f"yolosurgery.{_HOMES[name]}"), name)
+    if name in (*_COMMANDS, "load", "save"):
+        found = globals()[name] = import_module("yolosurgery.commands.keywords").for_python(found)
+        found.__module__ = __name__  # where pickle looks for it
+    return found
 
 
 def __dir__() -> list[str]:

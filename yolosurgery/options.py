@@ -13,7 +13,7 @@ StemForm = Literal["conv", "focus", "conv7", "conv2-3"]
 C3Form = Literal["full", "full-fresh"]
 SppForm = Literal["sppf", "spp", "pool3"]
 UpsampleForm = Literal["deconv"]
-ActForm = Literal["relu", "leaky", "hardswish"]
+ActForm = Literal["relu", "relu6", "leaky", "hardswish"]
 Target = Literal["v4.0", "v5.0", "v6.0", "v6.1", "v6.2", "v7.0", "ultralytics"]
 Runtime = Literal["torch", "onnxruntime", "openvino", "litert", "ncnn"]
 Toolchain = Literal["onnxruntime", "opencv", "openvino", "ncnn", "rknn", "litert"]
@@ -21,6 +21,7 @@ InputWord = Literal["bgr", "0-255", "gray", "nhwc", "uint8"]
 Words = str | Iterable[str]  # comma-separated, or one by one
 DEFAULT_OPSET = 17
 DEFAULT_STEPS, DEFAULT_BATCH = 2000, 8
+OwnRewrite = Callable[[Any], Any]  # from a Site to an Edit, a Refusal or None
 Progress = Callable[[int, int], None]  # what is done, and of how much
 Stages = Callable[[int, int, str], None]  # the same within one stage, and a few words on that stage
 
@@ -36,7 +37,13 @@ class Options(TypedDict, total=False):
     spp: SppForm | None
     upsample: UpsampleForm | None
     classes: Iterable[str | int] | int | None
+    add_classes: Words | None
     rename_class: Mapping[str, str] | None
+    strides: Iterable[int] | int | str | None
+    channels: int | None
+    cfg: PathLike | Mapping[str, Any] | None
+    rewrites: Iterable[OwnRewrite] | OwnRewrite | None
+    lossy_rewrites: Iterable[OwnRewrite] | OwnRewrite | None
     act: ActForm | None
     slope: float | None
     prune: float | None
@@ -98,6 +105,28 @@ def layer_numbers(given: object, option: str) -> list[int] | None:
     if layers and not all(str(layer).isdecimal() for layer in layers):
         raise RequestError(f"{option} takes layer numbers, such as 2,4. `yolosurgery inspect` lists them.")
     return layers and list(map(int, layers))
+
+
+def _strides(given: object) -> list[int] | None:
+    listed = None if given is None else _listed(given.tolist() if hasattr(given, "tolist") else given, "--strides")
+    texts = [str(stride).removesuffix(".0") for stride in listed or ()]
+    if not all(text.isdecimal() and len(text) < 6 for text in texts):
+        raise RequestError("--strides takes the strides of the levels to keep, such as 8,16.")
+    return listed and list(map(int, texts))
+
+
+def _new_names(given: object) -> list[str] | None:
+    names = None if given is None else _listed(given, "--add-classes")
+    if names and not all(isinstance(name, str) and name.strip() for name in names):
+        raise RequestError("--add-classes takes the names of the new classes, such as drone,kite.")
+    return names
+
+
+def _functions(given: Any, keyword: str) -> tuple[OwnRewrite, ...]:
+    functions = () if given is None else tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(map(callable, functions)):
+        raise RequestError(f"`{keyword}` takes functions from a Site to an Edit or None.")
+    return functions
 
 
 @dataclass(frozen=True)
@@ -173,7 +202,13 @@ class Request:
     spp: SppForm | None = None
     upsample: UpsampleForm | None = None
     classes: str | Sequence[str | int] | None = None  # a text is split once the names are known
+    add_classes: Sequence[str] | None = None
     rename_class: Mapping[str, str] | None = None
+    strides: Sequence[int] | None = None
+    channels: int | None = None
+    cfg: PathLike | Mapping[str, Any] | None = None
+    rewrites: Sequence[OwnRewrite] = ()
+    lossy_rewrites: Sequence[OwnRewrite] = ()
     act: ActForm | None = None
     slope: float | None = None
     target: Target | None = None
@@ -183,7 +218,7 @@ class Request:
     recover: Recover | None = None
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> "Request":
+    def parse(cls, options: Mapping[str, Any], by_default: StemForm | None = "conv") -> "Request":
         known = list(FileOptions.__annotations__)
         if unknown := sorted(options.keys() - set(known)):
             raise RequestError(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
@@ -192,8 +227,10 @@ class Request:
             own.pop("recover", None), {name: options[name] for name in options.keys() - cls.__annotations__.keys()}
         )
         request = cls(**own, recover=recover)._normalised()
-        request._check()
-        return replace(request, stem="conv") if request == cls(allow_lossy=request.allow_lossy) else request
+        request.check()
+        is_bare = request == cls(allow_lossy=request.allow_lossy)
+        has_own = options.get("rewrites") is not None or options.get("lossy_rewrites") is not None
+        return replace(request, stem=by_default) if is_bare and not has_own else request
 
     @property
     def imgsz(self) -> int | tuple[int, int] | None:
@@ -206,14 +243,39 @@ class Request:
         listed = None if self.classes is None else _listed(self.classes, "--classes")
         classes = self.classes if isinstance(self.classes, str) else listed
         renames = dict(self.rename_class) if self.rename_class else None
-        return replace(self, layers=layers, classes=classes, rename_class=renames, strip=bool(self.strip))
+        return replace(
+            self,
+            layers=layers,
+            classes=classes,
+            add_classes=_new_names(self.add_classes),
+            rename_class=renames,
+            strides=_strides(self.strides),
+            rewrites=_functions(self.rewrites, "rewrites"),
+            lossy_rewrites=_functions(self.lossy_rewrites, "lossy_rewrites"),
+            strip=bool(self.strip),
+        )
 
-    def _check(self) -> None:
+    @property
+    def structural(self) -> list[str]:
+        """The options given that change layers, as a model yaml can."""
+        names = ("stem", "c3", "spp", "upsample", "act", "prune", "strides")
+        own = [f"`{name}`" for name in ("rewrites", "lossy_rewrites") if getattr(self, name)]
+        return [*(f"--{name}" for name in names if getattr(self, name)), *own]
+
+    def check(self) -> None:
         for option, value in vars(self).items():
             if (forms := forms_of(option)) and value not in (None, *forms):
                 raise RequestError(f"--{option} takes one of {', '.join(forms)}, not {value!r}.")
-        if self.layers and not self.c3:
-            raise RequestError("--layers chooses which C3 blocks to rewrite. Add --c3, or leave it out.")
+        if self.layers and not (self.c3 or self.act):
+            raise RequestError("--layers limits --c3 and --act to some layers. Add one of those, or leave it out.")
+        if self.channels is not None and not (type(self.channels) is int and 1 <= self.channels <= 4096):
+            raise RequestError("--channels takes the number of the images' channels, from 1 to 4,096.")
+        if self.channels and self.recover:
+            raise RequestError(
+                "--recover shows both models the same photos. Convert with --channels in a run of its own."
+            )
+        if not isinstance(self.cfg, str | os.PathLike | Mapping | None) or self.cfg in ("", {}):
+            raise RequestError("--cfg takes a model yaml.")
         if self.prune is not None and not (isinstance(self.prune, int | float) and 0 < self.prune < 1):
             raise RequestError("--prune is the share of the multiply-adds to remove, from 0 to 1. For 35%, write 0.35.")
         if self.slope is not None and self.act != "leaky":

@@ -32,6 +32,12 @@ class Document:
         heading = {"format_version": FORMAT_VERSION, "tool_version": __version__, "kind": self.kind}
         return heading | _finite(asdict(self))
 
+    def __repr__(self) -> str:
+        """What the command prints."""
+        from yolosurgery.report.terminal import as_text
+
+        return as_text(self)
+
 
 @dataclass(frozen=True)
 class Failure(Document):
@@ -146,6 +152,28 @@ class LayerWidths:
 
 
 @dataclass(frozen=True)
+class LayerTransfer:
+    """Counts of parameters."""
+
+    old_layer: int | None  # None for one that was added
+    new_layer: int | None  # None for one that was dropped
+    name: str
+    kept: int
+    new: int
+    dropped: int
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What --cfg did with the parameters."""
+
+    kept: int
+    new: int
+    dropped: int
+    layers: list[LayerTransfer]
+
+
+@dataclass(frozen=True, repr=False)
 class Conversion(Document):
     kind = "conversion"
     passed: bool
@@ -161,10 +189,38 @@ class Conversion(Document):
     repo_parity: Parity | None = None
     widths: list[LayerWidths] = field(default_factory=list)
     recovery: "Recovery | None" = None
+    layer_map: list[list[int]] = field(default_factory=list)  # for each old layer, the new ones that it became
+    transfer: "Transfer | None" = None
 
     @property
     def failure(self) -> str | None:
         return next((c.failure for c in (self.parity, self.repo_parity, self.recovery) if c and c.failure), None)
+
+
+@dataclass(frozen=True)
+class MergedSource:
+    source: FileInfo
+    classes: list[int]  # for each of its own, the merged model's
+    layer_map: list[list[int]]
+    shared_layers: list[int]  # by its own numbers: those that an earlier source has too
+    cost: Cost
+    parity: Parity
+
+
+@dataclass(frozen=True, repr=False)
+class Merge(Document):
+    kind = "merge"
+    passed: bool
+    sources: list[MergedSource]
+    output: FileInfo | None  # None when nothing was written
+    names: list[str]
+    cost: Cost
+    saved: Cost  # by the shared layers
+    notes: list[str]
+
+    @property
+    def failure(self) -> str | None:
+        return next((f"For {s.source.path}: {s.parity.failure}" for s in self.sources if s.parity.failure), None)
 
 
 @dataclass(frozen=True)
@@ -193,7 +249,7 @@ class Obstacle:
     slows: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Inspection(Document):
     kind = "inspection"
     source: FileInfo
@@ -225,7 +281,7 @@ class TensorInfo:
     zero_point: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class GraphInspection(Document):
     kind = "graph"
     source: FileInfo
@@ -350,7 +406,7 @@ class Recovery:
     failure: str | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Verification(Document):
     kind = "verification"
     passed: bool
@@ -373,6 +429,7 @@ class Verification(Document):
     notes: list[str]
     statistics: list[Statistic] = field(default_factory=list)  # below fp32
     views: int = 0  # crops of the images, added for the statistics
+    accuracy_only: bool = False  # then `passed` does not say that they are the same model
 
 
 @dataclass(frozen=True)
@@ -418,7 +475,7 @@ class Calibration:
     skipped_images: list[SkippedImage]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Export(Document):
     kind = "export"
     passed: bool
@@ -449,7 +506,7 @@ class Timing:
     within_noise: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Benchmark(Document):
     kind = "benchmark"
     device: str

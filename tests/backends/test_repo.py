@@ -79,11 +79,13 @@ def test_another_interpreter_lends_its_packages_and_gives_the_verdict(weights, t
         yolosurgery.export(weights, tmp_path / "m.onnx", imgsz=64, repo=fork, python=other_python(tmp_path, packages))
 
 
-def test_a_recovery_reports_its_progress_and_ctrl_c_ends_it_early(weights, converted, quick):
+def test_a_recovery_reports_its_progress_and_ctrl_c_ends_it_early(weights, converted, quick, request):
     def interrupt(done, total, doing):
         if doing.startswith("distilling") and done == 2:
             signal.raise_signal(signal.SIGINT)
 
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     converted(weights, act="relu", repo=forks.FOLDER, progress=interrupt, **quick | {"steps": 5000})
     assert 2 <= converted.report.recovery.steps < 5000
     assert "gives other activations in layers 0–5, 8" in converted.report.notes[-1]

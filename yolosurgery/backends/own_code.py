@@ -10,6 +10,8 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from traceback import extract_tb, format_exception_only
@@ -25,6 +27,7 @@ from yolosurgery.checkpoint.checkpoint import Checkpoint, read
 from yolosurgery.errors import RunError
 from yolosurgery.model.network import Network
 from yolosurgery.model.study import study
+from yolosurgery.nn.block import Block
 from yolosurgery.nn.torch_layers import LATER_ATTRIBUTES
 from yolosurgery.safety.files import PathLike
 
@@ -74,22 +77,30 @@ class OwnCode:
         sys.modules[missing] = _Absent()
         return True
 
-    def _unpickled(self, path: Path) -> Any:
+    def _retried(self, work: Callable[[], Any]) -> Any:
         while True:
             try:
-                return repo_worker.unpickled(str(path))
+                return work()
             except Exception as error:
                 if not self._done_without(error):
                     raise
 
     def _content(self, path: PathLike, shown_as: PathLike) -> Any:
-        here, folder = os.getcwd(), str(self.repo.folder)
-        with tempfile.TemporaryDirectory(prefix="yolosurgery-") as scratch, self._step(f"load {shown_as}"):
+        with tempfile.TemporaryDirectory(prefix="yolosurgery-") as scratch:
             readable = archive.for_torch(Path(path).absolute(), Path(scratch, "packed.pt"))
+            return self._in_its_folder(partial(repo_worker.unpickled, str(readable)), shown_as)
+
+    def build(self, config: dict[Any, Any]) -> Block:
+        """With the repo's parser."""
+        return self._in_its_folder(lambda: import_module("models.yolo").Model(config), "the yaml of --cfg")
+
+    def _in_its_folder(self, work: Callable[[], Any], shown_as: PathLike) -> Any:
+        here, folder = os.getcwd(), str(self.repo.folder)
+        with self._step(f"load {shown_as}"):
             sys.path.insert(0, folder)  # only for now, or its `onnx` folder would hide the package from us
             os.chdir(folder)
             try:
-                return self._unpickled(readable)
+                return self._retried(work)
             except (Exception, SystemExit) as error:
                 problem = format_exception_only(error)[-1].strip()
                 if not self.repo.has_own_python:

@@ -44,11 +44,11 @@ class Facts:
     def of(cls, network: Network) -> "Facts":
         head, strides, channels, names = network.head, network.strides, network.channels, network.names or None
         if not head.strides:
-            largest = max(strides) if strides and head.task != "classify" else None
+            largest = network.largest_stride if head.task != "classify" else None
             return cls(channels, head.task, names, head.classes, largest_stride=largest, values="logits")
         anchors, later, bins = (t if t is None else t.cpu() for t in (head.anchors, head.later_anchors, head.bins))
         task: Task = "segment" if head.masks else "detect"
-        known = strides, max(strides), anchors, later, bins, head.masks, head.extras
+        known = strides, network.largest_stride, anchors, later, bins, head.masks, head.extras
         order, is_own = head.own.classes_come_last if head.own else None, bool(head.extras or head.own)
         return cls(channels, task, names, head.classes, *known, classes_come_last=order, gives_undecoded=is_own)
 

@@ -138,7 +138,7 @@ class Checkpoint:
             state = [part for part in state if not part.startswith("epoch")]
         if state:
             raise RequestError(
-                f"--classes renumbers the classes, and this file is from the middle of a run ({', '.join(state)}): "
+                f"The classes change, and this file is from the middle of a run ({', '.join(state)}): "
                 "--resume would train it against the old labels, and overwrite that run. Pass --strip, then "
                 "fine-tune with --weights on labels in the new order."
             )
@@ -166,12 +166,27 @@ def trained_size(network: Network, entries: Mapping[Any, Any]) -> int | None:
     return next((size for size in sizes if is_count(size, 1, 8192)), None)
 
 
+def _state_dict_in(content: Any) -> dict[str, Tensor] | None:
+    """The whole of it, or what it holds. An EMA's comes first, as YOLOv5 predicts with that."""
+    keys = sorted(content, key=lambda key: "ema" not in str(key)) if isinstance(content, dict) else []
+    dicts = (d for d in (content, *(content[key] for key in keys)) if isinstance(d, dict) and d)
+    return next((d for d in dicts if all(isinstance(k, str) and isinstance(v, Tensor) for k, v in d.items())), None)
+
+
+def read_state_dict(path: PathLike) -> tuple[dict[Any, Any], dict[str, Tensor]] | None:
+    """All that the file holds, and its weights. None unless it has those without a model."""
+    with files.reading(path) as readable:
+        stored = container.read(readable)
+        contents.check(stored.content, stored.size)
+    state = None if Checkpoint(stored.content).models else _state_dict_in(stored.content)
+    return (stored.content, state) if state else None
+
+
 def _without_model(content: Any) -> str:
-    nested = [content, *content.values()] if isinstance(content, dict) else []
-    if any(isinstance(d, dict) and d and all(isinstance(v, Tensor) for v in d.values()) for d in nested):
+    if _state_dict_in(content):
         return (
-            "this is a bare state dict: weights with no architecture. Load it into its model in YOLOv5, "
-            "then save that with torch.save({'model': model}, ...)."
+            "this is a bare state dict: weights with no architecture. Make a checkpoint of it with the yaml that it "
+            "was trained with: `yolosurgery convert weights.pt model.pt --cfg model.yaml`."
         )
     return "it holds no model under `model` or `ema`. Use a .pt file that YOLOv5's training saved."
 

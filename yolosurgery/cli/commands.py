@@ -1,8 +1,10 @@
 """The commands and their options."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from fractions import Fraction
 from functools import partial
+from importlib import import_module
 from typing import Any, get_args
 
 import click
@@ -11,6 +13,11 @@ import yolosurgery
 from yolosurgery.cli.runtime import Group, progress_bar, reporting
 from yolosurgery.options import DEFAULT_BATCH, DEFAULT_OPSET, DEFAULT_STEPS, Runtime, Toolchain, forms_of
 from yolosurgery.results import Document, Precision
+
+
+def _command(name: str) -> Callable[..., Document]:
+    """Imported late, so that --help needs no torch. Unlike the package's, its errors name flags."""
+    return getattr(import_module(f"yolosurgery.commands.{name}"), name)
 
 
 def _renames(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -81,11 +88,17 @@ def main() -> None:
 @click.argument("new")
 @_form("stem", "The first layer's form. conv is the 6×6 convolution.")
 @_form("c3", "C3 blocks as full-width bottlenecks: full is exact, full-fresh needs --recover or training.")
-@_list("--layers", metavar="2,4", help="Limit --c3 to these layers.")
+@_list("--layers", metavar="2,4", help="Limit --c3 and --act to these layers.")
 @_form("spp", "The pooling block's form. pool3 uses only 3×3 pools.")
 @_form("upsample", "Upsample layers as transposed convolutions.")
 @_list("--classes", metavar="NAMES", help="Keep only these classes, in this order: names or indices.")
+@_list("--add-classes", metavar="NAMES", help="Append these classes, silent until trained, and keep the trained ones.")
 @click.option("--rename-class", multiple=True, metavar="OLD=NEW", callback=_renames, help="Rename a class. Repeatable.")
+@_list("--strides", metavar="8,16", help="Keep only these detection levels, and the layers that feed them.")
+@_single("--channels", type=int, metavar="N", help="Take images of 1 channel, or of more than 3.")
+@_single(
+    "--cfg", metavar="MODEL.yaml", help="Carry the weights into this architecture. For a state dict: its own yaml."
+)
 @_form("act", "Replace every activation. Needs --recover, or training.")
 @click.option("--slope", metavar="NUMBER", callback=_fraction, help="For --act leaky, such as 26/256.  [default: 0.1]")
 @_single("--prune", type=float, metavar="SHARE", help="Remove this share of the multiply-adds, such as 0.35.")
@@ -115,10 +128,23 @@ def convert(old: str, new: str, recover: tuple[str, ...], **options: Any) -> Doc
     """Rewrite a checkpoint or model yaml, and check the result.
 
     NEW is written only if it computes the same as OLD, unless a lossy option asks for a change. With no rewrite
-    option, --target or --strip, this means --stem conv.
+    option, --target or --strip, this means --stem conv. If only NEW is a yaml, it gets OLD's, with the trained anchors.
     """
     with progress_bar() if recover else nullcontext() as progress:
-        return yolosurgery.convert(old, new, recover=recover or None, progress=progress, **options)
+        return _command("convert")(old, new, recover=recover or None, progress=progress, **options)
+
+
+@main.command()
+@click.argument("models", nargs=-1, required=True, metavar="A B [MORE]... OUT")
+@_form("target", "Write a file for this release.  [default: v7.0, which also serves master]")
+@_force
+@reporting
+def merge(models: tuple[str, ...], **options: Any) -> Document:
+    """Make one model that finds what each of two or more finds, with no training.
+
+    Layers that they have in common are shared, and classes of the same name become one.
+    """
+    return _command("merge")(*models, **options)
 
 
 @main.command()
@@ -129,7 +155,7 @@ def convert(old: str, new: str, recover: tuple[str, ...], **options: Any) -> Doc
 @reporting
 def inspect(file: str, **options: Any) -> Document:
     """Describe a checkpoint or yaml, and which rewrites apply; or an exported graph."""
-    return yolosurgery.inspect(file, **options)
+    return _command("inspect")(file, **options)
 
 
 @main.command()
@@ -137,6 +163,7 @@ def inspect(file: str, **options: Any) -> Document:
 @click.argument("b")
 @_images(help="A folder, a file or a quoted glob.  [default: two sample photos]")
 @_single("--data", metavar="DATA.yaml", help="Compare on this data set's validation images, with mAP.")
+@click.option("--accuracy-only", is_flag=True, help="For models that are meant to differ: gate on the mAP alone.")
 @_imgsz
 @_input(help="What B takes, as given to export, if B does not record that.")
 @_single("--precision", type=click.Choice(get_args(Precision)), help="Of a folder of tensors, if they do not show it.")
@@ -158,7 +185,7 @@ def verify(a: str, b: str, images: tuple[str, ...], **options: Any) -> Document:
     that a device saved: one .npz for each of --images, named after it.
     """
     with progress_bar("images") as progress:
-        return yolosurgery.verify(a, b, images=images or None, progress=progress, **options)
+        return _command("verify")(a, b, images=images or None, progress=progress, **options)
 
 
 @main.command()
@@ -194,7 +221,7 @@ def verify(a: str, b: str, images: tuple[str, ...], **options: Any) -> Document:
 def export(model: str, output: str, images: tuple[str, ...], **options: Any) -> Document:
     """Write a checkpoint as ONNX, and verify it."""
     with progress_bar() if images or options["data"] else nullcontext() as progress:
-        return yolosurgery.export(model, output, images=images or None, progress=progress, **options)
+        return _command("export")(model, output, images=images or None, progress=progress, **options)
 
 
 @main.command()
@@ -216,13 +243,11 @@ def export(model: str, output: str, images: tuple[str, ...], **options: Any) -> 
 def bench(models: tuple[str, ...], **options: Any) -> Document:
     """Time checkpoints and exported graphs side by side."""
     with progress_bar("rounds") as progress:
-        return yolosurgery.bench(*models, progress=progress, **options)
+        return _command("bench")(*models, progress=progress, **options)
 
 
 @main.command()
 @reporting
 def demo() -> Document:
     """Convert a seeded, untrained model. Needs no download."""
-    from yolosurgery.commands.demo import demo
-
-    return demo()
+    return _command("demo")()

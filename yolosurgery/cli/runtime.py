@@ -27,7 +27,7 @@ def _emit(document: Document, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(document.to_json(), indent=2, allow_nan=False))
     elif not isinstance(document, Failure):
-        from yolosurgery.cli.terminal import show
+        from yolosurgery.report.terminal import show
 
         show(document)
 

@@ -7,13 +7,15 @@ from tempfile import TemporaryDirectory
 
 from typing_extensions import Unpack
 
-from yolosurgery import pipeline
 from yolosurgery.backends.own_code import OwnCode
 from yolosurgery.backends.repo import Repo
 from yolosurgery.backends.repo_process import with_repo
 from yolosurgery.checkpoint.checkpoint import check_ending
 from yolosurgery.errors import InputError, ParityError, RequestError
 from yolosurgery.options import FileOptions, Request, Stages, showing
+from yolosurgery.parity.opening import is_path
+from yolosurgery.pipeline.checkpoints import converting
+from yolosurgery.pipeline.model_yamls import converted_yaml, extracted_yaml
 from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.results import Conversion
 from yolosurgery.rewrites.table import chosen
@@ -27,7 +29,7 @@ def _rehearse(old: PathLike, new: PathLike, request: Request, own: OwnCode) -> N
     try:
         with (
             TemporaryDirectory(prefix="yolosurgery-") as folder,
-            pipeline.converting(old, Path(folder, Path(new).name), untaught, False, own, Onlooker()),
+            converting(old, Path(folder, Path(new).name), untaught, False, own, Onlooker()),
         ):
             pass
     except ParityError as error:
@@ -45,7 +47,7 @@ def _converted(
 ) -> Conversion:
     if own and request.recover:
         _rehearse(old, new, request, own)
-    with Onlooker(progress) as onlooker, pipeline.converting(old, new, request, force, own, onlooker) as converted:
+    with Onlooker(progress) as onlooker, converting(old, new, request, force, own, onlooker) as converted:
         if report:
             from yolosurgery.report.page import write_conversion_page  # a plain conversion does without its imports
 
@@ -71,24 +73,31 @@ def convert(
     Raises ParityError, and writes no `new`, if the result does not compute the same, or drops more than `max_map_drop`.
     A recovery calls `progress` with what is done of its present stage, of how much, and a few words on it.
     """
-    request = Request.parse(options)
+    for path in (old, new):
+        if not is_path(path):
+            raise RequestError(f"convert takes two paths, not a {type(path).__name__}. For a live model, use rewrite.")
+    request = Request.parse(options, "conv" if files.is_yaml(old) or not files.is_yaml(new) else None)
     chosen(request)  # refuses a lossy option that is not allowed, before any file is read
-    if files.is_yaml(old) != files.is_yaml(new):
-        raise RequestError("A checkpoint converts to a checkpoint, and a yaml to a yaml. Give NEW the ending of OLD.")
+    if files.is_yaml(old) and not files.is_yaml(new):
+        raise RequestError("A yaml has no weights, and converts to a yaml. To put weights in it, name it with --cfg.")
     if not files.is_yaml(new):
         check_ending(new)
     with files.reading(old):
-        files.check_destination(new, force, [old])
+        files.check_destination(new, force, inputs := [old, *([request.cfg] if is_path(request.cfg) else [])])
     if report:
-        files.check_page_destination(report, force, [old, new])
+        files.check_page_destination(report, force, [*inputs, new])
     own_code = Repo.named(repo, python, timeout)
-    if files.is_yaml(old):
-        if report or own_code or request.recover:
-            raise RequestError(
-                "--recover, --report and --repo need weights to run, and a yaml has none. Leave them out."
-            )
-        if request.strip or request.target == "ultralytics":
-            option = "--strip" if request.strip else "--target ultralytics"
-            raise RequestError(f"{option} applies to a trained checkpoint, not to a yaml. Leave it out.")
-        return pipeline.converted_yaml(old, new, request, force)
+    if own_code and (request.rewrites or request.lossy_rewrites):
+        raise RequestError(
+            "Your own rewrites cannot follow into the process of --repo. Load the model, and use rewrite."
+        )
+    if files.is_yaml(new):
+        needs_weights: dict[str, object] = {"--recover": request.recover, "--report": report, "--strip": request.strip}
+        needs_weights |= {"--target ultralytics": request.target == "ultralytics"}
+        needs_weights |= {"--repo": own_code, "--cfg": request.cfg} if files.is_yaml(old) else {}
+        if option := next((option for option, is_given in needs_weights.items() if is_given), None):
+            raise RequestError(f"{option} applies to a trained checkpoint, and a yaml has no weights. Leave it out.")
+        if files.is_yaml(old):
+            return converted_yaml(old, new, request, force)
+        return with_repo(own_code, partial(extracted_yaml, old, new, request, force))
     return with_repo(own_code, partial(_converted, old, new, request, force, report), progress)

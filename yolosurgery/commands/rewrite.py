@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from yolosurgery import pipeline
 from yolosurgery.errors import RequestError, RunError
 from yolosurgery.graph import freezing, live
 from yolosurgery.graph.engine import Draft
@@ -26,15 +25,18 @@ from yolosurgery.nn import findings
 from yolosurgery.nn.block import Block
 from yolosurgery.options import Options, Request, Stages, showing
 from yolosurgery.parity.pair import checked_size
+from yolosurgery.pipeline.judging import judged_live
+from yolosurgery.pipeline.stages import at_trained_size, rewritten
 from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.results import Conversion
 from yolosurgery.targets.releases import candidate_dialects, likely_release
 
 _NOT_GIVEN: Any = object()
 _CLASSES_NOTE = (
-    "The classes are renumbered. Before training goes on, rebuild all that knows the old ones: the labels and their "
+    "The classes have changed. Before training goes on, rebuild all that knows the old ones: the labels and their "
     "data loaders, the loss (ComputeLoss keeps the class count), the class weights and the validation's names."
 )
+_LEVELS_NOTE = "The head has other levels or anchors. Build the loss anew: ComputeLoss keeps the old ones."
 
 
 def _fold_masks(weights: Weights, training: TrainingState | None) -> list[str]:
@@ -87,7 +89,7 @@ def rewrite(
     if request.recover:  # it replaces every parameter, so this need not wait for the training
         check_none_is_left_behind(network.root, ())
     parsers = candidate_dialects(likely_release(network)[1], trains_where_it_is=True)
-    request, parts = pipeline.at_trained_size(request, network, {}), [p for module in modules for p in module.modules()]
+    request, parts = at_trained_size(request, network, {}), [p for module in modules for p in module.modules()]
     with Onlooker(progress) as onlooker, live.undone_on_failure(parts, stepper), findings.kept():
         with torch.inference_mode(False), torch.device("cpu"):
             as_given = clone(network.root)
@@ -96,15 +98,15 @@ def rewrite(
                 with suppress(RunError):  # the parity check then says that it was not run
                     study(network, checked_size(request.imgsz))
             restored = freezing.restore(network)
-            job = pipeline.rewritten(
-                replace(Draft.of(weights), training=training, exact_dtype=None), request, parsers, onlooker
-            )
+            job = rewritten(replace(Draft.of(weights), training=training, exact_dtype=None), request, parsers, onlooker)
             original = job.original.trained
             if job.changes or unmasked:
                 check_none_is_left_behind(as_given, network.root.parameters())
             frozen = restored or freezing.record(weights, original, job.draft.places)
-            report = pipeline.judged_live(job.noting(*unmasked, *frozen))
-        notes = [_CLASSES_NOTE] if job.draft.kept_classes and (training or network.root.training) else []
+            report = judged_live(job.noting(*unmasked, *frozen))
+        notes = [_CLASSES_NOTE] if job.draft.interface.classes and (training or network.root.training) else []
+        if job.draft.interface.anchors and (training or network.root.training):
+            notes.append(_LEVELS_NOTE)
         if request.classes and one_class.has_scoring_row(network):
             notes.append(one_class.keep_live_model_trainable(weights, training.state if training else None))
         for module in modules:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import get_args
 
@@ -12,6 +13,7 @@ from yolosurgery.data.images import ImageSize, images_under, named_images
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.options import Pixels, Progress, Words
+from yolosurgery.parity.accuracy_gate import accuracy_report
 from yolosurgery.parity.opening import checked_device, is_closed_box, is_path, open_closed_box, open_runner
 from yolosurgery.parity.pair import checked_size
 from yolosurgery.parity.standards import UserTolerances
@@ -36,6 +38,14 @@ def _check_sides(a: object, b: object, hints: Hints) -> None:
         raise RequestError("--input says how an exported B takes its images. A checkpoint needs none: leave it out.")
 
 
+def _check_is_about_accuracy(data: object, images: object, tolerances: UserTolerances) -> None:
+    if data is None:
+        raise RequestError("--accuracy-only needs labels to measure mAP on. Add --data.")
+    others = {"images": images, **asdict(replace(tolerances, max_map_drop=None))}
+    if given := [name for name, value in others.items() if value is not None]:
+        raise RequestError(f"--accuracy-only compares nothing but mAP. Leave out --{given[0].replace('_', '-')}.")
+
+
 def _default_images(b: object) -> list[Path]:
     if not (is_path(b) and is_closed_box(b)):
         return sample_photos()
@@ -53,6 +63,7 @@ def verify(
     *,
     images: PathLike | Sequence[PathLike] | None = None,
     data: PathLike | None = None,
+    accuracy_only: bool = False,
     imgsz: ImageSize | None = None,
     input: Words | None = None,
     precision: Precision | None = None,
@@ -72,10 +83,13 @@ def verify(
 
     `b` may also be a folder of saved tensors, or a callable from a numpy batch of one image to arrays.
     A comparison that cannot be made raises, and so does one with too little evidence (UndecidedError).
+    With `accuracy_only`, for models that are meant to differ, `passed` says only that the mAP on `data` has held.
     `progress` is called with the images done and their number.
     """
     tolerances = UserTolerances(box_tolerance, score_tolerance, max_changed, max_map_drop)
     tolerances.check_against(data)
+    if accuracy_only:
+        _check_is_about_accuracy(data, images, tolerances)
     hints = Hints(None if input is None else Pixels.parse(input), checked_size(imgsz), precision)
     _check_sides(a, b, hints)
     own_code, where = Repo.named(repo, python, timeout), checked_device(device)
@@ -90,7 +104,10 @@ def verify(
         else:
             second = stack.enter_context(closing(open_runner(b, where, own_code, hints)))
         run = VerificationRun(first, second, imgsz, tolerances)
-        result = run.report(paths, dataset, progress)
+        if accuracy_only and dataset:
+            result = accuracy_report(first, second, dataset, imgsz, tolerances, progress)
+        else:
+            result = run.report(paths, dataset, progress)
     if report:
         write_verification_page(report, result, run, force)
     return result

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from yolosurgery.errors import InputError, RequestError
+from yolosurgery.model.network import LUMA
 from yolosurgery.nn.block import round_up
 from yolosurgery.safety import dependencies
 from yolosurgery.safety.files import PathLike
@@ -25,7 +26,6 @@ from yolosurgery.safety.files import PathLike
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".mpo", ".dng", ".pfm", ".avif", ".jp2")
 GRAY = 114  # what YOLOv5 pads with
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
-_LUMA = (0.299, 0.587, 0.114)  # as OpenCV and Pillow make gray
 Size = tuple[int, int]  # height, width
 ImageSize = int | Size
 
@@ -115,7 +115,7 @@ def as_tensor(pixels: Image.Image | np.ndarray) -> Tensor:
 def with_channels(rgb: Tensor, channels: int) -> Tensor:
     """An RGB image (channels third from last) as gray, or with further channels that differ from the first three."""
     if channels == 1:
-        return ((rgb * rgb.new_tensor(_LUMA).view(3, 1, 1)).sum(-3, keepdim=True) * 255).round() / 255
+        return ((rgb * rgb.new_tensor(LUMA).view(3, 1, 1)).sum(-3, keepdim=True) * 255).round() / 255
     copies = [rgb.roll(17 * turn, -1) for turn in range(-(-channels // 3))]
     return torch.cat(copies, -3)[..., :channels, :, :]
 

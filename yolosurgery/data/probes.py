@@ -14,6 +14,7 @@ from yolosurgery.errors import InputError
 from yolosurgery.nn.block import round_up
 
 SHAPES = ((192, 192), (128, 224))
+_FOR_STATISTICS = 320
 
 
 def sample_photos() -> list[Path]:
@@ -46,6 +47,11 @@ def batches(channels: int, stride: float) -> list[Tensor]:
         photo = with_channels(_photo(photos[number % len(photos)], height, width), channels)
         result.append(torch.stack([noise(channels, height, width), photo]))
     return result
+
+
+def photo_batch(channels: int, stride: int) -> Tensor:
+    side = round_up(_FOR_STATISTICS, stride)
+    return torch.stack([with_channels(_photo(path, side, side), channels) for path in sample_photos()])
 
 
 def views(pictures: Sequence[Picture], count: int) -> Iterator[Tensor]:

@@ -52,7 +52,7 @@ def decoding_facts(network: Network, form: GraphForm) -> dict[str, Any]:
 
 
 def _metadata(network: Network, form: GraphForm) -> dict[str, str]:
-    entries = {"stride": str(int(max(network.strides, default=32))), "names": str(dict(enumerate(network.names)))}
+    entries = {"stride": str(int(network.largest_stride or 32)), "names": str(dict(enumerate(network.names)))}
     if network.head.task != "unknown":
         entries["values"] = form.values(network.head)
     if form.pixels:

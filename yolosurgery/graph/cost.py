@@ -63,7 +63,7 @@ class _Counter(TorchFunctionMode):
 
 
 def empty_batch(network: Network) -> Tensor:
-    size = round_up(COST_SIZE, max(map(int, [1, *network.strides]))) if network.head.is_detector else COST_SIZE
+    size = round_up(COST_SIZE, network.size_step) if network.head.is_detector else COST_SIZE
     return torch.empty(0, network.channels, size, size, dtype=torch.float32)
 
 

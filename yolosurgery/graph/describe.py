@@ -36,7 +36,7 @@ def changes(
     after: Sequence[tuple[BlockInfo, Place]],
 ) -> Iterator[Change]:
     """One for each edit, or for each run of edits with one summary. `after`'s places are among `before`."""
-    shown = [(index, edit) for index, edit in edits.items() if edit.becomes]
+    shown = [(index, edit) for index, edit in edits.items() if edit.becomes or edit.summary]
     for _, run in groupby(shown, lambda item: item[1].summary[1] if item[1].summary else item[0]):
         alike = list(run)
         indices = [n for index, edit in alike for n in (*range(index, index + edit.replaces), *edit.readers)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.maker import Maker
 from yolosurgery.model.network import LEAVE_IT_OUT, Network
 from yolosurgery.model.weights import Weights
@@ -25,7 +26,7 @@ class Site:
     width: Width = None  # of its input
     has_weights: bool = True  # False for a yaml
     original_names: Sequence[str] = ()  # the input's classes, which the options speak of
-    kept_classes: list[int] | None = None  # which of those are left, if not all
+    interface: Interface = Interface()  # so far
 
     @property
     def network(self) -> Network:
@@ -90,11 +91,13 @@ class Edit:
     replaces: int = 1
     becomes: int = 1
     wiring: Mapping[int, list[int]] = field(default_factory=dict)  # new layers that read other than the one before
+    kept_inputs: Sequence[int] | None = None  # by position, if it no longer reads all of them
+    rows: Sequence[Sequence[Any]] = ()  # [number, module, args] for each new layer, where we cannot spell them
     # If it gives other channels than before: by index, the later layers that take them in, each rebuilt as one layer.
     readers: Mapping[int, Build] = field(default_factory=dict)
     root: Mapping[str, Any] = field(default_factory=dict)  # attributes to set on the model
     yaml: Mapping[str, Any] = field(default_factory=dict)
-    kept_classes: list[int] | None = None
+    interface: Interface = Interface()
     summary: tuple[str, str] | None = None  # before and after, where the layers' own descriptions do not show it
     note: str | None = None
 
@@ -119,6 +122,9 @@ class Refusal:
     """The layer cannot take the form asked for, so the whole request fails."""
 
     reason: str
+
+
+SEPARATE_CONVS = "v1.0 keeps the head's convolutions as separate layers. Add --target to bring them in"
 
 
 def unknown_width(site: Site) -> Refusal:

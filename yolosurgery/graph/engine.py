@@ -1,18 +1,21 @@
 """Applies a rewrite's edits: to the model and its EMA, their wiring, the optimizer and the yaml."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.graph.edit import Already, Edit, Outcome, Plan, Refusal, Site
+from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.lint import check_wiring
 from yolosurgery.graph.optimizer import TrainingState
-from yolosurgery.graph.splice import Place, splice, untouched
+from yolosurgery.graph.splice import Place, Position, lay_out, splice, untouched
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import class_path, layer_name
+from yolosurgery.nn.rows import Dialect
 from yolosurgery.nn.stock import stock_kind, structure
 from yolosurgery.yamls.blueprint import Blueprint
 
@@ -29,7 +32,7 @@ class Draft:
     training: TrainingState | None = None
     has_weights: bool = True  # False for a yaml
     exact_dtype: torch.dtype | None = torch.float32
-    kept_classes: list[int] | None = None
+    interface: Interface = Interface()
 
     @classmethod
     def of(cls, weights: Weights, has_weights: bool = True) -> "Draft":
@@ -40,6 +43,10 @@ class Draft:
     def numbers(self) -> list[int]:
         """Those that the user knows its layers by."""
         return [place.origin.start for place in self.places]
+
+    def layer_map(self, count: int) -> list[list[int]]:
+        """For each of the input's `count` layers, those that it has become."""
+        return [[new for new, place in enumerate(self.places) if old in place.origin] for old in range(count)]
 
     def describe(self, index: int) -> str:
         return f"layer {self.numbers[index]} ({layer_name(self.weights.trained.layers[index])})"
@@ -52,7 +59,7 @@ def survey(draft: Draft, plan: Plan) -> dict[int, Outcome]:
     for index, (inputs, _) in enumerate(network.widths()):
         if index < next_free:
             continue
-        classes = draft.original_names, draft.kept_classes
+        classes = draft.original_names, draft.interface
         outcome = plan(site := Site(draft.weights, index, numbers[index], inputs[0], draft.has_weights, *classes))
         if isinstance(outcome, Already):
             next_free = index + outcome.covers
@@ -96,11 +103,32 @@ def apply(draft: Draft, edits: dict[int, Edit], label: str) -> tuple[Draft, list
         if len(misfits := network.misfits()) > draft.misfits:
             raise ParityError(f"After {label}, {misfits[-1]}. Nothing was written or changed.")
     blueprint = draft.blueprint and draft.blueprint.following([(place.origin[-1], place.is_new) for place in places])
-    for edit in edits.values():
-        blueprint = blueprint and blueprint.with_settings(edit.yaml)
-    kept = next((edit.kept_classes for edit in edits.values() if edit.kept_classes), draft.kept_classes)
+    interface = draft.interface
+    for index, edit in edits.items():
+        made = (number for number, place in enumerate(places) if place.origin.start == index)
+        blueprint = blueprint and blueprint.with_settings(edit.yaml).with_rows(dict(zip(made, edit.rows, strict=False)))
+        interface = interface.then(edit.interface)
     overall = [place.through(draft.places) for place in places]
-    return replace(draft, places=overall, blueprint=blueprint, kept_classes=kept), places
+    return replace(draft, places=overall, blueprint=blueprint, interface=interface), places
+
+
+def rearrange(
+    draft: Draft,
+    positions: Sequence[Position],
+    config: Mapping[Any, Any],
+    interface: Interface,
+    parsers: Sequence[Dialect],
+) -> tuple[Draft, list[str]]:
+    """Give a draft that is as it was read a whole other architecture. Also gives notes on its yaml."""
+    if not all(_fits_both(draft.weights, index, None) for index in range(len(draft.places))):
+        raise RequestError("The model and its EMA have different blocks. Pass --strip to keep the EMA alone.")
+    for network in draft.weights:
+        lay_out(network, positions, draft.exact_dtype, draft.training if network is draft.weights.trained else None)
+        check_wiring(network)
+        network.root.yaml = deepcopy(dict(config))
+    draft = replace(draft, places=[position.place for position in positions], interface=interface)
+    blueprint, notes = Blueprint.read(draft.weights.trained, parsers, draft.numbers)
+    return replace(draft, blueprint=blueprint, misfits=len(draft.weights.trained.misfits())), notes
 
 
 def write_yaml(draft: Draft) -> None:

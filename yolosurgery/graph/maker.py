@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,22 @@ def placed(fresh: Tensor, pieces: Sequence[Piece]) -> Derived | Tensor:
         return result
 
     return Derived(tuple(piece.source for piece in pieces), arrange, fresh) if pieces else fresh
+
+
+def picked(source: Tensor, entries: Sequence[int | None], filler: Tensor, dimension: int = 0) -> Derived:
+    """These entries of `source` along one dimension, with `filler` for each None."""
+    known = [place for place, entry in enumerate(entries) if entry is not None]
+    taken = [entry for entry in entries if entry is not None]
+
+    def arrange(tensor: Tensor) -> Tensor:
+        rows = tensor.movedim(dimension, 0)
+        result = rows.new_zeros(len(entries), *rows.shape[1:])
+        result[known] = rows[taken]
+        return result.movedim(0, dimension)
+
+    fresh = arrange(source.detach()).movedim(dimension, 0).copy_(filler)
+    fresh[known] = 0
+    return Derived((source,), arrange, fresh.movedim(0, dimension).contiguous() if None in entries else None)
 
 
 class Maker:
@@ -114,6 +130,30 @@ class Maker:
         parameter = nn.Parameter(content.value() if isinstance(content, Derived) else content, is_trained)
         self.lineage[parameter] = derived
         return parameter
+
+    def take_copies(self) -> None:
+        """From here on, `layers` have tensors of their own, which a build may change in place."""
+
+        @cache
+        def own(tensor: Tensor) -> Tensor:
+            is_learned = isinstance(tensor, nn.Parameter)
+            return self.parameter(Derived((tensor,), lambda same: same)) if is_learned else tensor.detach().clone()
+
+        self.layers = [clone(layer, own) for layer in self.layers]
+        self.layer = self.layers[0]
+
+    def adopt(self, layer: Block) -> None:
+        """Puts the tensors that were made without this Maker where the model's are, and records its parameters."""
+        for part in layer.modules():
+            for name, parameter in list(part.named_parameters(recurse=False)):
+                if parameter not in self.lineage:
+                    setattr(part, name, self.parameter(self._placed(parameter.detach())))
+            for name, buffer in list(part.named_buffers(recurse=False)):
+                setattr(part, name, self._placed(buffer))
+
+    def _placed(self, values: Tensor) -> Tensor:
+        is_kept = self.exact_dtype or not values.is_floating_point()
+        return values.to(self._like.device, values.dtype if is_kept else self._like.dtype)
 
     def norm(
         self, like: Block, weight: Derived | Tensor, bias: Derived | Tensor, mean: Tensor, variance: Tensor

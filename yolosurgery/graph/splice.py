@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.edit import Build, Edit
@@ -19,7 +20,10 @@ from yolosurgery.nn.torch_layers import norms
 
 @dataclass(frozen=True)
 class Place:
-    """Where a present layer comes from: a range of earlier layers, and whether it is still one of them."""
+    """Where a present layer comes from: a range of earlier layers, and whether it is still one of them.
+
+    A layer that was added has an empty range, which starts at the next earlier layer.
+    """
 
     origin: range
     is_new: bool = False
@@ -64,9 +68,14 @@ def _with_other_channels(network: Network, edits: Mapping[int, Edit]) -> set[int
     return found
 
 
+def _install(network: Network, layers: Sequence[Block]) -> None:
+    network.root.model._modules.clear()
+    network.root.model._modules.update((str(number), layer) for number, layer in enumerate(layers))
+
+
 def _renumber(network: Network, edits: Mapping[int, Edit], built: Mapping[int, list[Block]]) -> list[Place]:
     old_layers, existing = network.layers, {id(module) for module in network.root.modules()}
-    is_renumbered = any(edit.replaces != edit.becomes for edit in edits.values())
+    is_renumbered = any(edit.replaces != edit.becomes or edit.kept_inputs for edit in edits.values())
     altered = _with_other_channels(network, edits)
     layers: list[Block] = []
     places: list[Place] = []
@@ -76,6 +85,7 @@ def _renumber(network: Network, edits: Mapping[int, Edit], built: Mapping[int, l
         old, edit, first = old_layers[index], edits.get(index), len(layers)
         origin = range(index, index + (edit.replaces if edit else 1))
         raw = vars(old).get("f", -1)
+        raw = [raw[position] for position in edit.kept_inputs] if edit and edit.kept_inputs else raw
         for position, layer in enumerate(built.get(index, [old])):
             if layer is not old:
                 _stamp(layer, old, existing)
@@ -89,11 +99,38 @@ def _renumber(network: Network, edits: Mapping[int, Edit], built: Mapping[int, l
         # Readers of a removed layer get that layer's input.
         output_of[origin[-1]] = len(layers) - 1 if len(layers) > first else output_of[absolute(raw, index)[0]]
         index = origin.stop
-    network.root.model._modules.clear()
-    network.root.model._modules.update((str(number), layer) for number, layer in enumerate(layers))
+    _install(network, layers)
     if is_renumbered:
         network.root.save = saved_layers(layers)
     return places
+
+
+class _Workshop:
+    """Runs the builds for one network, and then lets its optimizer follow."""
+
+    def __init__(self, network: Network, exact_dtype: torch.dtype | None) -> None:
+        self._network, self._exact_dtype, self._former = network, exact_dtype, roles(network.root)
+        self._uses = Counter(parameter for _, parameter in network.root.named_parameters(remove_duplicate=False))
+        self._lineage: dict[Tensor, Derived | None] = {}
+        self._neighbours: dict[Tensor, Sequence[Tensor]] = {}
+
+    def run(self, build: Build, layers: Sequence[Block], number: int) -> list[Block]:
+        maker = Maker(self._network, layers, number, self._exact_dtype)
+        built = build(maker)
+        for parameter, derived in maker.lineage.items():
+            if derived and any(self._uses[source] > 1 for source in derived.sources):
+                name = f"layer {number} ({layer_name(layers[0])})"
+                raise RequestError(f"{name} shares weights with another block. Untie them first.")
+            if derived and all(source.is_leaf and source.grad is not None for source in derived.sources):
+                gradient = derived.arrange(*(source.grad for source in derived.sources))
+                parameter.grad = gradient.to(parameter.dtype).clone(memory_format=torch.contiguous_format)
+        self._lineage.update(maker.lineage)
+        self._neighbours.update(dict.fromkeys(maker.lineage, maker.neighbours))
+        return built
+
+    def finish(self, training: TrainingState | None) -> None:
+        if training:
+            training.follow(self._former, self._network.root, self._lineage, self._neighbours)
 
 
 def splice(
@@ -104,27 +141,14 @@ def splice(
     training: TrainingState | None,
 ) -> list[Place]:
     """Make the edits, in place. `numbers` are those that the user knows the layers by."""
-    former = roles(network.root)
-    uses = Counter(parameter for _, parameter in network.root.named_parameters(remove_duplicate=False))
-    lineage: dict[Tensor, Derived | None] = {}
-    neighbours: dict[Tensor, Sequence[Tensor]] = {}
+    workshop = _Workshop(network, exact_dtype)
     built: dict[int, list[Block]] = {}
 
     def run(build: Build, index: int, replaces: int = 1, becomes: int = 1) -> None:
         # A layer that an earlier edit rebuilt as its reader is taken as it is now, so that edits add up.
         layers = [built.get(n, [network.layers[n]])[0] for n in range(index, index + replaces)]
-        maker = Maker(network, layers, numbers[index], exact_dtype)
-        built[index] = build(maker)
+        built[index] = workshop.run(build, layers, numbers[index])
         assert len(built[index]) == becomes, "a rewrite built another number of layers than it announced"
-        for parameter, derived in maker.lineage.items():
-            if derived and any(uses[source] > 1 for source in derived.sources):
-                name = f"layer {numbers[index]} ({layer_name(layers[0])})"
-                raise RequestError(f"{name} shares weights with another block. Untie them first.")
-            if derived and all(source.is_leaf and source.grad is not None for source in derived.sources):
-                gradient = derived.arrange(*(source.grad for source in derived.sources))
-                parameter.grad = gradient.to(parameter.dtype).clone(memory_format=torch.contiguous_format)
-        lineage.update(maker.lineage)
-        neighbours.update(dict.fromkeys(maker.lineage, maker.neighbours))
 
     for index, edit in edits.items():
         run(edit.build, index, edit.replaces, edit.becomes)
@@ -134,6 +158,31 @@ def splice(
     for edit in edits.values():
         for name, value in edit.root.items():
             setattr(network.root, name, value)
-    if training:
-        training.follow(former, network.root, lineage, neighbours)
+    workshop.finish(training)
     return places
+
+
+class Position(NamedTuple):
+    """One layer of another architecture."""
+
+    place: Place
+    reads: Any  # its `from`
+    build: Build  # of a layer that `place` calls new
+
+
+def lay_out(
+    network: Network, positions: Sequence[Position], exact_dtype: torch.dtype | None, training: TrainingState | None
+) -> None:
+    """Give it these layers in place of its own."""
+    workshop, existing = _Workshop(network, exact_dtype), {id(module) for module in network.root.modules()}
+    layers: list[Block] = []
+    for place, _, build in positions:
+        old = network.layers[place.origin.start] if place.origin else nn.Identity().train(network.root.training)
+        layers += workshop.run(build, [old], place.origin.start) if place.is_new else [old]
+        if place.is_new:
+            _stamp(layers[-1], old, existing)
+    for index, (layer, position) in enumerate(zip(layers, positions, strict=True)):
+        layer.i, layer.f = index, copy(position.reads)
+    _install(network, layers)
+    network.root.save = saved_layers(layers)
+    workshop.finish(training)

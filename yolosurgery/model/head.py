@@ -1,5 +1,6 @@
 """A model's last layer. Nothing else looks at a head's attributes."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import product
@@ -14,6 +15,7 @@ from yolosurgery.nn.findings import OwnHead, finding_on
 from yolosurgery.nn.stock import Stock, as_stock, kind_of
 from yolosurgery.results import Task
 
+QUIET = -7.0  # a logit whose score is under 0.001, the least that val.py counts
 Part = Literal["box", "score", "extra", "mask"]  # of a candidate's columns. The scores start with any objectness
 
 
@@ -169,16 +171,31 @@ class Head:
         branches = self.block.branches() if isinstance(self.block, heads.Detector) else ()
         return list(map(heads.input_width, branches))
 
-    def class_rows(self, classes: Sequence[int], with_the_rest: bool = True) -> list[tuple[Block, list[int]]]:
-        """Each layer that scores classes, with its rows for these and for all that is no class."""
+    def class_rows(self, classes: Sequence[int | None], with_the_rest: bool = True) -> list[tuple[Block, list[Any]]]:
+        """Each layer that scores classes, with its rows for these and for all that is no class. None stays None."""
         head = self.module
         if isinstance(self.block, heads.Classify):
             return [(self.block.last(), list(classes))]
         if not self.is_anchored:
             return [(branch[-1], list(classes)) for branch in head.cv3]
-        columns = [5 + index for index in classes]
+        columns = [None if index is None else 5 + index for index in classes]
         columns = [*range(5), *columns, *range(5 + head.nc, head.no)] if with_the_rest else columns
-        return [(conv, [anchor * head.no + n for anchor in range(head.na) for n in columns]) for conv in head.m]
+        rows = [None if n is None else anchor * head.no + n for anchor in range(head.na) for n in columns]
+        return [(conv, rows) for conv in head.m]
+
+    @property
+    def listed_anchors(self) -> list[list[float]]:
+        """As a yaml gives them."""
+        levels = [] if self.anchors is None else self.anchors.flatten(1).tolist()
+        return [[int(side) if side.is_integer() else side for side in level] for level in levels]
+
+    @property
+    def level_parts(self) -> list[str]:
+        """The names of its lists that have a module or a parameter for each level."""
+        lists = (nn.ModuleList, nn.ParameterList)
+        return [
+            name for name, part in self.module._modules.items() if isinstance(part, lists) and len(part) == self.levels
+        ]
 
     def class_branches(self) -> list[Block]:
         """The modules that do nothing but score classes, which ultralytics can train at a rate of their own."""
@@ -190,6 +207,18 @@ class Head:
         if self.is_detector:
             self.module.no, self.module.nc = self.module.no - self.module.nc + count, count
 
+    def keep_levels(self, levels: list[int]) -> None:
+        head, count, is_anchored = self.module, self.levels, self.is_anchored
+        for name in self.level_parts:
+            setattr(head, name, type(head._modules[name])([head._modules[name][level] for level in levels]))
+        for name in ("stride", "anchors", "anchor_grid", "grid") if is_anchored else ("stride",):
+            value = getattr(head, name, None)
+            if isinstance(value, Tensor | list) and len(value) == count:
+                setattr(head, name, value[levels] if isinstance(value, Tensor) else [value[n] for n in levels])
+        head.nl = len(levels)
+        if not is_anchored:
+            self.forget_caches()
+
     def recount(self) -> None:
         """After its convolutions were narrowed."""
         if self.masks:
@@ -200,6 +229,40 @@ class Head:
         self.module.stride = strides
         if self.is_anchored:
             self.module.anchors = self.module.anchors / strides.view(-1, 1, 1)
+
+    def set_anchors(self, pixels: Tensor) -> None:
+        self.module.anchors = pixels / self.module.stride.to(pixels).view(-1, 1, 1)
+        if self.stores_anchor_grid:
+            self.module.anchor_grid = pixels.reshape(self.levels, 1, -1, 1, 1, 2).clone()
+
+    def take_form_of(self, other: "Head") -> None:
+        """For a stand-in just built from a yaml: the class and the state that the release of `other` has."""
+        self.module.__class__ = type(other.module)
+        self.restate(other.stores_anchor_grid, other.is_for_ultralytics)
+        if other.may_be_of_v4:
+            self._state.pop("inplace")
+        if "export" in other._state:  # the first releases need it
+            self.module.export = other.module.export
+
+    def silence(self, level: int, anchors: Sequence[int]) -> None:
+        """Start these as YOLOv5 does, but with no weights and too little objectness to be counted."""
+        parts = [self.module._modules[name][level] for name in self.level_parts]
+        if not self.is_anchored:
+            for conv in [self.module.cv3[level][-1]] if anchors else ():
+                conv.weight.data.zero_()
+                conv.bias.data.fill_(QUIET)
+            return
+        count, columns, classes = self.module.na, self.module.no, self.module.nc
+        start = torch.zeros(columns)
+        start[4], start[5 + self.extras * self.classes_come_last :][:classes] = (
+            QUIET,
+            math.log(0.6 / (classes - 0.99999)),
+        )
+        convs = (conv for part in parts if isinstance(part, nn.Module) for conv in part.modules())
+        for conv in convs:
+            if isinstance(conv, nn.Conv2d) and conv.bias is not None and conv.out_channels == count * columns:
+                conv.weight.data.unflatten(0, (count, columns))[list(anchors)] = 0
+                conv.bias.data.view(count, columns)[list(anchors)] = start.to(conv.bias)
 
     def take_convs(self, convs: Sequence[Any]) -> None:
         self.module.m = nn.ModuleList(convs)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError, layer_list
 from yolosurgery.model.copies import clone
@@ -20,6 +20,7 @@ from yolosurgery.nn.standin import StandIn, Unwired
 from yolosurgery.nn.stock import Width, WidthError, as_stock, foreign_parts, kind_of, recognise, stock_kind, through
 
 IMAGE = -1  # where the first layer's input comes from
+LUMA = (0.299, 0.587, 0.114)  # as OpenCV and Pillow make gray
 LEAVE_IT_OUT = "Leave that option out"
 UNKNOWN_HOME = "unknown"  # of the empty block that stands for a yaml row that is not stock
 
@@ -143,11 +144,28 @@ class Network:
         return self.head.strides or (stride.flatten().tolist() if isinstance(stride, Tensor) else [])
 
     @property
+    def largest_stride(self) -> float | None:
+        """The root's may be larger than the head's, where the backbone goes deeper than any level."""
+        stride = vars(self.root).get("stride")
+        of_root = stride.flatten().tolist() if isinstance(stride, Tensor) else []
+        return max([*self.strides, *(stride for stride in of_root if 1 <= stride <= 1024)], default=None)
+
+    @property
+    def size_step(self) -> int:
+        """What the sides of its images are a multiple of."""
+        return int(min(max(32, self.largest_stride or 0), 1024))
+
+    @property
+    def stems(self) -> list[int]:
+        """The layers that read the image. In a merged model, an Identity hands it to several."""
+        return (self.is_wired and type(self.layers[0]) is nn.Identity and self.readers(0)) or [0]
+
+    @property
     def channels(self) -> int:
         """Of its images."""
         config = self.yaml or {}
         written = config.get("ch", config.get("channels"))
-        return _width_in(self.layers[0]) or (written if is_count(written, 1, 4096) else 3)
+        return _width_in(self.layers[self.stems[0]]) or (written if is_count(written, 1, 4096) else 3)
 
     @property
     def has_second_stem(self) -> bool:
@@ -216,14 +234,14 @@ class Network:
         each = enumerate(zip(self.layers, self.widths(), strict=True)) if unknown else ()
         return unknown | {index for index, (layer, (inputs, _)) in each if None in inputs and list(layer.parameters())}
 
-    def unknown_parts(self) -> list[str]:
-        """One line for each class in the model that is not stock, with the layers that hold it."""
+    def unknown_parts(self, numbers: Sequence[int] | None = None) -> list[str]:
+        """One line for each class in the model that is not stock, with the `numbers` of the layers that hold it."""
         lines = []
         if not self.has_stock_root:
             reason = found if isinstance(found := recognise(self.root), str) else "it is not a root"
             lines.append(f"{'.'.join(class_path(self.root))} (the root): {reason}")
         places: dict[tuple[str, str], dict[int, None]] = {}
-        for index, layer in enumerate(self.layers):
+        for index, layer in zip(numbers or range(len(self.layers)), self.layers, strict=True):
             for part, reason in foreign_parts(layer):
                 places.setdefault((".".join(class_path(part)), reason), {})[index] = None
         return lines + [f"{name} ({layer_list(list(layers))}): {reason}" for (name, reason), layers in places.items()]

@@ -217,7 +217,7 @@ def _height(module: Block) -> int:
 
 def study(network: Network, size: tuple[int, int] | None = None) -> None:
     """Records its findings. Raises RunError if the model takes neither a small image nor one of `size`."""
-    stride = int(min(max([32, *network.strides]), 1024))
+    stride = network.size_step
     with undisturbed():
         copy = Network(runnable(network.root))
         copy.head.stop_exporting()

@@ -20,9 +20,12 @@ class _Record:
     def __init__(self) -> None:
         self.correct, self.scores, self.classes = bytearray(), array("f"), array("f")
 
-    def add(self, prediction: Prediction, labels: Tensor, content: Tensor) -> None:
+    def add(self, prediction: Prediction, labels: Tensor, content: Tensor, as_scored: Tensor | None) -> None:
         assert prediction.boxes is not None and prediction.confidences is not None
         found, _ = tools.suppress(prediction.boxes[0], prediction.confidences[0], CONFIDENCE, IOU, every_label=True)
+        if as_scored is not None:
+            found[:, 5] = as_scored[found[:, 5].long()]
+            found = found[found[:, 5] >= 0]
         found[:, :4] = found[:, :4].clamp(content[:2].repeat(2), content[2:].repeat(2))
         self.correct += tools.correct_detections(found, labels).numpy().tobytes()
         self.scores.extend(found[:, 4].tolist())
@@ -41,9 +44,10 @@ def _accuracy(name: str, instances: int, a: np.ndarray, b: np.ndarray) -> ClassA
 
 
 class AccuracyTally:
-    def __init__(self, names: list[str], model_indices: Tensor) -> None:
+    def __init__(self, names: list[str], model_indices: Tensor, second_as_first: Tensor | None = None) -> None:
+        """`second_as_first` has the first model's class for each of the second's, or -1, unless they are in step."""
         tools.prepare_for_many_boxes()
-        self._names, self._indices = names, model_indices
+        self._names, self._indices, self._as_scored = names, model_indices, (None, second_as_first)
         self._records = _Record(), _Record()
         self._truth = array("i")
 
@@ -53,8 +57,8 @@ class AccuracyTally:
         classes = self._indices[labels[:, 0].long()]
         placed = torch.cat([classes[:, None].float(), labels[:, 1:] * extent + origin], 1)[classes >= 0]
         self._truth.extend(classes[classes >= 0].tolist())
-        for record, prediction in zip(self._records, predictions, strict=True):
-            record.add(prediction, placed, content)
+        for record, prediction, as_scored in zip(self._records, predictions, self._as_scored, strict=True):
+            record.add(prediction, placed, content, as_scored)
 
     def result(self, max_drop: float, sources: list[str]) -> Accuracy:
         truth = np.asarray(self._truth)

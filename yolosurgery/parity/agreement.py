@@ -13,9 +13,10 @@ from torch import Tensor
 from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.images import InputFormat, Picture, load_picture
+from yolosurgery.graph.interface import Kept
 from yolosurgery.parity.detections import NMS_IOU, Sample, Samples, pair_predictions
 from yolosurgery.parity.differences import CONFIDENT
-from yolosurgery.parity.pair import Kept, pair_up
+from yolosurgery.parity.pair import pair_up
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.results import Agreement, ImageResult
 

@@ -86,7 +86,7 @@ def _geometry(count: int, size: Size, own: Facts, other: Facts) -> tuple[list[fl
     usual = [list(_STRIDES[first : first + levels]) for levels in (3, 4, 2, 1, 5) for first in (1, 0, 2, 3)]
     for strides in (*known, *usual):
         cells = sum(level.candidates for level in _levels(strides, 1, size))
-        if cells and count % cells == 0 and count // cells in ((1, 2, 3, 4) if strides in usual else range(65)):
+        if cells and count % cells == 0 and count // cells in (range(65) if strides in known else (1, 2, 3, 4)):
             return strides, count // cells
     return None
 

@@ -15,26 +15,35 @@ from yolosurgery.model.copies import runnable
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
-from yolosurgery.nn.block import Block, class_name, layer_name, running, tensors_in
+from yolosurgery.nn.block import Block, class_name, layer_name, round_up, running, tensors_in
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.stock import Width, stock_kind
 from yolosurgery.nn.torch_layers import MaxPool2d
 from yolosurgery.parity.correspondence import Correspondence, Span
 from yolosurgery.parity.differences import FAINT, relative_error, shape_difference
 from yolosurgery.parity.evidence import Evidence
+from yolosurgery.parity.fed import fed
 from yolosurgery.parity.judge import Verdict, judge
 from yolosurgery.parity.module_runner import ModuleRunner, full_precision
-from yolosurgery.parity.pair import pair_up
+from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.standards import STANDARDS
 from yolosurgery.results import LayerDifference, Parity, Subject
 
 _STANDARD = STANDARDS["fp32"]
 _ALIVE = 1e-3  # two inputs must move a block's output by this share of it
+_LARGE, _LOUD = 416, 3
 _BLIND = "The model's output barely depends on its input, as in one that is untrained, so it proves nothing."
 
 
 def probes_for(network: Network) -> list[Tensor]:
-    return probes.batches(network.channels, min(max([32, *network.strides]), 1024))
+    return probes.batches(network.channels, network.size_step)
+
+
+def probes_between(old: Network, new: Network, relation: Correspondence) -> list[Tensor]:
+    """Images for the new model. Where blocks are not checked alone, one is large and loud, for pools and clamps."""
+    step = max(old.size_step, new.size_step)
+    usual, side = probes.batches(new.channels, step), round_up(_LARGE, step)
+    return [*usual, _LOUD * probes.noise(1, new.channels, side, side)] if relation.is_rewired else usual
 
 
 def _runnable_layer(network: Network, index: int) -> Block:
@@ -56,14 +65,11 @@ def _run_span(network: Network, indices: range, x: Any) -> Any:
 
 def _head_image(network: Network) -> Tensor:
     """An empty batch, of the size that a head on its own is tried at."""
-    stride = int(max([32, *network.strides]))
-    return torch.empty(0, 0, 2 * stride, 3 * stride)
+    return torch.empty(0, 0, 2 * network.size_step, 3 * network.size_step)
 
 
 def _block_inputs(network: Network, span: Span, width: Width) -> list[Any]:
     layer, head = network.layers[span.old.start], network.head
-    if span.old.start == 0:
-        return [network.as_fed(batch) for batch in probes_for(network)]
     if span.old.stop == len(network.layers) and head.is_detector:
         levels, (height, across) = zip(head.input_widths, head.strides, strict=True), _head_image(network).shape[2:]
         return [[probes.noise(2, channels, int(height // s), int(across // s), signed=True) for channels, s in levels]]
@@ -76,9 +82,11 @@ class _Inquiry:
     """Gathers the evidence on one model and its rewritten form. A fork's own code can stand in for our runners."""
 
     def __init__(self, a: Runner, b: Runner, relation: Correspondence, dtype: torch.dtype) -> None:
-        self.a, self.b = (side if dtype == torch.float32 else side.in_dtype(dtype) or side for side in (a, b))
+        sides = fed(a, relation.interface), b
+        self.a, self.b = (side if dtype == torch.float32 else side.in_dtype(dtype) or side for side in sides)
         assert a.network and b.network
         self.old, self.new, self.relation = a.network, b.network, relation
+        self.probes = probes_between(self.old, self.new, relation)
         self.evidence = Evidence(_STANDARD)
         self.errors: dict[Span, float] = {}
         self.remarks: dict[int, str] = {}
@@ -106,12 +114,18 @@ class _Inquiry:
     def _check_block(self, span: Span, width: Width) -> None:
         head, name = self.old.head, f"layer {self._number(span)} ({layer_name(self.old.layers[span.old.start])})"
         is_head = span.old.stop == len(self.old.layers) and head.task != "unknown"
-        for x in _block_inputs(self.old, span, width):
+        inputs: list[tuple[Any, Any]]
+        if span.old.start == 0:
+            inputs = [(self.relation.interface.old_images(x), x) for x in map(self.new.as_fed, self.probes)]
+        else:
+            each = _block_inputs(self.old, span, width)
+            inputs = [(x, self.relation.kept_inputs(self.old, x) if isinstance(x, list) else x) for x in each]
+        for x, x_for_new in inputs:
             with running(f"{name} cannot be run", UNRUNNABLE, InputError):
                 expected = _run_span(self.old, span.old, x)
             try:
                 with running("cannot be run once rewritten"):
-                    found = _run_span(self.new, span.new, x)
+                    found = _run_span(self.new, span.new, x_for_new)
             except RunError as error:
                 return self._note(span, math.inf, str(error).removesuffix("."))
             if is_head:
@@ -125,12 +139,17 @@ class _Inquiry:
     def _compare_heads(self, expected: Any, found: Any) -> None:
         images = _head_image(self.old)
         old, new = (Output({f"output{n}": t for n, t in enumerate(tensors_in(side))}) for side in (expected, found))
-        pair = pair_up(self.a, self.b, images, (old, new), (self.relation.kept_classes, None))
+        pair = self.relation.pair(self.a, self.b, images, (old, new))
         self.evidence.outputs.add(pair.a.read(old, images), pair.b.read(new, images))
+        self._listen(pair, new, images)
+
+    def _listen(self, pair: Pair, new: Output, images: Tensor) -> None:
+        for scores in self.relation.silent_scores(pair, new, images):
+            self.evidence.outputs.tally.add_silent(scores)
 
     def check_whole(self) -> None:
         """Raises RunError if the original cannot be run."""
-        inputs = probes_for(self.old)
+        inputs = self.probes
         for number, (images, old) in enumerate([(images, self.a.run(images, with_layers=True)) for images in inputs]):
             try:
                 new = self.b.run(images, with_layers=True)
@@ -138,9 +157,10 @@ class _Inquiry:
                 self.crash = error
                 return
             if number == 0:
-                pair = pair_up(self.a, self.b, images, (old, new), (self.relation.kept_classes, None))
+                pair = self.relation.pair(self.a, self.b, images, (old, new))
                 self.evidence = Evidence(_STANDARD, pair, inputs)
             self.evidence.add(images, old, new)
+            self._listen(pair, new, images)
             for span in self.relation.spans:
                 if span.is_comparable and span.old[-1] in old.layers and span.new[-1] in new.layers:
                     self._compare(span, old.layers[span.old[-1]], new.layers[span.new[-1]], FAINT)
@@ -158,13 +178,13 @@ class _Inquiry:
                     raise InputError(f"The model cannot be run ({why}). {UNRUNNABLE}") from error
                 self.limitation = f"The whole model was not run, because it does not take an image ({why})."
         joined = {span.old[-1] for span in relation.spans if not span.is_comparable}
-        if self.limitation and joined:
+        if self.limitation and (joined or relation.is_rewired):
             raise UndecidedError(f"Layers that change together can be checked only as a whole. {self.limitation}")
         not_carried = relation.not_carried(old, self.new) if self.limitation else ()
         for span, remark in [*not_carried, *relation.miswired(old, self.new)]:
             self._note(span, math.inf, remark)
         widths = [inputs[0] for inputs, _ in old.widths()]
-        for span in relation.spans:
+        for span in () if relation.is_rewired else relation.spans:
             # v1.0's head takes other inputs once it has convolutions of its own.
             layer = old.layers[span.old.start]
             stands_alone = span.rewritten and span.is_comparable and Head(layer).has_own_convs
@@ -202,7 +222,7 @@ def _parity(verdict: Verdict, inquiry: _Inquiry, failure: str | None, subject: S
         failure,
         limitation is None and inquiry.crash is None,
         limitation,
-        probes.describe(probes_for(inquiry.old)),
+        probes.describe(inquiry.probes),
         "fp64" if verdict.in_fp64 else "fp32",
         [replace(measure, subject=subject) for measure in verdict.outputs],
         verdict.layers,

@@ -24,6 +24,8 @@ class Tolerances:
     relative: float | None  # layers, masks and logits, as a share of the largest value
 
 
+_MUST_BE_SILENT = "scores that must be silent"
+SILENT = 1e-3  # the least score that val.py counts
 FP32 = Tolerances(boxes=0.05, confident_boxes=0.05, scores=1e-4, relative=1e-4)
 
 
@@ -84,7 +86,8 @@ class Tally:
             scores = [(a.confidences, b.confidences)]
         worst = max(self._compare("scores", *pair) for pair in scores)
         if a.boxes is not None and b.boxes is not None and a.boxes.shape == b.boxes.shape and a.classes is not None:
-            best = a.classes.amax(2) * (1 if a.objectness is None else a.objectness[..., 0])
+            best = a.classes.amax(2) if a.classes.shape[2] else a.boxes.new_ones(a.boxes.shape[:2])
+            best = best * (1 if a.objectness is None else a.objectness[..., 0])
             if (is_confident := best >= CONFIDENT).any():
                 self._compare("confident boxes", a.boxes[is_confident], b.boxes[is_confident])
         for name in dict.fromkeys([*a.others, *b.others]):
@@ -98,11 +101,16 @@ class Tally:
             self._compare(name, first, second, scale if 0 < scale < math.inf else 1)
         return worst
 
+    def add_silent(self, scores: Tensor) -> None:
+        """Those of classes or anchors that the other model lacks."""
+        self._compare(_MUST_BE_SILENT, torch.zeros_like(scores), scores)
+
     def measures(self, tolerances: Tolerances) -> list[Measure]:
         limits = {
             "boxes": (tolerances.boxes, "px"),
             "confident boxes": (tolerances.confident_boxes, "px"),
             "scores": (tolerances.scores, ""),
+            _MUST_BE_SILENT: (SILENT, ""),
         }
         return [
             Measure(name, worst, total / max(count, 1), *limits.get(name, (tolerances.relative, "relative")))
@@ -114,6 +122,8 @@ class Tally:
             return f"{measure.name} differ in shape: {self._other_shapes[measure.name]}"
         if not math.isfinite(measure.worst):
             return f"{measure.name} hold NaN or infinity"
+        if measure.name == _MUST_BE_SILENT:
+            return f"{measure.name} reach {measure.worst:.3g}, over the limit of {SILENT:g}"
         unit = " px" if measure.unit == "px" else ""
         return (
             f"{measure.name} differ by {measure.worst:.3g}{unit}, over the tolerance of {measure.tolerance:.3g}{unit}"

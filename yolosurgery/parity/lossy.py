@@ -7,11 +7,11 @@ from yolosurgery.errors import RunError
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import layer_name
-from yolosurgery.parity.conversion import probes_for
+from yolosurgery.parity.conversion import probes_between
 from yolosurgery.parity.correspondence import Correspondence, Span
 from yolosurgery.parity.differences import Tally, Tolerances
+from yolosurgery.parity.fed import fed
 from yolosurgery.parity.module_runner import ModuleRunner
-from yolosurgery.parity.pair import pair_up
 from yolosurgery.results import Measure, Parity
 
 _CHECKED = "A lossy result has nothing to equal. Its other layers, its weights and its wiring are the original's."
@@ -27,25 +27,27 @@ def _other_weights(old: Network, new: Network, relation: Correspondence) -> Iter
             yield span, "has other weights than before"
 
 
-def first_harm(old: Weights, new: Weights, relation: Correspondence) -> str | None:
+def first_harm(old: Weights, new: Weights, relation: Correspondence, keeps_values: bool) -> str | None:
     """A sentence on the first layer that lost more than the rewrites say."""
     for (subject, a), b in zip(old.labelled.items(), new, strict=True):
-        for span, remark in [*relation.not_carried(a, b), *_other_weights(a, b, relation), *relation.miswired(a, b)]:
+        reweighted = _other_weights(a, b, relation) if keeps_values else ()
+        for span, remark in [*relation.not_carried(a, b), *reweighted, *relation.miswired(a, b)]:
             return f"Layer {span.old.start} ({layer_name(a.layers[span.old.start])}) of the {subject} {remark}."
     return None
 
 
-def difference(old: Network, new: Network, kept_classes: list[int] | None) -> tuple[list[Measure], str | None]:
+def difference(old: Network, new: Network, relation: Correspondence) -> tuple[list[Measure], str | None]:
     """Empty if the original cannot be run. Also gives a failure, if the new model's outputs are of no use."""
-    tally, a, b = Tally(), ModuleRunner.named("The model", old), ModuleRunner.named("The rewritten model", new)
-    for images in probes_for(old) if old.can_run else ():
+    a, b = fed(ModuleRunner.named("The model", old), relation.interface), ModuleRunner.named("The rewritten model", new)
+    tally = Tally()
+    for images in probes_between(old, new, relation) if old.can_run else ():
         outputs = []
         try:
             outputs += [a.run(images)]
             outputs += [b.run(images)]
         except RunError as error:
             return [], str(error) if outputs else None
-        pair = pair_up(a, b, images, outputs, (kept_classes, None))
+        pair = relation.pair(a, b, images, outputs)
         tally.add(pair.a.read(outputs[0], images), pair.b.read(outputs[1], images))
     measures = tally.measures(Tolerances(None, None, None, None))
     return measures, next((f"The {tally.describe_excess(m)}." for m in measures if not m.passed), None)

@@ -10,13 +10,13 @@ from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
 from yolosurgery.data.class_names import pair_names
 from yolosurgery.data.images import ImageSize, InputFormat, Size
 from yolosurgery.errors import InputError, RequestError, counted
+from yolosurgery.graph.interface import Anchors, Kept
 from yolosurgery.nn.block import round_up
 from yolosurgery.parity.arrangements import Arrays
 from yolosurgery.parity.differences import distance
 from yolosurgery.parity.layouts import Layout, is_in_unit_range, plain_layout, recognise
 from yolosurgery.parity.prediction import Prediction
 
-Kept = Sequence[int] | None
 _CLEARLY_CLOSER = 2  # for an unusual layout to be preferred
 
 
@@ -63,9 +63,10 @@ class Side:
     runner: Runner
     layout: Layout
     kept: Kept = None
+    anchors: Anchors | None = None  # if only some are compared
 
     def read(self, output: Output, images: Tensor) -> Prediction:
-        prediction = self.layout.read(output.arrays, (images.shape[2], images.shape[3]))
+        prediction = self.layout.read(output.arrays, (images.shape[2], images.shape[3])).of_anchors(self.anchors)
         has_them = prediction.classes is not None and max(self.kept or [0]) < prediction.classes.shape[-1]
         return prediction.keeping(self.kept) if has_them else prediction
 
@@ -88,6 +89,10 @@ class Pair:
     def with_runners(self, a: Runner, b: Runner) -> "Pair":
         further = [pair.with_runners(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, runner=a), b=replace(self.b, runner=b), further=further)
+
+    def of_anchors(self, a: Anchors, b: Anchors) -> "Pair":
+        further = [pair.of_anchors(a, b) for pair in self.further]
+        return replace(self, a=replace(self.a, anchors=a), b=replace(self.b, anchors=b), further=further)
 
 
 def _readings(

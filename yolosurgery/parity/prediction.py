@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from yolosurgery.graph.interface import Anchors
+
 
 class Level(NamedTuple):
     """One detection level at one image size. Its candidates run by anchor, then row, then column."""
@@ -52,6 +54,24 @@ class Prediction:
             return self.from_logits(self.others["logits"][:, classes])
         kept = self.classes[..., classes]
         return replace(self, classes=kept / kept.sum(1, keepdim=True).clamp(min=1e-30) if self.boxes is None else kept)
+
+    def of_anchors(self, chosen: Anchors | None) -> "Prediction":
+        """Only these candidates, in that order within each level."""
+        if chosen is None or self.boxes is None or not self.levels:
+            return self
+        if any(index >= level.anchors for level in self.levels for index in chosen.get(level.stride, ())):
+            return self  # and its shape then tells
+        every = torch.arange(self.boxes.shape[1], device="cpu").split([level.candidates for level in self.levels])
+        each = [(level, part) for level, part in zip(self.levels, every, strict=True) if level.stride in chosen]
+        parts = [part.view(level.anchors, -1)[list(chosen[level.stride])].flatten() for level, part in each]
+        rows = torch.cat([every[0][:0], *parts])
+
+        def some(tensor: Tensor | None) -> Any:
+            return tensor[:, rows] if tensor is not None and tensor.ndim == 3 else tensor
+
+        levels = [level._replace(anchors=len(chosen[level.stride])) for level, _ in each]
+        others = {name: some(tensor) for name, tensor in self.others.items()}
+        return Prediction(some(self.boxes), some(self.classes), some(self.objectness), others, levels)
 
     def image(self, index: int) -> "Prediction":
         def one(tensor: Tensor | None) -> Any:

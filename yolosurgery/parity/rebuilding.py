@@ -1,5 +1,6 @@
 """Whether a repo's own parser, which its train.py rebuilds a model with, still makes the layers from the yaml."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 
 from yolosurgery.errors import RunError, ranges
@@ -29,7 +30,7 @@ def _rebuilt(network: Network) -> list[Block] | None:
         return None
 
 
-def notes_on_rebuilding(old: Network, new: Network) -> list[str]:
+def notes_on_rebuilding(old: Network, new: Network, numbers: Sequence[int]) -> list[str]:
     """For live models. There is nothing to say if the parser did not make the old one either."""
     before = _rebuilt(old) if old.yaml and not old.is_fused else None
     held = [aspect for aspect in _ASPECTS if before and list(map(aspect, before)) == list(map(aspect, old.layers))]
@@ -40,7 +41,7 @@ def notes_on_rebuilding(old: Network, new: Network) -> list[str]:
         return [f"{lead}, and its parser does not read the new rows. To fine-tune, train the loaded model itself."]
     notes = []
     for aspect, what in ((aspect, _ASPECTS[aspect]) for aspect in held):
-        if layers := [n for n, (a, b) in enumerate(zip(after, new.layers, strict=True)) if aspect(a) != aspect(b)]:
+        if layers := [n for n, a, b in zip(numbers, after, new.layers, strict=True) if aspect(a) != aspect(b)]:
             notes.append(
                 f"{lead}, which gives {what} in layers {ranges(layers)}. Change its code before you fine-tune."
             )

@@ -13,6 +13,7 @@ from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, Picture, UnusableImage, load_picture
 from yolosurgery.errors import InputError, RequestError, UndecidedError, some_of
+from yolosurgery.graph.interface import Kept
 from yolosurgery.options import Progress
 from yolosurgery.parity.accuracy import AccuracyTally
 from yolosurgery.parity.detections import Sample, Samples, pair_predictions
@@ -21,7 +22,7 @@ from yolosurgery.parity.evidence import Evidence
 from yolosurgery.parity.judge import Verdict, judge
 from yolosurgery.parity.layers import changed_blocks
 from yolosurgery.parity.metadata import compare_metadata, layout_notes
-from yolosurgery.parity.pair import Kept, Pair, input_format, pair_up
+from yolosurgery.parity.pair import Pair, input_format, pair_up
 from yolosurgery.parity.standards import Standard, UserTolerances, precision_of
 from yolosurgery.results import DetectionCounts, Detections, ImageResult, SkippedImage, Verification
 

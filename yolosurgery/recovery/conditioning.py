@@ -24,10 +24,10 @@ _TOO_TOUCHY = 4  # times the original, over all Convs
 _LARGEST = 1e4  # of a BatchNorm's variance, which fp16 has to hold
 
 
-def _curvatures(network: Network, batches: Sequence[Tensor], loss: Loss) -> dict[str, float]:
+def _curvatures(network: Network, batches: Sequence[Tensor]) -> dict[str, float]:
     """Of the loss in train mode, summed over the weights of each Conv that has a BatchNorm."""
     device, seeded = str(batches[0].device), torch.Generator().manual_seed(0)
-    model = trainable(network.root, device).eval()
+    model, loss = trainable(network.root, device).eval(), Loss(network.head, device)
     stock = {block.module for block in stock_blocks(model) if isinstance(block, Conv)}
     with_our_forward(model)
     Head(model.model[-1]).stop_decoding(network.head)
@@ -44,9 +44,9 @@ def _curvatures(network: Network, batches: Sequence[Tensor], loss: Loss) -> dict
     return totals
 
 
-def steadied(network: Network, original: Network, batches: Sequence[Tensor], loss: Loss) -> dict[str, Tensor]:
+def steadied(network: Network, original: Network, batches: Sequence[Tensor]) -> dict[str, Tensor]:
     """The tensors to replace, if the model is far touchier than its original. The function stays."""
-    known, own = sorted(_curvatures(original, batches, loss).values()), _curvatures(network, batches, loss)
+    known, own = sorted(_curvatures(original, batches).values()), _curvatures(network, batches)
     if not sum(own.values()) > _TOO_TOUCHY * sum(known) > 0:
         return {}
     usual, tensors = known[len(known) * 3 // 4], {}

@@ -7,6 +7,7 @@ from itertools import chain, islice
 import torch
 from torch import Tensor
 
+from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.optimizer import Optimizer, survey
 from yolosurgery.recovery.precision import mixed, mixed_dtype
 from yolosurgery.recovery.pupil import Pupil
@@ -20,7 +21,8 @@ _AVERAGED = 0.1  # of the steps so far
 
 class Distillation:
     def __init__(self, pupil: Pupil, batches: Iterator[Tensor], steps: int) -> None:
-        self.teacher, self.student, self.loss, self._seeded = pupil.teacher, pupil.student, pupil.loss, pupil.seeded
+        self.teacher, self.student, self._seeded = pupil.teacher, pupil.student, pupil.seeded
+        self.loss, self._targets = Loss(self.student.source.head, self.student.device), pupil.targets
         self.batches, self.steps, self.done = batches, steps, 0
         self._optimizer = Optimizer(self.student)
         self._averages = [parameter.detach().clone() for parameter in self._optimizer.parameters]
@@ -34,7 +36,7 @@ class Distillation:
             with torch.no_grad():
                 wanted = self.teacher.outputs(images)[-1]
             found = self.student.outputs(images)[-1]
-        loss = self.loss(found, wanted)
+        loss = self.loss(found, self._targets(wanted, found))
         gradients = torch.autograd.grad(loss * self._scale, parameters, materialize_grads=True)
         self.done += 1
         if math.isfinite(value := float(loss.detach())):

@@ -44,12 +44,28 @@ class LayerFit:
         self._pupil, self._span, self._saliency = pupil, span, saliency
         self._old, self._new = f"model.{span.old.start}", f"model.{span.new[-1]}"
         self._ours = _fitted_in(pupil.student, span.new)
-        self.has_weights = bool(self._ours)
         self._places: dict[Any, tuple[Places, Tensor]] = {}  # for each size of feature map, with their weights
         self._outputs: dict[str, tuple[Tensor, Any]] = {}  # of the teacher's units at those, with that size
         self._activated: dict[str, Tensor] = {}  # where that takes the whole map
         self._means: dict[str, Tensor] = {}  # of its other modules
         self._block_input = torch.empty(0)
+
+    @property
+    def _is_textbook(self) -> bool:
+        is_fresh = isinstance(members(self._pupil.student.root.model[self._span.new[-1]])[0], FullBottleneck)
+        return is_fresh and kind_of(self._pupil.teacher.source.layers[self._span.old.start]) is C3
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether each of its parts has one in the teacher's layer to take after, and that is no narrower."""
+        theirs = {
+            self._new + name.removeprefix(self._old): p
+            for name, p in _fitted_in(self._pupil.teacher, self._span.old).items()
+        }
+        if not self._ours or self._is_textbook or len(self._span.old) > 1 or list(theirs) != list(self._ours):
+            return bool(self._ours) and self._is_textbook
+        widths = ((len(part.weight), len(theirs[name].weight), name) for name, part in self._ours.items())
+        return all(ours == own or (ours < own and name in self._pupil.student.units) for ours, own, name in widths)
 
     def _sampled(self, output: Tensor) -> Places:
         """Places that matter more are likelier, and weigh more only once they are certain."""
@@ -68,7 +84,10 @@ class LayerFit:
 
         def record(name: str, module: Block, inputs: Any, output: Tensor) -> None:
             if name in teacher.units:
-                kept = self._pupil.channels.get(name, slice(None))
+                ours = self._ours.get(self._new + name.removeprefix(self._old))
+                kept = self._pupil.channels.get(
+                    name, slice(None if ours is None or self._is_textbook else len(ours.weight))
+                )
                 self._outputs[name] = at(output, self._sampled(output))[:, kept], output.shape[2:]
                 if not (unit := teacher.units[name]).is_pointwise:
                     self._activated[name] = at(unit.act(output.clone()), self._sampled(output))[:, kept]
@@ -87,9 +106,9 @@ class LayerFit:
 
     def _exercises(self) -> Iterator[tuple[str, Exercise, Any]]:
         """For each of the student's units, in the order that they run: its exercise, and the size of its output."""
-        span, source = self._span, self._pupil.teacher.source
+        span = self._span
         blocks = members(self._pupil.student.root.model[span.new[-1]])
-        if kind_of(source.layers[span.old.start]) is C3 and isinstance(blocks[0], FullBottleneck):
+        if self._is_textbook:
             names = [f"{self._new}.{number}" for number in range(len(blocks))] if blocks[1:] else [self._new]
             adapter, size = (
                 f"model.{span.new.start}" if span.new[1:] else None,

@@ -10,9 +10,9 @@ from yolosurgery.backends.runner import Runner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, Picture, load_picture
 from yolosurgery.errors import InputError, counted, some_of
+from yolosurgery.graph.interface import Kept
 from yolosurgery.options import Recover, Stages
 from yolosurgery.parity.agreement import classes_found, kept_names
-from yolosurgery.parity.pair import Kept
 from yolosurgery.recovery.photos import find_photos, usable
 from yolosurgery.results import SkippedImage
 

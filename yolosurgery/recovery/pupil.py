@@ -9,6 +9,7 @@ from torch import Tensor
 from yolosurgery.parity.correspondence import Span
 from yolosurgery.recovery.folded import Folded
 from yolosurgery.recovery.loss import Loss
+from yolosurgery.recovery.targets import Targets
 
 
 @dataclass(frozen=True)
@@ -17,5 +18,6 @@ class Pupil:
     student: Folded
     spans: Sequence[Span]  # from the teacher's layers to the student's
     channels: Mapping[str, Tensor]  # those of the teacher's units that pruning left
-    loss: Loss
+    loss: Loss  # of the teacher's head
+    targets: Targets
     seeded: torch.Generator

@@ -14,6 +14,7 @@ from torch import Tensor
 from yolosurgery.model.network import IMAGE
 from yolosurgery.nn.block import tensors_in
 from yolosurgery.options import Progress
+from yolosurgery.parity.correspondence import Span
 from yolosurgery.recovery.folded import Folded
 from yolosurgery.recovery.layer_fit import LayerFit
 from yolosurgery.recovery.precision import mixed
@@ -69,12 +70,21 @@ def refit(pupil: Pupil, batches: Iterator[Tensor], views: int, progress: Progres
         maps.append(saliency(teacher, images, pupil.loss, pupil.seeded))
         progress(len(pixels), 4 * count)
     theirs, ours = ([_Journey(model, batch) for batch in pixels] for model in (teacher, pupil.student))
+    with mixed(teacher.device):
+        grids = [
+            [[x.shape[2:] for x in tensors_in(output)] for output in model.outputs(first[:1])]
+            for model in (teacher, pupil.student)
+        ]
+
+    def keeps_its_size(span: Span) -> bool:
+        return grids[0][span.old[-1]] == grids[1][span.new[-1]]
+
     spans = list(dropwhile(lambda span: not span.rewritten, pupil.spans))
     for done, span in enumerate(spans, 1):
         # The first layers have so many places in each view that a few views are enough.
         largest = max(sizes[n] for n in [span.old.start, *teacher.source.sources(span.old.start)])
         used = max(_LAYER_ELEMENTS // (largest * len(first)), 1)
-        if (layer := LayerFit(pupil, span, maps[:used])).has_weights:
+        if (layer := LayerFit(pupil, span, maps[:used])).is_possible and keeps_its_size(span):
             with mixed(teacher.device):
                 layer.watch(_input_of(span.old.start, theirs[:used]))
                 layer.follow(_input_of(span.new.start, ours[:used]))

@@ -8,9 +8,9 @@ from yolosurgery.backends.runner import Runner
 from yolosurgery.data.dataset import Dataset, label_path
 from yolosurgery.data.images import Size
 from yolosurgery.errors import RequestError, UndecidedError
+from yolosurgery.graph.interface import Kept
 from yolosurgery.options import Progress, Recover, Stages
 from yolosurgery.parity.judge import map_failures, why_map_proves_little
-from yolosurgery.parity.pair import Kept
 from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
 from yolosurgery.results import Accuracy, SkippedImage
@@ -48,9 +48,9 @@ class Scorer:
             raise UndecidedError(f"--max-map-drop cannot be judged. {doubt}")
         return accuracy, run.skipped
 
-    def score(self, result: Runner, progress: Stages) -> tuple[Accuracy, list[SkippedImage], str | None]:
+    def score(self, result: Runner, kept: Kept, progress: Stages) -> tuple[Accuracy, list[SkippedImage], str | None]:
         """Also gives a sentence if the drop is more than was allowed."""
         accuracy, skipped = self._measured(
-            result, None, self.dataset, lambda done, total: progress(done, total, "measuring mAP")
+            result, kept, self.dataset, lambda done, total: progress(done, total, "measuring mAP")
         )
         return accuracy, skipped, " ".join(map_failures(accuracy)) or None

@@ -1,6 +1,6 @@
 """One recovery, from its photos to its report: refit, distil, and keep the best weights seen."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,16 +11,17 @@ from torch import Tensor
 
 from yolosurgery.backends.runner import Runner
 from yolosurgery.errors import InputError, RequestError, YolosurgeryError, first_line
+from yolosurgery.graph.interface import Kept
 from yolosurgery.model.copies import clone, like
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network
 from yolosurgery.options import Recover
 from yolosurgery.parity.agreement import Yardstick
-from yolosurgery.parity.correspondence import Span
+from yolosurgery.parity.correspondence import Correspondence
 from yolosurgery.parity.detections import Samples
 from yolosurgery.parity.module_runner import ModuleRunner
 from yolosurgery.parity.opening import checked_device
-from yolosurgery.parity.pair import Kept, input_format
+from yolosurgery.parity.pair import input_format
 from yolosurgery.recovery.conditioning import steadied
 from yolosurgery.recovery.distillation import Distillation
 from yolosurgery.recovery.folded import Folded
@@ -33,6 +34,7 @@ from yolosurgery.recovery.pupil import Pupil
 from yolosurgery.recovery.refit import MOST_VIEWS, refit
 from yolosurgery.recovery.scoring import Scorer
 from yolosurgery.recovery.sensitivity import Importance
+from yolosurgery.recovery.targets import Targets
 from yolosurgery.results import Agreement, CurvePoint, Recovery, SkippedImage
 from yolosurgery.rewrites.narrowing import Rank
 
@@ -123,11 +125,13 @@ class Tutor:
         with self._views(batch) as batches:
             return Importance(self._teacher, counting(batches), self._loss, self._seeded).rank
 
-    def teach(self, network: Network, spans: Sequence[Span], channels: Mapping[str, Tensor]) -> Course:
-        """`spans` leads from the original's layers to those of `network`, which has only these of its `channels`."""
+    def teach(self, network: Network, relation: Correspondence, channels: Mapping[str, Tensor]) -> Course:
+        """`relation` leads from the original's layers to those of `network`, which has only these of its `channels`."""
         before, _ = self._yardstick.agreement(self._runner(network), self._kept)
         student = Folded(network, self.device, self.form.size)
-        pupil = Pupil(self._teacher, student, spans, channels, self._loss, self._seeded)
+        targets = Targets(self._teacher.source.head, network.head, relation.interface)
+        spans = relation.for_imitation[: None if targets.are_the_teachers else -1]
+        pupil = Pupil(self._teacher, student, spans, channels, self._loss, targets, self._seeded)
         few = min(max(self.wanted.batch // 2, 2), 4)  # these run in fp32, and BatchNorm needs two
         with closing(Album(self.material.photos, self.form, 0).views(few, self.device)) as batches:
             for_steadying = list(islice(batches, _STEADYING_VIEWS // few))
@@ -153,7 +157,7 @@ class Tutor:
         if not course.tensors:
             return course
         with mixed(self.device, enabled=False):
-            steadier = steadied(_with(network, course.tensors), self._teacher.source, for_steadying, self._loss)
+            steadier = steadied(_with(network, course.tensors), self._teacher.source, for_steadying)
         return replace(course, tensors={**course.tensors, **steadier})
 
     def _distil(self, training: Distillation, course: Course) -> Iterator[Course]:
@@ -170,10 +174,10 @@ class Tutor:
                 training.step()
                 self._onlooker.show(training.done, training.steps, f"distilling; agreement {best:.1%}")
 
-    def report(self, course: Course, result: Network) -> tuple[Recovery, Samples]:
-        """`result` is the model as it will be delivered, exact rewrites and all."""
-        (after, samples), dtype = self._yardstick.agreement(self._runner(result), None), mixed_dtype(self.device)
-        scored = self._scorer and self._scorer.score(self._runner(result), self._onlooker.show)
+    def report(self, course: Course, result: Network, kept: Kept) -> tuple[Recovery, Samples]:
+        """`result` is the model as it will be delivered, exact rewrites and all. `kept` is its share of the classes."""
+        (after, samples), dtype = self._yardstick.agreement(self._runner(result), kept), mixed_dtype(self.device)
+        scored = self._scorer and self._scorer.score(self._runner(result), kept, self._onlooker.show)
         accuracy, skipped, failure = scored or (None, [], None)
         lost = [SkippedImage(str(path), reason) for path, reason in sorted(self._album.lost.items())]
         recovery = Recovery(

@@ -9,9 +9,10 @@ from markupsafe import Markup
 
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import InputError, ranges
+from yolosurgery.parity.fed import fed
 from yolosurgery.parity.opening import module_runner
 from yolosurgery.parity.verification import VerificationRun
-from yolosurgery.pipeline import Converted
+from yolosurgery.pipeline.checkpoints import Converted
 from yolosurgery.report import drawings, wording
 from yolosurgery.results import Verification
 from yolosurgery.safety import files
@@ -37,9 +38,10 @@ def _write(path: files.PathLike, force: bool, template: str, values: Mapping[str
 def write_conversion_page(path: files.PathLike, converted: Converted, force: bool) -> None:
     report, old, new = converted.report, converted.job.original.predicting, converted.written.predicting
     samples = converted.samples
-    if samples is None and not report.unknown_blocks:
-        runners = module_runner(old, "old", None), module_runner(new, "new", None)
-        run = VerificationRun(*runners, kept=(converted.job.draft.kept_classes, None))
+    interface = converted.job.draft.interface
+    if samples is None and not report.unknown_blocks and interface.kept[0] != []:
+        runners = fed(module_runner(old, "old", None), interface), module_runner(new, "new", None)
+        run = VerificationRun(*runners, kept=interface.kept)
         with suppress(InputError):  # a model that failed parity may not run at all
             run.gather(sample_photos())
         samples = run.samples

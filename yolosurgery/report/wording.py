@@ -7,7 +7,7 @@ from dataclasses import astuple
 from itertools import groupby
 from typing import get_args
 
-from yolosurgery.errors import counted
+from yolosurgery.errors import counted, ranges
 from yolosurgery.results import (
     Accuracy,
     Aspect,
@@ -17,16 +17,20 @@ from yolosurgery.results import (
     DetectionCounts,
     Export,
     LayerLoss,
+    LayerTransfer,
     LayerWidths,
     MapComparison,
     Measure,
+    Merge,
     ModelInfo,
     Recovery,
     SkippedImage,
     Statistic,
     TensorInfo,
+    Transfer,
     Verification,
 )
+from yolosurgery.safety.files import is_yaml
 
 _USABLE_AGREEMENT = 0.5
 _ENOUGH_OBJECTS = 30
@@ -92,19 +96,29 @@ def _recovery_verdict(recovery: Recovery) -> tuple[str, str]:
     return "RECOVERED", f"This is another model, trained to imitate the original. {found}"
 
 
+def _in_what(report: Conversion) -> str:
+    options = {change.option for change in report.changes}
+    scopes = {"--strides": " on the kept levels", "--channels": " on the channels that the old one had"}
+    return "".join(scope for option, scope in scopes.items() if option in options)
+
+
 def conversion_verdict(report: Conversion) -> tuple[str, str]:
     """A word in capitals, and the sentence that goes with it."""
     parity, in_repo = report.parity, report.repo_parity
     if not report.passed:
         return "FAIL", f"{report.failure} Nothing was written."
+    if parity is None and report.transfer and not (report.output and is_yaml(report.output.path)):
+        return "DONE", "Every tensor of the state dict is in the new file. There is no original model to compare with."
     if parity is None:
-        return "DONE", "A yaml has no weights to compare. Its rows were read back, and build the rewritten layers."
+        return "DONE", "A yaml has no weights to compare. Its rows were read back, and build the model's layers."
     if report.recovery:
         return _recovery_verdict(report.recovery)
     if any(not change.exact for change in report.changes):
         return "CHANGED", "The model computes something else now, and needs training before use."
     if parity.whole_model or (in_repo and in_repo.whole_model):
-        return "PASS", "The new model computes the same" + (", in your repo's code too." if in_repo else ".")
+        return "PASS", f"The new model computes the same{_in_what(report)}" + (
+            ", in your repo's code too." if in_repo else "."
+        )
     checked = "Each rewritten block computes the same" if report.changes else "Every layer is unchanged"
     advice = " --repo runs it in your own code." if report.unknown_blocks and report.source and not in_repo else ""
     return "PASS (blocks only)", f"{checked}. {parity.limitation}{advice}"
@@ -115,7 +129,70 @@ def conversion_notes(report: Conversion, most: int) -> list[str]:
     carried = [
         f"Not stock{'' if was_run else ', carried through unchanged'}: {line}." for line in report.unknown_blocks
     ]
-    return [*carried, *report.notes, *_skipped(report.recovery.skipped_images if report.recovery else [], most)]
+    numbering = [] if report.transfer else numbering_line(report.layer_map)
+    return [
+        *numbering,
+        *carried,
+        *report.notes,
+        *_skipped(report.recovery.skipped_images if report.recovery else [], most),
+    ]
+
+
+def numbering_line(layer_map: Sequence[Sequence[int]]) -> list[str]:
+    """Empty if no layer has another number."""
+
+    def shift(item: tuple[int, Sequence[int]]) -> object:
+        return item[1][0] - item[0] if len(item[1]) == 1 else str(item[1])
+
+    parts = []
+    for kind, group in groupby(enumerate(layer_map), shift):
+        olds, news = zip(*group, strict=True)
+        parts += [f"{ranges(olds)} → {ranges(n for new in news for n in new) or 'removed'}"] * (kind != 0)
+    return [f"Layers go by their old numbers here. In the new model: {'; '.join(parts)}."] * bool(parts)
+
+
+def transfer_lines(transfer: Transfer | None) -> list[tuple[str, str]]:
+    if transfer is None:
+        return []
+    of_old = share(transfer.kept / max(transfer.kept + transfer.dropped, 1))
+    return [
+        ("kept", f"{transfer.kept:,}, {of_old} of the old"),
+        ("new", f"{transfer.new:,}"),
+        ("dropped", f"{transfer.dropped:,}"),
+    ]
+
+
+def transfer_rows(transfer: Transfer | None) -> list[list[str]]:
+    """Adjacent layers that are kept whole share a row."""
+
+    def kind(layer: LayerTransfer) -> object:
+        is_whole = layer.old_layer is not None and layer.new_layer is not None and not (layer.new or layer.dropped)
+        return (layer.new_layer or 0) - (layer.old_layer or 0) if is_whole else layer
+
+    rows = []
+    for _, group in groupby(transfer.layers if transfer else (), kind):
+        run = list(group)
+        numbers = [
+            ranges(n for n in side if n is not None) or "–" for side in zip(*(astuple(r)[:2] for r in run), strict=True)
+        ]
+        counts = [
+            f"{sum(column):,}" if sum(column) else "" for column in zip(*(astuple(r)[3:] for r in run), strict=True)
+        ]
+        rows.append([*numbers, "kept whole" if run[1:] else run[0].name, *counts])
+    return rows
+
+
+def merge_rows(report: Merge) -> list[list[str]]:
+    def row(name: str, classes: str, layers: str, cost: Cost) -> list[str]:
+        return [name, classes, layers, in_full(cost.parameters), quantity(cost.multiply_adds)]
+
+    rows = [
+        row(s.source.path, ranges(s.classes), ranges(n for new in s.layer_map[:-1] for n in new), s.cost)
+        for s in report.sources
+    ]
+    shared = ranges(n for s in report.sources for old in s.shared_layers for n in s.layer_map[old])
+    saving = [row("saved by sharing", "", shared, report.saved)] if report.saved.parameters else []
+    return [*rows, *saving, row("merged", f"{len(report.names)} in all", "", report.cost)]
 
 
 def width_rows(layers: Sequence[LayerWidths]) -> list[list[str]]:
@@ -147,6 +224,7 @@ def agreement_rows(recovery: Recovery) -> list[list[str]]:
 MEASURE_HEADERS = (">worst", ">mean", ">tolerance", "")
 ACCURACY_HEADERS = ("class", ">objects", ">mAP50 A", ">B", ">B − A", ">mAP50-95 A", ">B", ">B − A")
 
+TRANSFER_HEADERS = (">old layer", ">new layer", "block", ">kept", ">new", ">dropped")
 WIDTH_HEADERS = (">layer", "block", ">channels out", ">inside")
 AGREEMENT_HEADERS = ("on the held-out photos", ">agreement", ">matched", ">lost", ">gained", ">relabelled")
 RECOVERED_ACCURACY_HEADERS = ("class", ">objects", ">mAP50 old", ">new", ">change", ">mAP50-95 old", ">new", ">change")
@@ -207,7 +285,7 @@ def inputs_line(report: Verification) -> str:
     skipped = f" ({len(report.skipped_images)} skipped)" if report.skipped_images else ""
     views = f" and {report.views} crops" if report.views else ""
     images = f"{counted(report.images, 'image')}{skipped}{views}"
-    return f"{images} at {width}×{height}, judged as {report.precision}"
+    return f"{images} at {width}×{height}" + f", judged as {report.precision}" * (not report.accuracy_only)
 
 
 def detection_line(counts: DetectionCounts) -> str:
@@ -258,6 +336,9 @@ def tensor_rows(tensors: Sequence[TensorInfo]) -> list[list[str]]:
 
 
 def verification_verdict(report: Verification) -> tuple[str, list[str]]:
+    if report.passed and report.accuracy_only and report.accuracy:
+        held = f"On these images, B's mAP is no more than {report.accuracy.max_drop:g} below A's."
+        return "PASS (accuracy only)", [f"{held} Nothing else was compared, and their outputs may differ."]
     if report.passed:
         return "PASS", [f"B is the same model as A, within the {report.precision} tolerances shown."]
     sentences = [*report.failures]

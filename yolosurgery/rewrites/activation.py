@@ -9,15 +9,15 @@ from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.maker import Maker
 from yolosurgery.model.copies import clone
 from yolosurgery.nn.activations import ACROSS_CHANNELS, IDENTITY, Activation
-from yolosurgery.nn.block import Block, class_name, class_path
+from yolosurgery.nn.block import Block, class_name, class_path, members
 from yolosurgery.nn.bottlenecks import BottleneckCSP
-from yolosurgery.nn.convs import MixConv2d
+from yolosurgery.nn.convs import Conv, Focus, MixConv2d, conv_blocks
 from yolosurgery.nn.findings import finding_on
 from yolosurgery.nn.stock import as_stock, kind_of
 from yolosurgery.nn.yolo_activations import is_activation
 from yolosurgery.options import Request
 
-_FORMS = {"relu": "ReLU", "leaky": "LeakyReLU", "hardswish": "Hardswish"}
+_FORMS = {"relu": "ReLU", "relu6": "ReLU6", "leaky": "LeakyReLU", "hardswish": "Hardswish"}
 _GATES = ("Sigmoid", "Hardsigmoid", "Tanh", "Softplus", "Softsign", "LogSigmoid", "Hardtanh", *ACROSS_CHANNELS)
 _CSP_NOTE = (
     "BottleneckCSP ignores the yaml for its own activation, so training puts that one back "
@@ -63,7 +63,20 @@ def _replaced(layer: Block) -> list[_Slot]:
     return [] if _is_formula(layer) else [slot for slot in _slots(layer) if slot.why_left is None]
 
 
+def _is_chosen(number: int, request: Request) -> bool:
+    return not request.layers or number in request.layers
+
+
+def _suits_the_yaml(site: Site, request: Request, wanted: Activation) -> bool:
+    """A Conv's row can name its own activation. The yaml's has to be that of the other blocks."""
+    others = (layer for n, layer in enumerate(site.network.layers) if not _is_chosen(n, request))
+    blocks = (layer for layer in others if kind_of(members(layer)[0]) not in (Conv, Focus))
+    return all(Activation.of(conv.act) in (wanted, IDENTITY) for block in blocks for conv in conv_blocks(block))
+
+
 def plan(site: Site, request: Request) -> Outcome:
+    if not _is_chosen(site.original_index, request):
+        return None
     wanted = Activation.named(_FORMS[request.act or ""], *[float(request.slope or 0.1)] * (request.act == "leaky"))
     if site.kind is None and list(site.layer.parameters()) and site.network.is_from_file:
         return Refusal(f"it is not stock, so we cannot tell what its activations do. {site.way_out}")
@@ -83,7 +96,8 @@ def plan(site: Site, request: Request) -> Outcome:
         return [wanted.build() if is_one else layer]
 
     note = _CSP_NOTE if site.kind and issubclass(site.kind, BottleneckCSP) else None
-    return Edit(build, yaml={"activation": wanted.spelling}, summary=("activations", str(wanted)), note=note)
+    yaml = {"activation": wanted.spelling} if _suits_the_yaml(site, request, wanted) else {}
+    return Edit(build, yaml=yaml, summary=("activations", str(wanted)), note=note)
 
 
 def _left_in(layer: Block) -> Iterator[str]:
@@ -100,9 +114,9 @@ def _left_in(layer: Block) -> Iterator[str]:
             yield from (f"{name}(), which the code of {class_name(part)} calls" for name in called)
 
 
-def left(draft: Draft) -> list[str]:
+def left(draft: Draft, request: Request) -> list[str]:
     places: dict[str, dict[int, None]] = {}
     for number, layer in zip(draft.numbers, draft.weights.trained.layers, strict=True):
-        for what in _left_in(layer):
+        for what in _left_in(layer) if _is_chosen(number, request) else ():
             places.setdefault(what, {})[number] = None
     return [f"--act left {what} ({layer_list(list(numbers))})." for what, numbers in places.items()]

@@ -14,6 +14,6 @@ def for_chosen_c3(site: Site, request: Request, plan: Callable[[Site], Outcome])
         return refusal
     if site.kind is C3 and C3(site.layer).in_yolov5() is C3:
         return plan(site)
-    if request.layers:
+    if request.layers and not request.act:
         return Refusal("it is not a C3. `yolosurgery inspect` lists the layers that are")
     return LeftAlone("it is not a C3 of plain bottlenecks") if site.kind and issubclass(site.kind, CrossStage) else None

@@ -70,7 +70,7 @@ def plan(site: Site, request: Request) -> Outcome:
     if not site.has_weights and "names" not in (site.network.yaml or {}):
         raise RequestError("This yaml has no `names` to rename. Class names belong to the data yaml or a checkpoint.")
     names, original, done = list(present), list(site.original_names), []
-    kept = site.kept_classes or list(range(len(original)))
+    kept = list(site.interface.classes or range(len(original)))
     for old, new in (request.rename_class or {}).items():
         if not isinstance(new, str) or not new.strip():
             raise RequestError(f"The new name for {old!r} is empty. Write --rename-class old=new.")

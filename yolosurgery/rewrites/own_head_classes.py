@@ -1,4 +1,4 @@
-"""Keeping some classes in a fork's own head, wherever its code puts them.
+"""Keeping and adding classes in a fork's own head, wherever its code puts them.
 
 Gradients show which entries of which tensors reach the first class's column and no other. Each further class follows
 that one. The narrowed head is then run beside the original, and is used only if it gives the kept columns.
@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from yolosurgery.errors import RunError
 from yolosurgery.graph.edit import Build, Refusal
-from yolosurgery.graph.maker import Derived, Maker
+from yolosurgery.graph.maker import Derived, Maker, picked
 from yolosurgery.model.copies import clone, runnable, trainable
-from yolosurgery.model.head import Head
+from yolosurgery.model.head import QUIET, Head
 from yolosurgery.model.study import noise, undisturbed
 from yolosurgery.nn.block import Block, running, tensors_in
 
@@ -26,19 +26,28 @@ _COUNTS = re.compile(r"nc|no|no_\w+|\w*classes|channel")
 @dataclass(frozen=True)
 class _Cut:
     dimension: int
-    entries: list[int]
+    entries: list[int | None]
+    filler: float  # for a new class
 
-    def __call__(self, tensor: Tensor) -> Tensor:
-        return tensor.index_select(self.dimension, torch.tensor(self.entries, device=tensor.device))
+    def of(self, tensor: Tensor) -> Derived:
+        return picked(tensor, self.entries, torch.tensor(self.filler), self.dimension)
 
 
-def _entries(size: int, firsts: Sequence[int], count: int, kept: Sequence[int]) -> list[int]:
+def _entries(size: int, firsts: Sequence[int], count: int, kept: Sequence[int | None]) -> list[int | None]:
     """All but the classes stay in place."""
     dropped = {first + n for first in firsts for n in range(1, count)}
-    return [n + c for n in range(size) if n not in dropped for c in (kept if n in firsts else [0])]
+    return [
+        None if c is None else n + c for n in range(size) if n not in dropped for c in (kept if n in firsts else [0])
+    ]
 
 
-def _cuts(head: Head, first_class: int, kept: Sequence[int]) -> dict[str, _Cut]:
+def _filler(module: Block, name: str) -> float:
+    """What is neither a bias nor a kernel is taken for a gain. The judge finds out whether the class is silent."""
+    is_kernel = isinstance(module.get_submodule(name.rpartition(".")[0]), nn.Conv2d)
+    return QUIET if name.endswith("bias") else 0.0 if is_kernel else 1.0
+
+
+def _cuts(head: Head, first_class: int, kept: Sequence[int | None]) -> dict[str, _Cut]:
     assert head.own and head.classes
     copy = Head(trainable(head.module).eval())
     names, parameters = zip(*copy.module.named_parameters(), strict=True)
@@ -58,7 +67,7 @@ def _cuts(head: Head, first_class: int, kept: Sequence[int]) -> dict[str, _Cut]:
             ours, theirs = (side.movedim(dimension, 0).reshape(size, -1).any(1) for side in (first, others))
             firsts = (ours & ~theirs).nonzero().flatten().tolist()
             if firsts and firsts[-1] + head.classes <= size:
-                cuts[name] = _Cut(dimension, _entries(size, firsts, head.classes, kept))
+                cuts[name] = _Cut(dimension, _entries(size, firsts, head.classes, kept), _filler(head.module, name))
     return cuts
 
 
@@ -83,26 +92,29 @@ def _rows(module: Block, features: list[Tensor]) -> Tensor:
         return next(tensors_in(runnable(module)([x.clone() for x in features])))
 
 
-def narrowing(head: Head, kept: Sequence[int]) -> Build | Refusal:
+def with_classes(head: Head, kept: Sequence[int | None]) -> Build | Refusal:
     assert head.own and head.classes
+    instead = "Let its own train.py make a new head" if None in kept else "Filter the classes after the model instead"
     if head.own.classes_come_last is None:
         return Refusal(
             f"its code treats its {head.extras} extra columns as it treats the classes, so it does not show which "
-            "come first. Filter the classes after the model instead"
+            f"come first. {instead}"
         )
     first_class = 5 + head.extras * head.own.classes_come_last
     columns = _entries(head.module.no, [first_class], head.classes, kept)
     try:
         with undisturbed(), running("its columns cannot be followed to its weights"):
             cuts, features = _cuts(head, first_class, kept), noise(list(head.own.inputs))
-            trial = _narrowed(head.module, cuts, len(kept), lambda tensor, cut: nn.Parameter(cut(tensor)))
-            expected, found = _rows(head.module, features)[..., columns], _rows(trial, features)
+            trial = _narrowed(head.module, cuts, len(kept), lambda tensor, cut: nn.Parameter(cut.of(tensor).value()))
+            expected, found = _rows(head.module, features), _rows(trial, features)
     except RunError as error:
-        return Refusal(f"{str(error).rstrip('.')}. Filter the classes after the model instead")
-    if expected.shape != found.shape or not torch.allclose(expected, found, 1e-4, 1e-4):
-        return Refusal("its code gives other values once it has fewer classes. Filter them after the model instead")
+        return Refusal(f"{str(error).rstrip('.')}. {instead}")
+    old = {place: column for place, column in enumerate(columns) if column is not None}
+    is_shaped = found.shape == (*expected.shape[:-1], len(columns))
+    if not (is_shaped and torch.allclose(expected[..., list(old.values())], found[..., list(old)], 1e-4, 1e-4)):
+        return Refusal(f"its code gives other values once it has other classes. {instead}")
     return partial(_build, cuts, len(kept))
 
 
 def _build(cuts: dict[str, _Cut], kept: int, make: Maker) -> list[Block]:
-    return [_narrowed(make.layer, cuts, kept, lambda tensor, cut: make.parameter(Derived((tensor,), cut)))]
+    return [_narrowed(make.layer, cuts, kept, lambda tensor, cut: make.parameter(cut.of(tensor)))]

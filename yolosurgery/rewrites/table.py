@@ -17,12 +17,15 @@ from yolosurgery.rewrites import (
     c3_full,
     class_names,
     classes,
+    image_channels,
     prune,
     small_pools,
     spp,
     stem,
+    strides,
     upsample,
 )
+from yolosurgery.rewrites.custom import CustomPlan
 from yolosurgery.rewrites.narrowing import Narrowing
 
 _LOSSY = "needs --recover, or training"
@@ -36,11 +39,12 @@ class Rewrite:
     if_absent: str  # what to say when no layer is of its kind
     must_match: bool = False  # whether that is an error
     lossy: bool = False
-    leaves: Callable[[Draft], list[str]] = lambda draft: []  # notes on what it leaves inside the layers
+    leaves: Callable[[Draft, Request], list[str]] = lambda draft, request: []  # notes on what it leaves in the layers
+    name: str | None = None  # of a user's own
 
     def label(self, request: Request) -> str:
         flag = f"--{self.option.replace('_', '-')}"
-        return f"{flag} {getattr(request, self.option)}" if self.forms else flag
+        return self.name or (f"{flag} {getattr(request, self.option)}" if self.forms else flag)
 
     def survey(self, draft: Draft, request: Request) -> dict[int, Outcome]:
         return survey(draft, lambda site: self.plan(site, request))
@@ -59,28 +63,37 @@ class Rewrite:
             raise RequestError(f"{label} cannot be applied{where}. `yolosurgery inspect` shows which options apply.")
         how = next((f"already, {o.how}" for o in outcomes.values() if isinstance(o, Already)), self.if_absent)
         unchanged = [] if Edit in kinds else [f"{label} changed nothing: {how}."]
-        return [*(f"{label} left alone {line}." for line in skipped), *self.leaves(draft), *unchanged]
+        return [*(f"{label} left alone {line}." for line in skipped), *self.leaves(draft, request), *unchanged]
 
 
 # In the order they are applied. Lossy ones come first, so that the exact ones are checked strictly against them.
 REWRITES = [
     Rewrite(
         "act",
-        ("relu", "leaky", "hardswish"),
+        ("relu", "relu6", "leaky", "hardswish"),
         activation.plan,
         "there is no activation to replace",
         lossy=True,
         leaves=activation.left,
     ),
     Rewrite("c3", ("full-fresh",), c3_fresh.plan, "there is no C3 block left to rewrite", lossy=True),
+    Rewrite("channels", (), image_channels.plan, "there is no stem", must_match=True),
     Rewrite("stem", ("conv", "focus", "conv7", "conv2-3"), stem.plan, "there is no stock stem", must_match=True),
     Rewrite("spp", ("sppf", "spp"), spp.plan, "there is no SPP or SPPF layer", must_match=True),
     Rewrite("spp", ("pool3",), small_pools.plan, "there is no max pool above 3×3"),
     Rewrite("upsample", ("deconv",), upsample.plan, "there is no Upsample layer left to rewrite"),
     Rewrite("c3", ("full",), c3_full.plan, "there is no C3 block left to rewrite"),
+    Rewrite("add_classes", (), classes.plan_added, "there is no stock head", must_match=True),
     Rewrite("classes", (), classes.plan, "there is no stock head", must_match=True),
     Rewrite("rename_class", (), class_names.plan, "there are no class names", must_match=True),
+    Rewrite("strides", (), strides.plan, "there is no detection head", must_match=True),
 ]
+
+
+def _custom(request: Request) -> Iterator[Rewrite]:
+    for is_lossy, plans in ((True, request.lossy_rewrites), (False, request.rewrites)):
+        for plan in map(CustomPlan, plans):
+            yield Rewrite("rewrites", (), plan, "it returned no Edit", lossy=is_lossy, name=plan.name)
 
 
 def chosen(request: Request) -> list[Rewrite]:
@@ -88,6 +101,7 @@ def chosen(request: Request) -> list[Rewrite]:
     rewrites = [r for r, value in values if value is not None and (not r.forms or value in r.forms)]
     asked = {rewrite.option for rewrite in REWRITES if getattr(request, rewrite.option) is not None}
     assert asked == {rewrite.option for rewrite in rewrites}, "a form in options.py has no line in REWRITES"
+    rewrites = [*_custom(request), *rewrites]
     lossy = [
         *(["--prune"] if request.prune else []),
         *(rewrite.label(request) for rewrite in rewrites if rewrite.lossy),
@@ -97,8 +111,10 @@ def chosen(request: Request) -> list[Rewrite]:
             f"{lossy[0]} changes what the model computes. Pass --recover with a folder of photos to get its accuracy "
             "back, or --allow-lossy to train it yourself."
         )
-    if request.recover and not lossy:
-        raise RequestError("--recover mends what --act, --prune or --c3 full-fresh changes. Add one, or leave it out.")
+    if request.recover and not (lossy or request.cfg):
+        raise RequestError(
+            "--recover mends what --act, --prune, --cfg or --c3 full-fresh changes. Add one, or leave it out."
+        )
     return rewrites
 
 

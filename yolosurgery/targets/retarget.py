@@ -1,5 +1,6 @@
 """Making a model into what one release expects. The releases' differences are in `releases.py`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +38,7 @@ def _lacks(release: Release, module: Block) -> str | None:
     return block.name if is_absent else block.missing_from(release.number)
 
 
-def check_expressible(network: Network, release: Release) -> None:
+def check_expressible(network: Network, release: Release, numbers: Sequence[int] = ()) -> None:
     flag = f"--target {release.name}"
     if network.is_ultralytics_own:
         if release.is_ultralytics:
@@ -47,7 +48,7 @@ def check_expressible(network: Network, release: Release) -> None:
             f"{flag} is not possible: this is {what} of the ultralytics package, and no YOLOv5 release has its "
             "head. Use it with ultralytics, whose `yolo export` writes ONNX."
         )
-    if unknown := network.unknown_parts():
+    if unknown := network.unknown_parts(numbers):
         lead = f"this is {later}, and " if (later := later_yolo(network)) else ""
         advice = "To run it elsewhere, use `yolosurgery export` with --repo."
         if isinstance(network.root, Unwired):
@@ -65,7 +66,9 @@ def check_expressible(network: Network, release: Release) -> None:
                 oldest = next(able, None)
                 advice = f"The oldest release that can run this model is {oldest}." if oldest else "No target can."
                 advice = f"That package lacks it. {advice}" if release.is_ultralytics else advice
-                raise RequestError(f"{flag} cannot run {missing} (layer {layer.i}). {advice}")
+                raise RequestError(
+                    f"{flag} cannot run {missing} (layer {numbers[layer.i] if numbers else layer.i}). {advice}"
+                )
 
 
 def _check_training_state(checkpoint: Checkpoint, release: Release) -> None:
@@ -180,9 +183,8 @@ def fitted(draft: Draft, release: Release) -> Draft:
     if blueprint is None:
         return draft
     updates: dict[str, Any] = {}
-    if (anchors := network.head.anchors) is not None:  # AutoAnchor leaves the yaml's stale
-        levels = anchors.flatten(1).tolist()
-        updates["anchors"] = [[int(side) if side.is_integer() else side for side in level] for level in levels]
+    if anchors := network.head.listed_anchors:  # AutoAnchor leaves the yaml's stale
+        updates["anchors"] = anchors
         updates["nc"] = network.head.classes
     if network.usual_activation != SILU:
         updates["activation"] = network.usual_activation.spelling

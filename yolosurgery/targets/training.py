@@ -1,7 +1,7 @@
 """Where train.py, which rebuilds a model from its yaml, would get another function than the one in the file."""
 
 from yolosurgery.checkpoint.checkpoint import Checkpoint
-from yolosurgery.errors import layer_list
+from yolosurgery.errors import layer_list, ranges
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import SILU, Activation
@@ -58,12 +58,22 @@ def notes_on_rows(draft: Draft, request: Request) -> list[str]:
     if blueprint and blueprint.dialect in NEWEST_FIRST:
         if layers := blueprint.unportable_layers(draft.weights.trained, NEWEST_FIRST):
             notes.append(
-                f"Releases spell the yaml row of new {layer_list(layers)} differently. It is written for "
+                f"Releases spell the new yaml row of {layer_list(sorted(set(layers)))} differently. It is for "
                 f"{blueprint.dialect.name}; to train in another release, add --target."
             )
         if request.act and not draft.weights.trained.unknown_parts():
             notes.append("Training keeps the new activation in v7.0 and later; earlier releases ignore it.")
     return notes
+
+
+def notes_on_activations(draft: Draft) -> list[str]:
+    layers = draft.blueprint.with_lost_activations(draft.weights.trained) if draft.blueprint else []
+    note = (
+        f"A yaml has one activation for all blocks but plain Convs, so train.py would rebuild layer {ranges(layers)} "
+        "with another than it has now. Prediction and export are not affected. To fine-tune, first give every layer "
+        "the same one, with --act and --recover."
+    )
+    return [note] if layers else []
 
 
 def notes_on_eps(network: Network, own: Dialect) -> list[str]:

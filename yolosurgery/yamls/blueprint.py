@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from yolosurgery.errors import InputError, RequestError, UnsafeFileError, layer_list
+from yolosurgery.model.copies import clone
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network, absolute
-from yolosurgery.nn.activations import Activation
+from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import Block, class_name, is_count, layer_name, members
+from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.findings import known_name
 from yolosurgery.nn.rows import Dialect
 from yolosurgery.nn.stock import Width, kind_of, stock_kind, structure
@@ -36,6 +38,16 @@ def _builds(parser: Parser, row: Row, layer: Block, widths: list[Width]) -> bool
         return False
 
 
+def _builds_but_for_activations(parser: Parser, row: Row, layer: Block, widths: list[Width]) -> bool:
+    """Only a Conv's own row can name an activation. Inside any other block, all are the yaml's one."""
+    if _builds(parser, row, layer, widths):
+        return True
+    rebuilt = clone(layer)
+    for conv in list(conv_blocks(rebuilt)):
+        conv.act = conv.act if Activation.of(conv.act) == IDENTITY else parser.make.activation.build()
+    return _builds(parser, row, rebuilt, widths)
+
+
 def _truths(network: Network, rows: list[Row], parser: Parser) -> Iterator[bool | None]:
     is_wired = network.is_wired
     for index, (row, (layer, widths)) in enumerate(zip(rows, _with_widths(network), strict=True)):
@@ -56,6 +68,7 @@ class _Entry:
     row: Row
     in_backbone: bool
     was_true: bool | None  # None for a block that is not stock, which we cannot judge
+    number: int  # that the user knows its layer by
     is_new: bool = False
 
 
@@ -71,7 +84,9 @@ class Blueprint:
     dropped_multiple: object = None
 
     @classmethod
-    def read(cls, network: Network, dialects: Sequence[Dialect]) -> tuple["Blueprint | None", list[str]]:
+    def read(
+        cls, network: Network, dialects: Sequence[Dialect], numbers: Sequence[int] = ()
+    ) -> tuple["Blueprint | None", list[str]]:
         """The model's yaml in the dialect that fits it best, and what to say if it does not describe the model."""
         config, activation = network.yaml, network.usual_activation
         if config is None:
@@ -91,11 +106,17 @@ class Blueprint:
             reason = str(error).partition(". ")[0].rstrip(".")
             return None, [f"The embedded yaml does not describe this model ({reason})."]
         dialect = min(judged, key=lambda dialect: judged[dialect].count(False))
-        entries = [_Entry(rows[n], n < len(config["backbone"]), truth) for n, truth in enumerate(judged[dialect])]
-        untrue = [index for index, entry in enumerate(entries) if entry.was_true is False]
+        each = enumerate(zip(judged[dialect], numbers or range(len(rows)), strict=True))
+        entries = [_Entry(rows[n], n < len(config["backbone"]), truth, number) for n, (truth, number) in each]
+        untrue = sorted({entry.number for entry in entries if entry.was_true is False})
         shown = layer_list(untrue[:8]) + (" and more" if len(untrue) > 8 else "")
         remark = f"The embedded yaml does not describe {shown}; training from it would drop or change those."
         return cls(dict(config), dialect, activation, entries, _settings(config, dialect)), [remark] if untrue else []
+
+    @property
+    def untrue(self) -> set[int]:
+        """The layers that their rows did not build, when it was read."""
+        return {entry.number for entry in self.entries if entry.was_true is False}
 
     def with_settings(self, updates: Mapping[str, Any]) -> "Blueprint":
         return replace(self, config={**self.config, **updates})
@@ -104,6 +125,11 @@ class Blueprint:
         """For a new list of layers. Each takes over the row of a present one, and may be another block."""
         entries = [replace(self.entries[n], is_new=self.entries[n].is_new or is_new) for n, is_new in origins]
         return replace(self, entries=entries)
+
+    def with_rows(self, rows: Mapping[int, Sequence[Any]]) -> "Blueprint":
+        """Each has no `from`, which is the layer's own."""
+        each = enumerate(self.entries)
+        return replace(self, entries=[replace(e, row=[e.row[0], *rows[n]]) if n in rows else e for n, e in each])
 
     def without_channel_multiple(self) -> "Blueprint":
         """Only today's master reads it. Without it, the rows are spelled for the multiple of 8 that all use."""
@@ -133,7 +159,7 @@ class Blueprint:
         scales = {name: [*s[:2], needed] if isinstance(s, list) else s for name, s in self.config["scales"].items()}
         return {**self.config, "scales": scales} if needed > make.max_width else self.config
 
-    def _unspellable(self, layer: Block) -> RequestError:
+    def _unspellable(self, entry: _Entry, layer: Block) -> RequestError:
         advice = "Leave out the option that changes it."
         if is_count(self.dropped_multiple) and self.dropped_multiple % 8:
             advice = (
@@ -141,7 +167,7 @@ class Blueprint:
                 "Today's master does: use the model there, without --target."
             )
         return RequestError(
-            f"Layer {layer.i} ({class_name(layer)}) cannot be written as a yaml row for {self.dialect.name}, "
+            f"The {class_name(layer)} at layer {entry.number} cannot be written as a yaml row for {self.dialect.name}, "
             f"so training would silently rebuild it as something else. {advice}"
         )
 
@@ -158,21 +184,32 @@ class Blueprint:
             is_the_forks = parser.kind(row) is None and module_name(row) == layer_name(layer)
             if may_be_stale and not is_the_forks and not _builds(parser, row, layer, widths):
                 if layer.i in unsized and (kind := kind_of(members(layer)[0])) and kind.row_follows_input:
-                    raise self._unspellable(layer)
+                    raise self._unspellable(entry, layer)
                 row = Speller(parser, row, layer).row()
-                if entry.was_true and not _builds(parser, row, layer, widths):
-                    raise self._unspellable(layer)
+                if entry.was_true and not _builds_but_for_activations(parser, row, layer, widths):
+                    raise self._unspellable(entry, layer)
             if is_wired and (row[0] != [] or Head(layer).has_own_convs):
                 row = [list(layer.f) if isinstance(layer.f, list) else layer.f, *row[1:]]
             sections[entry.in_backbone].append(row)
         return {**config, "backbone": sections[True], "head": sections[False]}
 
+    def with_lost_activations(self, network: Network) -> list[int]:
+        """The layers whose rows, as written into the model, build them rightly but for their activations."""
+        if len({Activation.of(conv.act).in_yaml for conv in conv_blocks(network.root)} - {IDENTITY}) < 2:
+            return []
+        parser, rows = Parser(network.yaml or {}, self.dialect, self.activation), rows_of(network.yaml or {})
+        return [
+            entry.number
+            for entry, row, (layer, widths) in zip(self.entries, rows, _with_widths(network), strict=True)
+            if not _builds(parser, row, layer, widths) and _builds_but_for_activations(parser, row, layer, widths)
+        ]
+
     def unportable_layers(self, network: Network, others: Sequence[Dialect]) -> list[int]:
-        """The new layers whose rows, as written into the model, one of the `others` would read differently."""
+        """The rewritten layers whose rows, as written into the model, one of the `others` would read differently."""
         config = network.yaml or {}
         parsers = [Parser(config, dialect, self.activation) for dialect in others if dialect != self.dialect]
         return [
-            layer.i
+            entry.number
             for entry, row, (layer, widths) in zip(self.entries, rows_of(config), _with_widths(network), strict=True)
             if entry.is_new and entry.was_true and len(row[3]) > 5  # they agree on shorter rows
             if not all(_builds(parser, row, layer, widths) for parser in parsers)

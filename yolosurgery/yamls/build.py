@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,16 @@ _MADE_UP_WIDTH = 16
 
 
 def read(path: Path) -> Network:
+    return build(read_config(path))
+
+
+def read_config(path: Path) -> dict[Any, Any]:
     config = text.read(path)
     # ultralytics takes the scale from the file's name.
     scale = re.search(r"yolov?\d+([nslmx])", path.stem)
     if scale and isinstance(config.get("scales"), dict) and scale[1] in config["scales"]:
         config["scale"] = scale[1]
-    return build(config)
+    return config
 
 
 def dialects_for(config: dict[Any, Any]) -> tuple[Dialect, ...]:
@@ -81,11 +86,17 @@ def _build_in(config: dict[Any, Any], dialect: Dialect) -> Network:
             layer = _layer(parser, row, widths)
         except BadRow as error:
             raise BadRow(f"row {index}: {error}") from error
-        layer.i, layer.f, layer.type = index, origin, ".".join(class_path(layer))
-        layer.np = sum(parameter.numel() for parameter in layer.parameters())
         produced[index], _ = output_width(layer, widths, not isinstance(origin, int))
-        layers.append(layer)
+        layers.append(label(layer, index, origin))
 
+    network = around(layers, config, dialect)
+    if network.head.is_detector and not network.unknown_parts():
+        _measure_strides(network)
+    return network
+
+
+def around(layers: Sequence[Block], config: dict[Any, Any], dialect: Dialect) -> Network:
+    """The model of these layers, which have their numbers and their `from`."""
     if dialect.is_ultralytics:
         root = stand_in_class("ultralytics.nn.tasks", "DetectionModel")
     else:
@@ -95,9 +106,14 @@ def _build_in(config: dict[Any, Any], dialect: Dialect) -> Network:
     if network.head.is_detector:
         model.nc = network.head.classes
         model.names = config.get("names") or [str(index) for index in range(model.nc)]
-        if not network.unknown_parts():
-            _measure_strides(network)
     return network
+
+
+def label(layer: Block, index: int, origin: Any) -> Block:
+    """As YOLOv5's parser marks each layer."""
+    layer.i, layer.f, layer.type = index, origin, ".".join(class_path(layer))
+    layer.np = sum(parameter.numel() for parameter in layer.parameters())
+    return layer
 
 
 def _layer(parser: Parser, row: Row, widths: list[Width]) -> Block:

@@ -93,7 +93,13 @@ _Dumper.add_representer(bool, lambda dumper, value: dumper.represent_scalar("tag
 
 
 def _inline(value: Any) -> str:
-    return yaml.dump([value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=1 << 30).strip()[1:-1]
+    try:
+        line = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=1 << 30)
+    except yaml.representer.RepresenterError as error:
+        raise InputError(
+            "Its yaml holds a Python object, which no yaml file can. Use the one it was made from."
+        ) from error
+    return line.strip()[1:-1]
 
 
 def render(config: dict[Any, Any]) -> str:

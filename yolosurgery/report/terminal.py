@@ -25,6 +25,7 @@ from yolosurgery.results import (
     Export,
     GraphInspection,
     Inspection,
+    Merge,
     Parity,
     Verification,
 )
@@ -38,10 +39,8 @@ def _text(value: object, style: str = "") -> Text:
 
 
 class Screen:
-    def __init__(self) -> None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")  # a pipe on Windows has no arrows
-        self.console = Console(highlight=False)
+    def __init__(self, console: Console) -> None:
+        self.console = console
         if not self.console.is_terminal:
             self.console.width = _PIPED_WIDTH
 
@@ -108,20 +107,34 @@ def _change_row(change: Change) -> list[str]:
 
     old, new = change.cost_before, change.cost_after
     figures = [pair(old.parameters, new.parameters), pair(old.multiply_adds, new.multiply_adds)] if old and new else []
-    return [ranges(change.layers) if len(change.layers) < 4 else "all", f"{change.before} → {change.after}", *figures]
+    return [ranges(change.layers), f"{change.before} → {change.after}", *figures]
 
 
 @singledispatch
-def show(report: Document) -> None:
+def _draw(report: Document, screen: Screen) -> None:
     raise NotImplementedError(type(report))
 
 
-@show.register
-def _conversion(report: Conversion) -> None:
-    screen = Screen()
+def show(report: Document) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a pipe on Windows has no arrows
+    _draw(report, Screen(Console(highlight=False)))
+
+
+def as_text(report: Document) -> str:
+    """As `show` prints it into a pipe."""
+    text = io.StringIO()
+    _draw(report, Screen(Console(file=text, highlight=False, force_terminal=False, force_jupyter=False)))
+    return text.getvalue().strip("\n")
+
+
+@_draw.register
+def _conversion(report: Conversion, screen: Screen) -> None:
     screen.line(" → ".join(info.path for info in (report.source, report.output) if info), "bold")
     screen.table([">layer", "change", ">parameters", ">multiply-adds"], map(_change_row, report.changes))
-    screen.table(["", ""], wording.cost_lines(report.cost_before, report.cost_after))
+    screen.table(wording.TRANSFER_HEADERS, wording.transfer_rows(report.transfer))
+    totals = wording.cost_lines(report.cost_before, report.cost_after) + wording.transfer_lines(report.transfer)
+    screen.table(["", ""], totals)
     screen.table(wording.WIDTH_HEADERS, wording.width_rows(report.widths))
     if recovery := report.recovery:
         screen.table(["", ""], wording.recovery_lines(recovery))
@@ -140,13 +153,28 @@ def _conversion(report: Conversion) -> None:
     screen.verdict(*wording.conversion_verdict(report))
 
 
+@_draw.register
+def _merge(report: Merge, screen: Screen) -> None:
+    output = f" → {report.output.path}" if report.output else ""
+    screen.line(" + ".join(part.source.path for part in report.sources) + output, "bold")
+    screen.table(
+        ["model", "its new classes", "its new layers", ">parameters", ">multiply-adds"], wording.merge_rows(report)
+    )
+    for part in report.sources:
+        _show_parity(screen, f"parity with {part.source.path}", part.parity)
+    screen.notes(report.notes)
+    if report.passed:
+        screen.verdict("PASS", "The merged model gives each model's boxes and scores, on that model's anchors.")
+    else:
+        screen.verdict("FAIL", f"{report.failure} Nothing was written.")
+
+
 def _anchors(levels: list[list[float]]) -> list[str]:
     return ["  ".join(f"{w:.4g}×{h:.4g}" for w, h in zip(level[::2], level[1::2], strict=False)) for level in levels]
 
 
-@show.register
-def _inspection(report: Inspection) -> None:
-    screen = Screen()
+@_draw.register
+def _inspection(report: Inspection, screen: Screen) -> None:
     screen.line(report.source.path, "bold")
     weights = ", ".join([*report.precision, *(["fused"] if report.fused else [])])
     shown = ", ".join(report.names[:100]) + (", … (--json lists all)" if len(report.names) > 100 else "")
@@ -196,6 +224,8 @@ def _inspection(report: Inspection) -> None:
 
 
 def _show_findings(screen: Screen, report: Verification, more_notes: Sequence[str] = ()) -> None:
+    if report.accuracy_only:
+        screen.table([""], [[wording.inputs_line(report)]])
     screen.table([wording.inputs_line(report), *MEASURE_HEADERS], _marked(measure_rows(report.outputs)))
     for headers, rows in wording.statistics_tables(report.statistics):
         screen.table(headers, _marked(rows))
@@ -218,9 +248,8 @@ def _show_findings(screen: Screen, report: Verification, more_notes: Sequence[st
     screen.notes([*wording.verification_notes(report, most=10), *more_notes])
 
 
-@show.register
-def _verification(report: Verification) -> None:
-    screen = Screen()
+@_draw.register
+def _verification(report: Verification, screen: Screen) -> None:
     screen.line(f"A  {wording.model_line(report.a)}", "bold")
     screen.line(f"B  {wording.model_line(report.b)}", "bold")
     _show_findings(screen, report)
@@ -232,9 +261,8 @@ def _operators(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.items())
 
 
-@show.register
-def _graph(report: GraphInspection) -> None:
-    screen = Screen()
+@_draw.register
+def _graph(report: GraphInspection, screen: Screen) -> None:
     screen.line(report.source.path, "bold")
     facts = [("format", report.format), ("precision", report.precision), ("layout", report.layout)]
     facts += [("made with --input", ",".join(report.input))] if report.input else []
@@ -262,9 +290,9 @@ def _export_rows(report: Export) -> list[tuple[str, str]]:
     return rows
 
 
-@show.register
-def _export(report: Export) -> None:
-    screen, plan = Screen(), report.toolchain
+@_draw.register
+def _export(report: Export, screen: Screen) -> None:
+    plan = report.toolchain
     screen.line(" → ".join(info.path for info in (report.source, report.output) if info), "bold")
     screen.table([f"--for {plan.name}" if plan else "", "because"], map(astuple, plan.choices if plan else ()))
     screen.table(["", ""], _export_rows(report))
@@ -285,9 +313,8 @@ def _export(report: Export) -> None:
             screen.line(line)
 
 
-@show.register
-def _benchmark(report: Benchmark) -> None:
-    screen = Screen()
+@_draw.register
+def _benchmark(report: Benchmark, screen: Screen) -> None:
     height, width = report.image_size
     where = f"the CPU, {counted(report.threads, 'thread')}" if report.device == "cpu" else report.device
     screen.line(f"One {width}×{height} image on {where}; {report.rounds} interleaved rounds", "bold")

@@ -1,0 +1,1 @@
+"""Models put together from other models' tensors: --cfg, a state dict with its yaml, and `merge`."""

@@ -1,0 +1,43 @@
+"""One model that finds what each of several finds."""
+
+from typing import Any
+
+from yolosurgery.checkpoint.checkpoint import check_ending
+from yolosurgery.errors import RequestError
+from yolosurgery.model.wrappers import check_is_all_there
+from yolosurgery.nn import findings
+from yolosurgery.options import Request, Target
+from yolosurgery.parity.opening import is_path, name_of, open_checkpoint
+from yolosurgery.pipeline.merging import Part, merged_file
+from yolosurgery.results import FileInfo, Merge
+from yolosurgery.safety import files
+
+
+def _opened(model: object) -> Part:
+    if is_path(model) and (files.is_graph(model) or files.is_yaml(model)):
+        raise RequestError(f"{model} is not a checkpoint. Name the .pt file.")
+    checkpoint = open_checkpoint(model, None)
+    check_is_all_there(checkpoint.model)
+    return Part(FileInfo.of(model) if is_path(model) else FileInfo(name_of(model), ""), checkpoint)
+
+
+def merge(
+    *models: Any, output: files.PathLike | None = None, target: Target | None = None, force: bool = False
+) -> Merge:
+    """Write one stock model with the classes of two or more checkpoints or live models: `merge(a, b, "both.pt")`.
+
+    The last argument is the file to write, unless `output` names it. Raises ParityError, and writes nothing, unless
+    it gives each model's boxes and scores.
+    """
+    given = [model for each in models for model in (each if isinstance(each, list | tuple) else [each])]
+    *sources, path = given if output is None and given else [*given, output]
+    if len(sources) < 2 or not is_path(path):
+        raise RequestError(
+            "merge takes two or more models, and then the file to write, as in `merge a.pt b.pt both.pt`."
+        )
+    request = Request.parse({"target": target or "v7.0"})
+    assert request.target
+    check_ending(path)
+    files.check_destination(path, force, [source for source in sources if is_path(source)])
+    with findings.kept():
+        return merged_file(list(map(_opened, sources)), path, request.target, force)

@@ -1,0 +1,179 @@
+"""The stages that change a draft, up to what its target expects."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from yolosurgery.checkpoint.checkpoint import trained_size
+from yolosurgery.errors import RequestError
+from yolosurgery.graph import cost, describe, engine, freezing
+from yolosurgery.graph.edit import Outcome
+from yolosurgery.graph.engine import Draft
+from yolosurgery.graph.lint import check_same_architecture
+from yolosurgery.graph.splice import untouched
+from yolosurgery.model.network import Network
+from yolosurgery.model.origin import later_yolo
+from yolosurgery.nn.block import layer_name, round_up
+from yolosurgery.nn.convs import Focus
+from yolosurgery.nn.pools import SPPF
+from yolosurgery.nn.rows import Dialect
+from yolosurgery.options import Request
+from yolosurgery.parity.correspondence import Correspondence
+from yolosurgery.pipeline.carrying import carried
+from yolosurgery.pipeline.job import Job, Recovered
+from yolosurgery.recovery.onlooker import Onlooker
+from yolosurgery.rewrites import merged_head, norm_eps, prune, reweighted, spp, stem
+from yolosurgery.rewrites.table import chosen
+from yolosurgery.targets import retarget, training
+from yolosurgery.targets.releases import RELEASES
+from yolosurgery.yamls.blueprint import Blueprint
+
+if TYPE_CHECKING:
+    from yolosurgery.recovery.tutor import Tutor
+
+
+def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect], onlooker: Onlooker) -> Job:
+    """Rewrites the draft's networks in place."""
+    job = carried(_started(draft, request, parsers), parsers)
+    if job.release and request.cfg:
+        retarget.check_expressible(job.draft.weights.trained, job.release, job.draft.numbers)
+    tutor = _tutor(job, onlooker)
+    job, channels = _pruned(job, tutor)
+    job = _recovered(_with_lossy_rewrites(job), tutor, channels)
+    return _for_target(_with_exact_rewrites(job))
+
+
+def _started(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
+    network, release = draft.weights.trained, RELEASES[request.target] if request.target else None
+    check_same_architecture(draft.weights)
+    if (
+        (later := later_yolo(network))
+        and request.stem
+        and network.is_from_file
+        and Focus.name not in map(layer_name, network.layers)
+    ):
+        raise RequestError(
+            f"This is {later}, and no YOLOv5: it has no Focus to convert. --strip alone saves it as it is."
+        )
+    costs, original = cost.layer_costs(network), draft.weights.clone()
+    blueprint, notes = Blueprint.read(network, parsers)
+    if release and not request.cfg:
+        retarget.check_expressible(network, release)
+    network.check_has_layers(request.layers or ())
+    if release and request.spp == "sppf" and release.number < SPPF.since:
+        raise RequestError(f"{release.name} has no SPPF. Leave out --spp sppf, or use --target v6.0 or later.")
+    release, relation = None if network.is_ultralytics_own else release, Correspondence(draft.places, draft.numbers)
+    draft, blocks = replace(draft, blueprint=blueprint), describe.block_infos(network)
+    job = Job(request, release, draft, blocks, original, costs, original, relation)
+    return job.noting(*(() if request.cfg else notes), *(() if request.target else network.anchor_warnings()))
+
+
+def _edited(job: Job, outcomes: dict[int, Outcome], label: str, is_exact: bool = True) -> Job:
+    if not (edits := engine.accepted(job.draft, outcomes, label)):
+        return job
+    draft, places = engine.apply(job.draft, edits, label)
+    blocks = describe.block_infos(draft.weights.trained)
+    before, after = list(zip(job.blocks, job.draft.places, strict=True)), list(zip(blocks, places, strict=True))
+    changes = [*job.changes, *describe.changes(label, is_exact, edits, before, after)]
+    places = [place.through(job.from_baseline.places) for place in places]
+    relation = replace(job.from_baseline, places=places)
+    for edit in edits.values():
+        relation = replace(relation, interface=relation.interface.then(edit.interface))
+    job = replace(job, draft=draft, blocks=blocks, changes=changes, from_baseline=relation)
+    return job.noting(*(edit.note for edit in edits.values() if edit.note))
+
+
+def _with_chosen(job: Job, are_lossy: bool) -> Job:
+    for rewrite in chosen(job.request):
+        if rewrite.lossy == are_lossy:
+            outcomes = rewrite.survey(job.draft, job.request)
+            remarks = rewrite.remarks(job.draft, job.request, outcomes)
+            job = _edited(job, outcomes, rewrite.label(job.request), not are_lossy).noting(*remarks)
+    return job
+
+
+def at_trained_size(request: Request, network: Network, entries: Mapping[Any, Any]) -> Request:
+    """`entries` are those of the model's checkpoint."""
+    if request.recover and request.recover.imgsz is None and (size := trained_size(network, entries)):
+        rounded = round_up(size, network.size_step) if network.head.is_detector else size
+        return replace(request, recover=replace(request.recover, imgsz=rounded))
+    return request
+
+
+def _tutor(job: Job, onlooker: Onlooker) -> "Tutor | None":
+    """The other stages are first rehearsed on a copy, so that no refusal has to wait for the training."""
+    if not (wanted := job.request.recover):
+        return None
+    from yolosurgery.recovery.tutor import Tutor  # a plain conversion does without its imports
+
+    rehearsal, _ = _pruned(
+        replace(job, draft=replace(job.draft, weights=job.draft.weights.clone(), training=None)), None
+    )
+    rehearsal = _for_target(_with_exact_rewrites(_with_lossy_rewrites(rehearsal)))
+    if rehearsal.to_baseline is None:
+        return None
+    return Tutor(job.original.predicting, wanted, rehearsal.draft.interface.kept[0], onlooker)
+
+
+def _pruned(job: Job, tutor: "Tutor | None") -> tuple[Job, Mapping[str, Tensor]]:
+    """Also gives the channels that each narrowed convolution keeps."""
+    if not (share := job.request.prune):
+        return job, {}
+    selection = prune.select(job.original.predicting, share, job.draft.has_weights, tutor.ranking() if tutor else None)
+    job = _edited(job, engine.survey(job.draft, partial(prune.plan, selection=selection)), f"--prune {share:g}", False)
+    return replace(job, widths=prune.widths(job.original.trained, job.draft.weights.trained)), selection.outputs
+
+
+def _recovered(job: Job, tutor: "Tutor | None", channels: Mapping[str, Tensor]) -> Job:
+    if not (tutor and job.to_baseline):
+        return job.noting("--recover had nothing to mend, and did not run.") if job.request.recover else job
+    course = tutor.teach(job.baseline.predicting, job.to_baseline, channels)
+    if job.draft.training:
+        for parameter in job.draft.weights.trained.root.parameters():
+            job.draft.training.state.pop(parameter, None)  # it is the history of other weights
+    outcomes = engine.survey(job.draft, partial(reweighted.plan, tensors=course.tensors))
+    engine.apply(job.draft, engine.accepted(job.draft, outcomes, "--recover"), "--recover")
+    recovered = Recovered(tutor, course, job.baseline)
+    return replace(job, baseline=job.draft.weights.clone(), recovered=recovered).noting(*tutor.notes)
+
+
+def _with_lossy_rewrites(job: Job) -> Job:
+    job = _with_chosen(job, are_lossy=True)
+    if all(change.exact for change in job.changes):
+        return job
+    afresh = Correspondence(untouched(len(job.draft.places)), job.draft.numbers)
+    return replace(job, baseline=job.draft.weights.clone(), to_baseline=job.from_baseline, from_baseline=afresh)
+
+
+def _with_exact_rewrites(job: Job) -> Job:
+    """Those that the target needs surround those that were asked for."""
+    release, label = job.release, f"--target {job.request.target}"
+    if release:
+        job = _edited(job, engine.survey(job.draft, merged_head.plan), label)
+    if release and release.optimizer_layout and job.draft.weights.trained.yaml:  # it trains, and rebuilds to do so
+        job = _edited(job, engine.survey(job.draft, norm_eps.plan), label)
+    job = _with_chosen(job, are_lossy=False)
+    if release:
+        job = _edited(job, engine.survey(job.draft, stem.plan_for_stock), label)
+    if release and release.number < SPPF.since:
+        job = _edited(job, engine.survey(job.draft, partial(spp.plan, request=Request(spp="spp"))), label)
+    return job
+
+
+def _for_target(job: Job) -> Job:
+    """Leaves the yaml true to the layers, for the release that was named or else for the likeliest."""
+    if release := job.release:
+        job = replace(job, draft=retarget.fitted(job.draft, release))
+        job = job.noting(*training.notes_for(release, job.draft.weights.trained))
+    elif job.request.target:
+        job = job.noting("--target ultralytics: this is already a model of the ultralytics package.")
+    if job.changes or job.release:
+        engine.write_yaml(job.draft)
+        job = job.noting(*training.notes_on_activations(job.draft))
+    if job.release and not job.original.trained.is_from_file:
+        job = job.noting(*Blueprint.read(job.draft.weights.trained, [job.release.dialect], job.draft.numbers)[1])
+    freezing.follow(job.draft.weights, job.draft.places)
+    return job.noting(*training.notes_on_rows(job.draft, job.request)) if job.changes and not job.release else job
