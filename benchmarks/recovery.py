@@ -70,10 +70,10 @@ def crops(folder):
     return data_set(folder / "crops", TRAIN.iterdir(), (CROPS / "valid" / "images").iterdir(), names)
 
 
-def scored(weights, data, size=SIZE):
+def scored(weights, data, size=SIZE, release=None):
     """mAP50 and mAP50-95."""
     arguments = ["--weights", weights, "--data", data, "--img", size, "--batch-size", 8, "--workers", 0]
-    log = stock.run_script(stock.newest(), "val.py", *arguments, "--project", data.parent, cwd=data.parent)
+    log = stock.run_script(release or stock.newest(), "val.py", *arguments, "--project", data.parent, cwd=data.parent)
     return tuple(map(float, re.findall(r"\ball\s+\d+\s+\d+\s+\S+\s+\S+\s+(\S+)\s+(\S+)", log)[-1]))
 
 

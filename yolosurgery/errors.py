@@ -55,7 +55,7 @@ def some_of(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def layer_list(indices: Sequence[int]) -> str:
+def layer_list(indices: Sequence[int | str]) -> str:
     return f"{'layers' if len(indices) > 1 else 'layer'} {', '.join(map(str, indices))}"
 
 

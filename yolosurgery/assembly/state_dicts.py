@@ -114,6 +114,17 @@ def _check_activation(network: Network) -> None:
         )
 
 
+def _restore_old_activations(network: Network, config: Config) -> None:
+    blocks = [block for block in network.root.modules() if kind_of(block) is BottleneckCSP and network.is_from_file]
+    if blocks and "activation" not in config:
+        raise InputError(
+            "These weights seem to be from v3.1 or earlier, and nothing in them says which activation they had. Add it "
+            "to the yaml: `activation: nn.Hardswish()` for v3.1, `nn.LeakyReLU(0.1)` before, or `nn.SiLU()` after."
+        )
+    for block in blocks:
+        block.act = OLD_LEAKY.build()
+
+
 def checkpoint_of(content: Any, state: State, config: Config, parser: OwnParser | None) -> Checkpoint:
     """`content` is all that the file holds, of which `state` is the weights."""
     state = _unprefixed(state)
@@ -125,9 +136,7 @@ def checkpoint_of(content: Any, state: State, config: Config, parser: OwnParser 
     head, grid = network.head, state.get(f"model.{len(network.layers) - 1}.anchor_grid")
     if grid is not None and head.anchors is not None and grid.numel() == head.anchors.numel():  # from before v6.0
         head.set_anchors(grid.reshape(head.anchors.shape))
-        for block in network.root.modules() if network.is_from_file else ():
-            if kind_of(block) is BottleneckCSP:
-                block.act = OLD_LEAKY.build()
+        _restore_old_activations(network, config)
     if "activation" not in config and not network.unknown_parts():
         _check_activation(network)
     names, count = listed_names(content.get("names")) or network.names, head.classes or 0

@@ -44,12 +44,17 @@ class Draft:
         """Those that the user knows its layers by."""
         return [place.origin.start for place in self.places]
 
+    @property
+    def labels(self) -> list[int | str]:
+        """Those numbers, for a report. A layer that was added has none in the input."""
+        return [place.origin.start if place.origin else f"{n} of the yaml" for n, place in enumerate(self.places)]
+
     def layer_map(self, count: int) -> list[list[int]]:
         """For each of the input's `count` layers, those that it has become."""
         return [[new for new, place in enumerate(self.places) if old in place.origin] for old in range(count)]
 
     def describe(self, index: int) -> str:
-        return f"layer {self.numbers[index]} ({layer_name(self.weights.trained.layers[index])})"
+        return f"layer {self.labels[index]} ({layer_name(self.weights.trained.layers[index])})"
 
 
 def survey(draft: Draft, plan: Plan) -> dict[int, Outcome]:

@@ -234,13 +234,13 @@ class Network:
         each = enumerate(zip(self.layers, self.widths(), strict=True)) if unknown else ()
         return unknown | {index for index, (layer, (inputs, _)) in each if None in inputs and list(layer.parameters())}
 
-    def unknown_parts(self, numbers: Sequence[int] | None = None) -> list[str]:
+    def unknown_parts(self, numbers: Sequence[int | str] = ()) -> list[str]:
         """One line for each class in the model that is not stock, with the `numbers` of the layers that hold it."""
         lines = []
         if not self.has_stock_root:
             reason = found if isinstance(found := recognise(self.root), str) else "it is not a root"
             lines.append(f"{'.'.join(class_path(self.root))} (the root): {reason}")
-        places: dict[tuple[str, str], dict[int, None]] = {}
+        places: dict[tuple[str, str], dict[int | str, None]] = {}
         for index, layer in zip(numbers or range(len(self.layers)), self.layers, strict=True):
             for part, reason in foreign_parts(layer):
                 places.setdefault((".".join(class_path(part)), reason), {})[index] = None

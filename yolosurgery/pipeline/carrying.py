@@ -19,13 +19,13 @@ from yolosurgery.results import Change, Transfer
 def _why_lossy(job: Job, plan: Carrying, transfer: Transfer) -> str | None:
     if transfer.dropped:
         layers = ranges(row.old_layer for row in transfer.layers if row.dropped and row.old_layer is not None)
-        return f"{transfer.dropped:,} parameters of layer {layers} have no place in it"
+        return f"{transfer.dropped:,} parameters of old layer {layers} have no place in it"
     if plan.has_resized_anchors:
         return "its anchors are neither the trained ones nor those of the model's yaml (`anchors: 3` keeps the trained)"
     parity = conversion.check(job.original, job.draft.weights, job.from_baseline)
     if first := next((layer for layer in parity.layers if layer.error > parity.layer_tolerance), None):
         cause = ", and a new block can start as the identity only if it has a shortcut" * plan.has_plain_newcomers
-        return f"layer {first.layer} ({first.name}) is the first to give other values{cause}"
+        return f"old layer {first.layer} ({first.name}) is the first to give other values{cause}"
     if not parity.passed:
         return "the outputs differ"
     return None if parity.whole_model else "or may, since the model's output barely depends on its input"

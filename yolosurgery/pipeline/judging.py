@@ -84,7 +84,7 @@ def judged(job: Job, results: Weights | None, source: FileInfo | None) -> Conver
         None,
         changes,
         list(job.notes),
-        network.unknown_parts(job.draft.numbers),
+        network.unknown_parts(job.draft.labels),
         *totals,
         parity,
         moved,

@@ -39,7 +39,7 @@ def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect], onlook
     """Rewrites the draft's networks in place."""
     job = carried(_started(draft, request, parsers), parsers)
     if job.release and request.cfg:
-        retarget.check_expressible(job.draft.weights.trained, job.release, job.draft.numbers)
+        retarget.check_expressible(job.draft.weights.trained, job.release, job.draft.labels)
     tutor = _tutor(job, onlooker)
     job, channels = _pruned(job, tutor)
     job = _recovered(_with_lossy_rewrites(job), tutor, channels)

@@ -38,7 +38,7 @@ def _lacks(release: Release, module: Block) -> str | None:
     return block.name if is_absent else block.missing_from(release.number)
 
 
-def check_expressible(network: Network, release: Release, numbers: Sequence[int] = ()) -> None:
+def check_expressible(network: Network, release: Release, numbers: Sequence[int | str] = ()) -> None:
     flag = f"--target {release.name}"
     if network.is_ultralytics_own:
         if release.is_ultralytics:
