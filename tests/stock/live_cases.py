@@ -60,6 +60,24 @@ def training_goes_on(path):
     inside.build(model.yaml).load_state_dict(model.state_dict())
 
 
+def another_architecture(path):
+    parts = model, ema, optimizer = training_set_up(path)
+    config, before, random_state = copy.deepcopy(model.yaml), snapshot(*parts), torch.get_rng_state()
+    with pytest.raises(yolosurgery.RequestError, match="allow_lossy=True"):
+        yolosurgery.rewrite(model, cfg={**config, "width_multiple": 0.5}, ema=ema, optimizer=optimizer)
+    assert snapshot(*parts) == before
+    config["backbone"][3][1], config["width_multiple"] = 3, 1.5
+    report = yolosurgery.rewrite(model, cfg=config, ema=ema, optimizer=optimizer)
+    assert report.changes[0].exact and torch.equal(torch.get_rng_state(), random_state)
+    assert all(m.training for m in model.modules()) and not any(p.requires_grad for p in ema.ema.parameters())
+    for ours, theirs in zip(optimizer.param_groups, inside.optimizer_for(model).param_groups, strict=True):
+        assert list(map(id, ours["params"])) == list(map(id, theirs["params"]))
+    inside.step(model, optimizer)
+    ema.update(model)
+    assert model.model[3].m[2].cv2.bn.weight.all()
+    inside.build(model.yaml).load_state_dict(model.state_dict())
+
+
 def failure_changes_nothing(path):
     parts = training_set_up(path)
     model, ema, optimizer = parts

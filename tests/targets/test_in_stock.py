@@ -31,7 +31,7 @@ def test_yolov5s_loads_and_rebuilds(shared, converted, judge, name, options):
 
 def test_rows_that_releases_spell_differently_are_announced(shared, converted):
     converted(shared("v5.0"), **EDGE)
-    assert any("written for v7.0 and later" in note and "--target" in note for note in converted.report.notes)
+    assert any("for v7.0 and later" in note and "--target" in note for note in converted.report.notes)
 
 
 @pytest.mark.parametrize("name", ["v1.0", "v2.0", "v3.1", "v4.0", "v5.0_fused", "v6.0", "v6.1", "v6.2", "v7.0_fused"])

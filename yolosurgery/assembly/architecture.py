@@ -72,7 +72,7 @@ def _by_our_parser(config: Config) -> Network:
 def _by_own_parser(config: Config, parser: OwnParser) -> Network:
     advice = "Check that this is the code with the yaml's blocks, and that its train.py takes the yaml."
     with running("The repo's own parser cannot build the yaml of --cfg", advice), redirect_stdout(io.StringIO()):
-        network = Network(parser(deepcopy(config)))
+        network = Network(trainable(parser(deepcopy(config))))  # a copy: v7.0 shares its activation among models
     study(network)
     return network
 

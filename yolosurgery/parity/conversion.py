@@ -22,6 +22,7 @@ from yolosurgery.nn.torch_layers import MaxPool2d
 from yolosurgery.parity.correspondence import Correspondence, Span
 from yolosurgery.parity.differences import FAINT, relative_error, shape_difference
 from yolosurgery.parity.evidence import Evidence
+from yolosurgery.parity.faint import response_error
 from yolosurgery.parity.fed import fed
 from yolosurgery.parity.judge import Verdict, judge
 from yolosurgery.parity.module_runner import ModuleRunner, full_precision
@@ -216,7 +217,12 @@ def _judged(a: Runner, b: Runner, relation: Correspondence, in_own_code: bool) -
 
 
 def _parity(verdict: Verdict, inquiry: _Inquiry, failure: str | None, subject: Subject = "model") -> Parity:
-    limitation = inquiry.limitation or (_BLIND if verdict.is_blind else None)
+    limitation, pair = inquiry.limitation or (_BLIND if verdict.is_blind else None), verdict.evidence.pair
+    if verdict.is_blind and pair and inquiry.relation.is_rewired and not failure:  # no block was checked alone
+        error = response_error(pair, inquiry.probes[0])
+        limitation = limitation if error is None else None
+        if error is not None and error > (verdict.layer_tolerance or 0):
+            failure = f"The {subject}'s faint response to its input differs by {error:.2g} of its size."
     return Parity(
         failure is None,
         failure,

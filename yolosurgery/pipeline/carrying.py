@@ -28,7 +28,7 @@ def _why_lossy(job: Job, plan: Carrying, transfer: Transfer) -> str | None:
         return f"old layer {first.layer} ({first.name}) is the first to give other values{cause}"
     if not parity.passed:
         return "the outputs differ"
-    return None if parity.whole_model else "or may, since the model's output barely depends on its input"
+    return None if parity.whole_model else "nothing can show that it does not, since the output ignores the input"
 
 
 def _with_its_settings(job: Job, wanted: Config) -> Job:

@@ -16,7 +16,8 @@ from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import LUMA
 from yolosurgery.nn.block import Block
-from yolosurgery.nn.convs import Focus
+from yolosurgery.nn.convs import Conv, Focus, conv_blocks
+from yolosurgery.nn.findings import finding_on
 from yolosurgery.nn.stock import as_stock, stock_kind
 from yolosurgery.options import Request
 
@@ -52,6 +53,10 @@ def _build(mixing: Tensor, make: Maker) -> list[Block]:
     for conv in _reading_the_image(layer, len(mixing)):
         conv.weight = make.parameter(Derived((conv.weight,), mixed))
         conv.in_channels = conv.weight.shape[1]
+    for unit in conv_blocks(layer):
+        if finding_on(unit).kind is Conv and unit.conv.weight in make.lineage:  # a fork's may keep its arguments
+            restated = vars(make.block(Conv, conv=unit.conv))
+            vars(unit).update({name: restated[name] for name in Conv(unit).extras() if type(restated.get(name)) is int})
     return [layer]
 
 
