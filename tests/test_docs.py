@@ -14,7 +14,6 @@ from tests import material, stock, tiny
 from yolosurgery import results
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.nn.stock import KINDS, _kinds_by_path
-from yolosurgery.rewrites import table
 
 PAGES = [material.PROJECT / "README.md", *sorted((material.PROJECT / "docs").glob("*.md"))]
 
@@ -67,7 +66,7 @@ def example(containing):
 
 
 def test_the_examples_of_the_api(workplace, capsys):
-    assert len(PYTHON) == 2, "an example was added: check here what it does"
+    assert len(PYTHON) == 3, "an example was added: check here what it does"
     found = example("yolosurgery.bench(")
     assert capsys.readouterr().out.startswith("Conv 6×6/2 ") and found["result"].b.path == "new.onnx"
     assert yolosurgery.inspect("new.pt").names[2] == "vehicle"
@@ -76,13 +75,12 @@ def test_the_examples_of_the_api(workplace, capsys):
     assert yolosurgery.load("noted.pt").content["note"] == "kept with the weights"
 
 
-def test_the_example_of_a_new_rewrite(small, converted, monkeypatch):
-    rewrite = table.Rewrite("upsample", ("deconv",), example("# yolosurgery/rewrites/kernel.py")["plan"], "none")
-    full = converted(small, c3="full")
-    monkeypatch.setattr(table, "REWRITES", [rewrite])
-    new = converted(full, upsample="deconv")
-    assert len(converted.report.changes) == 4 and converted.report.parity.whole_model
-    assert yolosurgery.load(new).model.yaml["backbone"][3] == [-1, 1, "Conv", [16, 3, 1]]
+def test_the_example_of_a_users_rewrite(workplace):
+    yolosurgery.convert("old.pt", "full.pt", c3="full")
+    shutil.move("full.pt", "old.pt")
+    report = example("def widen_kernels")["report"]
+    assert len(report.changes) == 4 and report.parity.whole_model
+    assert yolosurgery.load("wide.pt").model.yaml["backbone"][3] == [-1, 1, "Conv", [16, 3, 1]]
 
 
 def test_the_example_of_a_new_block(saved, converted):

@@ -40,7 +40,7 @@ def test_a_callable_gets_what_input_says_and_may_return_anything_with_arrays(sma
         yolosurgery.verify(small, lambda images: [np.zeros((1, 160, 8), np.int8)], imgsz=64)
     with pytest.raises(InputError, match="A must be the original"):
         yolosurgery.verify(device, small)
-    with pytest.raises(RequestError, match="--precision is for a folder"):
+    with pytest.raises(RequestError, match="precision= is for a folder"):
         yolosurgery.verify(small, small, precision="int8")
 
 
@@ -97,7 +97,7 @@ def test_rounding_that_leaves_no_mark_is_not_called_a_difference(shared, crop_ph
     def blurred(images):
         return [level + np.random.default_rng(0).normal(0, 1e-3, level.shape) for level in raw(images)]
 
-    with pytest.raises(UndecidedError, match="Pass --precision"):
+    with pytest.raises(UndecidedError, match="Pass precision="):
         yolosurgery.verify(shared("crops_n"), blurred, images=crop_photos, imgsz=320)
 
 

@@ -139,13 +139,13 @@ def test_a_graph_that_pnnx_mistranslates_does_not_crash_us(crops):
 
 def test_ncnns_troubles_are_named(small, converted, tmp_path):
     graphs.exported(yolosurgery.load(small).model, tmp_path / "focus.onnx")
-    with pytest.raises(InputError, match="Tensor.slice.*--for ncnn"):
+    with pytest.raises(InputError, match="Tensor.slice.*for_=.ncnn."):
         yolosurgery.verify(small, formats.in_ncnn(tmp_path / "focus.onnx"))
     graphs.exported(yolosurgery.load(converted(small)).model, tmp_path / "m.onnx", (64, 96))
     param = formats.in_ncnn(tmp_path / "m.onnx")
     assert yolosurgery.verify(small, param, imgsz=(64, 96)).passed
     for size in (None, 128):
-        with pytest.raises(InputError, match="--imgsz"):
+        with pytest.raises(InputError, match="imgsz="):
             yolosurgery.verify(small, param, imgsz=size)
     with pytest.raises(InputError, match="first convolution as 1×64×96, and that takes 3"):
         yolosurgery.verify(small, param, imgsz=(64, 96), input="gray")

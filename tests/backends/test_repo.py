@@ -57,7 +57,7 @@ def test_a_fork_of_stock_blocks_becomes_a_stock_file(converted, judge, tmp_path)
     live = forks.model("Plain", replace=forks.AS_STOCK)
     live.model[3].cv1.act = forks.cls("Swish")()
     old = forks.save(live, tmp_path / "old.pt")
-    with pytest.raises(RequestError, match="--repo with its code can show that"):
+    with pytest.raises(RequestError, match="repo= with its code can show that"):
         converted(old, target="v7.0")
     new = converted(old, target="v7.0", repo=forks.FOLDER)
     material.assert_agree(judge().predict(new, [tiny.images().numpy()])[0], [forks.rows(live)])
@@ -114,7 +114,7 @@ def test_nothing_is_downloaded_or_installed(weights, cli, tmp_path, command):
 
 
 def test_the_time_limit(weights, converted, tmp_path):
-    with pytest.raises(InputError, match="took over 0.5 s.*--timeout"):
+    with pytest.raises(InputError, match="took over 0.5 s.*timeout="):
         converted(weights, repo=forks.altered(tmp_path / "fork", "import time; time.sleep(600)"), timeout=0.5)
 
 

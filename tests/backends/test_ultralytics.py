@@ -93,9 +93,9 @@ def test_the_yolo_command_needs_no_set_up(shared, converted):
 
 
 def test_training_an_adapted_model_is_refused_clearly(shared, converted, few_images):
-    with pytest.raises(RequestError, match="cannot train this model.*--target v7.0"):
+    with pytest.raises(RequestError, match="cannot train this model.*target=.v7.0."):
         YOLO(converted(shared(material.YOLOV5N), target="ultralytics")).train(data=few_images, epochs=1, **QUIET)
-    with pytest.raises(RequestError, match="--strip"):
+    with pytest.raises(RequestError, match="strip=True"):
         converted(shared(material.MIDRUN), target="ultralytics")
 
 

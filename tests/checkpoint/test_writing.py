@@ -34,7 +34,7 @@ def test_stale_grids_are_reset(shared, converted):
 def test_an_existing_file_needs_force(small, tmp_path):
     new = tmp_path / "new.pt"
     new.write_text("precious")
-    with pytest.raises(OutputError, match="--force"):
+    with pytest.raises(OutputError, match="force=True"):
         yolosurgery.convert(small, new)
     assert new.read_text() == "precious"
     yolosurgery.convert(small, new, force=True)

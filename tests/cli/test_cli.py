@@ -99,7 +99,7 @@ def test_bad_input_gets_one_clear_message(cli, small, tmp_path, monkeypatch, mes
         ("--act relu", "--allow-lossy"),
         ("--c3 full-fresh", "--allow-lossy"),
         ("--stem conv --stem focus", "choose one"),
-        ("--layers 2", "Add --c3"),
+        ("--layers 2", "limits --c3 and --act"),
         ("--c3 full --layers x", "layer numbers"),
         ("--c3 full --layers 99", "no layer 99"),
         ("--slope 0.1", "--act leaky"),

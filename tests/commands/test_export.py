@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 import yolosurgery
-from tests import material, stock
+from tests import material
 from yolosurgery import InputError, OutputError, ParityError
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.deploy import traced_model
@@ -31,11 +31,11 @@ def test_a_dynamic_graph_computes_the_recorded_output(shared, tmp_path, name):
     material.assert_agree(session.run([f"output{n}" for n in range(len(expected))], {"images": images}), expected)
 
 
-def test_stock_detect_py_takes_our_export(shared, release, cli, tmp_path):
+def test_stock_detect_py_takes_our_export(shared, judge, cli, tmp_path):
     result = cli("export", shared(material.YOLOV5N), tmp_path / "model.onnx", "--imgsz", "320,256", "--opset", 12)
     assert result.exit_code == 0 and "1 × 5040 × 85" in result.stdout
     arguments = ["--weights", tmp_path / "model.onnx", "--source", sample_photos()[0], "--imgsz", 320, 256, "--nosave"]
-    assert "1 bus" in stock.run_script(release(), "detect.py", *arguments, "--project", tmp_path, cwd=tmp_path)
+    assert "1 bus" in judge().run("detect.py", *arguments, "--project", tmp_path, cwd=tmp_path)
 
 
 def test_raw_heads_record_the_trained_anchors(shared, tmp_path):
@@ -94,5 +94,5 @@ def test_a_wrong_graph_is_not_published(small, tmp_path, monkeypatch):
 
 
 def test_a_fork_needs_its_code(shared, tmp_path):
-    with pytest.raises(InputError, match="Pass --repo"):
+    with pytest.raises(InputError, match="Pass repo="):
         yolosurgery.export(shared("focus_ghost_pose"), tmp_path / "model.onnx")

@@ -165,9 +165,9 @@ def test_requests_that_cannot_run(small, shared, tmp_path, monkeypatch):
     (tmp_path / "fake.onnx").write_bytes(small.read_bytes())
     for other, options, error, message in (
         (FP16_ONNX, {"imgsz": 320}, RequestError, "320 and 640"),
-        (small, {"imgsz": 100}, RequestError, "--imgsz 128"),
+        (small, {"imgsz": 100}, RequestError, "imgsz=128"),
         (small, {"device": "cuda:99"}, RequestError, "no CUDA device"),
-        (small, {"max_map_drop": 0.1}, RequestError, "Add --data"),
+        (small, {"max_map_drop": 0.1}, RequestError, "Add data="),
         (small, {"images": tmp_path / "none"}, InputError, "no images"),
         (tmp_path / "fake.onnx", {}, InputError, "not an ONNX model"),
     ):
@@ -248,7 +248,7 @@ def test_a_focus_in_doubt_is_neither_verified_nor_exported(shared, saved, tmp_pa
     weight[:, 3:9] = weight[:, 3:9].roll(3, 1)
     fork = saved(checkpoint)
     for attempt in (lambda: yolosurgery.verify(fork, fork), lambda: yolosurgery.export(fork, tmp_path / "fork.onnx")):
-        with pytest.raises(InputError, match="phases in another order.*--repo"):
+        with pytest.raises(InputError, match="phases in another order.*repo="):
             attempt()
     assert "phases 1 and 2 swapped" in yolosurgery.verify(shared(material.HELMET), fork, imgsz=128).likely_cause
 

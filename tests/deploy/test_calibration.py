@@ -39,14 +39,14 @@ def test_a_gray_model_gets_gray_images_and_a_folder_with_a_space_a_relative_list
 
 
 def test_only_an_earlier_set_is_ever_replaced(export, photos, tmp_path):
-    with pytest.raises(OutputError, match="one of --images"):
+    with pytest.raises(OutputError, match="one of images="):
         export(photos, photos, force=True)
     with pytest.raises(OutputError, match="not empty. Choose"):
         export(photos, tmp_path, force=True)
     export(photos / "00.jpg")
     (tmp_path / "set" / "mine.png").write_text("mine")
     (tmp_path / "m.onnx").unlink()
-    with pytest.raises(OutputError, match="--force"):
+    with pytest.raises(OutputError, match="force=True"):
         export(photos / "01.jpg")
     export(photos / "01.jpg", force=True)
     with pytest.raises(OutputError, match="mine.png is not from an earlier"):

@@ -68,7 +68,7 @@ def test_dynamic(exported):
 
 def test_a_size_that_tracing_fixed_is_caught(exported, monkeypatch, photos):
     monkeypatch.setattr(forks.cls("Branches"), "forward", lambda self, x: self.wide(x) * (int(x.shape[3]) / 12))
-    with pytest.raises(ParityError, match="At another size the graph is wrong.*Leave out --dynamic"):
+    with pytest.raises(ParityError, match="At another size the graph is wrong.*Leave out dynamic=True"):
         exported(forks.model(), dynamic=True, images=photos)
 
 

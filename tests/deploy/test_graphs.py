@@ -63,7 +63,7 @@ def test_heads_hold_what_their_json_says(saved, tmp_path, split, sigmoid):
 
 def test_a_head_with_no_convolutions_of_its_own_is_split_and_a_classifier_is_not(shared, tmp_path):
     assert len(yolosurgery.export(shared("v1.0"), tmp_path / "m.onnx", imgsz=64, split_heads=True).outputs) == 6
-    with pytest.raises(RequestError, match="--split-heads is for detection"):
+    with pytest.raises(RequestError, match="split_heads=True is for detection"):
         yolosurgery.export(shared(material.CLASSIFIER), tmp_path / "c.onnx", split_heads=True)
 
 

@@ -25,7 +25,7 @@ def test_the_layer_that_costs_most_is_named_and_can_be_kept_in_floats(saved, pho
         model.model[2].bn.bias[0] = 3000
         model.model[3].cv1.conv.weight[:, 0] = model.model[3].cv2.conv.weight[:, 0] = 0
     options = {"imgsz": 64, "int8": True, "images": photos, "for_": "onnxruntime"}
-    with pytest.raises(ParityError, match="--float-layers") as failure:
+    with pytest.raises(ParityError, match="float_layers=") as failure:
         yolosurgery.export(path := saved(model), tmp_path / "m.onnx", **options)
     costliest = [loss.layer for loss in failure.value.report.quantisation.costliest]
     assert set(costliest[:2]) == {2, 3} and list(tmp_path.iterdir()) == [path]

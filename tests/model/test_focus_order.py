@@ -66,7 +66,7 @@ def test_no_stock_file_is_in_doubt(shared):
     ids=str,
 )
 def test_what_relies_on_the_order_is_refused(trained_as, saved, converted, options):
-    with pytest.raises(RequestError, match=r"35% smoother in the order \(0,0\), \(0,1\), \(1,0\), \(1,1\).*--repo"):
+    with pytest.raises(RequestError, match=r"35% smoother in the order \(0,0\), \(0,1\), \(1,0\), \(1,1\).*repo="):
         converted(saved(trained_as(ROWS_FIRST)), **options)
 
 
@@ -77,7 +77,7 @@ def test_the_rest_is_not(trained_as, saved, converted):
 
 def test_a_loaded_model_runs_our_focus_and_so_is_refused_too(trained_as):
     model = trained_as(ROWS_FIRST)
-    with pytest.raises(RequestError, match="--repo"):
+    with pytest.raises(RequestError, match="repo="):
         yolosurgery.rewrite(model, stem="conv")
     assert type(model.model[0]).__name__ == "Focus"
 

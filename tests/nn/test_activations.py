@@ -46,7 +46,7 @@ def test_the_rewrites_that_depend_on_it(saved, converted, judge, spelling):
 
 def test_elu_cannot_carry_a_value_through(saved, converted):
     old = saved(tiny.model(activation="nn.ELU()"))
-    with pytest.raises(RequestError, match="ELU cannot pass a value.*--layers"):
+    with pytest.raises(RequestError, match="ELU cannot pass a value.*layers="):
         converted(old, c3="full")
     assert converted(old, c3="full", layers=3).exists()
 

@@ -135,7 +135,7 @@ def test_scores_too_coarse_for_these_images_are_no_verdict(bench, few_crops, tmp
     onnx.save(graphs.with_metadata(floats), path)
     graphs.quantised(path, path, crops.calibration)
     Image.linear_gradient("L").save(tmp_path / "ramp.png")
-    with pytest.raises(UndecidedError, match="objectness went unchecked.*--images"):
+    with pytest.raises(UndecidedError, match="objectness went unchecked.*images="):
         yolosurgery.verify(crops.path, path, images=tmp_path / "ramp.png")
     assert yolosurgery.verify(
         crops.path, path, images=few_crops(crops.facts.names, list(range(6))).parent / "images"

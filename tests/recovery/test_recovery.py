@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import yolosurgery
-from tests import material, stock, tiny
+from tests import material, tiny
 from tests.parity.test_conversion import plant_in_stem, swap_phases
 from tests.targets.test_in_stock import TRAINING
 from yolosurgery import InputError, ParityError, RequestError
@@ -167,8 +167,8 @@ def test_a_touchy_convolution_is_lengthened_and_computes_the_same():
     norm.running_mean /= 16
     norm.running_var /= 256
     batches, loss = [torch.rand(4, 3, 64, 64, generator=torch.Generator().manual_seed(0))], Loss(original.head, "cpu")
-    assert not steadied(original, original, batches, loss)
-    tensors = steadied(touchy, original, batches, loss)
+    assert not steadied(original, original, batches)
+    tensors = steadied(touchy, original, batches)
     assert tensors["model.2.conv.weight"].norm() > 4 * conv.weight.norm()
     expected = material.our_outputs(touchy.root, tiny.images())
     touchy.root.load_state_dict(tensors, strict=False)
@@ -235,10 +235,10 @@ def test_a_live_model_in_training(small, judge, quick, name):
     assert judge(name).call("live_cases.recovery_in_training", small, str(quick["recover"])) is None
 
 
-def test_stock_fine_tunes_it_with_every_tensor(saved, converted, quick, release, few_images, tmp_path):
+def test_stock_fine_tunes_it_with_every_tensor(saved, converted, quick, judge, few_images, tmp_path):
     new = converted(saved(tiny.model(nc=80, width_multiple=2.0).half()), **RELU, prune=0.3, **quick)
     arguments = ["--weights", new, "--data", few_images, "--epochs", 1, "--project", tmp_path, *TRAINING]
-    assert re.search(r"Transferred (\d+)/\1 items", stock.run_script(release(), "train.py", *arguments, cwd=tmp_path))
+    assert re.search(r"Transferred (\d+)/\1 items", judge().run("train.py", *arguments, cwd=tmp_path))
     trained = yolosurgery.load(tmp_path / "run" / "weights" / "last.pt").weights.predicting
     assert trained.usual_activation.name == "ReLU"
 

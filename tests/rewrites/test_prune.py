@@ -82,7 +82,7 @@ def test_channels_that_nothing_reads_go_first(saved, converted):
 
 
 def test_a_share_out_of_reach_is_refused_with_the_most(small, converted):
-    with pytest.raises(RequestError, match=f"cannot be reached.* The most is --prune {most_of(small)}\\.$"):
+    with pytest.raises(RequestError, match=f"cannot be reached.* The most is prune={most_of(small)}\\.$"):
         converted(small, prune=most_of(small) + 0.01, allow_lossy=True)
 
 
@@ -100,6 +100,6 @@ def test_refusals(saved, converted, small, tmp_path):
     for source, reason in ((saved(model), "cannot follow the channels.*Attention"), (config, "width_multiple")):
         with pytest.raises(RequestError, match=reason):
             converted(source, prune=0.3, allow_lossy=True)
-    for options, reason in (({"prune": 0.3}, "--recover.*--allow-lossy"), ({"prune": 35}, "write 0.35")):
+    for options, reason in (({"prune": 0.3}, "recover=.*allow_lossy=True"), ({"prune": 35}, "write 0.35")):
         with pytest.raises(RequestError, match=reason):
             converted(small, **options)

@@ -68,6 +68,13 @@ class Judge:
             raise StockError(f"in YOLOv5 {self.release}:\n{result}")
         return result
 
+    def run(self, script, *arguments, cwd):
+        """As `run_script`, but quicker."""
+        script = script if isinstance(script, Path) else root_of(self.release) / script
+        status, log = self.run_script(script, list(map(str, arguments)), cwd)
+        assert status == 0, log[-4000:]
+        return log
+
     def __getattr__(self, name):
         return functools.partial(self.call, f"inside.{name}")
 

@@ -6,7 +6,9 @@ import logging
 import os
 import pathlib
 import pickle
+import runpy
 import sys
+import tempfile
 import traceback
 import types
 
@@ -199,6 +201,29 @@ def training_state(path, name="SGD"):
         key: {"value": parameter.detach().numpy(), **{k: np.asarray(v) for k, v in optimizer.state[parameter].items()}}
         for key, parameter in model.named_parameters()
     }
+
+
+def run_script(script, arguments, cwd):
+    """In a fork of this process, which saves importing everything again. Gives its status, and what it printed."""
+    with tempfile.TemporaryFile("w+") as log:
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                os.chdir(cwd)
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+                logging.disable(logging.NOTSET)
+                sys.argv = [script, *arguments]
+                runpy.run_path(script, run_name="__main__")
+                status = 0
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                sys.stdout.flush()
+                os._exit(status)
+        status = os.waitpid(child, 0)[1]
+        log.seek(0)
+        return status, log.read()
 
 
 def serve():

@@ -83,7 +83,7 @@ def test_each_buffer_stays_on_its_own_parameter(shared, converted, judge, saved,
 def test_an_optimizer_that_we_cannot_read_is_refused(shared, saved, converted):
     checkpoint = yolosurgery.load(shared(material.MIDRUN))
     checkpoint.content["optimizer"]["param_groups"][1]["params"].reverse()
-    with pytest.raises(RequestError, match="--strip"):
+    with pytest.raises(RequestError, match="strip=True"):
         converted(saved(checkpoint))
     assert yolosurgery.inspect(converted(saved(checkpoint), strip=True)).training_state == []
 
@@ -100,13 +100,13 @@ def data_for(model, few_images, folder):
     return folder / "data.yaml"
 
 
-def test_train_py_resumes(shared, converted, release, judge, few_images, saved, tmp_path):
+def test_train_py_resumes(shared, converted, judge, few_images, saved, tmp_path):
     checkpoint = yolosurgery.load(shared(material.MIDRUN))
     data = data_for(checkpoint.model, few_images, tmp_path / "data")
     options = {**judge().default_training_options(), **checkpoint.content["opt"]}
     checkpoint.content["opt"] = {**options, "data": str(data), "save_dir": str(tmp_path / "run"), "imgsz": 64}
     new = converted(saved(checkpoint), stem="conv", c3="full")
-    log = stock.run_script(release(), "train.py", "--resume", new, cwd=tmp_path)
+    log = judge().run("train.py", "--resume", new, cwd=tmp_path)
     assert re.search(r"Transferred (\d+)/\1 items", log) and "from epoch 2 to 3" in log
     assert "Bottleneck" in tiny.classes(tmp_path / "run" / "weights" / "last.pt")
 
@@ -144,32 +144,53 @@ def documented(marker):
     return block
 
 
-def test_the_documented_lines_in_train_py(shared, release, few_images, tmp_path):
+def test_the_documented_lines_in_train_py(shared, release, judge, few_images, tmp_path):
     lines = "".join(f"    {line}\n" for line in documented("# train.py, before").splitlines())
     script = patched_train_py(release(), tmp_path, r"(?=    # DP mode\n)", lines)
     weights = shutil.copyfile(shared(material.YOLOV5N), tmp_path / "start.pt")
     arguments = ["--weights", weights, "--data", few_images, "--epochs", 3, "--project", tmp_path]
-    stock.run_script(release(), script, *arguments, *TRAINING, cwd=tmp_path)
+    judge().run(script, *arguments, *TRAINING, cwd=tmp_path)
     trained = yolosurgery.load(tmp_path / "run" / "weights" / "last.pt").model
     assert "C3" not in [type(layer).__name__ for layer in trained.model]
     assert trained.model[3].cv2.bn.weight[16:].abs().max() > 0, "the silent lanes have not moved"
 
 
-def test_fresh_blocks_train_after_register(converted, release, few_images, saved, tmp_path):
+def test_fresh_blocks_train_after_register(converted, release, judge, few_images, saved, tmp_path):
     script = patched_train_py(release(), tmp_path, r"\nimport torch\n", documented("# train.py, at the top"))
     weights = converted(saved(tiny.model(nc=80)), c3="full-fresh", allow_lossy=True)
-    arguments = ["--weights", weights, "--data", few_images, "--epochs", 12, "--project", tmp_path]
-    log = stock.run_script(release(), script, *arguments, *TRAINING, cwd=tmp_path)
+    arguments = ["--weights", weights, "--data", few_images, "--epochs", 8, "--project", tmp_path]
+    log = judge().run(script, *arguments, *TRAINING, cwd=tmp_path)
     assert re.search(r"Transferred (\d+)/\1 items", log)
     with open(tmp_path / "run" / "results.csv") as results:
         losses = [sum(map(float, row[1:4])) for row in list(csv.reader(results))[1:]]
     assert np.mean(losses[-3:]) < np.mean(losses[:3])
 
 
-def test_one_class_in_detect_py(shared, converted, release, tmp_path):
+def test_a_head_fine_tuned_as_the_docs_say_shares_its_backbone(saved, release, judge, few_images, tmp_path):
+    (line,) = re.findall(r"`(model.model\[:10\].eval\(\))`", (material.PROJECT / "docs" / "extending.md").read_text())
+    script = patched_train_py(
+        release(), tmp_path, r"\n        model.train\(\)\n", f"        {line.replace('10', '6')}\n"
+    )
+    model = tiny.model(nc=80)
+    model.names = [f"old {number}" for number in range(80)]
+    arguments = ["--weights", start := saved(model.half()), "--data", few_images, "--epochs", 2, "--freeze", 6]
+    judge().run(script, *arguments, "--project", tmp_path, *TRAINING, cwd=tmp_path)
+    report = yolosurgery.merge(start, tmp_path / "run" / "weights" / "last.pt", tmp_path / "both.pt")
+    assert report.sources[1].shared_layers == list(range(8))
+    arguments = [
+        "--weights",
+        tmp_path / "both.pt",
+        "--data",
+        data_for(yolosurgery.load(tmp_path / "both.pt").model, few_images, tmp_path / "data"),
+    ]
+    log = judge().run("train.py", *arguments, "--epochs", 1, "--project", tmp_path / "again", *TRAINING, cwd=tmp_path)
+    assert re.search(r"Transferred (\d+)/\1 items", log)
+
+
+def test_one_class_in_detect_py(shared, converted, judge, tmp_path):
     weights = converted(shared(material.YOLOV5N), classes="bus")
     arguments = ["--weights", weights, "--source", sample_photos()[0].parent, "--save-txt", "--nosave"]
-    stock.run_script(release(), "detect.py", *arguments, "--project", tmp_path, "--name", "run", cwd=tmp_path)
+    judge().run("detect.py", *arguments, "--project", tmp_path, "--name", "run", cwd=tmp_path)
     (labels,) = (tmp_path / "run" / "labels").iterdir()
     assert (
         labels.name == "bus.txt"

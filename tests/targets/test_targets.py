@@ -21,7 +21,7 @@ def test_the_release_matrix(shared, judge, tmp_path, name, target):
         with pytest.raises(RequestError, match=f"oldest release that can run this model is {OLDEST[name]}"):
             judge_cell(name, target, in_release, tmp_path)
     elif (name, target) == (material.MIDRUN, "v4.0"):
-        with pytest.raises(RequestError, match="--strip"):
+        with pytest.raises(RequestError, match="strip=True"):
             judge_cell(name, target, in_release, tmp_path)
     else:
         boxes, scores = judge_cell(name, target, in_release, tmp_path)
@@ -105,7 +105,7 @@ def test_state_that_the_target_has_no_place_for(shared, converted, judge, tmp_pa
     """Before v7.0, attention's input projection was in no optimizer group."""
     judge().start_training(shared("v5.0_transformer"), tmp_path / "start.pt", "SGD")
     for target in ("v6.0", "v6.2"):
-        with pytest.raises(RequestError, match="no place for part of this training state.*--strip"):
+        with pytest.raises(RequestError, match="no place for part of this training state.*strip=True"):
             converted(tmp_path / "start.pt", target=target)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from yolosurgery.errors import InputError, RequestError
+from yolosurgery.model.copies import trainable
 from yolosurgery.model.network import UNKNOWN_HOME, Network
 from yolosurgery.model.study import study, undisturbed
 from yolosurgery.nn.block import Block, class_name, class_path, running
