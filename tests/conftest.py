@@ -10,33 +10,49 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import gc  # noqa: E402
 import itertools  # noqa: E402
-import random  # noqa: E402
 import shutil  # noqa: E402
 
 import pytest  # noqa: E402
 from click.testing import CliRunner  # noqa: E402
-from PIL import Image  # noqa: E402
 
 import yolosurgery  # noqa: E402
-from tests import environments, material, stock, tiny  # noqa: E402
+from tests import built, environments, material, stock, tiny  # noqa: E402
+from tests.stock.substitute import Substitute  # noqa: E402
 from yolosurgery.cli import main  # noqa: E402
-from yolosurgery.data.probes import sample_photos  # noqa: E402
+from yolosurgery.cli.runtime import keep_freed_memory  # noqa: E402
 
 # As the command line does: collecting among torch's many lasting objects is a good part of a short test.
+keep_freed_memory()
 gc.freeze()
 gc.set_threshold(100_000)
 
 
+IN_CI = os.environ.get("CI") == "true"
+_NO_SHARED = "needs the real checkpoints in ../shared (docs/development.md)"
+
+
 def missing(what):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(what)
+    (pytest.fail if IN_CI else pytest.skip)(what)
 
 
 @pytest.fixture(scope="session")
 def shared():
     """Gives the path of a shared checkpoint, by name."""
-    if not (material.SHARED / "checkpoints").is_dir():
-        missing("needs the real checkpoints in ../shared (docs/development.md)")
+    if os.environ.get("TRY_BUILT"):
+        return lambda name: material.checkpoint_path(name) if name in built.MODELS else missing(_NO_SHARED)
+    if not material.IS_THERE:
+        missing(_NO_SHARED)
     return material.checkpoint_path
+
+
+@pytest.fixture(scope="session")
+def sample():
+    """As `shared`, for a test that needs only a checkpoint of that form. Without ../shared, we build one."""
+    if not material.IS_THERE and IN_CI:
+        missing(_NO_SHARED)
+    return lambda name: (
+        material.checkpoint_path(name) if material.IS_THERE or name in built.MODELS else missing(_NO_SHARED)
+    )
 
 
 @pytest.fixture(scope="session")
@@ -58,6 +74,8 @@ def judge(release):
     running = {}
 
     def get(name=None):
+        if not IN_CI and stock.root_of(stock.newest()) is None:
+            return Substitute(name or stock.newest())
         name = release(name)
         if name not in running:
             running[name] = stock.Judge(name)
@@ -133,27 +151,23 @@ def cli():
 
 
 @pytest.fixture(scope="session")
-def few_images(shared, tmp_path_factory):
+def few_images(sample, tmp_path_factory):
     """The data yaml of a writable copy of coco128's first eight images."""
     folder = tmp_path_factory.mktemp("data")
     for kind, suffix in (("images", ".jpg"), ("labels", ".txt")):
         (folder / kind / "train2017").mkdir(parents=True)
-        for image in sorted((material.COCO128 / "images" / "train2017").iterdir())[:8]:
+        for image in sorted((material.COCO128 / "images" / "train2017").glob("*"))[:8]:
             name = f"{kind}/train2017/{image.stem}{suffix}"
             shutil.copyfile(material.COCO128 / name, folder / name)
-    (folder / "data.yaml").write_text(f"path: {folder}\n{(material.COCO128 / 'data.yaml').read_text()}")
+    lines = (material.COCO128 / "data.yaml").read_text() if material.IS_THERE else built.labelled_images(folder, 8)
+    (folder / "data.yaml").write_text(f"path: {folder}\n{lines}")
     return folder / "data.yaml"
 
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """A folder of 24 small crops of the sample photos. A seeded model finds something in anything."""
-    folder, draw = tmp_path_factory.mktemp("photos"), random.Random(0)
-    sources = [Image.open(path).reduce(4) for path in sample_photos()]
-    for number in range(24):
-        left, top = draw.randrange(100), draw.randrange(100)
-        sources[number % 2].crop((left, top, left + 96, top + 80)).save(folder / f"{number:02}.jpg")
-    return folder
+    return built.crops_of_the_sample_photos(tmp_path_factory.mktemp("photos"), 24)
 
 
 @pytest.fixture

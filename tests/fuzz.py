@@ -1,6 +1,5 @@
 """Mutations of small files of our own making. Each must end in success or in one of our own errors."""
 
-import contextlib
 import copy
 import io
 import pickletools
@@ -22,7 +21,6 @@ from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
 from yolosurgery.nn.standin import stand_in_class
-from yolosurgery.report.terminal import show
 from yolosurgery.yamls import text
 
 ODD = [
@@ -216,7 +214,5 @@ class Fuzzer:
                 report = yolosurgery.convert(path, path.with_stem("out"), force=True, **rng.choice(REQUESTS))
         except yolosurgery.YolosurgeryError as error:
             return type(error).__name__
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            show(report)
-        assert "\x1b" not in printed.getvalue() and report.to_json()
+        assert "\x1b" not in str(report) and report.to_json()
         return "ok"

@@ -42,14 +42,14 @@ def workplace(few_images, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("page", "block"), SHELL, ids=[page for page, _ in SHELL])
-def test_commands(workplace, cli, release, shared, photos, tmp_path, page, block):
+def test_commands(workplace, cli, release, request, photos, tmp_path, page, block):
     if "--recover" in block:  # briefly, and on enough photos. The gate has tests of its own
         block = block.replace("--recover photos", f"--recover {photos} --imgsz 64 --steps 1")
         block = block.replace("--data data.yaml --max-map-drop 0.08", "")
     if "--int8" in block:  # at a size that takes seconds
         block = block.replace("--data data.yaml", "--imgsz 160").replace("--images photos", f"--images {photos}")
     if "--max-map-drop" in block or "--int8" in block:  # needs a model that finds something
-        shutil.copyfile(shared(material.YOLOV5N), "old.pt")
+        shutil.copyfile(request.getfixturevalue("shared")(material.YOLOV5N), "old.pt")
     if "--repo" in block:
         (tmp_path / "my-yolov5").symlink_to(stock.root_of(release()))
         block = block.replace("old-env/bin/python", sys.executable)

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -8,12 +9,25 @@ import pytest
 import torch
 
 from tests import material
+from yolosurgery.cli import main
 
 
 def test_demo(cli):
     result = cli("demo")
     assert result.exit_code == 0 and "untrained" in result.stdout
     assert "PASS  The new model computes the same." in result.stdout
+    assert all(
+        f" → {new}" in result.stdout for new in ("Conv 6×6/2", "Conv, 6 MaxPool2d", "Conv, Bottleneck, Conv", "81")
+    )
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_each_help_has_examples_that_parse(cli, name):
+    command, printed = main.commands[name], cli(name, "--help").stdout
+    examples = re.findall(rf"(?m)^  yolosurgery {name}(.*)", printed)
+    assert len(examples) == len(command.examples) > 0
+    assert all(command.make_context(name, example.split()).args == [] for example in examples)
+    assert all(p.opts[0] in printed for p in command.params if p.param_type_name == "option")
 
 
 def test_the_report_fits_one_screen(shared, cli, tmp_path):

@@ -19,7 +19,6 @@ from yolosurgery.nn.roots import imagenet_normalised
 from yolosurgery.nn.torch_layers import norms
 from yolosurgery.recovery import distillation, folded, precision, tutor
 from yolosurgery.recovery.conditioning import steadied
-from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.optimizer import Optimizer
 from yolosurgery.report import wording
 
@@ -166,7 +165,7 @@ def test_a_touchy_convolution_is_lengthened_and_computes_the_same():
     conv.weight.data /= 16
     norm.running_mean /= 16
     norm.running_var /= 256
-    batches, loss = [torch.rand(4, 3, 64, 64, generator=torch.Generator().manual_seed(0))], Loss(original.head, "cpu")
+    batches = [torch.rand(4, 3, 64, 64, generator=torch.Generator().manual_seed(0))]
     assert not steadied(original, original, batches)
     tensors = steadied(touchy, original, batches)
     assert tensors["model.2.conv.weight"].norm() > 4 * conv.weight.norm()

@@ -39,10 +39,12 @@ def open_session(
     for key, value in (settings or {}).items():
         options.add_session_config_entry(key, value)
     providers: list[Any] = ["CPUExecutionProvider"]
-    if device != "cpu" and "CUDAExecutionProvider" in runtime.get_available_providers():
+    if device.startswith("cuda") and "CUDAExecutionProvider" in runtime.get_available_providers():
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": torch.device(device).index or 0, "use_tf32": 0}))
     try:
-        return runtime.InferenceSession(model, options, providers=providers)
+        return runtime.InferenceSession(
+            model if isinstance(model, bytes) else files.for_runtime(model), options, providers=providers
+        )
     except Exception as error:  # ONNX Runtime's errors share no useful base class
         raise InputError(f"ONNX Runtime cannot load it ({first_line(error)}). Export it again.") from error
 
@@ -71,7 +73,7 @@ class OnnxRunner(GraphRunner):
         self.operators = Counter(node.op_type for node in model.graph.node if node.op_type != "Constant")
         self._opened_up: dict[Callable[[Any], dict[int, str]], tuple[Any, dict[int, str]]] = {}
         if device != "cpu" and len(self._session.get_providers()) == 1:
-            self.notes = (f"{self.info.path} ran on the CPU: this ONNX Runtime has no CUDA provider.",)
+            self.notes = (f"{self.info.path} ran on the CPU: this ONNX Runtime has no provider for {device}.",)
 
     def infer(self, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
         return self._infer(self._session, {}, {}, batch)
@@ -99,7 +101,9 @@ class OnnxRunner(GraphRunner):
         return list(onnx_graph.quantised_kernels(onnx_graph.read_graph(self._path), self._path.parent))
 
     def _opened(self, model: Any) -> Any:
-        folder = {"session.model_external_initializers_file_folder_path": str(self._path.absolute().parent)}
+        folder = {
+            "session.model_external_initializers_file_folder_path": files.for_runtime(self._path.absolute().parent)
+        }
         with files.reading(self._path):
             return open_session(model.SerializeToString(), "cpu", torch.get_num_threads(), ON_ANY_HOST | folder)
 

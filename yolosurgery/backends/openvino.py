@@ -34,7 +34,7 @@ def _core() -> Any:
 
 def read_model(path: Path) -> Any:
     try:
-        return _core().read_model(str(path))
+        return _core().read_model(files.for_runtime(path))
     except RuntimeError as error:
         advice = "Name a model's .xml, with its whole .bin beside it." if path.suffix != ".onnx" else "Leave that out."
         raise InputError(f"OpenVINO cannot load it ({_reason(error)}). {advice}") from error

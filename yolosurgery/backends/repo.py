@@ -149,7 +149,7 @@ class RepoRunner(Runner):
         np.savez(self._folder / "handed_on.npz", **handed)
         wanted = ["outputs", *(["layers"] if with_layers else []), *([UNDECODED] if self.facts.gives_undecoded else [])]
         assert self._process.stdin
-        with suppress(BrokenPipeError):  # it has died, and the missing answer will say why
+        with suppress(OSError):  # it has died, and the missing answer will say why
             self._process.stdin.write(f"{' '.join(wanted)}\n".encode())
         self._await("run")
         with np.load(self._folder / "result.npz") as result:
@@ -163,5 +163,6 @@ class RepoRunner(Runner):
         self._process.kill()
         self._process.wait()
         assert self._process.stdin
-        self._process.stdin.close()
+        with suppress(OSError):
+            self._process.stdin.close()
         self._exchange.cleanup()

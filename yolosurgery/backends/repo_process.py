@@ -6,6 +6,7 @@ That code changes global state, prints, and may hang or exit. None of it reaches
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -28,6 +29,10 @@ Result = TypeVar("Result")
 Work = Callable[[OwnCode | None, Any], Result]  # it also takes the function to call with its progress
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_DEAF_TO_CTRL_C: dict[str, Any] = {
+    "start_new_session": True,
+    "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+}
 _TO_CLEAN_UP = 3  # seconds
 
 
@@ -74,11 +79,12 @@ def with_repo(repo: Repo | None, work: Work[Result], progress: Any = None) -> Re
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder, open(Path(folder, "log"), "wb") as log:
         command = [sys.executable, "-c", _START, *(os.path.abspath(entry) for entry in sys.path)]
         pipes: dict[str, Any] = {"stdin": PIPE, "stdout": PIPE, "stderr": log}
-        process = Popen(command, env=repo.environment(Path(folder)), start_new_session=True, **pipes)
+        process = Popen(command, env=repo.environment(Path(folder)), **_DEAF_TO_CTRL_C, **pipes)
         assert process.stdin
         try:
-            pickle.dump((repo, work, torch.get_num_threads()), process.stdin)
-            process.stdin.flush()
+            with suppress(OSError):  # it has died, and its log will say why
+                pickle.dump((repo, work, torch.get_num_threads()), process.stdin)
+                process.stdin.flush()
             return _outcome(repo, process, progress, Path(log.name))
         finally:
             with suppress(OSError):

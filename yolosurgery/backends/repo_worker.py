@@ -7,10 +7,12 @@ keeps to Python 3.6. Requests are lines on stdin; arrays travel in files. `own_c
 import json
 import os
 import pathlib
+import pickle
 import socket
 import subprocess
 import sys
 import traceback
+import types
 from typing import Any, Dict, List
 
 
@@ -66,24 +68,39 @@ def enter(repo: str) -> None:
         sys.path.append(os.path.dirname(repo))
 
 
+class _Unpickler(pickle.Unpickler):
+    """A path may come from the other system, and from Python 3.13, which keeps its class in `pathlib._local`."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib":
+            return getattr(pathlib, name if name.startswith("Pure") else "Path")
+        return super().find_class(module, name)
+
+
 def unpickled(path: str) -> Any:
     import torch
 
-    saved = {name: vars(pathlib)[name] for name in ("WindowsPath", "PosixPath")}
-    vars(pathlib).update(dict.fromkeys(saved, type(pathlib.Path())))  # a file may come from the other system
-    try:
-        with open(path, "rb") as stream:
-            return torch.load(stream, map_location="cpu")
-    finally:
-        vars(pathlib).update(saved)
+    module: Any = types.SimpleNamespace(__name__="pickle", Unpickler=_Unpickler, load=pickle.load)
+    with open(path, "rb") as stream:
+        return torch.load(stream, map_location="cpu", pickle_module=module)
+
+
+def _without_tf32() -> None:
+    import torch
+
+    backends: Any = torch.backends
+    if hasattr(backends.cudnn, "conv"):
+        backends.cudnn.conv.fp32_precision = backends.cuda.matmul.fp32_precision = "ieee"
+    else:
+        backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
 
 
 def load(path: str, device: str) -> Any:
     import torch
 
-    if device != "cpu":
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     content = unpickled(path)
+    if device.startswith("cuda"):
+        _without_tf32()
     model = (content.get("ema") or content["model"]) if isinstance(content, dict) else content
     while not isinstance(model._modules.get("model"), torch.nn.Sequential):
         model = next(model._modules[key] for key in ("model", "module", "_orig_mod") if key in model._modules)
@@ -109,9 +126,10 @@ def run(models: Dict[Any, Any], path: str, device: str, exchange: str, wanted: L
     import numpy as np
     import torch
 
-    images = torch.from_numpy(np.load(os.path.join(exchange, "input.npy"))).to(device)
+    images = torch.from_numpy(np.load(os.path.join(exchange, "input.npy")))
+    images = images.to("cpu" if device == "mps" and images.dtype == torch.float64 else device)
     if str(images.dtype) not in models:
-        models[str(images.dtype)] = load(path, device).to(images.dtype)
+        models[str(images.dtype)] = load(path, str(images.device)).to(images.dtype)
     model = models[str(images.dtype)]
     arrays: Dict[str, Any] = {}
     with np.load(os.path.join(exchange, "handed_on.npz")) as stored:
@@ -149,7 +167,7 @@ def run(models: Dict[Any, Any], path: str, device: str, exchange: str, wanted: L
 
 def main() -> None:
     repo, path, device, exchange = sys.argv[1:]
-    answers = os.fdopen(os.dup(1), "w")
+    answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever the repo prints is not an answer
     del sys.path[0]  # this script's folder
     enter(repo)
@@ -160,7 +178,7 @@ def main() -> None:
             result = work(*arguments)
         except Exception as error:
             problem = traceback.format_exception_only(type(error), error)[-1].strip()
-        print(json.dumps(problem), file=answers, flush=True)
+        answers.write(json.dumps(problem).encode() + b"\n")
         return result
 
     models = {"torch.float32": answer(load, path, device)}

@@ -24,7 +24,9 @@ def on_torch(network: Network, images: Tensor, device: str) -> ForwardPass:
     def forward() -> Any:
         with torch.inference_mode():
             output = model(batch)
-        if device != "cpu":
+        if device == "mps":
+            torch.mps.synchronize()
+        elif device != "cpu":
             torch.cuda.synchronize(device)
         return output
 
@@ -38,6 +40,8 @@ def on_runtime(graph: GraphRunner, runtime: str, images: Tensor, device: str) ->
     batch, path = graph.batch_of(images), Path(graph.info.path)
     if runtime == "onnxruntime":
         session = open_session(path, device, torch.get_num_threads())
+        if device == "mps":
+            raise RequestError("ONNX Runtime is timed on the CPU or on CUDA. Use --device cpu.")
         if device != "cpu" and len(session.get_providers()) == 1:
             raise RequestError("This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu, or use --device cpu.")
         return lambda: session.run(None, {graph.input.tensor.name: batch})

@@ -1,6 +1,7 @@
 """A checkpoint as an object, and loading and saving one."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from yolosurgery.graph.cost import layer_costs
 from yolosurgery.graph.lint import lint
 from yolosurgery.graph.splice import Place
 from yolosurgery.model import one_class, prune_masks
-from yolosurgery.model.copies import clone
+from yolosurgery.model.copies import clone, like
 from yolosurgery.model.network import Network, listed_names
 from yolosurgery.model.origin import sign_of_a_fork
 from yolosurgery.model.weights import Weights
@@ -116,8 +117,9 @@ class Checkpoint:
         if not self.is_loaded_with_ema:
             return False
         # v5.0 to v6.1 restore the EMA even with --weights. At no updates, the first step overwrites it.
-        copy = one_class.training_copy(network)
-        self.content.update(model=copy.root, ema=network.root, updates=0, optimizer=None, epoch=-1)
+        self.content.update(
+            model=one_class.training_copy(network).root, ema=network.root, updates=0, optimizer=None, epoch=-1
+        )
         return True
 
     def strip(self, option: str = "--strip") -> list[str]:
@@ -281,6 +283,19 @@ def _around(model: Any) -> Checkpoint:
     return checkpoint
 
 
+def _on_cpu(value: Any) -> Any:
+    """A copy of every module and plain container, around tensors that are all on the CPU."""
+    if isinstance(value, nn.Module):
+        return clone(value, _on_cpu)
+    if isinstance(value, Tensor):
+        return value if value.is_cpu else like(value, value.detach().cpu(), value.requires_grad)
+    if isinstance(value, dict):
+        moved = copy(value)
+        moved.update({key: _on_cpu(item) for key, item in value.items()})
+        return moved
+    return type(value)(map(_on_cpu, value)) if type(value) in (list, tuple) else value
+
+
 def save(checkpoint: Checkpoint | dict[str, Any] | nn.Module, path: PathLike, *, force: bool = False) -> None:
     """Write a checkpoint, a checkpoint dict or a model. The file appears only once it has read back the same."""
     check_ending(path)
@@ -291,14 +306,7 @@ def save(checkpoint: Checkpoint | dict[str, Any] | nn.Module, path: PathLike, *,
     if not source.models:
         raise InputError(f"Nothing was saved: {_without_model(source.content)}")
 
-    def on_cpu(value: Any) -> Any:
-        if not isinstance(value, nn.Module):
-            return value
-        return clone(value, lambda t: t if t.is_cpu else type(t)(t.cpu()) if isinstance(t, nn.Parameter) else t.cpu())
-
-    content = source.content
-    copy = {key: on_cpu(value) for key, value in content.items()} if isinstance(content, dict) else on_cpu(content)
-    standard = Checkpoint(copy, source.legacy_container)
+    standard = Checkpoint(_on_cpu(source.content), source.legacy_container)
     standard.standardise()
     with files.staged(path, force) as temporary:
         write_and_reread(standard, temporary)

@@ -1,6 +1,9 @@
 """What every command shares: `--json`, exit codes, and a process that cleans up after itself."""
 
+import ctypes
+import errno
 import gc
+import io
 import json
 import os
 import signal
@@ -9,7 +12,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from datetime import timedelta
 from functools import wraps
 from typing import Any, NoReturn
@@ -17,30 +20,77 @@ from typing import Any, NoReturn
 import click
 
 from yolosurgery.errors import ParityError, YolosurgeryError
+from yolosurgery.report.encodings import PLAINLY
 from yolosurgery.report.wording import printable
 from yolosurgery.results import Document, Failure
 
 DIFFERENT, UNUSABLE, OUR_BUG, INTERRUPTED = 1, 2, 3, 130
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def _emit(document: Document, as_json: bool) -> None:
+def _print(text: str) -> bool:
+    """Whether whoever wanted it got it. A reader that has gone, as `head` does, did not want it."""
+    try:
+        click.echo(text, color=True)
+    except OSError as error:
+        _abandon_stdout()
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is a closed pipe on Windows
+            _complain(f"The report cannot be printed ({error.strerror}). Any file that it names was written.")
+            return False
+    return True
+
+
+def _abandon_stdout() -> None:
+    """Or Python would try its buffer again as it exits."""
+    with suppress(OSError, ValueError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _complain(message: str) -> None:
+    with suppress(OSError):
+        click.echo(f"Error: {printable(message)}", err=True)
+
+
+def _emit(document: Document, as_json: bool) -> bool:
     if as_json:
-        click.echo(json.dumps(document.to_json(), indent=2, allow_nan=False))
-    elif not isinstance(document, Failure):
-        from yolosurgery.report.terminal import show
+        return _print(json.dumps(document.to_json(), indent=2, allow_nan=False))
+    if isinstance(document, Failure):
+        return True
+    from rich.console import Console
 
-        show(document)
+    from yolosurgery.report.terminal import as_text
+
+    return _print(as_text(document, (console := Console()).encoding, console))
 
 
 def fail(error: BaseException, message: str, as_json: bool, status: int = UNUSABLE) -> NoReturn:
     _emit(Failure(type(error).__name__, message), as_json)
-    click.echo(f"Error: {printable(message)}", err=True)
+    _complain(message)
     sys.exit(status)
+
+
+@contextmanager
+def _stopped_as_by_ctrl_c() -> Iterator[None]:
+    """So that temporary files are removed. A signal that is ignored, as under nohup, stays so."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+    with ExitStack() as stack:
+        for number in numbers:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the system, and the next then pays for every page again."""
+    if mallopt := sys.platform == "linux" and getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def _import_torch() -> None:
     """torch makes a great many objects that live until exit. Collecting among them is wasted time."""
     if "torch" not in sys.modules:
+        keep_freed_memory()
         gc.disable()
         import torch  # noqa: F401
 
@@ -97,10 +147,9 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout, and all else on stderr.")
     @wraps(command)
     def run(as_json: bool, **arguments: Any) -> None:
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
         try:
-            _import_torch()
-            with redirect_stdout(sys.stderr), _scratch_settings():
+            with _stopped_as_by_ctrl_c(), redirect_stdout(sys.stderr), _scratch_settings():
+                _import_torch()
                 document = command(**arguments)
         except ParityError as error:
             if error.report is None:
@@ -110,11 +159,11 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
             fail(error, str(error), as_json)
         except KeyboardInterrupt as error:
             fail(error, "Interrupted. No partial file was left.", as_json, INTERRUPTED)
-        finally:
-            signal.signal(signal.SIGTERM, previous)
-        _emit(document, as_json)
+        is_printed = _emit(document, as_json)
         if not getattr(document, "passed", True):
             sys.exit(DIFFERENT)
+        if not is_printed:
+            sys.exit(UNUSABLE)
 
     return run
 
@@ -122,8 +171,21 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
 class Group(click.Group):
     """Gives a bug of ours its own exit status, and reports a mistake in the options as JSON too if that was asked."""
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors=PLAINLY)
+        try:
+            # On Windows, click would expand a glob that was quoted for --images.
+            return super().main(*arguments, **{**options, "windows_expand_args": False})
+        except OSError as error:  # from printing --help
+            _abandon_stdout()
+            _complain(f"Nothing can be printed ({error.strerror}).")
+            sys.exit(UNUSABLE)
+
     def invoke(self, ctx: click.Context) -> Any:
-        as_json = "--json" in ctx.args
+        given = list(ctx.args)
+        as_json = "--json" in given
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
@@ -132,6 +194,8 @@ class Group(click.Group):
         except (click.ClickException, click.exceptions.Exit, click.Abort):
             raise
         except Exception as error:
+            if isinstance(error, OSError) and {"-h", "--help"} & set(given):
+                raise
             for line in traceback.format_exc().splitlines():
                 click.echo(printable(line), err=True)
             fail(

@@ -11,12 +11,13 @@ from yolosurgery.backends.own_code import OwnCode
 from yolosurgery.backends.repo import Repo
 from yolosurgery.backends.repo_process import with_repo
 from yolosurgery.checkpoint.checkpoint import check_ending
-from yolosurgery.errors import InputError, ParityError, RequestError
+from yolosurgery.errors import InputError, OutputError, ParityError, RequestError
 from yolosurgery.options import FileOptions, Request, Stages, showing
 from yolosurgery.parity.opening import is_path
-from yolosurgery.pipeline.checkpoints import converting
+from yolosurgery.pipeline.checkpoints import Converted, converting
 from yolosurgery.pipeline.model_yamls import converted_yaml, extracted_yaml
 from yolosurgery.recovery.onlooker import Onlooker
+from yolosurgery.report.command_line import command_line
 from yolosurgery.results import Conversion
 from yolosurgery.rewrites.table import chosen
 from yolosurgery.safety import files
@@ -36,22 +37,32 @@ def _rehearse(old: PathLike, new: PathLike, request: Request, own: OwnCode) -> N
         raise InputError(f"Before the training, --repo was tried on an unrecovered copy. {error}") from error
 
 
+def _write_page(page: tuple[PathLike, str], converted: Converted, force: bool) -> None:
+    """`page` is its path, and the command that it shows."""
+    from yolosurgery.report.page import write_conversion_page  # a plain conversion does without its imports
+
+    write_conversion_page(page[0], converted, page[1], force)
+
+
 def _converted(
     old: PathLike,
     new: PathLike,
     request: Request,
     force: bool,
-    report: PathLike | None,
+    page: tuple[PathLike, str] | None,
     own: OwnCode | None,
     progress: Stages | None,
 ) -> Conversion:
     if own and request.recover:
         _rehearse(old, new, request, own)
     with Onlooker(progress) as onlooker, converting(old, new, request, force, own, onlooker) as converted:
-        if report:
-            from yolosurgery.report.page import write_conversion_page  # a plain conversion does without its imports
-
-            write_conversion_page(report, converted, force)
+        if page and not converted.report.passed:
+            _write_page(page, converted, force)
+    if page:
+        try:
+            _write_page(page, converted, force)
+        except OutputError as error:
+            raise OutputError(f"{new} passed and was written, but its page was not. {error}") from error
     return converted.report
 
 
@@ -100,4 +111,6 @@ def convert(
         if files.is_yaml(old):
             return converted_yaml(old, new, request, force)
         return with_repo(own_code, partial(extracted_yaml, old, new, request, force))
-    return with_repo(own_code, partial(_converted, old, new, request, force, report), progress)
+    given = {**options, "repo": repo, "python": python, "timeout": timeout, "report": report, "force": force}
+    page = (report, command_line("convert", [old, new], given)) if report else None
+    return with_repo(own_code, partial(_converted, old, new, request, force, page), progress)

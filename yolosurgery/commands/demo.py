@@ -53,12 +53,12 @@ def seed_weights(network: Network, seed: int = 0) -> Network:
 def demo() -> Conversion:
     network = seed_weights(build.read(model_yamls() / "yolov5n_focus.yaml"))
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder:
-        old, new = Path(folder, "untrained_focus.pt"), Path(folder, "untrained_conv.pt")
+        old, new = Path(folder, "old.pt"), Path(folder, "new.pt")
         save({"epoch": -1, "model": network.root.half(), "optimizer": None}, old)
-        result = convert(old, new, stem="conv")
+        result = convert(old, new, stem="conv", spp="pool3", c3="full", layers=2, add_classes="drone")
     source, output = (info and replace(info, path=Path(info.path).name) for info in (result.source, result.output))
     note = (
-        "This demo's model is an untrained yolov5n with seeded weights, and its files were temporary. "
-        "For your own: yolosurgery convert old.pt new.pt"
+        "This demo's model is an untrained yolov5n with seeded weights, and its files were temporary. The command was: "
+        "yolosurgery convert old.pt new.pt --stem conv --spp pool3 --c3 full --layers 2 --add-classes drone"
     )
     return replace(result, source=source, output=output, notes=[*result.notes, note])

@@ -11,9 +11,9 @@ from yolosurgery.commands.exporting import ExportOrder, exported
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, named_images
 from yolosurgery.deploy import calibration as calibration_set
-from yolosurgery.deploy.decoder import decoder_paths
+from yolosurgery.deploy.decoder import decoder_paths, is_our_decoder
 from yolosurgery.deploy.request import ExportRequest
-from yolosurgery.errors import RequestError
+from yolosurgery.errors import OutputError, RequestError
 from yolosurgery.options import Pixels, Stages, Toolchain, Words, layer_numbers
 from yolosurgery.parity.opening import is_path, repo_for
 from yolosurgery.parity.standards import UserTolerances
@@ -68,6 +68,11 @@ def export(
     is_stale = not has_json and export_json(beside) is not None
     for path in (graph, *[beside] * (has_json or is_stale), *decoder_paths(graph) * decoder):
         files.check_destination(path, force, [model] if is_path(model) else [])
+    if stale := [path for path in decoder_paths(graph) if not decoder and is_our_decoder(path)]:
+        raise OutputError(
+            f"{stale[0]} decodes the graph that was there before, and could give wrong boxes from this one. "
+            "Pass --decoder to write it anew, or choose another name."
+        )
     if calibration is not None:
         paths = calibration_set.sources_for(calibration, paths, force, [graph, beside, *decoder_paths(graph)])
     dependencies.onnx()
@@ -78,6 +83,4 @@ def export(
     if is_stale:
         beside.unlink(missing_ok=True)
     notes = [f"{beside} described the graph that was there before, and was removed."] * is_stale
-    old = [str(path) for path in decoder_paths(graph) if path.exists() and not decoder]
-    notes += [f"{' and '.join(old)} may not fit this graph. Export with --decoder to write them anew."] * bool(old)
     return replace(result, notes=[*result.notes, *notes])

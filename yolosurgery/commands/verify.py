@@ -18,6 +18,7 @@ from yolosurgery.parity.opening import checked_device, is_closed_box, is_path, o
 from yolosurgery.parity.pair import checked_size
 from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
+from yolosurgery.report.command_line import command_line
 from yolosurgery.report.page import write_verification_page
 from yolosurgery.results import Precision, Verification
 from yolosurgery.safety import files
@@ -109,5 +110,13 @@ def verify(
         else:
             result = run.report(paths, dataset, progress)
     if report:
-        write_verification_page(report, result, run, force)
+        given: dict[str, object] = {
+            "images": images,
+            "data": data,
+            "accuracy_only": accuracy_only,
+            "imgsz": imgsz,
+            "input": input,
+        }
+        given |= {"precision": precision, "device": device, **asdict(tolerances), "repo": repo, "python": python}
+        write_verification_page(report, result, run, command_line("verify", [a, b], {**given, "report": report}), force)
     return result

@@ -4,6 +4,7 @@ import glob
 import math
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -75,7 +76,9 @@ def calibration_names(paths: Sequence[Path]) -> dict[Path, str]:
 
 
 def _decoded(source: Path | BytesIO, at_least: Size | None) -> Image.Image:
-    with Image.open(source) as opened:
+    # Once imported, ultralytics has replaced `open` with one that runs pip when it meets a file that is no image.
+    pillows_own = getattr(sys.modules.get("ultralytics.utils.patches"), "_image_open", Image.open)
+    with pillows_own(source) as opened:
         opened.draft("RGB", at_least and at_least[::-1])
         return ImageOps.exif_transpose(opened) or opened
 
@@ -97,8 +100,7 @@ def read_image(path: Path, at_least: Size | None = None) -> Image.Image:
     """RGB, turned as its EXIF says. With `at_least`, a JPEG may be decoded at a fraction of its size."""
     try:
         image = _whole(path, at_least)
-    # ImportError is from the `Image.open` that ultralytics puts in, which looks for a plugin after any failure.
-    except (OSError, ValueError, SyntaxError, ImportError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UnusableImage("it cannot be read as an image of 8 or 16 unsigned bits") from error
     if image.mode in ("I", "F"):
         raise UnusableImage("its pixels are signed or floating-point, so white is not defined; save it with 8 bits")

@@ -1,6 +1,7 @@
 """--decoder: Python and C that turn this graph's outputs into detections. Both are driven by the same tables."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +34,12 @@ class _Level(NamedTuple):
 
 def decoder_paths(graph: Path) -> list[Path]:
     return [graph.with_name(f"{graph.stem}_decode.{ending}") for ending in _LANGUAGES]
+
+
+def is_our_decoder(path: Path) -> bool:
+    with suppress(OSError), open(path, "rb") as stream:
+        return b"Written by yolosurgery" in stream.readline(200)
+    return False
 
 
 def _places(groups: list[tuple[dict[Part, int], bool]], first_output: int) -> list[_Place]:

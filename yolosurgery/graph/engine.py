@@ -103,7 +103,7 @@ def apply(draft: Draft, edits: dict[int, Edit], label: str) -> tuple[Draft, list
     """Also gives the new layers' places among those just before."""
     for network in draft.weights:
         training = draft.training if network is draft.weights.trained else None
-        places = splice(network, edits, draft.numbers, draft.exact_dtype, training)
+        places = splice(network, edits, draft.numbers, draft.exact_dtype, training, draft.has_weights)
         check_wiring(network)
         if len(misfits := network.misfits()) > draft.misfits:
             raise ParityError(f"After {label}, {misfits[-1]}. Nothing was written or changed.")

@@ -78,15 +78,23 @@ def picked(source: Tensor, entries: Sequence[int | None], filler: Tensor, dimens
 class Maker:
     """Makes blocks in a model's own family, to stand where `layers` stand.
 
-    `exact_dtype` is for constants that fp16 cannot hold; None keeps the model's own.
+    `exact_dtype` is for constants that fp16 cannot hold; None keeps the model's own. For a yaml, only the shapes
+    of the weights are worked out.
     """
 
-    def __init__(self, network: Network, layers: Sequence[Block], seed: int, exact_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        layers: Sequence[Block],
+        seed: int,
+        exact_dtype: torch.dtype | None,
+        has_weights: bool = True,
+    ) -> None:
         self.network, self.layers, self.layer, self.exact_dtype = network, layers, layers[0], exact_dtype
         self.lineage: dict[Tensor, Derived | None] = {}
         own = [parameter for layer in layers for parameter in layer.parameters()]
         self.neighbours: Sequence[Tensor] = own or list(network.root.parameters())
-        self._seed = seed
+        self._seed, self._has_weights = seed, has_weights
         self._generator: torch.Generator | None = None
 
     @cached_property
@@ -108,14 +116,26 @@ class Maker:
 
     def tensor(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """`values` on the model's device and in its dtype, or in `dtype` if that is wider."""
-        return values.to(self._like.device, torch.promote_types(dtype or self._like.dtype, self._like.dtype))
+        values = values.to(torch.promote_types(dtype or self._like.dtype, self._like.dtype))
+        return values if values.is_meta else values.to(self._like.device)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self.tensor(torch.zeros(shape, device="cpu" if self._has_weights else "meta"))
 
     def random_weights(self, *shape: int) -> Tensor:
         """Drawn as torch initialises a convolution, from a generator of our own: model and EMA get the same."""
+        if not self._has_weights:
+            return self.zeros(*shape)
         self._generator = self._generator or torch.Generator().manual_seed(self._seed)
         bound = (shape[1] * shape[2] * shape[3]) ** -0.5
         values = torch.empty(shape, dtype=torch.float32, device="cpu")
         return self.tensor(values.uniform_(-bound, bound, generator=self._generator))
+
+    def _values(self, content: Derived | Tensor) -> Tensor:
+        sized = content.fresh if isinstance(content, Derived) else content
+        if not self._has_weights and sized is not None and sized.ndim > 1:
+            return torch.empty(sized.shape, device="cpu")  # memory that is never written to costs none
+        return content.value() if isinstance(content, Derived) else content
 
     def parameter(self, content: Derived | Tensor) -> nn.Parameter:
         if isinstance(content, nn.Parameter):
@@ -127,7 +147,7 @@ class Maker:
                 "A block is only partly frozen, and its tensors have to be merged. Freeze it after rewriting."
             )
         is_trained = trainable.pop() if trainable else any(p.requires_grad for p in self.neighbours)
-        parameter = nn.Parameter(content.value() if isinstance(content, Derived) else content, is_trained)
+        parameter = nn.Parameter(self._values(content), is_trained)
         self.lineage[parameter] = derived
         return parameter
 

@@ -108,14 +108,14 @@ def _renumber(network: Network, edits: Mapping[int, Edit], built: Mapping[int, l
 class _Workshop:
     """Runs the builds for one network, and then lets its optimizer follow."""
 
-    def __init__(self, network: Network, exact_dtype: torch.dtype | None) -> None:
-        self._network, self._exact_dtype, self._former = network, exact_dtype, roles(network.root)
+    def __init__(self, network: Network, exact_dtype: torch.dtype | None, has_weights: bool = True) -> None:
+        self._network, self._settings, self._former = network, (exact_dtype, has_weights), roles(network.root)
         self._uses = Counter(parameter for _, parameter in network.root.named_parameters(remove_duplicate=False))
         self._lineage: dict[Tensor, Derived | None] = {}
         self._neighbours: dict[Tensor, Sequence[Tensor]] = {}
 
     def run(self, build: Build, layers: Sequence[Block], number: int) -> list[Block]:
-        maker = Maker(self._network, layers, number, self._exact_dtype)
+        maker = Maker(self._network, layers, number, *self._settings)
         built = build(maker)
         for parameter, derived in maker.lineage.items():
             if derived and any(self._uses[source] > 1 for source in derived.sources):
@@ -139,9 +139,10 @@ def splice(
     numbers: Sequence[int],
     exact_dtype: torch.dtype | None,
     training: TrainingState | None,
+    has_weights: bool,
 ) -> list[Place]:
     """Make the edits, in place. `numbers` are those that the user knows the layers by."""
-    workshop = _Workshop(network, exact_dtype)
+    workshop = _Workshop(network, exact_dtype, has_weights)
     built: dict[int, list[Block]] = {}
 
     def run(build: Build, index: int, replaces: int = 1, becomes: int = 1) -> None:

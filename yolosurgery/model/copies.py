@@ -67,7 +67,7 @@ def like(tensor: Tensor, values: Tensor, requires_grad: bool = False) -> Tensor:
 
 def runnable(module: Block, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Block:
     """An fp32 copy in eval mode. Running it leaves the original's statistics and caches alone."""
-    copy = clone(module, lambda t: like(t, t.detach().to(device, dtype if t.is_floating_point() else None)))
+    copy = clone(module, lambda t: like(t, t.detach().to(device).to(dtype if t.is_floating_point() else t.dtype)))
     for part in copy.modules():
         part.training = False
         Head(part).forget_caches(device)
@@ -97,7 +97,7 @@ def for_inference(module: Block, device: str = "cpu") -> Block:
     with_our_forward(copy)
     for part in convs:
         if norm_of(part) is not None and kind_of(part.conv) and kind_of(part.bn):
-            weight, bias = (nn.Parameter(t.float(), requires_grad=False) for t in folded(part.conv, part.bn))
+            weight, bias = (nn.Parameter(t.float().to(device), requires_grad=False) for t in folded(part.conv, part.bn))
             part.conv, part.bn = clone(part.conv), None
             part.conv.weight, part.conv.bias = weight, bias
     return copy

@@ -13,6 +13,7 @@ from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import COMMON, Block, ConvBlock, norm_of, pair
 from yolosurgery.nn.findings import finding_on
 from yolosurgery.nn.phases import Order
+from yolosurgery.nn.precision import in_fp64
 from yolosurgery.nn.rows import Builder, Speller, kernel_label, size
 from yolosurgery.nn.stock import (
     NEVER,
@@ -47,12 +48,12 @@ def conv(
 
 def folded(inner: Block, norm: Block | None) -> tuple[Tensor, Tensor]:
     """The weight and bias, in fp64, of one convolution that does the work of `inner` and then `norm`."""
-    weight = inner.weight.detach().double()
-    bias = weight.new_zeros(len(weight)) if inner.bias is None else inner.bias.detach().double()
+    weight = in_fp64(inner.weight.detach())
+    bias = weight.new_zeros(len(weight)) if inner.bias is None else in_fp64(inner.bias.detach())
     if norm is None:
         return weight, bias
-    scale, shift = norm.weight.detach().double(), norm.bias.detach().double()
-    statistics = norm.running_mean.double(), norm.running_var.double()
+    scale, shift = in_fp64(norm.weight.detach()), in_fp64(norm.bias.detach())
+    statistics = in_fp64(norm.running_mean), in_fp64(norm.running_var)
     return fuse_conv_bn_weights(weight, bias, *statistics, norm.eps, scale, shift)
 
 

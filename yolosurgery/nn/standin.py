@@ -1,9 +1,10 @@
 """Inert stand-ins for the classes and calls that a file names. They keep its state and run none of its code."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from yolosurgery.errors import InputError
 from yolosurgery.nn.stock import recognise_state
@@ -19,6 +20,12 @@ class StandIn(nn.Module):
         if isinstance(block, str):
             raise InputError(f"{'.'.join(self.pickled_as)} cannot be run without its own code: {block}.")
         return block.forward(x)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StandIn":
+        """As in YOLOv5, `.float()` and `.to()` also reach `stride`, which is neither a parameter nor a buffer."""
+        if isinstance(stride := vars(self).get("stride"), Tensor):
+            vars(self)["stride"] = fn(stride)
+        return super()._apply(fn, recurse)
 
 
 class Unwired(StandIn):

@@ -1,7 +1,7 @@
 """Running a checkpoint or a live model, without disturbing it or its host."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,17 +14,8 @@ from yolosurgery.model.copies import for_inference, runnable
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import Block, running, tensors_in
+from yolosurgery.nn.precision import true_fp32
 from yolosurgery.results import ModelInfo, Precision
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    saved = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = saved
 
 
 @contextmanager
@@ -33,8 +24,8 @@ def full_precision(device: str = "cpu") -> Iterator[None]:
     with (
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
-        torch.autocast(torch.device(device).type, enabled=False),
-        nullcontext() if device == "cpu" else _without_tf32(),
+        torch.autocast("cpu" if device == "mps" else torch.device(device).type, enabled=False),
+        true_fp32(),
     ):
         yield
 
@@ -80,7 +71,7 @@ class ModuleRunner(Runner):
         return runnable(self.network.root, self.device, self.dtype)
 
     def in_dtype(self, dtype: torch.dtype) -> "ModuleRunner":
-        return replace(self, dtype=dtype, fused=False)
+        return replace(self, dtype=dtype, fused=False, device="cpu" if self.device == "mps" else self.device)
 
     def in_step(self, images: Tensor, handed_on: Mapping[int, Tensor]) -> Output:
         return self.run(images, True, handed_on)

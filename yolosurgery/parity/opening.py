@@ -33,16 +33,18 @@ from yolosurgery.safety import files
 
 def checked_device(name: str | int) -> str:
     """Takes YOLOv5's spellings too, where a bare number is a GPU."""
-    unknown = RequestError(f"--device takes cpu, cuda or cuda:N, not {name!r}.")
+    unknown = RequestError(f"--device takes cpu, cuda, cuda:N or mps, not {name!r}.")
     try:
         device = torch.device(f"cuda:{name}" if str(name).isdecimal() else name)
     except (RuntimeError, TypeError) as error:
         raise unknown from error
-    if device.type not in ("cpu", "cuda"):
+    if device.type not in ("cpu", "cuda", "mps"):
         raise unknown
     if device.type == "cuda" and not 0 <= (device.index or 0) < torch.cuda.device_count():
         raise RequestError(f"There is no CUDA device for --device {name}. Use --device cpu.")
-    return str(device) if device.type == "cuda" else "cpu"
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise RequestError("--device mps needs an Apple GPU, and this torch finds none. Use --device cpu.")
+    return str(device) if device.type == "cuda" else device.type
 
 
 def require_stock(network: Network, path: files.PathLike) -> None:

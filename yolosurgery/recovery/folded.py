@@ -166,7 +166,9 @@ class Folded:
         part, norm, act = link
         conv, norm = (_scaling(part), part) if kind_of(part) is BatchNorm2d else (part, norm)
         if norm is not None:
-            conv.weight, conv.bias = (nn.Parameter(tensor.detach().float()) for tensor in folded(conv, norm))
+            conv.weight, conv.bias = (
+                nn.Parameter(tensor.detach().float().to(self.device)) for tensor in folded(conv, norm)
+            )
             self._norms[names[part]] = names[norm]
             self.root.set_submodule(names[norm], conv if norm is part else nn.Identity())
         self.units[names[part]] = Unit(conv, act or nn.Identity())

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from yolosurgery.nn.precision import in_fp64
 from yolosurgery.recovery.folded import Folded, Spread, Unit
 from yolosurgery.recovery.precision import mixed, mixed_dtype
 
@@ -64,7 +65,7 @@ def survey(model: Folded, batches: Iterable[Tensor], seeded: torch.Generator) ->
 def _damped_inverse(covariance: Tensor) -> Tensor:
     variance = covariance.diagonal(0, -2, -1)
     floor = _DAMPING * (variance + 0.1 * variance.mean(-1, keepdim=True)) + 1e-12
-    return (covariance + torch.diag_embed(floor)).double().inverse().float()
+    return in_fp64(covariance + torch.diag_embed(floor)).inverse().float().to(covariance.device)
 
 
 class _UnitStep:
@@ -87,9 +88,9 @@ class _UnitStep:
         """Evens out the directions among the outputs, and scales a usual step to one deviation."""
         products = products * self.deviation * self.deviation.mT
         self.history = 0.8 * self.history + 0.2 * products
-        values, vectors = torch.linalg.eigh(self.history.double())  # in fp32 it can fail on one of low rank
+        values, vectors = torch.linalg.eigh(in_fp64(self.history))  # in fp32 it can fail on one of low rank
         gains, vectors = (values.clamp(min=0) / values.mean().clamp(min=1e-300) + 1e-3).rsqrt().float(), vectors.float()
-        evening = (vectors * gains[:, None]) @ vectors.mT
+        evening = ((vectors * gains[:, None]) @ vectors.mT).to(products.device)
         size = ((evening @ products) * evening).sum().div(self.deviation.numel()).clamp(min=0).sqrt()
         self.evening = evening * self.deviation * self.deviation.mT / (size + 1e-20)
         if mixed_dtype(str(evening.device)) == torch.bfloat16:  # fp16 lacks the range

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import Block
+from yolosurgery.nn.precision import in_fp64
 from yolosurgery.recovery.folded import Unit
 from yolosurgery.recovery.precision import mixed
 
@@ -45,10 +46,10 @@ def _bend(act: Block, lesson: Lesson) -> tuple[Tensor, Tensor]:
 def _rescaled(weight: Tensor, gram: Tensor, moment: Tensor, taps: int) -> Tensor:
     """The present weights, with the best gain on each input channel. The layers before may have rescaled those."""
     groups, _, size = weight.shape
-    normal = ((weight.mT @ weight) * gram).view(groups, taps, size // taps, taps, -1).sum((1, 3)).double()
-    wanted = (weight * moment).sum(1).view(groups, taps, -1).sum(1).double()
+    normal = in_fp64(((weight.mT @ weight) * gram).view(groups, taps, size // taps, taps, -1).sum((1, 3)))
+    wanted = in_fp64((weight * moment).sum(1).view(groups, taps, -1).sum(1))
     ridge = 1e-3 * normal.diagonal(0, 1, 2) + 1e-12
-    gains = torch.linalg.solve(normal + torch.diag_embed(ridge), wanted + ridge).float()
+    gains = torch.linalg.solve(normal + torch.diag_embed(ridge), wanted + ridge).float().to(weight.device)
     return weight * gains.repeat(1, taps)[:, None]
 
 
@@ -68,7 +69,7 @@ def fit(unit: Unit, patches: Tensor, lesson: Lesson, weights: Tensor) -> None:
     gram, moment = x.mT @ x, (roots * (before - bias)).mT @ x
     variance = gram.diagonal(0, 1, 2)
     ridge = _RIDGE * (variance + 0.05 * variance.mean(1, keepdim=True)) + 1e-12
-    inverse = torch.linalg.inv((gram + torch.diag_embed(ridge)).double()).float()
+    inverse = torch.linalg.inv(in_fp64(gram + torch.diag_embed(ridge))).float().to(gram.device)
     prior = _rescaled(present, gram, moment, conv.weight[0, 0].numel())
     weight = first = (moment + prior * ridge[:, None]) @ inverse
 

@@ -35,7 +35,7 @@ def _write(path: files.PathLike, force: bool, template: str, values: Mapping[str
         temporary.write_text(templates.get_template(template).render(values), encoding="utf-8")
 
 
-def write_conversion_page(path: files.PathLike, converted: Converted, force: bool) -> None:
+def write_conversion_page(path: files.PathLike, converted: Converted, command: str, force: bool) -> None:
     report, old, new = converted.report, converted.job.original.predicting, converted.written.predicting
     samples = converted.samples
     interface = converted.job.draft.interface
@@ -47,10 +47,12 @@ def write_conversion_page(path: files.PathLike, converted: Converted, force: boo
         samples = run.samples
     word, sentence = wording.conversion_verdict(report)
     values = {"report": report, "samples": samples, "networks": (old, new), "word": word, "sentences": [sentence]}
-    _write(path, force, "conversion.html", values)
+    _write(path, force, "conversion.html", {**values, "command": command})
 
 
-def write_verification_page(path: files.PathLike, report: Verification, run: VerificationRun, force: bool) -> None:
+def write_verification_page(
+    path: files.PathLike, report: Verification, run: VerificationRun, command: str, force: bool
+) -> None:
     (word, sentences), networks = wording.verification_verdict(report), (run.a.network, run.b.network)
     values = {"report": report, "samples": run.samples, "networks": networks, "word": word, "sentences": sentences}
-    _write(path, force, "verification.html", values)
+    _write(path, force, "verification.html", {**values, "command": command})

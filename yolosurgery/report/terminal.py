@@ -2,11 +2,11 @@
 
 import io
 import math
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from functools import singledispatch
 from itertools import pairwise
+from typing import Any
 
 from rich.console import Console
 from rich.padding import Padding
@@ -15,6 +15,7 @@ from rich.text import Text
 
 from yolosurgery.errors import counted, ranges
 from yolosurgery.report import wording
+from yolosurgery.report.encodings import in_encoding
 from yolosurgery.report.wording import MEASURE_HEADERS, error, measure_rows, quantity
 from yolosurgery.results import (
     Accuracy,
@@ -39,22 +40,24 @@ def _text(value: object, style: str = "") -> Text:
 
 
 class Screen:
-    def __init__(self, console: Console) -> None:
-        self.console = console
-        if not self.console.is_terminal:
-            self.console.width = _PIPED_WIDTH
+    def __init__(self, console: Console, encoding: str) -> None:
+        self.console, self._encoding = console, encoding
+
+    def _fitting(self, value: object, style: str = "") -> Text:
+        """Before the layout, since a stand-in for a sign may be wider."""
+        return _text(value if isinstance(value, Text) else in_encoding(str(value), self._encoding), style)
 
     def line(self, value: object = "", style: str = "") -> None:
-        self.console.print(_text(value, style), soft_wrap=True)
+        self.console.print(self._fitting(value, style), soft_wrap=True)
 
     def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """A header that starts with '>' marks a right-aligned column. With no header text, none is shown."""
         table = Table(box=None, pad_edge=False, show_header=any(headers), header_style="dim")
         for header in headers:
-            title = _text(header.lstrip(">"))
+            title = self._fitting(header.lstrip(">"))
             table.add_column(title, justify="right" if header[:1] == ">" else "left", overflow="fold")
         for row in rows:
-            table.add_row(*map(_text, row))
+            table.add_row(*map(self._fitting, row))
         if table.row_count:
             self.line()
             for line in self.console.render_lines(Padding(table, (0, 0, 0, 2), expand=False), pad=False):
@@ -67,7 +70,9 @@ class Screen:
 
     def verdict(self, word: str, sentence: str, *more: str) -> None:
         self.line()
-        self.line(_text(word, f"bold {_COLOURS.get(word, 'yellow')}") + _text(f"  {sentence}", "not bold default"))
+        self.line(
+            _text(word, f"bold {_COLOURS.get(word, 'yellow')}") + self._fitting(f"  {sentence}", "not bold default")
+        )
         for line in more:
             self.line(" " * (len(word) + 2) + line)
 
@@ -115,16 +120,14 @@ def _draw(report: Document, screen: Screen) -> None:
     raise NotImplementedError(type(report))
 
 
-def show(report: Document) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a pipe on Windows has no arrows
-    _draw(report, Screen(Console(highlight=False)))
-
-
-def as_text(report: Document) -> str:
-    """As `show` prints it into a pipe."""
-    text = io.StringIO()
-    _draw(report, Screen(Console(file=text, highlight=False, force_terminal=False, force_jupyter=False)))
+def as_text(report: Document, encoding: str = "utf-8", like: Console | None = None) -> str:
+    """With the width and the colours of the terminal that it is `like`, or else as for a pipe."""
+    text, is_terminal = io.StringIO(), bool(like and like.is_terminal)
+    colours: Any = like.color_system if like and is_terminal and not like.legacy_windows else None
+    width = like.width if like and is_terminal else _PIPED_WIDTH
+    settings: dict[str, Any] = {"highlight": False, "force_jupyter": False, "legacy_windows": False}
+    console = Console(file=text, width=width, force_terminal=is_terminal, color_system=colours, **settings)
+    _draw(report, Screen(console, encoding))
     return text.getvalue().strip("\n")
 
 
@@ -144,11 +147,10 @@ def _conversion(report: Conversion, screen: Screen) -> None:
     else:
         moved = [row[:3] for row in measure_rows(report.lossy_difference)]
         screen.table(["change in the outputs", *MEASURE_HEADERS[:2]], moved)
-    has_exact_part = not report.lossy_difference or any(change.exact for change in report.changes) or not report.passed
-    if report.parity and has_exact_part and report.parity != report.repo_parity:
-        _show_parity(screen, "parity of the exact changes" if report.lossy_difference else "parity", report.parity)
-    if report.repo_parity:
-        _show_parity(screen, "parity in your repo's code", report.repo_parity)
+    for title, parity in wording.checks(report):
+        _show_parity(screen, title, parity)
+        if parity.layers and (report.lossy_difference or not parity.whole_model):
+            screen.line(f"  {wording.what_was_compared(report, parity)}", "dim")
     screen.notes(wording.conversion_notes(report, most=10))
     screen.verdict(*wording.conversion_verdict(report))
 
@@ -161,7 +163,7 @@ def _merge(report: Merge, screen: Screen) -> None:
         ["model", "its new classes", "its new layers", ">parameters", ">multiply-adds"], wording.merge_rows(report)
     )
     for part in report.sources:
-        _show_parity(screen, f"parity with {part.source.path}", part.parity)
+        _show_parity(screen, f"difference from {part.source.path}", part.parity)
     screen.notes(report.notes)
     if report.passed:
         screen.verdict("PASS", "The merged model gives each model's boxes and scores, on that model's anchors.")
@@ -220,7 +222,8 @@ def _inspection(report: Inspection, screen: Screen) -> None:
         ],
     )
     stale = ["The yaml's anchors are not the ones the model uses. Copy the live ones."] if report.yaml_anchors else []
-    screen.notes([*(f"Not stock: {line}." for line in report.unknown_blocks), *stale, *report.notes])
+    legend = [wording.STOCK_LEGEND] * bool(report.unknown_blocks)
+    screen.notes([*(f"Not stock: {line}." for line in report.unknown_blocks), *legend, *stale, *report.notes])
 
 
 def _show_findings(screen: Screen, report: Verification, more_notes: Sequence[str] = ()) -> None:
@@ -328,6 +331,8 @@ def _benchmark(report: Benchmark, screen: Screen) -> None:
                 finding = "within the noise" if timing.within_noise else "slower" if timing.ratio > 1 else "faster"
                 rows[-1] += [f"{timing.ratio:.2f}×", "{:.2f}–{:.2f}".format(*timing.ratio_interval), finding]
         screen.table(
-            [runtime * ("," not in runtime), ">median", ">middle half", ">ratio", ">95% interval", ""][: len(rows[-1])],
+            [runtime * ("," not in runtime), ">median", ">25% to 75% of runs", ">ratio", ">95% interval", ""][
+                : len(rows[-1])
+            ],
             rows,
         )

@@ -23,6 +23,7 @@ from yolosurgery.results import (
     Measure,
     Merge,
     ModelInfo,
+    Parity,
     Recovery,
     SkippedImage,
     Statistic,
@@ -32,6 +33,7 @@ from yolosurgery.results import (
 )
 from yolosurgery.safety.files import is_yaml
 
+STOCK_LEGEND = "Stock means as in an official YOLOv5 release. Other blocks run only in their own code: see --repo."
 _USABLE_AGREEMENT = 0.5
 _ENOUGH_OBJECTS = 30
 
@@ -113,7 +115,7 @@ def conversion_verdict(report: Conversion) -> tuple[str, str]:
         return "DONE", "A yaml has no weights to compare. Its rows were read back, and build the model's layers."
     if report.recovery:
         return _recovery_verdict(report.recovery)
-    if any(not change.exact for change in report.changes):
+    if _is_lossy(report):
         return "CHANGED", "The model computes something else now, and needs training before use."
     if parity.whole_model or (in_repo and in_repo.whole_model):
         return "PASS", f"The new model computes the same{_in_what(report)}" + (
@@ -124,11 +126,39 @@ def conversion_verdict(report: Conversion) -> tuple[str, str]:
     return "PASS (blocks only)", f"{checked}. {parity.limitation}{advice}"
 
 
+def _is_lossy(report: Conversion) -> bool:
+    return any(not change.exact for change in report.changes)
+
+
+def checks(report: Conversion) -> list[tuple[str, Parity]]:
+    """Those worth showing, each with its title."""
+    own, in_repo = report.parity, report.repo_parity
+    has_exact_part = not _is_lossy(report) or any(change.exact for change in report.changes) or not report.passed
+    title = "added by the exact changes" if _is_lossy(report) else "difference from the old"
+    found = [(title, own)] if own and has_exact_part and own != in_repo else []
+    return [*found, *([("difference in your repo's code", in_repo)] if in_repo else [])]
+
+
+def what_was_compared(report: Conversion, parity: Parity) -> str:
+    if _is_lossy(report):
+        return (
+            "The new file was compared with the model as the lossy options left it. "
+            "So zero here does not mean that it equals the original."
+        )
+    if not parity.whole_model and report.unknown_blocks:
+        return (
+            "Each rewritten block was run on its own, beside the one that it replaces. "
+            "Any boxes here are the head's alone, from random features."
+        )
+    return "The whole new model was run beside the original."
+
+
 def conversion_notes(report: Conversion, most: int) -> list[str]:
     was_run = report.repo_parity or report.source is None
     carried = [
         f"Not stock{'' if was_run else ', carried through unchanged'}: {line}." for line in report.unknown_blocks
     ]
+    carried += [STOCK_LEGEND] * bool(carried)
     numbering = [] if report.transfer else numbering_line(report.layer_map)
     return [
         *numbering,

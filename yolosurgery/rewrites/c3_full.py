@@ -50,7 +50,7 @@ def _bypass_statistics(conv: ConvBlock) -> tuple[Tensor, Tensor]:
     norm = norm_of(conv)
     if norm is None:
         return torch.zeros(0), torch.zeros(0)
-    scale, shift, variance = (t.detach().double().cpu()[:, None] for t in (norm.weight, norm.bias, norm.running_var))
+    scale, shift, variance = (t.detach().cpu().double()[:, None] for t in (norm.weight, norm.bias, norm.running_var))
     points = torch.linspace(-6, 6, 121, dtype=torch.float64, device="cpu")
     chances = (-(points**2) / 2).softmax(0)
     values = _function(conv.act)(shift + scale * (variance / (variance + norm.eps)).sqrt() * points)
@@ -113,7 +113,7 @@ def _why_not(block: Block) -> str | None:
     if not all(torch.equal(_function(conv.act)(_POINTS), _function(block.cv1.act)(_POINTS)) for conv in merged):
         return f"its Convs have each learned another {activation}, and a Conv has only one"
     if block.m[0].add and _function(block.cv1.act)(_POINTS.new_zeros(1)) != 0:
-        return f"its activation {activation} is not zero at zero, which the bypass lanes need"
+        return f"its activation {activation} is not zero at zero, which the channels that bypass its bottlenecks need"
     if not block.m[0].add and not _passage(block.cv1.act):
         return (
             f"it has no shortcuts, and its activation {activation} cannot pass a value through unchanged "

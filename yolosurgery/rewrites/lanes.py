@@ -53,7 +53,7 @@ class Lanes:
             for name in ("weight", "bias"):
                 self.pieces[name].append(Piece(lanes, getattr(conv.bn, name)))
             for name in ("running_mean", "running_var"):
-                self.vectors[name][lanes] = getattr(conv.bn, name).double().cpu()
+                self.vectors[name][lanes] = getattr(conv.bn, name).cpu().double()
             self._vector_dtype = torch.promote_types(self._vector_dtype, conv.bn.running_var.dtype)
 
     def silence(self, lanes: slice) -> None:
@@ -102,7 +102,7 @@ class Lanes:
 def reading_lanes(make: Maker, conv: ConvBlock, inputs: int, pieces: Sequence[tuple[int, slice, int]]) -> Block:
     """`conv`, reading from `inputs` lanes. Each piece is (first new lane, present input lanes, sign)."""
     weight = conv.conv.weight
-    blank = weight.new_zeros(weight.shape[0], inputs, *weight.shape[2:])
+    blank = make.zeros(weight.shape[0], inputs, *weight.shape[2:]).to(weight.dtype)
     everything = slice(None)
     moved = [
         Piece((everything, span(start, part.stop - part.start)), weight, (everything, part), sign)

@@ -8,6 +8,7 @@ from yolosurgery.graph.edit import Edit, Outcome, Site
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.model.copies import clone
 from yolosurgery.nn.block import Block
+from yolosurgery.nn.precision import in_fp64
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.torch_layers import norms
 
@@ -22,7 +23,7 @@ def other_norms(module: Block) -> list[Block]:
 def _build(make: Maker) -> list[Block]:
     layer = clone(make.layer)
     for norm in other_norms(layer):
-        variance, weight = norm.running_var.double(), norm.weight.detach().double()
+        variance, weight = in_fp64(norm.running_var), in_fp64(norm.weight.detach())
         growth = weight * ((variance + REBUILT_EPS) / (variance + norm.eps)).sqrt() - weight
         # fp16 cannot hold the new γ, and a BatchNorm's tensors share one dtype.
         growth, mean, variance = (make.tensor(t, make.exact_dtype) for t in (growth, norm.running_mean, variance))

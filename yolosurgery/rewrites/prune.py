@@ -50,7 +50,7 @@ def by_weights(network: Network, makers: Sequence[str], taps: Sequence[Tap]) -> 
         ) if child == "conv" else None
 
     norms = filter(None, (with_norm(name)[1] for name in makers))
-    spread = sum(norm.weight.detach().double().cpu().square() for norm in norms) + torch.tensor(1e-6)
+    spread = sum(norm.weight.detach().cpu().double().square() for norm in norms) + torch.tensor(1e-6)
     harm = torch.zeros(with_norm(makers[0])[0].out_channels, dtype=torch.float64)
     for tap in taps:
         energy = spread * folded(*with_norm(tap.reader))[0].cpu().square().sum((0, 2, 3))[tap.lanes]

@@ -28,10 +28,12 @@ from yolosurgery.nn.stock import stock_kind
 from yolosurgery.options import Request, StemForm
 from yolosurgery.rewrites.lanes import Lanes, span
 
-_FORK_NOTE = (
-    "The new Focus is laid out for stock's order of pixel phases, and this model comes from a fork, whose Focus may "
-    "stack them in another. Only --repo checks that."
-)
+_SHAPES = {
+    "focus": "a Focus",
+    "conv": "one convolution",
+    "conv7": "one convolution with an odd kernel",
+    "conv2-3": "a 2×2 convolution that slices for the second",
+}
 _PIXEL_STATISTICS = (0.45, 0.06)  # the rough mean and variance of photos scaled to 0..1
 
 
@@ -185,17 +187,25 @@ def plan(site: Site, request: Request) -> Outcome:
         if site.index > 0:
             return None
         if request.stem == "conv" and site.kind is Conv and max(site.layer.conv.kernel_size) <= 3:
-            return Already("the stem is a plain convolution")
+            return Already("the first layer is a plain convolution")
         return LeftAlone(stem)
     if stem.form == request.stem:
-        return Already("the stem has that form", covers=stem.layers)
+        return Already(f"the first layer is {_SHAPES[stem.form]}", covers=stem.layers)
     if stem.problem:
         return Refusal(stem.problem)
     if request.stem == "conv2-3" and site.width is None:
         return unknown_width(site)
     becomes = 2 if request.stem == "conv2-3" else 1
-    is_from_file = site.has_weights and site.network.is_from_file
-    note = _FORK_NOTE if request.stem == "focus" and is_from_file and site.network.unknown_parts() else None
+    if (
+        request.stem == "focus"
+        and site.has_weights
+        and not site.network.can_run
+        and not site.network.is_ultralytics_own
+    ):
+        return Refusal(
+            f"it is a fork's model, and that fork's Focus may stack the pixels in another order. {site.way_out}"
+        )
+    note = None
     if site.kind is Focus and (order := Focus(site.layer).order) != STOCK_ORDER:
         note = f"This fork's Focus stacks its pixel phases in the order {order}, and the new kernel follows that."
     return Edit(lambda make: _build(make, stem, request.stem), stem.layers, becomes, note=note)

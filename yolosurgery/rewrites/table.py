@@ -61,8 +61,8 @@ class Rewrite:
         if self.must_match and kinds <= {LeftAlone}:
             where = f" to {skipped[0]}" if skipped else f": {self.if_absent}"
             raise RequestError(f"{label} cannot be applied{where}. `yolosurgery inspect` shows which options apply.")
-        how = next((f"already, {o.how}" for o in outcomes.values() if isinstance(o, Already)), self.if_absent)
-        unchanged = [] if Edit in kinds else [f"{label} changed nothing: {how}."]
+        how = next((o.how for o in outcomes.values() if isinstance(o, Already)), self.if_absent)
+        unchanged = [] if Edit in kinds else [f"{label} had nothing to change: {how}."]
         return [*(f"{label} left alone {line}." for line in skipped), *self.leaves(draft, request), *unchanged]
 
 

@@ -4,8 +4,6 @@ The convolution is dense, with ones on its diagonal and no bias. A depthwise one
 take that apart into an operator for each channel, and quantisers leave it in floats.
 """
 
-import torch
-
 from yolosurgery.graph.edit import Edit, LeftAlone, Outcome, Refusal, Site, unknown_width
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn import family
@@ -33,7 +31,8 @@ def plan(site: Site, request: Request) -> Outcome:
     factors = tuple(map(int, pair(layer.scale_factor)))
 
     def build(make: Maker) -> list[Block]:
-        weight = make.parameter(make.tensor(torch.eye(width)[..., None, None].repeat(1, 1, *factors)))
-        return [family.convolution(weight, stride=factors, transposed=True)]
+        weight = make.zeros(width, width, *factors)
+        weight.diagonal().fill_(1)
+        return [family.convolution(make.parameter(weight), stride=factors, transposed=True)]
 
     return Edit(build)

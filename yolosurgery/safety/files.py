@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from yolosurgery.errors import InputError, OutputError
@@ -79,6 +79,15 @@ def sha256(path: PathLike) -> str:
     return digest.hexdigest()
 
 
+def for_runtime(path: PathLike) -> str:
+    """C++ libraries take a name as UTF-8, whatever the locale has made of it."""
+    return os.fsencode(path).decode(errors="replace")
+
+
+def _temporary_beside(path: Path) -> Path:
+    return path.with_name(f".yolosurgery-{secrets.token_hex(6)}.tmp")
+
+
 def check_destination(path: PathLike, force: bool, inputs: Iterable[PathLike] = ()) -> None:
     """Refuse an output path before any work is done."""
     path = Path(path)
@@ -92,8 +101,17 @@ def check_destination(path: PathLike, force: bool, inputs: Iterable[PathLike] = 
         raise OutputError(f"{path} is a folder or a device. Name a file to write.")
     if os.path.lexists(path) and not force:
         raise OutputError(f"{path} already exists. Pass --force to replace it, or choose another name.")
-    if not os.access(path.parent, os.W_OK):
-        raise OutputError(f"The folder {path.parent} is read-only. Choose another path.")
+    try:  # permissions alone do not tell, on Windows or for root
+        with suppress(FileNotFoundError):
+            path.lstat()
+        trial = _temporary_beside(path)
+        try:
+            trial.touch(exist_ok=False)
+        finally:
+            with suppress(OSError):
+                trial.unlink()
+    except OSError as error:
+        raise OutputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
 def check_page_destination(path: PathLike, force: bool, others: Iterable[PathLike]) -> None:
@@ -107,7 +125,7 @@ def staged(path: PathLike, force: bool) -> Iterator[Path]:
     """Yield a temporary name beside `path`. It becomes `path` only if the block ends without an error."""
     path = Path(path)
     check_destination(path, force)
-    temporary = path.with_name(f".yolosurgery-{secrets.token_hex(6)}.tmp")
+    temporary = _temporary_beside(path)
     try:
         temporary.touch(exist_ok=False)
         try:
