@@ -20,6 +20,7 @@ def start(old, new):
     if pid := os.fork():
         return pid
     quiet = os.open(os.devnull, os.O_WRONLY)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     os.dup2(quiet, 1)
     os.dup2(quiet, 2)
     try:
@@ -37,7 +38,7 @@ def main(count=100):
         began = time.monotonic()
         os.waitpid(start(old, new), 0)
         duration, digests = time.monotonic() - began, (sha256(old), sha256(new))
-        for kill in [signal.SIGKILL] * count + [signal.SIGINT, signal.SIGTERM] * (count // 4):
+        for kill in [signal.SIGKILL] * count + [signal.SIGINT, signal.SIGTERM, signal.SIGHUP] * (count // 4):
             new.unlink(missing_ok=True)
             pid = start(old, new)
             time.sleep(rng.uniform(0, duration * 1.15))

@@ -1,4 +1,4 @@
-"""Whole processes, side by side: `python -m benchmarks.speed [small] [large] [verify] [memory]`.
+"""Whole processes, side by side: `python -m benchmarks.speed [small] [large] [verify] [export] [peaks] [memory]`.
 
 Needs ../shared, and YOLOSURGERY_RELEASES for the comparisons with stock YOLOv5. Linux only.
 """
@@ -31,6 +31,31 @@ for group, (dy, dx) in enumerate([(0, 0), (1, 0), (0, 1), (1, 1)]):
 stem.bn, stem.i, stem.f, layers[0] = focus.conv.bn, 0, -1, stem
 torch.save(checkpoint, sys.argv[2])
 """
+# The two forward passes for each image that `verify` needs, on images of the shapes that it makes, and nothing else.
+FORWARD = """
+import sys, torch, yolosurgery
+from pathlib import Path
+from PIL import Image
+from yolosurgery.cli.runtime import keep_freed_memory
+from yolosurgery.model.copies import for_inference
+keep_freed_memory()
+models = [for_inference(yolosurgery.load(path).model).to(memory_format=torch.channels_last) for path in sys.argv[2:]]
+for path in Path(sys.argv[1]).rglob("*.jpg"):
+    size = Image.open(path).size
+    width, height = (-(-(-(-side * 640 // max(size)) + 16) // 32) * 32 for side in size)
+    images = torch.rand(1, 3, height, width).to(memory_format=torch.channels_last)
+    with torch.no_grad():
+        for model in models:
+            model(images)
+"""
+MAKE_WIDE = """
+import sys, yaml, yolosurgery
+from yolosurgery.yamls.build import build
+from yolosurgery.commands.demo import model_yamls, seed_weights
+config = yaml.safe_load((model_yamls() / "yolov5n_conv.yaml").read_text())
+yolosurgery.save(seed_weights(build({**config, "nc": 1000})).root.half(), sys.argv[1])
+open(sys.argv[2], "w").write(yaml.safe_dump({**config, "depth_multiple": 1.33, "width_multiple": 1.25}))
+"""
 # In a process of its own, because a child's peak memory starts from its parent's.
 MAKE_MIDRUN = """
 import sys, yaml, yolosurgery
@@ -58,9 +83,9 @@ def run(command, cwd=None):
     return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
-def compare(commands, rounds, cwd=None):
+def compare(commands, rounds, cwd=None, warms_up=True):
     """Interleaved, after one round to warm the caches. Ratios and extra memory are against the first command."""
-    results = [[run(command, cwd) for command in commands.values()] for _ in range(rounds + 1)][1:]
+    results = [[run(command, cwd) for command in commands.values()] for _ in range(rounds + warms_up)][warms_up:]
     print("| Work | Seconds | × first | Peak MiB | Above first |\n|---|---|---|---|---|")
     for index, name in enumerate(commands):
         seconds, memory = (statistics.median(row[index][figure] for row in results) for figure in (0, 1))
@@ -72,6 +97,16 @@ def compare(commands, rounds, cwd=None):
 
 def checkout():
     return Path(os.environ["YOLOSURGERY_RELEASES"]).resolve() / "master"
+
+
+def stock_script(name, *arguments):
+    return [
+        sys.executable,
+        Path(__file__).parents[1] / "tests" / "stock" / "launch.py",
+        checkout(),
+        checkout() / name,
+        *arguments,
+    ]
 
 
 def small(folder):
@@ -111,38 +146,76 @@ def data_set(folder, copies):
 def verify(folder):
     data, new = data_set(folder, 1), folder / "conv.pt"
     run([*TOOL, "convert", YOLOV5S, new, "--force"])
-    launch = Path(__file__).parents[1] / "tests" / "stock" / "launch.py"
-    val = [
-        sys.executable,
-        launch,
-        checkout(),
-        checkout() / "val.py",
-        "--data",
-        data,
-        "--project",
-        folder,
-        "--device",
-        "cpu",
-    ]
     commands = {
-        "`val.py`, one model": [*val, "--weights", new],
         "`verify --data`, two": [*TOOL, "verify", YOLOV5S, new, "--data", data],
+        "their forward passes": [sys.executable, "-c", FORWARD, data.parent, YOLOV5S, new],
+        "`val.py`, one model": stock_script(
+            "val.py", "--data", data, "--project", folder, "--device", "cpu", "--weights", new
+        ),
     }
-    compare(commands, rounds=2)
+    compare(commands, rounds=2, warms_up=False)
+
+
+def export(folder):
+    run([*TOOL, "convert", YOLOV5S, new := folder / "conv.pt", "--force"])  # master cannot export a Focus
+    commands = {
+        "`export.py`": stock_script("export.py", "--weights", new, "--include", "onnx"),
+        "`export`": [*TOOL, "export", new, folder / "ours.onnx", "--force"],
+    }
+    compare(commands, rounds=3)
+
+
+def peaks(folder):
+    run([sys.executable, "-c", MAKE_WIDE, wide := folder / "wide.pt", large := folder / "x.yaml"])
+    options = ["--stem", "conv2-3", "--c3", "full", "--spp", "pool3", "--upsample", "deconv"]
+    commands = {
+        "`import torch`": FLOOR,
+        "`convert` of yolov5x's yaml": [*TOOL, "convert", large, folder / "new.yaml", *options],
+        "`export` of a 1,000-class yolov5n": [*TOOL, "export", wide, folder / "wide.onnx"],
+    }
+    compare(commands, rounds=1, warms_up=False)
 
 
 def memory(folder):
     for copies in (1, 10):
-        _, peak = run(
-            [*TOOL, "verify", YOLOV5N, YOLOV5N, "--data", data_set(folder / "memory", copies), "--imgsz", 320]
-        )
-        print(f"verify --data on {128 * copies} images: peak {peak:.0f} MiB", flush=True)
+        data = data_set(folder / "memory", copies)
+        photos = sorted((SHARED / "crops" / "train" / "images").iterdir())[:: 20 // copies]
+        for path in photos:
+            (data.parent / "photos").mkdir(exist_ok=True)
+            (data.parent / "photos" / path.name).symlink_to(path)
+        model, options = YOLOV5S.with_name("crops_n.pt"), [data.parent / "photos", "--imgsz", 160, "--force"]
+        commands = {
+            f"verify --data, {128 * copies} images": ["verify", YOLOV5N, YOLOV5N, "--data", data, "--imgsz", 160],
+            f"--recover, {len(photos)}": [
+                "convert",
+                model,
+                folder / "r.pt",
+                "--act",
+                "relu",
+                "--steps",
+                10,
+                "--recover",
+                *options,
+            ],
+            f"--int8, {len(photos)}": [
+                "export",
+                model,
+                folder / "q.onnx",
+                "--int8",
+                "--images",
+                *options,
+                "--imgsz",
+                320,
+            ],
+        }
+        for name, arguments in commands.items():
+            print(f"{name}: peak {run([*TOOL, *arguments])[1]:.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
     compileall.compile_dir(Path(__file__).parents[1] / "yolosurgery", quiet=1)  # as installing does
     with tempfile.TemporaryDirectory() as temporary:
-        for part in (small, large, verify, memory):
+        for part in (small, large, verify, export, peaks, memory):
             if part.__name__ in sys.argv or len(sys.argv) == 1:
                 part(Path(temporary))

@@ -74,6 +74,7 @@ REQUESTS += [
     {"strip": True, "rename_class": {"#0": "x"}},
     {"target": "ultralytics", "strip": True},
     {"act": "relu", "c3": "full-fresh", "allow_lossy": True},
+    {"strip": True, "add_classes": "x", "strides": 8, "channels": 1},
 ]
 DATA = b"path: .\ntrain: images\nval: [images]\nnc: 2\nnames:\n  0: cat\n  1: dog\n"
 
@@ -170,8 +171,15 @@ class Fuzzer:
 
     def write_case(self, rng):
         kinds = ["container", "pickle", "opcodes", "values", "values", "text", "rows", "rows", "data"]
-        kind = rng.choice([*kinds, "unusual", "unusual", "unusual pickle", "repacked"])
+        kind = rng.choice([*kinds, "unusual", "unusual", "unusual pickle", "repacked", "state dict"])
         path = self.folder / {"text": "case.yaml", "rows": "case.yaml", "data": "data.yaml"}.get(kind, "case.pt")
+        if kind == "state dict":
+            pickler.write(
+                mutate_values({"model": dict(self.model.state_dict())}, rng, ODD + ODD_TENSORS),
+                path := path.with_stem("bare"),
+                False,
+            )
+            return path
         if kind == "repacked":
             return self.write_repacked(path, rng)
         if kind == "unusual":
@@ -200,6 +208,21 @@ class Fuzzer:
             path.write_bytes(mutate_bytes(DATA if kind == "data" else text.render(tiny.config()).encode(), rng, TOKENS))
         return path
 
+    def use(self, path, rng):
+        out, chance = self.folder / "out.pt", rng.random()
+        if path.stem == "bare" or (chance < 0.05 and path.suffix == ".pt"):
+            return yolosurgery.convert(
+                path, out, force=True, cfg=tiny.config(replace={3: [-1, 1, "C3", [16]]}), allow_lossy=True
+            )
+        if chance < 0.25 and path.suffix == ".yaml":
+            return yolosurgery.convert(self.folder / "seed.pt", out, force=True, cfg=path, allow_lossy=True)
+        if chance < 0.1:
+            return yolosurgery.merge(path, self.folder / "seed.pt", out, force=True)
+        if chance < 0.5:
+            return yolosurgery.inspect(path)
+        out = out.with_suffix(".yaml" if chance < 0.55 else path.suffix)
+        return yolosurgery.convert(path, out, force=True, **rng.choice(REQUESTS))
+
     def run(self, seed):
         """Gives "ok" or the name of our error. Any other exception is a bug, and is raised."""
         rng = random.Random(seed)
@@ -208,10 +231,7 @@ class Fuzzer:
             if path.name == "data.yaml":
                 Dataset.read(path)
                 return "ok"
-            if rng.random() < 0.5:
-                report = yolosurgery.inspect(path)
-            else:
-                report = yolosurgery.convert(path, path.with_stem("out"), force=True, **rng.choice(REQUESTS))
+            report = self.use(path, rng)
         except yolosurgery.YolosurgeryError as error:
             return type(error).__name__
         assert "\x1b" not in str(report) and report.to_json()

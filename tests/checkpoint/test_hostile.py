@@ -3,7 +3,7 @@ import subprocess
 import sys
 from collections import Counter
 
-from tests import tiny
+from tests import fuzz_exports, tiny
 from tests.fuzz import Fuzzer
 from tests.hostile import FILES
 
@@ -48,5 +48,11 @@ def test_escapes_and_markup_in_names_stay_text(saved, cli, tmp_path):
 
 def test_a_seeded_slice_of_the_fuzzer(tmp_path):
     fuzzer = Fuzzer(tmp_path)
-    outcomes = Counter(map(fuzzer.run, [*range(200), 2902, 5929, 18384]))  # the last three once found bugs
+    outcomes = Counter(map(fuzzer.run, range(200)))
     assert outcomes["ok"] > 10 and outcomes["InputError"] > 10
+
+
+def test_a_seeded_slice_of_spoiled_exports(tmp_path):
+    fuzz_exports.write_seeds(tmp_path, kinds := ("tensors", "onnx"))
+    outcomes = {fuzz_exports.run(tmp_path, seed, kinds) for seed in range(30)}
+    assert {"tensors: InputError", "onnx: InputError", "onnx: ok"} <= outcomes

@@ -69,6 +69,7 @@ def task_of(image: ImageInput, outputs: Sequence[TensorInfo]) -> Task:
 
 class GraphRunner(Runner):
     runtime: str  # its name, for messages
+    reuses_buffers = True  # for the outputs of its next run
     input: ImageInput
     outputs: Sequence[TensorInfo]  # as far as the file declares them
     metadata: Mapping[str, str]
@@ -117,7 +118,8 @@ class GraphRunner(Runner):
             raise RunError(f"{self.info.path}: {self._failure(first_line(error))}") from error
 
         def converted(array: np.ndarray) -> Tensor:
-            tensor = torch.from_numpy(np.array(array, np.float32 if array.dtype.kind == "f" else None))
+            own: Any = np.array if self.reuses_buffers else np.asarray
+            tensor = torch.from_numpy(own(array, np.float32 if array.dtype.kind == "f" else None))
             return tensor[: len(images)] if tensor.shape[:1] == (len(batch),) else tensor
 
         return Output(

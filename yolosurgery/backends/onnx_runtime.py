@@ -28,12 +28,14 @@ def open_session(
     threads: int = 0,
     settings: Mapping[str, str] | None = None,
     optimised: bool = True,
+    hoards_memory: bool = False,
 ) -> Any:
     runtime = dependencies.onnxruntime()
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the other side
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = hoards_memory
     if not optimised:
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     for key, value in (settings or {}).items():
@@ -56,7 +58,7 @@ def _described(value: Any) -> TensorInfo:
 
 
 class OnnxRunner(GraphRunner):
-    runtime = "ONNX Runtime"
+    runtime, reuses_buffers = "ONNX Runtime", False
 
     def __init__(
         self, path: files.PathLike, device: str = "cpu", hints: Hints | None = None, shown_as: object = None

@@ -39,7 +39,7 @@ def on_runtime(graph: GraphRunner, runtime: str, images: Tensor, device: str) ->
     """An ONNX file gets ONNX Runtime's or OpenVINO's fastest kernels. Any other runs as it is verified."""
     batch, path = graph.batch_of(images), Path(graph.info.path)
     if runtime == "onnxruntime":
-        session = open_session(path, device, torch.get_num_threads())
+        session = open_session(path, device, torch.get_num_threads(), hoards_memory=True)
         if device == "mps":
             raise RequestError("ONNX Runtime is timed on the CPU or on CUDA. Use --device cpu.")
         if device != "cpu" and len(session.get_providers()) == 1:

@@ -15,6 +15,7 @@ from torch import Tensor
 from yolosurgery.safety import dependencies
 
 _OFFLINE = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+MOST_FOUND = 300  # in one image, as in val.py
 IOU_THRESHOLDS = torch.linspace(0.5, 0.95, 10)
 
 
@@ -47,13 +48,12 @@ def prepare_for_many_boxes() -> None:
 
 def suppress(boxes: Tensor, scores: Tensor, confidence: float, iou: float, every_label: bool) -> tuple[Tensor, Tensor]:
     """One image's detections (corners, score, class) after NMS, and the row that each came from."""
-    rows = (scores.amax(1) > confidence).nonzero().flatten()
     # NMS takes an input with six boxes for the output of an end-to-end model, so there are always more.
-    columns = torch.cat([torch.cat([boxes[rows], scores[rows]], 1), boxes.new_zeros(7, 4 + scores.shape[1])]).T[None]
+    columns = torch.cat([torch.cat([boxes, scores], 1), boxes.new_zeros(7, 4 + scores.shape[1])]).T[None]
     found, kept = _ultralytics().nms.non_max_suppression(
-        columns, confidence, iou, multi_label=every_label, max_time_img=1e9, return_idxs=True
+        columns, confidence, iou, multi_label=every_label, max_det=MOST_FOUND, max_time_img=1e9, return_idxs=True
     )
-    return found[0], rows[kept[0].flatten().long()]
+    return found[0], kept[0].flatten().long()
 
 
 def corners(centred: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import yolosurgery
 from yolosurgery.cli import flags
 from yolosurgery.cli.flags import form, listed, single
 from yolosurgery.cli.help import Command, under
-from yolosurgery.cli.runtime import Group, progress_bar, reporting
+from yolosurgery.cli.runtime import Group, keep_freed_memory, progress_bar, reporting
 from yolosurgery.options import DEFAULT_BATCH, DEFAULT_OPSET, DEFAULT_STEPS, Runtime, Toolchain
 from yolosurgery.results import Document, Precision
 
@@ -119,6 +119,8 @@ def convert(old: str, new: str, recover: tuple[str, ...], **options: Any) -> Doc
     NEW is written only if it computes the same as OLD, unless you ask for a change. With no option that says what to
     do, this means --stem conv.
     """
+    if recover:
+        keep_freed_memory()
     with progress_bar() if recover else nullcontext() as progress:
         return _command("convert")(old, new, recover=recover or None, progress=progress, **options)
 
@@ -192,6 +194,7 @@ def verify(a: str, b: str, images: tuple[str, ...], **options: Any) -> Document:
     Each is a checkpoint, or an .onnx, .tflite, OpenVINO .xml or ncnn .param file. B may also be a folder of tensors
     that a device saved: one .npz for each of --images, named after it.
     """
+    keep_freed_memory()
     with progress_bar("images") as progress:
         return _command("verify")(a, b, images=images or None, progress=progress, **options)
 

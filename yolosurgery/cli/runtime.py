@@ -84,13 +84,12 @@ def keep_freed_memory() -> None:
     """glibc gives each large tensor back to the system, and the next then pays for every page again."""
     if mallopt := sys.platform == "linux" and getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _import_torch() -> None:
     """torch makes a great many objects that live until exit. Collecting among them is wasted time."""
     if "torch" not in sys.modules:
-        keep_freed_memory()
         gc.disable()
         import torch  # noqa: F401
 

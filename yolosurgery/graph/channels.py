@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from yolosurgery.graph.cost import empty_batch
-from yolosurgery.model.copies import hollow
+from yolosurgery.model.copies import ShapesOnly, hollow
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import tensors_in
@@ -87,7 +87,11 @@ def trace(network: Network) -> Channels:
     for part in [part for part in copy.modules() if Activation.of(part).is_pointwise]:
         vars(part)["forward"] = lambda x: x
     tensors = [*copy.named_parameters(), *copy.named_buffers()]
-    with torch.no_grad(), _Tracer({tensor: name.rpartition(".")[0] for name, tensor in tensors}) as tracer:
+    with (
+        torch.no_grad(),
+        ShapesOnly(),
+        _Tracer({tensor: name.rpartition(".")[0] for name, tensor in tensors}) as tracer,
+    ):
         output = copy(empty_batch(network))
     tracer.fix(output)
     return tracer.found

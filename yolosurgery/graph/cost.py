@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from yolosurgery.errors import InputError, RunError
 from yolosurgery.graph.lint import UNRUNNABLE
-from yolosurgery.model.copies import hollow, runnable
+from yolosurgery.model.copies import ShapesOnly, hollow, runnable
 from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.model.study import undisturbed
 from yolosurgery.nn.block import Block, norm_of, round_up, running
@@ -100,7 +100,12 @@ def layer_costs(network: Network, with_shapes: bool = True) -> list[Cost]:
         if with_shapes and stock_kind(layer) and all(source in outputs for source in inputs):
             copy, before = hollow(layer), counter.work
             x = network.input_of(index, outputs) if is_wired else outputs[inputs[0]]
-            with running(f"layer {index} does not fit its input", UNRUNNABLE, InputError), torch.no_grad(), counter:
+            with (
+                running(f"layer {index} does not fit its input", UNRUNNABLE, InputError),
+                torch.no_grad(),
+                ShapesOnly(),
+                counter,
+            ):
                 outputs[index] = copy(x)
             work = counter.work - before
         counts = (None, None, None) if index in unsized else (parameters(layer), fused_parameters(layer), work)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from yolosurgery.model.head import Head
 from yolosurgery.nn.block import Block, norm_of
@@ -115,6 +116,19 @@ def trainable(module: Block, device: str = "cpu") -> Block:
         Head(part).freeze_constants()
         Head(part).forget_caches(device)
     return copy.train()
+
+
+class ShapesOnly(TorchFunctionMode):
+    """On an empty batch, torch would still copy each kernel. One of its filters is enough to find the size."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function in (torch.conv2d, torch.conv_transpose2d) and len(arguments) >= 7 and not len(arguments[0]):
+            x, weight, _, *geometry, groups = arguments[:7]
+            is_plain = function is torch.conv2d
+            if x.shape[1] == (weight.shape[1] * groups if is_plain else len(weight)):
+                one = function(x[:, :1], weight[:1, :1], None, *geometry, 1, *arguments[7:])
+                return x.new_empty(0, len(weight) if is_plain else weight.shape[1] * groups, *one.shape[2:])
+        return function(*arguments, **(options or {}))
 
 
 def hollow(layer: Block) -> Block:

@@ -21,8 +21,7 @@ class _Record:
         self.correct, self.scores, self.classes = bytearray(), array("f"), array("f")
 
     def add(self, prediction: Prediction, labels: Tensor, content: Tensor, as_scored: Tensor | None) -> None:
-        assert prediction.boxes is not None and prediction.confidences is not None
-        found, _ = tools.suppress(prediction.boxes[0], prediction.confidences[0], CONFIDENCE, IOU, every_label=True)
+        found, _ = prediction.detections(CONFIDENCE, IOU, every_label=True)
         if as_scored is not None:
             found[:, 5] = as_scored[found[:, 5].long()]
             found = found[found[:, 5] >= 0]

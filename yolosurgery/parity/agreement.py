@@ -56,7 +56,7 @@ class _Found(NamedTuple):
         assert prediction.classes is not None
         if prediction.boxes is None:
             return cls(prediction.classes[0])
-        found, rows = tools.suppress(prediction.boxes[0], prediction.classes[0], _FAINTEST, NMS_IOU, every_label=False)
+        found, rows = prediction.detections(_FAINTEST, NMS_IOU, every_label=False)
         has_masks = "mask prototypes" in prediction.others
         return cls(found, _masks(prediction, rows, found[:, :4], width) if has_masks else None)
 

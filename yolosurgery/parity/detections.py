@@ -63,17 +63,17 @@ def _coincide(first: Tensor, second: Tensor) -> Tensor:
 
 class _Side:
     def __init__(self, prediction: Prediction) -> None:
-        assert prediction.boxes is not None and prediction.confidences is not None
-        self.boxes, self.scores = prediction.boxes[0], prediction.confidences[0]
-        self.found, self.rows = tools.suppress(self.boxes, self.scores, CONFIDENT, NMS_IOU, every_label=False)
+        assert prediction.boxes is not None
+        self.boxes, self.scores_of = prediction.boxes[0], prediction.confidences_of
+        self.found, self.rows = prediction.detections(CONFIDENT, NMS_IOU, every_label=False)
         self.status: dict[int, str] = {}
 
     def nearly_has(self, row: int, detection: Tensor, margin: float) -> bool:
         """Whether, before NMS, this side gave that very box a score within `margin`."""
-        if row >= len(self.boxes) or detection[5] >= self.scores.shape[1]:
+        if row >= len(self.boxes) or detection[5] >= len(self.scores_of(row)):
             return False
         is_same_box = _coincide(tools.corners(self.boxes[row : row + 1]), detection[None, :4])
-        return bool(is_same_box and abs(self.scores[row, int(detection[5])] - detection[4]) <= margin)
+        return bool(is_same_box and abs(self.scores_of(row)[int(detection[5])] - detection[4]) <= margin)
 
     def unpaired(self) -> list[int]:
         return [index for index in range(len(self.found)) if index not in self.status]

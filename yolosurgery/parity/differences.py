@@ -1,6 +1,7 @@
 """The worst and the mean difference between predictions, gathered over many inputs."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from yolosurgery.results import Measure
 CONFIDENT = 0.25  # YOLOv5's default threshold for showing a box
 # Deep in an untrained model the values fade to rounding noise, so a whole model's layers are scaled by at least this.
 FAINT = 0.01
+_AT_A_TIME = 1 << 18  # elements, which stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,13 @@ def shape_difference(a: Tensor | None, b: Tensor | None) -> str:
     return "{} against {}".format(*shown)
 
 
+def _differences(a: Tensor, b: Tensor) -> Iterator[Tensor]:
+    """Absolute, and some rows at a time."""
+    a, b = torch.atleast_2d(a, b)
+    pieces = a.numel() // _AT_A_TIME + 1
+    return ((one - other).abs_() for one, other in zip(a.chunk(pieces, 1), b.chunk(pieces, 1), strict=True))
+
+
 class Tally:
     """The worst and mean difference of each kind of output, in constant memory."""
 
@@ -69,12 +78,14 @@ class Tally:
         if a is None and b is None:
             return 0.0
         if a is None or b is None or a.shape != b.shape:
-            self._other_shapes[name], differences = shape_difference(a, b), torch.tensor(math.inf)
+            self._other_shapes[name], parts = shape_difference(a, b), iter([torch.tensor(math.inf)])
         else:
-            differences = (a - b).abs_()
-        largest = _largest(differences) / scale
-        worst, total, count = self._figures.get(name, (0.0, 0.0, 0))
-        self._figures[name] = max(worst, largest), total + float(differences.sum()) / scale, count + differences.numel()
+            parts = _differences(a, b)
+        largest, (worst, total, count) = 0.0, self._figures.get(name, (0.0, 0.0, 0))
+        for part in parts:
+            largest = max(largest, _largest(part) / scale)
+            total, count = total + float(part.sum()) / scale, count + part.numel()
+        self._figures[name] = max(worst, largest), total, count
         return largest
 
     def add(self, a: Prediction, b: Prediction) -> float:
@@ -86,9 +97,8 @@ class Tally:
             scores = [(a.confidences, b.confidences)]
         worst = max(self._compare("scores", *pair) for pair in scores)
         if a.boxes is not None and b.boxes is not None and a.boxes.shape == b.boxes.shape and a.classes is not None:
-            best = a.classes.amax(2) if a.classes.shape[2] else a.boxes.new_ones(a.boxes.shape[:2])
-            best = best * (1 if a.objectness is None else a.objectness[..., 0])
-            if (is_confident := best >= CONFIDENT).any():
+            is_confident = a.best >= CONFIDENT
+            if is_confident.any():
                 self._compare("confident boxes", a.boxes[is_confident], b.boxes[is_confident])
         for name in dict.fromkeys([*a.others, *b.others]):
             first, second = a.others.get(name), b.others.get(name)

@@ -7,6 +7,7 @@ pixels. That is never chosen by what agrees best with the other model, which wou
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -231,11 +232,12 @@ def plain_layout(names: Sequence[str], starts_with_boxes: bool) -> Layout:
 
 
 def recognise(
-    arrays: Arrays, size: Size, own: Facts, other: Facts, classes_come_last: bool = False
+    arrays: Arrays, size: Size, own: Facts, other: Facts, classes_come_last: bool = False, is_usual: bool = False
 ) -> Iterator[list[Layout]]:
     """For each set of outputs that holds the predictions, the layouts that it could have, the usual one first.
 
-    Some exports have two such sets: the decoded rows, and the raw maps beside them.
+    Some exports have two such sets: the decoded rows, and the raw maps beside them. With `is_usual`, the order of
+    the rows and columns is known to be YOLOv5's.
     """
     arrays = {name: array for name, array in arrays.items() if array.is_floating_point() and array.numel()}
     if own.task == "classify":
@@ -251,5 +253,6 @@ def recognise(
         masks, prototypes = 0, [None]  # some other map, then
     maps = {name: array for name, array in maps.items() if not any(p and p[0] == name for p in prototypes)}
     for arrangements in (in_rows(rows_in, size, own, other, masks), in_maps(maps, size, own, other, masks)):
+        arrangements = islice(arrangements, 1) if is_usual else arrangements
         if layouts := list(_detector_layouts(arrangements, arrays, size, (own, other), prototypes, classes_come_last)):
             yield layouts

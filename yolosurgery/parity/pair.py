@@ -90,6 +90,14 @@ class Pair:
         further = [pair.with_runners(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, runner=a), b=replace(self.b, runner=b), further=further)
 
+    def narrowed(self, outputs: Sequence[Output]) -> list[Output]:
+        """Without the arrays that no layout reads."""
+        names = [{name for pair in (self, *self.further) for name in (pair.a, pair.b)[n].layout.names} for n in (0, 1)]
+        return [
+            Output({name: output.arrays[name] for name in output.arrays if name in read})
+            for output, read in zip(outputs, names, strict=True)
+        ]
+
     def of_anchors(self, a: Anchors, b: Anchors) -> "Pair":
         further = [pair.of_anchors(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, anchors=a), b=replace(self.b, anchors=b), further=further)
@@ -102,13 +110,14 @@ def _readings(
     items, facts = list(arrays.items()), runner.facts
     classes_come_last = classes_come_last if facts.classes_come_last is None else facts.classes_come_last
     if runner.network is None:
-        yield from recognise(arrays, size, facts, other, classes_come_last)
+        is_as_we_wrote_it = facts.values == "decoded" and len(arrays) == 1
+        yield from recognise(arrays, size, facts, other, classes_come_last, is_as_we_wrote_it)
         return
     # A model's own forward keeps YOLOv5's order. It also returns what its loss needs, which is no prediction.
     undecoded = {name: array for name, array in items if name.startswith(UNDECODED)}
     items = items[-1:] if facts.task == "classify" else items[:1] if facts.bins is not None else items
     decoded = {name: array for name, array in items if name not in undecoded}
-    sets = recognise(decoded, size, facts, other, classes_come_last)
+    sets = recognise(decoded, size, facts, other, classes_come_last, is_usual=True)
     yield from (layouts[:1] for layouts in islice(sets, 1))
     if raw := [layouts[0] for layouts in chain(recognise(undecoded, size, facts, other, classes_come_last), sets)]:
         yield raw
@@ -189,19 +198,24 @@ def pair_up(
     classes = kept or shared_classes(a.facts, b.facts)
     files = [index for index, runner in enumerate(runners) if runner.network is None]
 
-    def sides(index: int, classes_come_last: bool) -> list[list[Side]]:
+    def sides(index: int, classes_come_last: bool, count: int | None) -> list[list[Side]]:
         found = _readings(runners[index], outputs[index].arrays, size, runners[1 - index].facts, classes_come_last)
-        wanted = islice(found, None if files else 1)
-        return [[Side(runners[index], layout, classes[index]) for layout in layouts] for layouts in wanted]
+        return [[Side(runners[index], layout, classes[index]) for layout in each] for each in islice(found, count)]
 
-    sets = [sides(0, False), sides(1, False)]
+    def both(classes_come_last: bool) -> list[list[list[Side]]]:
+        """A model's raw maps are read only if a file has such outputs to meet them."""
+        of_files = {index: sides(index, classes_come_last, None) for index in files}
+        has_raw = any(options[0].layout.values != "decoded" for sets in of_files.values() for options in sets)
+        return [of_files[n] if n in files else sides(n, classes_come_last, None if has_raw else 1) for n in (0, 1)]
+
+    sets = both(False)
     for index in (0, 1):
         if not sets[index]:
             return _plain_pair(runners, [output.arrays for output in outputs], index)
         # Some forks put their landmarks before the class scores.
         scores = sets[index][0][0].read(outputs[index], images).classes if runners[index].facts.extras else None
         if scores is not None and not is_in_unit_range(scores):
-            sets = [sides(0, True), sides(1, True)]
+            sets = both(True)
     # Each set of a file's outputs is checked, since we cannot know which of them its user reads.
     if max(reversed(files), key=lambda index: len(sets[index]), default=1) == 0:
         pairs = [_closest((options, _counterpart(options, sets[1])), outputs, images) for options in sets[0]]

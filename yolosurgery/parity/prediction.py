@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.graph.interface import Anchors
 
 
@@ -46,6 +47,33 @@ class Prediction:
         if self.classes is None or self.objectness is None:
             return self.classes
         return self.classes * self.objectness
+
+    @cached_property
+    def best(self) -> Tensor:
+        """(batch, candidates): the highest confidence of each."""
+        assert self.classes is not None
+        highest = self.classes.amax(2) if self.classes.shape[2] else self.classes.new_ones(self.classes.shape[:2])
+        return highest if self.objectness is None else highest * self.objectness[..., 0]
+
+    def confidences_of(self, rows: Tensor | int) -> Tensor:
+        """In the first image."""
+        assert self.classes is not None
+        return self.classes[0, rows] if self.objectness is None else self.classes[0, rows] * self.objectness[0, rows]
+
+    def detections(self, confidence: float, iou: float, every_label: bool) -> tuple[Tensor, Tensor]:
+        """Of the first image: corners, score and class after NMS, and the row that each came from.
+
+        A box is suppressed only by better ones. So if the best rows already give all that are kept, no other matters.
+        """
+        boxes, best, count = self.boxes, self.best[0], 2 * tools.MOST_FOUND
+        assert boxes is not None
+        while True:
+            is_all = count >= int((best > confidence).sum())
+            least = confidence if is_all else float(best.nan_to_num(0).topk(count).values[-1])
+            rows, count = (best > least).nonzero().flatten(), 3 * count
+            found, kept = tools.suppress(boxes[0, rows], self.confidences_of(rows), least, iou, every_label)
+            if is_all or len(found) == tools.MOST_FOUND:
+                return found, rows[kept]
 
     def keeping(self, classes: Sequence[int] | None) -> "Prediction":
         if classes is None or self.classes is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.runner import Output, Runner
+from yolosurgery.backends.runner import Runner
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, Picture, UnusableImage, load_picture
@@ -49,6 +49,7 @@ class VerificationRun:
         self.skipped: list[SkippedImage] = []
         self._notes: list[str] = []
         self._views = 0
+        self._gathered: tuple[Evidence | None, AccuracyTally | None] = None, None
 
     @cached_property
     def standard(self) -> Standard:
@@ -73,6 +74,34 @@ class VerificationRun:
             raise UnusableImage("it is all one colour, so it shows little of a model")
         return picture, dataset.labels(path) if dataset else None
 
+    def _compare(
+        self,
+        runners: tuple[Runner, Runner],
+        path: Path,
+        picture: Picture,
+        labels: Tensor | None,
+        dataset: Dataset | None,
+    ) -> None:
+        (a, b), (evidence, accuracy), images = runners, self._gathered, picture.tensor
+        b.expect(path, images)
+        outputs = [b.run(images), a.run(images)][::-1]  # a runtime needs more room while it runs than a model does
+        if evidence is None or evidence.pair is None:
+            self.pair = pair_up(a, b, images, outputs, self._kept)
+            evidence, self.samples.names = Evidence(self.standard, self.pair), (self.pair.a.names, self.pair.b.names)
+            accuracy = self._accuracy_tally(self.pair, dataset) if dataset else None
+            self._gathered = evidence, accuracy
+        assert evidence.pair
+        outputs = evidence.pair.narrowed(outputs)
+        first, second, score_error = evidence.add(images, *outputs)
+        pairing = pair_predictions(first, second, self.standard.score_margin)
+        counts = pairing.counts if pairing else DetectionCounts()
+        self.samples.add(Sample(ImageResult(str(path), counts, score_error), picture, pairing))
+        if self.standard.precision == "int8":
+            evidence.strays.add(path.name, first, second, counts.changed > 0)
+        if accuracy and labels is not None:
+            accuracy.add((first, second), labels, picture.content)
+        evidence.images += 1
+
     def gather(
         self,
         images: Sequence[Path],
@@ -88,38 +117,21 @@ class VerificationRun:
             if dataset.names != written:
                 self._notes.append("The model has one class, so every label was scored as that, as with --single-cls.")
         work = [*((path, None) for path in images), *((path, dataset) for path in (dataset.images if dataset else ()))]
-        evidence, accuracy = None, None
+        self._gathered = None, None
         pictures: list[Picture] = []
         enough = _ENOUGH_FOR_A_CLASSIFIER if self.form.crops else _ENOUGH_INPUTS
-
-        def run(tensor: Tensor) -> tuple[Output, Output]:
-            return a.run(tensor), b.run(tensor)
-
         for done, (path, its_dataset) in enumerate(work, 1):
             try:
                 picture, labels = self._load(path, its_dataset)
             except UnusableImage as problem:
                 self.skipped.append(SkippedImage(str(path), str(problem)))
             else:
-                b.expect(path, picture.tensor)
-                outputs = run(picture.tensor)
-                if evidence is None:
-                    self.pair = pair_up(a, b, picture.tensor, outputs, self._kept)
-                    evidence = Evidence(self.standard, self.pair)
-                    self.samples.names = self.pair.a.names, self.pair.b.names
-                    accuracy = self._accuracy_tally(self.pair, dataset) if dataset else None
-                first, second, score_error = evidence.add(picture.tensor, *outputs)
-                pairing = pair_predictions(first, second, self.standard.score_margin)
-                counts = pairing.counts if pairing else DetectionCounts()
-                self.samples.add(Sample(ImageResult(str(path), counts, score_error), picture, pairing))
-                evidence.strays.add(path.name, first, second, counts.changed > 0)
-                if accuracy and labels is not None:
-                    accuracy.add((first, second), labels, picture.content)
-                evidence.images += 1
+                self._compare((a, b), path, picture, labels, dataset)
                 if len(pictures) < enough and self.standard.allowances and not b.is_recording:
                     pictures.append(picture)
             if progress:
                 progress(done, len(work))
+        evidence, accuracy = self._gathered
         if evidence is None:
             first_skipped = self.skipped[0]
             raise InputError(
@@ -130,7 +142,7 @@ class VerificationRun:
         self._views = max(enough - evidence.images, 0) if pictures else 0
         for number, view in enumerate(probes.views(pictures, max(self._views, _CLOSER_LOOK)) if pictures else ()):
             if number < self._views:
-                evidence.add(view, *run(view))
+                evidence.add(view, a.run(view), b.run(view))
             evidence.inputs += [view] if len(evidence.inputs) < _CLOSER_LOOK else []
         evidence.counts, evidence.skipped = self.samples.counts, len(self.skipped)
         if accuracy and dataset:

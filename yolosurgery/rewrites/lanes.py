@@ -77,10 +77,9 @@ class Lanes:
         if self.norm is None and gain != 1:
             self.weight = self.make.tensor(self.weight, self.make.exact_dtype)
         row, column = tap or (self.weight.shape[2] // 2,) * 2
-        offsets = torch.arange(lanes.stop - lanes.start, device=self.weight.device)
         self.weight[lanes] = 0
         for start, sign in reads:
-            self.weight[lanes.start + offsets, start + offsets, row, column] = sign * (gain if self.norm is None else 1)
+            self.weight[lanes, start:, row, column].diagonal().fill_(sign * (gain if self.norm is None else 1))
         if self.norm is not None:
             mean = statistics[0].clamp(-6e4, 6e4).half().double()
             scale, variance = _pass_through_scale(statistics[1], self.norm.eps, gain)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from yolosurgery.errors import InputError
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import ShapesOnly, runnable
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import IMAGE, UNKNOWN_HOME, Network, absolute, output_width, saved_layers
 from yolosurgery.nn import family
@@ -133,7 +133,7 @@ def _measure_strides(network: Network) -> None:
     size, problem, advice = 1024, "its layers do not fit together", "Check the `from` column."
     if misfits := network.misfits():
         raise InputError(f"{problem}: {misfits[0]}. {advice}")
-    with running(problem, advice, InputError):
+    with running(problem, advice, InputError), ShapesOnly():
         maps = runnable(network.root)(torch.empty(0, network.channels, size, size))[-1]  # an empty batch costs nothing
     network.root.stride = torch.tensor([size / level.shape[2] for level in maps])
     network.head.set_strides(network.root.stride)
