@@ -17,6 +17,7 @@ from tests import material, tiny
 from tests.conftest import missing
 from yolosurgery.backends import ultralytics_tools
 from yolosurgery.data.images import InputFormat, load_picture
+from yolosurgery.errors import OutputError
 from yolosurgery.parity.opening import open_runner
 from yolosurgery.parity.pair import pair_up
 
@@ -144,3 +145,10 @@ def test_class_names_stay_text(saved, photos, tmp_path):
     rows, names = case.in_c(case.outputs)
     assert case.python["NAMES"] == model.names and len(set(names)) > 1
     assert names == [model.names[int(label)] for label in rows[:, 5]]
+
+
+def test_a_decoder_never_stays_beside_another_graph(small, tmp_path):
+    yolosurgery.export(small, tmp_path / "m.onnx", imgsz=64, decoder=True)
+    with pytest.raises(OutputError, match="m_decode.py decodes the graph that was there before"):
+        yolosurgery.export(small, tmp_path / "m.onnx", imgsz=96, force=True)
+    assert yolosurgery.export(small, tmp_path / "m.onnx", imgsz=96, decoder=True, force=True).passed

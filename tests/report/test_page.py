@@ -57,6 +57,17 @@ def test_a_recovery(saved, converted, opened, quick, tmp_path):
     assert page.locator(".photo").count() == 8 and page.locator(".photo b").count() == 0
 
 
+def test_a_page_says_what_made_it_and_what_it_compared(small, saved, converted, tmp_path):
+    converted(small, act="relu", allow_lossy=True, classes=["dog", "cat"], report=tmp_path / "a.html")
+    text = (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert " --act relu --allow-lossy --classes dog,cat --report " in text and "does not mean that it equals" in text
+    fork = tiny.model()
+    tiny.make_foreign(fork.model[5], "Attention")
+    converted(saved(fork), classes="dog,cat", report=tmp_path / "b.html")
+    assert "alone, from random features" in (tmp_path / "b.html").read_text(encoding="utf-8")
+    assert "alone, from random features" in str(converted.report)
+
+
 def test_a_failed_conversion_still_gets_its_page(small, converted, opened, tmp_path, monkeypatch):
     plant_in_stem(monkeypatch, swap_phases)
     with pytest.raises(ParityError):

@@ -59,8 +59,9 @@ def test_a_class_name_proves_nothing(saved, converted, spoil):
 
 
 def test_an_unknown_root_is_rewritten_but_never_renumbered(shared, converted):
-    path = converted(shared("pruned_stock_c3"), stem="focus")
-    assert "Only --repo checks that" in converted.report.notes[-1]
+    with pytest.raises(RequestError, match="may stack the pixels in another order. Pass repo="):
+        converted(shared("pruned_stock_c3"), stem="focus")
+    path = converted(shared("pruned_stock_c3"), stem="conv7")
     tiny.assert_same_tensors(shared("pruned_stock_c3"), converted(path, stem="conv"))
     with pytest.raises(RequestError, match="root class yolo_pruned.ModelPruned is not stock"):
         converted(shared("pruned_stock_c3"), stem="conv2-3")
