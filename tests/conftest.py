@@ -171,6 +171,13 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture
-def quick(photos):
+def brief(monkeypatch):
+    """A recovery then looks at fewer views of its photos."""
+    for name, count in (("tutor.MOST_VIEWS", 64), ("tutor._RANKING_VIEWS", 32), ("distillation._SURVEYED_VIEWS", 24)):
+        monkeypatch.setattr(f"yolosurgery.recovery.{name}", count)
+
+
+@pytest.fixture
+def quick(photos, brief):
     """Options for a recovery that takes a second or two."""
     return {"recover": photos, "imgsz": 64, "steps": 4, "batch": 4, "device": "cpu"}

@@ -42,7 +42,7 @@ def workplace(few_images, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("page", "block"), SHELL, ids=[page for page, _ in SHELL])
-def test_commands(workplace, cli, release, request, photos, tmp_path, page, block):
+def test_commands(workplace, cli, release, request, photos, brief, tmp_path, page, block):
     if "--recover" in block:  # briefly, and on enough photos. The gate has tests of its own
         block = block.replace("--recover photos", f"--recover {photos} --imgsz 64 --steps 1")
         block = block.replace("--data data.yaml --max-map-drop 0.08", "")
@@ -54,7 +54,9 @@ def test_commands(workplace, cli, release, request, photos, tmp_path, page, bloc
         (tmp_path / "my-yolov5").symlink_to(stock.root_of(release()))
         block = block.replace("old-env/bin/python", sys.executable)
     for line in block.splitlines():
-        result = cli(*shlex.split(line, comments=True)[1:])
+        arguments = shlex.split(line, comments=True)[1:]
+        is_sized = arguments[0] in ("export", "bench") and "--imgsz" not in arguments and "--images" not in arguments
+        result = cli(*arguments, *["--imgsz", 128] * is_sized)
         assert result.exit_code == 0, f"{line}\n{result.output}"
 
 

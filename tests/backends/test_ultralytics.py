@@ -93,7 +93,7 @@ def test_the_yolo_command_needs_no_set_up(shared, converted):
 
 
 def test_training_an_adapted_model_is_refused_clearly(shared, converted, few_images):
-    with pytest.raises(RequestError, match="cannot train this model.*target=.v7.0."):
+    with pytest.raises(RequestError, match="cannot train this model.*--target v7.0"):
         YOLO(converted(shared(material.YOLOV5N), target="ultralytics")).train(data=few_images, epochs=1, **QUIET)
     with pytest.raises(RequestError, match="strip=True"):
         converted(shared(material.MIDRUN), target="ultralytics")
@@ -173,7 +173,7 @@ def test_its_yaml(converted, tmp_path):
     assert sum(p.numel() for p in YOLO(new).model.parameters()) == converted.report.cost_after.parameters
 
 
-def test_its_own_model_is_pruned_and_recovered(own_model, converted, photos):
+def test_its_own_model_is_pruned_and_recovered(own_model, converted, photos, brief):
     options = {"act": "relu", "prune": 0.2, "recover": photos, "steps": 2, "batch": 4}
     new, live = converted(own_model, **options), YOLO(own_model)
     for recovery in (converted.report.recovery, yolosurgery.rewrite(live, **options).recovery):

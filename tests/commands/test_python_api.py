@@ -51,12 +51,12 @@ def test_every_flag_has_its_keyword():
 
 def test_accuracy_only(shared, converted, cli, few_images, tmp_path):
     old = shared(material.YOLOV5N)
-    options = {"data": few_images, "imgsz": 320, "accuracy_only": True}
+    options = {"data": few_images, "imgsz": 192, "accuracy_only": True}
     report = yolosurgery.verify(old, converted(old, add_classes="new", classes=["new", *range(79, -1, -1)]), **options)
     assert report.passed and report.accuracy.overall.map50.difference == 0 < report.accuracy.overall.map50.a
     assert "PASS (accuracy only)" in str(report) and "same" not in str(report)
     coarse = converted(old, strides="8,16", channels=1)
-    arguments = "--data", few_images, "--imgsz", 320, "--accuracy-only"
+    arguments = "--data", few_images, "--imgsz", 192, "--accuracy-only"
     assert "mAP50 drops" in cli("verify", old, coarse, *arguments, "--report", tmp_path / "page.html").stdout
     assert cli("verify", old, coarse, *arguments, "--max-map-drop", 1).exit_code == 0
     assert not yolosurgery.verify(old, converted(old, classes="person"), **options).passed

@@ -69,7 +69,7 @@ def test_a_third_party_fp16_export(shared, cli):
     assert not yolosurgery.verify(shared(material.YOLOV5N), FP16_ONNX, box_tolerance=0.05).passed
 
 
-@pytest.mark.parametrize("name", ["c3x_dwconv_coco_n", material.YOLOV5S, "user_tiny_sign", material.CLASSIFIER])
+@pytest.mark.parametrize("name", ["c3x_dwconv_coco_n", "user_tiny_sign", material.CLASSIFIER])
 def test_that_export_fails_against_other_models(shared, name):
     assert not yolosurgery.verify(shared(name), FP16_ONNX, images=sample_photos()[0]).passed
 

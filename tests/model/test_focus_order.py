@@ -1,5 +1,7 @@
 """A fork's Focus that stacks its phases in another order looks stock in every way but its weights."""
 
+import re
+
 import pytest
 import torch
 
@@ -115,9 +117,9 @@ def test_signs_of_a_fork_count_only_where_the_weights_are_silent(trained_as, sig
     assert sign in focus_order_doubt(Network(silent)) and focus_order_doubt(Network(trained)) is None
 
 
-def test_code_that_did_not_train_the_weights_is_doubted(shared, converted, tmp_path):
+def test_code_that_did_not_train_the_weights_is_refused(shared, converted, tmp_path):
     live = forks.of_trained(shared("crops_n"))
     weight = live.model[0].conv.conv.weight
     weight.data = ROWS_FIRST.stacked(forks.ORDER.interleaved(weight.data))
-    converted(forks.save(live, tmp_path / "old.pt"), repo=forks.FOLDER)
-    assert f"trained in {ROWS_FIRST}. The verdict holds only if" in converted.report.notes[-1]
+    with pytest.raises(RequestError, match=re.escape(f"trained in {ROWS_FIRST}. Name the code that trained them")):
+        converted(forks.save(live, tmp_path / "old.pt"), repo=forks.FOLDER)

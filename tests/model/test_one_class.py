@@ -82,6 +82,6 @@ def test_other_models_get_no_copy(saved, converted, small):
 
 def test_the_model_that_predicts_is_the_one_checked(small, converted, monkeypatch):
     build = classes._build
-    monkeypatch.setattr(classes, "_build", lambda make, kept: build(make, [0]))
+    monkeypatch.setattr(classes, "_build", lambda make, sources: build(make, [0]))
     with pytest.raises(ParityError, match="scores differ"):
         converted(small, classes="dog")

@@ -81,7 +81,7 @@ def test_a_seeded_draw_of_the_other_faults(bench, name, precision, case):
 @pytest.mark.parametrize("precision", [STATIC, DYNAMIC])
 def test_other_weights_do_not_pass_as_rounding(bench, precision):
     doubt = bench("crops_n").verdict(BY_NAME["one channel in the neck off by 5%"], precision)
-    assert "The quantised model.20.cv3.conv is up to" in doubt and "pass --data" in doubt
+    assert "The quantised model.20.cv3.conv is up to" in doubt and "pass data=" in doubt
 
 
 def test_another_network_is_not_put_down_to_rounding(bench, shared):
@@ -174,7 +174,7 @@ def test_one_labelled_image_vouches_for_nothing(bench, few_crops):
     for image in sorted((data.parent / "images").iterdir())[1:]:
         image.unlink()
     doubt = crops.verdict(BY_NAME["one channel in the neck off by 5%"], STATIC, data=data, max_map_drop=0.5)
-    assert "pass --data with 16 images or more" in doubt
+    assert "pass data= with 16 images or more" in doubt
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -93,7 +93,7 @@ def test_classes_that_the_photos_lack_are_named(saved, converted, quick):
     assert any("finds no dog." in note for note in converted.report.notes)
 
 
-def test_the_scored_images_are_not_learned_from(shared, crops, converted, monkeypatch):
+def test_the_scored_images_are_not_learned_from(shared, crops, converted, monkeypatch, brief):
     monkeypatch.setattr(tutor, "refit", lambda *arguments: None)
     options = {"act": "hardswish", "data": crops, "steps": 0, "imgsz": 160}
     converted(shared("crops_n"), recover=[crops, crops.with_name("valid.txt")], **options)

@@ -26,7 +26,7 @@ WIDE = {"width_multiple": 2.0, "nc": 2}
 RELU = {"act": "relu"}
 
 
-def test_a_trained_model_gets_most_of_its_map_back(shared, crops, cli, converted, judge, tmp_path):
+def test_a_trained_model_gets_most_of_its_map_back(shared, crops, cli, converted, judge, tmp_path, brief):
     """A short run on 28 photos. Without recovery, either change leaves the model finding nothing."""
     old, new, lossy = shared("crops_n"), tmp_path / "new.pt", ["--act", "relu", "--prune", 0.2]
     result = cli("convert", old, new, *lossy, "--recover", crops, "--data", crops, "--steps", 10, "--json")
@@ -198,7 +198,7 @@ def test_a_run_is_recovered_from_its_ema_and_keeps_no_training_state(saved, conv
     tiny.assert_same_tensors(new, converted(saved(ema), **RELU, **quick))
 
 
-def test_the_gate(cli, crops, shared, tmp_path, monkeypatch):
+def test_the_gate(cli, crops, shared, tmp_path, monkeypatch, brief):
     monkeypatch.setattr(tutor, "refit", lambda *arguments: None)
     arguments = ["convert", shared("crops_n"), tmp_path / "new.pt", "--recover", crops, "--steps", 0, "--imgsz", 192]
     result = cli(

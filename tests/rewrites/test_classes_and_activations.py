@@ -48,7 +48,7 @@ def test_a_width_that_the_new_class_count_would_leave_unscaled(saved, converted,
 
 def test_wrong_rows_are_caught(small, converted, monkeypatch):
     build = classes._build
-    monkeypatch.setattr(classes, "_build", lambda make, kept: build(make, kept[::-1]))
+    monkeypatch.setattr(classes, "_build", lambda make, sources: build(make, sources[::-1]))
     with pytest.raises(ParityError, match="scores differ"):
         converted(small, classes="dog,cat")
 

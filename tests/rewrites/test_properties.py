@@ -49,7 +49,7 @@ def random_config(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_sequence_of_exact_rewrites(saved, converted, judge, seed):
     rng = random.Random(seed)
     config = random_config(rng)

@@ -105,7 +105,7 @@ def test_what_needs_an_unknown_width_is_refused(written, converted, rows, option
 
 def test_a_row_that_depends_on_an_unknown_width_is_not_respelled(written, converted):
     rows = {3: ATTENTION, 4: [-1, 1, "DWConv", [32, 3, 2, 1, "nn.Hardswish()"]]}
-    with pytest.raises(RequestError, match=r"Layer 4 \(DWConv\) cannot be written"):
+    with pytest.raises(RequestError, match=r"DWConv at layer 4 cannot be written"):
         converted(written(tiny.config(replace=rows)), act="relu", allow_lossy=True)
 
 
@@ -149,7 +149,7 @@ def test_a_checkpoints_weights_give_the_width_that_its_yaml_hides(saved, convert
 
 def test_a_row_that_would_not_rebuild_its_layer_is_never_saved(small, converted, monkeypatch):
     monkeypatch.setattr(spelling.Speller, "width", lambda self, channels: channels + 8)
-    with pytest.raises(RequestError, match="Layer 0 .* cannot be written as a yaml row"):
+    with pytest.raises(RequestError, match="at layer 0 cannot be written as a yaml row"):
         converted(small)
 
 

@@ -13,7 +13,7 @@ from yolosurgery.assembly.flows import trace_flows
 from yolosurgery.assembly.levels import interface_of, match_levels
 from yolosurgery.assembly.matching import match_layers
 from yolosurgery.assembly.sources import Sources, find_twins, lanes_in_step
-from yolosurgery.errors import RequestError
+from yolosurgery.errors import InputError, RequestError
 from yolosurgery.graph.cost import parameters
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.graph.splice import Place, Position
@@ -43,6 +43,8 @@ def _check_source(network: Network) -> None:
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
         raise RequestError(f"--cfg {reason}.")
+    if broken := network.broken_tensors():
+        raise InputError(f"The model's {broken[0]} holds NaN or infinity. Use an earlier epoch.")
 
 
 def _check_heads(old: Head, new: Head) -> None:

@@ -24,7 +24,7 @@ from yolosurgery.deploy.request import ExportRequest
 from yolosurgery.deploy.sidecar import sidecar_text
 from yolosurgery.deploy.tailoring import NO_KNOWN_COLUMNS, Tailored, tailor
 from yolosurgery.errors import InputError, ParityError, RequestError, RunError, UndecidedError
-from yolosurgery.model.focus_order import focus_order_doubt, notes_on_code
+from yolosurgery.model.focus_order import check_code_trained_it, focus_order_doubt
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.options import Stages
@@ -169,6 +169,8 @@ def _published(order: ExportOrder, network: Network, original: Runner, repo: Rep
 def exported(order: ExportOrder, own: OwnCode | None, progress: Stages | None) -> Export:
     model = order.model
     network = open_model(model, own, checked_size(order.imgsz))
+    if own:
+        check_code_trained_it(network)
     if doubt := focus_order_doubt(network):
         raise InputError(f"{name_of(model)}: {doubt} {network.way_to_run}.")
     if network.head.task == "unknown" and not network.unknown_parts():
@@ -182,5 +184,4 @@ def exported(order: ExportOrder, own: OwnCode | None, progress: Stages | None) -
     if own and own.repo.has_own_python and is_path(model):
         original = RepoRunner(own.repo, model, original.info, network)
     with closing(original):
-        result = _published(order, network, original, own.repo if own else None, progress or (lambda *_: None))
-    return replace(result, notes=[*result.notes, *notes_on_code(network)]) if own else result
+        return _published(order, network, original, own.repo if own else None, progress or (lambda *_: None))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from yolosurgery.errors import RequestError
 from yolosurgery.model.network import Network
 from yolosurgery.model.origin import sign_of_a_fork
 from yolosurgery.nn.block import Block, pair
@@ -60,17 +61,17 @@ def _has_neighbours(focus: Block) -> bool:
     return conv.groups == 1 and pair(conv.dilation) == (1, 1) and conv.in_channels % 4 == 0
 
 
-def notes_on_code(network: Network) -> list[str]:
+def check_code_trained_it(network: Network) -> None:
     """A live Focus has the order of the code that loaded it, which may not be the code that trained it."""
     stem = as_stock(network.layers[0])
     if network.is_from_file or not isinstance(stem, Focus) or not _has_neighbours(stem.module):
-        return []
+        return
     rival, lead, is_telling = weigh(stem.conv.conv.weight, stem.order)
-    note = (
-        f"This code's Focus stacks its pixel phases in the order {stem.order}, but the weights seem to be trained in "
-        f"{rival}. The verdict holds only if --repo is the code that trained it."
-    )
-    return [note] if is_telling and lead < 0 else []
+    if is_telling and lead < 0:
+        raise RequestError(
+            f"The Focus in --repo stacks its pixel phases in the order {stem.order}, but the weights seem to be "
+            f"trained in {rival}. Name the code that trained them. If this is it, give our Python API the live model."
+        )
 
 
 def focus_order_doubt(network: Network) -> str | None:

@@ -15,7 +15,7 @@ from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.graph import cost
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model import one_class
-from yolosurgery.model.focus_order import focus_order_doubt, notes_on_code
+from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.weights import Weights
 from yolosurgery.model.wrappers import refresh_wrappers
 from yolosurgery.options import Request
@@ -95,7 +95,7 @@ def _with_repo(report: Conversion, job: Job, own: OwnCode, old: PathLike, new: S
         report,
         passed=not parity or parity.passed,
         repo_parity=parity,
-        notes=[*report.notes, *remarks, *notes, *notes_on_code(original)],
+        notes=[*report.notes, *remarks, *notes],
     )
 
 

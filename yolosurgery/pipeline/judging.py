@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.graph import cost
-from yolosurgery.model.focus_order import focus_order_doubt
+from yolosurgery.model.focus_order import check_code_trained_it, focus_order_doubt
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import layer_name
@@ -30,6 +30,8 @@ def sure_of_focus_order(job: Job, in_own_code: bool) -> Job:
     restacks = restacks or (
         bool(job.request.cfg) and _foci(job.original.predicting) != _foci(job.draft.weights.trained)
     )
+    if restacks and in_own_code:
+        check_code_trained_it(job.original.predicting)
     doubt = focus_order_doubt(job.original.predicting) if restacks else None
     if doubt and in_own_code and (job.request.target or job.to_baseline):
         # With these, --python never runs OLD.

@@ -99,9 +99,9 @@ def _recovery_verdict(recovery: Recovery) -> tuple[str, str]:
 
 
 def _in_what(report: Conversion) -> str:
-    options = {change.option for change in report.changes}
-    scopes = {"--strides": " on the kept levels", "--channels": " on the channels that the old one had"}
-    return "".join(scope for option, scope in scopes.items() if option in options)
+    after = {change.option: change.after for change in report.changes}
+    images = " for gray images" if after.get("--channels") == "1" else " from the channels that it had"
+    return " on the kept levels" * ("--strides" in after) + images * ("--channels" in after)
 
 
 def conversion_verdict(report: Conversion) -> tuple[str, str]:
