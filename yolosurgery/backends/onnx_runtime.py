@@ -45,7 +45,10 @@ def open_session(
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": torch.device(device).index or 0, "use_tf32": 0}))
     try:
         return runtime.InferenceSession(
-            model if isinstance(model, bytes) else files.for_runtime(model), options, providers=providers
+            model if isinstance(model, bytes) else files.for_runtime(model),
+            options,
+            providers=providers,
+            enable_fallback=False,
         )
     except Exception as error:  # ONNX Runtime's errors share no useful base class
         raise InputError(f"ONNX Runtime cannot load it ({first_line(error)}). Export it again.") from error

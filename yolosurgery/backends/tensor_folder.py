@@ -3,7 +3,6 @@
 import hashlib
 import math
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,7 +27,9 @@ def _read(path: Path) -> Arrays:
             limits.enforce(unpacked, 4 * limits.TENSOR_ELEMENTS, "its unpacked size in bytes")
             with np.load(path, allow_pickle=False) as stored:
                 arrays = {name: np.asarray(stored[name]) for name in in_natural_order(stored.files)}
-        except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError, RuntimeError) as error:
+        except (InputError, PermissionError):
+            raise
+        except Exception as error:  # broken bytes can make zipfile and numpy's parser raise nearly anything
             raise InputError(f"it cannot be read ({first_line(error)}). Save it again with numpy.savez.") from error
         return as_batch_of_one(arrays, "it")
 
