@@ -38,8 +38,6 @@ def missing(what):
 @pytest.fixture(scope="session")
 def shared():
     """Gives the path of a shared checkpoint, by name."""
-    if os.environ.get("TRY_BUILT"):
-        return lambda name: material.checkpoint_path(name) if name in built.MODELS else missing(_NO_SHARED)
     if not material.IS_THERE:
         missing(_NO_SHARED)
     return material.checkpoint_path

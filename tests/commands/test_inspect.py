@@ -17,8 +17,8 @@ def test_the_release_is_recognised_and_its_yaml_understood(shared, name):
 
 
 @pytest.mark.parametrize("name", material.FORKS + material.TRAINED_FILES)
-def test_every_real_file_prints(shared, cli, name):
-    result = cli("inspect", shared(name))
+def test_every_real_file_prints(sample, cli, name):
+    result = cli("inspect", sample(name))
     assert result.exit_code == 0 and "--stem conv" in result.stdout
     assert ("Not stock" in result.stdout) == (name in material.FORKS)
 

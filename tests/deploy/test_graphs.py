@@ -68,9 +68,9 @@ def test_a_head_with_no_convolutions_of_its_own_is_split_and_a_classifier_is_not
 
 
 @pytest.mark.parametrize(("words", "dynamic"), [(None, False), ("0-255", False), ("uint8,nhwc", True)])
-def test_half_keeps_only_a_folded_stem_in_fp32(shared, tmp_path, words, dynamic):
+def test_half_keeps_only_a_folded_stem_in_fp32(sample, tmp_path, words, dynamic):
     path, options = tmp_path / "m.onnx", {"half": True, "input": words, "dynamic": dynamic}
-    assert yolosurgery.export(shared("crops_n"), path, imgsz=64, **options).verification.precision == "fp16"
+    assert yolosurgery.export(sample("crops_n"), path, imgsz=64, **options).verification.precision == "fp16"
     onnx.checker.check_model(path, full_check=True)
     kernels = [tensor.data_type for tensor in onnx.load(path).graph.initializer if len(tensor.dims) == 4]
     assert kernels.count(onnx.TensorProto.FLOAT) == bool(words) and len(kernels) >= 60
@@ -114,12 +114,12 @@ def test_input_is_read_from_the_json_once_the_metadata_is_gone(small, tmp_path):
         assert yolosurgery.verify(small, tmp_path / name).passed == passes
 
 
-def test_a_stem_that_cannot_be_folded_gets_operators(shared, saved, tmp_path):
+def test_a_stem_that_cannot_be_folded_gets_operators(sample, saved, tmp_path):
     ghost, (given, plain) = saved(tiny.model([-1, 1, "GhostConv", [16, 3, 2]])), camera("bgr,0-255")
     yolosurgery.export(ghost, tmp_path / "m.onnx", imgsz=(64, 96), input="bgr,0-255")
     material.assert_agree(run(tmp_path / "m.onnx", given), material.our_outputs(ghost, plain))
-    yolosurgery.export(shared(material.CLASSIFIER), tmp_path / "c.onnx", imgsz=(64, 96), input="bgr,0-255")
-    expected = material.our_outputs(shared(material.CLASSIFIER), imagenet_normalised(torch.from_numpy(plain)))
+    yolosurgery.export(sample(material.CLASSIFIER), tmp_path / "c.onnx", imgsz=(64, 96), input="bgr,0-255")
+    expected = material.our_outputs(sample(material.CLASSIFIER), imagenet_normalised(torch.from_numpy(plain)))
     material.assert_agree(run(tmp_path / "c.onnx", given), expected)
 
 

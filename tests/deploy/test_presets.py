@@ -49,12 +49,12 @@ def test_a_classifier_keeps_its_stem_at_a_size_that_no_other_fits(shared, tmp_pa
 
 
 @pytest.mark.parametrize("toolchain", ["ncnn", "rknn"])
-def test_a_wrong_rewrite_is_caught_against_the_original(shared, tmp_path, monkeypatch, toolchain):
+def test_a_wrong_rewrite_is_caught_against_the_original(sample, tmp_path, monkeypatch, toolchain):
     blocks = paired_stem._in_blocks
     monkeypatch.setattr(stem, "STOCK_ORDER", ORDERS[1])
     monkeypatch.setattr(paired_stem, "_in_blocks", lambda weight, *sides: blocks(weight.flip(3), *sides))
     with pytest.raises(ParityError):
-        yolosurgery.export(shared("crops_n"), tmp_path / "m.onnx", for_=toolchain, imgsz=64)
+        yolosurgery.export(sample("crops_n"), tmp_path / "m.onnx", for_=toolchain, imgsz=64)
     assert not list(tmp_path.iterdir())
 
 
@@ -63,10 +63,10 @@ def test_a_wrong_rewrite_is_caught_against_the_original(shared, tmp_path, monkey
     [("onnxruntime", None, "bgr,uint8,nhwc"), ("opencv", None, "bgr,0-255"), ("opencv", material.CLASSIFIER, None)],
 )
 def test_the_printed_python_feeds_the_graph_rightly(
-    shared, small, photos, tmp_path, monkeypatch, toolchain, model, words
+    sample, small, photos, tmp_path, monkeypatch, toolchain, model, words
 ):
     monkeypatch.chdir(tmp_path)
-    path, options = shared(model) if model else small, {"images": photos / "00.jpg", "calibration": "set"}
+    path, options = sample(model) if model else small, {"images": photos / "00.jpg", "calibration": "set"}
     report = yolosurgery.export(path, "it's.onnx", for_=toolchain, imgsz=64, input=words, **options)
     shutil.copyfile("set/00.png", "input.png")
     exec(report.toolchain.next_steps[0].code, found := {})
@@ -93,8 +93,8 @@ def test_the_printed_commands_work_with_odd_names(small, cli, tmp_path, monkeypa
         (material.CLASSIFIER, None, "[[123.675, 116.28, 103.53]], std_values=[[58.395, 57.12, 57.375]]"),
     ],
 )
-def test_rknns_mean_and_scale_follow_the_graph(shared, small, photos, cli, tmp_path, model, words, settings):
+def test_rknns_mean_and_scale_follow_the_graph(sample, small, photos, cli, tmp_path, model, words, settings):
     options = ["--imgsz", 64, "--images", photos / "00.jpg", "--calibration", tmp_path / "set"]
     options += ["--input", words] if words else []
-    shown = cli("export", shared(model) if model else small, tmp_path / "m.onnx", "--for", "rknn", *options).stdout
+    shown = cli("export", sample(model) if model else small, tmp_path / "m.onnx", "--for", "rknn", *options).stdout
     assert settings in shown and f"dataset='{tmp_path / 'set' / 'list.txt'}'" in shown

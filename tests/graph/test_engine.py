@@ -65,11 +65,11 @@ def reversing(readers, width=16):
     return plan
 
 
-def test_a_block_and_its_readers_change_together_through_a_concat(shared, converted, using):
+def test_a_block_and_its_readers_change_together_through_a_concat(sample, converted, using):
     """Layer 14 of crops_n reaches layer 17 through an Upsample and a Concat, and layer 20 second in another."""
     order = list(reversed(range(64)))
     readers = {17: taking([*order, *range(64, 128)]), 20: taking([*range(64), *(64 + n for n in order)])}
-    old = shared("crops_n")
+    old = sample("crops_n")
     converted(old, **using(lambda site, request: Edit(giving(order), readers=readers) if site.index == 14 else None))
     report = converted.report
     assert report.parity.whole_model and report.changes[0].layers == [14, 17, 20]

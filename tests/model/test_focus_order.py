@@ -91,10 +91,10 @@ def test_inspect_says_so(trained_as, saved):
         assert any("another order" in note for note in report.notes) == (order != STOCK_ORDER)
 
 
-def test_a_deep_focus_is_weighed_too(shared):
+def test_a_deep_focus_is_weighed_too(sample):
     model = tiny.model([-1, 1, "Conv", [16, 3, 2]], {1: [-1, 1, "Focus", [16, 3]]})
     assert focus_order_doubt(Network(model)) is None
-    weight = tiny.restacked(stem_of(shared("crops_n")), ROWS_FIRST).unflatten(1, (4, 3))
+    weight = tiny.restacked(stem_of(sample("crops_n")), ROWS_FIRST).unflatten(1, (4, 3))
     model.model[1].conv.conv.weight.data = weight.repeat(1, 1, 6, 1, 1)[:, :, :16].flatten(1, 2)
     assert "Focus of layer 1 seems to come from a fork" in focus_order_doubt(Network(model))
 

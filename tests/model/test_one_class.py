@@ -54,8 +54,8 @@ def test_where_one_model_is_all_there_is_room_for(small, converted, judge, targe
     assert_predicts_and_trains(judge(), back, dog_columns(small))
 
 
-def test_files_that_may_be_for_v4_stay_exact(shared, converted):
-    new = converted(shared("v4.0"), classes=[1])
+def test_files_that_may_be_for_v4_stay_exact(sample, converted):
+    new = converted(sample("v4.0"), classes=[1])
     assert "--target v7.0" in converted.report.notes[-1] and list(yolosurgery.load(new).models) == ["model"]
     assert yolosurgery.load(converted(new, target="v5.0")).has_training_copy
 

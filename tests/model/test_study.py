@@ -71,8 +71,8 @@ def test_a_stock_name_with_another_function_is_refused(monkeypatch):
         yolosurgery.rewrite(forks.model(), stem="conv")
 
 
-def test_the_judge_catches_a_wrong_finding(shared, monkeypatch):
-    live = forks.of_trained(shared("crops_n"))
+def test_the_judge_catches_a_wrong_finding(sample, monkeypatch):
+    live = forks.of_trained(sample("crops_n"))
     monkeypatch.setattr(study, "_trial", lambda block, shapes: Finding(type(block)))
     with pytest.raises(ParityError, match=r"layer 0 \(Focus\)"):
         yolosurgery.rewrite(live, stem="conv")

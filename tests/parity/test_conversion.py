@@ -46,9 +46,9 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails_and_writes_nothing(shared, cli, tmp_path, monkeypatch, fault):
+def test_a_planted_fault_fails_and_writes_nothing(sample, cli, tmp_path, monkeypatch, fault):
     plant_in_stem(monkeypatch, FAULTS[fault])
-    result = cli("convert", shared(material.YOLOV5S), tmp_path / "new.pt")
+    result = cli("convert", sample(material.YOLOV5S), tmp_path / "new.pt")
     assert result.exit_code == 1, result.output
     assert "FAIL" in result.stdout and "layer 0 (Focus)" in result.stdout
     assert not list(tmp_path.iterdir())
@@ -56,10 +56,10 @@ def test_a_planted_fault_fails_and_writes_nothing(shared, cli, tmp_path, monkeyp
 
 @pytest.mark.parametrize("fault", ["swapped phases", "wrong eps"])
 @pytest.mark.parametrize("name", ["v5.0_p6", material.MIDRUN])
-def test_faults_are_caught_in_noisy_and_in_dead_models(shared, converted, monkeypatch, name, fault):
+def test_faults_are_caught_in_noisy_and_in_dead_models(sample, converted, monkeypatch, name, fault):
     plant_in_stem(monkeypatch, FAULTS[fault])
     with pytest.raises(ParityError, match=r"layer 0 \(Focus\)"):
-        converted(shared(name))
+        converted(sample(name))
 
 
 def test_a_fault_in_the_ema_alone(saved, converted, monkeypatch):

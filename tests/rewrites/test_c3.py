@@ -48,9 +48,9 @@ def test_each_kind_of_model_matches_its_recording(shared, converted, name):
     assert converted.report.changes
 
 
-def test_halving_the_result_keeps_it_exact(shared, converted):
+def test_halving_the_result_keeps_it_exact(sample, converted):
     images, expected = material.reference(material.YOLOV5N)
-    halved = yolosurgery.load(converted(shared(material.YOLOV5N), c3="full")).model.half()
+    halved = yolosurgery.load(converted(sample(material.YOLOV5N), c3="full")).model.half()
     material.assert_agree(material.our_outputs(halved, images), expected)
 
 

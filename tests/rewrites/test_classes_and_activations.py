@@ -33,8 +33,8 @@ def test_everything_changes_together(shared, converted):
 
 
 @pytest.mark.parametrize("wanted", [[2, 0], [1], [2, 1, 0]])
-def test_a_run_cannot_be_resumed_with_other_classes(shared, saved, converted, wanted):
-    for path in (shared(material.MIDRUN), saved(tiny.model(), epoch=3)):
+def test_a_run_cannot_be_resumed_with_other_classes(sample, saved, converted, wanted):
+    for path in (sample(material.MIDRUN), saved(tiny.model(), epoch=3)):
         with pytest.raises(RequestError, match="middle of a run .*strip=True"):
             converted(path, classes=wanted)
     assert yolosurgery.load(converted(path, classes=[0, 1, 2], rename_class={"cat": "lion"})).content["epoch"] == 3

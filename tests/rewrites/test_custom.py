@@ -47,14 +47,14 @@ def test_the_model_its_ema_and_its_optimizer_follow():
     assert optimizer.state[model.model[1].conv.weight]["momentum_buffer"].all()
 
 
-def test_a_change_in_place_cannot_reach_the_original(shared, converted):
+def test_a_change_in_place_cannot_reach_the_original(sample, converted):
     def in_the_plan(site):
         site.layer.apply(lambda part: [p.data.mul_(2) for p in part.parameters(recurse=False)])
         return Edit(lambda make: [site.layer]) if site.index == 1 else None
 
     for plan in (at(1, spoiled), in_the_plan):
         with pytest.raises(ParityError, match="layer 1"):
-            converted(shared("crops_n"), rewrites=[plan])
+            converted(sample("crops_n"), rewrites=[plan])
 
 
 def test_a_lossy_one(small, converted, quick):

@@ -19,8 +19,8 @@ def rows_of(source, images=IMAGES):
 
 
 @pytest.mark.parametrize(("name", "code"), [(material.YOLOV5S, "v5.0"), ("user_tiny_sign", None), ("v7.0_seg", None)])
-def test_added_classes_in_stock(shared, converted, judge, name, code):
-    new, count = converted(shared(name), add_classes="drone,kite 2"), len(yolosurgery.inspect(shared(name)).names)
+def test_added_classes_in_stock(sample, converted, judge, name, code):
+    new, count = converted(sample(name), add_classes="drone,kite 2"), len(yolosurgery.inspect(sample(name)).names)
     images, expected = material.reference(name)
     left_out, found = judge(code).rebuild(new, images)
     assert not left_out and yolosurgery.inspect(new).names[count:] == ["drone", "kite 2"]
@@ -48,8 +48,8 @@ def test_a_model_that_was_cut_to_one_class_gets_its_scores_back(small, converted
     assert np.allclose(rows_of(new)[..., 5], rows_of(small)[..., 6], atol=1e-6)
 
 
-def test_other_heads_take_new_classes(shared, converted):
-    converted(shared(material.CLASSIFIER), add_classes="new")
+def test_other_heads_take_new_classes(sample, converted):
+    converted(sample(material.CLASSIFIER), add_classes="new")
     reports = [converted.report, yolosurgery.rewrite(tiny.anchor_free(), add_classes="new", optimizer=None)]
     reports += [
         yolosurgery.rewrite(forks.model(head), add_classes="new", classes="new,dog") for head in ("Detect", "Pose")
@@ -58,16 +58,16 @@ def test_other_heads_take_new_classes(shared, converted):
         assert report.parity.whole_model and "scores that must be silent" in [m.name for m in report.parity.outputs]
 
 
-def test_a_new_class_that_is_not_silent_fails(shared, converted, monkeypatch):
+def test_a_new_class_that_is_not_silent_fails(sample, converted, monkeypatch):
     monkeypatch.setattr(classes, "QUIET", -4.0)
     with pytest.raises(ParityError, match="must be silent reach 0.018"):
-        converted(shared("crops_n"), add_classes="leek")
+        converted(sample("crops_n"), add_classes="leek")
 
 
 @pytest.mark.parametrize(("strides", "code"), [("8,16", "v5.0"), ([32, 8], None), (16, None)])
-def test_kept_levels_in_stock(shared, converted, judge, strides, code):
-    new = converted(shared("crops_n"), strides=strides, target=code)
-    kept, every = yolosurgery.inspect(new).strides, rows_of(shared("crops_n"))
+def test_kept_levels_in_stock(sample, converted, judge, strides, code):
+    new = converted(sample("crops_n"), strides=strides, target=code)
+    kept, every = yolosurgery.inspect(new).strides, rows_of(sample("crops_n"))
     levels = dict(zip((8, 16, 32), np.split(every, [288, 360], 1), strict=True))
     left_out, rebuilt = judge(code).rebuild(new, IMAGES)
     assert not left_out and yolosurgery.load(new).model.stride.max() == 32
@@ -85,23 +85,23 @@ def test_the_levels_of_other_heads(shared, converted, tmp_path):
     assert yolosurgery.export(deep, tmp_path / "deep.onnx", imgsz=128).passed
 
 
-def test_the_wrong_level_fails(shared, converted, monkeypatch):
+def test_the_wrong_level_fails(sample, converted, monkeypatch):
     def with_the_first_anchors(head, levels, keep=Head.keep_levels):
         head.module.anchors = head.module.anchors[[0, 0, 0]]
         keep(head, levels)
 
     monkeypatch.setattr(Head, "keep_levels", with_the_first_anchors)
     with pytest.raises(ParityError, match="boxes differ"):
-        converted(shared("crops_n"), strides="8,16")
+        converted(sample("crops_n"), strides="8,16")
 
 
 @pytest.mark.parametrize("name", [material.HELMET, "crops_n"])
-def test_one_channel_and_more_in_stock(shared, converted, judge, name):
+def test_one_channel_and_more_in_stock(sample, converted, judge, name):
     gray, more = IMAGES[:, :1], np.concatenate([IMAGES, IMAGES[:, :2, ::-1]], 1)
     for images, as_before in ((gray, gray.repeat(3, 1)), (more, IMAGES)):
-        new = converted(shared(name), channels=images.shape[1], target="v7.0")
+        new = converted(sample(name), channels=images.shape[1], target="v7.0")
         assert judge().rebuild(new, images)[0] == []
-        material.assert_agree(judge().predict(new, [images])[0], [rows_of(shared(name), as_before)])
+        material.assert_agree(judge().predict(new, [images])[0], [rows_of(sample(name), as_before)])
 
 
 def test_extra_channels_learn(small, converted):
@@ -115,11 +115,11 @@ def test_channels_of_other_stems(small, converted):
     assert yolosurgery.inspect(converted(converted(small, channels=1), channels=4)).input_channels == 4
 
 
-def test_a_mean_in_place_of_the_sum_fails(shared, converted, monkeypatch):
+def test_a_mean_in_place_of_the_sum_fails(sample, converted, monkeypatch):
     build = image_channels._build
     monkeypatch.setattr(image_channels, "_build", lambda mixing, make: build(mixing / 3, make))
     with pytest.raises(ParityError, match="layer 0"):
-        converted(shared("crops_n"), channels=1)
+        converted(sample("crops_n"), channels=1)
 
 
 def test_all_together_with_a_recovery_and_a_page(small, converted, quick, tmp_path):
@@ -166,6 +166,6 @@ def test_act_on_some_layers(small, converted, judge):
         ("focus_ghost_pose", {"channels": 1}, "not stock"),
     ],
 )
-def test_refusals(shared, converted, name, options, reason):
+def test_refusals(sample, converted, name, options, reason):
     with pytest.raises(RequestError, match=reason):
-        converted(shared(name), **options)
+        converted(sample(name), **options)

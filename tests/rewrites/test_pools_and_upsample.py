@@ -5,12 +5,12 @@ from tests import material, tiny
 from yolosurgery import RequestError
 
 
-def test_spp_there_and_back(shared, converted):
-    there = converted(shared("v5.0"), spp="sppf")
+def test_spp_there_and_back(sample, converted):
+    there = converted(sample("v5.0"), spp="sppf")
     assert "SPPF" in tiny.classes(there) and all(measure.worst == 0 for measure in converted.report.parity.outputs)
     back = converted(there, spp="spp")
-    tiny.assert_same_tensors(shared("v5.0"), back)
-    assert yolosurgery.load(back).model.yaml == yolosurgery.load(shared("v5.0")).model.yaml
+    tiny.assert_same_tensors(sample("v5.0"), back)
+    assert yolosurgery.load(back).model.yaml == yolosurgery.load(sample("v5.0")).model.yaml
 
 
 def test_windows_that_no_sppf_computes(saved, converted):
@@ -51,6 +51,6 @@ def test_only_nearest_upsampling_is_a_copy(saved, converted):
         converted(saved(tiny.model(replace={6: [-1, 1, "nn.Upsample", ["None", 2, "bilinear"]]})), upsample="deconv")
 
 
-def test_the_upsample_in_a_mask_head_is_reported(shared, converted):
-    converted(shared("v7.0_seg"), upsample="deconv")
+def test_the_upsample_in_a_mask_head_is_reported(sample, converted):
+    converted(sample("v7.0_seg"), upsample="deconv")
     assert any("left alone layer 24 (Segment)" in note for note in converted.report.notes)

@@ -37,10 +37,10 @@ def test_each_form_converts_to_every_other(small, converted):
 
 
 @pytest.mark.parametrize("name", [material.YOLOV5S, material.MIDRUN, "v1.0", "v5.0_fused"])
-def test_real_checkpoints_come_back_bit_for_bit(shared, converted, name):
-    there = converted(shared(name), stem="conv")
+def test_real_checkpoints_come_back_bit_for_bit(sample, converted, name):
+    there = converted(sample(name), stem="conv")
     assert tiny.classes(there)[0] == "Conv"
-    tiny.assert_same_tensors(shared(name), converted(there, stem="focus"))
+    tiny.assert_same_tensors(sample(name), converted(there, stem="focus"))
 
 
 def test_a_deep_focus_with_its_own_stride_and_padding(saved, converted):

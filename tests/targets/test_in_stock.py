@@ -19,9 +19,9 @@ EDGE = {"stem": "conv2-3", "spp": "pool3", "upsample": "deconv"}
 
 @pytest.mark.parametrize("name", ["v5.0", None])
 @pytest.mark.parametrize("options", [{"stem": "conv"}, {"c3": "full"}, {"stem": "conv7"}, EDGE], ids=str)
-def test_yolov5s_loads_and_rebuilds(shared, converted, judge, name, options):
+def test_yolov5s_loads_and_rebuilds(sample, converted, judge, name, options):
     target = {"target": name} if options is EDGE else {}
-    new = converted(shared(material.YOLOV5S), **options, **target)
+    new = converted(sample(material.YOLOV5S), **options, **target)
     images, expected = material.reference(material.YOLOV5S)
     material.assert_agree(judge(name).predict(new, [images])[0], expected)
     left_out, outputs = judge(name).rebuild(new, images)
@@ -29,8 +29,8 @@ def test_yolov5s_loads_and_rebuilds(shared, converted, judge, name, options):
     material.assert_agree(outputs, expected)
 
 
-def test_rows_that_releases_spell_differently_are_announced(shared, converted):
-    converted(shared("v5.0"), **EDGE)
+def test_rows_that_releases_spell_differently_are_announced(sample, converted):
+    converted(sample("v5.0"), **EDGE)
     assert any("for v7.0 and later" in note and "--target" in note for note in converted.report.notes)
 
 
@@ -80,8 +80,8 @@ def test_each_buffer_stays_on_its_own_parameter(shared, converted, judge, saved,
     assert moved >= sum((entries["value"] != 0).sum() for entries in original.values())
 
 
-def test_an_optimizer_that_we_cannot_read_is_refused(shared, saved, converted):
-    checkpoint = yolosurgery.load(shared(material.MIDRUN))
+def test_an_optimizer_that_we_cannot_read_is_refused(sample, saved, converted):
+    checkpoint = yolosurgery.load(sample(material.MIDRUN))
     checkpoint.content["optimizer"]["param_groups"][1]["params"].reverse()
     with pytest.raises(RequestError, match="strip=True"):
         converted(saved(checkpoint))

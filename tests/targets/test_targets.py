@@ -15,7 +15,8 @@ OLDEST[material.CLASSIFIER] = "v6.2"
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("target", RELEASES)
-def test_the_release_matrix(shared, judge, tmp_path, name, target):
+def test_the_release_matrix(sample, judge, tmp_path, name, target):
+    sample(name)
     in_release = judge(target)
     if target < OLDEST.get(name, ""):
         with pytest.raises(RequestError, match=f"oldest release that can run this model is {OLDEST[name]}"):
@@ -34,10 +35,10 @@ def test_the_judge_sees_what_goes_wrong_without_a_target(shared, judge):
 
 
 @pytest.mark.parametrize("target", RELEASES)
-def test_fine_tuning_rebuilds_the_same_model(shared, converted, judge, target):
+def test_fine_tuning_rebuilds_the_same_model(sample, converted, judge, target):
     """This file's yaml has stale anchors, and older releases decode a rebuilt model with the yaml's."""
     images, expected = material.reference("user_windows_n")
-    new = converted(shared("user_windows_n"), target=target, stem="conv2-3", spp="pool3", upsample="deconv", c3="full")
+    new = converted(sample("user_windows_n"), target=target, stem="conv2-3", spp="pool3", upsample="deconv", c3="full")
     left_out, outputs = judge(target).rebuild(new, images)
     assert not left_out and yolosurgery.inspect(new).yaml_anchors is None
     material.assert_agree(outputs, expected)
@@ -119,14 +120,14 @@ def test_a_transformers_optimizer_crosses_to_v6_2(shared, converted, judge, tmp_
     assert all(np.array_equal(here[name].get("momentum_buffer"), there[name].get("momentum_buffer")) for name in here)
 
 
-def test_strip_alone_rewrites_nothing(shared, saved, converted):
-    for path in (shared(material.MIDRUN), saved(tiny.model([-1, 1, "GhostConv", [16, 3, 2]]))):
+def test_strip_alone_rewrites_nothing(sample, saved, converted):
+    for path in (sample(material.MIDRUN), saved(tiny.model([-1, 1, "GhostConv", [16, 3, 2]]))):
         assert tiny.classes(converted(path, strip=True)) == tiny.classes(path) and not converted.report.changes
 
 
-def test_strip_keeps_the_ema(shared, converted):
-    ema = yolosurgery.load(shared(material.MIDRUN)).content["ema"]
-    new = yolosurgery.load(converted(shared(material.MIDRUN), target="v4.0", strip=True))
+def test_strip_keeps_the_ema(sample, converted):
+    ema = yolosurgery.load(sample(material.MIDRUN)).content["ema"]
+    new = yolosurgery.load(converted(sample(material.MIDRUN), target="v4.0", strip=True))
     assert [new.content[key] for key in ("epoch", "ema", "optimizer", "updates")] == [-1, None, None, None]
     assert new.model.model[1].bn.running_mean.equal(ema.model[1].bn.running_mean)
     assert not any(parameter.requires_grad for parameter in new.model.parameters())

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from yolosurgery.errors import InputError, RunError
 from yolosurgery.graph.lint import UNRUNNABLE
@@ -69,6 +68,8 @@ def empty_batch(network: Network) -> Tensor:
 
 def _work_in_own_code(network: Network) -> list[int | None]:
     """A fork's code may not take an empty batch, so this runs a real image and counts what torch multiplies."""
+    from torch.utils.flop_counter import FlopCounterMode  # it loads Triton, which takes 70 MiB
+
     copy, counter = Network(runnable(network.root)), FlopCounterMode(display=False)
     work = [0] * len(copy.layers)
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from yolosurgery.assembly import state_dicts
 from yolosurgery.assembly.architecture import read_yaml
@@ -32,10 +31,6 @@ from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 from yolosurgery.targets import retarget, training
 from yolosurgery.targets.releases import candidate_dialects, likely_release
-
-if TYPE_CHECKING:
-    pass
-
 
 _NOT_IMPORTED = "yolosurgery's own Python cannot import this repo, so its blocks were only checked by --python."
 

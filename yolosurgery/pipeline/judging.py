@@ -1,7 +1,6 @@
 """The measurement of a finished job, and its report."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.graph import cost
@@ -15,9 +14,6 @@ from yolosurgery.parity.correspondence import Correspondence
 from yolosurgery.parity.detections import Samples
 from yolosurgery.pipeline.job import Job
 from yolosurgery.results import Conversion, FileInfo, Measure, Parity
-
-if TYPE_CHECKING:
-    pass
 
 
 def _foci(network: Network) -> int:

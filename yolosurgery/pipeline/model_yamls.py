@@ -3,7 +3,6 @@
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from yolosurgery.assembly.architecture import Config
 from yolosurgery.backends.own_code import OwnCode
@@ -25,9 +24,6 @@ from yolosurgery.safety.files import PathLike
 from yolosurgery.yamls import build, text
 from yolosurgery.yamls.blueprint import Blueprint
 from yolosurgery.yamls.parser import module_name
-
-if TYPE_CHECKING:
-    pass
 
 
 def _write(config: Config, job: Job, path: Path) -> list[str]:
