@@ -176,6 +176,11 @@ def brief(monkeypatch):
 
 
 @pytest.fixture
-def quick(photos, brief):
-    """Options for a recovery that takes a second or two."""
+def few_steps(photos):
     return {"recover": photos, "imgsz": 64, "steps": 4, "batch": 4, "device": "cpu"}
+
+
+@pytest.fixture
+def quick(few_steps, brief):
+    """Options for a recovery that takes a second or two."""
+    return few_steps

@@ -32,10 +32,10 @@ LOSSY = {
     "no shortcut": (edits.with_rows(TINY, {8: [-1, 2, "C3", [16, False]]}), "only if it has a shortcut"),
     "other anchors": ({**TINY, "anchors": [[11, 13, 16, 30], [30, 61, 62, 45]]}, "its anchors are neither"),
     "a large pool": (edits.with_rows(TINY, {5: [-1, 1, "SPP", [32, [5, 9, 15]]]}), "old layer 5"),
-    "an activation": ({**TINY, "activation": "nn.Hardswish()"}, "old layer 0"),
+    "an activation": ({**TINY, "activation": "nn.Hardswish()"}, "old layer 0 .* the yaml gives it Hardswish"),
     "one level less": (
         edits.with_rows(TINY, {9: [[8], 1, "Detect", ["nc", "anchors"]]}, anchors=2),
-        "old layer 9 have",
+        "old layer 9 have .*strides",
     ),
 }
 
@@ -131,6 +131,13 @@ def test_a_live_fork(head):
     assert torch.allclose(forks.rows(model), before, atol=1e-3)
 
 
+def test_anchors_follow_reversed_levels_as_in_stock(small, converted, judge):
+    new = converted(small, cfg=edits.with_rows(TINY, {9: [[5, 8], 1, "Detect", ["nc", "anchors"]]}))
+    assert converted.report.changes[0].exact and yolosurgery.inspect(new).anchors == TINY["anchors"][::-1]
+    (found,), (expected,) = judge().predict(new, [IMAGES])[0], material.our_outputs(small, IMAGES)
+    material.assert_agree([np.roll(found, -found.shape[1] // 5, 1)], [expected])
+
+
 def test_other_heads(saved, converted):
     converted(saved(tiny.segmenter()), cfg={**tiny.segmenter().yaml, "width_multiple": 2.0})
     assert converted.report.changes[0].exact
@@ -209,6 +216,30 @@ def test_a_state_dict_with_another_yaml(shared, converted, tmp_path):
     for reason, (name, config) in cases.items():
         with pytest.raises(InputError, match=reason):
             converted(tmp_path / name, cfg=config)
+
+
+def test_a_state_dict_never_passes(converted, tmp_path):
+    torch.save(tiny.model().state_dict(), tmp_path / "bare.pt")
+    converted(tmp_path / "bare.pt", cfg={**TINY, "activation": "nn.SiLU()"}, add_classes="fox", target="v7.0")
+    assert converted.report.parity.passed and "DONE" in str(converted.report) and "PASS" not in str(converted.report)
+
+
+def test_a_row_of_a_subclass_gets_that_class():
+    model = forks.model("Plain", replace=forks.AS_STOCK)
+    number = next(n for n, layer in enumerate(model.model) if type(layer) is forks.cls("Stage"))
+    source, count, _, arguments = [*model.yaml["backbone"], *model.yaml["head"]][number]
+    report = yolosurgery.rewrite(
+        model, cfg=edits.with_rows(model.yaml, {number: [source, count, "Renamed", arguments]})
+    )
+    assert report.changes[0].exact and type(model.model[number]) is forks.cls("Renamed")
+
+
+def test_a_stock_layer_under_a_forks_row_gets_a_stock_row(saved, converted, judge, tmp_path):
+    model = tiny.model([-1, 1, "Conv", [8, 6, 2, 2]])
+    model.yaml = edits.with_rows(model.yaml, {3: [-1, 2, "MyC3", [16]]})
+    yolosurgery.merge(old := saved(model), tiny.model(nc=2, seed=1), tmp_path / "both.pt")
+    for new in (converted(old, target="v7.0"), tmp_path / "both.pt"):
+        assert not judge().rebuild(new, IMAGES)[0]
 
 
 def test_a_forks_state_dict(converted, tmp_path):

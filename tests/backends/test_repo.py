@@ -139,4 +139,4 @@ def test_an_untrained_model_is_measured_in_fp64_there_too(shared, converted, rel
 
 
 def test_the_help_says_that_it_runs_code(cli):
-    assert "RUNS ITS CODE" in " ".join(cli("convert", "--help").stdout.split())
+    assert "RUNS THAT CODE" in " ".join(cli("convert", "--help").stdout.split())

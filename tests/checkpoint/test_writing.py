@@ -4,6 +4,8 @@ import errno
 import os
 import resource
 import signal
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -55,8 +57,8 @@ def test_unusable_destinations(small, tmp_path, monkeypatch):
     for path, reason in ((tmp_path / "no" / "new.pt", "does not exist"), (tmp_path, "is a folder")):
         with pytest.raises(OutputError, match=reason):
             yolosurgery.convert(small, path, force=True)
-    monkeypatch.setattr(os, "access", lambda path, mode: False)  # root may write anywhere
-    with pytest.raises(OutputError, match="read-only"):
+    monkeypatch.setattr(Path, "touch", Mock(side_effect=PermissionError(13, "Permission denied")))  # root may write
+    with pytest.raises(OutputError, match="Cannot write .*Permission denied"):
         yolosurgery.convert(small, tmp_path / "new.pt")
 
 

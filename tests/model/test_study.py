@@ -33,6 +33,12 @@ def test_inspect_tells_which_blocks_are_stock_and_counts_the_rest():
     assert str(forks.ORDER) in " ".join(report.notes)
 
 
+def test_a_hook_on_one_block_says_nothing_of_its_class():
+    live = forks.model("Plain", replace=forks.AS_STOCK)
+    live.model[3].register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert [layer.index for layer in yolosurgery.inspect(live).layers if not layer.stock] == [3]
+
+
 @pytest.mark.parametrize("form", ["conv", "conv7", "conv2-3"])
 def test_a_reordered_focus_converts_and_comes_back(form):
     live = forks.model()

@@ -65,7 +65,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_each_kind_of_change(saved, converted, judge, quick, case):
+def test_each_kind_of_change(saved, converted, judge, request, case):
+    quick = request.getfixturevalue("few_steps" if case == "masks" else "quick")
     settings, options = CASES[case]
     new = converted(saved(tiny.model(**WIDE, **settings).half()), **options, **quick)
     recovery, images = converted.report.recovery, tiny.images(settings.get("ch", 3)).numpy()
@@ -90,7 +91,7 @@ def test_a_fused_model(saved, converted, quick):
     assert yolosurgery.inspect(new).fused and 1 - recovery.after.score < 0.7 * (1 - recovery.before.score)
 
 
-def test_a_classifier(shared, converted, quick, crops, judge):
+def test_a_classifier(shared, converted, few_steps, crops, judge):
     old, options = shared(material.CLASSIFIER), {**RELU, "prune": 0.2}
     paths = map(Path, crops.with_name("valid.txt").read_text().splitlines()[:8])
     images = imagenet_normalised(
@@ -99,12 +100,12 @@ def test_a_classifier(shared, converted, quick, crops, judge):
     files = (
         old,
         converted(old, **options, allow_lossy=True),
-        converted(old, **options, **{**quick, "recover": crops, "imgsz": 96}),
+        converted(old, **options, **{**few_steps, "recover": crops, "imgsz": 96}),
     )
     original, before, after = (judge().predict(path, [images.numpy()])[0][0] for path in files)
     assert (after - original).std() < 0.5 * min((before - original).std(), original.std())
     with pytest.raises(RequestError, match="box mAP"):
-        converted(shared(material.CLASSIFIER), **RELU, **quick, data=material.COCO128 / "data.yaml")
+        converted(shared(material.CLASSIFIER), **RELU, **few_steps, data=material.COCO128 / "data.yaml")
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)

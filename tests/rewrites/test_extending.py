@@ -154,6 +154,9 @@ def test_act_on_some_layers(small, converted, judge):
     [
         ("crops_n", {"add_classes": "leek,soya"}, "'soya', which is class 4"),
         ("crops_n", {"add_classes": "leek,leek"}, "twice"),
+        ("crops_n", {"add_classes": "tomato", "classes": "banana"}, "List it in classes= instead"),
+        ("crops_n", {"add_classes": "3", "rename_class": {"3": "three"}}, "ambiguous"),
+        ("crops_n", {"add_classes": "leek", "rename_class": {"leek": "onion"}}, "which is new"),
         ("crops_n", {"add_classes": [3]}, "takes the names"),
         (material.MIDRUN, {"add_classes": "leek"}, "middle of a run"),
         ("crops_n", {"strides": "8,64"}, "no level of stride 64. Choose from 8, 16, 32"),

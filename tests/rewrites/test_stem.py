@@ -55,7 +55,7 @@ def test_a_deep_focus_with_its_own_stride_and_padding(saved, converted):
 def test_running_twice_is_harmless(small, converted, form):
     once = converted(small, stem=form)
     tiny.assert_same_tensors(once, converted(once, stem=form))
-    assert not converted.report.changes and "already" in converted.report.notes[0]
+    assert not converted.report.changes and "had nothing to change" in converted.report.notes[0]
 
 
 @pytest.mark.parametrize(

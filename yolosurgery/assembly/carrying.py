@@ -127,7 +127,8 @@ class Carrying:
         sources = [
             self._sources.found.get(f"model.{index}.{name}") for name in new.state_dict() if "anchor" not in name
         ]
-        return _settings(old) == _settings(new) and all(source and source.is_unchanged for source in sources)
+        is_alike = layer_name(old) == layer_name(new) and _settings(old) == _settings(new)
+        return is_alike and all(source and source.is_unchanged for source in sources)
 
     @property
     def has_resized_anchors(self) -> bool:

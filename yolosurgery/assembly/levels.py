@@ -3,6 +3,7 @@
 A yaml goes on listing the anchors that training started from. So only those that the user changed replace trained ones.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,24 +63,32 @@ def _by_size(network: Network, stride: float, old: int | None, wanted: Tensor) -
     return Level(stride, old, [resized.get(new, index) for new, index in enumerate(anchors)], sizes, bool(resized))
 
 
+def _orders(sizes: Tensor, strides: Sequence[float]) -> list[Tensor]:
+    """Stock reverses a yaml's anchors if they run against the strides. Its order is first; trained ones may differ."""
+    areas = sizes.prod(2).mean(1)
+    is_reversed = (areas[-1] - areas[0]) * (strides[-1] - strides[0]) < 0
+    return [sizes.flip(0), sizes] if is_reversed else [sizes, sizes.flip(0)]
+
+
 def match_levels(old: Network, new: Network, written: Any) -> list[Level]:
     """`written` is the new yaml's `anchors`."""
-    levels, strides, count = [], old.head.strides, new.head.candidates_per_cell
+    strides, count = old.head.strides, new.head.candidates_per_cell
     if any(len(set(head.strides)) < head.levels for head in (old.head, new.head)):
         raise RequestError(
             "--cfg tells a head's levels apart by their strides, and two have the same. Give each its own."
         )
     if not set(strides) & set(new.head.strides):
         raise RequestError("The yaml has no level with one of the model's strides, so no box would be kept. Keep one.")
-    for index, stride in enumerate(new.head.strides):
-        level = strides.index(stride) if stride in strides else None
-        if (sizes := new.head.anchors) is None:
-            levels.append(Level(stride, level, [None if level is None else 0], None))
-        elif type(written) is int:
-            levels.append(_by_count(old.head, stride, level, count))
-        else:
-            levels.append(_by_size(old, stride, level, sizes[index]))
-    return levels
+    pairs = [(stride, strides.index(stride) if stride in strides else None) for stride in new.head.strides]
+    if (sizes := new.head.anchors) is None:
+        return [Level(stride, level, [None if level is None else 0], None) for stride, level in pairs]
+    if type(written) is int:
+        return [_by_count(old.head, stride, level, count) for stride, level in pairs]
+    readings = (
+        [_by_size(old, stride, level, wanted) for (stride, level), wanted in zip(pairs, order, strict=True)]
+        for order in _orders(sizes, new.head.strides)
+    )
+    return min(readings, key=lambda levels: sum(level.is_resized for level in levels))
 
 
 def interface_of(levels: list[Level], old: Head) -> Interface:

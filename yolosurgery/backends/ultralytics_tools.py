@@ -50,10 +50,11 @@ def suppress(boxes: Tensor, scores: Tensor, confidence: float, iou: float, every
     """One image's detections (corners, score, class) after NMS, and the row that each came from."""
     # NMS takes an input with six boxes for the output of an end-to-end model, so there are always more.
     columns = torch.cat([torch.cat([boxes, scores], 1), boxes.new_zeros(7, 4 + scores.shape[1])]).T[None]
+    columns = columns.double()  # NMS shifts each box by its class, which in fp32 would round it by its class's number
     found, kept = _ultralytics().nms.non_max_suppression(
         columns, confidence, iou, multi_label=every_label, max_det=MOST_FOUND, max_time_img=1e9, return_idxs=True
     )
-    return found[0], kept[0].flatten().long()
+    return found[0].to(boxes), kept[0].flatten().long()
 
 
 def corners(centred: Tensor) -> Tensor:

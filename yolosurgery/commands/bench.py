@@ -143,10 +143,12 @@ def bench(
     `runtimes` are for those and for ONNX files. A .tflite, .xml or .param file runs in its own.
     """
     runtimes = list(dict.fromkeys(runtimes)) or ["onnxruntime" if any(map(_is_graph, models)) else "torch"]
-    if not models or not set(runtimes) <= set(get_args(Runtime)) or rounds < MIN_ROUNDS:
-        raise RequestError(
-            f"bench takes models, runtimes out of {', '.join(get_args(Runtime))}, and {MIN_ROUNDS} rounds or more."
-        )
+    if not models:
+        raise RequestError("bench needs a model. Name one or more.")
+    if unknown := set(runtimes) - set(get_args(Runtime)):
+        raise RequestError(f"There is no runtime {unknown.pop()!r}. Choose from {', '.join(get_args(Runtime))}.")
+    if rounds < MIN_ROUNDS:
+        raise RequestError(f"--rounds {rounds} is too few to show the spread. Use {MIN_ROUNDS} or more.")
     plans = list(dict.fromkeys(tuple(_runtime_for(model, wanted) for model in models) for wanted in runtimes))
     work = partial(_timed, models, plans, checked_device(device), checked_size(imgsz), rounds)
     return with_repo(repo_for(models, repo, python, timeout), work, progress)

@@ -28,7 +28,7 @@ from yolosurgery.nn.convs import Focus, MixConv2d
 from yolosurgery.nn.findings import Finding
 from yolosurgery.nn.heads import Classify, Detector
 from yolosurgery.nn.phases import ORDERS, STOCK_ORDER
-from yolosurgery.nn.stock import KINDS, Kind, Stock, as_one_of, by_path
+from yolosurgery.nn.stock import KINDS, Kind, Stock, as_one_of, by_path, has_hooks
 from yolosurgery.nn.torch_layers import TorchLayer
 
 _ACTIVATION_FUNCTIONS = {"silu", "relu", "relu6", "leaky_relu", "gelu", "elu", "selu", "mish", "hardswish", "prelu"}
@@ -233,7 +233,8 @@ def study(network: Network, size: tuple[int, int] | None = None) -> None:
             if not class_path(module)[0].startswith(("torch.nn.", "yolosurgery.")):
                 classes[findings.key(module)].append(module)
         for modules in sorted(classes.values(), key=lambda modules: max(map(_height, modules))):
-            finding = _finding(modules, watch, is_root := modules[0] is copy.root)
+            unhooked = [module for module in modules if not has_hooks(module)]  # a hook is no part of its class
+            finding = _finding(unhooked or modules, watch, is_root := modules[0] is copy.root)
             findings.record(modules[0], replace(finding, is_wired=is_root and _is_wired(copy, watch)))
             if modules[-1] is copy.head.module and not finding.kind and copy.head.has_anchors:
                 head = own_head(copy.head, noise(watch.inputs[modules[-1]]))

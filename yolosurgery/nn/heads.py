@@ -130,21 +130,15 @@ class Detect(Detector):
         return raw.reshape(raw.shape[0], self.na, self.no, raw.shape[2], raw.shape[3]).permute(0, 1, 3, 4, 2)
 
     def decoded(self, maps: Sequence[Tensor]) -> Tensor:
-        """Written into one tensor, since with many classes each copy is large."""
-        anchors, counts = self.pixel_anchors(), [self.na * raw.shape[2] * raw.shape[3] for raw in maps]
-        rows, start = maps[0].new_empty(maps[0].shape[0], sum(counts), self.no), 0
-        for level, (raw, count) in enumerate(zip(maps, counts, strict=True)):
+        anchors, end, levels = self.pixel_anchors(), 5 + self.nc, []
+        for level, raw in enumerate(maps):
             values = self.by_anchor(raw)
-            part, start = rows[:, start : start + count].view(values.shape), start + count
-            if values.requires_grad:
-                part[...] = values.sigmoid()
-            else:
-                torch.sigmoid(values, out=part)
-            centre, size = values[..., :4].sigmoid().split(2, 4)
-            part[..., :2] = (2 * centre + (cells(raw) - 0.5)) * self.stride[level].to(raw)
-            part[..., 2:4] = (2 * size) ** 2 * anchors[level].to(raw).view(1, self.na, 1, 1, 2)
-            part[..., 5 + self.nc :] = values[..., 5 + self.nc :]
-        return rows
+            centre, size, scores = values[..., :end].sigmoid().split([2, 2, end - 4], 4)
+            centre = (2 * centre + (cells(raw) - 0.5)) * self.stride[level].to(raw)
+            size = (2 * size) ** 2 * anchors[level].to(raw).view(1, self.na, 1, 1, 2)
+            coefficients = [values[..., end:]] if self.no > end else []
+            levels.append(torch.cat([centre, size, scores, *coefficients], 4).flatten(1, 3))
+        return torch.cat(levels, 1)
 
     def forward(self, x: list[Tensor]) -> tuple[Any, ...]:
         """As YOLOv5 returns it in eval mode: rows of candidates, prototypes if it segments, then the raw maps."""

@@ -240,8 +240,12 @@ def recognise_state(module: Block) -> Stock | str:
     return "its code computes something else than stock's" if finding.differs else by_path(module)
 
 
+def has_hooks(module: Block) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def recognise(module: Block) -> Stock | str:
-    return "it has forward hooks" if module._forward_hooks or module._forward_pre_hooks else recognise_state(module)
+    return "it has forward hooks" if has_hooks(module) else recognise_state(module)
 
 
 def as_stock(module: Block) -> Stock | None:

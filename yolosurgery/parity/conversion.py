@@ -270,5 +270,5 @@ def check_in_own_code(old: Runner, new: Runner, relation: Correspondence) -> Par
     if verdict.failures:
         failure = f"In your repo's code, t{verdict.failures[0][1:]}"
     if layer := verdict.first_divergence:
-        failure = f"{failure} The repo's {layer.name} does not compute what the stock one does."
+        failure = f"{failure} The repo's {layer.name} does not compute what the stock one does, or gets another input."
     return _parity(verdict, inquiry, failure or None)

@@ -1,7 +1,7 @@
 """The stage of --cfg. Whether it keeps the function is measured, not foreseen."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from yolosurgery.assembly.architecture import Config, read_yaml
@@ -9,6 +9,9 @@ from yolosurgery.assembly.carrying import Carrying
 from yolosurgery.errors import RequestError, counted, ranges
 from yolosurgery.graph import describe, engine
 from yolosurgery.model.network import absolute
+from yolosurgery.nn.activations import Activation
+from yolosurgery.nn.block import Block
+from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.rows import Dialect
 from yolosurgery.parity import conversion
 from yolosurgery.parity.correspondence import Correspondence
@@ -16,15 +19,27 @@ from yolosurgery.pipeline.job import Job
 from yolosurgery.results import Change, Transfer
 
 
+def _other_activation(job: Job, plan: Carrying, origin: int) -> str | None:
+    def of(layers: Iterable[Block]) -> set[str]:
+        return {str(Activation.of(conv.act)) for layer in layers for conv in conv_blocks(layer)}
+
+    news = of(job.draft.weights.predicting.layers[new] for new, old in plan.layers.items() if old == origin)
+    lost = of([job.original.predicting.layers[origin]]) - news
+    return f", as it has {min(lost)} and the yaml gives it {min(news)}" if lost and news else None
+
+
 def _why_lossy(job: Job, plan: Carrying, transfer: Transfer) -> str | None:
     if transfer.dropped:
         layers = ranges(row.old_layer for row in transfer.layers if row.dropped and row.old_layer is not None)
-        return f"{transfer.dropped:,} parameters of old layer {layers} have no place in it"
+        is_a_level = not set(job.original.predicting.head.strides) <= {level.stride for level in plan.levels}
+        hint = " (--strides alone drops a level, and keeps the other boxes exact)" * is_a_level
+        return f"{transfer.dropped:,} parameters of old layer {layers} have no place in it{hint}"
     if plan.has_resized_anchors:
         return "its anchors are neither the trained ones nor those of the model's yaml (`anchors: 3` keeps the trained)"
     parity = conversion.check(job.original, job.draft.weights, job.from_baseline)
     if first := next((layer for layer in parity.layers if layer.error > parity.layer_tolerance), None):
         cause = ", and a new block can start as the identity only if it has a shortcut" * plan.has_plain_newcomers
+        cause = _other_activation(job, plan, first.layer) or cause
         return f"old layer {first.layer} ({first.name}) is the first to give other values{cause}"
     if not parity.passed:
         return "the outputs differ"

@@ -149,7 +149,7 @@ def _conversion(report: Conversion, screen: Screen) -> None:
         screen.table(["change in the outputs", *MEASURE_HEADERS[:2]], moved)
     for title, parity in wording.checks(report):
         _show_parity(screen, title, parity)
-        if parity.layers and (report.lossy_difference or not parity.whole_model):
+        if (parity.layers or parity.outputs) and (report.lossy_difference or not parity.whole_model):
             screen.line(f"  {wording.what_was_compared(report, parity)}", "dim")
     screen.notes(wording.conversion_notes(report, most=10))
     screen.verdict(*wording.conversion_verdict(report))

@@ -34,6 +34,7 @@ from yolosurgery.results import (
 from yolosurgery.safety.files import is_yaml
 
 STOCK_LEGEND = "Stock means as in an official YOLOv5 release. Other blocks run only in their own code: see --repo."
+_NO_ORIGINAL = "There is no original model to compare with."
 _USABLE_AGREEMENT = 0.5
 _ENOUGH_OBJECTS = 30
 
@@ -109,14 +110,17 @@ def conversion_verdict(report: Conversion) -> tuple[str, str]:
     parity, in_repo = report.parity, report.repo_parity
     if not report.passed:
         return "FAIL", f"{report.failure} Nothing was written."
-    if parity is None and report.transfer and not (report.output and is_yaml(report.output.path)):
-        return "DONE", "Every tensor of the state dict is in the new file. There is no original model to compare with."
+    is_of_state_dict = report.transfer and not report.transfer.layers
+    if parity is None and is_of_state_dict and not (report.output and is_yaml(report.output.path)):
+        return "DONE", f"Every tensor of the state dict is in the new file. {_NO_ORIGINAL}"
     if parity is None:
         return "DONE", "A yaml has no weights to compare. Its rows were read back, and build the model's layers."
     if report.recovery:
         return _recovery_verdict(report.recovery)
     if _is_lossy(report):
         return "CHANGED", "The model computes something else now, and needs training before use."
+    if is_of_state_dict:
+        return "DONE", f"The changes keep what the state dict computes in this yaml. {_NO_ORIGINAL}"
     if parity.whole_model or (in_repo and in_repo.whole_model):
         return "PASS", f"The new model computes the same{_in_what(report)}" + (
             ", in your repo's code too." if in_repo else "."

@@ -71,14 +71,16 @@ def plan(site: Site, request: Request) -> Outcome:
         raise RequestError("This yaml has no `names` to rename. Class names belong to the data yaml or a checkpoint.")
     names, original, done = list(present), list(site.original_names), []
     kept = list(site.interface.classes or range(len(original)))
+    known = original + [present[index] for index in site.interface.added]
     for old, new in (request.rename_class or {}).items():
         if not isinstance(new, str) or not new.strip():
             raise RequestError(f"The new name for {old!r} is empty. Write --rename-class old=new.")
         is_near_a_name = difflib.get_close_matches(str(old), original, 1, 0.8) not in ([], [new])
-        if old not in original and new in original and not is_near_a_name and not str(old).lstrip("#").isdecimal():
+        if old not in known and new in original and not is_near_a_name and not str(old).lstrip("#").isdecimal():
             done.append(f"there is a class {new!r} and none called {old!r}")
             continue
-        index = find_class(old, original)
+        if (index := find_class(old, known)) >= len(original):
+            raise RequestError(f"--rename-class names {known[index]!r}, which is new. Name it so in --add-classes.")
         if index not in kept:
             raise RequestError(f"--rename-class names {original[index]!r}, which --classes drops. Leave one out.")
         names[kept.index(index)] = new

@@ -115,14 +115,17 @@ def plan_added(site: Site, request: Request) -> Outcome:
     if isinstance(names := _names(site), Refusal):
         return names
     added = list(request.add_classes or ())
-    if names[-len(added) :] == added:
+    if names[-len(added) :] == added and request.classes is None:
         return Already("its classes end with those")
     for name in added:
         if name in names:
-            raise RequestError(f"--add-classes names {name!r}, which is class {names.index(name)}. Leave it out.")
+            advice = "Leave it out" if request.classes is None else "List it in --classes instead"
+            raise RequestError(f"--add-classes names {name!r}, which is class {names.index(name)}. {advice}.")
         if added.count(name) > 1:
             raise RequestError(f"--add-classes names {name!r} twice. Name each class once.")
     if isinstance(edit := _edit(site, [*range(len(names)), *[None] * len(added)], names + added), Refusal):
         return edit
     summary = counted(len(names), "class"), f"{len(names) + len(added)}, ending with {some_of(added, 4)}"
-    return replace(edit, summary=summary, note=_TRAINING_NOTE if site.has_weights else None)
+    alike = [(new, old) for new in added for old in names if new.casefold() == old.casefold()]
+    notes = [f"The new class {new!r} is another than the trained {old!r}." for new, old in alike[:3]]
+    return replace(edit, summary=summary, note=" ".join(notes + [_TRAINING_NOTE] * site.has_weights) or None)

@@ -138,9 +138,10 @@ class Blueprint:
 
     def for_parser(self, dialect: Dialect, network: Network) -> "Blueprint":
         """The head's row reads `nc` and `anchors` from the yaml, and every row names a stock module in text."""
-        entries = []
+        entries, parser = [], Parser(self.config, self.dialect, self.activation)
         for entry, layer in zip(self.entries, network.layers, strict=True):
             is_renamed = known_name(members(layer)[0]) != layer_name(layer)
+            is_renamed |= parser.kind(entry.row) is None and module_name(entry.row) != layer_name(layer)
             name = known_name(members(layer)[0]) if is_renamed else module_name(entry.row)
             entries.append(replace(entry, row=[*entry.row[:2], name, entry.row[3]], is_new=entry.is_new or is_renamed))
         if network.head.is_detector:

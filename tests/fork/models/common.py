@@ -55,6 +55,10 @@ class Stage(nn.Module):
         return self.cv3(torch.cat([self.m(self.cv1(x)), self.cv2(x)], 1))
 
 
+class Renamed(Stage):
+    pass
+
+
 class Clamped(Stage):
     """A C3's state, and its function too on small values."""
 
