@@ -30,6 +30,12 @@ class Level(NamedTuple):
         return torch.cartesian_prod(rows, columns).flip(1).repeat(self.anchors, 1)
 
 
+def _below_the_best(scores: Tensor, count: int, least: float) -> float:
+    """A threshold that at most `count` of them exceed, and no lower than `least`."""
+    above = scores[scores > least]
+    return least if len(above) <= count else float(above.topk(count).values[-1])
+
+
 @dataclass(frozen=True)
 class Prediction:
     boxes: Tensor | None = None  # (batch, candidates, 4): centre and size in pixels
@@ -63,17 +69,18 @@ class Prediction:
     def detections(self, confidence: float, iou: float, every_label: bool) -> tuple[Tensor, Tensor]:
         """Of the first image: corners, score and class after NMS, and the row that each came from.
 
-        A box is suppressed only by better ones. So if the best rows already give all that are kept, no other matters.
+        A box is suppressed only by better ones. So if the best already give all that are kept, no other matters.
         """
         boxes, best, count = self.boxes, self.best[0], 2 * tools.MOST_FOUND
         assert boxes is not None
         while True:
-            is_all = count >= int((best > confidence).sum())
-            least = confidence if is_all else float(best.nan_to_num(0).topk(count).values[-1])
-            rows, count = (best > least).nonzero().flatten(), 3 * count
-            found, kept = tools.suppress(boxes[0, rows], self.confidences_of(rows), least, iou, every_label)
-            if is_all or len(found) == tools.MOST_FOUND:
+            least = _below_the_best(best, count, confidence)
+            scores = self.confidences_of(rows := (best > least).nonzero().flatten())
+            least = _below_the_best(scores.flatten(), count, least) if every_label else least
+            found, kept = tools.suppress(boxes[0, rows], scores, least, iou, every_label)
+            if least == confidence or len(found) == tools.MOST_FOUND:
                 return found, rows[kept]
+            count *= 3
 
     def keeping(self, classes: Sequence[int] | None) -> "Prediction":
         if classes is None or self.classes is None:
