@@ -60,6 +60,8 @@ def test_accuracy_only(shared, converted, cli, few_images, tmp_path):
     assert "mAP50 drops" in cli("verify", old, coarse, *arguments, "--report", tmp_path / "page.html").stdout
     assert cli("verify", old, coarse, *arguments, "--max-map-drop", 1).exit_code == 0
     assert not yolosurgery.verify(old, converted(old, classes="person"), **options).passed
+    misspelt = converted(old, rename_class={"person": "persn"})
+    assert "no class called persn: not scored" in yolosurgery.verify(misspelt, misspelt, **options).notes[0]
     with pytest.raises(UndecidedError, match="could not drop"):
         yolosurgery.verify(tiny.model(nc=80), tiny.model(nc=80, seed=1), **options)
     assert "Add --data" in cli("verify", old, coarse, "--accuracy-only").stderr

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from yolosurgery.data.class_names import are_placeholders, pair_names
 from yolosurgery.data.images import UnusableImage, images_under
-from yolosurgery.errors import InputError
+from yolosurgery.errors import InputError, some_of
 from yolosurgery.model.network import listed_names
 from yolosurgery.nn.block import is_count
 from yolosurgery.safety import files, limits
@@ -147,3 +147,8 @@ class Dataset:
                 f"(the first are {names[0]!r} and {self.names[0]!r}). Use a data yaml with the model's class names."
             )
         return torch.tensor([pairs.get(index, -1) for index in range(len(self.names))])
+
+    def notes_on_unscored(self, names: list[str]) -> list[str]:
+        indices = self.model_indices(names)
+        unscored = [name for index, name in enumerate(names) if index not in indices and not self.is_one_class]
+        return [f"The data set has no class called {some_of(unscored)}: not scored."] if unscored else []

@@ -45,7 +45,7 @@ def accuracy_report(
         raise UndecidedError(doubt)
     form, names = input_format([a.facts, b.facts], imgsz), a.facts.names or b.facts.names or dataset.names
     dataset, names = dataset.for_model(a.facts.names or [], a.facts.classes), names[: a.facts.classes]
-    scored, skipped, notes = dataset.model_indices(names), [], [*a.notes, *b.notes]
+    scored, skipped, notes = dataset.model_indices(names), [], [*a.notes, *b.notes, *dataset.notes_on_unscored(names)]
     pair: Pair | None = None
     tally = None
     for done, path in enumerate(dataset.images, 1):

@@ -12,7 +12,7 @@ from yolosurgery.backends.runner import Runner
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, Picture, UnusableImage, load_picture
-from yolosurgery.errors import InputError, RequestError, UndecidedError, some_of
+from yolosurgery.errors import InputError, RequestError, UndecidedError
 from yolosurgery.graph.interface import Kept
 from yolosurgery.options import Progress
 from yolosurgery.parity.accuracy import AccuracyTally
@@ -62,11 +62,8 @@ class VerificationRun:
                 "--data measures box mAP, which needs two detectors whose outputs we know. Use --images."
             )
         names = pair.a.names or pair.b.names or dataset.names
-        indices = dataset.model_indices(names)
-        unscored = [name for index, name in enumerate(names) if index not in indices]
-        if unscored and not dataset.is_one_class:
-            self._notes.append(f"The data set has no class called {some_of(unscored)}: not scored.")
-        return AccuracyTally(names, indices)
+        self._notes.extend(dataset.notes_on_unscored(names))
+        return AccuracyTally(names, dataset.model_indices(names))
 
     def _load(self, path: Path, dataset: Dataset | None) -> tuple[Picture, Tensor | None]:
         picture = load_picture(path, self.form, as_in_validation=dataset is not None and not self.b.is_recording)
