@@ -430,6 +430,7 @@ class Verification(Document):
     statistics: list[Statistic] = field(default_factory=list)  # below fp32
     views: int = 0  # crops of the images, added for the statistics
     accuracy_only: bool = False  # then `passed` does not say that they are the same model
+    scope: str | None = None  # such as "for gray images", if they were compared only in part
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,11 @@ def test_faults_fail(shared, both, monkeypatch, fault, reason):
     assert not both.exists()
 
 
+def test_a_forgotten_output_is_pointed_out(small, saved):
+    with pytest.raises(yolosurgery.OutputError, match="writes to its last argument"):
+        yolosurgery.merge(small, saved(other()), saved(other()))
+
+
 def test_refusals(shared, small, saved, both):
     cases = {
         "does not end in YOLOv5's Detect": shared("v7.0_seg"),

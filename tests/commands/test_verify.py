@@ -264,3 +264,24 @@ def test_rounding_that_the_model_amplifies_has_one_policy(shared, converted, tmp
     assert between_checkpoints.outputs[0].tolerance == 0.05
     exported = yolosurgery.export(old, tmp_path / "loud.onnx", imgsz=256).verification
     assert "10 times that" in exported.notes[0] and exported.outputs[0].tolerance > 0.05
+
+
+def test_a_gray_graph_is_scored_against_the_model_in_colour(shared, converted, tmp_path):
+    old, graph, crops = shared("crops_n"), tmp_path / "gray.onnx", material.SHARED / "crops"
+    (tmp_path / "val.txt").write_text("\n".join(map(str, sorted((crops / "valid" / "images").iterdir())[::30])))
+    (data := tmp_path / "data.yaml").write_text(f"val: val.txt\nnames: {yolosurgery.inspect(old).names}")
+    text = " ".join(str(yolosurgery.export(old, graph, input="gray", imgsz=160)).split())
+    assert "the checkpoint for gray images" in text
+    for options in ({}, {"accuracy_only": True}):
+        report = yolosurgery.verify(old, graph, data=data, max_map_drop=0.05, **options)
+        assert not report.passed and report.accuracy.overall.map50.difference < -0.1
+    report = yolosurgery.verify(gray := converted(old, channels=1), graph, data=data)
+    assert report.passed and report.scope is None
+    assert "input=" not in (text := str(yolosurgery.verify(old, gray))) and "meant to differ" in text
+
+
+def test_the_verdict_says_when_it_holds_for_some_classes(small, converted):
+    scopes = {"bird,dog,cat": "on the 3 classes in both (under other numbers)", "cat,dog": "on the 2 classes in both"}
+    for classes, scope in scopes.items():
+        report = yolosurgery.verify(small, converted(small, classes=classes), imgsz=64)
+        assert report.passed and report.scope == scope and "same model" not in str(report)

@@ -58,7 +58,7 @@ def main() -> None:
 @click.argument("new")
 @under(
     "Load it elsewhere",
-    form("target", "Write a file that this release loads and trains. v7.0 also serves master."),
+    form("target", "Write a file that this release loads and trains. v7.0 serves master; ultralytics cannot train it."),
     option("--strip", is_flag=True, help="Keep the weights that predict (the EMA), and drop the training state."),
 )
 @under(

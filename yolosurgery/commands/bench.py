@@ -26,7 +26,7 @@ from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.errors import InputError, RequestError, RunError
 from yolosurgery.model.network import Network
 from yolosurgery.options import Progress, Runtime
-from yolosurgery.parity.opening import checked_device, is_path, name_of, open_model, repo_for
+from yolosurgery.parity.opening import checked_device, is_path, name_of, open_runnable, repo_for
 from yolosurgery.parity.pair import checked_size, input_format
 from yolosurgery.results import Benchmark, Timing
 from yolosurgery.safety import files
@@ -82,11 +82,11 @@ def _opened(model: object, own: OwnCode | None, size: Size | None) -> Network | 
     if _is_graph(model):
         return open_graph(model, hints=Hints(size=size))
     try:
-        return open_model(model, own, size)
+        return open_runnable(model, own, size).weights.predicting
     except RunError:
         if not (own and is_path(model) and load(model).weights.predicting.can_run):
             raise
-        return open_model(model, None, size)
+        return open_runnable(model, None, size).weights.predicting
 
 
 def _timed(

@@ -11,6 +11,7 @@ from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.own_code import OwnCode
 from yolosurgery.backends.repo import Repo, RepoRunner
 from yolosurgery.backends.runner import Runner
+from yolosurgery.checkpoint.checkpoint import trained_size
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, InputFormat, Size
@@ -28,7 +29,7 @@ from yolosurgery.model.focus_order import check_code_trained_it, focus_order_dou
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.options import Stages
-from yolosurgery.parity.opening import is_path, module_runner, name_of, open_model
+from yolosurgery.parity.opening import is_path, module_runner, name_of, open_runnable
 from yolosurgery.parity.pair import checked_size, input_format
 from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
@@ -168,7 +169,10 @@ def _published(order: ExportOrder, network: Network, original: Runner, repo: Rep
 
 def exported(order: ExportOrder, own: OwnCode | None, progress: Stages | None) -> Export:
     model = order.model
-    network = open_model(model, own, checked_size(order.imgsz))
+    checkpoint = open_runnable(model, own, checked_size(order.imgsz))
+    network = checkpoint.weights.predicting
+    trained_at = trained_size(network, checkpoint.entries)
+    del checkpoint  # with its optimizer state
     if own:
         check_code_trained_it(network)
     if doubt := focus_order_doubt(network):
@@ -184,4 +188,9 @@ def exported(order: ExportOrder, own: OwnCode | None, progress: Stages | None) -
     if own and own.repo.has_own_python and is_path(model):
         original = RepoRunner(own.repo, model, original.info, network)
     with closing(original):
-        return _published(order, network, original, own.repo if own else None, progress or (lambda *_: None))
+        result = _published(order, network, original, own.repo if own else None, progress or (lambda *_: None))
+    size = max(result.verification.image_size)
+    if order.imgsz or order.request.dynamic or trained_at in (None, size):
+        return result
+    note = f"It was trained at {trained_at} px, and the graph takes {size}. --imgsz {trained_at} would match them."
+    return replace(result, notes=[*result.notes, note])

@@ -1,9 +1,10 @@
 """One model that finds what each of several finds."""
 
+import os
 from typing import Any
 
 from yolosurgery.checkpoint.checkpoint import check_ending
-from yolosurgery.errors import RequestError
+from yolosurgery.errors import OutputError, RequestError
 from yolosurgery.model.wrappers import check_is_all_there
 from yolosurgery.nn import findings
 from yolosurgery.options import Request, Target
@@ -38,6 +39,11 @@ def merge(
     request = Request.parse({"target": target or "v7.0"})
     assert request.target
     check_ending(path)
+    if output is None and os.path.isfile(path) and not force:
+        raise OutputError(
+            f"merge writes to its last argument, and {path} already exists. If that is a model to merge, add the file "
+            "to write after it. Else pass --force to replace it."
+        )
     files.check_destination(path, force, [source for source in sources if is_path(source)])
     with findings.kept():
         return merged_file(list(map(_opened, sources)), path, request.target, force)

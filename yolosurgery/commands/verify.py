@@ -104,6 +104,9 @@ def verify(
             second = open_closed_box(b, first.facts, [*paths, *(dataset.images if dataset else ())], hints)
         else:
             second = stack.enter_context(closing(open_runner(b, where, own_code, hints)))
+        for one, other in ((first, second), (second, first)):
+            if one.facts.is_gray and other.facts.channels == 1:  # then its one channel is simply that model's
+                one.facts = replace(one.facts, channels=1, is_gray=False)
         run = VerificationRun(first, second, imgsz, tolerances)
         if accuracy_only and dataset:
             result = accuracy_report(first, second, dataset, imgsz, tolerances, progress)

@@ -136,11 +136,17 @@ class Picture:
     rgb: Tensor  # (3, height, width) in 0..1
     content: Tensor  # left, top, right and bottom of the image within its padding
     channels: int = 3
+    in_colour: Tensor | None = None  # if `rgb` was made gray
 
     @cached_property
     def tensor(self) -> Tensor:
         """(1, channels, height, width), for the models."""
         return with_channels(self.rgb, self.channels)[None].contiguous()
+
+    def as_seen_by(self, channels: int, is_gray: bool) -> Tensor:
+        """For one model on its own, which keeps the colours if it takes them."""
+        rgb = self.rgb if is_gray or self.in_colour is None else self.in_colour
+        return with_channels(rgb, channels)[None].contiguous()
 
     @property
     def unpadded(self) -> Tensor:
@@ -179,4 +185,6 @@ def _letterboxed(image: np.ndarray, form: InputFormat, has_border: bool) -> Pict
 def load_picture(path: Path, form: InputFormat, as_in_validation: bool = False) -> Picture:
     image = np.asarray(read_image(path))
     picture = _centre_crop(image, form) if form.crops else _letterboxed(image, form, as_in_validation)
-    return replace(picture, rgb=with_channels(picture.rgb, 1).repeat(3, 1, 1)) if form.is_gray else picture
+    if not form.is_gray:
+        return picture
+    return replace(picture, rgb=with_channels(picture.rgb, 1).repeat(3, 1, 1), in_colour=picture.rgb)

@@ -54,7 +54,7 @@ def accuracy_report(
         except UnusableImage as problem:
             skipped.append(SkippedImage(str(path), str(problem)))
             continue
-        images = picture.tensor, replace(picture, channels=b.facts.channels).tensor
+        images = [picture.as_seen_by(side.facts.channels, side.facts.is_gray) for side in (a, b)]
         b.expect(path, images[1])
         outputs = a.run(images[0]), b.run(images[1])
         pair = pair or pair_up(a, b, images[0], outputs, (None, None))

@@ -173,6 +173,9 @@ def _in_the_layer(a: Block, b: Block) -> str | None:
     first, second = a.state_dict(), b.state_dict()
     if {name: t.shape for name, t in first.items()} != {name: t.shape for name, t in second.items()}:
         return None
+    for one, other in zip(conv_blocks(a), conv_blocks(b), strict=False):
+        if Activation.of(one.act) != Activation.of(other.act):
+            return f"the activation is {Activation.of(one.act)} in A and {Activation.of(other.act)} in B"
     for one, other in zip(norms(a), norms(b), strict=False):
         if one.eps != other.eps:
             return f"its BatchNorm eps is {one.eps:g} in A and {other.eps:g} in B"

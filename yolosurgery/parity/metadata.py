@@ -58,14 +58,17 @@ def _finest_first(anchors: Tensor | None, strides: Sequence[float] | None) -> Te
     return anchors[sorted(range(len(strides)), key=lambda level: strides[level])]
 
 
-def compare_metadata(a: Facts, b: Facts, pair: Pair | None, outputs_agree: bool) -> list[MetadataCheck]:
+def compare_metadata(
+    a: Facts, b: Facts, pair: Pair | None, outputs_agree: bool, b_is_graph: bool
+) -> list[MetadataCheck]:
     """Names in another order are right if the outputs, paired by name, agree."""
     checks = [MetadataCheck("class names", *_names(a, b, outputs_agree))]
     tasks = (pair.a.layout.task, pair.b.layout.task) if pair else (a.task, b.task)
     if "unknown" not in tasks and tasks[0] != tasks[1]:
         checks.append(MetadataCheck("tasks", False, "A is for {} and B for {}".format(*tasks)))
     if a.channels != b.channels:
-        gray = "; if B was made with --input gray, pass that" if (a.channels, b.channels) == (3, 1) else ""
+        may_be_gray = (a.channels, b.channels) == (3, 1) and b_is_graph
+        gray = "; if B was made with --input gray, pass that" if may_be_gray else ""
         checks.append(MetadataCheck("input channels", False, f"A takes {a.channels} and B {b.channels}{gray}"))
     for label, side in (("A", pair.a), ("B", pair.b)) if pair else ():
         if side.layout.contradiction and side.runner.network is None:
@@ -79,6 +82,15 @@ def compare_metadata(a: Facts, b: Facts, pair: Pair | None, outputs_agree: bool)
     return [*checks, MetadataCheck("strides", *_strides(a, b)), MetadataCheck("anchors", *anchors)]
 
 
+def scope_of(pair: Pair) -> str | None:
+    """If the two can be the same only in part."""
+    parts = ["for gray images"] if pair.a.runner.facts.is_gray != pair.b.runner.facts.is_gray else []
+    if pair.a.kept and pair.b.kept:
+        numbers = "" if list(pair.a.kept) == list(pair.b.kept) else " (under other numbers)"
+        parts.append(f"on the {counted(len(pair.b.kept), 'class')} in both{numbers}")
+    return ", ".join(parts) or None
+
+
 def layout_notes(pair: Pair) -> Iterator[str]:
     """What the comparison took for granted, or left out."""
     for side in (pair.a, pair.b):
@@ -88,11 +100,6 @@ def layout_notes(pair: Pair) -> Iterator[str]:
     if pair.a.kept and pair.b.kept:
         counts = [len(side.runner.facts.names or ()) for side in (pair.a, pair.b)]
         shown = ", ".join((pair.b.names or [])[:8]) + (", …" if len(pair.b.kept) > 8 else "")
-        yield (
-            f"A has {counted(counts[0], 'class')} and B has {counts[1]}, numbered differently. "
-            f"Only those in both were compared, by name: {shown}."
-        )
-    if pair.a.runner.facts.is_gray or pair.b.runner.facts.is_gray:
-        yield "Both were given gray images. What the model loses without colour is not measured here."
+        yield f"A has {counted(counts[0], 'class')} and B has {counts[1]}. These were compared, by name: {shown}."
     if pair.unread:
         yield f"These outputs are no part of the predictions, and were not compared: {', '.join(pair.unread[:8])}."

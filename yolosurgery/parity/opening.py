@@ -105,8 +105,7 @@ def open_checkpoint(given: object, own: OwnCode | None, size: Size | None = None
     return replace(checkpoint, notes=())
 
 
-def open_model(given: object, own: OwnCode | None, size: Size | None) -> Network:
-    """The weights that predict, of a model that can be run."""
+def open_runnable(given: object, own: OwnCode | None, size: Size | None) -> Checkpoint:
     if is_path(given) and (files.is_graph(given) or files.is_yaml(given)):
         raise RequestError(f"{given} is not a checkpoint. Name the .pt file.")
     checkpoint = open_checkpoint(given, own, size)
@@ -114,7 +113,7 @@ def open_model(given: object, own: OwnCode | None, size: Size | None) -> Network
     network = checkpoint.weights.predicting
     if network.is_from_file:
         require_stock(network, name_of(given))
-    return network
+    return checkpoint
 
 
 def is_closed_box(given: Any) -> bool:

@@ -21,7 +21,7 @@ from yolosurgery.parity.diagnosis import diagnose
 from yolosurgery.parity.evidence import Evidence
 from yolosurgery.parity.judge import Verdict, judge
 from yolosurgery.parity.layers import changed_blocks
-from yolosurgery.parity.metadata import compare_metadata, layout_notes
+from yolosurgery.parity.metadata import compare_metadata, layout_notes, scope_of
 from yolosurgery.parity.pair import Pair, input_format, pair_up
 from yolosurgery.parity.standards import Standard, UserTolerances, precision_of
 from yolosurgery.results import DetectionCounts, Detections, ImageResult, SkippedImage, Verification
@@ -30,6 +30,9 @@ _CLOSER_LOOK = 8  # inputs
 # Below fp32, fewer images are made up to this many with views of them. A classifier gives one row for each.
 _ENOUGH_INPUTS, _ENOUGH_FOR_A_CLASSIFIER = 16, 64
 _UNMEASURED = "INT8 rounding has a cost in accuracy of its own, even with no fault. Only --data measures it."
+_WITHOUT_COLOUR = "Both were given gray images. Only --data measures what the model loses without colour."
+_IN_COLOUR = "A's mAP is on the images in colour, and B's on gray ones. All else was compared on gray images."
+_MEANT_TO_DIFFER = "If they are meant to differ, --data with --accuracy-only compares just their mAP."
 
 
 class VerificationRun:
@@ -96,6 +99,8 @@ class VerificationRun:
         if self.standard.precision == "int8":
             evidence.strays.add(path.name, first, second, counts.changed > 0)
         if accuracy and labels is not None:
+            if b.facts.is_gray and not a.facts.is_gray:  # or its mAP would hide what the colours were worth
+                first = evidence.pair.a(picture.as_seen_by(a.facts.channels, is_gray=False))
             accuracy.add((first, second), labels, picture.content)
         evidence.images += 1
 
@@ -176,7 +181,7 @@ class VerificationRun:
 
     def _written_up(self, verdict: Verdict) -> Verification:
         a, b, pair, evidence = self.a, self.b, self.pair, verdict.evidence
-        metadata = compare_metadata(a.facts, b.facts, pair, outputs_agree=not verdict.failures)
+        metadata = compare_metadata(a.facts, b.facts, pair, not verdict.failures, b_is_graph=b.network is None)
         failures = [f"The {check.name} differ: {check.detail}." for check in metadata if check.same is False]
         cause = verdict.cause
         if verdict.failures and pair:
@@ -192,6 +197,10 @@ class VerificationRun:
         notes = [*a.notes, *b.notes, *filter(None, [b.doubt]), *(layout_notes(pair) if pair else ())]
         notes += [*self._notes, *verdict.notes]
         notes += ["B does not show its precision, and was held to fp32's."] if b.is_precision_assumed else []
+        if b.facts.is_gray and not a.facts.is_gray:
+            notes.append(_IN_COLOUR if evidence.accuracy else _WITHOUT_COLOUR)
+        if not passed and a.network and b.network and a.facts.task == b.facts.task != "classify":
+            notes.append(_MEANT_TO_DIFFER)
         return Verification(
             passed=passed,
             failures=failures + verdict.failures,
@@ -213,4 +222,5 @@ class VerificationRun:
             notes=[*notes, _UNMEASURED] if is_unmeasured else notes,
             statistics=verdict.statistics,
             views=self._views,
+            scope=scope_of(pair) if pair else None,
         )

@@ -118,7 +118,7 @@ def gather(
     seen = set().union(*findings.values())
     if unseen := [name for n, name in enumerate(kept_names(teacher, kept)) if n not in seen]:
         notes.append(
-            f"In {len(findings)} of the photos, the original finds no {some_of(unseen)}. The agreement says little "
+            f"In all {len(findings)} photos tried, the original finds no {some_of(unseen)}. The agreement says little "
             "about such classes, and they may have lost more. Add photos of them if they matter."
         )
     return Material([path for path in photos if path not in held_out], HeldOut(held_out, form), skipped, notes)

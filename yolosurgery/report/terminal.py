@@ -240,7 +240,7 @@ def _show_findings(screen: Screen, report: Verification, more_notes: Sequence[st
         worst = f"{len(report.layers)} compared, worst {measure} {error(max(n.error for n in report.layers))}"
         rows.append(["layers", "DIFFER" if report.first_divergence else "same", worst])
     if found := report.detections:
-        mark = "DIFFER" if found.counts.changed > found.allowed_changes else "ok"
+        mark = "DIFFER" if found.counts.changed > found.allowed_changes else "ok" if found.counts.matched else ""
         allowed = f"; {found.allowed_changes} changes allowed" if found.allowed_changes else ""
         rows.append(["detections", mark, wording.detection_line(found.counts) + allowed])
     screen.table(["", "", ""], _marked(rows, 1))
@@ -307,7 +307,8 @@ def _export(report: Export, screen: Screen) -> None:
         )
         return
     rounding = "" if report.verification.precision == "fp32" else f" but for {report.verification.precision} rounding"
-    screen.verdict("PASS", f"The graph computes the same as the checkpoint{rounding}, on ONNX Runtime.")
+    scope = f" {report.verification.scope}" if report.verification.scope else ""
+    screen.verdict("PASS", f"The graph computes the same as the checkpoint{scope}{rounding}, on ONNX Runtime.")
     for number, step in enumerate(plan.next_steps if plan else (), 1):
         screen.line()
         screen.line(f"{number}. {'In Python: ' * (step.language == 'python')}{step.purpose}.", "bold")

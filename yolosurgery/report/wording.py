@@ -64,7 +64,7 @@ def error(value: float | None, unit: str = "") -> str:
     if value is None:
         return "–"
     if not math.isfinite(value):
-        return "not finite"
+        return "no match"
     return (f"{value:.1e}" if 0 < value < 1e-3 else f"{value:.3g}") + (" px" if unit == "px" else "")
 
 
@@ -373,6 +373,8 @@ def verification_verdict(report: Verification) -> tuple[str, list[str]]:
     if report.passed and report.accuracy_only and report.accuracy:
         held = f"On these images, B's mAP is no more than {report.accuracy.max_drop:g} below A's."
         return "PASS (accuracy only)", [f"{held} Nothing else was compared, and their outputs may differ."]
+    if report.passed and report.scope:
+        return "PASS", [f"B computes the same as A {report.scope}, within the {report.precision} tolerances shown."]
     if report.passed:
         return "PASS", [f"B is the same model as A, within the {report.precision} tolerances shown."]
     sentences = [*report.failures]

@@ -4,9 +4,11 @@ import difflib
 from collections.abc import Sequence
 from typing import Any
 
-from yolosurgery.errors import RequestError
+from yolosurgery.errors import RequestError, some_of
 from yolosurgery.graph.edit import Already, Edit, Outcome, Site
 from yolosurgery.options import Request, comma_separated
+
+_FEW = 12
 
 
 def find_class(wanted: str | int, names: list[str]) -> int:
@@ -27,7 +29,8 @@ def find_class(wanted: str | int, names: list[str]) -> int:
     key = str(wanted).casefold()
     near = [name for name in folded if key in name][:3] + difflib.get_close_matches(key, folded, 3, 0.4)
     hint = f"The nearest are {', '.join(repr(folded[name]) for name in list(dict.fromkeys(near))[:4])}."
-    raise RequestError(f"There is no class {wanted!r}. {hint if near else '`yolosurgery inspect` lists them.'}")
+    listed = f"It has {some_of(names, _FEW)}." if len(names) <= _FEW else "`yolosurgery inspect` lists them."
+    raise RequestError(" ".join([f"There is no class {wanted!r}.", *[hint] * bool(near), listed]))
 
 
 def listed_classes(wanted: str | Sequence[str | int], names: list[str]) -> list[str | int]:
