@@ -65,7 +65,7 @@ def test_predict_track_val_and_export(shared, converted, few_images):
     boxes = YOLO(path)(BUS, imgsz=320, rect=False, verbose=False)[0].boxes
     assert {0, 5} <= set(boxes.cls.tolist()) and len(YOLO(path).track(BUS, verbose=False)[0].boxes.id) > 2
     assert YOLO(path).val(data=few_images, imgsz=320, **QUIET).box.map50 > 0.4
-    for form in ("torchscript", "onnx"):
+    for form in ("torchscript", "onnx") if hasattr(torch.jit, "trace") else ("onnx",):
         exported = YOLO(path).export(format=form, imgsz=320)
         assert torch.allclose(YOLO(exported)(BUS, verbose=False)[0].boxes.data, boxes.data, atol=0.05)
     assert yolosurgery.verify(shared(material.YOLOV5N), exported).passed

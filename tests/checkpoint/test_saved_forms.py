@@ -118,6 +118,7 @@ def test_an_unzipped_file_that_is_incomplete_or_not_alone(small, tmp_path):
         yolosurgery.load(tmp_path / "runs" / "a")
 
 
+@pytest.mark.skipif(not hasattr(torch.serialization, "set_crc32_options"), reason="this torch always writes checksums")
 def test_checksums_that_are_off_and_one_that_is_wrong(small, tmp_path):
     torch.serialization.set_crc32_options(False)
     try:

@@ -66,6 +66,8 @@ class Payload:
 
 
 def write_torchscript(path, good):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch cannot write TorchScript")
     torch.jit.save(torch.jit.trace(torch.nn.Linear(2, 2), torch.zeros(2)), path)
 
 

@@ -12,7 +12,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
 from datetime import timedelta
 from functools import wraps
 from typing import Any, NoReturn
@@ -122,9 +122,10 @@ def progress_bar(label: str = "") -> Iterator[Callable[..., None]]:
     console, last_line = Console(stderr=True), time.monotonic()
     columns, is_log = (*Progress.get_default_columns(), MofNCompleteColumn()), not console.is_terminal
     # A long stage has pauses, which a short memory of its speed would miss.
-    with Progress(
+    bar = Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=is_log, speed_estimate_period=600
-    ) as bar:
+    )
+    with nullcontext() if is_log else bar:  # rich 13 ends even a disabled bar with an empty line
         bar.add_task(label, visible=False)
         (task,) = bar.tasks
 
