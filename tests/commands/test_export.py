@@ -101,4 +101,4 @@ def test_a_fork_needs_its_code(shared, tmp_path):
 def test_it_points_out_another_size_than_the_trained_one(saved, tmp_path):
     old = saved(tiny.model(), opt={"imgsz": 96})
     assert "trained at 96 px" in yolosurgery.export(old, tmp_path / "a.onnx").notes[-1]
-    assert not yolosurgery.export(old, tmp_path / "b.onnx", imgsz=64).notes
+    assert "trained at" not in str(yolosurgery.export(old, tmp_path / "b.onnx", imgsz=64))

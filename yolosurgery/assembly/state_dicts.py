@@ -79,7 +79,7 @@ def _load(network: Network, state: State) -> None:
         raise InputError(
             f"The state dict does not fit the yaml in {counted(len(problems), 'tensor')}: {problems[0]}. {_EDITED}"
         )
-    counts = {name: t for name, t in state.items() if name.endswith("num_batches_tracked")}
+    counts = {name: t for name, t in state.items() if name.endswith("num_batches_tracked") and not t.ndim}
     network.root.load_state_dict({**stored, **counts}, strict=False, assign=True)
     network.root.requires_grad_(False)
 

@@ -5,6 +5,7 @@ source's, with zeros for the other streams' channels, and with the other sources
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, cycle, islice
 from typing import Any, NamedTuple
@@ -87,7 +88,8 @@ def _unscaled_rows(network: Network, dialect: Dialect) -> list[Row]:
     for origin, count, name, arguments in rows_of(network.yaml or {}):
         kind = parser.kind([origin, count, name, arguments])
         if kind and kind.is_scaled(dialect.release) and not kind.takes_list:
-            arguments = [parser.make.scaled_width(arguments[0]), *arguments[1:]]
+            with suppress(ValueError, IndexError):  # such a row builds nothing, which the report says
+                arguments = [parser.make.scaled_width(arguments[0]), *arguments[1:]]
         rows.append([origin, parser.scaled_count(count), name, arguments])
     return rows
 

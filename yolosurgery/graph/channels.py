@@ -64,6 +64,8 @@ class _Tracer(TorchFunctionMode):
         x: Any = arguments[0] if arguments else None
         if not isinstance(result, Tensor) or result.ndim != 4:
             self.fix(arguments if next(tensors_in(result), None) is not None else ())
+        elif function in (torch.conv2d, functional.batch_norm) and arguments[1] not in self._owners:
+            self.fix(arguments)  # a plain attribute, which no state dict holds
         elif function is torch.conv2d and arguments[1].shape[1] == x.shape[1]:
             name, kernel = self._owners[arguments[1]], arguments[1].shape[2:]
             self.found.reads[name], self._runs[result] = self._runs_of(x), [Run(name, result.shape[1])]

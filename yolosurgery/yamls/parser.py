@@ -68,13 +68,14 @@ class Parser:
     """`activation` stands for the default of the release that builds the model, where the yaml names none."""
 
     def __init__(self, config: dict[Any, Any], dialect: Dialect, activation: Activation = SILU) -> None:
-        scale = scale_of(config) if dialect.is_ultralytics else None
-        multiple = (config.get("channel_multiple") if dialect.release >= 7 and not dialect.is_ultralytics else 8) or 8
+        has_multiple = dialect.release >= 7 and not dialect.is_ultralytics
         try:
+            scale = scale_of(config) if dialect.is_ultralytics else None
+            multiple = (has_multiple and config.get("channel_multiple")) or 8
             plain = config.get("depth_multiple", 1), config.get("width_multiple", 1), float("inf")
             self.depth, width, max_width = config["scales"][scale] if scale else plain
             is_usable = 1e-3 < self.depth <= 100 and 1e-3 < width <= 100 and max_width > 0 and is_count(multiple)
-        except (TypeError, ValueError, KeyError):
+        except (TypeError, ValueError, KeyError, RuntimeError):  # the last is from a tensor in place of a number
             is_usable = False
         if not is_usable:
             raise InputError("`depth_multiple` and `width_multiple` (or `scales`) must be positive, unquoted numbers.")
