@@ -3,6 +3,9 @@ import subprocess
 import sys
 from collections import Counter
 
+import pytest
+
+import yolosurgery
 from tests import fuzz_exports, tiny
 from tests.fuzz import Fuzzer
 from tests.hostile import FILES
@@ -50,6 +53,13 @@ def test_a_seeded_slice_of_the_fuzzer(tmp_path):
     fuzzer, rare = Fuzzer(tmp_path), (2416, 8769, 10729, 12827, 15546)
     outcomes = Counter(map(fuzzer.run, [*range(200), *rare]))
     assert outcomes["ok"] > 10 and outcomes["InputError"] > 10
+
+
+def test_a_graph_with_a_name_that_is_no_text(small, tmp_path):
+    yolosurgery.export(small, graph := tmp_path / "model.onnx", imgsz=64)
+    graph.write_bytes(graph.read_bytes().replace(b"/model.1/", b"/model.\xff/"))
+    with pytest.raises(yolosurgery.InputError, match="not UTF-8"):
+        yolosurgery.verify(small, graph)
 
 
 def test_a_seeded_slice_of_spoiled_exports(tmp_path):

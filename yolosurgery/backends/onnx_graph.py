@@ -19,9 +19,13 @@ _INTEGER_OPERATORS = re.compile(r"QuantizeLinear|Integer|QLinear|QGemm|MatMulNBi
 def read_graph(path: Path) -> Any:
     onnx = dependencies.onnx()
     try:
-        return onnx.load_model(str(path), format="protobuf", load_external_data=False)
+        model = onnx.load_model(str(path), format="protobuf", load_external_data=False)
     except Exception as error:  # protobuf's errors share no useful base class
         raise InputError("this is not an ONNX model, or it is truncated. Export or download it again.") from error
+    names = (name for node in model.graph.node for name in (node.name, node.op_type, *node.input, *node.output))
+    if any(isinstance(name, bytes) for name in names):  # as protobuf gives what it cannot decode
+        raise InputError("a name in it is not UTF-8. Export or download it again.")
+    return model
 
 
 def precision_of(model: Any) -> Precision:

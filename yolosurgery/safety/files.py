@@ -65,6 +65,8 @@ def reading(path: PathLike) -> Iterator[Path]:
         yield path
     except InputError as error:
         raise type(error)(f"{path}: {error}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: a name in it is not UTF-8. Export or download it again.") from error
     except OSError as error:
         raise InputError(f"{path}: it cannot be read ({error.strerror}). Check the path and permissions.") from error
 
