@@ -50,7 +50,7 @@ def test_escapes_and_markup_in_names_stay_text(saved, cli, tmp_path):
 
 
 def test_a_seeded_slice_of_the_fuzzer(tmp_path):
-    fuzzer, rare = Fuzzer(tmp_path), (2416, 8769, 10729, 12827, 15546)
+    fuzzer, rare = Fuzzer(tmp_path), (2416, 8769, 10729, 12827, 15546, 15709)
     outcomes = Counter(map(fuzzer.run, [*range(200), *rare]))
     assert outcomes["ok"] > 10 and outcomes["InputError"] > 10
 

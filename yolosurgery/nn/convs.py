@@ -106,7 +106,8 @@ class Conv(Stock):
     def structure(self) -> object:
         """Fusing is looked through."""
         geometry = [pair(vars(self.conv).get(name)) for name in GEOMETRY]
-        return "Conv", geometry, getattr(self.conv.weight, "shape", None), Activation.of(self.act).in_yaml
+        weight = getattr(self.conv, "weight", None)  # a spoiled file may lack it
+        return "Conv", geometry, getattr(weight, "shape", None), Activation.of(self.act).in_yaml
 
     def missing_from(self, release: float) -> str | None:
         loses_it_in_fusing = release < 7 and norm_of(self.module) and pair(self.conv.dilation) != (1, 1)
