@@ -218,7 +218,7 @@ def test_a_model_against_some_of_its_own_classes(shared, converted, saved, tmp_p
     yolosurgery.export(subset, tmp_path / "subset.onnx", imgsz=128)
     for pair in ((shared(name), subset), (tmp_path / "subset.onnx", shared(name))):
         report = yolosurgery.verify(*pair, imgsz=128)
-        assert report.passed and "Only those in both were compared, by name" in report.notes[0]
+        assert report.passed and "These were compared, by name" in report.notes[0]
     mislabelled = yolosurgery.load(subset).model
     mislabelled.names = list(reversed(yolosurgery.inspect(subset).names))
     assert not yolosurgery.verify(shared(name), saved(mislabelled), imgsz=128).passed
