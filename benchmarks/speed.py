@@ -162,7 +162,7 @@ def export(folder):
         "`export.py`": stock_script("export.py", "--weights", new, "--include", "onnx"),
         "`export`": [*TOOL, "export", new, folder / "ours.onnx", "--force"],
     }
-    compare(commands, rounds=3)
+    compare(commands, rounds=11)
 
 
 def peaks(folder):
