@@ -55,6 +55,12 @@ def some_of(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def size_text(size: Sequence[int]) -> str:
+    """Return a height and a width as a message shows them."""
+    height, width = size
+    return f"{width} px" if height == width else f"{width}×{height}"
+
+
 def layer_list(indices: Sequence[int | str]) -> str:
     return f"{'layers' if len(indices) > 1 else 'layer'} {', '.join(map(str, indices))}"
 

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
 from yolosurgery.errors import RequestError
@@ -17,6 +18,7 @@ ActForm = Literal["relu", "relu6", "leaky", "hardswish"]
 Target = Literal["v4.0", "v5.0", "v6.0", "v6.1", "v6.2", "v7.0", "ultralytics"]
 Runtime = Literal["torch", "onnxruntime", "openvino", "litert", "ncnn"]
 Toolchain = Literal["onnxruntime", "opencv", "openvino", "ncnn", "rknn", "litert"]
+SharedClasses = Literal["join", "first", "separate"]
 InputWord = Literal["bgr", "0-255", "gray", "nhwc", "uint8"]
 Words = str | Iterable[str]  # comma-separated, or one by one
 DEFAULT_OPSET = 17
@@ -122,6 +124,17 @@ def _new_names(given: object) -> list[str] | None:
     return names
 
 
+def check_map_drop(drop: object) -> None:
+    """Refuse a --max-map-drop that is no number, or that no model could exceed."""
+    if drop is None or (isinstance(drop, Real) and 0 <= float(drop) < 1):
+        return
+    points = float(drop) if isinstance(drop, Real) and 1 <= float(drop) < 100 else 5.0
+    raise RequestError(
+        "--max-map-drop is a difference in mAP, which runs from 0 to 1, so it must be at least 0 and below 1. "
+        f"For {points:g} {'point' if points == 1 else 'points'}, write {points / 100:g}."
+    )
+
+
 def _functions(given: Any, keyword: str) -> tuple[OwnRewrite, ...]:
     functions = () if given is None else tuple(given) if isinstance(given, Iterable) else (given,)
     if not all(map(callable, functions)):
@@ -185,9 +198,8 @@ class Recover:
         for name, least, most in (("steps", 0, 10**7), ("batch", 1, 4096), ("seed", 0, 2**32 - 1)):
             if type(value := getattr(wanted, name)) is not int or not least <= value <= most:
                 raise RequestError(f"--{name} takes a whole number from {least} to {most:,}.")
-        if (drop := wanted.max_map_drop) is not None and not (isinstance(drop, int | float) and 0 <= drop < 1):
-            raise RequestError("--max-map-drop is a difference in mAP, from 0 to 1. For 5 points, write 0.05.")
-        if drop is not None and wanted.data is None:
+        check_map_drop(wanted.max_map_drop)
+        if wanted.max_map_drop is not None and wanted.data is None:
             raise RequestError("--max-map-drop needs labels to measure mAP on. Add --data.")
         return wanted
 

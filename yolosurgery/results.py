@@ -12,6 +12,7 @@ Task = Literal["detect", "segment", "classify", "unknown"]
 Subject = Literal["model", "EMA"]
 Aspect = Literal["bias", "local bias", "scale", "noise", "mix-up"]
 Precision = Literal["fp32", "fp16", "int8"]
+Verdict = Literal["PASS", "PASS (blocks only)", "PASS (accuracy only)", "RECOVERED", "CHANGED", "DONE", "FAIL"]
 Format = Literal["checkpoint", "live", "onnx", "tflite", "openvino", "ncnn", "callable", "tensors"]
 
 
@@ -37,6 +38,20 @@ class Document:
         from yolosurgery.report.terminal import as_text
 
         return as_text(self)
+
+
+@dataclass(frozen=True, repr=False)
+class Judged(Document):
+    """A report with a verdict: the word in capitals that the command prints last."""
+
+    verdict: Verdict = field(init=False)
+    passed: bool
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "verdict", self._kind_of_pass() if self.passed else "FAIL")
+
+    def _kind_of_pass(self) -> Verdict:
+        return "PASS"
 
 
 @dataclass(frozen=True)
@@ -174,9 +189,8 @@ class Transfer:
 
 
 @dataclass(frozen=True, repr=False)
-class Conversion(Document):
+class Conversion(Judged):
     kind = "conversion"
-    passed: bool
     source: FileInfo | None  # None for a live model
     output: FileInfo | None  # None for a live model, and when nothing was written
     changes: list[Change]
@@ -196,11 +210,23 @@ class Conversion(Document):
     def failure(self) -> str | None:
         return next((c.failure for c in (self.parity, self.repo_parity, self.recovery) if c and c.failure), None)
 
+    def _kind_of_pass(self) -> Verdict:
+        if self.parity is None:
+            return "DONE"
+        if self.recovery:
+            return "CHANGED" if self.recovery.shortfalls else "RECOVERED"
+        if any(not change.exact for change in self.changes):
+            return "CHANGED"
+        if self.transfer and not self.transfer.layers:  # a state dict has no original to compare with
+            return "DONE"
+        is_whole = any(parity and parity.whole_model for parity in (self.parity, self.repo_parity))
+        return "PASS" if is_whole else "PASS (blocks only)"
+
 
 @dataclass(frozen=True)
 class MergedSource:
     source: FileInfo
-    classes: list[int]  # for each of its own, the merged model's
+    classes: list[int | None]  # for each of its own, the merged model's; None if --shared-classes first dropped it
     layer_map: list[list[int]]
     shared_layers: list[int]  # by its own numbers: those that an earlier source has too
     cost: Cost
@@ -208,9 +234,8 @@ class MergedSource:
 
 
 @dataclass(frozen=True, repr=False)
-class Merge(Document):
+class Merge(Judged):
     kind = "merge"
-    passed: bool
     sources: list[MergedSource]
     output: FileInfo | None  # None when nothing was written
     names: list[str]
@@ -270,6 +295,7 @@ class Inspection(Document):
     deployment: list[Obstacle]
     notes: list[str]
     oldest_torch: str | None = None  # that loads the file
+    trained_imgsz: int | None = None
 
 
 @dataclass(frozen=True)
@@ -294,6 +320,8 @@ class GraphInspection(Document):
     metadata: dict[str, str]
     operators: dict[str, int]
     notes: list[str]
+    opset: int | None = None  # these two are ONNX's
+    ir_version: int | None = None
 
 
 @dataclass(frozen=True)
@@ -363,6 +391,8 @@ class Accuracy:
     classes: list[ClassAccuracy]
     max_drop: float
     sources: list[str] = field(default_factory=list)  # the folders or lists that the images came from
+    image_size_a: list[int] = field(default_factory=list)  # the height and width that each was scored at
+    image_size_b: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -377,6 +407,22 @@ class Agreement:
 
     score: float  # from 0 to 1
     counts: DetectionCounts
+
+
+@dataclass(frozen=True)
+class ClassEstimate:
+    name: str
+    instances: int  # that the original finds, in the held-out photos and in a sample of the others
+    kept: float  # the AP50 against those; for a classifier, the share of the same answers
+
+
+@dataclass(frozen=True)
+class AccuracyEstimate:
+    """The share of the original's accuracy that a lossy model keeps, estimated with no labels."""
+
+    kept: float
+    at_least: float  # after a margin for the number of photos
+    classes: list[ClassEstimate]
 
 
 @dataclass(frozen=True)
@@ -404,12 +450,14 @@ class Recovery:
     after: Agreement
     accuracy: Accuracy | None
     failure: str | None
+    estimate: AccuracyEstimate
+    shortfalls: list[str] = field(default_factory=list)  # why it does not count as recovered
+    remedies: list[str] = field(default_factory=list)  # what would help
 
 
 @dataclass(frozen=True, repr=False)
-class Verification(Document):
+class Verification(Judged):
     kind = "verification"
-    passed: bool
     failures: list[str]
     likely_cause: str | None
     a: ModelInfo
@@ -431,6 +479,10 @@ class Verification(Document):
     views: int = 0  # crops of the images, added for the statistics
     accuracy_only: bool = False  # then `passed` does not say that they are the same model
     scope: str | None = None  # such as "for gray images", if they were compared only in part
+    accuracy_at_trained_size: Accuracy | None = None  # B against A at its trained size, if `image_size` is another
+
+    def _kind_of_pass(self) -> Verdict:
+        return "PASS (accuracy only)" if self.accuracy_only else "PASS"
 
 
 @dataclass(frozen=True)
@@ -466,6 +518,7 @@ class Quantisation:
     float_layers: list[int]
     agreement: float | None  # None if the model finds nothing in the images
     costliest: list[LayerLoss]  # only when it loses too much
+    held_out: bool = True  # whether `agreement` is from images that it was not calibrated on
 
 
 @dataclass(frozen=True)
@@ -477,9 +530,8 @@ class Calibration:
 
 
 @dataclass(frozen=True, repr=False)
-class Export(Document):
+class Export(Judged):
     kind = "export"
-    passed: bool
     source: FileInfo
     output: FileInfo | None  # None when nothing was written
     sidecar: FileInfo | None
@@ -505,13 +557,15 @@ class Timing:
     ratio: float  # to the first model, in the same rounds: the median over rounds
     ratio_interval: tuple[float, float]  # 95%
     within_noise: bool
+    image_size: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True, repr=False)
 class Benchmark(Document):
     kind = "benchmark"
     device: str
-    image_size: list[int]
+    image_size: list[int]  # the first model's
     threads: int
     rounds: int
     timings: list[Timing]
+    notes: list[str] = field(default_factory=list)

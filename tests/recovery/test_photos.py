@@ -11,10 +11,10 @@ from PIL import Image
 import yolosurgery
 from tests import material, tiny
 from yolosurgery import InputError, RequestError, UndecidedError
+from yolosurgery.data.sources import find_images
 from yolosurgery.nn.phases import Order
 from yolosurgery.recovery import tutor
 from yolosurgery.recovery.material import _held_out
-from yolosurgery.recovery.photos import find_photos
 
 
 @pytest.fixture
@@ -29,11 +29,11 @@ def test_each_way_to_name_them(photos, tmp_path):
     (folder.parent / "list.txt").write_bytes("\r\n".join(f".\\images\\{name}" for name in names).encode("utf-8-sig"))
     (folder.parent / "data.yaml").write_text("train: ../images\nval: elsewhere\n")  # no labels, and no classes
     for source in (folder, photos / "*.jpg", folder.parent / "list.txt", folder.parent / "data.yaml"):
-        found = find_photos(source)
+        found = find_images(source)
         assert [path.name for path in found] == names and all(path.is_file() for path in found)
     (folder.parent / "data.yaml").write_text("val: images\n")
     with pytest.raises(InputError, match="no `train` entry"):
-        find_photos(folder.parent / "data.yaml")
+        find_images(folder.parent / "data.yaml")
 
 
 def test_unusable_photos_are_named_and_change_nothing(small, converted, quick, photos, tmp_path, cli):

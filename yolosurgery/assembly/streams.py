@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.data.class_names import pair_names
+from yolosurgery.assembly.merged_classes import MergedClasses
 from yolosurgery.graph.interface import Interface
-from yolosurgery.model import one_class
+from yolosurgery.model import one_class, trained_size
 from yolosurgery.model.copies import clone, like
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import IMAGE, Network
@@ -37,7 +37,7 @@ class Stream:
     """What became of one source."""
 
     network: Network
-    classes: list[int]  # its own, among the merged model's
+    classes: list[int | None]  # its own, among the merged model's; None for one that is dropped
     layers: list[int] = field(default_factory=list)  # likewise, without its head
     shared: list[int] = field(default_factory=list)  # its own numbers for those that an earlier source has too
     nearly_shared: list[int] = field(default_factory=list)  # those that differ only in their BatchNorm statistics
@@ -57,16 +57,6 @@ class Merged(NamedTuple):
 
 def names_of(network: Network) -> list[str]:
     return network.names[: network.head.classes]
-
-
-def _join_names(names: list[str], more: list[str]) -> list[int]:
-    """Appends those that are new, and gives the place of each."""
-    known = pair_names(more, names)
-    for index, name in enumerate(more):
-        if index not in known:
-            known[index] = len(names)
-            names.append(name)
-    return [known[index] for index in range(len(more))]
 
 
 def _are_equal(a: dict[str, Tensor], b: dict[str, Tensor]) -> bool:
@@ -95,10 +85,10 @@ def _unscaled_rows(network: Network, dialect: Dialect) -> list[Row]:
 
 
 class _Merger:
-    def __init__(self, sources: Sequence[Network], dialect: Dialect) -> None:
+    def __init__(self, sources: Sequence[Network], classes: MergedClasses, dialect: Dialect) -> None:
         self.make, self.dialect = Builder(dialect, SILU), dialect
-        self.names: list[str] = []
-        self.streams = [Stream(source, _join_names(self.names, names_of(source))) for source in sources]
+        self.names = classes.names
+        self.streams = [Stream(*each) for each in zip(sources, classes.of_sources, strict=True)]
         self.layers: list[Block] = []
         self.rows: list[Row] = []
         self.inputs: list[list[int]] = []
@@ -168,14 +158,13 @@ class _Merger:
         for stream, level in self._having(stride):
             network, own = stream.network, stream.network.head.module.m[level]
             start = starts[stream.layers[network.sources(len(network.layers) - 1)[level]]]
-            rows = (
-                torch.tensor(stream.anchors[stride])[:, None],
-                torch.tensor([*range(5), *(5 + n for n in stream.classes)]),
-            )
-            weight[..., start : start + own.in_channels][rows] = (
-                own.weight.detach().to(weight).view(*map(len, rows), -1)
-            )
-            bias[rows] = own.bias.detach().to(bias).view(*map(len, rows))
+            anchors = stream.anchors[stride]
+            columns = {n: n for n in range(5)}  # from the source's to the merged head's
+            columns.update((5 + old, 5 + new) for old, new in enumerate(stream.classes) if new is not None)
+            rows = torch.tensor(anchors)[:, None], torch.tensor(list(columns.values()))
+            own_weight = own.weight.detach().to(weight).view(len(anchors), -1, own.in_channels)
+            weight[..., start : start + own.in_channels][rows] = own_weight[:, list(columns)]
+            bias[rows] = own.bias.detach().to(bias).view(len(anchors), -1)[:, list(columns)]
 
     def add_head(self) -> dict[float, list[int]]:
         strides = sorted({stride for stream in self.streams for stride in stream.network.head.strides})
@@ -198,9 +187,9 @@ class _Merger:
         return {stride: padding for stride, (_, padding) in levels.items() if padding}
 
 
-def merged_model(sources: Sequence[Network], dialect: Dialect) -> Merged:
+def merged_model(sources: Sequence[Network], classes: MergedClasses, dialect: Dialect) -> Merged:
     """Each source is stock, with a yaml in this dialect."""
-    merger, first = _Merger(sources, dialect), sources[0]
+    merger, first = _Merger(sources, classes, dialect), sources[0]
     for stream in merger.streams:
         merger.add_layers(stream)
     backbone, padding = len(merger.rows), merger.add_head()
@@ -223,4 +212,8 @@ def merged_model(sources: Sequence[Network], dialect: Dialect) -> Merged:
     network.root.names = merger.names
     if len(merger.names) == 1 and any(map(one_class.has_scoring_row, sources)):
         setattr(network.root, one_class.MARK, True)
+    if any(source.head.classes == 1 or one_class.has_saturated_row(source) for source in sources):
+        setattr(network.root, one_class.WAS_ALONE, True)
+    if first.trained_size and all(source.trained_size == first.trained_size for source in sources):
+        trained_size.record(network.root, first.trained_size)
     return Merged(network, merger.streams, padding)

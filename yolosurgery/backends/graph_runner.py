@@ -23,6 +23,8 @@ from yolosurgery.safety import files
 Arrays = dict[str, np.ndarray]
 Inference = Callable[[np.ndarray], tuple[Arrays, dict[int, np.ndarray]]]  # the outputs, and feature maps by number
 CONVOLUTIONS = ("Conv", "ConvInteger", "QLinearConv")
+# In ONNX, TensorRT's plugins, LiteRT, OpenVINO and ncnn.
+_NMS = re.compile(r"non_?max_?suppression|nms|detection_?(output|postprocess)", re.IGNORECASE)
 LOUD = 30.0  # a logit whose sigmoid is 1 in any precision
 
 
@@ -74,6 +76,8 @@ class GraphRunner(Runner):
     outputs: Sequence[TensorInfo]  # as far as the file declares them
     metadata: Mapping[str, str]
     operators: Mapping[str, int]
+    opset: int | None = None  # these two are ONNX's
+    ir_version: int | None = None
 
     def infer(self, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
         """An Inference. Quantised outputs come as the numbers that they stand for."""
@@ -98,10 +102,17 @@ class GraphRunner(Runner):
         self._is_normalised = task == "classify" and not ("task" in metadata or image.takes_bytes or image.pixels)
 
     def _identify(self, path: Path, kind: Format, precision: Precision, shown_as: object = None) -> None:
+        """Finish opening a file, once its operators are known."""
         self.info = ModelInfo(str(shown_as or path), files.sha256(path), kind, precision, str(self.input))
+        if any(_NMS.search(operator) for operator in self.operators):
+            self.facts = replace(self.facts, has_nms=True)
+        if self.facts.has_nms:  # its rows of detections have the shape of a classifier's logits
+            self.facts = replace(self.facts, task="detect")
+            self._is_normalised = False
 
     def batch_of(self, images: Tensor) -> np.ndarray:
         """What the runtime is handed. A fixed batch is filled with repeats."""
+        images = images[:, : self.facts.channels]
         images = imagenet_normalised(images) if self._is_normalised and images.shape[1] == 3 else images
         return self.input.feed(images[torch.arange(self.input.batch or len(images)) % len(images)])
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch import Tensor
 from yolosurgery.backends import ncnn_files, ncnn_trial
 from yolosurgery.backends.feeding import ImageInput
 from yolosurgery.backends.graph_runner import LOUD, Arrays, GraphRunner, Hints, in_natural_order, last_convolutions
-from yolosurgery.backends.recorded import yaml_beside
+from yolosurgery.backends.recorded import exported_size, sizes_beside, yaml_beside
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, RunError
 from yolosurgery.options import Pixels
@@ -40,7 +41,8 @@ class NcnnRunner(GraphRunner):
         with files.reading(readable.with_suffix(".bin")) as self._weights:
             precision = ncnn_files.precision_of(layers, self._weights)
         with files.reading(path):
-            self._graph, metadata = readable, yaml_beside(readable)
+            self._graph, metadata = readable, sizes_beside(readable) | yaml_beside(readable)
+            hints = replace(hints, size=hints.size or exported_size(metadata))
             pixels = self._find_pixels(readable, metadata, hints)
             inputs = [self._taken(n.output[0], pixels, hints) for n in layers if n.kind == "Input"]
             image = ImageInput.of(inputs, pixels)
@@ -89,10 +91,10 @@ class NcnnRunner(GraphRunner):
         def shape(height: Any, width: Any) -> list[Any]:
             return [1, height, width, channels] if is_last else [1, channels, height, width]
 
-        if not any(layer.fixed_count for layer in self._layers):
-            return TensorInfo(name, shape(None, None), "float32")
         if hints.size:
             return TensorInfo(name, shape(*hints.size), "float32")
+        if not any(layer.fixed_count for layer in self._layers):
+            return TensorInfo(name, shape(None, None), "float32")
         area = _PROBE**2 * self._tried(name, shape(_PROBE, _PROBE))
         if (side := round(math.sqrt(area))) % 32 or not math.isclose(side**2, area) or side > 8192:
             raise InputError("it takes images of one size, which it does not record. Pass --imgsz HEIGHT,WIDTH.")
@@ -117,7 +119,22 @@ class NcnnRunner(GraphRunner):
         for name, values in {self.input.tensor.name: batch, **given}.items():
             extractor.input(name, self._library.Mat(values[0]).clone())
         outputs = {output.name: self._extracted(extractor, output.name) for output in self.outputs}
-        return outputs, {number: self._extracted(extractor, name) for number, name in enumerate(inner)}
+        maps = {name: self._extracted(extractor, name) for name in inner}
+        return outputs, {number: self._dequantised(name, maps[name]) for number, name in enumerate(inner)}
+
+    def _dequantised(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Between two convolutions with only a ReLU, ncnn2int8 leaves a blob as int8 levels."""
+        step = self._requantised_blobs.get(name)
+        return values if step is None else values.astype(np.float32) * np.float32(step)
+
+    @cached_property
+    def _requantised_blobs(self) -> dict[str, float]:
+        """The scale of each blob that a convolution reads as int8 levels."""
+        levels = {layer.output[0] for layer in self._layers if layer.is_quantised and layer.requantises}
+        for layer in self._layers:
+            if layer.kind == "Split" and layer.input[0] in levels:
+                levels.update(layer.output)
+        return {layer.input[0]: step for layer, _, step in self._quantised if layer.input[0] in levels}
 
     def infer(self, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
         return self._infer([], {}, batch)

@@ -50,6 +50,11 @@ class Layer(NamedTuple):
     def is_quantised(self) -> bool:
         return self.op_type == "Conv" and self.number(8) > 0
 
+    @property
+    def requantises(self) -> bool:
+        """Whether a quantised convolution gives int8 levels, in the scale of the convolution that reads them."""
+        return self.number(8) > 100
+
 
 def read_layers(path: Path) -> list[Layer]:
     if path.name.endswith(".pnnx.param"):

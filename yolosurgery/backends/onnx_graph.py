@@ -28,6 +28,11 @@ def read_graph(path: Path) -> Any:
     return model
 
 
+def opset_of(model: Any) -> int | None:
+    """Return the version of the standard operator set."""
+    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
+
+
 def precision_of(model: Any) -> Precision:
     graph, half = model.graph, dependencies.onnx().TensorProto.FLOAT16
     stored = {tensor.name for tensor in graph.initializer}

@@ -32,14 +32,19 @@ def with_last_inputs_handed_on(model: Any) -> dict[int, str]:
 
 
 def saturate(model: Any) -> bool:
-    """Gives each last convolution a large bias, if that can be done. Dynamic quantisation has no ceiling to find."""
+    """Gives each last convolution a large bias, if that can be done."""
     onnx, graph = dependencies.onnx(), model.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     makers = {name: node for node in graph.node for name in node.output}
     for node in last_convolutions(graph.node):
+        if node.op_type == "ConvInteger":  # it takes no bias, so one is added to its output
+            name, node.output[0] = node.output[0], node.output[0] + "/unsaturated"
+            graph.initializer.append(onnx.numpy_helper.from_array(np.array(1 << 30, np.int32), name + "/loud"))
+            graph.node.append(onnx.helper.make_node("Add", [node.output[0], name + "/loud"], [name]))
+            continue
         weights, slot = (node.input[3], 8) if node.op_type == "QLinearConv" else (node.input[1], 2)
         kernel = stored.get(makers[weights].input[0] if weights in makers and makers[weights].input else weights)
-        if kernel is None or node.op_type == "ConvInteger":
+        if kernel is None:
             return False
         kind = np.float16 if kernel.data_type == onnx.TensorProto.FLOAT16 and weights in stored else np.float32
         bias = np.full(kernel.dims[0], 1 << 30, np.int32) if slot == 8 else np.full(kernel.dims[0], LOUD, kind)

@@ -62,6 +62,7 @@ def _described(value: Any) -> TensorInfo:
 
 class OnnxRunner(GraphRunner):
     runtime, reuses_buffers = "ONNX Runtime", False
+    declares_shapes = True
 
     def __init__(
         self, path: files.PathLike, device: str = "cpu", hints: Hints | None = None, shown_as: object = None
@@ -74,8 +75,9 @@ class OnnxRunner(GraphRunner):
             image = ImageInput.of(list(map(_described, self._session.get_inputs())), pixels)
             self.outputs = list(map(_described, self._session.get_outputs()))
             self._adopt(image, task_of(image, self.outputs), metadata)
-        self._identify(self._path, "onnx", onnx_graph.precision_of(model), shown_as or path)
         self.operators = Counter(node.op_type for node in model.graph.node if node.op_type != "Constant")
+        self.opset, self.ir_version = onnx_graph.opset_of(model), model.ir_version
+        self._identify(self._path, "onnx", onnx_graph.precision_of(model), shown_as or path)
         self._opened_up: dict[Callable[[Any], dict[int, str]], tuple[Any, dict[int, str]]] = {}
         if device != "cpu" and len(self._session.get_providers()) == 1:
             self.notes = (f"{self.info.path} ran on the CPU: this ONNX Runtime has no provider for {device}.",)

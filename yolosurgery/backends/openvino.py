@@ -79,6 +79,7 @@ def _precision(model: Any) -> Precision:
 
 class OpenVinoRunner(GraphRunner):
     runtime = "OpenVINO"
+    declares_shapes = True
 
     def __init__(self, path: files.PathLike, hints: Hints) -> None:
         self._library = dependencies.openvino()

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import Facts, Values
+from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, RequestError
+from yolosurgery.model import trained_size
 from yolosurgery.model.network import listed_names
 from yolosurgery.options import Pixels
 from yolosurgery.results import Task
@@ -43,9 +45,15 @@ def _numbers(metadata: dict[str, str], key: str) -> Tensor | None:
     return numbers
 
 
+def exported_size(metadata: dict[str, str]) -> Size | None:
+    """Return the height and width in the `imgsz` entry, which ultralytics writes."""
+    sides = [int(side) for side in re.findall(r"\d{1,5}", metadata.get("imgsz", "")[:100])]
+    if len(sides) > 2 or trained_size.longest_side(sides) is None:
+        return None
+    return sides[0], sides[-1]
+
+
 def recorded_facts(metadata: dict[str, str], task: Task, channels: int) -> Facts:
-    if "'nms': True" in metadata.get("args", "") or metadata.get("end2end") == "True":
-        raise InputError("it has NMS built in, which hides the model's own outputs. Export it without.")
     keys = ("anchors", "strides", "stride", "bins", "masks", "extras")
     anchors, strides, largest, bins, masks, extras = (_numbers(metadata, key) for key in keys)
     if anchors is not None:
@@ -66,6 +74,9 @@ def recorded_facts(metadata: dict[str, str], task: Task, channels: int) -> Facts
         extras=0 if extras is None else int(extras.max()),
         classes_come_last={"true": True, "false": False}.get(metadata.get("classes_come_last", "").lower()),
         values=next((known for known in get_args(Values) if known == values), None),
+        trained_size=trained_size.longest_side(_literal(metadata, trained_size.KEY)),
+        exported_size=exported_size(metadata),
+        has_nms="'nms': True" in metadata.get("args", "") or metadata.get("end2end") == "True",
     )
 
 
@@ -102,11 +113,25 @@ def export_json(path: Path) -> dict[str, Any] | None:
     return content if isinstance(content, dict) and content.keys() >= keys else None
 
 
-def pixels_beside(graph: Path) -> tuple[Pixels, Path | None]:
+def export_json_beside(graph: Path) -> tuple[Path, dict[str, Any]] | None:
     """Converters drop the metadata, but keep the name, and the export's JSON has that too."""
     stems = dict.fromkeys((graph.stem, _ADDED_TO_NAMES.sub("", graph.stem)))
     folders = [graph.parent, *([graph.absolute().parent.parent] if graph.with_name("saved_model.pb").exists() else [])]
     for path in (folder / f"{stem}.json" for folder in folders for stem in stems):
         if content := export_json(path):
-            return recorded_pixels(content.get("input")), path
+            return path, content
+    return None
+
+
+def pixels_beside(graph: Path) -> tuple[Pixels, Path | None]:
+    """Return the words of --input that the export's JSON records, and the path of that file."""
+    if found := export_json_beside(graph):
+        return recorded_pixels(found[1].get("input")), found[0]
     return Pixels(), None
+
+
+def sizes_beside(graph: Path) -> dict[str, str]:
+    """Return the trained and the exported size that the export's JSON records, as metadata."""
+    found = export_json_beside(graph)
+    content = found[1] if found else {}
+    return as_metadata({key: content[key] for key in (trained_size.KEY, "imgsz") if key in content})

@@ -144,7 +144,8 @@ class RepoRunner(Runner):
         if not self._loaded.is_set():
             self._await("load")
             self._loaded.set()
-        np.save(self._folder / "input.npy", self.network.as_fed(images).to(self._dtype).numpy())
+        batch = self.network.as_fed(images[:, : self.facts.channels])
+        np.save(self._folder / "input.npy", batch.to(self._dtype).numpy())
         handed: dict[str, Any] = {str(index): tensor.numpy() for index, tensor in (handed_on or {}).items()}
         np.savez(self._folder / "handed_on.npz", **handed)
         wanted = ["outputs", *(["layers"] if with_layers else []), *([UNDECODED] if self.facts.gives_undecoded else [])]

@@ -13,6 +13,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from subprocess import PIPE, Popen, TimeoutExpired
@@ -20,10 +21,12 @@ from typing import IO, Any, TypeVar
 
 import torch
 
+from yolosurgery import notices
 from yolosurgery.backends.own_code import OwnCode
 from yolosurgery.backends.repo import Repo, last_words
 from yolosurgery.errors import YolosurgeryError
 from yolosurgery.nn import findings
+from yolosurgery.safety.memory import plain_out_of_memory
 
 Result = TypeVar("Result")
 Work = Callable[[OwnCode | None, Any], Result]  # it also takes the function to call with its progress
@@ -53,6 +56,8 @@ def _outcome(repo: Repo, process: Popen[bytes], progress: Any, log: Path) -> Any
             kind, content = messages.get(timeout=step and repo.timeout)
             if kind == "progress" and progress:
                 progress(*content)
+            if kind == "notice":
+                notices.announce(content)
         except Empty:
             raise repo.too_slow(step or "") from None
         except KeyboardInterrupt:
@@ -126,7 +131,7 @@ def serve() -> None:
     threading.Thread(target=_interrupt_when_told, args=(requests,), daemon=True).start()
     torch.set_num_threads(threads)
     try:
-        with findings.kept():
+        with findings.kept(), notices.redirected(partial(send, "notice")), plain_out_of_memory():
             send("result", work(OwnCode(repo, step), lambda *state: send("progress", state)))
     except (YolosurgeryError, KeyboardInterrupt) as error:
         send("error", error)

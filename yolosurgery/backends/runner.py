@@ -39,18 +39,37 @@ class Facts:
     classes_come_last: bool | None = None  # after the extra columns
     gives_undecoded: bool = False
     may_give_shares: bool = False  # boxes as shares of the image, as YOLOv5's own TFLite export does
+    trained_size: int | None = None  # the longest side of the images that it was trained on
+    exported_size: tuple[int, int] | None = None  # that a graph's metadata gives, whether or not the graph fixes it
+    has_nms: bool = False
+
+    @property
+    def sees_colour(self) -> bool:
+        return self.channels > 1 and not self.is_gray
 
     @classmethod
     def of(cls, network: Network) -> "Facts":
         head, strides, channels, names = network.head, network.strides, network.channels, network.names or None
+        size = network.trained_size
         if not head.strides:
             largest = network.largest_stride if head.task != "classify" else None
-            return cls(channels, head.task, names, head.classes, largest_stride=largest, values="logits")
+            return cls(
+                channels, head.task, names, head.classes, largest_stride=largest, values="logits", trained_size=size
+            )
         anchors, later, bins = (t if t is None else t.cpu() for t in (head.anchors, head.later_anchors, head.bins))
         task: Task = "segment" if head.masks else "detect"
         known = strides, network.largest_stride, anchors, later, bins, head.masks, head.extras
         order, is_own = head.own.classes_come_last if head.own else None, bool(head.extras or head.own)
-        return cls(channels, task, names, head.classes, *known, classes_come_last=order, gives_undecoded=is_own)
+        return cls(
+            channels,
+            task,
+            names,
+            head.classes,
+            *known,
+            classes_come_last=order,
+            gives_undecoded=is_own,
+            trained_size=size,
+        )
 
 
 @dataclass(frozen=True)
@@ -74,13 +93,14 @@ class Runner:
     doubt: str | None = None  # why it may not compute what the model's own code does
     is_precision_assumed: bool = False  # neither it nor its values say, so fp32 stands in
     is_fed_as_told: bool = False  # its metadata or the user gave --input
+    declares_shapes: bool = False  # so a side that it leaves free is a promise to take any size
     is_recording: bool = False  # it has outputs only for the images that it is told of
 
     def expect(self, path: Path, images: Tensor) -> None:
         """Told which file `images` come from, before it is run on them."""
 
     def run(self, images: Tensor, with_layers: bool = False) -> Output:
-        """`images` is RGB in 0..1. Raises RunError."""
+        """`images` is RGB in 0..1. A model with fewer channels reads the first ones. Raises RunError."""
         raise NotImplementedError
 
     def features(self, images: Tensor) -> Output:

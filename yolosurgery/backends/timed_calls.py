@@ -1,9 +1,11 @@
 """One forward pass of a model on each runtime, as a call that can be timed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +16,38 @@ from yolosurgery.errors import RequestError
 from yolosurgery.model.copies import for_inference
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import running
+from yolosurgery.nn.precision import true_fp32
+from yolosurgery.safety import dependencies
 
 ForwardPass = Callable[[], Any]
+
+
+@contextmanager
+def same_arithmetic(device: str) -> Iterator[None]:
+    """Give torch what our ONNX Runtime sessions have on CUDA: no TF32, and a search for the fastest convolution."""
+    searched = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = searched or device.startswith("cuda")
+    try:
+        with true_fp32():
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = searched
+
+
+def _with_resident_data(session: Any, name: str, batch: np.ndarray, device: str) -> ForwardPass:
+    """Keep the input and the outputs on the device, as torch does, so that no copy is timed."""
+    place = torch.device(device)
+    binding = session.io_binding()
+    resident = dependencies.onnxruntime().OrtValue.ortvalue_from_numpy(batch, place.type, place.index or 0)
+
+    def forward() -> None:
+        binding.bind_ortvalue_input(name, resident)
+        for output in session.get_outputs():  # again, since the size of an output may change from run to run
+            binding.bind_output(output.name, place.type, place.index or 0)
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+
+    return forward
 
 
 def on_torch(network: Network, images: Tensor, device: str) -> ForwardPass:
@@ -44,7 +76,8 @@ def on_runtime(graph: GraphRunner, runtime: str, images: Tensor, device: str) ->
             raise RequestError("ONNX Runtime is timed on the CPU or on CUDA. Use --device cpu.")
         if device != "cpu" and len(session.get_providers()) == 1:
             raise RequestError("This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu, or use --device cpu.")
-        return lambda: session.run(None, {graph.input.tensor.name: batch})
+        graph.run(images)  # for its errors
+        return _with_resident_data(session, graph.input.tensor.name, batch, device)
     if device != "cpu":
         raise RequestError(f"{runtime} is timed on the CPU only. Use --device cpu.")
     if graph.info.format != "onnx":

@@ -1,6 +1,6 @@
 """A checkpoint as an object, and loading and saving one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +13,16 @@ from yolosurgery.checkpoint.equality import first_difference
 from yolosurgery.errors import InputError, OutputError, RequestError, UnsafeFileError
 from yolosurgery.graph import freezing
 from yolosurgery.graph.cost import layer_costs
+from yolosurgery.graph.deepest_stride import restore_deepest_stride
 from yolosurgery.graph.lint import lint
 from yolosurgery.graph.splice import Place
-from yolosurgery.model import one_class, prune_masks
+from yolosurgery.model import one_class, prune_masks, trained_size
 from yolosurgery.model.copies import clone, like
 from yolosurgery.model.network import Network, listed_names
 from yolosurgery.model.origin import sign_of_a_fork
 from yolosurgery.model.weights import Weights
 from yolosurgery.model.wrappers import holders, only_wraps, unwrap
-from yolosurgery.nn.block import Block, class_name, class_path, is_count
+from yolosurgery.nn.block import Block, class_name, class_path
 from yolosurgery.nn.standin import Unwired, stand_in_class
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
@@ -80,11 +81,11 @@ class Checkpoint:
 
     @property
     def has_training_copy(self) -> bool:
-        """Whether `ema` is a one-class model, and `model` is no more than its copy for training."""
+        """Whether `model` is no more than the copy of `ema` for training (see `one_class`)."""
         model, ema = self.models.get("model"), self.weights.ema
         if model is None or ema is None or self.entries.get("optimizer") is not None:
             return False
-        if ema.root is not self.model or not one_class.has_scoring_row(ema):
+        if ema.root is not self.model or not one_class.needs_training_copy(ema):
             return False
         return first_difference(one_class.training_copy(ema).root.state_dict(), model.state_dict()) is None
 
@@ -100,19 +101,30 @@ class Checkpoint:
                 notes += [f"The model was taken out of its {class_name(model)}."] * (self.content[key] is not model)
                 notes += [prune_masks.NOTE] * bool(prune_masks.fold_masks(self.content[key]))
         self.notes = tuple(dict.fromkeys([*self.notes, *notes]))
+        for model in self.models.values():
+            for root in holders(model)[-1:]:
+                trained_size.copy_from_checkpoint(self.content, root)
+
+    def update_trained_size(self) -> None:
+        """Make the training options give the size that the model records, after a recovery has changed that."""
+        size = self.weights.predicting.trained_size
+        for key in ("opt", "train_args"):
+            options = self.entries.get(key)
+            if trained_size.in_options(options) not in (None, size):
+                (options if isinstance(options, dict) else vars(options))["imgsz"] = size
 
     def drop_training_copy(self) -> None:
         if self.has_training_copy:
             self.content.update(model=self.model, ema=None, updates=None)
 
     def add_training_copy(self) -> bool:
-        """Give a one-class model its copy for training, if the code that loads this file can keep the two apart.
+        """Give a model its copy for training, if it needs one and the code that loads this file keeps the two apart.
 
         From v5.0 on, YOLOv5 predicts with `ema`, and `train.py --weights` starts from `model`.
         """
         network = self.weights.predicting
         is_plain = network.root is self.model and not self.training_state
-        if not (is_plain and one_class.has_scoring_row(network)) or network.head.is_for_ultralytics:
+        if not (is_plain and one_class.needs_training_copy(network)) or network.head.is_for_ultralytics:
             return False
         if not self.is_loaded_with_ema:
             return False
@@ -159,13 +171,6 @@ class Checkpoint:
                         f"the file's own options, so set `freeze: {options['freeze']}` there."
                     )
         return notes
-
-
-def trained_size(network: Network, entries: Mapping[Any, Any]) -> int | None:
-    """Of its images. YOLOv5 records it in the checkpoint from v6.2 on, and ultralytics on the model too."""
-    options = entries.get("opt"), entries.get("train_args"), vars(network.root).get("args")
-    sizes = (settings.get("imgsz") for settings in options if isinstance(settings, dict))
-    return next((size for size in sizes if is_count(size, 1, 8192)), None)
 
 
 def _state_dict_in(content: Any) -> dict[str, Tensor] | None:
@@ -237,7 +242,10 @@ def _read(path: Path, is_fork: bool) -> Checkpoint:
 
 def read(path: PathLike, is_fork: bool) -> Checkpoint:
     with files.reading(path) as readable:
-        return _read(readable, is_fork)
+        checkpoint = _read(readable, is_fork)
+    for network in checkpoint.weights:
+        checkpoint.notes = tuple(dict.fromkeys([*checkpoint.notes, *restore_deepest_stride(network)]))
+    return checkpoint
 
 
 def load(path: PathLike) -> Checkpoint:

@@ -12,10 +12,11 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
+from yolosurgery.checkpoint import omegaconf
 from yolosurgery.checkpoint.allowed import Storage, StorageType
 from yolosurgery.checkpoint.archive import Archive, Entry, opened
 from yolosurgery.checkpoint.unpickler import Unpickler
-from yolosurgery.errors import InputError, first_line
+from yolosurgery.errors import InputError, UnsafeFileError, first_line
 from yolosurgery.safety import files, limits
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -101,6 +102,8 @@ def _read_archive(archive: Archive) -> Stored:
     unpickler = Unpickler(io.BytesIO(pickled), storages)
     try:
         content = unpickler.load()
+    except UnsafeFileError as error:
+        raise omegaconf.refusal_for(pickled) or error from None
     except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
         if not archive.has_checksums:
             raise

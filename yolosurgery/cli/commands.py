@@ -13,7 +13,7 @@ from yolosurgery.cli import flags
 from yolosurgery.cli.flags import form, listed, single
 from yolosurgery.cli.help import Command, under
 from yolosurgery.cli.runtime import Group, keep_freed_memory, progress_bar, reporting
-from yolosurgery.options import DEFAULT_BATCH, DEFAULT_OPSET, DEFAULT_STEPS, Runtime, Toolchain
+from yolosurgery.options import DEFAULT_BATCH, DEFAULT_OPSET, DEFAULT_STEPS, Runtime, SharedClasses, Toolchain
 from yolosurgery.results import Document, Precision
 
 _forks = under(
@@ -103,11 +103,11 @@ def main() -> None:
     ),
     option("--steps", type=int, help=f"Of training. 0 only fits each layer in turn.  [default: {DEFAULT_STEPS}]"),
     option("--batch", type=int, help=f"Photos in each step.  [default: {DEFAULT_BATCH}]"),
-    flags.sized(help="[default: the size that OLD was trained at, if it says; else 640]"),
+    flags.imgsz,
     option("--device", metavar="DEVICE", help="cpu, cuda, cuda:N or mps.  [default: cuda if there is one]"),
     option("--seed", type=int, help="[default: 0]"),
     single("--data", metavar="DATA.yaml", help="Afterwards, measure mAP on this data set's validation images."),
-    option("--max-map-drop", type=float, metavar="NUMBER", help="Write nothing if mAP50 or mAP50-95 drops more."),
+    flags.map_gate,
 )
 @_forks
 @flags.report
@@ -127,13 +127,19 @@ def convert(old: str, new: str, recover: tuple[str, ...], **options: Any) -> Doc
 
 @main.command(cls=Command, examples={"Find COCO's classes and your own with one model": "coco.pt mine.pt both.pt"})
 @click.argument("models", nargs=-1, required=True, metavar="A B [MORE]... OUT")
+@single(
+    "--shared-classes",
+    type=click.Choice(get_args(SharedClasses)),
+    help="For a class name that several models have. join: one class, which finds what any of them found, mistakes "
+    "included. first: only the first model's. separate: a class for each, such as person and person_2.",
+)
 @form("target", "Write a file for this release.  [default: v7.0, which also serves master]")
 @flags.force
 @reporting
 def merge(models: tuple[str, ...], **options: Any) -> Document:
     """Make one model that finds what several find, with no training.
 
-    Layers that they have in common are shared, and classes of the same name become one.
+    Layers that they have in common are shared. If they have a class name in common, choose --shared-classes.
     """
     return _command("merge")(*models, **options)
 
@@ -166,7 +172,7 @@ def inspect(file: str, **options: Any) -> Document:
 @click.argument("b")
 @under(
     "What to run them on",
-    flags.images(help="A folder, a file or a quoted glob.  [default: two sample photos]"),
+    flags.images(help="A folder, file, quoted glob, .txt list or data yaml.  [default: two sample photos]"),
     single("--data", metavar="DATA.yaml", help="This data set's validation images, with mAP."),
     flags.imgsz,
     flags.device,
@@ -181,7 +187,7 @@ def inspect(file: str, **options: Any) -> Document:
     option("--box-tolerance", type=float, metavar="PIXELS", help="For any box."),
     option("--score-tolerance", type=float, metavar="NUMBER", help="For scores, and relative errors."),
     option("--max-changed", type=float, metavar="SHARE", help="Of the detections: lost, gained or relabelled."),
-    option("--max-map-drop", type=float, metavar="NUMBER", help="In mAP50 or mAP50-95, from A to B."),
+    option("--max-map-drop", type=float, metavar="NUMBER", help="In mAP50 or mAP50-95: 0.02 is two points."),
     option("--accuracy-only", is_flag=True, help="For models that are meant to differ: gate on the mAP alone."),
 )
 @_forks
@@ -191,8 +197,8 @@ def inspect(file: str, **options: Any) -> Document:
 def verify(a: str, b: str, images: tuple[str, ...], **options: Any) -> Document:
     """Check that B is still the model A, and say where it differs.
 
-    Each is a checkpoint, or an .onnx, .tflite, OpenVINO .xml or ncnn .param file. B may also be a folder of tensors
-    that a device saved: one .npz for each of --images, named after it.
+    Each is a checkpoint, or an .onnx, .tflite, OpenVINO .xml or ncnn .param file, or the folder that holds one. B may
+    also be a folder of tensors that a device saved: one .npz for each of --images, named after it.
     """
     keep_freed_memory()
     with progress_bar("images") as progress:
@@ -237,9 +243,9 @@ def verify(a: str, b: str, images: tuple[str, ...], **options: Any) -> Document:
 )
 @under(
     "The check",
-    flags.images(help="To calibrate and check on: a folder, a file or a quoted glob."),
+    flags.images(help="To calibrate and check on: a folder, file, quoted glob, .txt list or data yaml."),
     single("--data", metavar="DATA.yaml", help="Check on this data set's validation images, with mAP."),
-    option("--max-map-drop", type=float, metavar="NUMBER", help="Write nothing if mAP50 or mAP50-95 drops more."),
+    flags.map_gate,
 )
 @_forks
 @flags.force

@@ -52,8 +52,16 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
 repo = click.option("--repo", metavar="DIR", help="The folder of the code that trained it. This RUNS THAT CODE.")
 python = click.option("--python", metavar="EXE", help="The interpreter for --repo, if it has its own environment.")
 timeout = click.option("--timeout", type=float, metavar="SECONDS", help="For each step in --repo.  [default: 300]")
-sized = partial(click.option, "--imgsz", metavar="SIZE|H,W", callback=_size)
-imgsz = sized(help="Image size.  [default: 640; classifiers 224]")
+imgsz = click.option(
+    "--imgsz", metavar="SIZE|H,W", callback=_size, help="Image size.  [default: the size that the model was trained at]"
+)
+map_gate = click.option(
+    "--max-map-drop",
+    type=float,
+    metavar="NUMBER",
+    help="Write nothing if mAP50 or mAP50-95 is more than this below the original's at its trained size: "
+    "0.02 is two points.",
+)
 images = partial(click.option, "--images", metavar="PATH", multiple=True)
 pixels = partial(listed, "--input", metavar="WORDS")
 device = click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or mps.")

@@ -19,10 +19,12 @@ from typing import Any, NoReturn
 
 import click
 
+from yolosurgery import notices
 from yolosurgery.errors import ParityError, YolosurgeryError
 from yolosurgery.report.encodings import PLAINLY
 from yolosurgery.report.wording import printable
 from yolosurgery.results import Document, Failure
+from yolosurgery.safety.memory import plain_out_of_memory
 
 DIFFERENT, UNUSABLE, OUR_BUG, INTERRUPTED = 1, 2, 3, 130
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -49,6 +51,11 @@ def _abandon_stdout() -> None:
 def _complain(message: str) -> None:
     with suppress(OSError):
         click.echo(f"Error: {printable(message)}", err=True)
+
+
+def _show_notice(message: str) -> None:
+    with suppress(OSError):
+        print(f"Note: {printable(message)}", file=sys.stderr, flush=True)  # through rich, while it shows a bar
 
 
 def _emit(document: Document, as_json: bool) -> bool:
@@ -150,7 +157,8 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
         try:
             with _stopped_as_by_ctrl_c(), redirect_stdout(sys.stderr), _scratch_settings():
                 _import_torch()
-                document = command(**arguments)
+                with notices.redirected(_show_notice), plain_out_of_memory():
+                    document = command(**arguments)
         except ParityError as error:
             if error.report is None:
                 fail(error, str(error), as_json, DIFFERENT)

@@ -4,6 +4,7 @@ import math
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeGuard, get_args
@@ -14,6 +15,13 @@ import torch
 from yolosurgery.backends import timed_calls
 from yolosurgery.backends.formats import open_graph
 from yolosurgery.backends.graph_runner import GraphRunner, Hints
+from yolosurgery.backends.image_size import (
+    announce_assumed_size,
+    checked_size,
+    input_format,
+    is_size_assumed,
+    size_step,
+)
 from yolosurgery.backends.own_code import OwnCode
 from yolosurgery.backends.repo_process import with_repo
 from yolosurgery.backends.runner import Facts
@@ -23,11 +31,10 @@ from yolosurgery.data import probes
 from yolosurgery.data.images import ImageSize, Size
 from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.onnx_writer import onnx_model
-from yolosurgery.errors import InputError, RequestError, RunError
+from yolosurgery.errors import InputError, RequestError, RunError, size_text
 from yolosurgery.model.network import Network
 from yolosurgery.options import Progress, Runtime
-from yolosurgery.parity.opening import checked_device, is_path, name_of, open_runnable, repo_for
-from yolosurgery.parity.pair import checked_size, input_format
+from yolosurgery.parity.opening import checked_device, is_path, model_file, name_of, open_runnable, repo_for
 from yolosurgery.results import Benchmark, Timing
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
@@ -89,6 +96,25 @@ def _opened(model: object, own: OwnCode | None, size: Size | None) -> Network | 
         return open_runnable(model, None, size).weights.predicting
 
 
+def _sizes(names: Sequence[str], models: Sequence[Facts], imgsz: Size | None) -> tuple[list[Size], list[str]]:
+    """Return each model's size: its fixed one, --imgsz, its trained one, or else that of a model beside it."""
+    is_fixed = [all(facts.fixed_size) for facts in models]
+    sizes = [
+        None if is_size_assumed([facts], imgsz) else input_format([facts], None if fixed else imgsz).size
+        for facts, fixed in zip(models, is_fixed, strict=True)
+    ]
+    if imgsz and imgsz not in sizes:
+        raise RequestError(f"Every model has a fixed size, and none has {size_text(imgsz)}. Leave out --imgsz.")
+    notes = []
+    for index, (name, facts) in enumerate(zip(names, models, strict=True)):
+        if sizes[index] is None:
+            alike = (size for size, other in zip(sizes, models, strict=True) if size and other.task == facts.task)
+            beside = next((size for size in alike if not any(side % size_step([facts]) for side in size)), None)
+            sizes[index] = input_format([facts], beside).size
+            notes += announce_assumed_size(name, [facts], None, sizes[index])
+    return [size for size in sizes if size], notes
+
+
 def _timed(
     models: Sequence[object],
     plans: Sequence[Sequence[str]],
@@ -105,26 +131,26 @@ def _timed(
             raise InputError(
                 f"{name} takes batches of {known.fixed_batch}, and bench times one image. Export it for one."
             )
-    size = input_format(facts, imgsz).size
+    sizes, notes = _sizes(names, facts, imgsz)
     timings = []
-    with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder:
+    with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder, timed_calls.same_arithmetic(where):
 
         def prepare(index: int, runtime: str) -> ForwardPass:
-            model, images = opened[index], probes.noise(1, facts[index].channels, *size)
+            model, images = opened[index], probes.noise(1, facts[index].channels, *sizes[index])
             if isinstance(model, Network):
                 if runtime == "torch":
                     return timed_calls.on_torch(model, images, where)
                 if not (graph := Path(folder, f"{index}.onnx")).exists():
-                    graph.write_bytes(onnx_model(model, GraphForm(size)).SerializeToString())
+                    graph.write_bytes(onnx_model(model, GraphForm(sizes[index])).SerializeToString())
                 model = open_graph(graph)
             with files.reading(model.info.path):
                 return timed_calls.on_runtime(model, runtime, images, where)
 
         for plan in plans:
             times = interleave([prepare(*each) for each in enumerate(plan)], rounds, progress)
-            each = zip(names, plan, times, strict=True)
-            timings += [summarise(name, runtime, row, times[0]) for name, runtime, row in each]
-    return Benchmark(where, list(size), torch.get_num_threads(), rounds, timings)
+            for name, runtime, row, size in zip(names, plan, times, sizes, strict=True):
+                timings.append(replace(summarise(name, runtime, row, times[0]), image_size=list(size)))
+    return Benchmark(where, list(sizes[0]), torch.get_num_threads(), rounds, timings, notes)
 
 
 def bench(
@@ -141,7 +167,9 @@ def bench(
     """Time one image through each file or live model. Those in torch are exported for the ONNX runtimes.
 
     `runtimes` are for those and for ONNX files. A .tflite, .xml or .param file runs in its own.
+    Each model runs at its fixed size, else at `imgsz`, else at the size that it was trained at.
     """
+    models = tuple(map(model_file, models))
     runtimes = list(dict.fromkeys(runtimes)) or ["onnxruntime" if any(map(_is_graph, models)) else "torch"]
     if not models:
         raise RequestError("bench needs a model. Name one or more.")

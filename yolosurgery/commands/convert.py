@@ -22,6 +22,7 @@ from yolosurgery.results import Conversion
 from yolosurgery.rewrites.table import chosen
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
+from yolosurgery.safety.memory import plain_out_of_memory
 
 
 def _rehearse(old: PathLike, new: PathLike, request: Request, own: OwnCode) -> None:
@@ -55,7 +56,11 @@ def _converted(
 ) -> Conversion:
     if own and request.recover:
         _rehearse(old, new, request, own)
-    with Onlooker(progress) as onlooker, converting(old, new, request, force, own, onlooker) as converted:
+    with (
+        Onlooker(progress, new) as onlooker,
+        plain_out_of_memory(),
+        converting(old, new, request, force, own, onlooker) as converted,
+    ):
         if page and not converted.report.passed:
             _write_page(page, converted, force)
     if page:
@@ -93,10 +98,11 @@ def convert(
         raise RequestError("A yaml has no weights, and converts to a yaml. To put weights in it, name it with --cfg.")
     if not files.is_yaml(new):
         check_ending(new)
-    with files.reading(old):
-        files.check_destination(new, force, inputs := [old, *([request.cfg] if is_path(request.cfg) else [])])
     if report:
-        files.check_page_destination(report, force, [*inputs, new])
+        files.check_page_name(report)
+    with files.reading(old):
+        inputs = [old, *([request.cfg] if is_path(request.cfg) else [])]
+        files.check_destinations([new, *([report] if report else [])], force, inputs)
     own_code = Repo.named(repo, python, timeout)
     if own_code and (request.rewrites or request.lossy_rewrites):
         raise RequestError(

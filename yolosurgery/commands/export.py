@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from yolosurgery.backends.recorded import export_json
 from yolosurgery.backends.repo_process import with_repo
 from yolosurgery.commands.exporting import ExportOrder, exported
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import ImageSize, named_images
+from yolosurgery.data.images import ImageSize
+from yolosurgery.data.sources import named_images
 from yolosurgery.deploy import calibration as calibration_set
-from yolosurgery.deploy.decoder import decoder_paths, is_our_decoder
+from yolosurgery.deploy import side_files
 from yolosurgery.deploy.request import ExportRequest
 from yolosurgery.errors import OutputError, RequestError
 from yolosurgery.options import Pixels, Stages, Toolchain, Words, layer_numbers
@@ -63,18 +63,22 @@ def export(
     tolerances.check_against(data)
     own_code = repo_for([model], repo, python, timeout)
     dataset = None if data is None else Dataset.read(data)
-    graph, beside = Path(output), Path(output).with_suffix(".json")
+    graph = Path(output)
+    beside, decoders = side_files.json_path(graph), side_files.decoder_paths(graph)
     has_json = bool(heads or for_ or request.pixels)
-    is_stale = not has_json and export_json(beside) is not None
-    for path in (graph, *[beside] * (has_json or is_stale), *decoder_paths(graph) * decoder):
-        files.check_destination(path, force, [model] if is_path(model) else [])
-    if stale := [path for path in decoder_paths(graph) if not decoder and is_our_decoder(path)]:
+    is_stale = not has_json and side_files.is_from_an_export(beside)
+    earlier_set: list[str] = []
+    if calibration is not None:
+        paths, earlier_set = calibration_set.sources_for(calibration, paths, [graph, beside, *decoders])
+    if stale := [path for path in decoders if not decoder and side_files.is_from_an_export(path)]:
         raise OutputError(
             f"{stale[0]} decodes the graph that was there before, and could give wrong boxes from this one. "
             "Pass --decoder to write it anew, or choose another name."
         )
-    if calibration is not None:
-        paths = calibration_set.sources_for(calibration, paths, force, [graph, beside, *decoder_paths(graph)])
+    unnamed = [*([beside] if has_json or is_stale else []), *(decoders if decoder else [])]
+    for path in unnamed:
+        side_files.check_replaceable(path)
+    files.check_destinations([graph, *unnamed], force, [model] if is_path(model) else [], earlier_set)
     dependencies.onnx()
     dependencies.onnxruntime()
 

@@ -7,34 +7,33 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from yolosurgery.backends.image_size import announce_assumed_size, checked_size, deployed_format
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.own_code import OwnCode
 from yolosurgery.backends.repo import Repo, RepoRunner
 from yolosurgery.backends.runner import Runner
-from yolosurgery.checkpoint.checkpoint import trained_size
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import ImageSize, InputFormat, Size
+from yolosurgery.data.images import ImageSize, InputFormat, load_picture
 from yolosurgery.deploy import calibration as calibration_set
+from yolosurgery.deploy import side_files
 from yolosurgery.deploy.decoder import decoder_sources
 from yolosurgery.deploy.form import GraphForm
-from yolosurgery.deploy.int8 import Int8, share_out
+from yolosurgery.deploy.int8 import Int8, images_to_check, notes_on_overlap
 from yolosurgery.deploy.next_steps import next_steps
 from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.deploy.request import ExportRequest
-from yolosurgery.deploy.sidecar import sidecar_text
 from yolosurgery.deploy.tailoring import NO_KNOWN_COLUMNS, Tailored, tailor
-from yolosurgery.errors import InputError, ParityError, RequestError, RunError, UndecidedError
+from yolosurgery.errors import InputError, ParityError, RequestError, UndecidedError
 from yolosurgery.model.focus_order import check_code_trained_it, focus_order_doubt
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.options import Stages
 from yolosurgery.parity.opening import is_path, module_runner, name_of, open_runnable
-from yolosurgery.parity.pair import checked_size, input_format
 from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
 from yolosurgery.report.wording import costliest_sentence, quantisation_advice
-from yolosurgery.results import Export, FileInfo, ToolchainPlan, Verification
+from yolosurgery.results import Export, FileInfo, ToolchainPlan
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 
@@ -59,35 +58,17 @@ def _shapes(values: Any) -> dict[str, list[int | str]]:
     return {value.name: [d.dim_param or d.dim_value for d in value.type.tensor_type.shape.dim] for value in values}
 
 
-def _at_another_size(original: Runner, written: Runner, size: Size, tolerances: UserTolerances) -> Verification:
-    """Tracing can turn a size that a fork's code computed into a constant."""
-    step = int(max(32, original.facts.largest_stride or 0))
-    run = VerificationRun(
-        original, written, (size[0] + step, size[1] + 2 * step), replace(tolerances, max_map_drop=None)
-    )
-    try:
-        return run.report(probes.sample_photos())
-    except RunError as error:
-        raise RequestError(f"The fork's code fixes the size of its input, so leave out --dynamic. {error}") from error
-
-
 def _verified(
     graph: Path, order: ExportOrder, tailored: Tailored, original: Runner, form: InputFormat, show: Stages
 ) -> Export:
     """Writes `graph`. The result has no files in it yet."""
     request, model = order.request, onnx_model(tailored.network, tailored.form)
     graph.write_bytes(model.SerializeToString())
-    if request.dynamic and tailored.network.unknown_parts():
-        other = _at_another_size(original, OnnxRunner(graph, shown_as=order.output), form.size, order.tolerances)
-        if not other.passed:
-            raise ParityError(
-                f"At another size the graph is wrong. {other.failures[0]} Leave out --dynamic. Nothing was written."
-            )
     int8 = Int8(graph, tailored, original, order.images, form, show) if request.int8 else None
     quantisation = int8.write(request.float_layers) if int8 else None
     written = OnnxRunner(graph, shown_as=order.output)
-    run = VerificationRun(original, written, form.size, order.tolerances)
-    images = [] if order.dataset else share_out(order.images)[1] or probes.sample_photos()
+    run = VerificationRun(original, written, order.imgsz, order.tolerances, gates_on_size=True)
+    images = [] if order.dataset else images_to_check(order.images, request.int8) or probes.sample_photos()
     try:
         verification = run.report(images, order.dataset, lambda done, of: show(done, of, "verifying"))
     except UndecidedError as doubt:
@@ -95,7 +76,7 @@ def _verified(
         raise UndecidedError(
             " ".join([str(doubt), *costliest_sentence(costliest, request.float_layers), "Nothing was written."])
         ) from None
-    if int8 and quantisation and not verification.passed:
+    if int8 and quantisation and run.models_differ:
         quantisation = replace(quantisation, costliest=int8.costliest(request.float_layers))
     return Export(
         verification.passed,
@@ -109,22 +90,22 @@ def _verified(
         verification,
         list(request.pixels.words),
         quantisation=quantisation,
-        notes=list(tailored.notes),
+        notes=[*tailored.notes, *(notes_on_overlap(order.images, order.dataset) if int8 else ())],
     )
 
 
-def _decoders(tailored: Tailored, request: ExportRequest, graph: Path, original: Runner) -> dict[Path, str]:
-    prototypes: tuple[int, ...] = ()
-    if tailored.network.head.masks:  # a dynamic graph does not say their size
-        outputs = original.run(probes.noise(1, original.facts.channels, *tailored.form.size)).arrays
-        prototypes = tuple(list(outputs.values())[1].shape[1:])
-    is_last = bool(request.preset and request.preset.gives_channels_last)
-    return decoder_sources(tailored.network, tailored.form, graph, prototypes, is_last)
+def _decoders(
+    tailored: Tailored, request: ExportRequest, graph: Path, written: Path, form: InputFormat
+) -> dict[Path, str]:
+    photo = load_picture(probes.sample_photos()[0], form).tensor
+    sample = list(OnnxRunner(written).run(photo).arrays.values())
+    return decoder_sources(tailored.network, tailored.form, request.preset, graph, sample)
 
 
-def _staged_text(stack: ExitStack, path: Path, text: str, force: bool) -> FileInfo:
+def _staged_side_file(stack: ExitStack, path: Path, text: str, force: bool) -> FileInfo:
+    side_files.check_replaceable(path)  # it may have been edited while we worked
     staged = stack.enter_context(files.staged(path, force))
-    staged.write_text(text, encoding="ascii")
+    staged.write_text(side_files.with_checksum(text), encoding="ascii")
     return FileInfo.of(path, staged)
 
 
@@ -141,10 +122,12 @@ def _check_decodable(head: Head, form: GraphForm) -> None:
 
 def _published(order: ExportOrder, network: Network, original: Runner, repo: Repo | None, show: Stages) -> Export:
     request, graph, force = order.request, Path(order.output), order.force
-    form = replace(input_format([original.facts], order.imgsz), stride=None, is_gray="gray" in request.pixels)
+    form = replace(deployed_format([original.facts], order.imgsz), is_gray="gray" in request.pixels)
     tailored = tailor(network, request, form.size)
     if request.has_decoder:
         _check_decodable(network.head, tailored.form)
+    assumed = announce_assumed_size(original.info.path, [original.facts], order.imgsz)
+    tailored = replace(tailored, notes=(*assumed, *tailored.notes))
     with ExitStack() as stack:
         temporary = stack.enter_context(files.staged(graph, force))
         result = _verified(temporary, order, tailored, original, form, show)
@@ -153,11 +136,11 @@ def _published(order: ExportOrder, network: Network, original: Runner, repo: Rep
             raise ParityError(" ".join([result.verification.failures[0], *costliest, "Nothing was written."]), result)
         result = replace(result, output=FileInfo.of(order.output, temporary))
         if order.has_json:
-            text = sidecar_text(tailored.network, tailored.form, result.inputs, result.outputs)
-            result = replace(result, sidecar=_staged_text(stack, graph.with_suffix(".json"), text, force))
+            text = side_files.json_text(tailored.network, tailored.form, result.inputs, result.outputs)
+            result = replace(result, sidecar=_staged_side_file(stack, side_files.json_path(graph), text, force))
         if request.has_decoder:
-            sources = _decoders(tailored, request, graph, original).items()
-            result = replace(result, decoders=[_staged_text(stack, *source, force) for source in sources])
+            sources = _decoders(tailored, request, graph, temporary, form).items()
+            result = replace(result, decoders=[_staged_side_file(stack, *source, force) for source in sources])
         if order.calibration is not None:
             staged = calibration_set.staged_set(order.calibration, order.images, form, show)
             result = replace(result, calibration=stack.enter_context(staged))
@@ -171,7 +154,6 @@ def exported(order: ExportOrder, own: OwnCode | None, progress: Stages | None) -
     model = order.model
     checkpoint = open_runnable(model, own, checked_size(order.imgsz))
     network = checkpoint.weights.predicting
-    trained_at = trained_size(network, checkpoint.entries)
     del checkpoint  # with its optimizer state
     if own:
         check_code_trained_it(network)
@@ -188,9 +170,4 @@ def exported(order: ExportOrder, own: OwnCode | None, progress: Stages | None) -
     if own and own.repo.has_own_python and is_path(model):
         original = RepoRunner(own.repo, model, original.info, network)
     with closing(original):
-        result = _published(order, network, original, own.repo if own else None, progress or (lambda *_: None))
-    size = max(result.verification.image_size)
-    if order.imgsz or order.request.dynamic or trained_at in (None, size):
-        return result
-    note = f"It was trained at {trained_at} px, and the graph takes {size}. --imgsz {trained_at} would match them."
-    return replace(result, notes=[*result.notes, note])
+        return _published(order, network, original, own.repo if own else None, progress or (lambda *_: None))

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from yolosurgery.backends.formats import open_graph
+from yolosurgery.backends.image_size import deployed_format
 from yolosurgery.backends.own_code import OwnCode
 from yolosurgery.backends.repo_process import with_repo
 from yolosurgery.checkpoint.checkpoint import Checkpoint
@@ -25,8 +26,7 @@ from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.phases import STOCK_ORDER
 from yolosurgery.nn.stock import as_stock, stock_kind
 from yolosurgery.parity.lone_layout import describe_layout
-from yolosurgery.parity.opening import is_path, name_of, open_checkpoint, repo_for
-from yolosurgery.parity.pair import input_format
+from yolosurgery.parity.opening import is_path, model_file, name_of, open_checkpoint, repo_for
 from yolosurgery.results import FileInfo, GraphInspection, Inspection, LayerInfo, RewriteStatus
 from yolosurgery.rewrites import table
 from yolosurgery.safety import files
@@ -56,8 +56,8 @@ def _stale_yaml_anchors(network: Network, live: torch.Tensor) -> list[list[float
 def _inspect_graph(path: PathLike) -> GraphInspection:
     """It is run once, since only its values show whether a Sigmoid was applied."""
     graph = open_graph(path)
-    form, outputs, notes = input_format([graph.facts], None), list(graph.outputs), list(graph.notes)
-    images = load_picture(sample_photos()[0], replace(form, stride=None)).tensor
+    form, outputs, notes = deployed_format([graph.facts], None), list(graph.outputs), list(graph.notes)
+    images = load_picture(sample_photos()[0], form).tensor
     arrays = graph.run(images).arrays
     if not all(output.shape for output in outputs):
         outputs = [
@@ -75,6 +75,8 @@ def _inspect_graph(path: PathLike) -> GraphInspection:
         metadata=dict(graph.metadata),
         operators=dict(Counter(graph.operators).most_common()),
         notes=notes,
+        opset=graph.opset,
+        ir_version=graph.ir_version,
     )
 
 
@@ -102,6 +104,7 @@ def inspect(
     path: object, *, repo: PathLike | None = None, python: PathLike | None = None, timeout: float | None = None
 ) -> Inspection | GraphInspection:
     """Describe a checkpoint, a live model, a model yaml or an exported graph, without changing it."""
+    path = model_file(path)
     own_code = repo_for([path], repo, python, timeout)
     if own_code and is_path(path) and (files.is_graph(path) or files.is_yaml(path)):
         raise RequestError(f"--repo runs a checkpoint, and {path} is none. Leave it out.")
@@ -154,4 +157,5 @@ def _inspect_model(given: object, own: OwnCode | None, progress: None) -> Inspec
         deployment=obstacles,
         notes=notes + one_class.notes_on_file(network, checkpoint.has_training_copy),
         oldest_torch=oldest_torch(checkpoint).number if checkpoint.named else None,
+        trained_imgsz=network.trained_size,
     )

@@ -6,8 +6,9 @@ from functools import wraps
 from typing import Any, get_args
 
 from yolosurgery.errors import YolosurgeryError
-from yolosurgery.options import FileOptions, InputWord, Runtime, Toolchain, forms_of
+from yolosurgery.options import FileOptions, InputWord, Runtime, SharedClasses, Toolchain, forms_of
 from yolosurgery.results import Precision
+from yolosurgery.safety.memory import plain_out_of_memory
 
 SWITCHES = {
     *("allow_lossy", "strip", "force", "accuracy_only"),
@@ -17,12 +18,12 @@ KEYWORDS = {
     *SWITCHES,
     *FileOptions.__annotations__,
     *("repo", "python", "timeout", "report", "images", "input", "precision", "box_tolerance", "score_tolerance"),
-    *("max_changed", "for_", "opset", "float_layers", "calibration", "runtimes", "rounds"),
+    *("max_changed", "for_", "opset", "float_layers", "calibration", "runtimes", "rounds", "shared_classes"),
 }
 _RENAMED = {"for": "for_", "runtime": "runtimes"}
 _WORDS = {
     *(form for option in FileOptions.__annotations__ for form in forms_of(option)),
-    *(word for words in (InputWord, Runtime, Toolchain, Precision) for word in get_args(words)),
+    *(word for words in (InputWord, Runtime, SharedClasses, Toolchain, Precision) for word in get_args(words)),
     "cpu",
 }
 # A command in backticks is for the shell, and stays as it is.
@@ -51,7 +52,8 @@ def for_python(command: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(command)
     def call(*arguments: Any, **options: Any) -> Any:
         try:
-            return command(*arguments, **options)
+            with plain_out_of_memory():
+                return command(*arguments, **options)
         except YolosurgeryError as error:
             error.args = (in_keywords(str(error)),)
             raise

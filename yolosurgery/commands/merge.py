@@ -1,13 +1,13 @@
 """One model that finds what each of several finds."""
 
 import os
-from typing import Any
+from typing import Any, get_args
 
 from yolosurgery.checkpoint.checkpoint import check_ending
 from yolosurgery.errors import OutputError, RequestError
 from yolosurgery.model.wrappers import check_is_all_there
 from yolosurgery.nn import findings
-from yolosurgery.options import Request, Target
+from yolosurgery.options import Request, SharedClasses, Target
 from yolosurgery.parity.opening import is_path, name_of, open_checkpoint
 from yolosurgery.pipeline.merging import Part, merged_file
 from yolosurgery.results import FileInfo, Merge
@@ -23,18 +23,26 @@ def _opened(model: object) -> Part:
 
 
 def merge(
-    *models: Any, output: files.PathLike | None = None, target: Target | None = None, force: bool = False
+    *models: Any,
+    output: files.PathLike | None = None,
+    target: Target | None = None,
+    shared_classes: SharedClasses | None = None,
+    force: bool = False,
 ) -> Merge:
     """Write one stock model with the classes of two or more checkpoints or live models: `merge(a, b, "both.pt")`.
 
     The last argument is the file to write, unless `output` names it. Raises ParityError, and writes nothing, unless
-    it gives each model's boxes and scores.
+    it gives each model's boxes and scores. If the models have a class name in common, `shared_classes` is required.
     """
     given = [model for each in models for model in (each if isinstance(each, list | tuple) else [each])]
     *sources, path = given if output is None and given else [*given, output]
     if len(sources) < 2 or not is_path(path):
         raise RequestError(
             "merge takes two or more models, and then the file to write, as in `merge a.pt b.pt both.pt`."
+        )
+    if shared_classes not in (None, *get_args(SharedClasses)):
+        raise RequestError(
+            f"--shared-classes takes one of {', '.join(get_args(SharedClasses))}, not {shared_classes!r}."
         )
     request = Request.parse({"target": target or "v7.0"})
     assert request.target
@@ -46,4 +54,4 @@ def merge(
         )
     files.check_destination(path, force, [source for source in sources if is_path(source)])
     with findings.kept():
-        return merged_file(list(map(_opened, sources)), path, request.target, force)
+        return merged_file(list(map(_opened, sources)), path, request.target, shared_classes, force)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from yolosurgery.backends.image_size import checked_size
 from yolosurgery.errors import RequestError, RunError
 from yolosurgery.graph import freezing, live
 from yolosurgery.graph.engine import Draft
@@ -24,11 +25,11 @@ from yolosurgery.model.wrappers import holders, refresh_wrappers, unwrap
 from yolosurgery.nn import findings
 from yolosurgery.nn.block import Block
 from yolosurgery.options import Options, Request, Stages, showing
-from yolosurgery.parity.pair import checked_size
 from yolosurgery.pipeline.judging import judged_live
-from yolosurgery.pipeline.stages import at_trained_size, rewritten
+from yolosurgery.pipeline.stages import rewritten
 from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.results import Conversion
+from yolosurgery.safety.memory import plain_out_of_memory
 from yolosurgery.targets.releases import candidate_dialects, likely_release
 
 _NOT_GIVEN: Any = object()
@@ -89,8 +90,8 @@ def rewrite(
     if request.recover:  # it replaces every parameter, so this need not wait for the training
         check_none_is_left_behind(network.root, ())
     parsers = candidate_dialects(likely_release(network)[1], trains_where_it_is=True)
-    request, parts = at_trained_size(request, network, {}), [p for module in modules for p in module.modules()]
-    with Onlooker(progress) as onlooker, live.undone_on_failure(parts, stepper), findings.kept():
+    parts = [part for module in modules for part in module.modules()]
+    with Onlooker(progress) as onlooker, plain_out_of_memory(), live.undone_on_failure(parts, stepper), findings.kept():
         with torch.inference_mode(False), torch.device("cpu"):
             as_given = clone(network.root)
             unmasked = _fold_masks(weights, training)
@@ -107,7 +108,7 @@ def rewrite(
         notes = [_CLASSES_NOTE] if job.draft.interface.classes and (training or network.root.training) else []
         if job.draft.interface.anchors and (training or network.root.training):
             notes.append(_LEVELS_NOTE)
-        if request.classes and one_class.has_scoring_row(network):
+        if (request.classes or request.add_classes) and one_class.needs_training_copy(network):
             notes.append(one_class.keep_live_model_trainable(weights, training.state if training else None))
         for module in modules:
             refresh_wrappers(module)

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import get_args
 
 from yolosurgery.backends.graph_runner import Hints
+from yolosurgery.backends.image_size import announce_assumed_size, checked_size
 from yolosurgery.backends.repo import Repo
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import ImageSize, images_under, named_images
+from yolosurgery.data.images import ImageSize, images_under
 from yolosurgery.data.probes import sample_photos
+from yolosurgery.data.sources import named_images
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.options import Pixels, Progress, Words
 from yolosurgery.parity.accuracy_gate import accuracy_report
-from yolosurgery.parity.opening import checked_device, is_closed_box, is_path, open_closed_box, open_runner
-from yolosurgery.parity.pair import checked_size
+from yolosurgery.parity.opening import checked_device, is_closed_box, is_path, model_file, open_closed_box, open_runner
 from yolosurgery.parity.standards import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
 from yolosurgery.report.command_line import command_line
@@ -91,11 +92,13 @@ def verify(
     tolerances.check_against(data)
     if accuracy_only:
         _check_is_about_accuracy(data, images, tolerances)
+    a, b = model_file(a), model_file(b)
     hints = Hints(None if input is None else Pixels.parse(input), checked_size(imgsz), precision)
     _check_sides(a, b, hints)
     own_code, where = Repo.named(repo, python, timeout), checked_device(device)
     if report:
-        files.check_page_destination(report, force, [side for side in (a, b) if is_path(side)])
+        files.check_page_name(report)
+        files.check_destination(report, force, [side for side in (a, b) if is_path(side)])
     dataset = Dataset.read(data) if data is not None else None
     paths = named_images(images) if images is not None else [] if dataset else _default_images(b)
     with ExitStack() as stack:
@@ -104,14 +107,13 @@ def verify(
             second = open_closed_box(b, first.facts, [*paths, *(dataset.images if dataset else ())], hints)
         else:
             second = stack.enter_context(closing(open_runner(b, where, own_code, hints)))
-        for one, other in ((first, second), (second, first)):
-            if one.facts.is_gray and other.facts.channels == 1:  # then its one channel is simply that model's
-                one.facts = replace(one.facts, channels=1, is_gray=False)
-        run = VerificationRun(first, second, imgsz, tolerances)
         if accuracy_only and dataset:
-            result = accuracy_report(first, second, dataset, imgsz, tolerances, progress)
+            result, samples = accuracy_report(first, second, dataset, hints.size, tolerances, progress), None
         else:
-            result = run.report(paths, dataset, progress)
+            run = VerificationRun(first, second, imgsz, tolerances)
+            assumed = announce_assumed_size(first.info.path, [first.facts, second.facts], imgsz)
+            result, samples = run.report(paths, dataset, progress), run.samples
+            result = replace(result, notes=[*result.notes, *assumed])
     if report:
         given: dict[str, object] = {
             "images": images,
@@ -121,5 +123,6 @@ def verify(
             "input": input,
         }
         given |= {"precision": precision, "device": device, **asdict(tolerances), "repo": repo, "python": python}
-        write_verification_page(report, result, run, command_line("verify", [a, b], {**given, "report": report}), force)
+        command = command_line("verify", [a, b], {**given, "report": report})
+        write_verification_page(report, result, samples, (first.network, second.network), command, force)
     return result

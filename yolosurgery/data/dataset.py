@@ -65,10 +65,18 @@ def _base(config: dict[Any, Any]) -> str:
     return os.path.expanduser(_portable(config.get("path") or "").replace("\0", ""))
 
 
-def training_images(path: files.PathLike) -> list[Path]:
+def _validation_entry(config: dict[Any, Any]) -> Any:
+    return config.get("val") or config.get("valid") or config.get("validation")
+
+
+def unlabelled_images(path: files.PathLike) -> list[Path]:
+    """Return a data yaml's training images, or its validation images if it names no others."""
     with files.reading(path) as readable:
         config = text.read(readable)
-        places = [_locate(entry, _base(config), readable, "train") for entry in _entries(config.get("train"), "train")]
+        split, written = "train", config.get("train")
+        if not written and _validation_entry(config):
+            split, written = "val", _validation_entry(config)
+        places = [_locate(entry, _base(config), readable, split) for entry in _entries(written, split)]
         return [image for place in places for image in listed_images(place)]
 
 
@@ -90,7 +98,7 @@ class Dataset:
     def read(cls, path: files.PathLike) -> "Dataset":
         with files.reading(path) as readable:
             config = text.read(readable)
-            entries = _entries(config.get("val") or config.get("valid") or config.get("validation"), "val")
+            entries = _entries(_validation_entry(config), "val")
             count, names = config.get("nc"), listed_names(config.get("names"))  # val.py, too, counts the names
             count = int(count) if isinstance(count, str) and count.strip().isdecimal() and len(count) < 9 else count
             if names is None and config.get("names") is None and is_count(count, 1, limits.CLASSES):

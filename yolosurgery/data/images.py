@@ -1,11 +1,11 @@
-"""Finding and decoding images, and turning one into the tensor that a model gets."""
+"""Decoding images, and turning one into the tensor that a model gets."""
 
 import glob
 import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from io import BytesIO
@@ -14,19 +14,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 from torch import Tensor
 from torch.nn import functional
 
-from yolosurgery.errors import InputError, RequestError
+from yolosurgery.errors import InputError, first_line
 from yolosurgery.model.network import LUMA
 from yolosurgery.nn.block import round_up
 from yolosurgery.safety import dependencies
-from yolosurgery.safety.files import PathLike
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".mpo", ".dng", ".pfm", ".avif", ".jp2")
 GRAY = 114  # what YOLOv5 pads with
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_MOST_JPEG_PIXELS = 1 << 30
+_TOO_LARGE = "it has too many pixels to decode safely; scale it down"
 Size = tuple[int, int]  # height, width
 ImageSize = int | Size
 
@@ -38,29 +39,6 @@ class UnusableImage(InputError):
 def images_under(folder: Path) -> list[Path]:
     found = (Path(name) for name in glob.iglob(os.path.join(glob.escape(str(folder)), "**", "*"), recursive=True))
     return sorted(path for path in found if path.suffix.lower() in SUFFIXES and not path.is_dir())
-
-
-def find_images(source: PathLike) -> list[Path]:
-    """A folder, searched all the way down; a file; or a glob."""
-    path = Path(source)
-    if os.path.isdir(path):
-        found = images_under(path)
-    elif os.path.isfile(path):
-        found = [path]
-    else:
-        matches = map(Path, glob.iglob(str(source), recursive=True))
-        found = sorted(match for match in matches if match.suffix.lower() in SUFFIXES)
-    if not found:
-        raise InputError(f"There are no images at {source}. Name a folder, a file or a quoted glob.")
-    return found
-
-
-def named_images(given: PathLike | Sequence[PathLike]) -> list[Path]:
-    """What --images names, once or several times."""
-    places = [given] if isinstance(given, str | os.PathLike) else given
-    if not places:
-        raise RequestError("`images` is empty. Name some, or leave it out to use the sample photos.")
-    return [path for place in places for path in find_images(place)]
 
 
 def calibration_names(paths: Sequence[Path]) -> dict[Path, str]:
@@ -75,10 +53,26 @@ def calibration_names(paths: Sequence[Path]) -> dict[Path, str]:
     return names
 
 
-def _decoded(source: Path | BytesIO, at_least: Size | None) -> Image.Image:
+def _opened(source: Path | BytesIO) -> Image.Image:
+    """Open an image without decoding it. A JPEG that is past Pillow's limit is set to decode at a fraction."""
     # Once imported, ultralytics has replaced `open` with one that runs pip when it meets a file that is no image.
     pillows_own = getattr(sys.modules.get("ultralytics.utils.patches"), "_image_open", Image.open)
-    with pillows_own(source) as opened:
+    try:
+        return pillows_own(source)
+    except Image.DecompressionBombError as error:
+        try:
+            jpeg = JpegImagePlugin.JpegImageFile(source if isinstance(source, Path) else BytesIO(source.getvalue()))
+        except SyntaxError:
+            raise UnusableImage(_TOO_LARGE) from error
+    if jpeg.width * jpeg.height > _MOST_JPEG_PIXELS:
+        jpeg.close()
+        raise UnusableImage(_TOO_LARGE)
+    jpeg.draft("RGB", (jpeg.width // 8, jpeg.height // 8))
+    return jpeg
+
+
+def _decoded(source: Path | BytesIO, at_least: Size | None) -> Image.Image:
+    with _opened(source) as opened:
         opened.draft("RGB", at_least and at_least[::-1])
         return ImageOps.exif_transpose(opened) or opened
 
@@ -100,8 +94,14 @@ def read_image(path: Path, at_least: Size | None = None) -> Image.Image:
     """RGB, turned as its EXIF says. With `at_least`, a JPEG may be decoded at a fraction of its size."""
     try:
         image = _whole(path, at_least)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UnusableImage("it cannot be read as an image of 8 or 16 unsigned bits") from error
+    except FileNotFoundError as error:
+        raise UnusableImage("there is no such file") from error
+    except UnidentifiedImageError as error:
+        is_tiff = path.suffix.lower() in (".tif", ".tiff", ".dng")
+        what = "a TIFF of 8 or 16 unsigned bits" if is_tiff else "an image in a format that Pillow reads"
+        raise UnusableImage(f"it is not {what}") from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise UnusableImage(f"it cannot be read ({getattr(error, 'strerror', None) or first_line(error)})") from error
     if image.mode in ("I", "F"):
         raise UnusableImage("its pixels are signed or floating-point, so white is not defined; save it with 8 bits")
     if image.mode.startswith("I;16"):
@@ -162,29 +162,32 @@ def _centre_crop(image: np.ndarray, form: InputFormat) -> Picture:
     return Picture(as_tensor(pixels), torch.tensor([0, 0, *form.size[::-1]]), form.channels)
 
 
-def _letterboxed(image: np.ndarray, form: InputFormat, has_border: bool) -> Picture:
-    """Scaled as val.py scales, and centred on gray.
-
-    val.py adds a border of half a stride or more, which is worth about 0.01 mAP. Where the size is fixed,
-    the image shrinks by a twentieth to make room for it.
-    """
+def _letterboxed(image: np.ndarray, form: InputFormat) -> Picture:
+    """Scaled as val.py scales, and centred on gray."""
     cv2 = dependencies.opencv()
-    room = [side - 2 * (side // 40) if has_border and not form.stride else side for side in form.size]
-    scale = min(side / have for side, have in zip(room, image.shape, strict=False))
-    height, width = (min(math.ceil(have * scale), side) for side, have in zip(room, image.shape, strict=False))
+    scale = min(side / have for side, have in zip(form.size, image.shape, strict=False))
+    height, width = (min(math.ceil(have * scale), side) for side, have in zip(form.size, image.shape, strict=False))
     pixels = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
     rows, columns = form.size
     if form.stride:
-        border = form.stride / 2 if has_border else 0
-        rows, columns = round_up(height + border, form.stride), round_up(width + border, form.stride)
+        rows, columns = round_up(height, form.stride), round_up(width, form.stride)
     top, left = (rows - height) // 2, (columns - width) // 2
     rgb = functional.pad(as_tensor(pixels), (left, columns - width - left, top, rows - height - top), value=GRAY / 255)
     return Picture(rgb, torch.tensor([left, top, left + width, top + height], dtype=torch.float32), form.channels)
 
 
-def load_picture(path: Path, form: InputFormat, as_in_validation: bool = False) -> Picture:
+def load_picture(path: Path, form: InputFormat) -> Picture:
     image = np.asarray(read_image(path))
-    picture = _centre_crop(image, form) if form.crops else _letterboxed(image, form, as_in_validation)
+    picture = _centre_crop(image, form) if form.crops else _letterboxed(image, form)
     if not form.is_gray:
         return picture
     return replace(picture, rgb=with_channels(picture.rgb, 1).repeat(3, 1, 1), in_colour=picture.rgb)
+
+
+def usable_pictures(paths: Iterable[Path], form: InputFormat) -> Iterator[tuple[Path, Picture]]:
+    """Yield each image that can be read, with its path."""
+    for path in paths:
+        try:
+            yield path, load_picture(path, form)
+        except UnusableImage:
+            continue

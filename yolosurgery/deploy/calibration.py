@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from PIL import Image, PngImagePlugin
 
 from yolosurgery.data.images import InputFormat, UnusableImage, calibration_names, load_picture
-from yolosurgery.errors import InputError, OutputError, RequestError
+from yolosurgery.errors import InputError, OutputError, RequestError, counted
 from yolosurgery.options import Stages
 from yolosurgery.results import Calibration, SkippedImage
 from yolosurgery.safety.files import PathLike
@@ -27,15 +27,19 @@ def _is_ours(path: Path) -> bool:
 
 
 def _earlier_set(folder: Path) -> list[Path]:
-    """The images that we wrote there, and the list if it names those alone."""
+    """The images that we wrote there, and the list if it is as we wrote it: with each of those, and no others."""
     images = [path for path in folder.glob("*.png") if _is_ours(path)]
-    listed = os.fsdecode((folder / LIST).read_bytes()).splitlines() if images and (folder / LIST).is_file() else []
-    is_ours = listed and all(_is_ours(path) or not path.exists() for path in (folder / Path(n).name for n in listed))
-    return [*images, folder / LIST] if is_ours else images
+    lines = os.fsdecode((folder / LIST).read_bytes()).splitlines() if images and (folder / LIST).is_file() else []
+    listed = {folder / Path(line).name for line in lines}
+    is_unedited = all(line.endswith(".png") for line in lines) and set(filter(Path.exists, listed)) == set(images)
+    return [*images, folder / LIST] if lines and is_unedited else images
 
 
-def sources_for(folder: PathLike, images: Sequence[Path], force: bool, outputs: Sequence[Path]) -> list[Path]:
-    """`images` without an earlier set in `folder`. Raises if writing there would cost any other file."""
+def sources_for(folder: PathLike, images: Sequence[Path], outputs: Sequence[Path]) -> tuple[list[Path], list[str]]:
+    """Return `images` without an earlier set in `folder`, and words for that set if there is one to replace.
+
+    Raises if writing there would cost any other file.
+    """
     folder, real = Path(folder), os.path.realpath(folder)
     is_taken = (os.path.lexists(folder) and not folder.is_dir()) or real in map(os.path.realpath, outputs)
     if is_taken or not folder.absolute().parent.is_dir():
@@ -50,12 +54,12 @@ def sources_for(folder: PathLike, images: Sequence[Path], force: bool, outputs: 
     wanted = [folder / LIST, *(folder / f"{name}.png" for name in calibration_names(sources).values())]
     if other := next((path for path in wanted if os.path.lexists(path) and path not in earlier), None):
         raise OutputError(
-            f"{other} is not from an earlier --calibration, and would be replaced. Choose another folder."
+            f"{other} is not from an earlier --calibration, or was edited, and would be replaced. "
+            "Choose another folder."
         )
-    if folder.is_dir() and any(folder.iterdir()) and not (force and earlier):
-        advice = "Pass --force to replace its set, or choose" if earlier else "Choose"
-        raise OutputError(f"{folder} is not empty. {advice} another folder.")
-    return sources
+    if folder.is_dir() and any(folder.iterdir()) and not earlier:
+        raise OutputError(f"{folder} is not empty. Choose another folder.")
+    return sources, [f"the calibration set in {folder} ({counted(len(earlier), 'file')})"] if earlier else []
 
 
 @contextmanager

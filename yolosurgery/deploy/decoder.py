@@ -1,16 +1,21 @@
 """--decoder: Python and C that turn this graph's outputs into detections. Both are driven by the same tables."""
 
+import math
 import re
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.rendering import render
+from yolosurgery.deploy.side_files import CHECKSUM, decoder_paths
 from yolosurgery.model.head import Head, Part
 from yolosurgery.model.network import Network
-
-_LANGUAGES = ("py", "h")
+from yolosurgery.options import Pixels
+from yolosurgery.targets.toolchains import DeviceInput, Preset
 
 
 class _Place(NamedTuple):
@@ -30,16 +35,6 @@ class _Level(NamedTuple):
     box: _Place
     score: _Place
     mask: _Place  # or a fork's extra columns
-
-
-def decoder_paths(graph: Path) -> list[Path]:
-    return [graph.with_name(f"{graph.stem}_decode.{ending}") for ending in _LANGUAGES]
-
-
-def is_our_decoder(path: Path) -> bool:
-    with suppress(OSError), open(path, "rb") as stream:
-        return b"Written by yolosurgery" in stream.readline(200)
-    return False
 
 
 def _places(groups: list[tuple[dict[Part, int], bool]], first_output: int) -> list[_Place]:
@@ -93,13 +88,47 @@ def _tables(network: Network, form: GraphForm) -> dict[str, Any]:
     }
 
 
+def _input(form: GraphForm, preset: Preset | None) -> tuple[Pixels, str]:
+    """Return what the deployed model takes, as words of --input and in a phrase. A converter may change it."""
+    device = preset.device_input if preset else DeviceInput()
+    pixels = Pixels.parse([*form.pixels.words, *device.words] or None)
+    kind = "uint8" if "uint8" in pixels else "float16" if form.half and "0-255" not in pixels else "float32"
+    colours = "gray" if "gray" in pixels else "BGR" if "bgr" in pixels else "RGB"
+    values = "0..255" if "0-255" in pixels else "0..1"
+    layout = "last" if "nhwc" in pixels else "first"
+    return pixels, f"{kind} {colours} in {values}, channels {layout}.{device.remark}"
+
+
+def _channel_means(sample: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> dict[int, list[float]]:
+    """Return the usual values of each output that has as many as another, so that a decoder can tell them apart."""
+    counts = Counter(map(math.prod, shapes))
+    return {
+        index: [round(mean, 3) for mean in sample[index][0].flatten(1).mean(1).tolist()]
+        for index, shape in enumerate(shapes)
+        if counts[math.prod(shape)] > 1 and len(shape) == 3
+    }
+
+
 def decoder_sources(
-    network: Network, form: GraphForm, graph: Path, prototypes: tuple[int, ...], channels_last: bool
+    network: Network, form: GraphForm, preset: Preset | None, graph: Path, sample: Sequence[Tensor]
 ) -> dict[Path, str]:
-    """`prototypes` is their shape, if the model segments. `channels_last` is how the toolchain will hand maps over."""
+    """Return the text of each decoder. `sample` is what the graph gives for a photo."""
     tables = _tables(network, form)
-    tables["shapes"] += [prototypes] if prototypes else []
+    if network.head.masks:  # a dynamic graph does not declare the prototypes' size
+        tables["shapes"].append(tuple(sample[-1].shape[1:]))
     prefix = re.sub(r"\W", "_", graph.stem, flags=re.ASCII)
     prefix = prefix if prefix[:1].isalpha() else f"model_{prefix}"
-    values = {**tables, "form": form, "p": prefix, "P": prefix.upper(), "channels_last": channels_last}
+    pixels, input_phrase = _input(form, preset)
+    values = {
+        **tables,
+        "form": form,
+        "p": prefix,
+        "P": prefix.upper(),
+        "checksum": CHECKSUM,
+        "input_words": pixels.words,
+        "input_phrase": input_phrase,
+        "channels_last": bool(preset and preset.gives_channels_last),
+        "alignment": preset.channel_alignment if preset else 1,
+        "means": _channel_means(sample, tables["shapes"]),
+    }
     return {path: render(f"decode{path.suffix}.jinja", **values) for path in decoder_paths(graph)}

@@ -1,6 +1,7 @@
 """--int8: calibrating on the user's images, and finding what the rounding costs."""
 
 import math
+import os
 import random
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,8 @@ from torch import Tensor
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data import probes
-from yolosurgery.data.images import InputFormat, Picture, UnusableImage, load_picture
+from yolosurgery.data.dataset import Dataset
+from yolosurgery.data.images import InputFormat, usable_pictures
 from yolosurgery.deploy.quantiser import Quantiser
 from yolosurgery.deploy.tailoring import Tailored
 from yolosurgery.errors import InputError, RequestError
@@ -21,22 +23,38 @@ from yolosurgery.results import LayerLoss, Quantisation
 from yolosurgery.safety import dependencies
 
 _MOST_CALIBRATED, _MOST_CHECKED, _MOST_SCORED, _NAMED = 128, 48, 24, 3
+ENOUGH_TO_HOLD_OUT = 32
 
 
 def share_out(images: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """A seeded draw to calibrate on, and one to check on. They overlap only if there are too few."""
+    """Return a seeded draw to calibrate on, and one to check on. With too few to hold some out, both are all."""
+    if len(images) < ENOUGH_TO_HOLD_OUT:
+        return sorted(images), sorted(images)
     shuffled = random.Random(0).sample(list(images), len(images))
-    checked = shuffled[-_MOST_CHECKED:]
-    calibrated = shuffled[: min(max(len(shuffled) - _MOST_CHECKED, _MOST_CALIBRATED // 2), _MOST_CALIBRATED)]
-    return sorted(calibrated), sorted(checked)
+    held_out = min(len(shuffled) // 4, _MOST_CHECKED)
+    return sorted(shuffled[:-held_out][:_MOST_CALIBRATED]), sorted(shuffled[-held_out:])
 
 
-def _pictures(paths: Sequence[Path], form: InputFormat) -> Iterator[tuple[Path, Picture]]:
-    for path in paths:
-        try:
-            yield path, load_picture(path, form)
-        except UnusableImage:
-            continue
+def images_to_check(images: Sequence[Path], is_calibrated: bool) -> list[Path]:
+    """Return those of --images that the graph is verified on."""
+    if is_calibrated:
+        return share_out(images)[1]
+    return sorted(random.Random(0).sample(list(images), min(len(images), _MOST_CHECKED)))
+
+
+def notes_on_overlap(images: Sequence[Path], dataset: Dataset | None) -> list[str]:
+    """Return a note for each figure that is measured on images that were calibrated on."""
+    calibrated, checked = share_out(images)
+    notes = []
+    if calibrated == checked:
+        notes.append(
+            "The agreement is measured on the calibration images themselves, so it may be lower on others. "
+            f"With {ENOUGH_TO_HOLD_OUT} --images or more, a quarter are held out for it."
+        )
+    scored = set(map(os.path.realpath, dataset.images)) if dataset else set()
+    if both := sum(os.path.realpath(path) in scored for path in calibrated):
+        notes.append(f"It was calibrated on {both} of the images that --data scores, so on others it may lose more.")
+    return notes
 
 
 class Int8:
@@ -53,9 +71,10 @@ class Int8:
             else ()
         )
         floats, (calibrated, checked) = OnnxRunner(graph), share_out(images)
+        self._has_held_out = calibrated != checked
 
         def tensors() -> Iterator[Tensor]:
-            for _, picture in _pictures(calibrated, form):
+            for _, picture in usable_pictures(calibrated, form):
                 self._used += 1
                 show(self._used, len(calibrated), "calibrating")
                 yield picture.tensor
@@ -66,7 +85,7 @@ class Int8:
         model = dependencies.onnx().load_model_from_string(graph.read_bytes())
         self._quantiser = Quantiser(model, map(floats.batch_of, tensors()), full_range)
         self._yardstick = Yardstick(
-            original, list(_pictures(checked[:: math.ceil(len(checked) / _MOST_SCORED)], form)), None
+            original, list(usable_pictures(checked[:: math.ceil(len(checked) / _MOST_SCORED)], form)), None
         )
 
     def _agreement(self, content: bytes) -> float:
@@ -86,7 +105,8 @@ class Int8:
             raise RequestError("--float-layers leaves nothing to quantise. Name fewer, or leave out --int8.")
         kept = [index for index, number in enumerate(self._tailored.draft.numbers) if number in float_layers]
         agreement = self._agreement(self._quantiser.quantised(lambda layer: layer not in (*kept, *self._never)))
-        return Quantisation(self._used, sorted(float_layers), agreement if self._yardstick.has_findings else None, [])
+        measured = agreement if self._yardstick.has_findings else None
+        return Quantisation(self._used, sorted(float_layers), measured, [], self._has_held_out)
 
     def costliest(self, float_layers: Collection[int]) -> list[LayerLoss]:
         losses = []

@@ -16,6 +16,7 @@ from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.request import OPSETS
 from yolosurgery.deploy.traced_model import TracedModel
 from yolosurgery.errors import InputError, RequestError, first_line
+from yolosurgery.model import trained_size
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import running
 from yolosurgery.options import DEFAULT_OPSET
@@ -53,6 +54,8 @@ def decoding_facts(network: Network, form: GraphForm) -> dict[str, Any]:
 
 def _metadata(network: Network, form: GraphForm) -> dict[str, str]:
     entries = {"stride": str(int(network.largest_stride or 32)), "names": str(dict(enumerate(network.names)))}
+    if network.trained_size:
+        entries[trained_size.KEY] = str(network.trained_size)
     if network.head.task != "unknown":
         entries["values"] = form.values(network.head)
     if form.pixels:

@@ -1,7 +1,7 @@
 """Parameters and multiply-adds. Shapes come from running an empty batch, which computes nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from functools import partial
 from typing import Any
@@ -87,28 +87,41 @@ def _work_in_own_code(network: Network) -> list[int | None]:
     return [*work]
 
 
+def _traced(network: Network, with_shapes: bool) -> Iterator[tuple[Any, int | None]]:
+    """Yield each layer's output for an empty batch, and its multiply-adds. Both are None where they are unknown."""
+    outputs: dict[int, Any] = {IMAGE: empty_batch(network)}
+    is_wired, counter = network.is_wired, _Counter()
+    for index, layer in enumerate(network.layers):
+        inputs = network.sources(index) if is_wired else [IMAGE if index == 0 else index]
+        if not (with_shapes and stock_kind(layer) and all(source in outputs for source in inputs)):
+            yield None, None
+            continue
+        copy, before = hollow(layer), counter.work
+        x = network.input_of(index, outputs) if is_wired else outputs[inputs[0]]
+        with (
+            running(f"layer {index} does not fit its input", UNRUNNABLE, InputError),
+            torch.no_grad(),
+            ShapesOnly(),
+            counter,
+        ):
+            outputs[index] = copy(x)
+        yield outputs[index], counter.work - before
+
+
+def layer_strides(network: Network) -> list[float]:
+    """Return the stride of each feature map whose shape is known."""
+    side = empty_batch(network).shape[2]
+    outputs = (output for output, _ in _traced(network, with_shapes=True))
+    return [side / output.shape[2] for output in outputs if isinstance(output, Tensor) and output.ndim == 4]
+
+
 def layer_costs(network: Network, with_shapes: bool = True) -> list[Cost]:
     """Multiply-adds are for a 640-pixel image. In a file, they are unknown from the first block that is not stock."""
     if with_shapes and not network.is_from_file and network.unknown_parts():
         each = zip(network.layers, _work_in_own_code(network), strict=True)
         return [Cost(parameters(layer), fused_parameters(layer), work) for layer, work in each]
-    outputs: dict[int, Any] = {IMAGE: empty_batch(network)}
-    is_wired, counter, costs = network.is_wired, _Counter(), []
-    unsized = network.unsized_layers()
-    for index, layer in enumerate(network.layers):
-        inputs = network.sources(index) if is_wired else [IMAGE if index == 0 else index]
-        work = None
-        if with_shapes and stock_kind(layer) and all(source in outputs for source in inputs):
-            copy, before = hollow(layer), counter.work
-            x = network.input_of(index, outputs) if is_wired else outputs[inputs[0]]
-            with (
-                running(f"layer {index} does not fit its input", UNRUNNABLE, InputError),
-                torch.no_grad(),
-                ShapesOnly(),
-                counter,
-            ):
-                outputs[index] = copy(x)
-            work = counter.work - before
+    unsized, costs = network.unsized_layers(), []
+    for index, (layer, (_, work)) in enumerate(zip(network.layers, _traced(network, with_shapes), strict=True)):
         counts = (None, None, None) if index in unsized else (parameters(layer), fused_parameters(layer), work)
         costs.append(Cost(*counts))
     return costs

@@ -66,9 +66,16 @@ def like(tensor: Tensor, values: Tensor, requires_grad: bool = False) -> Tensor:
     return nn.Parameter(values, requires_grad) if isinstance(tensor, nn.Parameter) else values
 
 
+def _converted(tensor: Tensor, device: str, dtype: torch.dtype) -> Tensor:
+    """MPS has no float64, which old checkpoints keep their class weights in. So that is never on the device."""
+    if not tensor.is_floating_point():
+        return tensor.to(device)
+    return tensor.to(device).to(dtype) if dtype == torch.float64 else tensor.to(dtype).to(device)
+
+
 def runnable(module: Block, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Block:
     """An fp32 copy in eval mode. Running it leaves the original's statistics and caches alone."""
-    copy = clone(module, lambda t: like(t, t.detach().to(device).to(dtype if t.is_floating_point() else t.dtype)))
+    copy = clone(module, lambda tensor: like(tensor, _converted(tensor.detach(), device, dtype)))
     for part in copy.modules():
         part.training = False
         Head(part).forget_caches(device)
@@ -108,7 +115,7 @@ def trainable(module: Block, device: str = "cpu") -> Block:
     """An fp32 copy with tensors of its own, in train mode. A stand-in head still decodes; raw maps come last."""
 
     def own(tensor: Tensor) -> Tensor:
-        values = tensor.detach().to(device, torch.float32 if tensor.is_floating_point() else None, copy=True)
+        values = _converted(tensor.detach(), device, torch.float32).clone()
         return like(tensor, values, requires_grad=tensor.is_floating_point())
 
     copy = clone(module, own)

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError, layer_list
-from yolosurgery.model.copies import clone
+from yolosurgery.model import trained_size
+from yolosurgery.model.copies import clone, like
 from yolosurgery.model.head import Head
 from yolosurgery.model.wrappers import holders
 from yolosurgery.nn.activations import IDENTITY, SILU, Activation
@@ -156,6 +157,11 @@ class Network:
         return int(min(max(32, self.largest_stride or 0), 1024))
 
     @property
+    def trained_size(self) -> int | None:
+        """The longest side of the images that it was trained on, if it records that."""
+        return trained_size.of_root(self.root)
+
+    @property
     def stems(self) -> list[int]:
         """The layers that read the image. In a merged model, an Identity hands it to several."""
         return (self.is_wired and type(self.layers[0]) is nn.Identity and self.readers(0)) or [0]
@@ -263,3 +269,9 @@ class Network:
             "The file has two sets of anchors that disagree. Releases up to v5.0 decode with `anchor_grid`, as we do; "
             "later ones use `anchors`, and give other boxes. --target makes both the same."
         ]
+
+
+def with_tensors(network: Network, tensors: Mapping[str, Tensor]) -> Network:
+    """Return a copy that has these values in its state dict, rounded as its own are."""
+    new = {tensor: tensors[name] for name, tensor in network.root.state_dict(keep_vars=True).items() if name in tensors}
+    return Network(clone(network.root, lambda t: like(t, new[t].to(t)) if t in new else t))

@@ -1,8 +1,12 @@
-"""A model cut down to one class cannot be trained as it is.
+"""Models that predict exactly but cannot be trained as they are, because of how YOLOv5 treats a single class.
 
 With one class YOLOv5 has no class loss, so the class's row in the head never trains, yet its score still multiplies
-objectness. As the features move, that score decays. A model that is to be trained needs the row held at a score of
-one, which is how YOLOv5 starts a one-class model; a model that is to predict needs the row as it was.
+objectness. It starts that row at a score of one. Two changes then need other rows for training than for prediction:
+
+- A model that is cut down to one class has a real row, whose score would decay as the features move. To train, it needs
+  the row held at one.
+- A class that was trained alone, and gains others, has a bias of 11. Training takes too long to bring that down, and
+  meanwhile the old class wins every box. To train, it needs a lower bias.
 """
 
 from collections.abc import Mapping
@@ -15,19 +19,19 @@ from yolosurgery.model.copies import clone, like
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 
-MARK = "kept_one_class"  # on the root. train.py builds a new root, so a model that it trained does not have it
+# Both are on the root. train.py builds a new root, so a model that it trained has neither.
+MARK = "kept_one_class"
+WAS_ALONE = "had_one_class"
 CERTAIN = 11.0  # a logit whose sigmoid is 0.99998
+TRAINABLE = 3.0  # one whose sigmoid is 0.95
 
-_WHY = "YOLOv5 never trains the class score of a one-class model, so fine-tuning needs it held at 1."
-_BOTH = (
-    f"{_WHY} The file has the exact model as `ema`, which YOLOv5 predicts with from v5.0 on, and such a copy as "
-    "`model`, which train.py starts from. Code of your own must predict with `ema`; for v4.0, use --target v4.0."
+_WHY_HELD = "YOLOv5 never trains the class score of a one-class model, so fine-tuning needs it held at 1."
+_WHY_LOWERED = (
+    "A class that was trained alone scores 1 for every box, and fine-tuning beside other classes needs its bias "
+    f"lowered to {TRAINABLE:g}."
 )
-IN_A_FORKS_HEAD = f"{_WHY} This fork's head predicts exactly, but do not train it with one class."
-_PREDICTS_ONLY = (
-    f"{_WHY} This file predicts exactly, but do not train from it: the code that it is for cannot keep a second copy "
-    "apart. To fine-tune, convert it with --target v7.0, or any other from v5.0 on."
-)
+IN_A_FORKS_HEAD = f"{_WHY_HELD} This fork's head predicts exactly, but do not train it with one class."
+LOWER_IT_YOURSELF = f"{_WHY_LOWERED} This fork's head predicts exactly: lower that bias yourself before you train it."
 
 
 def has_scoring_row(network: Network) -> bool:
@@ -36,41 +40,87 @@ def has_scoring_row(network: Network) -> bool:
     return vars(network.root).get(MARK) is True and head.is_anchored and head.classes == 1 and head.has_own_convs
 
 
-def hold_score_at_one(network: Network, optimizer_state: Mapping[Tensor, dict[str, Any]]) -> None:
-    """In place. The row's gradients and optimizer state go too, or they would move it again."""
-    with torch.no_grad():
-        for conv, rows in network.head.class_rows([0], with_the_rest=False):
-            for parameter in conv.parameters():
-                parameter[rows] = CERTAIN if parameter is conv.bias else 0
-                for history in (parameter.grad, *optimizer_state.get(parameter, {}).values()):
-                    if isinstance(history, Tensor) and history.shape == parameter.shape:
-                        history[rows] = 0
-    vars(network.root).pop(MARK, None)
+def has_saturated_row(network: Network) -> bool:
+    """Whether one of this model's several classes was trained alone, and still has the bias from then."""
+    head = network.head
+    if vars(network.root).get(WAS_ALONE) is not True or head.block is None or not head.is_anchored:
+        return False
+    if head.classes == 1 or not head.has_own_convs:
+        return False
+    layers = head.class_rows(range(head.classes or 0), with_the_rest=False)
+    return any(conv.bias is not None and conv.bias[rows].max() > TRAINABLE for conv, rows in layers)
+
+
+def needs_training_copy(network: Network) -> bool:
+    return has_scoring_row(network) or has_saturated_row(network)
+
+
+def _why(network: Network) -> str:
+    return _WHY_HELD if has_scoring_row(network) else _WHY_LOWERED
+
+
+def _forget_marks(network: Network) -> None:
+    for mark in (MARK, WAS_ALONE):
+        vars(network.root).pop(mark, None)
+
+
+def _hold_score_at_one(network: Network, optimizer_state: Mapping[Tensor, dict[str, Any]]) -> None:
+    """The row's gradients and optimizer state go too, or they would move it again."""
+    for conv, rows in network.head.class_rows([0], with_the_rest=False):
+        for parameter in conv.parameters():
+            parameter[rows] = CERTAIN if parameter is conv.bias else 0
+            for history in (parameter.grad, *optimizer_state.get(parameter, {}).values()):
+                if isinstance(history, Tensor) and history.shape == parameter.shape:
+                    history[rows] = 0
+
+
+@torch.no_grad()
+def _make_trainable(network: Network, optimizer_state: Mapping[Tensor, dict[str, Any]]) -> None:
+    """Change the class rows in place."""
+    head = network.head
+    if has_scoring_row(network):
+        _hold_score_at_one(network, optimizer_state)
+    else:
+        for conv, rows in head.class_rows(range(head.classes or 0), with_the_rest=False):
+            conv.bias[rows] = conv.bias[rows].clamp(max=TRAINABLE)
+    _forget_marks(network)
 
 
 def training_copy(network: Network) -> Network:
     """The model to train in place of `network`. All but the head's tensors share its storage, on disk too."""
     in_head = {parameter for conv, _ in network.head.class_rows([0]) for parameter in conv.parameters()}
     copy = clone(network.root, lambda t: like(t, t.detach().clone() if t in in_head else t.detach(), t.requires_grad))
-    hold_score_at_one(Network(copy), {})
+    _make_trainable(Network(copy), {})
     return Network(copy)
 
 
 def notes_on_file(network: Network, has_training_copy: bool) -> list[str]:
-    return [_BOTH if has_training_copy else _PREDICTS_ONLY] if has_scoring_row(network) else []
+    if not needs_training_copy(network):
+        return []
+    if has_training_copy:
+        return [
+            f"{_why(network)} The file has the exact model as `ema`, which YOLOv5 predicts with from v5.0 on, and such "
+            "a copy as `model`, which train.py starts from. Code of your own must predict with `ema`; for v4.0, use "
+            "--target v4.0."
+        ]
+    return [
+        f"{_why(network)} This file predicts exactly, but do not train from it: the code that it is for cannot keep a "
+        "second copy apart. To fine-tune, convert it with --target v7.0, or any other from v5.0 on."
+    ]
 
 
 def keep_live_model_trainable(weights: Weights, optimizer_state: Mapping[Tensor, dict[str, Any]] | None) -> str:
     """As in a file, the EMA predicts and the model trains. Gives a note on what was done, or is left to do."""
+    why = _why(weights.trained)
     if weights.ema and optimizer_state is not None:
-        hold_score_at_one(weights.trained, optimizer_state)
-        vars(weights.ema.root).pop(MARK, None)  # it will follow the model
+        effect = "now its objectness alone" if has_scoring_row(weights.trained) else "now slightly lower"
+        _make_trainable(weights.trained, optimizer_state)
+        _forget_marks(weights.ema)  # it will follow the model
         return (
-            f"{_WHY} After the check, that was done to the model, whose scores are now its objectness "
-            "alone. The EMA predicts exactly."
+            f"{why} After the check, that was done to the model, whose scores are {effect}. The EMA predicts exactly."
         )
     further = ", convert that with --target v5.0 or later" if weights.trained.head.may_be_of_v4 else ""
     return (
-        f"{_WHY} This model predicts exactly, but do not train it as it is. Either write it with "
+        f"{why} This model predicts exactly, but do not train it as it is. Either write it with "
         f"yolosurgery.save{further} and train from the file, or give rewrite both `ema` and `optimizer`."
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from yolosurgery.model import one_class
+from yolosurgery.model import one_class, trained_size
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import class_name, class_path
 from yolosurgery.nn.stock import KINDS, foreign_parts
@@ -13,7 +13,8 @@ from yolosurgery.nn.stock import KINDS, foreign_parts
 ROOT_STATE = {
     *vars(nn.Module()),
     *("save", "stride", "names", "nc", "inplace", "yaml", "yaml_file", "md", "hyp", "gr", "class_weights"),
-    *("transforms", "task", "args", "pt_path", "total_ops", "total_params", one_class.MARK),
+    *("transforms", "task", "args", "pt_path", "total_ops", "total_params"),
+    *(one_class.MARK, one_class.WAS_ALONE, trained_size.KEY),
 }
 _YAML_KEYS = {
     *("nc", "ch", "anchors", "backbone", "head", "depth_multiple", "width_multiple", "channel_multiple"),
@@ -64,9 +65,13 @@ def sign_of_a_fork(network: Network) -> str | None:
     return next(_signs_of_a_fork(network), None)
 
 
+def generation_with(class_names: set[str]) -> str | None:
+    """Return the generation after YOLOv5 that these classes of the ultralytics package belong to, if any."""
+    return next((name for name, blocks in _OF_THE_PACKAGE.items() if class_names & blocks), None)
+
+
 def later_yolo(network: Network) -> str | None:
     """Its name, if the model is of a generation after YOLOv5."""
     if not network.is_ultralytics_own:
         return next((name for name, heads in _BY_HEAD.items() if class_name(network.head.module) in heads), None)
-    names = set(map(class_name, network.root.modules()))
-    return next((name for name, blocks in _OF_THE_PACKAGE.items() if names & blocks), None)
+    return generation_with(set(map(class_name, network.root.modules())))

@@ -6,18 +6,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from yolosurgery.backends.image_size import announce_assumed_size, deployed_format, trained_size
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.class_names import are_placeholders, pair_names
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import ImageSize, UnusableImage, load_picture
+from yolosurgery.data.images import InputFormat, Size
 from yolosurgery.errors import InputError, RequestError, UndecidedError, some_of
 from yolosurgery.options import Progress
-from yolosurgery.parity.accuracy import AccuracyTally
-from yolosurgery.parity.judge import map_failures, why_map_proves_little
-from yolosurgery.parity.metadata import layout_notes
-from yolosurgery.parity.pair import Pair, input_format, pair_up
+from yolosurgery.parity.accuracy import MapMeter, ScoredModel, compare_map, first_usable, score_models
+from yolosurgery.parity.accuracy_checks import map_failures, why_map_proves_little
+from yolosurgery.parity.metadata import layout_notes, note_on_unknown_trained_size
+from yolosurgery.parity.pair import Pair, check_has_no_nms, pair_up
 from yolosurgery.parity.standards import UserTolerances, precision_of
-from yolosurgery.results import SkippedImage, Verification
+from yolosurgery.results import Verification
 
 
 def _as_first(first: list[str], second: list[str] | None, count: int) -> Tensor:
@@ -38,48 +39,74 @@ def _notes_on_classes(names: list[str], scored: Tensor, of_b: Tensor) -> Iterato
         yield "Only A's classes are scored."
 
 
-def accuracy_report(
-    a: Runner, b: Runner, dataset: Dataset, imgsz: ImageSize | None, user: UserTolerances, progress: Progress | None
-) -> Verification:
-    if doubt := a.doubt or b.doubt:
-        raise UndecidedError(doubt)
-    form, names = input_format([a.facts, b.facts], imgsz), a.facts.names or b.facts.names or dataset.names
-    dataset, names = dataset.for_model(a.facts.names or [], a.facts.classes), names[: a.facts.classes]
-    scored, skipped, notes = dataset.model_indices(names), [], [*a.notes, *b.notes, *dataset.notes_on_unscored(names)]
-    pair: Pair | None = None
-    tally = None
-    for done, path in enumerate(dataset.images, 1):
-        try:
-            picture, labels = load_picture(path, form, as_in_validation=not b.is_recording), dataset.labels(path)
-        except UnusableImage as problem:
-            skipped.append(SkippedImage(str(path), str(problem)))
-            continue
-        images = [picture.as_seen_by(side.facts.channels, side.facts.is_gray) for side in (a, b)]
-        b.expect(path, images[1])
-        outputs = a.run(images[0]), b.run(images[1])
-        pair = pair or pair_up(a, b, images[0], outputs, (None, None))
+def _formats(a: Runner, b: Runner, imgsz: Size | None) -> tuple[InputFormat, InputFormat]:
+    """Return the preprocessing of A at its trained size, and of B at the size that it is deployed at."""
+    if imgsz or any(b.facts.fixed_size):
+        size_b = deployed_format([b.facts], imgsz).size
+    elif all(a.facts.fixed_size) and not b.facts.trained_size:
+        size_b = deployed_format([a.facts], None).size
+    else:
+        size_b = deployed_format([b.facts, replace(a.facts, fixed_size=(None, None))], None).size
+    size_a = None if any(a.facts.fixed_size) else trained_size([a.facts]) or size_b
+    return deployed_format([a.facts], size_a), deployed_format([b.facts], size_b)
+
+
+def _paired(a: Runner, b: Runner, sizes: tuple[Size, Size], dataset: Dataset) -> tuple[Pair, int]:
+    """Find both layouts, from one image that both take if there is one. Also return how many classes B scores."""
+
+    def pair_at(first: Runner, second: Runner, size: Size) -> tuple[Pair, int]:
+        index, picture = first_usable(dataset, deployed_format([first.facts, second.facts], size))
+        second.expect(dataset.images[index], picture.tensor)
+        outputs = first.run(picture.tensor), second.run(picture.tensor)
+        pair = pair_up(first, second, picture.tensor, outputs, (None, None))
         if not {pair.a.layout.task, pair.b.layout.task} <= {"detect", "segment"}:
             raise RequestError("--accuracy-only measures box mAP, which needs two detectors whose outputs we know.")
-        first, second = pair.a.read(outputs[0], images[0]), pair.b.read(outputs[1], images[1])
-        if tally is None:
-            assert second.classes is not None
-            of_b = _as_first(names, b.facts.names, second.classes.shape[2])
-            tally, notes = (
-                AccuracyTally(names, scored, of_b),
-                [*notes, *layout_notes(pair), *_notes_on_classes(names, scored, of_b)],
-            )
-        tally.add((first, second), labels, picture.content)
-        if progress:
-            progress(done, len(dataset.images))
-    if pair is None or tally is None:
-        raise InputError(
-            f"None of the images is usable ({skipped[0].path}: {skipped[0].reason}). Nothing was compared."
-        )
-    precision, used = precision_of(a, b), len(dataset.images) - len(skipped)
-    accuracy = tally.result(user.standard(precision, max(form.size)).map_drop, list(map(str, dataset.places)))
-    failures = map_failures(accuracy)
-    if not failures and (doubt := why_map_proves_little(accuracy, used, len(skipped))):
+        scores = pair.b.read(outputs[1], picture.tensor).classes
+        assert scores is not None
+        return pair, scores.shape[2]
+
+    for size in reversed(sizes):
+        try:
+            deployed_format([a.facts, b.facts], size)
+        except RequestError:
+            continue
+        return pair_at(a, b, size)
+    of_b, classes = pair_at(b, b, sizes[1])
+    return Pair(pair_at(a, a, sizes[0])[0].a, of_b.b), classes
+
+
+def accuracy_report(
+    a: Runner, b: Runner, dataset: Dataset, imgsz: Size | None, user: UserTolerances, progress: Progress | None
+) -> Verification:
+    """Score A at its trained size and B at its own, and gate on the difference."""
+    if doubt := a.doubt or b.doubt:
+        raise UndecidedError(doubt)
+    check_has_no_nms(a, b)
+    form_a, form_b = _formats(a, b, imgsz)
+    notes = announce_assumed_size(a.info.path, [a.facts, b.facts], imgsz)
+    if not notes:
+        notes += note_on_unknown_trained_size([a.facts], a.info.path, form_a.size)
+    names = (a.facts.names or b.facts.names or dataset.names)[: a.facts.classes]
+    dataset = dataset.for_model(a.facts.names or [], a.facts.classes)
+    scored = dataset.model_indices(names)
+    pair, classes_of_b = _paired(a, b, (form_a.size, form_b.size), dataset)
+    of_b = _as_first(names, b.facts.names, classes_of_b)
+
+    first = ScoredModel(pair.a, form_a, MapMeter(form_a.size, scored))
+    second = ScoredModel(pair.b, form_b, MapMeter(form_b.size, scored, of_b))
+    skipped = score_models([first, second], dataset, progress)
+    used = len(dataset.images) - len(skipped)
+    precision = precision_of(a, b)
+    accuracy = compare_map(
+        first.meter, second.meter, names, dataset, user.standard(precision, max(form_b.size)).map_drop
+    )
+    failures = list(map_failures(accuracy))
+    # A recording shows its repeated frames only once it has been through the images.
+    if doubt := b.doubt or (None if failures else why_map_proves_little(accuracy, used, len(skipped))):
         raise UndecidedError(f"No verdict. {doubt}")
+
+    notes += [*a.notes, *b.notes, *dataset.notes_on_unscored(names)]
+    notes += [*layout_notes(pair), *_notes_on_classes(names, scored, of_b)]
     return Verification(
         passed=not failures,
         failures=failures,
@@ -87,7 +114,7 @@ def accuracy_report(
         a=replace(a.info, layout=pair.a.layout.description),
         b=replace(b.info, layout=pair.b.layout.description),
         precision=precision,
-        image_size=list(form.size),
+        image_size=list(form_b.size),
         images=used,
         skipped_images=skipped,
         metadata=[],

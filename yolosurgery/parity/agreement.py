@@ -12,7 +12,7 @@ from torch import Tensor
 
 from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.backends.runner import Runner
-from yolosurgery.data.images import InputFormat, Picture, load_picture
+from yolosurgery.data.images import Picture
 from yolosurgery.graph.interface import Kept
 from yolosurgery.parity.detections import NMS_IOU, Sample, Samples, pair_predictions
 from yolosurgery.parity.differences import CONFIDENT
@@ -87,12 +87,15 @@ def _score(pairs: Iterable[tuple[_Found, _Found]]) -> float:
     return fmean(shared / whole if whole else 0.0 for shared, whole in sums.values())
 
 
-def _predictions(model: Runner, pictures: Iterable[Picture], kept: Kept) -> Iterator[Prediction]:
+def predictions(
+    model: Runner, photos: Iterable[tuple[Path, Picture]], kept: Kept
+) -> Iterator[tuple[Path, Picture, Prediction]]:
+    """Yield each photo with the model's best candidates for it."""
     side = None
-    for picture in pictures:
+    for path, picture in photos:
         output = model.run(picture.tensor)
         side = side or pair_up(model, model, picture.tensor, (output, output), (kept, kept)).a
-        yield _tamed(side.read(output, picture.tensor))
+        yield path, picture, _tamed(side.read(output, picture.tensor))
 
 
 class Yardstick:
@@ -108,11 +111,15 @@ class Yardstick:
         return any(len(found.rows) for found in self._found)
 
     def _predictions(self, model: Runner, kept: Kept) -> Iterator[Prediction]:
-        return _predictions(model, (picture for _, picture in self._photos), kept)
+        return (prediction for _, _, prediction in predictions(model, self._photos, kept))
 
     def _found_by(self, model: Runner, kept: Kept) -> Iterator[_Found]:
         each = zip(self._predictions(model, kept), self._photos, strict=True)
         return (_Found.of(prediction, picture.rgb.shape[2]) for prediction, (_, picture) in each)
+
+    def use_original(self, original: Runner) -> None:
+        """Run the same model in another way from now on, such as on another device."""
+        self._original = original
 
     def score(self, model: Runner, kept: Kept) -> float:
         return _score(zip(self._found, self._found_by(model, kept), strict=True))
@@ -136,9 +143,18 @@ def kept_names(model: Runner, kept: Kept) -> list[str]:
     return [names[index] for index in kept] if kept else names
 
 
-def classes_found(model: Runner, paths: Iterable[Path], form: InputFormat, kept: Kept) -> Iterator[set[int]]:
-    """In each image."""
-    for prediction in _predictions(model, (load_picture(path, form) for path in paths), kept):
+def pseudo_labels(model: Runner, photos: Iterable[tuple[Path, Picture]], kept: Kept) -> Iterator[tuple[Path, Tensor]]:
+    """Yield each photo's confident detections as labels: the class, then corners as shares of the image.
+
+    A classifier's answer has no corners.
+    """
+    for path, picture, prediction in predictions(model, photos, kept):
         assert prediction.classes is not None
-        best, classes = prediction.classes[0].max(-1)
-        yield set(classes[best > CONFIDENT].tolist())
+        if prediction.boxes is None:
+            best, answers = prediction.classes.max(1)
+            yield path, answers[best > CONFIDENT, None].float()
+            continue
+        found, _ = prediction.detections(CONFIDENT, NMS_IOU, every_label=False)
+        origin, end = picture.content[:2].repeat(2), picture.content[2:].repeat(2)
+        corners = ((found[:, :4] - origin) / (end - origin)).clamp(0, 1)
+        yield path, torch.cat([found[:, 5:], corners], 1)

@@ -4,8 +4,9 @@ The table is (batch, candidates, columns), finest level first. Exporters hand it
 map for each level; with the columns together or apart; and with channels first or last.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, permutations, product
 
@@ -194,3 +195,28 @@ def in_maps(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) ->
             table = partial(_maps_table, [[names[n] for n in order] for names in groups], axis, anchors, is_stacked)
             coming = [strides[names[0]] for names in groups]
             yield Arrangement(table, columns, list(arrays), coming, "heads", remarks, is_apart)
+
+
+def _as_grid(array: Tensor, size: Size) -> Tensor | None:
+    """Return (batch, anchors, cells, columns) with its cells as a grid, if some stride gives that many."""
+    stride = round(math.sqrt(size[0] * size[1] / array.shape[2]))
+    if stride not in _STRIDES or (size[0] // stride) * (size[1] // stride) != array.shape[2]:
+        return None
+    return array.unflatten(2, (size[0] // stride, size[1] // stride))
+
+
+def _as_grids(arrays: Arrays, size: Size) -> dict[str, Tensor]:
+    grids = {name: _as_grid(array, size) for name, array in arrays.items() if array.ndim == 4}
+    return {name: grid for name, grid in grids.items() if grid is not None}
+
+
+def _anchor_rows_table(of_grids: Arrangement, arrays: Arrays, size: Size) -> tuple[Tensor, list[Level]]:
+    return of_grids.table(_as_grids(arrays, size), size)
+
+
+def in_anchor_rows(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) -> Iterator[Arrangement]:
+    """From (batch, anchors, cells, columns) for each level, as ncnn's guides export it."""
+    grids = _as_grids(arrays, size)
+    for found in in_maps(grids, size, own, other, masks) if grids else ():
+        remarks = {**found.remarks, "each as anchors × cells × columns": True}
+        yield replace(found, table=partial(_anchor_rows_table, found), remarks=remarks)

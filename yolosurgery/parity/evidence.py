@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import Output
-from yolosurgery.parity.differences import FP32, Tally
+from yolosurgery.parity.differences import CONFIDENT, FP32, Tally
 from yolosurgery.parity.pair import Pair
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.sightings import Sightings
@@ -43,6 +44,8 @@ class Evidence:
     layer_remarks: dict[int, str] = field(default_factory=dict)  # what is wrong where an error has no size
     counts: DetectionCounts | None = None
     accuracy: Accuracy | None = None
+    accuracy_at_trained_size: Accuracy | None = None  # with A at its trained size, if the comparison was at another
+    highest_scores: Tensor | None = None  # of each class, among the confident boxes of either side
     strays: Strays = field(default_factory=Strays)
     images: int = 0
     skipped: int = 0
@@ -52,10 +55,21 @@ class Evidence:
         self.outputs = Differences(self.standard, names)
         self.further = [Differences(self.standard, names) for _ in (self.pair.further if self.pair else ())]
 
+    def _note_highest_scores(self, *predictions: Prediction) -> None:
+        for prediction in predictions:
+            if prediction.boxes is None or prediction.classes is None or self.layers is not None:
+                continue
+            scores = prediction.confidences_of((prediction.best[0] >= CONFIDENT).nonzero()[:, 0])
+            if self.highest_scores is None:
+                self.highest_scores = scores.new_zeros(scores.shape[1])
+            if scores.shape[1] == len(self.highest_scores):
+                self.highest_scores = torch.cat([self.highest_scores[None], scores]).amax(0)
+
     def add(self, images: Tensor, a: Output, b: Output) -> tuple[Prediction, Prediction, float]:
         """Gives both predictions, and the worst difference in their scores."""
         assert self.pair
         for pair, differences in zip(self.pair.further, self.further, strict=True):
             differences.add(pair.a.read(a, images), pair.b.read(b, images))
         first, second = self.pair.a.read(a, images), self.pair.b.read(b, images)
+        self._note_highest_scores(first, second)
         return first, second, self.outputs.add(first, second)

@@ -6,34 +6,38 @@ A comparison that could not have failed is a doubt, never a pass.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
+from yolosurgery.data import probes
 from yolosurgery.errors import RunError, some_of
-from yolosurgery.parity.batches import batch_failures
+from yolosurgery.parity.accuracy_checks import map_failures, why_map_proves_little
 from yolosurgery.parity.diagnosis import moved_masks, usual_mistake
-from yolosurgery.parity.differences import FAINT, Tally, relative_error, tells_apart
+from yolosurgery.parity.differences import FAINT, Tally, Tolerances, relative_error, tells_apart
 from yolosurgery.parity.evidence import Differences, Evidence
+from yolosurgery.parity.graph_checks import batch_failures, score_ceiling, size_failures
 from yolosurgery.parity.in_step import InStep, as_layers, compare_in_step
 from yolosurgery.parity.kernels import changed_kernel
 from yolosurgery.parity.layers import layer_errors
-from yolosurgery.parity.pair import Pair
+from yolosurgery.parity.pair import Pair, Side
 from yolosurgery.parity.sightings import ENOUGH_IMAGES, SCOPE, SCORES
-from yolosurgery.parity.standards import UserTolerances
+from yolosurgery.parity.standards import STANDARDS, UserTolerances
 from yolosurgery.parity.statistics import CENTRES, CLASSES, OBJECTNESS, SIZES
-from yolosurgery.results import Accuracy, LayerDifference, Measure, Statistic
+from yolosurgery.results import LayerDifference, Measure, Statistic
 
 BLIND = "A's output barely depends on the image, as when untrained"
 _LEADS = {"model": "B's", "head": "Given the same features, B's", SCOPE: "On the confident boxes, B's"}
 _SPREAD = 10  # how far apart two sound fp32 runs may be, in units of one run's error
+_LAST_BIT = 2**-23  # of an fp32 number, as a share of it
 _WORTH_MEASURING = 100  # tolerances; a larger difference is never put down to rounding
 _TOO_NOISY = 2  # limits; up to here, what may be rounding is a doubt, and labels can settle it
 _ORDINARY_LAYER = 0.065  # the noise that an INT8 layer adds, over all of a model's layers
-_BLUNT_MAP = 0.05  # a model that scores less has too little to lose
+_ROUNDING_COST = 0.1  # of A's mAP. A larger loss settles no doubt, whatever --max-map-drop allows
 _ENOUGH_ANSWERS = 100  # images, for a classifier's top answers to settle a doubt
 _ENOUGH_LABELLED = 16  # images, for mAP to settle one
-_LOW_CEILING = 0.7  # a calibration that saw what the model finds leaves room for higher scores
 
 
 @dataclass(frozen=True)
@@ -50,14 +54,15 @@ class Verdict:
     allowed_changes: int
     is_blind: bool  # the outputs prove nothing
     cause: str | None  # what the checks themselves turned up
+    map_failures_of_size: list[str]  # against A at its trained size, which is no difference between the models
     in_fp64: bool = False
 
 
 def judge(gather: Callable[[torch.dtype], Evidence], user: UserTolerances | None = None) -> Verdict:
     """`gather` measures two models in the given arithmetic, which is fp32 unless that proves too coarse.
 
-    An untrained model can amplify fp32 rounding past the tolerances, and would fail against itself on another
-    processor. So a failure that A's own rounding explains is measured again in fp64, at the same tolerances.
+    A model, above all an untrained one, can amplify fp32 rounding past the tolerances, and would fail against itself
+    on another processor. So a failure that A's own rounding explains is measured again in fp64, at the same tolerances.
     Where one side has no fp64, as with ONNX, that rounding sets the tolerances instead.
     """
     user = user or UserTolerances()
@@ -67,58 +72,62 @@ def judge(gather: Callable[[torch.dtype], Evidence], user: UserTolerances | None
     if not own or evidence.pair is None:
         return verdict
     amount = ", ".join(f"its {name} by {error:.2g}" for name, error in own.items())
-    note = f"This model amplifies fp32 rounding, as untrained ones do: it differs from itself in fp64, {amount}."
-    if all(side.runner.in_dtype(torch.float64) for side in (evidence.pair.a, evidence.pair.b)):
+    note = f"This model amplifies fp32 rounding, which alone moves {amount}."
+    if all(_runs_in_fp64(side, evidence.inputs[0]) for side in (evidence.pair.a, evidence.pair.b)):
         again = _Hearing(gather(torch.float64), user).verdict()
         return replace(again, in_fp64=True, notes=[*again.notes, f"{note} So the two were compared in fp64."])
     again = _Hearing(evidence, user, {name: _SPREAD * error for name, error in own.items()}).verdict()
     return replace(again, notes=[*again.notes, f"{note} Their tolerance is {_SPREAD} times that."])
 
 
+def _runs_in_fp64(side: Side, images: Tensor) -> bool:
+    runner = side.runner.in_dtype(torch.float64)
+    try:
+        return runner is not None and bool(runner.run(images[:1]))
+    except RunError:
+        return False
+
+
+def _rounding_errors(side: Side, inputs: Sequence[Tensor], tolerances: Tolerances) -> dict[str, float]:
+    """Return how far fp32 rounding moves each kind of one model's outputs, and its layers.
+
+    That is its difference from itself in fp64, or on images that are changed in their last bit, whichever is larger.
+    The second also serves for a graph, and for a fork whose code insists on fp32.
+    """
+    with_layers = side.runner.network is not None
+    single = side.runner.in_dtype(torch.float32) or side.runner
+    expected = [single.run(images, with_layers) for images in inputs]
+    jitters = (_LAST_BIT * probes.noise(*images.shape, signed=True).sign() for images in inputs)
+    variants = [[single.run(x + x * jitter, with_layers) for x, jitter in zip(inputs, jitters, strict=True)]]
+    del single  # one copy of the weights at a time
+    with suppress(RunError):
+        if double := side.runner.in_dtype(torch.float64):
+            variants.append([double.run(images, with_layers) for images in inputs])
+    tally, in_layers = Tally(), [0.0]
+    for outputs in variants:
+        for images, one, other in zip(inputs, expected, outputs, strict=True):
+            tally.add(side.read(other, images), side.read(one, images))
+            in_layers += [relative_error(tensor, one.layers[n], FAINT) for n, tensor in other.layers.items()]
+    errors = {measure.name: measure.worst for measure in tally.measures(tolerances)}
+    return {**errors, "confident boxes": errors.get("boxes", 0), "layers": max(in_layers)}
+
+
 def _own_rounding(verdict: Verdict) -> dict[str, float]:
     """For each kind of output that is over its tolerance, the model's own fp32 error, if that explains them all."""
-    evidence = verdict.evidence
+    evidence, pair = verdict.evidence, verdict.evidence.pair
+    if pair is None or evidence.standard.precision != "fp32":
+        return {}
     figures = [(m.name, m.worst, m.tolerance) for m in verdict.outputs]
-    figures += [("layers", layer.error, verdict.layer_tolerance) for layer in verdict.layers]
+    # A graph's layers are found by name, and only show where a failure starts. They decide if the outputs cannot.
+    if verdict.is_blind or (pair.a.runner.network and pair.b.runner.network):
+        figures += [("layers", layer.error, verdict.layer_tolerance) for layer in verdict.layers]
     over = [(name, error, limit) for name, error, limit in figures if limit is not None and not error <= limit]
-    if evidence.pair is None or evidence.standard.precision != "fp32" or not over:
+    if not over or not all(error < _WORTH_MEASURING * limit for _, error, limit in over):
         return {}
-    side = next((s for s in (evidence.pair.a, evidence.pair.b) if s.runner.in_dtype(torch.float64)), None)
-    if side is None or not all(error < _WORTH_MEASURING * limit for _, error, limit in over):
-        return {}
-    tally, in_layers = Tally(), 0.0
-    try:
-        doubles, singles = (  # one copy of the weights at a time
-            [runner.run(images, with_layers=True) for images in evidence.inputs]
-            for runner in map(side.runner.in_dtype, (torch.float64, torch.float32))
-            if runner
-        )
-    except RunError:  # its code insists on fp32
-        return {}
-    for images, double, single in zip(evidence.inputs, doubles, singles, strict=True):
-        tally.add(side.read(double, images), side.read(single, images))
-        in_layers = max([in_layers, *(relative_error(t, single.layers[n], FAINT) for n, t in double.layers.items())])
-    own = {"layers": in_layers, **{m.name: m.worst for m in tally.measures(evidence.standard.tolerances)}}
-    own["confident boxes"] = own.get("boxes", 0)
+    side = pair.b if pair.b.runner.network and not pair.a.runner.network else pair.a
+    own = _rounding_errors(side, evidence.inputs, evidence.standard.tolerances)
     explained = all(error <= _SPREAD * own.get(_kind(name), 0) < math.inf for name, error, _ in over)
     return {_kind(name): own[_kind(name)] for name, _, _ in over} if explained else {}
-
-
-def map_failures(accuracy: Accuracy) -> list[str]:
-    drops = (("mAP50", -accuracy.overall.map50.difference), ("mAP50-95", -accuracy.overall.map50_95.difference))
-    allowed = accuracy.max_drop
-    return [f"{name} drops by {drop:.4f}, more than the {allowed:g} allowed." for name, drop in drops if drop > allowed]
-
-
-def why_map_proves_little(accuracy: Accuracy, used: int, skipped: int, original: str = "A") -> str | None:
-    if skipped > used:
-        return f"{skipped} of the {skipped + used} images were skipped, so the mAP proves little. Mend them."
-    if accuracy.overall.map50.a > max(accuracy.max_drop, _BLUNT_MAP) or accuracy.max_drop >= 1:
-        return None
-    return (
-        f"{original[0].upper()}{original[1:]}'s mAP50 is only {accuracy.overall.map50.a:.4f}, so it could not drop. "
-        f"Use the data set that {original} was trained for, with its classes under the same names."
-    )
 
 
 def _classifies(evidence: Evidence) -> bool:
@@ -156,6 +165,8 @@ class _Hearing:
         self.doubts: list[str] = []
         self.notes: list[str] = []
         self.noisy: list[str] = []  # doubts that a measure of accuracy would settle
+        self.map_failures_of_size: list[str] = []  # B is A, but loses too much at this image size
+        self._lost_too_much = False
         self._finds_nothing = evidence.counts is not None and evidence.counts.matched < evidence.images
 
     def _sets_of_outputs(self) -> Iterator[tuple[str, Differences]]:
@@ -232,17 +243,25 @@ class _Hearing:
             )
 
     def _of_accuracy(self) -> bool:
-        """Whether accuracy was measured well enough to vouch for B."""
-        accuracy, used, skipped = self.evidence.accuracy, self.evidence.images, self.evidence.skipped
+        """Whether accuracy was measured well enough, and has held well enough, to vouch for B."""
+        evidence = self.evidence
+        accuracy, used, skipped = evidence.accuracy, evidence.images, evidence.skipped
         if accuracy is None:
-            return _classifies(self.evidence) and used >= _ENOUGH_ANSWERS
+            return _classifies(evidence) and used >= _ENOUGH_ANSWERS
+        of_size = list(map_failures(evidence.accuracy_at_trained_size)) if evidence.accuracy_at_trained_size else []
         self.failures += map_failures(accuracy)
+        self.map_failures_of_size = [] if self.failures else of_size
         if doubt := why_map_proves_little(accuracy, used, skipped):
             is_relied_on = skipped > used or self.user.max_map_drop is not None or self.standard.precision == "int8"
             (self.doubts if is_relied_on else self.notes).append(doubt)
             return False
-        classes = self.evidence.pair.a.names if self.evidence.pair else None
-        return used >= _ENOUGH_LABELLED and 3 * len(accuracy.classes) >= len(classes or ())
+        # A loose limit allows a loss. It does not show that rounding caused it.
+        usual = STANDARDS[self.standard.precision].map_drop
+        changes = accuracy.overall.map50, accuracy.overall.map50_95
+        self._lost_too_much = any(-change.difference > max(usual, _ROUNDING_COST * change.a) for change in changes)
+        classes = evidence.pair.a.names if evidence.pair else None
+        is_enough = used >= _ENOUGH_LABELLED and 3 * len(accuracy.classes) >= len(classes or ())
+        return is_enough and not self._lost_too_much
 
     def _is_blind(self) -> bool:
         pair, inputs = self.evidence.pair, self.evidence.inputs
@@ -259,6 +278,8 @@ class _Hearing:
         pair = self.evidence.pair
         if self.evidence.layers is not None or pair is None or self.standard.tolerances.relative is None:
             return self.evidence.layers or []
+        if pair.a.anchors:  # a merged model runs its sources' layers one after another, so they do not pair up
+            return []
         runners = pair.a.runner, pair.b.runner
         # Looking into a file means loading it again, so that is left for when it matters.
         if not (self.failures or is_blind or all(runner.network for runner in runners)):
@@ -344,21 +365,25 @@ class _Hearing:
 
     @property
     def _remedy(self) -> str:
+        if self._lost_too_much:
+            return "--accuracy-only to verify, since B loses more mAP than rounding explains"
         if _classifies(self.evidence):
             return f"--images with {_ENOUGH_ANSWERS} or more of the model's kind"
         return f"--data with {_ENOUGH_LABELLED} images or more, and a third of the model's classes"
 
     def _of_graphs(self, pair: Pair) -> None:
-        """What single images, and images with nothing to find in them, cannot show."""
-        image = self.evidence.inputs[0]
-        for side, label in ((pair.a, "A"), (pair.b, "B")):
+        """What single images of one size, with only some classes in them, cannot show."""
+        image, seen = self.evidence.inputs[0], self.evidence.highest_scores
+        for side, other, label in ((pair.a, pair.b, "A"), (pair.b, pair.a, "B")):
             self.failures += batch_failures(side, image, self.standard)
-            loudest = side.runner.saturated(image) if self._finds_nothing and side.layout.task != "classify" else None
-            scores = side.read(loudest, image).confidences if loudest else None
-            if scores is not None and (ceiling := float(scores.max())) < _LOW_CEILING:
+            self.failures += size_failures(side, other, image)
+            ceiling = None if seen is None else score_ceiling(side, other, image, seen, self._finds_nothing)
+            if ceiling and ceiling.hides_detections:
+                self.failures.append(f"{ceiling.sentence(label)}, so it loses their detections.")
+            elif ceiling:
                 self.doubts.append(
-                    f"{label} cannot give a score above {ceiling:.2f}, as if calibrated on images in which it finds "
-                    "nothing, and these images do not show what that costs. Pass --images or --data with what it finds."
+                    f"{ceiling.sentence(label)}, as if it were clipped, or calibrated on images without them. These "
+                    "images do not show what that costs. Pass --images or --data with such objects."
                 )
 
     def verdict(self) -> Verdict:
@@ -388,7 +413,7 @@ class _Hearing:
         if self.noisy and not is_vouched_for and (in_step or not evidence.strays.names()):
             self.doubts.append(
                 f"B shows no fault, but is noisier than most INT8 models, and that may cost accuracy. "
-                f"{self.noisy[-1]} Pass {self._remedy} to find out."
+                f"{self.noisy[-1]} Pass {self._remedy}."
             )
         return Verdict(
             evidence,
@@ -403,4 +428,5 @@ class _Hearing:
             self._allowed_changes(),
             is_blind,
             cause or (other_weights if self.failures else None),
+            self.map_failures_of_size,
         )

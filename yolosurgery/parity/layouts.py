@@ -15,7 +15,15 @@ from torch import Tensor
 from yolosurgery.backends.runner import Facts, Values
 from yolosurgery.data.images import Size
 from yolosurgery.nn import heads
-from yolosurgery.parity.arrangements import Arrangement, Arrays, channels_first, in_maps, in_rows, spatial_axes
+from yolosurgery.parity.arrangements import (
+    Arrangement,
+    Arrays,
+    channels_first,
+    in_anchor_rows,
+    in_maps,
+    in_rows,
+    spatial_axes,
+)
 from yolosurgery.parity.prediction import Level, Prediction
 from yolosurgery.results import Task
 
@@ -43,6 +51,7 @@ class Layout:
     strides: Sequence[float] = ()  # in the order that they come in
     is_accepted: bool = True  # False for one that we can name, but that no YOLOv5 decoder expects
     borrows_anchors: bool = False
+    is_normalised: bool = False  # its boxes are divided by the image's size
 
 
 def is_in_unit_range(values: Tensor) -> bool:
@@ -142,6 +151,16 @@ def _what_it_holds(table: Tensor, arrangement: Arrangement, size: Size) -> tuple
     return "logits", not (scores_fit and arrangement.is_apart)
 
 
+def _follow_the_grid(centres: Tensor, levels: Sequence[Level], size: Size) -> bool:
+    """Return whether normalised centres lie at their cells. Sigmoids with no grid do not grow along the rows."""
+    if not levels or levels[0].height * levels[0].width < 16:
+        return False
+    finest = levels[0]
+    in_cells = centres[0, : finest.candidates] * centres.new_tensor(size[::-1]) / finest.stride
+    cells = finest.cells() + 0.5
+    return bool((in_cells - cells).abs().mean() < (cells - cells.mean(0)).abs().mean() / 2)
+
+
 def _detector_layouts(
     arrangements: Iterator[Arrangement],
     arrays: Arrays,
@@ -180,15 +199,25 @@ def _detector_layouts(
                 arrangement.strides,
                 borrows_anchors=values != "decoded" and decoder is other and bins is None,
             )
+            normalised = replace(
+                layout,
+                read=replace(reader, boxes="shares"),
+                description=", ".join(["decoded rows in shares of the image", *words[1:]]),
+                values="decoded",
+                borrows_anchors=False,
+                is_normalised=True,
+            )
+            may_be_unusual = values != "logits" and own.values is None
+            may_be_normalised = may_be_unusual and own.may_give_shares and arrangement.noun == "rows"
+            if may_be_normalised and _follow_the_grid(table[..., :2], levels, size):
+                yield normalised
+                continue
             if values == "decoded" or anchors is not None or bins is not None:
                 yield layout
-            if values == "logits" or own.values is not None:
+            if not may_be_unusual:
                 continue
-            if own.may_give_shares and arrangement.noun == "rows":
-                shares, described = replace(reader, boxes="shares"), ["decoded rows in shares of the image", *words[1:]]
-                yield replace(
-                    layout, read=shares, description=", ".join(described), values="decoded", borrows_anchors=False
-                )
+            if may_be_normalised:
+                yield normalised
             for boxes, how in _UNUSUAL_BOXES.items() if number == 0 else ():
                 yield replace(
                     layout, read=replace(reader, boxes=boxes), description=f"boxes as {how}", is_accepted=False
@@ -251,8 +280,16 @@ def recognise(
     masks, prototypes = _prototypes(maps, size, own.masks or other.masks, bool(rows_in))
     if masks and rows_in and next(in_rows(rows_in, size, own, other, masks), None) is None:
         masks, prototypes = 0, [None]  # some other map, then
-    maps = {name: array for name, array in maps.items() if not any(p and p[0] == name for p in prototypes)}
-    for arrangements in (in_rows(rows_in, size, own, other, masks), in_maps(maps, size, own, other, masks)):
+    of_masks = {place[0] for place in prototypes if place}
+    maps = {name: array for name, array in maps.items() if name not in of_masks}
+
+    def layouts_of(arrangements: Iterator[Arrangement]) -> list[Layout]:
         arrangements = islice(arrangements, 1) if is_usual else arrangements
-        if layouts := list(_detector_layouts(arrangements, arrays, size, (own, other), prototypes, classes_come_last)):
-            yield layouts
+        return list(_detector_layouts(arrangements, arrays, size, (own, other), prototypes, classes_come_last))
+
+    if layouts := layouts_of(in_rows(rows_in, size, own, other, masks)):
+        yield layouts
+    others = {name: array for name, array in arrays.items() if name not in of_masks}
+    layouts = layouts_of(in_maps(maps, size, own, other, masks))
+    if layouts := layouts or layouts_of(in_anchor_rows(others, size, own, other, masks)):
+        yield layouts

@@ -1,5 +1,6 @@
 """The layout of a graph's outputs, with no other model to read them against."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from yolosurgery.backends.runner import Facts
 from yolosurgery.data.images import Size
 from yolosurgery.errors import counted
+from yolosurgery.parity import postprocessing
 from yolosurgery.parity.arrangements import Arrays, spatial_axes
 from yolosurgery.parity.layouts import recognise
 
@@ -28,17 +30,32 @@ def _likely_heads(arrays: Arrays, size: Size, own: Facts) -> Iterator[Facts]:
                 yield Facts(own.channels, "detect", classes=classes, strides=levels, anchors=anchors, masks=masks)
 
 
+def _likely_anchor_rows(arrays: Arrays, size: Size, own: Facts) -> Iterator[Facts]:
+    """Guess a head from outputs of (batch, anchors, cells, columns)."""
+    shapes = [array.shape for array in arrays.values()]
+    if all(len(shape) == 4 and shape[2] and shape[3] > 5 for shape in shapes):
+        strides = sorted(float(round(math.sqrt(size[0] * size[1] / shape[2]))) for shape in shapes)
+        anchors = torch.ones(len(strides), shapes[0][1], 2)
+        yield Facts(own.channels, "detect", classes=shapes[0][3] - 5, strides=strides, anchors=anchors)
+
+
 def describe_layout(arrays: Arrays, size: Size, own: Facts) -> str:
+    """Return words for the layout. They start with "probably" unless the graph's metadata vouches for it."""
+    if own.has_nms:
+        return postprocessing.NMS
+    if not own.values and postprocessing.gives_best_class(arrays, own.classes):
+        return f"probably {postprocessing.BEST_CLASS}"
     if layouts := next(recognise(arrays, size, own, own), None):
-        is_sure = own.values or own.task == "classify"
-        # Boxes in shares of the image grow along the rows, which sigmoids with no grid do not.
-        shares = next((layout for layout in layouts if "rows in shares" in layout.description), None)
-        boxes = shares.read(arrays, size).boxes if shares else None
-        if boxes is not None and boxes[0, :8, 1].max() < size[0] / 8 and boxes[0, :, :2].max() < 2 * max(size):
-            return "probably decoded rows in shares of the image"
-        return layouts[0].description if is_sure else f"probably {layouts[0].description}"
-    for guess in _likely_heads(arrays, size, own):
+        if own.values:
+            return layouts[0].description
+        if layouts[0].is_accepted:
+            return f"probably {layouts[0].description}"
+        # With no anchors, the only other reading of such values is as sigmoids.
+        return "probably rows of sigmoids with no grid, or normalised boxes"
+    for guess in (*_likely_heads(arrays, size, own), *_likely_anchor_rows(arrays, size, own)):
         if layouts := next(recognise(arrays, size, own, guess), None):
             classes = counted(guess.classes or 0, "class")
-            return f"probably {layouts[0].description} (with {_USUAL_ANCHORS} anchors in a cell, {classes})"
+            assert guess.anchors is not None
+            anchors = counted(guess.anchors.shape[1], "anchor")
+            return f"probably {layouts[0].description} (with {anchors} in a cell, {classes})"
     return "not one that we know. `yolosurgery verify` can tell more, from its checkpoint"

@@ -89,7 +89,7 @@ class ModuleRunner(Runner):
                 layers[index] = _fetched(output)
             return placed(handed_on[index]) if handed_on and index in handed_on else None
 
-        model, batch = self._copy, placed(self.network.as_fed(images))
+        model, batch = self._copy, placed(self.network.as_fed(images[:, : self.facts.channels]))
         watched = enumerate(model.model) if with_layers else ()
         hooks = [layer.register_forward_hook(partial(keep, index)) for index, layer in watched]
         head, features = Network(model).head.module, []

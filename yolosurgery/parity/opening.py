@@ -73,6 +73,11 @@ def is_path(given: object) -> TypeGuard[files.PathLike]:
     return isinstance(given, str | os.PathLike)
 
 
+def model_file(given: Any) -> Any:
+    """Return the graph in an exporter's folder. Anything else is returned as it is."""
+    return files.graph_in_folder(given) if is_path(given) else given
+
+
 def name_of(given: object) -> str:
     return str(given) if is_path(given) else f"live {type(given).__name__}"
 

@@ -1,4 +1,4 @@
-"""Two runners made comparable: one input for both, each one's layout, and which class is which."""
+"""Two runners made comparable: each one's layout, and which class is which."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,55 +7,17 @@ from itertools import chain, islice
 from torch import Tensor
 
 from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
-from yolosurgery.data.class_names import pair_names
-from yolosurgery.data.images import ImageSize, InputFormat, Size
-from yolosurgery.errors import InputError, RequestError, counted
+from yolosurgery.data.images import Size
+from yolosurgery.errors import InputError, counted
 from yolosurgery.graph.interface import Anchors, Kept
-from yolosurgery.nn.block import round_up
+from yolosurgery.parity import postprocessing
 from yolosurgery.parity.arrangements import Arrays
 from yolosurgery.parity.differences import distance
 from yolosurgery.parity.layouts import Layout, is_in_unit_range, plain_layout, recognise
+from yolosurgery.parity.overlap import find_overlap, shared_classes
 from yolosurgery.parity.prediction import Prediction
 
 _CLEARLY_CLOSER = 2  # for an unusual layout to be preferred
-
-
-def checked_size(wanted: ImageSize | None) -> Size | None:
-    asked = (wanted, wanted) if isinstance(wanted, int) else wanted
-    if asked is not None and (len(asked) != 2 or not all(type(side) is int and 0 < side <= 8192 for side in asked)):
-        raise RequestError("--imgsz takes a size in pixels up to 8192, or a height and a width such as 384,640.")
-    return asked
-
-
-def input_format(models: Sequence[Facts], wanted: ImageSize | None) -> InputFormat:
-    is_classifier = all(facts.task == "classify" for facts in models)
-    stride = int(min(max(32, *(facts.largest_stride or 0 for facts in models)), 1024))
-    asked, sides = checked_size(wanted), []
-    for axis in (0, 1):
-        needed = {side for facts in models if (side := facts.fixed_size[axis])} | ({asked[axis]} if asked else set())
-        if len(needed) > 1:
-            raise RequestError(
-                f"The models must get the same image, but its {('height', 'width')[axis]} would have to be "
-                f"{' and '.join(map(str, sorted(needed)))}. Leave out --imgsz, or export at one size."
-            )
-        sides.append(needed.pop() if needed else round_up(224 if is_classifier else 640, stride))
-    if any(side % stride for side in sides) and not is_classifier:
-        nearest = ",".join(dict.fromkeys(str(round_up(side, stride)) for side in sides))
-        raise RequestError(f"The image size must be a multiple of the stride, {stride}. Use --imgsz {nearest}.")
-    is_fixed = any(any(facts.fixed_size) for facts in models)
-    is_gray = any(facts.is_gray for facts in models)
-    return InputFormat((sides[0], sides[1]), models[0].channels, None if is_fixed else stride, is_classifier, is_gray)
-
-
-def shared_classes(a: Facts, b: Facts) -> tuple[Kept, Kept]:
-    """Each side's classes to compare, in step, if one has only some of the other's or has them in another order."""
-    if not a.names or not b.names or (len(a.names), len(b.names)) != (a.classes, b.classes):
-        return None, None
-    pairs = pair_names(a.names, b.names)
-    is_in_step = len(a.names) == len(b.names) and all(first == second for first, second in pairs.items())
-    if len(pairs) < min(len(a.names), len(b.names)) or is_in_step:
-        return None, None
-    return list(pairs), list(pairs.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +31,11 @@ class Side:
         prediction = self.layout.read(output.arrays, (images.shape[2], images.shape[3])).of_anchors(self.anchors)
         has_them = prediction.classes is not None and max(self.kept or [0]) < prediction.classes.shape[-1]
         return prediction.keeping(self.kept) if has_them else prediction
+
+    @property
+    def whole(self) -> "Side":
+        """This side with all of its classes and anchors."""
+        return Side(self.runner, self.layout)
 
     def __call__(self, images: Tensor) -> Prediction:
         return self.read(self.runner.run(images), images)
@@ -102,6 +69,29 @@ class Pair:
         further = [pair.of_anchors(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, anchors=a), b=replace(self.b, anchors=b), further=further)
 
+    def of_classes(self, a: Kept, b: Kept) -> "Pair":
+        further = [pair.of_classes(a, b) for pair in self.further]
+        return replace(self, a=replace(self.a, kept=a), b=replace(self.b, kept=b), further=further)
+
+
+def check_has_no_nms(*runners: Runner) -> None:
+    """Refuse a graph with NMS inside, before any image is run."""
+    for runner in runners:
+        if runner.facts.has_nms:
+            raise postprocessing.not_compared(runner, f"{postprocessing.NMS} (it has NMS built in)")
+
+
+def _without_class_index(runner: Runner, arrays: Arrays, other: Facts) -> Arrays:
+    """With one class, the best score is that class's, and the index says nothing. With more, the others are lost."""
+    classes = runner.facts.classes or other.classes
+    if classes == 1 and (index := postprocessing.separate_class_index(arrays, classes)):
+        kept = {name: array for name, array in arrays.items() if name != index}
+        if all(array.ndim == 3 for array in kept.values()):
+            return kept
+    if postprocessing.gives_best_class(arrays, classes):
+        raise postprocessing.not_compared(runner, f"what look like {postprocessing.BEST_CLASS}")
+    return arrays
+
 
 def _readings(
     runner: Runner, arrays: Arrays, size: Size, other: Facts, classes_come_last: bool
@@ -111,6 +101,7 @@ def _readings(
     classes_come_last = classes_come_last if facts.classes_come_last is None else facts.classes_come_last
     if runner.network is None:
         is_as_we_wrote_it = facts.values == "decoded" and len(arrays) == 1
+        arrays = arrays if facts.values else _without_class_index(runner, arrays, other)
         yield from recognise(arrays, size, facts, other, classes_come_last, is_as_we_wrote_it)
         return
     # A model's own forward keeps YOLOv5's order. It also returns what its loss needs, which is no prediction.
@@ -162,6 +153,8 @@ def _closest(options: Sequence[Sequence[Side]], outputs: Sequence[Output], image
         (i, j): distance(one, other) * _CLEARLY_CLOSER ** (bool(i) + bool(j))
         for i, one in enumerate(ones)
         for j, other in enumerate(others)
+        # Two misreadings can shrink both sides' boxes alike, and so seem close.
+        if firsts[i].layout.is_accepted or seconds[j].layout.is_accepted or (i, j) == (0, 0)
     }
     i, j = min(gaps, key=lambda choice: gaps[choice])
     for side in (firsts[i], seconds[j]):
@@ -228,4 +221,15 @@ def pair_up(
     read[0].update(*(pair.a.layout.names for pair in others))
     read[1].update(*(pair.b.layout.names for pair in others))
     unread = [name for index in files for name in outputs[index].arrays if name not in read[index]]
-    return replace(pairs[0], further=[*pairs[1:], *others], unread=unread)
+    pair = replace(pairs[0], further=[*pairs[1:], *others], unread=unread)
+    if not files and kept is not None:
+        return pair
+    first, second = pair.a.whole.read(outputs[0], images), pair.b.whole.read(outputs[1], images)
+    for runner, found, expected in ((a, first, second), (b, second, first)):
+        if runner.network is None and (what := postprocessing.reduction(runner, found, expected)):
+            raise postprocessing.not_compared(runner, what)
+    if kept is not None:
+        return pair
+    overlap = find_overlap(a, b, first, second)
+    pair = pair.of_classes(*overlap.classes)
+    return pair.of_anchors(*overlap.anchors) if overlap.anchors else pair

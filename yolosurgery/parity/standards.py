@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from numbers import Real
 from statistics import median
 
 import torch
 
 from yolosurgery.backends.runner import Runner
 from yolosurgery.errors import RequestError
+from yolosurgery.options import check_map_drop
 from yolosurgery.parity.differences import FP32, Tolerances
 from yolosurgery.parity.statistics import CENTRES, CLASSES, OBJECTNESS, OTHERS, SIZES, Allowance
 from yolosurgery.results import Precision
@@ -70,6 +72,29 @@ STANDARDS: dict[Precision, Standard] = {
 }
 
 
+_FP16_ROUNDING = 2**-11  # the largest relative error
+_FINEST_STRIDE = 8
+
+
+def _fp16_at(longest_side: int, is_normalised: bool) -> Standard:
+    """Return fp16's limits at one image size. It keeps three digits of a coordinate, however large that is."""
+    standard = STANDARDS["fp16"]
+    boxes, confident_boxes = standard.tolerances.boxes, standard.tolerances.confident_boxes
+    assert boxes and confident_boxes
+    growth = max(longest_side / 640, 1)
+    centres = standard.allowances[CENTRES]
+    centres = centres._replace(scale=centres.scale * growth, noise=centres.noise * growth)
+    if is_normalised:
+        # YOLOv5's TFLite multiplies by 1 / size, stored in fp16. That error moves every centre the same way.
+        shift = _FP16_ROUNDING * (longest_side / 2) / _FINEST_STRIDE
+        centres = centres._replace(bias=centres.bias + shift, local_bias=centres.local_bias + shift)
+    return replace(
+        standard,
+        tolerances=replace(standard.tolerances, boxes=boxes * growth, confident_boxes=confident_boxes * growth),
+        allowances={**standard.allowances, CENTRES: centres},
+    )
+
+
 def _may_be_rounded_from(runner: Runner, other: Runner) -> bool:
     """Whether rounding `other`'s weights to fp16 could have given `runner`'s, and changed them."""
     if runner.info.precision != "fp16" or not runner.network or not other.network:
@@ -103,25 +128,39 @@ class UserTolerances:
     max_map_drop: float | None = None
 
     def __post_init__(self) -> None:
+        """Refuse a limit that cannot fail."""
+        check_map_drop(self.max_map_drop)
         for name, value in asdict(self).items():
-            if value is not None and not 0 <= value < math.inf:
+            if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
                 raise RequestError(f"--{name.replace('_', '-')} must be a number that is not negative.")
-        if (self.max_changed or 0) > 1:
-            raise RequestError("--max-changed is a share of the boxes, from 0 to 1. For 5%, write 0.05.")
+        if (self.max_changed or 0) >= 1:
+            raise RequestError("--max-changed is a share of the boxes, and must be below 1. For 5%, write 0.05.")
+        if (self.score_tolerance or 0) >= 1:
+            raise RequestError(
+                "--score-tolerance must be below 1, since scores run from 0 to 1. For 5 points, write 0.05."
+            )
 
     def check_against(self, data: object) -> None:
         if self.max_map_drop is not None and data is None:
             raise RequestError("--max-map-drop needs labels to measure mAP on. Add --data.")
 
-    def standard(self, precision: Precision, longest_side: int) -> Standard:
+    def check_against_size(self, longest_side: int) -> None:
+        if (self.box_tolerance or 0) >= longest_side:
+            raise RequestError(
+                f"--box-tolerance is in pixels, and must be below the image's {longest_side}, or any box would pass. "
+                "To compare nothing but mAP, use --accuracy-only."
+            )
+
+    def standard(self, precision: Precision, longest_side: int, is_normalised: bool = False) -> Standard:
+        """Return the limits for this precision and image size. `is_normalised` is of either side's boxes."""
+
         def chosen(own: float | None, default: float) -> float:
             return default if own is None else own
 
         standard = STANDARDS[precision]
+        if precision == "fp16":
+            standard = _fp16_at(longest_side, is_normalised)
         tolerances = standard.tolerances
-        if precision == "fp16" and (boxes := tolerances.boxes) and (confident := tolerances.confident_boxes):
-            growth = max(longest_side / 640, 1)  # fp16 keeps three digits of a coordinate, however large
-            tolerances = replace(tolerances, boxes=boxes * growth, confident_boxes=confident * growth)
         if self.box_tolerance is not None:
             tolerances = replace(tolerances, boxes=self.box_tolerance, confident_boxes=self.box_tolerance)
         if self.score_tolerance is not None:

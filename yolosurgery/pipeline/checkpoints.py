@@ -7,6 +7,7 @@ from pathlib import Path
 
 from yolosurgery.assembly import state_dicts
 from yolosurgery.assembly.architecture import read_yaml
+from yolosurgery.backends.image_size import checked_size
 from yolosurgery.backends.own_code import NotImportable, OwnCode
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load, read, read_state_dict, write_and_reread
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
@@ -20,11 +21,10 @@ from yolosurgery.model.wrappers import refresh_wrappers
 from yolosurgery.options import Request
 from yolosurgery.parity.detections import Samples
 from yolosurgery.parity.in_repo import Stored, check_in_repo
-from yolosurgery.parity.pair import checked_size
 from yolosurgery.parity.rebuilding import notes_on_rebuilding
 from yolosurgery.pipeline.job import Job
 from yolosurgery.pipeline.judging import judged, sure_of_focus_order, with_recovery
-from yolosurgery.pipeline.stages import at_trained_size, rewritten
+from yolosurgery.pipeline.stages import rewritten
 from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.results import Conversion, FileInfo, Transfer
 from yolosurgery.safety import files
@@ -101,6 +101,7 @@ def converting(
     """`new` is published when the block ends, unless that raises or the judge has found a difference."""
     checkpoint, job = rewritten_file(old, request, own, onlooker)
     job = sure_of_focus_order(job, in_own_code=own is not None)
+    onlooker.backup.release()
     with files.staged(new, force) as temporary:
         job, written = _written_and_read_back(
             job, checkpoint, Stored(job.draft.weights.predicting, new, temporary), own
@@ -122,7 +123,6 @@ def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request, onlooker: On
     stripped = checkpoint.strip() if request.strip else []
     if request.recover and checkpoint.training_state:
         stripped = checkpoint.strip(option="--recover")
-    request = at_trained_size(request, checkpoint.weights.predicting, checkpoint.entries)
     network, saved = checkpoint.weights.trained, checkpoint.entries.get("optimizer")
     optimizer, parameters = SavedOptimizer.of(saved, network), set(network.root.parameters())
     _, dialect = likely_release(network, checkpoint.entries)
@@ -137,6 +137,8 @@ def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request, onlooker: On
         )
     if job.draft.interface.classes:
         checkpoint.check_run_is_over()
+    if job.recovered:
+        checkpoint.update_trained_size()
     if job.release:
         retarget.retarget(checkpoint, job.release)
     if optimizer:
@@ -156,6 +158,8 @@ def _written_and_read_back(job: Job, checkpoint: Checkpoint, new: Stored, own: O
     has_copy = checkpoint.add_training_copy()
     written = write_and_reread(checkpoint, Path(new.path), is_fork=own is not None)
     job = job.noting(*one_class.notes_on_file(job.draft.weights.trained, has_copy))
+    if job.request.strides and job.draft.interface.anchors:
+        job = job.noting(*training.notes_on_dropped_levels(job.draft.weights.trained, new.shown_as))
     job = job.noting(*training.notes_on_torch(job.release, written)) if job.release else job
     weights = (
         own.enliven(written, new.path, new.shown_as) if own and not new.network.is_from_file else written

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from yolosurgery.errors import ParityError, RequestError
+from yolosurgery.errors import InputError, ParityError, RequestError
 from yolosurgery.graph import cost
 from yolosurgery.model.focus_order import check_code_trained_it, focus_order_doubt
 from yolosurgery.model.network import Network
@@ -40,6 +40,15 @@ def sure_of_focus_order(job: Job, in_own_code: bool) -> Job:
     return job.noting(f"{doubt} The verdict holds only if --repo is the code that trained it.") if doubt else job
 
 
+def check_is_finite(original: Weights) -> None:
+    """Refuse an original with NaN or infinity. It is unusable input, so a comparison with it is no verdict."""
+    for subject, network in original.labelled.items():
+        if broken := network.broken_tensors():
+            is_ema_sound = subject == "model" and original.ema and not original.ema.broken_tensors()
+            advice = "Pass --strip to keep only its EMA, which is sound" if is_ema_sound else "Use an earlier epoch"
+            raise InputError(f"The {subject}'s {broken[0]} holds NaN or infinity, so nothing can be checked. {advice}.")
+
+
 def _measured(job: Job, results: Weights) -> tuple[Parity, list[Measure]]:
     """Nothing is compared with its own copy: after lossy rewrites alone, the result meets only the original."""
     if job.to_baseline is None:
@@ -61,11 +70,8 @@ def judged(job: Job, results: Weights | None, source: FileInfo | None) -> Conver
     has_original = not job.is_of_state_dict or job.changes
     parity, moved = _measured(job, results) if results and has_original else (None, [])
     network, passed = job.draft.weights.trained, parity is None or parity.passed
-    broken = [] if passed else [name for each in job.original for name in each.broken_tensors()]
-    if parity and broken:
-        parity = replace(
-            parity, failure=f"{parity.failure} Its {broken[0]} holds NaN or infinity: use an earlier epoch."
-        )
+    if not passed:
+        check_is_finite(job.original)
     costs = cost.layer_costs(network, with_shapes=passed)  # a wrong model's layers may not fit together
     changes = [
         replace(
@@ -95,10 +101,10 @@ def judged(job: Job, results: Weights | None, source: FileInfo | None) -> Conver
 def with_recovery(report: Conversion, job: Job, results: Weights) -> tuple[Conversion, Samples | None]:
     if not (job.recovered and report.passed):
         return report, None
-    recovery, samples = job.recovered.tutor.report(
-        job.recovered.course, results.predicting, job.draft.interface.kept[1]
-    )
-    return replace(report, passed=recovery.failure is None, recovery=recovery), samples
+    tutor = job.recovered.tutor
+    recovery, samples = tutor.report(job.recovered.course, results.predicting, job.draft.interface.kept[1])
+    notes = list(dict.fromkeys([*report.notes, *tutor.notes]))
+    return replace(report, passed=recovery.failure is None, recovery=recovery, notes=notes), samples
 
 
 def judged_live(job: Job) -> Conversion:

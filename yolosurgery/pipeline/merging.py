@@ -1,12 +1,12 @@
 """From several models to one file. Each goes through the stages for the target, and is judged against the result."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from yolosurgery.assembly.merged_classes import MergedClasses, merged_classes
 from yolosurgery.assembly.streams import Merged, Stream, merged_model, names_of
-from yolosurgery.checkpoint.checkpoint import Checkpoint, trained_size, write_and_reread
+from yolosurgery.checkpoint.checkpoint import Checkpoint, write_and_reread
 from yolosurgery.data.class_names import are_placeholders
 from yolosurgery.errors import InputError, ParityError, RequestError, UndecidedError, ranges, some_of
 from yolosurgery.graph import cost, engine
@@ -18,7 +18,7 @@ from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.stock import kind_of
-from yolosurgery.options import Request, Target
+from yolosurgery.options import Request, SharedClasses, Target
 from yolosurgery.parity import conversion
 from yolosurgery.parity.correspondence import Correspondence
 from yolosurgery.pipeline.job import Job
@@ -116,13 +116,43 @@ def _judged(part: Part, job: Job, stream: Stream, merged: Merged, written: Netwo
     return MergedSource(part.info, stream.classes, layer_map, shared, cost.total(job.costs_before), parity)
 
 
-def _notes(parts: Sequence[Part], jobs: Sequence[Job], merged: Merged) -> Iterator[str]:
-    counts = Counter(index for stream in merged.streams for index in stream.classes)
-    if common := [merged.network.names[index] for index, count in counts.items() if count > 1]:
-        yield (
-            f"More than one model has {some_of(common)}. Each of those is now one class, which finds what either "
-            "found, mistakes included. To keep them apart, first convert one with --rename-class."
+def _chosen_classes(parts: Sequence[Part], choice: SharedClasses | None) -> MergedClasses:
+    """Refuse a shared class name until the user has chosen what becomes of it."""
+    classes = merged_classes([names_of(part.network) for part in parts], choice or "join")
+    if classes.shared and choice is None:
+        raise RequestError(
+            f"More than one model has {some_of(list(map(repr, classes.shared)))}. Choose --shared-classes first to "
+            "keep each from the first model that has it, --shared-classes separate to rename them apart, or "
+            "--shared-classes join for one class with every model's detections, mistakes included."
         )
+    for part, places in zip(parts, classes.of_sources, strict=True):
+        if all(place is None for place in places):
+            raise RequestError(
+                f"Every class of {part.info.path} is an earlier model's too, so with --shared-classes first it would "
+                "add nothing. Name it first, or choose --shared-classes separate."
+            )
+    return classes
+
+
+def _notes_on_classes(parts: Sequence[Part], classes: MergedClasses, choice: SharedClasses | None) -> Iterator[str]:
+    if classes.shared and choice == "join":
+        yield (
+            f"More than one model has {some_of(classes.shared)}. Each of those is now one class, which finds what "
+            "either found, mistakes included. `yolosurgery verify A OUT --data data.yaml` measures what that costs."
+        )
+    for part, places in zip(parts, classes.of_sources, strict=True):
+        own = list(zip(names_of(part.network), places, strict=True))
+        if dropped := [name for name, place in own if place is None]:
+            yield (
+                f"{part.info.path} no longer gives {some_of(dropped)}, which an earlier model has. "
+                "Such an object can now also take one of its other labels."
+            )
+        renamed = [f"{name} is {classes.names[n]}" for name, n in own if n is not None and classes.names[n] != name]
+        if renamed and choice == "separate":
+            yield f"Of {part.info.path}, {some_of(renamed)}. `yolosurgery convert --rename-class` gives other names."
+
+
+def _notes(parts: Sequence[Part], jobs: Sequence[Job], merged: Merged) -> Iterator[str]:
     for part, job, stream in zip(parts, jobs, merged.streams, strict=True):
         if stream.nearly_shared:
             yield (
@@ -130,11 +160,13 @@ def _notes(parts: Sequence[Part], jobs: Sequence[Job], merged: Merged) -> Iterat
                 "earlier model's weights but computes something else, and is not shared. train.py's --freeze goes on "
                 "updating BatchNorm statistics, unless you keep the frozen layers in eval mode."
             )
-    if (
-        len(sizes := sorted({size for part in parts if (size := trained_size(part.network, part.checkpoint.entries))}))
-        > 1
-    ):
-        yield f"The models were trained at {' and '.join(map(str, sizes))} px, and now see one image of one size."
+    sizes = dict.fromkeys(part.network.trained_size for part in parts)
+    if len(sizes) > 1:
+        listed = " and ".join(f"{size} px" if size else "a size that is not recorded" for size in sizes)
+        yield (
+            f"The models were trained at {listed}, and now see one image of one size. So the result records no "
+            "trained size: choose one with --imgsz, and measure it with `yolosurgery verify --data`."
+        )
     if len(activations := dict.fromkeys(str(part.network.usual_activation) for part in parts)) > 1:
         yield (
             f"The models use {' and '.join(activations)}, and keep those. A yaml has only one, so train.py would "
@@ -152,19 +184,21 @@ def _finished(network: Network, release: Release) -> tuple[Checkpoint, list[str]
     return checkpoint, [*notes, *training.notes_for(release, network)]
 
 
-def merged_file(parts: Sequence[Part], output: PathLike, target: Target, force: bool) -> Merge:
+def merged_file(
+    parts: Sequence[Part], output: PathLike, target: Target, shared: SharedClasses | None, force: bool
+) -> Merge:
     _check(parts)
+    classes = _chosen_classes(parts, shared)
     jobs, release = [_prepared(part, target) for part in parts], RELEASES[target]
-    merged = merged_model([job.draft.weights.trained for job in jobs], release.dialect)
+    merged = merged_model([job.draft.weights.trained for job in jobs], classes, release.dialect)
     checkpoint, notes = _finished(merged.network, release)
     with files.staged(output, force) as temporary:
         written = write_and_reread(checkpoint, temporary).weights.predicting
         sources = [_judged(*each, merged, written) for each in zip(parts, jobs, merged.streams, strict=True)]
         passed, costs = all(source.parity.passed for source in sources), cost.layer_costs(written)
         saved = cost.total([costs[stream.layers[index]] for stream in merged.streams for index in stream.shared])
-        report = Merge(
-            passed, sources, None, written.names, cost.total(costs), saved, [*_notes(parts, jobs, merged), *notes]
-        )
+        notes = [*_notes_on_classes(parts, classes, shared), *_notes(parts, jobs, merged), *notes]
+        report = Merge(passed, sources, None, written.names, cost.total(costs), saved, notes)
         if not passed:
             raise ParityError(f"{report.failure} Nothing was written.", report)
         if blind := next((source for source in sources if not source.parity.whole_model), None):

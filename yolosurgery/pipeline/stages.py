@@ -3,20 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from yolosurgery.checkpoint.checkpoint import trained_size
 from yolosurgery.errors import RequestError
 from yolosurgery.graph import cost, describe, engine, freezing
 from yolosurgery.graph.edit import Outcome
 from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.lint import check_same_architecture
 from yolosurgery.graph.splice import untouched
-from yolosurgery.model.network import Network
+from yolosurgery.model import trained_size
+from yolosurgery.model.network import Network, with_tensors
 from yolosurgery.model.origin import later_yolo
-from yolosurgery.nn.block import layer_name, round_up
+from yolosurgery.model.weights import Weights
+from yolosurgery.nn.block import layer_name
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.pools import SPPF
 from yolosurgery.nn.rows import Dialect
@@ -24,6 +25,7 @@ from yolosurgery.options import Request
 from yolosurgery.parity.correspondence import Correspondence
 from yolosurgery.pipeline.carrying import carried
 from yolosurgery.pipeline.job import Job, Recovered
+from yolosurgery.pipeline.judging import check_is_finite
 from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.rewrites import merged_head, norm_eps, prune, reweighted, spp, stem
 from yolosurgery.rewrites.table import chosen
@@ -42,7 +44,7 @@ def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect], onlook
         retarget.check_expressible(job.draft.weights.trained, job.release, job.draft.labels)
     tutor = _tutor(job, onlooker)
     job, channels = _pruned(job, tutor)
-    job = _recovered(_with_lossy_rewrites(job), tutor, channels)
+    job = _recovered(_with_lossy_rewrites(job), tutor, channels, onlooker)
     return _for_target(_with_exact_rewrites(job))
 
 
@@ -63,6 +65,8 @@ def _started(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
     if release and not request.cfg:
         retarget.check_expressible(network, release)
     network.check_has_layers(request.layers or ())
+    if draft.has_weights and (request.allow_lossy or request.cfg):  # these compute with the weights before any check
+        check_is_finite(draft.weights)
     if release and request.spp == "sppf" and release.number < SPPF.since:
         raise RequestError(f"{release.name} has no SPPF. Leave out --spp sppf, or use --target v6.0 or later.")
     release, relation = None if network.is_ultralytics_own else release, Correspondence(draft.places, draft.numbers)
@@ -95,17 +99,9 @@ def _with_chosen(job: Job, are_lossy: bool) -> Job:
     return job
 
 
-def at_trained_size(request: Request, network: Network, entries: Mapping[Any, Any]) -> Request:
-    """`entries` are those of the model's checkpoint."""
-    if request.recover and request.recover.imgsz is None and (size := trained_size(network, entries)):
-        rounded = round_up(size, network.size_step) if network.head.is_detector else size
-        return replace(request, recover=replace(request.recover, imgsz=rounded))
-    return request
-
-
 def _tutor(job: Job, onlooker: Onlooker) -> "Tutor | None":
     """The other stages are first rehearsed on a copy, so that no refusal has to wait for the training."""
-    if not (wanted := job.request.recover):
+    if not job.request.recover:
         return None
     from yolosurgery.recovery.tutor import Tutor  # a plain conversion does without its imports
 
@@ -115,7 +111,9 @@ def _tutor(job: Job, onlooker: Onlooker) -> "Tutor | None":
     rehearsal = _for_target(_with_exact_rewrites(_with_lossy_rewrites(rehearsal)))
     if rehearsal.to_baseline is None:
         return None
-    return Tutor(job.original.predicting, wanted, rehearsal.draft.interface.kept[0], onlooker)
+    results = (tensor for network in rehearsal.draft.weights for tensor in network.root.state_dict().values())
+    onlooker.backup.reserve(sum(tensor.nbytes for tensor in results))
+    return Tutor(job.original.predicting, job.request, rehearsal.draft.interface.kept[0], onlooker)
 
 
 def _pruned(job: Job, tutor: "Tutor | None") -> tuple[Job, Mapping[str, Tensor]]:
@@ -127,10 +125,25 @@ def _pruned(job: Job, tutor: "Tutor | None") -> tuple[Job, Mapping[str, Tensor]]
     return replace(job, widths=prune.widths(job.original.trained, job.draft.weights.trained)), selection.outputs
 
 
-def _recovered(job: Job, tutor: "Tutor | None", channels: Mapping[str, Tensor]) -> Job:
+def _as_trained(job: Job, tensors: Mapping[str, Tensor], size: int | None) -> Network:
+    """Return the model as the recovery left it, with a true yaml and none of the later stages."""
+    network = with_tensors(job.baseline.predicting, tensors)
+    engine.write_yaml(replace(job.draft, weights=Weights(network)))
+    if size:
+        trained_size.record(network.root, size)
+    return network
+
+
+def _recovered(job: Job, tutor: "Tutor | None", channels: Mapping[str, Tensor], onlooker: Onlooker) -> Job:
     if not (tutor and job.to_baseline):
         return job.noting("--recover had nothing to mend, and did not run.") if job.request.recover else job
     course = tutor.teach(job.baseline.predicting, job.to_baseline, channels)
+    size = tutor.new_trained_size if course.tensors else None
+    if course.tensors:
+        onlooker.backup.keep(partial(_as_trained, job, course.tensors, size))
+    if size:
+        for network in job.draft.weights:
+            trained_size.record(network.root, size)
     if job.draft.training:
         for parameter in job.draft.weights.trained.root.parameters():
             job.draft.training.state.pop(parameter, None)  # it is the history of other weights
@@ -172,7 +185,7 @@ def _for_target(job: Job) -> Job:
         job = job.noting("--target ultralytics: this is already a model of the ultralytics package.")
     if job.changes or job.release:
         engine.write_yaml(job.draft)
-        job = job.noting(*training.notes_on_activations(job.draft))
+        job = job.noting(*training.notes_on_activations(job.draft), *training.notes_on_tensorflow(job.request))
     if job.release and not job.original.trained.is_from_file:
         job = job.noting(*Blueprint.read(job.draft.weights.trained, [job.release.dialect], job.draft.numbers)[1])
     freezing.follow(job.draft.weights, job.draft.places)

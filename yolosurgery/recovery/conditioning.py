@@ -37,7 +37,7 @@ def _curvatures(network: Network, batches: Sequence[Tensor]) -> dict[str, float]
     totals = dict.fromkeys(convs, 0.0)
     for images in batches if convs else ():
         with torch.enable_grad():
-            raw = layer_outputs(model, network.as_fed(images))[-1]
+            raw = layer_outputs(model, network.as_fed(images).contiguous())[-1]
             gradients = fisher_gradients(raw, [part.conv.weight for part in convs.values()], loss, seeded)
         for name, gradient in zip(convs, gradients, strict=True):
             totals[name] += float(gradient.square().sum())

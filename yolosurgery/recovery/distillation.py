@@ -9,7 +9,6 @@ from torch import Tensor
 
 from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.optimizer import Optimizer, survey
-from yolosurgery.recovery.precision import mixed, mixed_dtype
 from yolosurgery.recovery.pupil import Pupil
 
 # The further the student is from its teacher, the larger the steps that it can use. So this goes with the loss's root.
@@ -27,12 +26,12 @@ class Distillation:
         self._optimizer = Optimizer(self.student)
         self._averages = [parameter.detach().clone() for parameter in self._optimizer.parameters]
         self._usual_loss = 0.0
-        self._scale = 1024.0 if mixed_dtype(self.student.device) == torch.float16 else 1.0  # or small gradients vanish
+        self._scale = self.student.arithmetic.loss_scale
 
     @torch.enable_grad()
     def step(self) -> None:
         images, parameters = next(self.batches), self._optimizer.parameters
-        with mixed(self.student.device):
+        with self.student.arithmetic.mixed():
             with torch.no_grad():
                 wanted = self.teacher.outputs(images)[-1]
             found = self.student.outputs(images)[-1]
@@ -63,4 +62,4 @@ class Distillation:
         tensors = self.student.tensors({name: found.spread for name, found in surveys.items()})
         self._swap_with_averages()
         self._optimizer.adapt(surveys)
-        return tensors
+        return {name: tensor.cpu() for name, tensor in tensors.items()}  # they outlive a device that fails

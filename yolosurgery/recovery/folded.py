@@ -21,7 +21,7 @@ from yolosurgery.nn.stock import Stock, kind_of
 from yolosurgery.nn.torch_layers import BatchNorm2d, Conv2d
 from yolosurgery.nn.yolo_activations import is_activation
 from yolosurgery.recovery.chains import Chains
-from yolosurgery.recovery.precision import mixed_dtype
+from yolosurgery.recovery.precision import Arithmetic
 
 Places = tuple[Tensor, Tensor, Tensor]  # in a batch of feature maps: the image, row and column of each
 
@@ -135,10 +135,12 @@ def _own_links(network: Network, known: set[Block], size: Size) -> dict[str, tup
 class Folded:
     """It has fp32 tensors of its own, and a head that does not decode. Units go by their names in `source`."""
 
-    def __init__(self, source: Network, device: str, size: Size) -> None:
-        self.source, self.device, is_stock = source, device, not source.unknown_parts()
-        self._layout = torch.channels_last if is_stock else torch.contiguous_format  # a fork may `view` its maps
-        self.root = trainable(source.root, device).eval()
+    def __init__(self, source: Network, arithmetic: Arithmetic, size: Size) -> None:
+        self.source, self.arithmetic, self.device = source, arithmetic, arithmetic.device
+        is_stock = not source.unknown_parts()
+        is_channels_last = is_stock and arithmetic.takes_channels_last  # a fork may `view` its maps
+        self._layout = torch.channels_last if is_channels_last else torch.contiguous_format
+        self.root = trainable(source.root, self.device).eval()
         in_layers = set(self.root.model.parameters())
         in_layers -= {
             p for part in self.root.modules() if is_activation(part) for p in part.parameters()
@@ -177,7 +179,7 @@ class Folded:
         """Its convolutions' weights are rounded once, as they would be for every batch."""
         self.root.requires_grad_(False)
         for unit in self.units.values():
-            unit.conv.to(mixed_dtype(self.device) or torch.float32)
+            unit.conv.to(self.arithmetic.half or torch.float32)
 
     def _fed(self, images: Tensor) -> Tensor:
         return self.source.as_fed(images.to(self.device)).contiguous(memory_format=self._layout)

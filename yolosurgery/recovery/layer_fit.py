@@ -15,7 +15,6 @@ from yolosurgery.nn.stock import kind_of
 from yolosurgery.parity.correspondence import Span
 from yolosurgery.recovery import textbook
 from yolosurgery.recovery.folded import Folded, Places, at
-from yolosurgery.recovery.precision import mixed
 from yolosurgery.recovery.pupil import Pupil
 from yolosurgery.recovery.regression import Lesson, fit
 from yolosurgery.recovery.textbook import Exercise
@@ -125,7 +124,7 @@ class LayerFit:
         student, exercises = self._pupil.student, self._exercises()
 
         def solve(conv: Block, inputs: tuple[Tensor]) -> None:
-            with mixed(student.device, enabled=False):
+            with student.arithmetic.mixed(enabled=False):
                 name, exercise, size = next(exercises)
                 unit, (places, weights), lesson = student.units[name], self._places[size], exercise.lesson
                 assert unit.conv is conv, "the student's convolutions run in another order than their exercises"
@@ -134,7 +133,7 @@ class LayerFit:
                 if exercise.joins_shortcut:
                     added = self._block_input - self._block_input.mean(0)
                     lesson = Lesson(lesson.before - added, lesson.after - added)
-                fit(unit, unit.patches(inputs[0], places), lesson, weights)
+                fit(unit, unit.patches(inputs[0], places), lesson, weights, student.arithmetic)
 
         def shift(name: str, module: Block, inputs: Any, output: Tensor) -> Tensor:
             module.bias += self._means[name] - _channel_means(module, output)

@@ -2,23 +2,29 @@
 
 import os
 import random
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torch import Tensor
+
+from yolosurgery.backends.image_size import input_format, trained_size
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, Picture, load_picture
+from yolosurgery.data.sources import find_images
 from yolosurgery.errors import InputError, counted, some_of
 from yolosurgery.graph.interface import Kept
 from yolosurgery.options import Recover, Stages
-from yolosurgery.parity.agreement import classes_found, kept_names
-from yolosurgery.recovery.photos import find_photos, usable
+from yolosurgery.parity.agreement import kept_names, pseudo_labels
+from yolosurgery.recovery.photos import usable
 from yolosurgery.results import SkippedImage
 
 FEWEST = 16
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 4, 128
 _LOOKED_AT = 256
+_ENOUGH_OF_A_CLASS = 5  # photos
 _LEAST_WITH_FINDINGS = 0.1  # of the photos
 _ALWAYS_READ = 10_000  # photos; beyond these, only as many as the steps can use
 
@@ -41,6 +47,7 @@ class HeldOut:
 class Material:
     photos: list[Path]
     held_out: HeldOut
+    pseudo_labels: dict[Path, Tensor]  # the original's at its trained size, for the held-out photos and some others
     skipped: list[SkippedImage]
     notes: list[str]
 
@@ -99,26 +106,42 @@ def _held_out(findings: Mapping[Path, set[int]], count: int, by_class: bool) -> 
     return list(dict.fromkeys([*ends, *chosen]))[:count]
 
 
+def _notes_on_rare_classes(findings: Mapping[Path, set[int]], names: Sequence[str]) -> list[str]:
+    counts = Counter(index for classes in findings.values() for index in classes)
+    rare = sorted((counts[index], name) for index, name in enumerate(names) if counts[index] < _ENOUGH_OF_A_CLASS)
+    if not rare:
+        return []
+    listed = some_of([f"{name} ({count})" for count, name in rare])
+    return [
+        f"These classes are in fewer than {_ENOUGH_OF_A_CLASS} of the {len(findings)} photos that the original was "
+        f"tried on: {listed}. They may be lost, and that cannot be measured without labels. Add photos of those that "
+        "matter."
+    ]
+
+
 def gather(
     wanted: Recover, teacher: Runner, form: InputFormat, kept: Kept, dataset: Dataset | None, progress: Stages
 ) -> Material:
     """Raises InputError if the photos cannot teach the model, or could not show that they had."""
-    paths = sorted({path for source in wanted.sources for path in find_photos(source)})
+    paths = sorted({path for source in wanted.sources for path in find_images(source)})
     paths, notes = _apart_from(paths, dataset)
     paths = random.Random(wanted.seed).sample(paths, min(len(paths), max(wanted.steps * wanted.batch, _ALWAYS_READ)))
     photos, skipped = usable(paths, wanted.seed, progress)
     _check_enough(photos, len(paths), skipped)
 
-    findings: dict[Path, set[int]] = {}
-    for path, classes in zip(photos, classes_found(teacher, photos[:_LOOKED_AT], form, kept), strict=False):
-        findings[path] = classes
-        progress(len(findings), min(len(photos), _LOOKED_AT), "trying the original")
+    def labelled(paths: list[Path], at: InputFormat) -> dict[Path, Tensor]:
+        labels = {}
+        for path, found in pseudo_labels(teacher, ((path, load_picture(path, at)) for path in paths), kept):
+            labels[path] = found
+            progress(len(labels), len(paths), "trying the original")
+        return labels
+
+    labels = labelled(photos[:_LOOKED_AT], form)
+    findings = {path: set(found[:, 0].long().tolist()) for path, found in labels.items()}
     _check_findings(findings, form, kept)
     held_out = _held_out(findings, min(max(len(photos) // 8, _FEWEST_HELD_OUT), _MOST_HELD_OUT), form.crops)
-    seen = set().union(*findings.values())
-    if unseen := [name for n, name in enumerate(kept_names(teacher, kept)) if n not in seen]:
-        notes.append(
-            f"In all {len(findings)} photos tried, the original finds no {some_of(unseen)}. The agreement says little "
-            "about such classes, and they may have lost more. Add photos of them if they matter."
-        )
-    return Material([path for path in photos if path not in held_out], HeldOut(held_out, form), skipped, notes)
+    if (size := trained_size([teacher.facts])) not in (None, form.size):  # a loss that the size causes is a loss
+        labels = labelled(list(labels), input_format([teacher.facts], size))
+    notes += _notes_on_rare_classes(findings, kept_names(teacher, kept))
+    learned_from = [path for path in photos if path not in held_out]
+    return Material(learned_from, HeldOut(held_out, form), labels, skipped, notes)

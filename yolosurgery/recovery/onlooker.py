@@ -4,19 +4,23 @@ import signal
 import threading
 
 from yolosurgery.options import Stages
+from yolosurgery.recovery.backup import Backup
+from yolosurgery.safety.files import PathLike
 
 
 class Onlooker:
-    """A context round the whole command, so that a Ctrl-C while the result is measured or written loses nothing."""
+    """A context round the whole command, so that neither a Ctrl-C nor a failure after the training loses it."""
 
-    def __init__(self, progress: Stages | None = None) -> None:
+    def __init__(self, progress: Stages | None = None, output: PathLike | None = None) -> None:
+        self.backup = Backup(output)
         self._progress, self._is_listening, self.wants_to_stop = progress, False, False
 
     def __enter__(self) -> "Onlooker":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._stop_listening()
+        self.backup.after(error)
 
     def show(self, done: int, total: int, doing: str) -> None:
         if self._progress:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from yolosurgery.nn.precision import in_fp64
 from yolosurgery.recovery.folded import Folded, Spread, Unit
-from yolosurgery.recovery.precision import mixed, mixed_dtype
+from yolosurgery.recovery.precision import Arithmetic
 
 _MOMENTUM = 0.8
 _DAMPING = 0.02  # of each input's variance
@@ -41,7 +41,7 @@ def survey(model: Folded, batches: Iterable[Tensor], seeded: torch.Generator) ->
         image, row, column = (
             torch.randint(n, (_PLACES,), generator=seeded).to(model.device) for n in output[:, 0].shape
         )
-        with mixed(model.device, enabled=False):
+        with model.arithmetic.mixed(enabled=False):
             x = model.units[name].patches(inputs[0], (image, row, column)).float()
             x = x.unflatten(2, (-1, conv.weight.shape[1]))
             centre, rows = x.mean((1, 2))[:, None], output.movedim(1, -1).flatten(0, 2).float()
@@ -50,7 +50,7 @@ def survey(model: Folded, batches: Iterable[Tensor], seeded: torch.Generator) ->
             covariances = by_channel.mT @ by_channel / by_channel.shape[1], by_tap @ by_tap.T
             seen[name].append([rows.mean(0), rows.square().mean(0), centre, *covariances])
 
-    with ExitStack() as hooks, mixed(model.device):
+    with ExitStack() as hooks, model.arithmetic.mixed():
         for name, unit in model.units.items():
             hooks.enter_context(unit.conv.register_forward_hook(partial(look, name)))
         for images in batches:
@@ -69,8 +69,9 @@ def _damped_inverse(covariance: Tensor) -> Tensor:
 
 
 class _UnitStep:
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, arithmetic: Arithmetic) -> None:
         self.unit, self.history = unit, torch.zeros(())
+        self._arithmetic = arithmetic
 
     def adapt(self, found: Survey) -> None:
         variance, taps = found.spread.variance, len(found.taps)
@@ -93,7 +94,7 @@ class _UnitStep:
         evening = ((vectors * gains[:, None]) @ vectors.mT).to(products.device)
         size = ((evening @ products) * evening).sum().div(self.deviation.numel()).clamp(min=0).sqrt()
         self.evening = evening * self.deviation * self.deviation.mT / (size + 1e-20)
-        if mixed_dtype(str(evening.device)) == torch.bfloat16:  # fp16 lacks the range
+        if self._arithmetic.half == torch.bfloat16:  # fp16 lacks the range
             self.evening = self.evening.bfloat16()
 
     def take(self, rate: float, gradient: Tensor, bias: tuple[Tensor, Tensor] | None, refresh: bool) -> None:
@@ -115,7 +116,7 @@ class Optimizer:
     """Call `adapt` before the first step."""
 
     def __init__(self, model: Folded) -> None:
-        self._steps = {name: _UnitStep(unit) for name, unit in model.units.items()}
+        self._steps = {name: _UnitStep(unit, model.arithmetic) for name, unit in model.units.items()}
         self.parameters: list[Any] = [parameter for parameter in model.root.parameters() if parameter.requires_grad]
         self._momenta = {parameter: torch.zeros_like(parameter) for parameter in self.parameters}
         kernels = {unit.conv.weight for unit in model.units.values()}

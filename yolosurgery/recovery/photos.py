@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 import random
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.data.dataset import listed_images, training_images
-from yolosurgery.data.images import GRAY, InputFormat, UnusableImage, find_images, read_image, with_channels
+from yolosurgery.data.images import GRAY, InputFormat, UnusableImage, read_image, with_channels
 from yolosurgery.errors import InputError
 from yolosurgery.options import Stages
 from yolosurgery.results import SkippedImage
-from yolosurgery.safety import dependencies, files
+from yolosurgery.safety import dependencies
 
 _ZOOM, _STRETCH, _SHIFT = 0.25, 0.07, 0.07  # the first two are logarithms; the last is a share of the image
 _SATURATION, _BRIGHTNESS, _TINT = 0.3, 0.2, 0.03
@@ -26,20 +24,8 @@ _SPLICED = 0.25  # of the views
 _TRIES = 20
 
 
-def find_photos(source: files.PathLike) -> list[Path]:
-    """A folder, a glob, one image, a text file that lists images, or a data yaml's `train` images."""
-    if files.is_yaml(source):
-        return training_images(source)
-    if Path(source).suffix.lower() != ".txt" or not os.path.isfile(source):
-        return find_images(source)
-    with files.reading(source) as path:
-        return listed_images(path)
-
-
 def _fingerprint(path: Path) -> bytes | str:
     """Or why it is of no use."""
-    if not os.path.isfile(path):
-        return "there is no such file"
     try:
         image = read_image(path, at_least=(64, 64))
     except UnusableImage as problem:

@@ -1,6 +1,10 @@
-"""The arithmetic that recovery runs in."""
+"""The device and the arithmetic that a recovery runs in."""
+
+from dataclasses import dataclass
 
 import torch
+
+_FP16_LOSS_SCALE = 1024.0  # or small gradients vanish
 
 
 def mixed_dtype(device: str) -> torch.dtype | None:
@@ -13,9 +17,30 @@ def mixed_dtype(device: str) -> torch.dtype | None:
     return torch.bfloat16 if is_native else None
 
 
-def mixed(device: str, enabled: bool = True) -> torch.autocast:
-    dtype = mixed_dtype(device) if enabled else None
-    # Weights change inside these blocks, so their casts must not be cached.
-    return torch.autocast(
-        "cpu" if device == "mps" else torch.device(device).type, dtype, enabled=dtype is not None, cache_enabled=False
-    )
+@dataclass(frozen=True)
+class Arithmetic:
+    device: str
+    half: torch.dtype | None = None  # for mixed precision; None is fp32 throughout
+
+    def __str__(self) -> str:
+        return f"{self.device} in {self.dtype_name}"
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.half or torch.float32).removeprefix("torch.")
+
+    @property
+    def loss_scale(self) -> float:
+        return _FP16_LOSS_SCALE if self.half == torch.float16 else 1.0
+
+    @property
+    def takes_channels_last(self) -> bool:
+        """MPS has given wrong gradients for tensors in that layout."""
+        return self.device != "mps"
+
+    def mixed(self, enabled: bool = True) -> torch.autocast:
+        """Return a context for mixed precision or, if not `enabled`, for fp32 whatever context it is inside."""
+        dtype = self.half if enabled else None
+        kind = "cpu" if self.device == "mps" else torch.device(self.device).type
+        # Weights change inside these blocks, so their casts must not be cached.
+        return torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False)

@@ -17,7 +17,6 @@ from yolosurgery.options import Progress
 from yolosurgery.parity.correspondence import Span
 from yolosurgery.recovery.folded import Folded
 from yolosurgery.recovery.layer_fit import LayerFit
-from yolosurgery.recovery.precision import mixed
 from yolosurgery.recovery.pupil import Pupil
 from yolosurgery.recovery.sensitivity import saliency
 
@@ -52,7 +51,7 @@ def _input_of(index: int, journeys: Sequence[_Journey]) -> Any:
 
 def _sizes(model: Folded, images: Tensor) -> tuple[dict[int, int], int]:
     """The elements in each layer's output for one image, and the bytes of each."""
-    with mixed(model.device):
+    with model.arithmetic.mixed():
         outputs = model.outputs(images[:1])
     sizes = {index: sum(map(Tensor.numel, tensors_in(output))) for index, output in enumerate(outputs)}
     return {IMAGE: images[0].numel(), **sizes}, outputs[0].element_size()
@@ -70,7 +69,7 @@ def refit(pupil: Pupil, batches: Iterator[Tensor], views: int, progress: Progres
         maps.append(saliency(teacher, images, pupil.loss, pupil.seeded))
         progress(len(pixels), 4 * count)
     theirs, ours = ([_Journey(model, batch) for batch in pixels] for model in (teacher, pupil.student))
-    with mixed(teacher.device):
+    with teacher.arithmetic.mixed():
         grids = [
             [[x.shape[2:] for x in tensors_in(output)] for output in model.outputs(first[:1])]
             for model in (teacher, pupil.student)
@@ -85,7 +84,7 @@ def refit(pupil: Pupil, batches: Iterator[Tensor], views: int, progress: Progres
         largest = max(sizes[n] for n in [span.old.start, *teacher.source.sources(span.old.start)])
         used = max(_LAYER_ELEMENTS // (largest * len(first)), 1)
         if (layer := LayerFit(pupil, span, maps[:used])).is_possible and keeps_its_size(span):
-            with mixed(teacher.device):
+            with teacher.arithmetic.mixed():
                 layer.watch(_input_of(span.old.start, theirs[:used]))
                 layer.follow(_input_of(span.new.start, ours[:used]))
         progress(count + 3 * count * done // len(spans), 4 * count)

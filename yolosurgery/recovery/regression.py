@@ -9,7 +9,7 @@ from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.precision import in_fp64
 from yolosurgery.recovery.folded import Unit
-from yolosurgery.recovery.precision import mixed
+from yolosurgery.recovery.precision import Arithmetic
 
 _RIDGE = 1e-2  # of each input's variance
 _ROUNDS = 6
@@ -53,9 +53,9 @@ def _rescaled(weight: Tensor, gram: Tensor, moment: Tensor, taps: int) -> Tensor
     return weight * gains.repeat(1, taps)[:, None]
 
 
-def fit(unit: Unit, patches: Tensor, lesson: Lesson, weights: Tensor) -> None:
+def fit(unit: Unit, patches: Tensor, lesson: Lesson, weights: Tensor, arithmetic: Arithmetic) -> None:
     """A ridge regression on `before`. Then Gauss-Newton rounds, which share its matrix, close in on `after`."""
-    conv, activation, device = unit.conv, Activation.of(unit.act), str(patches.device)
+    conv, activation = unit.conv, Activation.of(unit.act)
     lesson, present = Lesson(lesson.before.float(), lesson.after.float()), unit.as_matrix(conv.weight)
     before, after = lesson
     if activation.name in _PIECEWISE_LINEAR and not torch.allclose(unit.act(before[:256].clone()), after[:256], 0.02):
@@ -75,7 +75,7 @@ def fit(unit: Unit, patches: Tensor, lesson: Lesson, weights: Tensor) -> None:
 
     x, velocity, drift = x.to(patches.dtype), torch.zeros_like(weight), torch.zeros_like(bias)
     for _ in range(0 if activation == IDENTITY or not unit.is_pointwise else _ROUNDS):
-        with mixed(device):
+        with arithmetic.mixed():
             inner = x @ weight.mT
         with torch.enable_grad():
             inner = (inner / roots + bias).requires_grad_()
@@ -83,7 +83,7 @@ def fit(unit: Unit, patches: Tensor, lesson: Lesson, weights: Tensor) -> None:
             (slope,) = torch.autograd.grad(output, inner, torch.ones_like(output))
         error = after - output.detach()
         error = (error - shares.T @ error) * slope / (shares.T @ slope.square()).sqrt().clamp(min=0.3)
-        with mixed(device):
+        with arithmetic.mixed():
             pull = (roots * error).mT @ x
         velocity = _MOMENTUM * velocity + (pull + (first - weight) * ridge[:, None]) @ inverse
         drift = _MOMENTUM * drift + shares.T @ error

@@ -1,56 +1,43 @@
 """`--data` beside `--recover`: the real mAP of the original and of the result, and the gate on their difference."""
 
-import math
-import os
-from dataclasses import replace
-
+from yolosurgery.backends.image_size import deployed_format, trained_size
 from yolosurgery.backends.runner import Runner
-from yolosurgery.data.dataset import Dataset, label_path
+from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import Size
 from yolosurgery.errors import RequestError, UndecidedError
 from yolosurgery.graph.interface import Kept
-from yolosurgery.options import Progress, Recover, Stages
-from yolosurgery.parity.judge import map_failures, why_map_proves_little
-from yolosurgery.parity.standards import UserTolerances
-from yolosurgery.parity.verification import VerificationRun
+from yolosurgery.options import Recover, Stages
+from yolosurgery.parity.accuracy import MapMeter, ScoredModel, compare_map, first_usable, score_models
+from yolosurgery.parity.accuracy_checks import map_failures, why_map_proves_little
+from yolosurgery.parity.agreement import kept_names
+from yolosurgery.parity.pair import pair_up
 from yolosurgery.results import Accuracy, SkippedImage
-
-_TRIED = 64  # labelled images, before the work
 
 
 class Scorer:
     def __init__(self, wanted: Recover, original: Runner, size: Size, kept: Kept, progress: Stages) -> None:
-        """Tries the data set on the original, so that a fault in it does not wait for the end of the training."""
+        """Scores the original at its trained size now, so that a fault in the data does not wait for the training."""
         assert wanted.data
-        self.dataset, self._gate = Dataset.read(wanted.data), wanted.max_map_drop
-        self._original, self._size, self._kept = original, size, kept
         if original.facts.task == "classify":
             raise RequestError("--data measures box mAP, which a classifier has not. Leave it out.")
-        labelled = [image for image in self.dataset.images if os.path.isfile(label_path(image))]
-        # Only all of the images can tell whether a gate could close, or whether any label is of a class that is left.
-        is_enough = self._gate is None and not kept
-        tried = (
-            replace(self.dataset, images=labelled[:: math.ceil(len(labelled) / _TRIED)]) if is_enough else self.dataset
-        )
-        self._measured(original, kept, tried, lambda done, total: progress(done, total, "trying the data set"))
-
-    def _measured(
-        self, other: Runner, kept: Kept, dataset: Dataset, progress: Progress
-    ) -> tuple[Accuracy, list[SkippedImage]]:
-        user = UserTolerances(max_map_drop=self._gate)
-        run = VerificationRun(self._original, other, self._size, user, (self._kept, kept))
-        evidence = run.gather([], dataset, progress)
-        assert evidence.accuracy
-        accuracy = replace(evidence.accuracy, max_drop=math.inf if self._gate is None else self._gate)
-        if self._gate is not None and (
-            doubt := why_map_proves_little(accuracy, evidence.images, evidence.skipped, "the original")
-        ):
+        self._names, self._size, self._gate = kept_names(original, kept), size, wanted.max_map_drop
+        self.dataset = Dataset.read(wanted.data).for_model(original.facts.names or [], original.facts.classes)
+        self._original, skipped = self._scored(original, kept, trained_size([original.facts]) or size, progress)
+        accuracy = compare_map(self._original, self._original, self._names, self.dataset, self._gate)
+        used = len(self.dataset.images) - len(skipped)
+        if self._gate is not None and (doubt := why_map_proves_little(accuracy, used, len(skipped), "the original")):
             raise UndecidedError(f"--max-map-drop cannot be judged. {doubt}")
-        return accuracy, run.skipped
+
+    def _scored(self, model: Runner, kept: Kept, size: Size, progress: Stages) -> tuple[MapMeter, list[SkippedImage]]:
+        form = deployed_format([model.facts], size)
+        images = first_usable(self.dataset, form)[1].tensor
+        side = pair_up(model, model, images, [model.run(images)] * 2, (kept, kept)).a
+        scored = ScoredModel(side, form, MapMeter(size, self.dataset.model_indices(self._names)))
+        skipped = score_models([scored], self.dataset, lambda done, total: progress(done, total, "measuring mAP"))
+        return scored.meter, skipped
 
     def score(self, result: Runner, kept: Kept, progress: Stages) -> tuple[Accuracy, list[SkippedImage], str | None]:
         """Also gives a sentence if the drop is more than was allowed."""
-        accuracy, skipped = self._measured(
-            result, kept, self.dataset, lambda done, total: progress(done, total, "measuring mAP")
-        )
+        meter, skipped = self._scored(result, kept, self._size, progress)
+        accuracy = compare_map(self._original, meter, self._names, self.dataset, self._gate)
         return accuracy, skipped, " ".join(map_failures(accuracy)) or None

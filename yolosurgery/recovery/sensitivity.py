@@ -11,7 +11,6 @@ from torch import Tensor
 from yolosurgery.nn.block import tensors_in
 from yolosurgery.recovery.folded import Folded
 from yolosurgery.recovery.loss import Loss
-from yolosurgery.recovery.precision import mixed
 from yolosurgery.rewrites.narrowing import Ranking, Tap
 
 _NUDGE = 0.3  # of a logit
@@ -40,7 +39,7 @@ def _emphasis(energy: Tensor) -> Tensor:
 def saliency(teacher: Folded, images: Tensor, loss: Loss, seeded: torch.Generator) -> dict[Any, Tensor]:
     """For each size of feature map, how much each of its places matters: (images, height, width)."""
     with torch.enable_grad():
-        with mixed(teacher.device):
+        with teacher.arithmetic.mixed():
             *maps, raw = teacher.outputs(images.detach().requires_grad_())
         inner = [output for output in tensors_in([maps, raw]) if output.ndim == 4 and output.requires_grad]
         gradients = fisher_gradients(raw, inner, loss, seeded)
@@ -66,7 +65,7 @@ class Importance:
         hooks = [unit.conv.register_forward_pre_hook(partial(keep, name)) for name, unit in teacher.units.items()]
         for images in batches:
             with torch.enable_grad():
-                with mixed(teacher.device):
+                with teacher.arithmetic.mixed():
                     raw = teacher.outputs(images.detach().requires_grad_())[-1]
                 gradients = fisher_gradients(raw, list(inputs.values()), loss, seeded)
             for (name, x), gradient in zip(inputs.items(), gradients, strict=True):

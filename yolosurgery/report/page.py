@@ -9,6 +9,8 @@ from markupsafe import Markup
 
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import InputError, ranges
+from yolosurgery.model.network import Network
+from yolosurgery.parity.detections import Samples
 from yolosurgery.parity.fed import fed
 from yolosurgery.parity.opening import module_runner
 from yolosurgery.parity.verification import VerificationRun
@@ -45,14 +47,19 @@ def write_conversion_page(path: files.PathLike, converted: Converted, command: s
         with suppress(InputError):  # a model that failed parity may not run at all
             run.gather(sample_photos())
         samples = run.samples
-    word, sentence = wording.conversion_verdict(report)
-    values = {"report": report, "samples": samples, "networks": (old, new), "word": word, "sentences": [sentence]}
+    word, sentences = report.verdict, wording.conversion_sentences(report)
+    values = {"report": report, "samples": samples, "networks": (old, new), "word": word, "sentences": sentences}
     _write(path, force, "conversion.html", {**values, "command": command})
 
 
 def write_verification_page(
-    path: files.PathLike, report: Verification, run: VerificationRun, command: str, force: bool
+    path: files.PathLike,
+    report: Verification,
+    samples: Samples | None,
+    networks: tuple[Network | None, Network | None],
+    command: str,
+    force: bool,
 ) -> None:
-    (word, sentences), networks = wording.verification_verdict(report), (run.a.network, run.b.network)
-    values = {"report": report, "samples": run.samples, "networks": networks, "word": word, "sentences": sentences}
+    word, sentences = report.verdict, wording.verification_sentences(report)
+    values = {"report": report, "samples": samples, "networks": networks, "word": word, "sentences": sentences}
     _write(path, force, "verification.html", {**values, "command": command})

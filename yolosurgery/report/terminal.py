@@ -13,7 +13,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from yolosurgery.errors import counted, ranges
+from yolosurgery.errors import counted, ranges, size_text
 from yolosurgery.report import wording
 from yolosurgery.report.encodings import in_encoding
 from yolosurgery.report.wording import MEASURE_HEADERS, error, measure_rows, quantity
@@ -95,7 +95,7 @@ def _show_parity(screen: Screen, title: str, parity: Parity) -> None:
     screen.table([title, *MEASURE_HEADERS], _marked(rows + measure_rows(parity.outputs)))
 
 
-def _show_accuracy(screen: Screen, accuracy: Accuracy | None, headers: Sequence[str]) -> None:
+def _show_accuracy(screen: Screen, accuracy: Accuracy | None, headers: Sequence[str], labels: Sequence[str]) -> None:
     if accuracy:
         moved = [entry for entry in accuracy.classes if abs(entry.map50_95.difference) >= 5e-4]
         most = sorted(moved, key=lambda entry: -abs(entry.map50_95.difference))[:5]
@@ -103,7 +103,7 @@ def _show_accuracy(screen: Screen, accuracy: Accuracy | None, headers: Sequence[
         allowed = f"A drop of {accuracy.max_drop:g} is allowed. " if accuracy.max_drop < math.inf else ""
         listed = "The classes that moved most are shown" if most else "No class moved by 0.0005"
         screen.line(f"  {allowed}{listed}; --json and --report list all.", "dim")
-        screen.line(f"  {wording.accuracy_source(accuracy)}", "dim")
+        screen.line(f"  {wording.accuracy_sizes(accuracy, labels)} {wording.accuracy_source(accuracy)}", "dim")
 
 
 def _change_row(change: Change) -> list[str]:
@@ -143,7 +143,7 @@ def _conversion(report: Conversion, screen: Screen) -> None:
         screen.table(["", ""], wording.recovery_lines(recovery))
         screen.table(wording.AGREEMENT_HEADERS, wording.agreement_rows(recovery))
         screen.line(f"  {wording.AGREEMENT_LEGEND}", "dim")
-        _show_accuracy(screen, recovery.accuracy, wording.RECOVERED_ACCURACY_HEADERS)
+        _show_accuracy(screen, recovery.accuracy, wording.RECOVERED_ACCURACY_HEADERS, ("the old", "the new"))
     else:
         moved = [row[:3] for row in measure_rows(report.lossy_difference)]
         screen.table(["change in the outputs", *MEASURE_HEADERS[:2]], moved)
@@ -152,7 +152,7 @@ def _conversion(report: Conversion, screen: Screen) -> None:
         if (parity.layers or parity.outputs) and (report.lossy_difference or not parity.whole_model):
             screen.line(f"  {wording.what_was_compared(report, parity)}", "dim")
     screen.notes(wording.conversion_notes(report, most=10))
-    screen.verdict(*wording.conversion_verdict(report))
+    screen.verdict(report.verdict, *wording.conversion_sentences(report))
 
 
 @_draw.register
@@ -180,10 +180,12 @@ def _inspection(report: Inspection, screen: Screen) -> None:
     screen.line(report.source.path, "bold")
     weights = ", ".join([*report.precision, *(["fused"] if report.fused else [])])
     shown = ", ".join(report.names[:100]) + (", … (--json lists all)" if len(report.names) > 100 else "")
+    trained_at = f"{report.trained_imgsz} px" if report.trained_imgsz else "a size that it does not record"
     facts: list[tuple[str, object]] = [
         ("likely release", report.release),
         ("task", f"{report.task}, {counted(report.input_channels, 'input channel')}"),
         (f"classes ({len(report.names)})", shown),
+        *([("trained at", trained_at)] if report.precision else []),
         ("weights", weights or "none"),
         ("training state", ", ".join(report.training_state) or "none"),
         *([("oldest torch", report.oldest_torch)] if report.oldest_torch else []),
@@ -247,7 +249,8 @@ def _show_findings(screen: Screen, report: Verification, more_notes: Sequence[st
     if found and (found.counts.changed or not report.passed):
         rows = [[i.path, wording.detection_line(i.counts), error(i.score_error)] for i in found.worst_images]
         screen.table(["worst images", "", ">score error"], rows)
-    _show_accuracy(screen, report.accuracy, wording.ACCURACY_HEADERS)
+    for accuracy in (report.accuracy, report.accuracy_at_trained_size):
+        _show_accuracy(screen, accuracy, wording.ACCURACY_HEADERS, "AB")
     screen.notes([*wording.verification_notes(report, most=10), *more_notes])
 
 
@@ -256,8 +259,7 @@ def _verification(report: Verification, screen: Screen) -> None:
     screen.line(f"A  {wording.model_line(report.a)}", "bold")
     screen.line(f"B  {wording.model_line(report.b)}", "bold")
     _show_findings(screen, report)
-    word, sentences = wording.verification_verdict(report)
-    screen.verdict(word, *sentences)
+    screen.verdict(report.verdict, *wording.verification_sentences(report))
 
 
 def _operators(counts: dict[str, int]) -> str:
@@ -268,6 +270,7 @@ def _operators(counts: dict[str, int]) -> str:
 def _graph(report: GraphInspection, screen: Screen) -> None:
     screen.line(report.source.path, "bold")
     facts = [("format", report.format), ("precision", report.precision), ("layout", report.layout)]
+    facts += [("opset", f"{report.opset}, with IR version {report.ir_version}")] if report.opset else []
     facts += [("made with --input", ",".join(report.input))] if report.input else []
     screen.table(["", ""], [*facts, ("operators", _operators(report.operators))])
     for title, tensors in (("input", report.inputs), ("output", report.outputs)):
@@ -285,7 +288,8 @@ def _export_rows(report: Export) -> list[tuple[str, str]]:
         kept = f"layer {ranges(quantised.float_layers)} and the head" if quantised.float_layers else "the head"
         rows.append(("INT8", f"calibrated on {counted(quantised.images, 'image')}, with {kept} in floats"))
         agreement = "unknown: it finds nothing" if quantised.agreement is None else wording.share(quantised.agreement)
-        rows.append(("agreement", agreement))
+        where = "on held-out images" if quantised.held_out else "on the calibration images"
+        rows.append(("agreement", agreement if quantised.agreement is None else f"{agreement}, {where}"))
     if beside := [info.path for info in (report.sidecar, *report.decoders) if info]:
         rows.append(("for decoding", ", ".join(beside)))
     if written := report.calibration:
@@ -302,13 +306,12 @@ def _export(report: Export, screen: Screen) -> None:
     _show_findings(screen, report.verification, wording.export_notes(report, most=10))
     if not report.passed:
         costliest = wording.quantisation_advice(report)
-        screen.verdict(
-            "FAIL", *wording.verification_verdict(report.verification)[1], *costliest, "Nothing was written."
-        )
+        screen.verdict("FAIL", *wording.verification_sentences(report.verification), *costliest, "Nothing was written.")
         return
     rounding = "" if report.verification.precision == "fp32" else f" but for {report.verification.precision} rounding"
     scope = f" {report.verification.scope}" if report.verification.scope else ""
-    screen.verdict("PASS", f"The graph computes the same as the checkpoint{scope}{rounding}, on ONNX Runtime.")
+    claim = f"The graph computes the same as the checkpoint{scope}{rounding}, on ONNX Runtime."
+    screen.verdict(report.verdict, claim, *wording.cost_of_size(report.verification))
     for number, step in enumerate(plan.next_steps if plan else (), 1):
         screen.line()
         screen.line(f"{number}. {'In Python: ' * (step.language == 'python')}{step.purpose}.", "bold")
@@ -321,12 +324,15 @@ def _export(report: Export, screen: Screen) -> None:
 def _benchmark(report: Benchmark, screen: Screen) -> None:
     height, width = report.image_size
     where = f"the CPU, {counted(report.threads, 'thread')}" if report.device == "cpu" else report.device
-    screen.line(f"One {width}×{height} image on {where}; {report.rounds} interleaved rounds", "bold")
+    is_one_size = all(timing.image_size == report.image_size for timing in report.timings)
+    size = f" {width}×{height}" if is_one_size else ""
+    screen.line(f"One{size} image on {where}; {report.rounds} interleaved rounds", "bold")
     starts = [number for number, timing in enumerate(report.timings) if timing.ratio_interval == (1, 1)]  # references
     for start, end in pairwise([*starts, len(report.timings)]):
         rows, runtime = [], ", ".join(dict.fromkeys(timing.runtime for timing in report.timings[start:end]))
         for position, timing in enumerate(report.timings[start:end]):
             name = timing.model if timing.runtime == runtime else f"{timing.model} ({timing.runtime})"
+            name += "" if is_one_size else f" at {size_text(timing.image_size)}"
             rows.append([name, f"{timing.median_ms:.1f} ms", "{:.1f}–{:.1f}".format(*timing.quartiles_ms)])
             if position:
                 finding = "within the noise" if timing.within_noise else "slower" if timing.ratio > 1 else "faster"
@@ -337,3 +343,4 @@ def _benchmark(report: Benchmark, screen: Screen) -> None:
             ],
             rows,
         )
+    screen.notes(report.notes)

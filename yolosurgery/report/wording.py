@@ -7,7 +7,7 @@ from dataclasses import astuple
 from itertools import groupby
 from typing import get_args
 
-from yolosurgery.errors import counted, ranges
+from yolosurgery.errors import counted, ranges, size_text
 from yolosurgery.results import (
     Accuracy,
     Aspect,
@@ -35,8 +35,6 @@ from yolosurgery.safety.files import is_yaml
 
 STOCK_LEGEND = "Stock means as in an official YOLOv5 release. Other blocks run only in their own code: see --repo."
 _NO_ORIGINAL = "There is no original model to compare with."
-_USABLE_AGREEMENT = 0.5
-_ENOUGH_OBJECTS = 30
 
 
 def printable(text: object) -> str:
@@ -86,17 +84,26 @@ def cost_lines(before: Cost, after: Cost) -> list[tuple[str, str]]:
     ]
 
 
-def _recovery_verdict(recovery: Recovery) -> tuple[str, str]:
-    counts, accuracy = recovery.after.counts, recovery.accuracy and recovery.accuracy.overall.map50_95
-    found = f"On {recovery.held_out} photos that it did not learn from, its agreement is {share(recovery.after.score)}"
-    if (objects := counts.matched + counts.lost + counts.relabelled) < _ENOUGH_OBJECTS:
-        found += f", a rough figure from only {counted(objects, 'detection')}"
-    found += f". Its mAP50-95 is {accuracy.b:.3f}, against the original's {accuracy.a:.3f}." if accuracy else "."
-    if recovery.best_step is None:
-        return "CHANGED", f"The model computes something else now, and recovery found no better weights. {found}"
-    if recovery.after.score < _USABLE_AGREEMENT:
-        return "CHANGED", f"The model computes something else now, and needs more training before use. {found}"
-    return "RECOVERED", f"This is another model, trained to imitate the original. {found}"
+def _recovery_sentences(recovery: Recovery) -> list[str]:
+    if recovery.accuracy:
+        change = recovery.accuracy.overall.map50_95
+        found = f"Its mAP50-95 is {change.b:.3f}, against the original's {change.a:.3f}{_sizes(recovery.accuracy)}."
+    else:
+        estimate = recovery.estimate
+        found = (
+            f"With no labels, it is estimated to keep {estimate.kept:.0%} of the original's accuracy, "
+            f"or as little as {estimate.at_least:.0%}."
+        )
+    if not recovery.shortfalls:
+        return [f"This is another model, trained to imitate the original. {found}"]
+    lead = f"The model computes something else now, and does not count as recovered. {found}"
+    return [lead, *recovery.shortfalls, f"What would help: {'; '.join(recovery.remedies)}."]
+
+
+def _sizes(accuracy: Accuracy) -> str:
+    if accuracy.image_size_a == accuracy.image_size_b:
+        return ""
+    return f" (at {size_text(accuracy.image_size_b)} against {size_text(accuracy.image_size_a)})"
 
 
 def _in_what(report: Conversion) -> str:
@@ -105,29 +112,28 @@ def _in_what(report: Conversion) -> str:
     return " on the kept levels" * ("--strides" in after) + images * ("--channels" in after)
 
 
-def conversion_verdict(report: Conversion) -> tuple[str, str]:
-    """A word in capitals, and the sentence that goes with it."""
+def conversion_sentences(report: Conversion) -> list[str]:
+    """Return the sentences that go with the verdict."""
     parity, in_repo = report.parity, report.repo_parity
-    if not report.passed:
-        return "FAIL", f"{report.failure} Nothing was written."
-    is_of_state_dict = report.transfer and not report.transfer.layers
-    if parity is None and is_of_state_dict and not (report.output and is_yaml(report.output.path)):
-        return "DONE", f"Every tensor of the state dict is in the new file. {_NO_ORIGINAL}"
+    if report.verdict == "FAIL":
+        return [f"{report.failure} Nothing was written."]
     if parity is None:
-        return "DONE", "A yaml has no weights to compare. Its rows were read back, and build the model's layers."
+        is_of_state_dict = report.transfer and not report.transfer.layers
+        if is_of_state_dict and not (report.output and is_yaml(report.output.path)):
+            return [f"Every tensor of the state dict is in the new file. {_NO_ORIGINAL}"]
+        return ["A yaml has no weights to compare. Its rows were read back, and build the model's layers."]
     if report.recovery:
-        return _recovery_verdict(report.recovery)
-    if _is_lossy(report):
-        return "CHANGED", "The model computes something else now, and needs training before use."
-    if is_of_state_dict:
-        return "DONE", f"The changes keep what the state dict computes in this yaml. {_NO_ORIGINAL}"
-    if parity.whole_model or (in_repo and in_repo.whole_model):
-        return "PASS", f"The new model computes the same{_in_what(report)}" + (
-            ", in your repo's code too." if in_repo else "."
-        )
+        return _recovery_sentences(report.recovery)
+    if report.verdict == "CHANGED":
+        return ["The model computes something else now, and needs training before use."]
+    if report.verdict == "DONE":
+        return [f"The changes keep what the state dict computes in this yaml. {_NO_ORIGINAL}"]
+    if report.verdict == "PASS":
+        where = ", in your repo's code too" if in_repo else ""
+        return [f"The new model computes the same{_in_what(report)}{where}."]
     checked = "Each rewritten block computes the same" if report.changes else "Every layer is unchanged"
     advice = " --repo runs it in your own code." if report.unknown_blocks and report.source and not in_repo else ""
-    return "PASS (blocks only)", f"{checked}. {parity.limitation}{advice}"
+    return [f"{checked}. {parity.limitation}{advice}"]
 
 
 def _is_lossy(report: Conversion) -> bool:
@@ -221,7 +227,12 @@ def merge_rows(report: Merge) -> list[list[str]]:
         return [name, classes, layers, in_full(cost.parameters), quantity(cost.multiply_adds)]
 
     rows = [
-        row(s.source.path, ranges(s.classes), ranges(n for new in s.layer_map[:-1] for n in new), s.cost)
+        row(
+            s.source.path,
+            ranges(n for n in s.classes if n is not None),
+            ranges(n for new in s.layer_map[:-1] for n in new),
+            s.cost,
+        )
         for s in report.sources
     ]
     shared = ranges(n for s in report.sources for old in s.shared_layers for n in s.layer_map[old])
@@ -300,6 +311,14 @@ def accuracy_source(accuracy: Accuracy) -> str:
     return f"The labelled images are those in {' and '.join(accuracy.sources)}."
 
 
+def accuracy_sizes(accuracy: Accuracy, labels: Sequence[str]) -> str:
+    """Return a sentence on the size that each model was scored at."""
+    first, second = map(size_text, (accuracy.image_size_a, accuracy.image_size_b))
+    if first == second:
+        return f"Both were scored at {first}."
+    return f"Scored at {first} for {labels[0]}, and at {second} for {labels[1]}."
+
+
 def accuracy_rows(entries: Sequence[ClassAccuracy]) -> list[list[str]]:
     def figures(both: MapComparison) -> list[str]:
         return [f"{both.a:.3f}", f"{both.b:.3f}", f"{round(both.difference, 4) + 0:+.4f}"]
@@ -369,16 +388,29 @@ def tensor_rows(tensors: Sequence[TensorInfo]) -> list[list[str]]:
     return [[t.name, " × ".join(str(side or "any") for side in t.shape), t.dtype, quantisation(t)] for t in tensors]
 
 
-def verification_verdict(report: Verification) -> tuple[str, list[str]]:
+def cost_of_size(report: Verification) -> list[str]:
+    """Return a sentence on B's mAP against A's at its trained size, if they were compared at another."""
+    if not (accuracy := report.accuracy_at_trained_size):
+        return []
+    change = accuracy.overall.map50_95
+    return [
+        f"Its mAP50-95 is {change.b:.3f} at {size_text(accuracy.image_size_b)}. "
+        f"The original has {change.a:.3f} at its trained size, {size_text(accuracy.image_size_a)}."
+    ]
+
+
+def verification_sentences(report: Verification) -> list[str]:
+    """Return the sentences that go with the verdict."""
     if report.passed and report.accuracy_only and report.accuracy:
-        held = f"On these images, B's mAP is no more than {report.accuracy.max_drop:g} below A's."
-        return "PASS (accuracy only)", [f"{held} Nothing else was compared, and their outputs may differ."]
-    if report.passed and report.scope:
-        return "PASS", [f"B computes the same as A {report.scope}, within the {report.precision} tolerances shown."]
+        held = (
+            f"On these images, B's mAP is no more than {report.accuracy.max_drop:g} below A's{_sizes(report.accuracy)}."
+        )
+        return [f"{held} Nothing else was compared, and their outputs may differ."]
     if report.passed:
-        return "PASS", [f"B is the same model as A, within the {report.precision} tolerances shown."]
+        claim = f"computes the same as A {report.scope}" if report.scope else "is the same model as A"
+        return [f"B {claim}, within the {report.precision} tolerances shown.", *cost_of_size(report)]
     sentences = [*report.failures]
     if layer := report.first_divergence:
         in_b = f", layer {layer.other_layer} in B" if layer.other_layer != layer.layer else ""
         sentences.append(f"The first layer that diverges is layer {layer.layer} ({layer.name}){in_b}.")
-    return "FAIL", [*sentences, *([f"Likely cause: {report.likely_cause}"] if report.likely_cause else [])]
+    return [*sentences, *([f"Likely cause: {report.likely_cause}"] if report.likely_cause else [])]

@@ -80,6 +80,8 @@ def _edit(site: Site, sources: Sequence[int | None], names: list[str]) -> Edit |
     needs_copy = len(sources) == 1 and head.is_anchored and site.has_weights and not head.own
     if needs_copy or one_class.MARK in vars(site.network.root):
         root[one_class.MARK] = needs_copy
+    if count == 1 < len(sources) and head.is_anchored and site.has_weights and not head.own:
+        root[one_class.WAS_ALONE] = True
     weights = vars(site.network.root).get("class_weights")
     if isinstance(weights, Tensor) and weights.shape == (count,):
         root["class_weights"] = picked(weights, sources, weights.mean()).value()
@@ -128,4 +130,6 @@ def plan_added(site: Site, request: Request) -> Outcome:
     summary = counted(len(names), "class"), f"{len(names) + len(added)}, ending with {some_of(added, 4)}"
     alike = [(new, old) for new in added for old in names if new.casefold() == old.casefold()]
     notes = [f"The new class {new!r} is another than the trained {old!r}." for new, old in alike[:3]]
+    if len(names) == 1 and site.network.head.own and site.has_weights:
+        notes.append(one_class.LOWER_IT_YOURSELF)
     return replace(edit, summary=summary, note=" ".join(notes + [_TRAINING_NOTE] * site.has_weights) or None)

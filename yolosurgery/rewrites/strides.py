@@ -80,10 +80,6 @@ def plan(site: Site, request: Request) -> Outcome:
     # YOLOv5 pads images to the root's largest stride, and the backbone may still go that deep.
     deepest = [stride for stride in [network.largest_stride or 0] if stride > max(kept)]
     note = _NOTE if site.has_weights else None
-    if note and deepest and deepest[0] > 32:
-        note += (
-            f" Images still have to be a multiple of {deepest[0]:g} px, which a model that train.py rebuilds forgets."
-        )
     anchors = dict.fromkeys(kept, range(head.candidates_per_cell))
     is_listed = head.is_anchored and isinstance((network.yaml or {}).get("anchors"), list)
     return Edit(

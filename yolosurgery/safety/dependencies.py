@@ -45,14 +45,26 @@ def ncnn() -> Any:
     return require("ncnn", "pip install ncnn")
 
 
+_OPENVINO_CONVERTER = "openvino.tools.ovc"
+
+
+def _openvino_attribute(name: str) -> Any:
+    if name != "convert_model":
+        raise AttributeError(f"module 'openvino' has no attribute {name!r}")
+    return import_module(_OPENVINO_CONVERTER).convert_model
+
+
 def openvino() -> Any:
-    """Without its converter, which reports usage over the network as it is imported."""
-    converter = "openvino.tools.ovc"
-    is_blocked = converter not in sys.modules
-    if is_blocked:
-        sys.modules[converter] = None  # type: ignore[assignment]
-    try:
+    """Import it without its converter, which reports usage over the network as it is imported.
+
+    A host that uses `openvino.convert_model` later still gets it, imported at that point.
+    """
+    if sys.modules.get("openvino") or _OPENVINO_CONVERTER in sys.modules:
         return require("openvino", "pip install openvino")
+    sys.modules[_OPENVINO_CONVERTER] = None  # type: ignore[assignment]
+    try:
+        library = require("openvino", "pip install openvino")
     finally:
-        if is_blocked:
-            del sys.modules[converter]
+        del sys.modules[_OPENVINO_CONVERTER]
+    vars(library).setdefault("__getattr__", _openvino_attribute)
+    return library

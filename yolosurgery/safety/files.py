@@ -4,11 +4,11 @@ import hashlib
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from yolosurgery.errors import InputError, OutputError
+from yolosurgery.errors import InputError, OutputError, some_of
 from yolosurgery.safety import limits
 
 PathLike = str | os.PathLike[str]
@@ -28,6 +28,24 @@ def is_onnx(path: PathLike) -> bool:
 
 def is_graph(path: PathLike) -> bool:
     return Path(path).suffix.lower() in RUNTIMES
+
+
+def graph_in_folder(path: PathLike) -> PathLike:
+    """Return the model in an exporter's folder, such as `best_openvino_model/`. Any other path is returned as it is."""
+    if not os.path.isdir(path):
+        return path
+    try:
+        inside = sorted(Path(path).iterdir())
+    except OSError:
+        return path
+    if any(each.suffix.lower() == ".npz" for each in inside):  # a device's outputs, perhaps beside its model
+        return path
+    graphs = [each for each in inside if is_graph(each) and not each.name.endswith((".pnnx.param", ".pnnx.onnx"))]
+    # Labels and manifests end in .xml too, and have no weights beside them.
+    graphs = [each for each in graphs if each.suffix.lower() != ".xml" or each.with_suffix(".bin").exists()]
+    if graphs[1:]:
+        raise InputError(f"{path} holds several models: {some_of([each.name for each in graphs], 4)}. Name one.")
+    return graphs[0] if graphs else path
 
 
 def unzipped_checkpoint(path: PathLike) -> Path | None:
@@ -116,10 +134,25 @@ def check_destination(path: PathLike, force: bool, inputs: Iterable[PathLike] = 
         raise OutputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
-def check_page_destination(path: PathLike, force: bool, others: Iterable[PathLike]) -> None:
+def check_destinations(
+    paths: Sequence[PathLike], force: bool, inputs: Sequence[PathLike], also_replaced: Sequence[str] = ()
+) -> None:
+    """Check several outputs. A refusal lists everything that --force would replace, with `also_replaced`."""
+    for number, path in enumerate(paths):
+        check_destination(path, True, [*inputs, *paths[:number]])
+    replaced = [*(str(path) for path in paths if os.path.lexists(path)), *also_replaced]
+    if replaced and not force:
+        if not replaced[1:]:
+            raise OutputError(f"{replaced[0]} already exists. Pass --force to replace it, or choose another name.")
+        raise OutputError(
+            f"{', '.join(replaced[:-1])} and {replaced[-1]} already exist. "
+            "Pass --force to replace all of them, or choose another name."
+        )
+
+
+def check_page_name(path: PathLike) -> None:
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise OutputError(f"--report writes a web page, so {path} must end in .html.")
-    check_destination(path, force, others)
 
 
 @contextmanager

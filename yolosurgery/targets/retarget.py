@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from yolosurgery.checkpoint.checkpoint import MADE_FOR, Checkpoint, trained_size
+from yolosurgery.checkpoint.checkpoint import MADE_FOR, Checkpoint
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.engine import Draft
+from yolosurgery.model import trained_size
 from yolosurgery.model.network import Network
 from yolosurgery.model.origin import ROOT_STATE, later_yolo
 from yolosurgery.model.wrappers import check_is_all_there
@@ -130,6 +131,9 @@ def _wire_portably(network: Network) -> None:
 def _retarget_network(network: Network, release: Release) -> None:
     root, state, task, names = network.root, vars(network.root), network.head.task, network.names
     root.nc = network.head.classes
+    # The other records of the size are dropped below, and ultralytics is given a default where there is none.
+    if network.trained_size or release.is_ultralytics:
+        trained_size.record(root, network.trained_size)
     _retarget_modules(network, release)
     root.names = dict(enumerate(names)) if release.names_are_dict else names
     for name in (*_ULTRALYTICS_STATE, *(() if network.is_from_file else state.keys() - ROOT_STATE)):
@@ -153,7 +157,7 @@ def retarget(checkpoint: Checkpoint, release: Release) -> None:
     """Change the models' classes and state, and the checkpoint's keys. No layer is added or removed."""
     _check_training_state(checkpoint, release)
     check_is_all_there(checkpoint.model)
-    entries, size = dict(checkpoint.entries), trained_size(checkpoint.weights.predicting, checkpoint.entries)
+    entries, size = dict(checkpoint.entries), checkpoint.weights.predicting.trained_size
     if entries.get("model") is None:
         entries["model"], entries["ema"] = entries["ema"], None
     checkpoint.content = entries

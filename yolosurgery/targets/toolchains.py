@@ -11,8 +11,15 @@ from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.findings import known_name
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.torch_layers import Conv2d
-from yolosurgery.options import Toolchain
+from yolosurgery.options import InputWord, Toolchain
 from yolosurgery.results import Obstacle, RewriteStatus
+
+
+class DeviceInput(NamedTuple):
+    """How the input of a toolchain's compiled model differs from the ONNX graph's."""
+
+    words: tuple[InputWord, ...] = ()
+    remark: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Preset:
     keeps_narrow_stem: bool = False  # a 6×6 one that could be paired
     relu_pays: str | None = None
     gives_channels_last: bool = False
+    channel_alignment: int = 1  # each channel of an output map starts at a multiple of this many bytes
+    device_input: DeviceInput = DeviceInput()
 
 
 _ONE_CONV = {("stem", "conv"): "one convolution is faster than slicing"}
@@ -67,6 +76,7 @@ PRESETS: dict[Toolchain, Preset] = {
         _RAW,
         _USUAL_OPSET,
         {**_CONVERTS_ITSELF, "--batch": "runs one image at a time"},
+        channel_alignment=16,
     ),
     "rknn": Preset(
         "RKNN",
@@ -75,6 +85,7 @@ PRESETS: dict[Toolchain, Preset] = {
         _USUAL_OPSET,
         _CONVERTS_ITSELF,
         paired_stem="two columns side by side fill the NPU's 32 channels, at half the pixels",
+        device_input=DeviceInput(("uint8", "nhwc"), " The compiled model scales the pixels itself."),
     ),
     "litert": Preset(
         "LiteRT",
@@ -87,6 +98,10 @@ PRESETS: dict[Toolchain, Preset] = {
         _CONVERTS_ITSELF,
         relu_pays="Ethos-U runs each SiLU as two more operators, which are about 40% of its cycles",
         gives_channels_last=True,
+        device_input=DeviceInput(
+            ("nhwc",),
+            " A quantised file takes int8 or uint8: round(value / scale) + zero point, with the input tensor's own.",
+        ),
     ),
 }
 

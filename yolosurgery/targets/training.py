@@ -1,5 +1,8 @@
 """Where train.py, which rebuilds a model from its yaml, would get another function than the one in the file."""
 
+import os
+import shlex
+
 from yolosurgery.checkpoint.checkpoint import Checkpoint
 from yolosurgery.errors import layer_list, ranges
 from yolosurgery.graph.engine import Draft
@@ -11,8 +14,11 @@ from yolosurgery.nn.rows import NEWEST_FIRST, V1, Dialect
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.options import Request
 from yolosurgery.rewrites import norm_eps
+from yolosurgery.safety.files import PathLike
 from yolosurgery.targets.releases import Release
 from yolosurgery.targets.torch_versions import oldest_torch
+
+_TRAINING_STRIDE = 32  # train.py pads images to at least this, whatever the head's strides
 
 
 def notes_for(release: Release, network: Network) -> list[str]:
@@ -39,6 +45,43 @@ def notes_for(release: Release, network: Network) -> list[str]:
     if network.is_fused:
         notes.append("The model is fused, so train.py would take few of its tensors. Fine-tune from the unfused file.")
     return notes
+
+
+def notes_on_dropped_levels(network: Network, path: PathLike) -> list[str]:
+    """Return how to fine-tune the file at `path`, which --strides has written."""
+    head, deepest = network.head, network.largest_stride or 0
+    if not head.is_anchored or head.is_for_ultralytics:
+        return []
+    if deepest > max(*head.strides, _TRAINING_STRIDE):
+        return [
+            f"Its images must be a multiple of {deepest:g} px, and train.py validates on multiples of "
+            f"{_TRAINING_STRIDE}, which crashes in a Concat. Fine-tune the original, and drop the levels afterwards."
+        ]
+    script = "segment/train.py" if head.masks else "train.py"
+    size = f" --img {network.trained_size}" if network.trained_size else ""
+    note = (
+        f"To fine-tune it, run `python {script} --weights {shlex.quote(os.fspath(path))} --data data.yaml{size} "
+        "--noautoanchor`. Without the last flag, AutoAnchor replaces the trained anchors."
+    )
+    if deepest > max(head.strides):
+        note += (
+            f" train.py forgets that images must be a multiple of {deepest:g} px, so detect.py can crash in a Concat "
+            "with its result. `yolosurgery convert best.pt tuned.pt --strip` restores that."
+        )
+    return [note]
+
+
+def notes_on_tensorflow(request: Request) -> list[str]:
+    """Return a note if stock's TensorFlow exports cannot rebuild the activation that --act has put in."""
+    ours = "`yolosurgery export --for litert` takes it."
+    lead = (
+        "YOLOv5's own export.py knows only SiLU, Hardswish and LeakyReLU(0.1) for TensorFlow, TFLite and the Edge TPU"
+    )
+    if request.act in ("relu", "relu6"):
+        return [f"{lead}, and refuses ReLU. {ours}"]
+    if request.act == "leaky" and request.slope not in (None, 0.1):
+        return [f"{lead}, and would silently use that slope. {ours}"]
+    return []
 
 
 def notes_on_torch(release: Release, written: Checkpoint) -> list[str]:

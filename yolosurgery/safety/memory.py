@@ -1,0 +1,34 @@
+"""Running out of memory, which is a limit of the machine and no bug of ours."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from yolosurgery.errors import RequestError, YolosurgeryError
+
+# Only CUDA and numpy have a class for it. torch's CPU and MPS allocators, cuDNN, cuBLAS, OpenCV and the C++ runtimes
+# raise their general error.
+_SIGNS = re.compile(
+    r"out of memory|(can't|cannot|failed to) allocate|not enough memory|insufficient memory|alloc_failed|bad_alloc",
+    re.IGNORECASE,
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether another library's exception says that an allocation failed."""
+    if isinstance(error, YolosurgeryError):
+        return False
+    return (
+        isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or bool(_SIGNS.search(str(error)))
+    )
+
+
+@contextmanager
+def plain_out_of_memory(advice: str = "Close other programs, or lower --imgsz or --batch.") -> Iterator[None]:
+    """Turn a failed allocation into one of our errors."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RequestError(f"The work ran out of memory. {advice}") from error
