@@ -95,8 +95,9 @@ def verdict(bench, b, options):
 def measure(bench, name):
     """A row for each precision, and the number of wrong verdicts."""
     right, faulty, added, own_cost = defaultdict(list), defaultdict(list), defaultdict(list), {}
+    cases = [case for case in (*RIGHT, *FAULTS) if "detect" in case.tasks and case.in_other_formats]
     # Only OpenVINO carries the metadata along, so elsewhere there is none to contradict.
-    cases = [c for c in (*RIGHT, *FAULTS) if "detect" in c.tasks and (name == "openvino" or "against" not in c.name)]
+    cases = [case for case in cases if name == "openvino" or "against" not in case.name]
     for case in cases:
         for precision, b, options in FORMATS[name](bench, case):
             word = verdict(bench, b, options)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from tests import graphs, verdict_cases
-from tests.verdict_cases import FAULTS, MODELS, RIGHT, Bench, Case
+from tests.verdict_cases import FAULTS, MODELS, REDUCED, RIGHT, Bench, Case
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.parity.opening import open_runner
@@ -53,7 +53,7 @@ def cost(bench):
 
 
 def outcome(name, bench, case: Case, precision):
-    report, is_right = bench.verdict(case, precision), case in RIGHT
+    report, is_right = bench.verdict(case, precision), case not in FAULTS
     verdict = "undecided" if isinstance(report, str) else "pass" if report.passed else "FAIL"
     price = None
     if verdict == "pass" and (case is RIGHT[0] or not is_right):
@@ -70,7 +70,7 @@ def run(name):
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(name, Path(folder), SIZES.get(name, 256))
-        cases = [case for case in (*RIGHT, *FAULTS) if bench.facts.task in case.tasks]
+        cases = [case for case in (*RIGHT, *REDUCED, *FAULTS) if bench.facts.task in case.tasks]
         return [outcome(name, bench, case, precision) for case in cases for precision in graphs.PRECISIONS]
 
 
@@ -100,9 +100,14 @@ def main():
     names = sys.argv[1:] or sorted(MODELS, key=lambda name: name != "yolov5s")  # the slowest first
     with multiprocessing.get_context("spawn").Pool(min(len(names), multiprocessing.cpu_count())) as pool:
         outcomes = [found for results in pool.imap(run, names) for found in results]
-    right, faults = defaultdict(list), defaultdict(list)
+    right, faults, reduced = defaultdict(list), defaultdict(list), []
     for found in outcomes:
-        (right[found.model, found.precision] if found.is_right else faults[found.case, found.precision]).append(found)
+        if found.case in {case.name for case in REDUCED}:
+            reduced.append(found)
+        elif found.is_right:
+            right[found.model, found.precision].append(found)
+        else:
+            faults[found.case, found.precision].append(found)
 
     def added(found):
         return found.cost - (right[found.model, found.precision][0].cost or 0)
@@ -113,10 +118,12 @@ def main():
     table(["Fault", *precisions], [[k, *(fault_cell(faults[k, p], added) for p in precisions)] for k in kinds])
     wrong = [o for o in outcomes if o.is_right and o.verdict == "FAIL"]
     wrong += [o for o in outcomes if not o.is_right and o.verdict == "pass" and added(o) >= HARMFUL]
+    wrong += [o for o in reduced if o.verdict == "pass"]
     counts = {
         word: sum(o.verdict == word for o in outcomes if not o.is_right) for word in ("FAIL", "undecided", "pass")
     }
-    print(f"{sum(o.is_right for o in outcomes)} right files; faulty ones: {counts}. Wrong verdicts: {len(wrong)}.")
+    print(f"{sum(map(len, right.values()))} right files; {len(reduced)} with reduced outputs; faulty ones: {counts}.")
+    print(f"Wrong verdicts: {len(wrong)}.")
     for found in wrong:
         print(found)
     return int(bool(wrong))

@@ -64,6 +64,16 @@ def with_metadata(model, keys=("stride", "names"), **entries):
     return model
 
 
+def with_free_size(model):
+    """The graph only declares that it takes any height and width."""
+    for dimension, name in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], ("height", "width"), strict=True):
+        dimension.dim_param = name
+    for output in model.graph.output:
+        output.type.tensor_type.ClearField("shape")
+    del model.graph.value_info[:]
+    return model
+
+
 def with_ending(model, ending):
     """`ending` takes the model's outputs as a list, and gives a list of new ones."""
     model = copy.deepcopy(model)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import onnx
 import torch
+import torchvision
+from PIL import Image, ImageOps
 from torch import nn
 from torch.nn import functional
 
@@ -16,6 +18,7 @@ from tests.graphs import by_anchor, rows_of
 from yolosurgery.backends.runner import Facts
 from yolosurgery.commands.demo import seed_weights
 from yolosurgery.data.images import InputFormat, load_picture
+from yolosurgery.data.probes import sample_photos
 from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.model.copies import runnable
@@ -86,6 +89,8 @@ class Case:
     tasks: tuple = ("detect", "segment")
     options: dict = field(default_factory=dict)  # for static quantisation
     shows_in_map: bool = True  # whether `verify --data` measures what it costs
+    free_size: bool = False  # whether the graph declares that it takes any image size
+    in_other_formats: bool = True  # whether benchmarks/formats.py converts it
 
 
 class Bench:
@@ -137,11 +142,20 @@ class Bench:
         options = tuple(case.options.items()) if precision == "int8 static" else ()
         body = self.body(case.weights, precision, options) if "int8" in precision else self.body(case.weights, "fp32")
         model = graphs.with_metadata(graphs.with_ending(body, functools.partial(self._ending, case)), case.metadata)
-        onnx.save(graphs.halved(model) if precision == "fp16" else model, self.folder / "b.onnx")
+        model = graphs.halved(model) if precision == "fp16" else model
+        onnx.save(graphs.with_free_size(model) if case.free_size else model, self.folder / "b.onnx")
         return self.folder / "b.onnx"
+
+    def square_photos(self):
+        paths = [self.folder / f"square_{photo.name}" for photo in sample_photos()]
+        for photo, path in zip(sample_photos(), paths, strict=True):
+            ImageOps.fit(Image.open(photo), (self.size, self.size)).save(path)
+        return paths
 
     def verdict(self, case, precision, **options):
         """The report, or the sentence that says why there is no verdict."""
+        if case.free_size:  # on square images, a constant grid happens to be right
+            options = {"imgsz": self.size, "images": self.square_photos(), **options}
         try:
             return yolosurgery.verify(self.path, self.file(case, precision), **options)
         except yolosurgery.UndecidedError as doubt:
@@ -234,11 +248,40 @@ def apart(maps, facts):
 
 
 def decoded_and_raw(maps, facts, spoil=torch.clone):
+    return [decoded_rows(maps, facts), *(spoil(by_anchor(m)) for m in maps)]
+
+
+def decoded_rows(maps, facts):
     each = zip(maps, facts.strides, facts.anchors, strict=True)
-    return [
-        rows_of([graphs.decoded_level(*level, facts.masks) for level in each]),
-        *(spoil(by_anchor(m)) for m in maps),
-    ]
+    return rows_of([graphs.decoded_level(*level, facts.masks) for level in each])
+
+
+def anchor_rows(maps, facts):
+    return [by_anchor(level).flatten(2, 3) for level in maps]
+
+
+def best_class(maps, facts):
+    rows = decoded_rows(maps, facts)
+    scores, indices = (rows[..., 5:] * rows[..., 4:5]).max(2, keepdim=True)
+    return [rows[..., :4], scores, indices.float()]
+
+
+def top_100(maps, facts):
+    rows = decoded_rows(maps, facts)
+    return [rows[:, rows[0, :, 4].topk(100).indices]]
+
+
+def after_nms(maps, facts):
+    boxes, scores, indices = (part[0] for part in best_class(maps, facts))
+    corners = torch.cat([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], 1)
+    return [torch.cat([corners, scores, indices], 1)[torchvision.ops.nms(corners, scores[:, 0], 0.45)]]
+
+
+def capped_classes(levels, facts):
+    """No sample photo shows either of the last two classes, whose scores end at 0.24."""
+    ceilings = torch.full((int(levels.shape[-1]),), 1e3)
+    ceilings[3 + facts.classes : 5 + facts.classes] = torch.logit(torch.tensor(0.24))
+    return torch.minimum(levels, ceilings)
 
 
 EVERY_TASK, OURS = ("detect", "segment", "classify"), ("stride", "names", "strides", "anchors", "masks")
@@ -252,6 +295,14 @@ RIGHT = [
     Case("no grid", ending=lambda maps, facts: [rows_of(map(by_anchor, maps)).sigmoid()], tasks=("detect",)),
     Case("decoded, with the raw maps", ending=decoded_and_raw),
     Case("softmax", ending=lambda outputs: [outputs[0].softmax(1)], tasks=("classify",)),
+    Case("anchors × cells × columns", ending=anchor_rows, in_other_formats=False),
+    Case("raw heads of any size", ending=raw, free_size=True, in_other_formats=False),
+]
+# Right files whose outputs no longer hold every candidate's scores. They must get no verdict.
+REDUCED = [
+    Case("best class", ending=best_class, tasks=("detect",)),
+    Case("top 100", ending=top_100, tasks=("detect",)),
+    Case("NMS", ending=after_nms, tasks=("detect",)),
 ]
 
 
@@ -277,6 +328,7 @@ FAULTS = [
     Case("no half-cell offset on two levels", decoding=lambda level, anchors: {"offset": 0.0 if level else -0.5}),
     Case("YOLOv3's centres", decoding=lambda level, anchors: {"offset": 0.0, "reach": 1.0}),
     Case("grid transposed", decoding=lambda level, anchors: {"transposed_grid": True}),
+    Case("a free size with a constant grid", free_size=True, shows_in_map=False, in_other_formats=False),
     Case("anchors of the wrong level", decoding=lambda level, anchors: {"anchors": anchors[2 - level]}),
     Case("levels against the metadata", ending=lambda maps, facts: maps[::-1], metadata=OURS, shows_in_map=False),
     Case("a Sigmoid against the metadata", ending=sigmoid_heads, metadata=(*OURS, "values"), shows_in_map=False),
@@ -291,6 +343,7 @@ FAULTS = [
     Case("classes shifted by one", levels=reordered(shifted_classes), tasks=EVERY_TASK),
     Case("two classes swapped", levels=reordered(lambda c, m: [*c[:-2], c[-1], c[-2], *m]), tasks=EVERY_TASK),
     Case("one class silent", levels=lambda x, facts: columns(0, -12, -1 - facts.masks)(x), tasks=EVERY_TASK),
+    Case("two unseen classes capped at 0.24", levels=capped_classes, shows_in_map=False, in_other_formats=False),
     Case("prototypes reversed", prototypes=lambda p: p.flip(1), tasks=("segment",), shows_in_map=False),
     Case("prototypes transposed", prototypes=lambda p: p.transpose(2, 3), tasks=("segment",), shows_in_map=False),
     Case("prototypes moved by one", prototypes=lambda p: p.roll(1, 3), tasks=("segment",), shows_in_map=False),
@@ -317,6 +370,6 @@ FAULTS = [
         "noise in every weight", lambda n: {"weights": noisy_weights(n / 100)}, (1, 3, 6, 12), "%", tasks=EVERY_TASK
     ),
 ]
-BY_NAME = {f"{case.name} {case.size}".strip(): case for case in (*RIGHT, *FAULTS)}
+BY_NAME = {f"{case.name} {case.size}".strip(): case for case in (*RIGHT, *REDUCED, *FAULTS)}
 # Its objectness ends at 0.62, which only images of what it finds would show.
 CAPPED = Case("", levels=lambda raw, _: torch.cat([raw[..., :4], raw[..., 4:5].clamp(max=0.5), raw[..., 5:]], -1))

@@ -139,4 +139,10 @@ class GraphRunner(Runner):
         )
 
     def _failure(self, reason: str) -> str:
-        return f"{self.runtime} cannot run it at this size ({reason})."
+        failure = f"{self.runtime} cannot run it at this size ({reason})."
+        if self.declares_shapes and not all(self.facts.fixed_size):
+            failure += (
+                " It declares a free image size, but its grid may have been traced as a constant."
+                " Export it for one fixed size, or with `yolosurgery export --dynamic`."
+            )
+        return failure

@@ -76,8 +76,7 @@ def export(
             "Pass --decoder to write it anew, or choose another name."
         )
     unnamed = [*([beside] if has_json or is_stale else []), *(decoders if decoder else [])]
-    for path in unnamed:
-        side_files.check_replaceable(path)
+    side_files.check_replaceable(unnamed)
     files.check_destinations([graph, *unnamed], force, [model] if is_path(model) else [], earlier_set)
     dependencies.onnx()
     dependencies.onnxruntime()

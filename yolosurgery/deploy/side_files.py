@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from yolosurgery.backends.recorded import export_json
@@ -65,18 +65,21 @@ def is_from_an_export(path: Path) -> bool:
     return "Written by yolosurgery" in _text_of(path)[:200]
 
 
-def check_replaceable(path: Path) -> None:
-    """Raise unless there is no such file, or it is exactly as an export wrote it."""
-    if not os.path.lexists(path) or _is_unedited(path):
-        return
-    why = "was not written by yolosurgery"
-    if is_from_an_export(path):
-        has_checksum = _DIGEST.search(_text_of(path)) is not None
-        why = "was edited after it was written" if has_checksum else "has no checksum, so it may have been edited"
-    raise OutputError(
-        f"{path} belongs beside this graph, but the file there {why}. It is never replaced, even with --force. "
-        "Move or delete it, or choose another name for the graph."
-    )
+def _why_kept(path: Path) -> str:
+    if not is_from_an_export(path):
+        return f"{path} was not written by yolosurgery."
+    if _DIGEST.search(_text_of(path)):
+        return f"{path} was edited after it was written."
+    return f"{path} has no checksum, so it may have been edited."
+
+
+def check_replaceable(paths: Sequence[Path]) -> None:
+    """Raise if any of these files exists and is not exactly as an export wrote it."""
+    if reasons := [_why_kept(path) for path in paths if os.path.lexists(path) and not _is_unedited(path)]:
+        raise OutputError(
+            f"This export needs the names of files that it never replaces, even with --force. {' '.join(reasons)} "
+            "Move or delete what is there, or choose another name for the graph."
+        )
 
 
 def json_text(network: Network, form: GraphForm, inputs: Shapes, outputs: Shapes) -> str:

@@ -54,12 +54,10 @@ def size_failures(graph: Side, other: Side, image: Tensor) -> Iterator[str]:
     step = max(size_step([graph.runner.facts, other.runner.facts]), 32)
     size = (fixed[0] or image.shape[2] + step, fixed[1] or image.shape[3] + 2 * step)
     resized = (functional.interpolate(image, size, mode="bilinear") * 255).round() / 255
-    lead = f"{graph.runner.info.path} declares a free image size, but at {size_text(size)}"
-    advice = "Export it for one fixed size, or with `yolosurgery export --dynamic`."
     try:
         found = graph(resized)
     except RunError as error:
-        yield f"{lead} it fails, as it does when its grid was traced as a constant. {error} {advice}"
+        yield f"At {size_text(size)}, {error}"
         return
     if any(other.runner.facts.fixed_size) or other.runner.is_recording:
         return
@@ -70,7 +68,11 @@ def size_failures(graph: Side, other: Side, image: Tensor) -> Iterator[str]:
     usual = other(image), graph(image)
     is_further = distance(expected, found) > _FURTHER * distance(*usual) + 1
     if is_further or _centre_error(expected, found) > _FURTHER * _centre_error(*usual) + 0.05:
-        yield f"{lead} its outputs are wrong, as they are when a size was traced as a constant. {advice}"
+        yield (
+            f"{graph.runner.info.path} declares a free image size, but at {size_text(size)} its outputs are wrong, as "
+            "they are when a size was traced as a constant. Export it for one fixed size, or with "
+            "`yolosurgery export --dynamic`."
+        )
 
 
 class Ceiling(NamedTuple):

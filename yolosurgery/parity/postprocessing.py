@@ -7,7 +7,7 @@ first, and get no verdict.
 from torch import Tensor
 
 from yolosurgery.backends.runner import Runner
-from yolosurgery.errors import InputError
+from yolosurgery.errors import UndecidedError
 from yolosurgery.parity.arrangements import Arrays
 from yolosurgery.parity.prediction import Prediction
 
@@ -16,9 +16,9 @@ BEST_CLASS = "boxes with their best score and class index"
 _BOX, _BEST_CLASS_ROW = 4, 6
 
 
-def not_compared(runner: Runner, what: str) -> InputError:
+def not_compared(runner: Runner, what: str) -> UndecidedError:
     """Return the refusal of a file whose outputs are `what`."""
-    return InputError(
+    return UndecidedError(
         f"{runner.info.path} gives {what}, and not every candidate's scores, so we cannot compare it. "
         "Export it without that step, or use `yolosurgery export`."
     )

@@ -311,6 +311,12 @@ def accuracy_source(accuracy: Accuracy) -> str:
     return f"The labelled images are those in {' and '.join(accuracy.sources)}."
 
 
+def size_change(accuracy: Accuracy) -> str:
+    """Return "320 px → 128 px" if the models were scored at different sizes."""
+    first, second = map(size_text, (accuracy.image_size_a, accuracy.image_size_b))
+    return "" if first == second else f"{first} → {second}"
+
+
 def accuracy_sizes(accuracy: Accuracy, labels: Sequence[str]) -> str:
     """Return a sentence on the size that each model was scored at."""
     first, second = map(size_text, (accuracy.image_size_a, accuracy.image_size_b))
