@@ -28,7 +28,7 @@ from yolosurgery.data.dataset import label_path
 from yolosurgery.model.copies import trainable, with_our_forward
 from yolosurgery.model.network import Network
 from yolosurgery.options import DEFAULT_BATCH, DEFAULT_STEPS
-from yolosurgery.recovery.precision import mixed
+from yolosurgery.recovery.precision import Arithmetic, mixed_dtype
 
 CROPS, SIZE = material.SHARED / "crops", 320
 TRAIN, RELU = CROPS / "train" / "images", {"act": "relu"}
@@ -142,7 +142,7 @@ def step_time(folder):
     def after_each(done, total, doing):
         if doing.startswith("distilling"):
             start = time.process_time()
-            with mixed("cpu"):
+            with Arithmetic("cpu", mixed_dtype("cpu")).mixed():
                 with torch.no_grad():
                     teacher(images)
                 maps = student(images)

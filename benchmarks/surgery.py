@@ -72,7 +72,7 @@ def merged(folder):
     renames = {name: f"crop {name}" for name in ("banana", "carrot", "orange")}
     yolosurgery.convert(CROPS_N, folder / "renamed.pt", rename_class=renames)
     for name, crops in (("joined", CROPS_N), ("apart", folder / "renamed.pt")):
-        yolosurgery.merge(COCO, crops, folder / f"{name}.pt")
+        yolosurgery.merge(COCO, crops, folder / f"{name}.pt", shared_classes="join")
         figures(folder / f"{name}.pt", name, yolosurgery.inspect(crops).names)
 
 

@@ -10,6 +10,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import gc  # noqa: E402
 import itertools  # noqa: E402
+import random  # noqa: E402
 import shutil  # noqa: E402
 
 import pytest  # noqa: E402
@@ -159,6 +160,18 @@ def few_images(sample, tmp_path_factory):
             shutil.copyfile(material.COCO128 / name, folder / name)
     lines = (material.COCO128 / "data.yaml").read_text() if material.IS_THERE else built.labelled_images(folder, 8)
     (folder / "data.yaml").write_text(f"path: {folder}\n{lines}")
+    return folder / "data.yaml"
+
+
+@pytest.fixture(scope="session")
+def crops(shared, tmp_path_factory):
+    """A data yaml with 32 of the training photos of crops_n, and 48 of its labelled validation images."""
+    folder, source = tmp_path_factory.mktemp("crops"), material.SHARED / "crops"
+    for split, count in (("train", 32), ("valid", 48)):
+        paths = random.Random(0).sample(sorted((source / split / "images").iterdir()), count)
+        (folder / f"{split}.txt").write_text("\n".join(map(str, paths)))
+    settings = (source / "data.yaml").read_text().replace("/images", ".txt")
+    (folder / "data.yaml").write_text(settings)
     return folder / "data.yaml"
 
 

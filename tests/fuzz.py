@@ -217,7 +217,7 @@ class Fuzzer:
         if chance < 0.25 and path.suffix == ".yaml":
             return yolosurgery.convert(self.folder / "seed.pt", out, force=True, cfg=path, allow_lossy=True)
         if chance < 0.1:
-            return yolosurgery.merge(path, self.folder / "seed.pt", out, force=True)
+            return yolosurgery.merge(path, self.folder / "seed.pt", out, force=True, shared_classes="separate")
         if chance < 0.5:
             return yolosurgery.inspect(path)
         out = out.with_suffix(".yaml" if chance < 0.55 else path.suffix)

@@ -28,7 +28,10 @@ def documents():
         yolosurgery.bench("old.pt", "new.pt", imgsz=64, rounds=6),
     ]
     if hasattr(yolosurgery, "merge"):
-        reports += [yolosurgery.merge("detect.pt", "detect.pt", "both.pt"), yolosurgery.inspect("new.onnx")]
+        reports += [
+            yolosurgery.merge("detect.pt", "detect.pt", "both.pt", shared_classes="join"),
+            yolosurgery.inspect("new.onnx"),
+        ]
     texts = {report.kind: json.dumps(report.to_json()) for report in reports} | {
         "sidecar": Path("new.json").read_text()
     }
@@ -40,7 +43,7 @@ def checkpoints():
     from tests import material, tiny
 
     yolosurgery.convert("detect.pt", "more.pt", add_classes="fox")
-    yolosurgery.merge("detect.pt", "more.pt", "merged.pt", target="ultralytics")
+    yolosurgery.merge("detect.pt", "more.pt", "merged.pt", target="ultralytics", shared_classes="join")
     for name, source in {"merged": "merged.pt", "segment": "new.pt", "classify": STORED / "0.1.0_classify.pt"}.items():
         yolosurgery.convert(source, path := STORED / f"{yolosurgery.__version__}_{name}.pt", target="ultralytics")
         pixels = (tiny.images(size=(32, 32)) * 255).byte().numpy()

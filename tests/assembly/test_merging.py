@@ -19,7 +19,7 @@ def both(tmp_path):
 
 def other(**settings):
     model = tiny.model(seed=1, **settings)
-    model.names = ["Dog", "fox", "owl"]
+    model.names = ["wolf", "fox", "owl"]
     return model
 
 
@@ -42,13 +42,16 @@ def assert_has_the_rows_of(merged, source, classes):
     ],
 )
 def test_stock_predicts_with_it_and_rebuilds_it(shared, converted, judge, both, names, code):
-    report = yolosurgery.merge(*map(shared, names), both, target=code)
+    report = yolosurgery.merge(*map(shared, names), both, target=code, shared_classes="join")
     left_out, (rebuilt,) = judge(code).rebuild(both, IMAGES)
     ((found,),) = judge(code).predict(both, [IMAGES])
     assert not left_out
-    material.assert_agree([rebuilt], judge(code).predict(both, [IMAGES], "torch.load")[0])
+    ((stored,),) = judge(code).predict(both, [IMAGES], "torch.load")
+    # A class that was trained alone has a lower bias in the copy that train.py rebuilds.
+    alone = [5 + source.classes[0] for source in report.sources if len(source.classes) == 1]
+    material.assert_agree([np.delete(rebuilt, alone, 2)], [np.delete(stored, alone, 2)])
     for name, source in zip(names, report.sources, strict=True):
-        assert_has_the_rows_of(found if code is None else rebuilt, converted(shared(name)), source.classes)
+        assert_has_the_rows_of(found if code is None else stored, converted(shared(name)), source.classes)
         assert [report.names[n].lower() for n in source.classes] == [
             n.lower() for n in yolosurgery.inspect(shared(name)).names
         ]
@@ -60,19 +63,53 @@ def test_other_activations_and_the_first_release(shared, judge, both):
     assert any("LeakyReLU(0.1) and SiLU" in note for note in report.notes)
 
 
+@pytest.mark.parametrize(
+    ("choice", "names", "of_second"),
+    [
+        ("join", ["fox", "owl"], [1, 3, 4]),
+        ("first", ["fox", "owl"], [None, 3, 4]),
+        ("separate", ["Dog_2", "fox", "owl"], [3, 4, 5]),
+    ],
+)
+def test_a_shared_class_needs_a_choice(saved, cli, both, choice, names, of_second):
+    second = other()
+    second.names[0] = "Dog"
+    sources = saved(tiny.model()), saved(second)
+    refusal = cli("merge", *sources, both)
+    assert refusal.exit_code == 2 and "'dog'" in refusal.stderr and not both.exists()
+    report = yolosurgery.merge(*sources, both, shared_classes=choice)
+    assert report.names == ["cat", "dog", "bird", *names] and report.sources[1].classes == of_second
+    rows = material.our_outputs(both, IMAGES)[0][0]
+    is_seconds = rows[:, -1] > 1e-4
+    assert (rows[is_seconds, 6].max() > 0.001) == (choice == "join"), "whether the second model's anchors score 'dog'"
+
+
+def test_verify_takes_a_source_against_its_merge(saved, both):
+    first, second = saved(tiny.model()), saved(other())
+    yolosurgery.merge(first, second, both)
+    for source in (first, second):
+        report = yolosurgery.verify(source, both, imgsz=64)
+        assert report.passed and "anchors in both" in str(report)
+    damaged = yolosurgery.load(both).model
+    damaged.model[-1].m[0].bias.data += 0.1
+    assert not any(yolosurgery.verify(source, damaged, imgsz=64).passed for source in (first, second))
+
+
 def test_identical_layers_are_shared(both):
     first, second = tiny.model(), other()
     for index in range(6):
         second.model[index].load_state_dict(first.model[index].state_dict())
     report = yolosurgery.merge(first, second, both)
-    assert report.names == ["cat", "dog", "bird", "fox", "owl"] and report.sources[1].shared_layers == list(range(8))
+    assert report.names == ["cat", "dog", "bird", "wolf", "fox", "owl"] and report.sources[1].shared_layers == list(
+        range(8)
+    )
     assert report.saved.parameters == sum(
         p.numel() for p in first.model[:6].parameters()
     ) and "saved by sharing" in str(report)
     assert len(first.model) == 10 and type(first.model[0]).__name__ == "Focus"
     second.model[2].bn.running_mean += 0.1  # as train.py's --freeze leaves it
     report = yolosurgery.merge([first, second], output=both, force=True)
-    assert report.sources[1].shared_layers == [0, 1] and "Layer 2–5 of live Model" in report.notes[1]
+    assert report.sources[1].shared_layers == [0, 1] and "Layer 2–5 of live Model" in report.notes[0]
 
 
 def test_a_merged_model_takes_every_other_command(converted, cli, both, tmp_path):
@@ -82,7 +119,15 @@ def test_a_merged_model_takes_every_other_command(converted, cli, both, tmp_path
         assert converted.report.parity.whole_model and converted.report.changes
     converted(both, cfg={**yolosurgery.load(both).model.yaml, "width_multiple": 1.5})
     assert yolosurgery.export(both, tmp_path / "both.onnx", imgsz=64, input="bgr", raw_heads=True).passed
-    result = cli("merge", both, converted(both, rename_class={"cat": "lynx"}), tmp_path / "again.pt", "--json")
+    result = cli(
+        "merge",
+        both,
+        converted(both, rename_class={"cat": "lynx"}),
+        tmp_path / "again.pt",
+        "--shared-classes",
+        "join",
+        "--json",
+    )
     assert json.loads(result.stdout)["saved"]["parameters"] > 0 and json.loads(result.stdout)["kind"] == "merge"
 
 

@@ -1,6 +1,7 @@
 """B as a callable, and as a folder of tensors."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import yolosurgery
 from tests import formats, graphs, verdict_cases
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.backends.graph_runner import Hints
+from yolosurgery.data.images import InputFormat, load_picture
 from yolosurgery.model.copies import runnable
 from yolosurgery.parity.judge import judge
 from yolosurgery.parity.opening import open_closed_box, open_runner
@@ -42,6 +44,30 @@ def test_a_callable_gets_what_input_says_and_may_return_anything_with_arrays(sma
         yolosurgery.verify(device, small)
     with pytest.raises(RequestError, match="precision= is for a folder"):
         yolosurgery.verify(small, small, precision="int8")
+
+
+def test_fp16_may_round_the_factor_that_normalises_boxes(small):
+    """YOLOv5's TFLite multiplies by 1 / 1280, which fp16 stores 0.024% too small."""
+    model = runnable(yolosurgery.load(small).model)
+
+    def normalised(factor):
+        return lambda images: model(torch.from_numpy(images))[0] * torch.tensor([factor] * 4 + [1] * 4)
+
+    options = {"imgsz": 1280, "precision": "fp16"}
+    assert yolosurgery.verify(small, normalised(float(np.float16(1 / 1280))), **options).passed
+    assert not yolosurgery.verify(small, normalised(1.002 / 1280), **options).passed
+
+
+def test_accuracy_only_notices_a_repeated_frame(shared, crop_photos, crops, tmp_path):
+    run, form = formats.as_callable(crop_photos.with_name("raw.onnx")), InputFormat((320, 320), 3, None, False)
+    paths = [Path(line) for line in crops.with_name("valid.txt").read_text().splitlines()]
+    for path in paths:
+        np.savez(tmp_path / f"{path.stem}.npz", *run(load_picture(path, form).tensor.numpy()))
+    options = {"data": crops, "accuracy_only": True, "max_map_drop": 0.2, "imgsz": 320}
+    assert yolosurgery.verify(shared("crops_n"), tmp_path, **options).passed
+    shutil.copyfile(tmp_path / f"{paths[0].stem}.npz", tmp_path / f"{paths[1].stem}.npz")
+    with pytest.raises(UndecidedError, match=paths[1].stem[:12]):
+        yolosurgery.verify(shared("crops_n"), tmp_path, **options)
 
 
 def test_the_layout_of_yolov5s_own_tflite(shared, crop_photos):

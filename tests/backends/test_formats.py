@@ -1,10 +1,13 @@
 """LiteRT, OpenVINO and ncnn files: right ones pass, planted faults fail, and bad ones get a message."""
 
 import json
+import os
 import shutil
 import signal
+import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import flatbuffers
 import pytest
@@ -12,7 +15,7 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 
 import yolosurgery
-from tests import formats, graphs, material
+from tests import formats, graphs, material, tiny
 from tests.verdict_cases import BY_NAME, CAPPED, Bench, Case
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.backends.formats import open_graph
@@ -51,6 +54,31 @@ def test_floats(crops, convert, name, half, words):
 def test_a_ceiling_on_the_scores_is_found(crops, convert):
     with pytest.raises(UndecidedError, match="cannot give a score above 0.62"):
         yolosurgery.verify(crops.path, convert(crops.file(CAPPED, "fp32")))
+
+
+@pytest.mark.parametrize("convert", [formats.in_openvino, formats.in_ncnn])
+def test_a_folder_stands_for_the_one_graph_in_it(crops, convert, tmp_path):
+    graph = convert(crops.file(BY_NAME["decoded"], "fp32"))
+    for path in (graph, graph.with_suffix(".bin")):
+        shutil.copy(path, tmp_path)
+    assert yolosurgery.verify(crops.path, tmp_path).passed and yolosurgery.inspect(tmp_path).outputs
+
+
+def test_ncnns_int8_between_relus(saved, photos):
+    """ncnn2table and ncnn2int8 made this file from the seeded model. Ten of its convolutions give int8 levels."""
+    model = tiny.model([-1, 1, "Conv", [16, 6, 2, 2]], activation="nn.ReLU()").half()
+    graph, options = Path(__file__).with_name("ncnn_int8") / "relu.param", {"imgsz": 64, "images": photos}
+    report = yolosurgery.verify(saved(model), graph, **options)
+    assert report.passed and report.precision == "int8" and len(report.layers) == 8
+    model.model[2].act = torch.nn.Identity()
+    assert not yolosurgery.verify(saved(model), graph, **options).passed
+
+
+def test_the_host_keeps_openvinos_converter():
+    program = "from yolosurgery.safety import dependencies; dependencies.openvino(); import openvino, sys; "
+    program += "assert 'openvino.tools.ovc' not in sys.modules; assert callable(openvino.convert_model)"
+    # CI=true turns off the converter's usage reports.
+    subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "CI": "true"})
 
 
 def test_openvinos_int8_is_put_in_step(crops, monkeypatch):

@@ -55,7 +55,7 @@ def test_a_missing_libgl_gets_one_line_with_the_cure(cli, small, tmp_path, monke
     (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object file')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "cv2", raising=False)
-    result = cli("verify", small, small)
+    result = cli("verify", small, small, "--imgsz", 64)
     assert result.exit_code == 2 and result.stderr.count("\n") == 1 and "apt-get install libgl1" in result.stderr
     assert cli("convert", small, tmp_path / "new.pt").exit_code == 0
 

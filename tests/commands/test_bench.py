@@ -40,4 +40,5 @@ def test_what_is_timed_is_the_model(runtime, tmp_path):
         forward = timed_calls.on_torch(Network(model), images, "cpu")
     else:
         forward = timed_calls.on_runtime(OnnxRunner(path), runtime, images, "cpu")
-    assert np.allclose(forward()[0], model(images)[0].detach(), atol=0.02)
+    rows = forward()[0]
+    assert np.allclose(rows.numpy() if runtime == "onnxruntime" else rows, model(images)[0].detach(), atol=0.02)

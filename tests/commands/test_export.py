@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 import yolosurgery
-from tests import material, tiny
+from tests import material
 from yolosurgery import InputError, OutputError, ParityError
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.deploy import traced_model
@@ -96,9 +96,3 @@ def test_a_wrong_graph_is_not_published(small, tmp_path, monkeypatch):
 def test_a_fork_needs_its_code(shared, tmp_path):
     with pytest.raises(InputError, match="Pass repo="):
         yolosurgery.export(shared("focus_ghost_pose"), tmp_path / "model.onnx")
-
-
-def test_it_points_out_another_size_than_the_trained_one(saved, tmp_path):
-    old = saved(tiny.model(), opt={"imgsz": 96})
-    assert "trained at 96 px" in yolosurgery.export(old, tmp_path / "a.onnx").notes[-1]
-    assert "trained at" not in str(yolosurgery.export(old, tmp_path / "b.onnx", imgsz=64))

@@ -57,11 +57,11 @@ def test_accuracy_only(shared, converted, cli, few_images, tmp_path):
     assert "PASS (accuracy only)" in str(report) and "same" not in str(report)
     coarse = converted(old, strides="8,16", channels=1)
     arguments = "--data", few_images, "--imgsz", 192, "--accuracy-only"
-    assert "mAP50 drops" in cli("verify", old, coarse, *arguments, "--report", tmp_path / "page.html").stdout
-    assert cli("verify", old, coarse, *arguments, "--max-map-drop", 1).exit_code == 0
+    assert "mAP50-95 drops" in cli("verify", old, coarse, *arguments, "--report", tmp_path / "page.html").stdout
+    assert cli("verify", old, coarse, *arguments, "--max-map-drop", 0.1).exit_code == 0
     assert not yolosurgery.verify(old, converted(old, classes="person"), **options).passed
     misspelt = converted(old, rename_class={"person": "persn"})
-    assert "no class called persn: not scored" in yolosurgery.verify(misspelt, misspelt, **options).notes[0]
+    assert "no class called persn: not scored" in yolosurgery.verify(misspelt, misspelt, **options).notes[-1]
     with pytest.raises(UndecidedError, match="could not drop"):
         yolosurgery.verify(tiny.model(nc=80), tiny.model(nc=80, seed=1), **options)
     assert "Add --data" in cli("verify", old, coarse, "--accuracy-only").stderr

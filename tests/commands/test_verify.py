@@ -118,7 +118,7 @@ def test_pairing_detections():
 
 
 def test_map_on_coco128(shared):
-    """YOLOv5's val.py gives 0.551 and 0.350."""
+    """YOLOv5's val.py gives 0.551 and 0.350. It pads to rectangles with a border, which is worth about 0.005."""
     seen = []
     report = yolosurgery.verify(
         shared(material.YOLOV5N),
@@ -133,9 +133,10 @@ def test_map_on_coco128(shared):
 
 def test_the_map_gate(shared, saved, few_images):
     original, model, _ = faulty(shared, "BGR for RGB")
-    loose = {"data": few_images, "imgsz": 256, "box_tolerance": 1e4, "score_tolerance": 10, "max_changed": 1}
-    assert "drops by" in yolosurgery.verify(original, saved(model), **loose).failures[0]
-    assert yolosurgery.verify(original, saved(model), max_map_drop=1, **loose).passed
+    loose = {"data": few_images, "imgsz": 256, "box_tolerance": 255, "score_tolerance": 0.99, "max_changed": 0.99}
+    for limit, fails in ((None, True), (0.3, False)):
+        failures = yolosurgery.verify(original, saved(model), max_map_drop=limit, **loose).failures
+        assert any("drops by" in line for line in failures) == fails
 
 
 def test_unreadable_images_are_named_and_no_image_is_no_pass(small, cli, tmp_path):
@@ -201,7 +202,7 @@ def test_both_sets_of_anchors_in_an_old_file_count(shared, saved):
 
 
 def test_a_map_gate_that_could_not_fail_is_no_pass(saved, few_images):
-    untrained = saved(tiny.model(nc=80))
+    untrained = saved(tiny.model(nc=80, seed=1))
     with pytest.raises(UndecidedError, match="could not drop"):
         yolosurgery.verify(untrained, untrained, data=few_images, imgsz=64, max_map_drop=0.05)
 
@@ -277,7 +278,8 @@ def test_a_gray_graph_is_scored_against_the_model_in_colour(shared, converted, t
         assert not report.passed and report.accuracy.overall.map50.difference < -0.1
     report = yolosurgery.verify(gray := converted(old, channels=1), graph, data=data)
     assert report.passed and report.scope is None
-    assert "input=" not in (text := str(yolosurgery.verify(old, gray))) and "meant to differ" in text
+    assert yolosurgery.verify(old, gray).scope == "for gray images"
+    assert not yolosurgery.verify(old, gray, data=data).passed
 
 
 def test_the_verdict_says_when_it_holds_for_some_classes(small, converted):

@@ -91,7 +91,7 @@ def test_the_current_folder_is_not_passed_over_in_silence(root, tmp_path, monkey
 
 def test_images_are_scaled_as_val_py_scales_them(judge):
     photo = sample_photos()[0]
-    picture = load_picture(photo, InputFormat((320, 320), 3, 32, False), as_in_validation=True)
+    picture = load_picture(photo, InputFormat((320, 320), 3, 32, False))
     assert np.array_equal((picture.unpadded * 255).round().permute(1, 2, 0), judge().validation_image(photo, 320))
 
 
@@ -122,7 +122,7 @@ def test_a_model_of_one_class(root, saved, names, data, instances):
     (root / "valid" / "labels" / "a.b.txt").write_text("1 0.5 0.5 0.2 0.4\n2 0.2 0.2 0.1 0.1\n")
     model = tiny.model(nc=1)
     model.names = names
-    report = yolosurgery.verify(*[saved(model)] * 2, data=root / "data.yaml", imgsz=64, max_map_drop=1)
+    report = yolosurgery.verify(*[saved(model)] * 2, data=root / "data.yaml", imgsz=64)
     assert report.accuracy.overall.instances == instances
 
 

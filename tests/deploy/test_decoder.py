@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import ncnn
 import numpy as np
 import onnxruntime
 import pytest
@@ -135,6 +136,37 @@ def test_outputs_of_one_shape_are_not_guessed_at(small, photos, tmp_path):
     case = Case(small, photos / "03.jpg", tmp_path, (64, 96), split_heads=True)
     with pytest.raises(ValueError, match="in a dict, by name"):
         case.in_python(case.outputs[::-1])
+
+
+def test_maps_of_one_shape_that_come_swapped_are_refused(saved, photos, tmp_path):
+    """With three classes, a level's boxes and scores have four channels each."""
+    case = Case(saved(tiny.model()), photos / "03.jpg", tmp_path, (64, 96), split_heads=True)
+    with pytest.raises(ValueError, match="they are swapped"):
+        case.in_python([case.outputs[1], case.outputs[0], *case.outputs[2:]])
+
+
+def test_ncnns_padded_channels(shared, tmp_path):
+    """At 416 px the coarsest map has 169 cells, and an ncnn::Mat has 172 floats for each channel."""
+    (photo,) = (material.SHARED / "crops" / "valid" / "images").glob("carrot_293_*")
+    case = Case(shared("crops_n"), photo, tmp_path, (416, 416), for_="ncnn")
+    steps = [ncnn.Mat(output.shape[3], output.shape[2], output.shape[1]).cstep for output in case.outputs]
+    assert steps[-1] == 172
+    tables = [output.reshape(output.shape[1], -1) for output in case.outputs]
+    padded = [np.pad(table, ((0, 0), (0, step - table.shape[1]))) for table, step in zip(tables, steps, strict=True)]
+    assert np.allclose(case.in_c(padded)[0][:, :6], case.expected, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("toolchain", "words"),
+    [
+        (None, "float32 RGB in 0..1, channels first"),
+        ("rknn", "uint8 RGB in 0..255, channels last"),
+        ("litert", "channels last. A quantised file takes int8 or uint8"),
+    ],
+)
+def test_the_headers_give_what_the_device_takes(small, tmp_path, toolchain, words):
+    yolosurgery.export(small, tmp_path / "m.onnx", imgsz=64, decoder=True, for_=toolchain)
+    assert all(words in (tmp_path / f"m_decode.{ending}").read_text() for ending in ("py", "h"))
 
 
 def test_class_names_stay_text(saved, photos, tmp_path):

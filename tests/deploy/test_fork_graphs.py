@@ -68,8 +68,20 @@ def test_dynamic(exported):
 
 def test_a_size_that_tracing_fixed_is_caught(exported, monkeypatch, photos):
     monkeypatch.setattr(forks.cls("Branches"), "forward", lambda self, x: self.wide(x) * (int(x.shape[3]) / 12))
-    with pytest.raises(ParityError, match="At another size the graph is wrong.*Leave out dynamic=True"):
+    with pytest.raises(ParityError, match="declares a free image size, but at .* its outputs are wrong"):
         exported(forks.model(), dynamic=True, images=photos)
+
+
+def test_a_forks_own_rounding_is_allowed_for(exported):
+    """Its head takes a large constant channel and cancels it with its bias, which costs fp32 four digits."""
+    live = forks.model("Plain", replace=forks.AS_STOCK)
+    with torch.no_grad():
+        live.model[8].cv3.bn.weight[0], live.model[8].cv3.bn.bias[0] = 0, 1024
+        live.model[-1].m[0].weight[:, 0] = 4
+        live.model[-1].m[0].bias -= 4096
+    exported(live)
+    scores = next(measure for measure in exported.report.verification.outputs if measure.name == "scores")
+    assert 1e-4 < scores.worst < scores.tolerance < 0.01 and "amplifies fp32 rounding" in str(exported.report)
 
 
 def spoiled(monkeypatch, spoil):

@@ -18,6 +18,13 @@ def test_a_decoded_graph_survives_with_weights_that_no_processor_overflows_on(sh
     assert max(np.abs(tensor).max() for tensor in levels) <= 64
 
 
+@pytest.mark.parametrize(("count", "words"), [(1, "on the calibration images"), (32, "on held-out images")])
+def test_the_agreement_says_which_images_it_is_for(shared, crops, tmp_path, count, words):
+    images = crops.with_name("train.txt").read_text().splitlines()[:count]
+    report = yolosurgery.export(shared("crops_n"), tmp_path / "m.onnx", imgsz=192, int8=True, images=images)
+    assert words in str(report) and report.quantisation.images == count - count // 4
+
+
 def test_the_layer_that_costs_most_is_named_and_can_be_kept_in_floats(saved, photos, tmp_path):
     """One of layer 2's channels is huge, and nothing reads it. It takes all of the 8 bits."""
     model = tiny.model()

@@ -85,10 +85,10 @@ def test_wrong_renumbering(saved, converted, monkeypatch, is_fork):
         converted(saved(model), c3="full", layers=[3])
 
 
-def test_nan_in_the_original_fails(saved, converted):
+def test_nan_in_the_original_is_bad_input(saved, converted):
     model = tiny.model()
     model.model[4].conv.weight.data[0] = torch.nan
-    with pytest.raises(ParityError, match=r"layer 4 \(Conv\): it gives NaN or infinity in the original"):
+    with pytest.raises(yolosurgery.InputError, match="model.4.conv.weight holds NaN or infinity"):
         converted(saved(model))
 
 

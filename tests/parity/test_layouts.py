@@ -40,6 +40,7 @@ LAYOUTS = {
     ],
     "raw heads, channels last": lambda maps, facts: [level.permute(0, 2, 3, 1) for level in maps],
     "raw heads": lambda maps, facts: list(map(by_anchor, maps)),
+    "raw heads, each as anchors × cells × columns": cases.anchor_rows,
     "decoded heads": decoded,
     "decoded rows, transposed": lambda maps, facts: [rows_of(decoded(maps, facts)).transpose(1, 2)],
     "decoded rows, strides 16, 8": lambda maps, facts: [rows_of(decoded(maps, facts)[::-1])],
@@ -159,6 +160,32 @@ def corners(maps, facts):
 def test_a_layout_that_we_cannot_read_is_no_verdict(verify_with, ending, message):
     with pytest.raises(InputError, match=message):
         verify_with(ending)
+
+
+@pytest.mark.parametrize("case", cases.REDUCED, ids=lambda case: case.name)
+def test_reduced_outputs_are_no_verdict(verify_with, case):
+    with pytest.raises(InputError, match="not every candidate's scores|post-processing is built in"):
+        verify_with(case.ending)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ("tiny_one_class.pt", "tiny_one_class_best_class_three.onnx"),
+        ("tiny.pt", "tiny_anchor_rows.onnx"),
+        ("shares_fp32.tflite", "shares_fp16.tflite"),
+    ],
+)
+def test_right_files_of_other_exporters(shared, a, b):
+    assert yolosurgery.verify(material.SHARED / "cases" / a, material.SHARED / "cases" / b).passed
+
+
+def test_nms_of_another_exporter(shared, cli):
+    graph = material.SHARED / "cases" / "tiny_nms.onnx"
+    result = cli("verify", graph.with_name("tiny.pt"), graph)
+    assert result.exit_code == 2 and "NMS built in" in result.stderr
+    described = yolosurgery.inspect(graph)
+    assert (described.opset, described.ir_version) == (12, 7) and "after NMS" in described.layout
 
 
 def test_a_missing_level_fails_without_a_word_of_nan(verify_with):

@@ -163,6 +163,25 @@ def test_scores_with_a_ceiling_that_the_images_never_reach_are_no_verdict(bench,
     assert "B cannot give a score above 0.62" in bench("crops_n").verdict(CAPPED, precision)
 
 
+@pytest.mark.parametrize("precision", ["fp32", STATIC])
+def test_a_ceiling_on_classes_that_the_images_lack_is_no_verdict(bench, precision):
+    doubt = bench("yolov5n").verdict(BY_NAME["two unseen classes capped at 0.24"], precision)
+    assert "cannot give a score above 0.24 for 'hair drier', 'toothbrush'" in doubt
+
+
+def test_a_free_size_is_tried_at_another_size(bench):
+    assert bench("crops_n").verdict(BY_NAME["raw heads of any size"], "fp32").passed
+    report = bench("crops_n").verdict(BY_NAME["a free size with a constant grid"], "fp32")
+    assert not report.passed and "traced as a constant" in report.failures[0]
+
+
+def test_a_loose_limit_does_not_vouch_for_a_damaged_int8_graph(bench, few_crops):
+    crops = bench("crops_n")
+    data = few_crops(crops.facts.names, list(range(6)))
+    verdict = crops.verdict(BY_NAME["noise in every weight 12%"], STATIC, data=data, max_map_drop=0.6)
+    assert isinstance(verdict, str) or not verdict.passed
+
+
 def test_prototypes_that_moved_by_one_cell_fail(bench):
     report = bench("segmenter").verdict(Case("", prototypes=lambda masks: masks.roll(1, 3)), STATIC)
     assert "B's mask prototypes are moved right." in report.failures

@@ -93,8 +93,6 @@ def imitating(kind):
         mock.patch("torch.backends.mps.is_available", cache(lambda: kind == "mps")),
         mock.patch(f"torch.{kind}.synchronize", lambda device=None: None),
         mock.patch("yolosurgery.recovery.precision.mixed_dtype", lambda device: None),
-        mock.patch("yolosurgery.recovery.folded.mixed_dtype", lambda device: None),
-        mock.patch("yolosurgery.recovery.optimizer.mixed_dtype", lambda device: None),
         ImitatedDevice(kind) as mode,
     ):
         yield mode

@@ -60,7 +60,7 @@ def test_a_model_stays_where_it_is(small, device, options):
 def test_every_command_takes_a_model_from_there(small, device, tmp_path):
     model = yolosurgery.load(small).model.float().to(device)
     assert yolosurgery.inspect(model).anchors and yolosurgery.export(model, tmp_path / "m.onnx", imgsz=64).passed
-    assert yolosurgery.merge(model, tiny.model(seed=1), tmp_path / "both.pt").passed
+    assert yolosurgery.merge(model, tiny.model(seed=1), tmp_path / "both.pt", shared_classes="separate").passed
     assert yolosurgery.bench(model, small, device=device, imgsz=64, rounds=6).device == device
     assert yolosurgery.verify(small, model, device=device, imgsz=64).passed
     model.model[4].bn.bias.data += 0.002

@@ -129,5 +129,5 @@ def test_a_page_that_fails_late_does_not_cost_the_model(small, tmp_path, monkeyp
 def test_what_is_no_image_installs_nothing(small, monkeypatch):
     monkeypatch.setattr("ultralytics.utils.checks.check_requirements", None)
     monkeypatch.setattr("PIL.Image.open", sys.modules["ultralytics.utils.patches"].image_open)
-    with pytest.raises(InputError, match="cannot be read as an image"):
+    with pytest.raises(InputError, match="not an image in a format"):
         yolosurgery.focus_phases(small)

@@ -32,7 +32,9 @@ def test_each_way_to_name_them(photos, tmp_path):
         found = find_images(source)
         assert [path.name for path in found] == names and all(path.is_file() for path in found)
     (folder.parent / "data.yaml").write_text("val: images\n")
-    with pytest.raises(InputError, match="no `train` entry"):
+    assert [path.name for path in find_images(folder.parent / "data.yaml")] == names
+    (folder.parent / "data.yaml").write_text("nc: 1\n")
+    with pytest.raises(InputError, match="`train`"):
         find_images(folder.parent / "data.yaml")
 
 
@@ -90,7 +92,15 @@ def test_classes_that_the_photos_lack_are_named(saved, converted, quick):
     for conv in model.model[-1].m:
         conv.bias.data.view(2, -1)[:, 6] = -20
     converted(saved(model), act="relu", **quick)
-    assert any("finds no dog." in note for note in converted.report.notes)
+    assert any("fewer than 5" in note and "dog (0)" in note for note in converted.report.notes)
+
+
+def test_one_photo_of_a_class_is_too_little_evidence(shared, converted, quick):
+    folder = material.SHARED / "crops" / "train" / "images"
+    photos = [*sorted(folder.glob("carrot*"))[:20], next(folder.glob("orange*"))]
+    converted(shared("crops_n"), act="hardswish", **{**quick, "recover": photos, "imgsz": 160, "steps": 0})
+    (note,) = (note for note in converted.report.notes if "fewer than 5" in note)
+    assert "orange (1)" in note and "carrot" not in note
 
 
 def test_the_scored_images_are_not_learned_from(shared, crops, converted, monkeypatch, brief):

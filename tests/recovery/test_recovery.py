@@ -17,10 +17,9 @@ from yolosurgery.model.copies import trainable
 from yolosurgery.model.network import Network
 from yolosurgery.nn.roots import imagenet_normalised
 from yolosurgery.nn.torch_layers import norms
-from yolosurgery.recovery import distillation, folded, precision, tutor
+from yolosurgery.recovery import precision, tutor
 from yolosurgery.recovery.conditioning import steadied
 from yolosurgery.recovery.optimizer import Optimizer
-from yolosurgery.report import wording
 
 WIDE = {"width_multiple": 2.0, "nc": 2}
 RELU = {"act": "relu"}
@@ -110,11 +109,11 @@ def test_a_classifier(shared, converted, few_steps, crops, judge):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
 def test_distillation_improves_on_the_refit_in_each_arithmetic(saved, converted, quick, monkeypatch, dtype):
-    for module in (precision, distillation, folded):
-        monkeypatch.setattr(module, "mixed_dtype", lambda device: dtype)
+    monkeypatch.setattr(precision, "mixed_dtype", lambda device: dtype)
     monkeypatch.setattr(tutor, "refit", lambda *arguments: None)  # which leaves the steps all of the work
     converted(saved(tiny.model()), **RELU, **{**quick, "steps": 80})
     first, *_, last = converted.report.recovery.curve
+    assert converted.report.recovery.arithmetic == str(dtype or torch.float32).removeprefix("torch.")
     assert last.score > first.score + 0.05 and converted.report.recovery.best_step == 80
 
 
@@ -134,7 +133,7 @@ def test_it_never_ends_below_where_it_began(small, converted, quick, monkeypatch
     tiny.assert_same_tensors(converted(small, **RELU, **{**quick, "steps": 0}), small)
     recovery = converted.report.recovery
     assert recovery.best_step is None and recovery.after == recovery.before
-    assert wording.conversion_verdict(converted.report)[0] == "CHANGED"
+    assert converted.report.verdict == "CHANGED"
 
 
 def test_the_seed_decides_the_file(small, converted, quick):
@@ -227,7 +226,7 @@ def test_the_verdict_is_never_a_pass(small, cli, photos, tmp_path):
         "--steps",
         0,
     )
-    assert "RECOVERED" in result.stdout and "PASS" not in result.stdout and "the same" not in result.stdout
+    assert "CHANGED" in result.stdout and "PASS" not in result.stdout and "the same" not in result.stdout
 
 
 @pytest.mark.parametrize("name", ["v6.0", None])

@@ -23,9 +23,40 @@ def test_added_classes_in_stock(sample, converted, judge, name, code):
     new, count = converted(sample(name), add_classes="drone,kite 2"), len(yolosurgery.inspect(sample(name)).names)
     images, expected = material.reference(name)
     left_out, found = judge(code).rebuild(new, images)
+    if count == 1:  # the model that trains is not the one that predicts
+        found = judge(code).predict(new, [images])[0]
     assert not left_out and yolosurgery.inspect(new).names[count:] == ["drone", "kite 2"]
     assert 0 < found[0][..., 5 + count : 7 + count].max() < 0.001
     material.assert_agree([np.delete(found[0], [5 + count, 6 + count], 2), *found[1:]], expected)
+
+
+def test_a_class_that_was_trained_alone_can_be_trained_beside_others(sample, converted):
+    def biases(network):
+        return torch.cat([conv.bias.view(3, -1)[:, 5] for conv in network.root.model[-1].m])
+
+    weights = yolosurgery.load(converted(sample("user_tiny_sign"), add_classes="drone")).weights
+    assert biases(weights.predicting).min() > 5 and biases(weights.trained).max() == 3
+
+
+def test_a_model_that_forgot_its_deepest_stride_gets_it_back(sample, converted, judge, saved):
+    cut = converted(sample("crops_n"), strides="8,16")
+    assert f"--weights {cut} --data data.yaml --img 320 --noautoanchor" in " ".join(converted.report.notes)
+    tuned = yolosurgery.load(cut).model
+    tuned.stride = tuned.model[-1].stride.clone()  # as train.py rebuilds it
+    assert yolosurgery.load(converted(saved(tuned), strip=True)).model.stride.max() == 32
+
+
+@pytest.mark.parametrize(
+    "steps", [[{"channels": 1}], [{"channels": 4}], [{"classes": "bird,cat"}, {"add_classes": "fox"}]]
+)
+def test_verify_takes_what_convert_passed(small, converted, steps):
+    new = small
+    for options in steps:
+        new = converted(new, **options)
+    assert yolosurgery.verify(small, new, imgsz=64).passed
+    damaged = yolosurgery.load(new).model
+    damaged.model[-1].m[0].bias.data += 0.1
+    assert not yolosurgery.verify(small, damaged, imgsz=64).passed
 
 
 def test_any_list_in_any_order(small, converted):
@@ -81,7 +112,7 @@ def test_the_levels_of_other_heads(shared, converted, tmp_path):
     assert yolosurgery.rewrite(forks.model("Pose"), strides=16, classes="dog,cat").layer_map[6:] == [[], [], [], [6]]
     assert yolosurgery.inspect(converted(shared("v1.0"), strides="8,32", target="v7.0")).strides == [32, 8]
     deep = converted(shared("v5.0_p6"), strides="8,16")
-    assert "multiple of 64" in converted.report.notes[0]
+    assert any("multiple of 64" in note for note in converted.report.notes)
     assert yolosurgery.export(deep, tmp_path / "deep.onnx", imgsz=128).passed
 
 

@@ -40,12 +40,13 @@ def _with_resident_data(session: Any, name: str, batch: np.ndarray, device: str)
     binding = session.io_binding()
     resident = dependencies.onnxruntime().OrtValue.ortvalue_from_numpy(batch, place.type, place.index or 0)
 
-    def forward() -> None:
+    def forward() -> list[Any]:
         binding.bind_ortvalue_input(name, resident)
         for output in session.get_outputs():  # again, since the size of an output may change from run to run
             binding.bind_output(output.name, place.type, place.index or 0)
         session.run_with_iobinding(binding)
         binding.synchronize_outputs()
+        return list(binding.get_outputs())
 
     return forward
 

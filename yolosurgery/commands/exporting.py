@@ -103,7 +103,7 @@ def _decoders(
 
 
 def _staged_side_file(stack: ExitStack, path: Path, text: str, force: bool) -> FileInfo:
-    side_files.check_replaceable(path)  # it may have been edited while we worked
+    side_files.check_replaceable([path])  # it may have been edited while we worked
     staged = stack.enter_context(files.staged(path, force))
     staged.write_text(side_files.with_checksum(text), encoding="ascii")
     return FileInfo.of(path, staged)

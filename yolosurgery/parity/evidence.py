@@ -45,7 +45,7 @@ class Evidence:
     counts: DetectionCounts | None = None
     accuracy: Accuracy | None = None
     accuracy_at_trained_size: Accuracy | None = None  # with A at its trained size, if the comparison was at another
-    highest_scores: Tensor | None = None  # of each class, among the confident boxes of either side
+    highest_scores: Tensor | None = None  # (side, class), among the confident boxes
     strays: Strays = field(default_factory=Strays)
     images: int = 0
     skipped: int = 0
@@ -56,14 +56,14 @@ class Evidence:
         self.further = [Differences(self.standard, names) for _ in (self.pair.further if self.pair else ())]
 
     def _note_highest_scores(self, *predictions: Prediction) -> None:
-        for prediction in predictions:
+        for side, prediction in enumerate(predictions):
             if prediction.boxes is None or prediction.classes is None or self.layers is not None:
                 continue
             scores = prediction.confidences_of((prediction.best[0] >= CONFIDENT).nonzero()[:, 0])
             if self.highest_scores is None:
-                self.highest_scores = scores.new_zeros(scores.shape[1])
-            if scores.shape[1] == len(self.highest_scores):
-                self.highest_scores = torch.cat([self.highest_scores[None], scores]).amax(0)
+                self.highest_scores = scores.new_zeros(len(predictions), scores.shape[1])
+            if scores.shape[1] == self.highest_scores.shape[1]:
+                self.highest_scores[side] = torch.cat([self.highest_scores[side, None], scores]).amax(0)
 
     def add(self, images: Tensor, a: Output, b: Output) -> tuple[Prediction, Prediction, float]:
         """Gives both predictions, and the worst difference in their scores."""

@@ -99,16 +99,23 @@ def _ceilings(saturated: Prediction, by_anchor: bool) -> Tensor:
 def score_ceiling(graph: Side, other: Side, image: Tensor, seen: Tensor, finds_nothing: bool) -> Ceiling | None:
     """Saturate a graph's last convolutions, and find the classes whose scores then stay low.
 
-    `seen` has each class's highest score in the images, on either side.
+    `seen` has each class's highest score in the images: a row for this graph, and one for the other model.
     """
     output = graph.runner.saturated(image) if graph.layout.task in ("detect", "segment") else None
     if output is None:
         return None
-    fork = other.runner.network
-    # A quantiser sets ranges by level, and a fork's head may scale its logits: there a lower ceiling is no fault.
-    is_exact = graph.runner.info.precision != "int8" and not (fork and fork.head.block is None)
-    ceilings = _ceilings(graph.read(output, image), by_anchor=is_exact)
-    is_shown = seen >= CONFIDENT
+    saturated = graph.read(output, image)
+    ceilings = _ceilings(saturated, by_anchor=False)
+    if (seen[0] > ceilings + _SAME_CEILING).any():  # so this head does not score highest when it is saturated
+        return None
+    # A quantiser sets ranges by level, and a fork's head may scale each logit: there a lower ceiling is no fault.
+    is_fork = other.runner.network is not None and other.runner.network.head.block is None
+    is_exact = graph.runner.info.precision != "int8" and not is_fork
+    if is_exact:
+        ceilings = _ceilings(saturated, by_anchor=True)
+    elif is_fork:
+        ceilings = ceilings.max().expand_as(ceilings)
+    is_shown = seen.amax(0) >= CONFIDENT
     limit = _FLOAT_CEILING if is_exact else _INT8_CEILING
     if not is_exact and not finds_nothing and is_shown.any():  # what that ceiling costs has been measured
         limit = min(limit, float(ceilings[is_shown].max()) - _SAME_CEILING)

@@ -377,7 +377,9 @@ class _Hearing:
         for side, other, label in ((pair.a, pair.b, "A"), (pair.b, pair.a, "B")):
             self.failures += batch_failures(side, image, self.standard)
             self.failures += size_failures(side, other, image)
-            ceiling = None if seen is None else score_ceiling(side, other, image, seen, self._finds_nothing)
+            if seen is None:
+                continue
+            ceiling = score_ceiling(side, other, image, seen if side is pair.a else seen.flip(0), self._finds_nothing)
             if ceiling and ceiling.hides_detections:
                 self.failures.append(f"{ceiling.sentence(label)}, so it loses their detections.")
             elif ceiling:
