@@ -1,6 +1,6 @@
 """Added classes, a merged model and edited yamls, in stock YOLOv5: `python -m benchmarks.surgery [CASE ...]`.
 
-Prints the figures of docs/extending.md. Needs ../shared and a YOLOv5 install, and about 40 minutes of one core.
+Prints the figures of docs/extending.md. Needs ../shared and a YOLOv5 install, and about 50 minutes of one core.
 """
 
 import csv
@@ -42,9 +42,14 @@ def trained(release, folder, data, epochs, *arguments):
     return folder / "exp" / "weights" / "last.pt", re.search(r"Transferred (\S+)", log)[1], curve
 
 
+def of_only(name, photos):
+    index = str(CROP_NAMES.index(name))
+    return [p for p in photos if set(re.findall(r"(?m)^\d+", label_path(p).read_text())) == {index}]
+
+
 def added(folder):
     def tomatoes(photos):
-        return [p for p in photos if set(re.findall(r"(?m)^\d+", label_path(p).read_text())) == {"5"}]
+        return of_only("tomato", photos)
 
     yolosurgery.convert(COCO, folder / "added.pt", add_classes="tomato")
     names = yolosurgery.inspect(folder / "added.pt").names
@@ -57,6 +62,48 @@ def added(folder):
         last, transferred, curve = trained(stock.newest(), folder / name, both, 5, "--weights", start)
         print(f"{name}: {transferred} tensors; {curve}; tomato {shown(scored(last, both))}", end="; ")
         print(f"coco128 {shown(scored(last, coco, 640))}")
+
+
+def one_class(folder):
+    """Tomatoes added to a model that train.py has trained on carrots alone."""
+
+    def photos(names, source, count):
+        return [p for name in names for p in random.Random(0).sample(of_only(name, source), count)]
+
+    release, every, names = stock.newest(), sorted(TRAIN.iterdir()), ["carrot", "tomato"]
+    yolosurgery.convert(CROPS_N, folder / "cut.pt", classes="carrot")
+    carrots = relabelled(folder / "one", photos(names[:1], every, 64), photos(names[:1], CROP_PHOTOS, 8), names[:1])
+    alone, *_ = trained(release, folder / "alone", carrots, 2, "--weights", folder / "cut.pt")
+    yolosurgery.convert(alone, folder / "lowered.pt", add_classes="tomato")
+    exact = yolosurgery.load(folder / "lowered.pt").weights.predicting.root
+    del exact.had_one_class
+    yolosurgery.save(exact, folder / "as trained.pt")
+    both = relabelled(folder / "both", photos(names, every, 48), photos(names, CROP_PHOTOS, 32), names)
+    for name in ("lowered", "as trained"):
+        last, *_ = trained(release, folder / name, both, 15, "--weights", folder / f"{name}.pt", "--noval")
+        print(f"the old class's bias {name}: {shown(scored(last, both))}")
+
+
+def strides(folder):
+    """Fine-tuning after --strides 8,16, and whether stock can then predict on an image that is not square."""
+
+    def runs(release, weights, *flags):
+        arguments = ["--weights", weights, "--source", COCO_PHOTOS[1], "--img", SIZE, "--nosave", *flags]
+        try:
+            return bool(stock.run_script(release, "detect.py", *arguments, "--project", folder, cwd=folder))
+        except AssertionError as error:
+            return str(error).splitlines()[-1]
+
+    yolosurgery.convert(CROPS_N, cut := folder / "cut.pt", strides="8,16")
+    data = data_set(folder / "crops", random.Random(0).sample(sorted(TRAIN.iterdir()), 256), CROP_PHOTOS, CROP_NAMES)
+    print(f"before training: {shown(scored(cut, data))}")
+    for flags in ([], ["--noautoanchor"]):
+        last, *_ = trained(stock.newest(), folder / f"run{len(flags)}", data, 3, "--weights", cut, "--noval", *flags)
+        is_kept = yolosurgery.inspect(last).anchors == yolosurgery.inspect(cut).anchors
+        print(f"{flags}: anchors kept {is_kept}; {shown(scored(last, data))}")
+    yolosurgery.convert(last, cured := folder / "cured.pt", strip=True)
+    for weights in (last, cured):
+        print(f"v7.0's --augment runs {weights.name}: {runs('v7.0', weights, '--augment')}")
 
 
 def merged(folder):
@@ -102,6 +149,6 @@ def p2(folder):
 
 
 if __name__ == "__main__":
-    for case in sys.argv[1:] or ["added", "merged", "se", "p2"]:
+    for case in sys.argv[1:] or ["added", "one_class", "strides", "merged", "se", "p2"]:
         with tempfile.TemporaryDirectory() as scratch:
             globals()[case](Path(scratch))

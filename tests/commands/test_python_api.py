@@ -63,5 +63,5 @@ def test_accuracy_only(shared, converted, cli, few_images, tmp_path):
     misspelt = converted(old, rename_class={"person": "persn"})
     assert "no class called persn: not scored" in yolosurgery.verify(misspelt, misspelt, **options).notes[-1]
     with pytest.raises(UndecidedError, match="could not drop"):
-        yolosurgery.verify(tiny.model(nc=80), tiny.model(nc=80, seed=1), **options)
+        yolosurgery.verify(tiny.model(nc=80, seed=1), tiny.model(nc=80), **options)
     assert "Add --data" in cli("verify", old, coarse, "--accuracy-only").stderr
