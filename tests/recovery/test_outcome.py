@@ -26,7 +26,7 @@ def test_a_heavy_change_on_few_photos_is_not(shared, crops, converted, brief):
     report, change = converted.report, converted.report.recovery.accuracy.overall.map50_95
     assert report.verdict == "CHANGED" and change.b < 0.75 * change.a
     assert "What would help" in str(report) and "--imgsz 320" in " ".join(report.recovery.remedies)
-    assert "estimated to keep less" in next(outcome.shortfalls(replace(report.recovery, accuracy=None), False))
+    assert "estimate is below the 75%" in next(outcome.shortfalls(replace(report.recovery, accuracy=None), False))
 
 
 def test_a_dead_class_by_its_labels(mild):

@@ -24,7 +24,7 @@ from yolosurgery.recovery.folded import Folded
 from yolosurgery.recovery.precision import Arithmetic
 from yolosurgery.safety.memory import is_out_of_memory
 
-# As shares of their spread. bf16 moves a trained model's outputs by under 0.01, and its gradients by under 0.1.
+# As shares of their spread. bf16 moves a trained model's outputs by up to 0.03, and its gradients by up to 0.1.
 _MOST_OUTPUT_ERROR = 0.1
 _MOST_GRADIENT_ERROR = 0.5
 _CPU = Arithmetic("cpu")

@@ -45,11 +45,11 @@ def shortfalls(recovery: Recovery, has_masks: bool) -> Iterator[str]:
     if accuracy:
         change = accuracy.overall.map50_95
         if change.b < ENOUGH_BACK * change.a:
-            yield f"That is {change.b / change.a:.0%} of the original's mAP, and it takes {ENOUGH_BACK:.0%}."
+            yield f"It keeps {change.b / change.a:.1%} of the original's mAP50-95, and needs {ENOUGH_BACK:.0%}."
     elif estimate.kept < ENOUGH_BACK:
-        yield f"It is estimated to keep less than {ENOUGH_BACK:.0%} of the accuracy."
+        yield f"The estimate is below the {ENOUGH_BACK:.0%} that it needs."
     elif estimate.at_least < ENOUGH_BACK:
-        yield f"From so few photos, that does not show that it keeps {ENOUGH_BACK:.0%}."
+        yield f"From so few photos, the estimate does not show that it keeps {ENOUGH_BACK:.0%}."
     if dead := _dead_classes(recovery):
         yield f"It has all but lost {some_of([f'{name!r} ({words})' for name, words in dead.items()], 5)}."
     if has_masks and recovery.after.score < _USABLE_MASKS:
