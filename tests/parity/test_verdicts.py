@@ -84,6 +84,10 @@ def test_other_weights_do_not_pass_as_rounding(bench, precision):
     assert "The quantised model.20.cv3.conv is up to" in doubt and "pass data=" in doubt
 
 
+def test_filters_that_are_all_zero_do_not_pass_as_rounding(bench):
+    assert "model.6.cv3.conv is up to" in bench("crops_n").verdict(BY_NAME["dead channels in a layer 2%"], STATIC)
+
+
 def test_another_network_is_not_put_down_to_rounding(bench, shared):
     assert not yolosurgery.verify(shared("c3x_dwconv_coco_n"), bench("yolov5n").file(RIGHT[1], STATIC)).passed
 

@@ -32,6 +32,13 @@ def _own_kernels(network: Network) -> Iterator[tuple[str, Tensor]]:
                     yield f"{path}.{name}", folded(conv, norm)[0].float().cpu()
 
 
+def _true_scale(weight: Tensor, scale: Tensor) -> Tensor:
+    """Quantisers give an all-zero filter a placeholder scale such as 1, under which any weights would round to zero."""
+    scale = scale.expand_as(weight)
+    is_zero = (weight == 0).flatten(1).all(1)
+    return scale.clamp(max=float(scale[~is_zero].max())) if not is_zero.all() else scale
+
+
 def changed_kernel(network: Network, kernels: Sequence[Kernel]) -> str | None:
     """A sentence on the first of `kernels` that is close to one of the model's, but not its rounding."""
     own = list(_own_kernels(network))
@@ -41,7 +48,7 @@ def changed_kernel(network: Network, kernels: Sequence[Kernel]) -> str | None:
         if not gap < _RESEMBLES:
             continue
         name, expected = own[nearest]
-        steps = float(((expected - weight).abs() / (step + _FP16_STEP)).max())
+        steps = float(((expected - weight).abs() / (_true_scale(weight, step) + _FP16_STEP)).max())
         if steps > _MOST_STEPS:
             return f"The quantised {name} is up to {steps:.3g} steps from the checkpoint's, and rounding explains one."
     return None
