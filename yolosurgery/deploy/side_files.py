@@ -77,7 +77,7 @@ def check_replaceable(paths: Sequence[Path]) -> None:
     """Raise if any of these files exists and is not exactly as an export wrote it."""
     if reasons := [_why_kept(path) for path in paths if os.path.lexists(path) and not _is_unedited(path)]:
         raise OutputError(
-            f"This export needs the names of files that it never replaces, even with --force. {' '.join(reasons)} "
+            f"This export would overwrite files that even --force does not replace. {' '.join(reasons)} "
             "Move or delete what is there, or choose another name for the graph."
         )
 

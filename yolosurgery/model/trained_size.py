@@ -9,7 +9,7 @@ from typing import Any
 
 from yolosurgery.nn.block import Block, class_name, is_count
 
-KEY = "trained_imgsz"  # on the root, and in a graph's metadata. None on a root means that it is known to be unknown
+KEY = "trained_imgsz"  # on the root, and in a graph's metadata. None on a root overrides ultralytics' default
 LARGEST = 8192
 
 

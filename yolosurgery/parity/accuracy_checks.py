@@ -7,13 +7,13 @@ from yolosurgery.errors import size_text, some_of
 from yolosurgery.results import Accuracy, ClassAccuracy, MapComparison
 
 ENOUGH_OBJECTS = 10  # of one class, for its own drop to fail a gate
-_CLASS_LIMIT = 3  # times the limit on the mean
-_MOST_OF_IT = 0.75  # of a class's AP. Losing that much is far more than any limit that it exceeds
+_CLASS_LIMIT_FACTOR = 3  # times the limit on the mean
+_MAX_RELATIVE_DROP = 0.75  # of a class's AP. Losing that much is far more than any limit that it exceeds
 _STANDARD_ERRORS = 3
-_BLUNT_MAP = 0.05  # a model that scores less has too little to lose
+_MIN_REFERENCE_MAP = 0.05  # a model that scores less has too little to lose
 
 
-def _noise(change: MapComparison, objects: int) -> float:
+def _standard_error(change: MapComparison, objects: int) -> float:
     """Return the standard error of a class's drop, as if each object that A finds were lost independently.
 
     It is never less than what one object is worth.
@@ -26,8 +26,8 @@ def _class_drop(entry: ClassAccuracy, limit: float) -> str | None:
     """Return words for the class's drop, if that is far more than both the limit and its own noise."""
     for metric, change in (("AP50", entry.map50), ("AP50-95", entry.map50_95)):
         drop = -change.difference
-        allowed = max(limit, min(_CLASS_LIMIT * limit, _MOST_OF_IT * change.a))
-        if drop > allowed and drop > _STANDARD_ERRORS * _noise(change, entry.instances):
+        allowed = max(limit, min(_CLASS_LIMIT_FACTOR * limit, _MAX_RELATIVE_DROP * change.a))
+        if drop > allowed and drop > _STANDARD_ERRORS * _standard_error(change, entry.instances):
             return f"{entry.name!r} ({metric} {change.a:.3f} to {change.b:.3f} on {entry.instances} objects)"
     return None
 
@@ -58,7 +58,7 @@ def why_map_proves_little(accuracy: Accuracy, used: int, skipped: int, original:
         return f"{skipped} of the {skipped + used} images were skipped, so the mAP proves little. Mend them."
     reached, limit = accuracy.overall.map50.a, accuracy.max_drop
     subject = f"{original[0].upper()}{original[1:]}'s mAP50"
-    if reached <= _BLUNT_MAP:
+    if reached <= _MIN_REFERENCE_MAP:
         return (
             f"{subject} is only {reached:.4f}, so it could not drop. "
             f"Use the data set that {original} was trained for, with its classes under the same names."

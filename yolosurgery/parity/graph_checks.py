@@ -14,10 +14,10 @@ from yolosurgery.parity.pair import Side
 from yolosurgery.parity.prediction import Prediction
 from yolosurgery.parity.standards import STANDARDS, Standard
 
-_FURTHER = 5  # times the difference at the compared size. Rounding changes far less than that with the size
+_MAX_ERROR_GROWTH = 5  # times the difference at the compared size. Rounding changes far less than that with the size
 _INT8_CEILING = 0.7  # a calibration that saw what the model finds leaves room for higher scores
 _FLOAT_CEILING = 0.95  # a sigmoid in floats reaches 1
-_SAME_CEILING = 0.05
+_CEILING_MARGIN = 0.05
 
 
 def batch_failures(graph: Side, image: Tensor, standard: Standard) -> Iterator[str]:
@@ -66,8 +66,8 @@ def size_failures(graph: Side, other: Side, image: Tensor) -> Iterator[str]:
     except RunError:  # a callable, or a fork's code, may take only the one size
         return
     usual = other(image), graph(image)
-    is_further = distance(expected, found) > _FURTHER * distance(*usual) + 1
-    if is_further or _centre_error(expected, found) > _FURTHER * _centre_error(*usual) + 0.05:
+    is_further = distance(expected, found) > _MAX_ERROR_GROWTH * distance(*usual) + 1
+    if is_further or _centre_error(expected, found) > _MAX_ERROR_GROWTH * _centre_error(*usual) + 0.05:
         yield (
             f"{graph.runner.info.path} declares a free image size, but at {size_text(size)} its outputs are wrong, as "
             "they are when a size was traced as a constant. Export it for one fixed size, or with "
@@ -106,7 +106,7 @@ def score_ceiling(graph: Side, other: Side, image: Tensor, seen: Tensor, finds_n
         return None
     saturated = graph.read(output, image)
     ceilings = _ceilings(saturated, by_anchor=False)
-    if (seen[0] > ceilings + _SAME_CEILING).any():  # so this head does not score highest when it is saturated
+    if (seen[0] > ceilings + _CEILING_MARGIN).any():  # so this head does not score highest when it is saturated
         return None
     # A quantiser sets ranges by level, and a fork's head may scale each logit: there a lower ceiling is no fault.
     is_fork = other.runner.network is not None and other.runner.network.head.block is None
@@ -118,7 +118,7 @@ def score_ceiling(graph: Side, other: Side, image: Tensor, seen: Tensor, finds_n
     is_shown = seen.amax(0) >= CONFIDENT
     limit = _FLOAT_CEILING if is_exact else _INT8_CEILING
     if not is_exact and not finds_nothing and is_shown.any():  # what that ceiling costs has been measured
-        limit = min(limit, float(ceilings[is_shown].max()) - _SAME_CEILING)
+        limit = min(limit, float(ceilings[is_shown].max()) - _CEILING_MARGIN)
     is_low = ceilings < max(limit, CONFIDENT)
     if not is_low.any():
         return None

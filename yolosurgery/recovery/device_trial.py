@@ -31,7 +31,7 @@ _CPU = Arithmetic("cpu")
 
 
 def _step(network: Network, arithmetic: Arithmetic, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the raw outputs for the first two images, and the gradient of a plain loss on all of them."""
+    """Run a forward and a backward pass. Return the logits and the gradients, both for the first two images only."""
     model = Folded(network, arithmetic, (images.shape[2], images.shape[3]))
     parameters = [parameter for parameter in model.root.parameters() if parameter.requires_grad]
     with torch.enable_grad():

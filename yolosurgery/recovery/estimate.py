@@ -48,7 +48,7 @@ class _Scores:
 
 def _by_class(parts: Sequence[_Scores]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the classes, their numbers of objects, and their AP at each IoU. A classifier has its top-1 agreement."""
-    if answers := np.array([answer for part in parts for answer in part.answers]).reshape(-1, 2).tolist():
+    if answers := [answer for part in parts for answer in part.answers]:
         expected, is_same = np.array(answers).T
         classes, counts = np.unique(expected, return_counts=True)
         return classes, counts, np.array([[is_same[expected == index].mean()] for index in classes])

@@ -7,10 +7,10 @@ from yolosurgery.options import DEFAULT_STEPS
 from yolosurgery.parity.accuracy_checks import why_map_proves_little
 from yolosurgery.results import Accuracy, Recovery
 
-ENOUGH_BACK = 0.75  # of the original's mAP50-95
-_DEAD = 1 / 3  # of a class's AP50
-_MEASURED = 3  # objects of a class that the original finds
-_USABLE_MASKS = 0.5  # agreement, which counts the masks' overlap as box mAP does not
+MIN_MAP_RATIO = 0.75  # of the original's mAP50-95
+_DEAD_AP_RATIO = 1 / 3  # of a class's AP50
+_MIN_INSTANCES = 3  # objects of a class that the original finds
+_MIN_MASK_AGREEMENT = 0.5  # agreement, which counts the masks' overlap as box mAP does not
 _PLENTY_OF_PHOTOS = 500
 
 
@@ -24,15 +24,15 @@ def _dead_classes(recovery: Recovery) -> dict[str, str]:
     """Return words for each class that is all but lost: by its labels if it has enough, else by pseudo-labels."""
     accuracy = _trusted_accuracy(recovery)
     labelled = accuracy.classes if accuracy else []
-    measured = [entry for entry in labelled if entry.map50.a * entry.instances >= _MEASURED]
+    measured = [entry for entry in labelled if entry.map50.a * entry.instances >= _MIN_INSTANCES]
     dead = {
         entry.name: f"AP50 {entry.map50.a:.3f} to {entry.map50.b:.3f}"
         for entry in measured
-        if entry.map50.b < _DEAD * entry.map50.a
+        if entry.map50.b < _DEAD_AP_RATIO * entry.map50.a
     }
     by_labels = {entry.name for entry in measured}
     for estimate in recovery.estimate.classes:
-        if estimate.name not in by_labels and estimate.instances >= _MEASURED and estimate.kept < _DEAD:
+        if estimate.name not in by_labels and estimate.instances >= _MIN_INSTANCES and estimate.kept < _DEAD_AP_RATIO:
             dead[estimate.name] = f"{estimate.kept:.0%} of the original's {estimate.instances} detections"
     return dead
 
@@ -44,22 +44,22 @@ def shortfalls(recovery: Recovery, has_masks: bool) -> Iterator[str]:
         yield "Recovery found no better weights than those that it started from."
     if accuracy:
         change = accuracy.overall.map50_95
-        if change.b < ENOUGH_BACK * change.a:
-            yield f"It keeps {change.b / change.a:.1%} of the original's mAP50-95, and needs {ENOUGH_BACK:.0%}."
-    elif estimate.kept < ENOUGH_BACK:
-        yield f"The estimate is below the {ENOUGH_BACK:.0%} that it needs."
-    elif estimate.at_least < ENOUGH_BACK:
-        yield f"From so few photos, the estimate does not show that it keeps {ENOUGH_BACK:.0%}."
+        if change.b < MIN_MAP_RATIO * change.a:
+            yield f"It keeps {change.b / change.a:.1%} of the original's mAP50-95, and needs {MIN_MAP_RATIO:.0%}."
+    elif estimate.kept < MIN_MAP_RATIO:
+        yield f"The estimate is below the {MIN_MAP_RATIO:.0%} that it needs."
+    elif estimate.at_least < MIN_MAP_RATIO:
+        yield f"From so few photos, the estimate does not show that it keeps {MIN_MAP_RATIO:.0%}."
     if dead := _dead_classes(recovery):
         yield f"It has all but lost {some_of([f'{name!r} ({words})' for name, words in dead.items()], 5)}."
-    if has_masks and recovery.after.score < _USABLE_MASKS:
+    if has_masks and recovery.after.score < _MIN_MASK_AGREEMENT:
         yield f"Its agreement, which counts the masks, is only {recovery.after.score:.0%}."
 
 
 def remedies(recovery: Recovery, is_pruned: bool, trained_size: int | None) -> Iterator[str]:
     """Yield what would help a model that does not count as recovered, the most specific first."""
     estimate = recovery.estimate
-    if not _trusted_accuracy(recovery) and estimate.kept >= ENOUGH_BACK:
+    if not _trusted_accuracy(recovery) and estimate.kept >= MIN_MAP_RATIO:
         yield "--data with labelled images, to measure it"
     if dead := list(_dead_classes(recovery)):
         yield f"more photos of {some_of(dead, 5)}"

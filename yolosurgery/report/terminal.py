@@ -99,7 +99,8 @@ def _show_accuracy(screen: Screen, accuracy: Accuracy | None, headers: Sequence[
     if accuracy:
         moved = [entry for entry in accuracy.classes if abs(entry.map50_95.difference) >= 5e-4]
         most = sorted(moved, key=lambda entry: -abs(entry.map50_95.difference))[:5]
-        title = f"class, {wording.size_change(accuracy)}" if wording.size_change(accuracy) else headers[0]
+        sizes = wording.size_change(accuracy)
+        title = f"class, {sizes}" if sizes else headers[0]
         screen.table([title, *headers[1:]], wording.accuracy_rows([accuracy.overall, *most]))
         allowed = f"A drop of {accuracy.max_drop:g} is allowed. " if accuracy.max_drop < math.inf else ""
         listed = "The classes that moved most are shown" if most else "No class moved by 0.0005"
