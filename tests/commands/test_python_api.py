@@ -7,9 +7,7 @@ import pytest
 
 import yolosurgery
 from tests import material, tiny
-from yolosurgery import RequestError, UndecidedError
-from yolosurgery.cli import main
-from yolosurgery.commands.keywords import KEYWORDS, SWITCHES, in_keywords
+from yolosurgery import InputError, RequestError, UndecidedError
 
 
 def test_a_report_prints_as_the_command_does(small, cli, tmp_path):
@@ -36,17 +34,12 @@ def test_errors_name_keywords_in_python_and_flags_in_the_shell(small, cli, tmp_p
     with pytest.raises(RequestError, match=r'^act="relu" changes .* Pass recover= with .* or allow_lossy=True to'):
         yolosurgery.convert(small, tmp_path / "new.pt", act="relu")
     assert "--act relu changes" in cli("convert", small, tmp_path / "new.pt", "--act", "relu").stderr
-    kept = "train.py --weights, `yolosurgery verify --data x`, a/--stem and --stem.pt"
-    assert in_keywords(kept) == kept
-    assert in_keywords("Use --imgsz 384,640, --target v7.0 or --prune 0.35.") == (
-        'Use imgsz=(384, 640), target="v7.0" or prune=0.35.'
-    )
 
 
-def test_every_flag_has_its_keyword():
-    options = [p for command in main.commands.values() for p in command.params if p.param_type_name == "option"]
-    assert {p.name for p in options} - {"as_json"} == KEYWORDS - {"rewrites", "lossy_rewrites"}
-    assert {p.name for p in options if p.is_flag} - {"as_json"} == SWITCHES
+def test_a_path_that_looks_like_an_option_is_quoted_as_it_is(tmp_path):
+    path = tmp_path / "my --strip run" / "a.pt"
+    with pytest.raises(InputError, match=re.escape(str(path))):
+        yolosurgery.inspect(path)
 
 
 def test_accuracy_only(shared, converted, cli, few_images, tmp_path):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from yolosurgery.errors import InputError, RequestError
+from yolosurgery.flags import flag
 from yolosurgery.model.copies import trainable
 from yolosurgery.model.network import UNKNOWN_HOME, Network
 from yolosurgery.model.study import study, undisturbed
@@ -27,7 +28,7 @@ def read_yaml(given: PathLike | Mapping[str, Any]) -> Config:
         return _checked(deepcopy(dict(given)))
     if not files.is_yaml(given):
         raise RequestError(
-            f"--cfg takes a model yaml, and {given} does not end in .yaml. Name the architecture's file."
+            f"{flag('--cfg')} takes a model yaml, and {given} does not end in .yaml. Name the architecture's file."
         )
     with files.reading(given) as path:
         return _checked(build.read_config(path))
@@ -59,12 +60,12 @@ def _by_our_parser(config: Config) -> Network:
     try:
         network = build.build(deepcopy(config))
     except InputError as error:
-        raise type(error)(f"The yaml of --cfg cannot be built: {error}") from error
+        raise type(error)(f"The yaml of {flag('--cfg')} cannot be built: {error}") from error
     for index, layer in enumerate(network.layers):
         if class_path(layer)[0] == UNKNOWN_HOME:
             raise RequestError(
                 f"Row {index} of the yaml is {class_name(layer)}, which stock YOLOv5 does not have. "
-                "Pass --repo with the folder of the code that defines it."
+                f"Pass {flag('--repo')} with the folder of the code that defines it."
             )
     _initialise(network.root)
     return network
@@ -72,7 +73,10 @@ def _by_our_parser(config: Config) -> Network:
 
 def _by_own_parser(config: Config, parser: OwnParser) -> Network:
     advice = "Check that this is the code with the yaml's blocks, and that its train.py takes the yaml."
-    with running("The repo's own parser cannot build the yaml of --cfg", advice), redirect_stdout(io.StringIO()):
+    with (
+        running(f"The repo's own parser cannot build the yaml of {flag('--cfg')}", advice),
+        redirect_stdout(io.StringIO()),
+    ):
         network = Network(trainable(parser(deepcopy(config))))  # a copy: v7.0 shares its activation among models
     study(network)
     return network

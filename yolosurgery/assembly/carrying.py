@@ -14,6 +14,7 @@ from yolosurgery.assembly.levels import interface_of, match_levels
 from yolosurgery.assembly.matching import match_layers
 from yolosurgery.assembly.sources import Sources, find_twins, lanes_in_step
 from yolosurgery.errors import InputError, RequestError
+from yolosurgery.flags import flag
 from yolosurgery.graph.cost import parameters
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.graph.splice import Place, Position
@@ -38,11 +39,12 @@ def _check_source(network: Network) -> None:
         "is for detectors with YOLOv5's levels, and this model has another head. Leave it out": not head.is_detector,
         "follows the layers' `from`, and this model's own code wires them. Leave it out": not network.is_wired,
         "needs the BatchNorms, and this model is fused. Use the file that training saved": network.is_fused,
-        "needs the head as v2.0 and later have it. First convert with --target v7.0": not head.has_own_convs
-        or (head.is_anchored and head.is_for_ultralytics),
+        f"needs the head as v2.0 and later have it. First convert with {flag('--target', 'v7.0')}": (
+            not head.has_own_convs or (head.is_anchored and head.is_for_ultralytics)
+        ),
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
-        raise RequestError(f"--cfg {reason}.")
+        raise RequestError(f"{flag('--cfg')} {reason}.")
     if broken := network.broken_tensors():
         raise InputError(f"The model's {broken[0]} holds NaN or infinity. Use an earlier epoch.")
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.errors import RequestError
+from yolosurgery.flags import flag
 from yolosurgery.graph.interface import Interface
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
@@ -75,7 +76,7 @@ def match_levels(old: Network, new: Network, written: Any) -> list[Level]:
     strides, count = old.head.strides, new.head.candidates_per_cell
     if any(len(set(head.strides)) < head.levels for head in (old.head, new.head)):
         raise RequestError(
-            "--cfg tells a head's levels apart by their strides, and two have the same. Give each its own."
+            f"{flag('--cfg')} tells a head's levels apart by their strides, and two have the same. Give each its own."
         )
     if not set(strides) & set(new.head.strides):
         raise RequestError("The yaml has no level with one of the model's strides, so no box would be kept. Keep one.")

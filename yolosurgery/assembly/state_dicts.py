@@ -15,6 +15,7 @@ from yolosurgery.checkpoint.checkpoint import Checkpoint
 from yolosurgery.data import probes
 from yolosurgery.data.class_names import are_placeholders
 from yolosurgery.errors import InputError, counted
+from yolosurgery.flags import flag
 from yolosurgery.model.copies import runnable
 from yolosurgery.model.network import Network, listed_names
 from yolosurgery.model.study import undisturbed
@@ -36,7 +37,6 @@ _USUAL_ACTIVATIONS = (
     Activation.named("Mish"),
 )
 _CLEARLY_WORSE = 1.5
-_EDITED = "--cfg has to be the yaml that it was trained with. Carry the result into an edited one in a second run."
 
 
 def _unprefixed(state: State) -> dict[str, Tensor]:
@@ -77,7 +77,9 @@ def _load(network: Network, state: State) -> None:
     ]
     if problems:
         raise InputError(
-            f"The state dict does not fit the yaml in {counted(len(problems), 'tensor')}: {problems[0]}. {_EDITED}"
+            f"The state dict does not fit the yaml in {counted(len(problems), 'tensor')}: {problems[0]}. "
+            f"{flag('--cfg')} has to be the yaml that it was trained with. Carry the result into an edited one in a "
+            "second run."
         )
     counts = {name: t for name, t in state.items() if name.endswith("num_batches_tracked") and not t.ndim}
     network.root.load_state_dict({**stored, **counts}, strict=False, assign=True)

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from yolosurgery.errors import InputError, counted
+from yolosurgery.flags import flag
 from yolosurgery.options import Pixels
 from yolosurgery.results import TensorInfo
 from yolosurgery.safety import limits
@@ -38,7 +39,9 @@ class ImageInput:
         batch, channels, height, width = (shape[axis] for axis in ((0, 3, 1, 2) if is_last else range(4)))
         needed = 1 if "gray" in pixels else 3
         if ("gray" in pixels or "bgr" in pixels) and channels not in (None, needed):
-            raise InputError(f"it takes {counted(channels or 0, 'channel')}, which is not {pixels}. Check --input.")
+            raise InputError(
+                f"it takes {counted(channels or 0, 'channel')}, which is not {pixels}. Check {flag('--input')}."
+            )
         return cls(taken, pixels, is_last, batch, channels or needed, (height, width))
 
     @property

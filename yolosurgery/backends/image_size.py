@@ -6,6 +6,7 @@ from dataclasses import replace
 from yolosurgery.backends.runner import Facts
 from yolosurgery.data.images import ImageSize, InputFormat, Size
 from yolosurgery.errors import RequestError, size_text
+from yolosurgery.flags import flag
 from yolosurgery.model.trained_size import LARGEST
 from yolosurgery.nn.block import round_up
 from yolosurgery.notices import announce
@@ -20,7 +21,9 @@ def checked_size(wanted: ImageSize | None) -> Size | None:
         return None
     sides = tuple(wanted) if isinstance(wanted, list | tuple) else (wanted, wanted)
     if len(sides) != 2 or not all(type(side) is int and 0 < side <= LARGEST for side in sides):
-        raise RequestError(f"--imgsz takes a size in pixels up to {LARGEST}, or a height and a width such as 384,640.")
+        raise RequestError(
+            f"{flag('--imgsz')} takes a size in pixels up to {LARGEST}, or a height and a width such as 384,640."
+        )
     return sides[0], sides[1]
 
 
@@ -60,13 +63,14 @@ def _size(models: Sequence[Facts], wanted: Size | None) -> Size:
         if len(needed) > 1:
             raise RequestError(
                 f"The models must get the same image, but its {name} would have to be "
-                f"{' and '.join(map(str, sorted(needed)))}. Leave out --imgsz, or export at one size."
+                f"{' and '.join(map(str, sorted(needed)))}. Leave out {flag('--imgsz')}, or export at one size."
             )
         if needed:
             sides[axis] = needed.pop()
     if any(side % step for side in sides):
-        nearest = ",".join(dict.fromkeys(str(round_up(side, step)) for side in sides))
-        raise RequestError(f"The image size must be a multiple of the stride, {step}. Use --imgsz {nearest}.")
+        height, width = (round_up(side, step) for side in sides)
+        nearest = height if height == width else (height, width)
+        raise RequestError(f"The image size must be a multiple of the stride, {step}. Use {flag('--imgsz', nearest)}.")
     return sides[0], sides[1]
 
 

@@ -23,6 +23,7 @@ from yolosurgery.backends.graph_runner import LOUD, Arrays, GraphRunner, Hints, 
 from yolosurgery.backends.recorded import exported_size, sizes_beside, yaml_beside
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, RunError
+from yolosurgery.flags import flag
 from yolosurgery.options import Pixels
 from yolosurgery.results import TensorInfo
 from yolosurgery.safety import dependencies, files
@@ -72,13 +73,14 @@ class NcnnRunner(GraphRunner):
             raise InputError(f"{self._weights.name} does not hold its weights, or is truncated. Convert it again.")
         if "unloadable" in found:
             raise InputError(
-                f"ncnn {'fails or crashes on' if done.returncode else 'cannot load'} it. Check --imgsz and --input; or "
-                "convert it again, from a graph that was made with export --for ncnn."
+                f"ncnn {'fails or crashes on' if done.returncode else 'cannot load'} it. Check {flag('--imgsz')} and "
+                f"{flag('--input')}; or convert it again, from a graph that was made with export "
+                f"{flag('--for', 'ncnn')}."
             )
         if "reaching" in found:
             raise InputError(
                 f"the images reach its first convolution as {'×'.join(map(str, found['reaching']))}, and that takes "
-                f"{found['channels']} channels. Give verify the --input that the graph was exported with."
+                f"{found['channels']} channels. Give verify the {flag('--input')} that the graph was exported with."
             )
         return found.get("ratio", 1)
 
@@ -97,7 +99,9 @@ class NcnnRunner(GraphRunner):
             return TensorInfo(name, shape(None, None), "float32")
         area = _PROBE**2 * self._tried(name, shape(_PROBE, _PROBE))
         if (side := round(math.sqrt(area))) % 32 or not math.isclose(side**2, area) or side > 8192:
-            raise InputError("it takes images of one size, which it does not record. Pass --imgsz HEIGHT,WIDTH.")
+            raise InputError(
+                f"it takes images of one size, which it does not record. Pass {flag('--imgsz')} HEIGHT,WIDTH."
+            )
         self.notes = (*self.notes, f"An ncnn file records no size. Its shapes fit {side}×{side}; else pass --imgsz.")
         return TensorInfo(name, shape(side, side), "float32")
 
@@ -105,14 +109,16 @@ class NcnnRunner(GraphRunner):
     def _extracted(extractor: Any, name: str) -> np.ndarray:
         status, values = extractor.extract(name)
         if status:
-            raise InputError(f"ncnn cannot compute `{name}` (status {status}). Check --imgsz, or convert it again.")
+            raise InputError(
+                f"ncnn cannot compute `{name}` (status {status}). Check {flag('--imgsz')}, or convert it again."
+            )
         return np.array(values)[None]
 
     def _infer(self, inner: Sequence[str], given: Arrays, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
         if batch.shape not in self._sound_shapes:
             with files.reading(self._graph):
                 if self._tried(self.input.tensor.name, batch.shape) != 1:
-                    raise RunError("it was made for another size, or for a batch. Pass its size as --imgsz.")
+                    raise RunError(f"it was made for another size, or for a batch. Pass its size as {flag('--imgsz')}.")
             self._sound_shapes.add(batch.shape)
         extractor = self._net.create_extractor()
         extractor.set_light_mode(not inner)

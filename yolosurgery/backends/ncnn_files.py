@@ -10,6 +10,7 @@ import torch
 
 from yolosurgery.backends.runner import Kernel
 from yolosurgery.errors import InputError
+from yolosurgery.flags import flag
 from yolosurgery.nn.block import round_up
 from yolosurgery.results import Precision
 from yolosurgery.safety import limits
@@ -75,7 +76,11 @@ def read_layers(path: Path) -> list[Layer]:
     except ValueError as error:
         raise InputError("this is not an ncnn .param file, or it is truncated. Convert it again.") from error
     if foreign := next((layer.kind for layer in layers if "." in layer.kind), None):
-        cure = "Export with --for ncnn, which has no Focus." if "slice" in foreign else "Try export --for ncnn."
+        cure = (
+            f"Export with {flag('--for', 'ncnn')}, which has no Focus."
+            if "slice" in foreign
+            else f"Try export {flag('--for', 'ncnn')}."
+        )
         raise InputError(f"pnnx left `{foreign}` in it, which ncnn does not have. {cure}")
     return layers
 

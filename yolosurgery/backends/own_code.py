@@ -25,6 +25,7 @@ from yolosurgery.backends.repo import Repo
 from yolosurgery.checkpoint import archive
 from yolosurgery.checkpoint.checkpoint import Checkpoint, read
 from yolosurgery.errors import RunError
+from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
 from yolosurgery.model.study import study
 from yolosurgery.nn.block import Block
@@ -92,7 +93,7 @@ class OwnCode:
 
     def build(self, config: dict[Any, Any]) -> Block:
         """With the repo's parser."""
-        return self._in_its_folder(lambda: import_module("models.yolo").Model(config), "the yaml of --cfg")
+        return self._in_its_folder(lambda: import_module("models.yolo").Model(config), f"the yaml of {flag('--cfg')}")
 
     def _in_its_folder(self, work: Callable[[], Any], shown_as: PathLike) -> Any:
         here, folder = os.getcwd(), str(self.repo.folder)
@@ -107,8 +108,8 @@ class OwnCode:
                     raise self.repo.failure(f"load {shown_as}", problem) from error
                 raise NotImportable(
                     f"This command has to import the code in {folder} into yolosurgery's own Python, where it cannot "
-                    f"load {shown_as} ({problem[:300]}). Check --repo, or install there what it lacks. `verify` needs "
-                    "only --python, so it can check the repo's own export."
+                    f"load {shown_as} ({problem[:300]}). Check {flag('--repo')}, or install there what it lacks. "
+                    f"`verify` needs only {flag('--python')}, so it can check the repo's own export."
                 ) from error
             finally:
                 os.chdir(here)
@@ -138,5 +139,5 @@ class OwnCode:
         except RunError as error:
             raise RunError(
                 f"{path}: {error} If it takes two images, or only another size, we cannot check it. "
-                "Without --repo, it can still be inspected, stripped and renamed."
+                f"Without {flag('--repo')}, it can still be inspected, stripped and renamed."
             ) from error

@@ -12,6 +12,7 @@ from torch import Tensor
 from yolosurgery.backends.runner import Facts, Values
 from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, RequestError
+from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
 from yolosurgery.model.network import listed_names
 from yolosurgery.options import Pixels
@@ -84,7 +85,7 @@ def recorded_pixels(words: Any) -> Pixels:
     try:
         return Pixels.parse(words or None)
     except RequestError as error:
-        raise InputError("its recorded `input` is not one that --input writes. Export it again.") from error
+        raise InputError(f"its recorded `input` is not one that {flag('--input')} writes. Export it again.") from error
 
 
 def as_metadata(entries: object) -> dict[str, str]:

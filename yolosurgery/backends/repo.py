@@ -22,6 +22,7 @@ from torch import Tensor
 from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
 from yolosurgery.checkpoint import archive
 from yolosurgery.errors import InputError, RequestError, RunError
+from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
 from yolosurgery.results import ModelInfo
 from yolosurgery.safety.files import PathLike
@@ -48,15 +49,20 @@ class Repo:
     def named(cls, folder: PathLike | None, python: PathLike | None, timeout: float | None) -> "Repo | None":
         if folder is None:
             if python or timeout:
-                raise RequestError("--python and --timeout belong to --repo. Add that, or leave them out.")
+                raise RequestError(
+                    f"{flag('--python')} and {flag('--timeout')} belong to {flag('--repo')}. Add that, or leave them "
+                    "out."
+                )
             return None
         if not os.path.isdir(folder):
-            raise RequestError(f"--repo {folder} is not a folder. Name the one that holds `models/`.")
+            raise RequestError(f"{flag('--repo', folder)} is not a folder. Name the one that holds `models/`.")
         executable = shutil.which(str(python or sys.executable))
         if executable is None:
-            raise RequestError(f"--python {python} is not a program. Name the interpreter of the repo's environment.")
+            raise RequestError(
+                f"{flag('--python', python)} is not a program. Name the interpreter of the repo's environment."
+            )
         if timeout is not None and not 0 < timeout < 1e6:
-            raise RequestError("--timeout takes a positive number of seconds.")
+            raise RequestError(f"{flag('--timeout')} takes a positive number of seconds.")
         return cls(Path(folder).resolve(), os.path.abspath(executable), timeout or DEFAULT_TIMEOUT)
 
     @property
@@ -73,13 +79,13 @@ class Repo:
 
     def too_slow(self, doing: str) -> InputError:
         return InputError(
-            f"The code in {self.folder} took over {self.timeout:g} s to {doing}. Raise --timeout for more."
+            f"The code in {self.folder} took over {self.timeout:g} s to {doing}. Raise {flag('--timeout')} for more."
         )
 
     def failure(self, doing: str, problem: str) -> RunError:
         return RunError(
-            f"The code in {self.folder} cannot {doing} ({problem[:300]}). "
-            "Check --repo, use --python if it has its own environment, or use --target if it is another release."
+            f"The code in {self.folder} cannot {doing} ({problem[:300]}). Check {flag('--repo')}, use "
+            f"{flag('--python')} if it has its own environment, or use {flag('--target')} if it is another release."
         )
 
 

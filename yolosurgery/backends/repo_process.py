@@ -25,6 +25,7 @@ from yolosurgery import notices
 from yolosurgery.backends.own_code import OwnCode
 from yolosurgery.backends.repo import Repo, last_words
 from yolosurgery.errors import YolosurgeryError
+from yolosurgery.flags import flag
 from yolosurgery.nn import findings
 from yolosurgery.safety.memory import plain_out_of_memory
 
@@ -136,6 +137,6 @@ def serve() -> None:
     except (YolosurgeryError, KeyboardInterrupt) as error:
         send("error", error)
     except Exception:
-        send("error", RuntimeError(f"In the process for --repo:\n{traceback.format_exc()}"))
+        send("error", RuntimeError(f"In the process for {flag('--repo')}:\n{traceback.format_exc()}"))
     finally:
         os._exit(0)  # without waiting for any thread of the repo's

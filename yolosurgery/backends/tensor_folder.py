@@ -16,6 +16,7 @@ from yolosurgery.backends.graph_runner import Arrays, Hints, in_natural_order
 from yolosurgery.backends.runner import Facts
 from yolosurgery.data.images import Size, calibration_names, read_image
 from yolosurgery.errors import InputError, counted, first_line, some_of
+from yolosurgery.flags import flag
 from yolosurgery.safety import files, limits
 
 
@@ -51,7 +52,8 @@ def _files_for(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
     }
     if missing := [f"{names[image]}.npz" for image, path in found.items() if path is None]:
         raise InputError(
-            f"{folder} lacks {some_of(missing)}. Save the device's outputs for every image, or name fewer --images."
+            f"{folder} lacks {some_of(missing)}. Save the device's outputs for every image, or name fewer "
+            f"{flag('--images')}."
         )
     contents = {path: _contents(path) for path in found.values() if path}
     usual = Counter(contents.values()).most_common(1)[0][0]
@@ -69,8 +71,8 @@ def _own_size(images: Sequence[Path], like: Facts) -> Size:
             sizes.add(read_image(path).size[::-1])
     if len(sizes) > 1 or (like.task != "classify" and any(side % 32 for side in min(sizes))):
         raise InputError(
-            "Saved tensors do not say what size the device saw. Give --images the folder that --calibration wrote, "
-            "or pass --imgsz."
+            f"Saved tensors do not say what size the device saw. Give {flag('--images')} the folder that "
+            f"{flag('--calibration')} wrote, or pass {flag('--imgsz')}."
         )
     return min(sizes)
 

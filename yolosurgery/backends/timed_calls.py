@@ -13,6 +13,7 @@ from yolosurgery.backends import openvino
 from yolosurgery.backends.graph_runner import GraphRunner
 from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.errors import RequestError
+from yolosurgery.flags import flag
 from yolosurgery.model.copies import for_inference
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import running
@@ -63,7 +64,9 @@ def on_torch(network: Network, images: Tensor, device: str) -> ForwardPass:
             torch.cuda.synchronize(device)
         return output
 
-    with running(f"The model cannot be run at {images.shape[3]}×{images.shape[2]}", "Pass the --imgsz that it takes."):
+    with running(
+        f"The model cannot be run at {images.shape[3]}×{images.shape[2]}", f"Pass the {flag('--imgsz')} that it takes."
+    ):
         forward()
     return forward
 
@@ -74,13 +77,15 @@ def on_runtime(graph: GraphRunner, runtime: str, images: Tensor, device: str) ->
     if runtime == "onnxruntime":
         session = open_session(path, device, torch.get_num_threads(), hoards_memory=True)
         if device == "mps":
-            raise RequestError("ONNX Runtime is timed on the CPU or on CUDA. Use --device cpu.")
+            raise RequestError(f"ONNX Runtime is timed on the CPU or on CUDA. Use {flag('--device', 'cpu')}.")
         if device != "cpu" and len(session.get_providers()) == 1:
-            raise RequestError("This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu, or use --device cpu.")
+            raise RequestError(
+                f"This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu, or use {flag('--device', 'cpu')}."
+            )
         graph.run(images)  # for its errors
         return _with_resident_data(session, graph.input.tensor.name, batch, device)
     if device != "cpu":
-        raise RequestError(f"{runtime} is timed on the CPU only. Use --device cpu.")
+        raise RequestError(f"{runtime} is timed on the CPU only. Use {flag('--device', 'cpu')}.")
     if graph.info.format != "onnx":
         graph.run(images)  # for its errors
         return lambda: graph.infer(batch)

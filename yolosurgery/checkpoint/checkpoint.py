@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from yolosurgery.checkpoint import container, contents, pickler
 from yolosurgery.checkpoint.equality import first_difference
 from yolosurgery.errors import InputError, OutputError, RequestError, UnsafeFileError
+from yolosurgery.flags import flag
 from yolosurgery.graph import freezing
 from yolosurgery.graph.cost import layer_costs
 from yolosurgery.graph.deepest_stride import restore_deepest_stride
@@ -152,8 +153,8 @@ class Checkpoint:
             state = [part for part in state if not part.startswith("epoch")]
         if state:
             raise RequestError(
-                f"The classes change, and this file is from the middle of a run ({', '.join(state)}): "
-                "--resume would train it against the old labels, and overwrite that run. Pass --strip, then "
+                f"The classes change, and this file is from the middle of a run ({', '.join(state)}): --resume would "
+                f"train it against the old labels, and overwrite that run. Pass {flag('--strip', True)}, then "
                 "fine-tune with --weights on labels in the new order."
             )
 

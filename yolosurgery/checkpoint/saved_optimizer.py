@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from yolosurgery.errors import RequestError
+from yolosurgery.flags import flag
 from yolosurgery.graph.optimizer import TrainingState, is_norm
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import Block, class_name
@@ -125,7 +126,7 @@ class SavedOptimizer:
         if settings.keys() != set(layout.order) or not state.keys() <= numbers.keys():
             raise RequestError(
                 "The target's optimizer has no place for part of this training state. "
-                "Pass --strip to keep the EMA weights and drop the rest."
+                f"Pass {flag('--strip', True)} to keep the EMA weights and drop the rest."
             )
         return {
             **self.saved,

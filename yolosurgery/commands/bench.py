@@ -32,6 +32,7 @@ from yolosurgery.data.images import ImageSize, Size
 from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.errors import InputError, RequestError, RunError, size_text
+from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
 from yolosurgery.options import Progress, Runtime
 from yolosurgery.parity.opening import checked_device, is_path, model_file, name_of, open_runnable, repo_for
@@ -80,7 +81,7 @@ def _runtime_for(model: object, wanted: str) -> str:
             f"{wanted} cannot run {name_of(model)}. `yolosurgery export --for {wanted}` shows how to convert it."
         )
     if wanted == "torch" and _is_graph(model):
-        raise RequestError("PyTorch cannot run an ONNX file. Use --runtime onnxruntime or openvino.")
+        raise RequestError(f"PyTorch cannot run an ONNX file. Use {flag('--runtime', 'onnxruntime')} or openvino.")
     return wanted
 
 
@@ -104,7 +105,9 @@ def _sizes(names: Sequence[str], models: Sequence[Facts], imgsz: Size | None) ->
         for facts, fixed in zip(models, is_fixed, strict=True)
     ]
     if imgsz and imgsz not in sizes:
-        raise RequestError(f"Every model has a fixed size, and none has {size_text(imgsz)}. Leave out --imgsz.")
+        raise RequestError(
+            f"Every model has a fixed size, and none has {size_text(imgsz)}. Leave out {flag('--imgsz')}."
+        )
     notes = []
     for index, (name, facts) in enumerate(zip(names, models, strict=True)):
         if sizes[index] is None:
@@ -176,7 +179,7 @@ def bench(
     if unknown := set(runtimes) - set(get_args(Runtime)):
         raise RequestError(f"There is no runtime {unknown.pop()!r}. Choose from {', '.join(get_args(Runtime))}.")
     if rounds < MIN_ROUNDS:
-        raise RequestError(f"--rounds {rounds} is too few to show the spread. Use {MIN_ROUNDS} or more.")
+        raise RequestError(f"{flag('--rounds', rounds)} is too few to show the spread. Use {MIN_ROUNDS} or more.")
     plans = list(dict.fromkeys(tuple(_runtime_for(model, wanted) for model in models) for wanted in runtimes))
     work = partial(_timed, models, plans, checked_device(device), checked_size(imgsz), rounds)
     return with_repo(repo_for(models, repo, python, timeout), work, progress)

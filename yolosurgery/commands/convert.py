@@ -12,6 +12,7 @@ from yolosurgery.backends.repo import Repo
 from yolosurgery.backends.repo_process import with_repo
 from yolosurgery.checkpoint.checkpoint import check_ending
 from yolosurgery.errors import InputError, OutputError, ParityError, RequestError
+from yolosurgery.flags import flag
 from yolosurgery.options import FileOptions, Request, Stages, showing
 from yolosurgery.parity.opening import is_path
 from yolosurgery.pipeline.checkpoints import Converted, converting
@@ -35,7 +36,7 @@ def _rehearse(old: PathLike, new: PathLike, request: Request, own: OwnCode) -> N
         ):
             pass
     except ParityError as error:
-        raise InputError(f"Before the training, --repo was tried on an unrecovered copy. {error}") from error
+        raise InputError(f"Before the training, {flag('--repo')} was tried on an unrecovered copy. {error}") from error
 
 
 def _write_page(page: tuple[PathLike, str], converted: Converted, force: bool) -> None:
@@ -95,7 +96,9 @@ def convert(
     request = Request.parse(options, "conv" if files.is_yaml(old) or not files.is_yaml(new) else None)
     chosen(request)  # refuses a lossy option that is not allowed, before any file is read
     if files.is_yaml(old) and not files.is_yaml(new):
-        raise RequestError("A yaml has no weights, and converts to a yaml. To put weights in it, name it with --cfg.")
+        raise RequestError(
+            f"A yaml has no weights, and converts to a yaml. To put weights in it, name it with {flag('--cfg')}."
+        )
     if not files.is_yaml(new):
         check_ending(new)
     if report:
@@ -106,7 +109,7 @@ def convert(
     own_code = Repo.named(repo, python, timeout)
     if own_code and (request.rewrites or request.lossy_rewrites):
         raise RequestError(
-            "Your own rewrites cannot follow into the process of --repo. Load the model, and use rewrite."
+            f"Your own rewrites cannot follow into the process of {flag('--repo')}. Load the model, and use rewrite."
         )
     if files.is_yaml(new):
         needs_weights: dict[str, object] = {"--recover": request.recover, "--report": report, "--strip": request.strip}

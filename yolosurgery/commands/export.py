@@ -14,6 +14,7 @@ from yolosurgery.deploy import calibration as calibration_set
 from yolosurgery.deploy import side_files
 from yolosurgery.deploy.request import ExportRequest
 from yolosurgery.errors import OutputError, RequestError
+from yolosurgery.flags import flag
 from yolosurgery.options import Pixels, Stages, Toolchain, Words, layer_numbers
 from yolosurgery.parity.opening import is_path, repo_for
 from yolosurgery.parity.standards import UserTolerances
@@ -54,7 +55,9 @@ def export(
     `for_` is the command line's --for. `progress` is called as in `convert`.
     """
     if not files.is_onnx(output):
-        raise RequestError(f"The output {output} must end in .onnx. --for shows the way from there to other formats.")
+        raise RequestError(
+            f"The output {output} must end in .onnx. {flag('--for')} shows the way from there to other formats."
+        )
     flags = {"--raw-heads": raw_heads, "--split-heads": split_heads, "--sigmoid-heads": sigmoid_heads}
     heads, kept = frozenset(filter(flags.get, flags)), layer_numbers(float_layers, "--float-layers") or []
     wanted = (for_, dynamic, batch, opset, half, heads, Pixels.parse(input), int8, kept)
@@ -73,7 +76,7 @@ def export(
     if stale := [path for path in decoders if not decoder and side_files.is_from_an_export(path)]:
         raise OutputError(
             f"{stale[0]} decodes the graph that was there before, and could give wrong boxes from this one. "
-            "Pass --decoder to write it anew, or choose another name."
+            f"Pass {flag('--decoder', True)} to write it anew, or choose another name."
         )
     unnamed = [*([beside] if has_json or is_stale else []), *(decoders if decoder else [])]
     side_files.check_replaceable(unnamed)

@@ -25,6 +25,7 @@ from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.deploy.request import ExportRequest
 from yolosurgery.deploy.tailoring import NO_KNOWN_COLUMNS, Tailored, tailor
 from yolosurgery.errors import InputError, ParityError, RequestError, UndecidedError
+from yolosurgery.flags import flag
 from yolosurgery.model.focus_order import check_code_trained_it, focus_order_doubt
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
@@ -112,11 +113,11 @@ def _staged_side_file(stack: ExitStack, path: Path, text: str, force: bool) -> F
 def _check_decodable(head: Head, form: GraphForm) -> None:
     if not head.is_detector:
         why = "A classifier's answer is its largest output" if head.task == "classify" else NO_KNOWN_COLUMNS
-        raise RequestError(f"--decoder is for detection and segmentation. {why}. Leave it out.")
+        raise RequestError(f"{flag('--decoder', True)} is for detection and segmentation. {why}. Leave it out.")
     if head.own and form.raw and not head.own.decodes_as_stock:
         raise RequestError(
-            "--decoder knows YOLOv5's formula for boxes, and this fork's head has its own. "
-            "Leave out --for and the options for raw heads, so that the graph does the decoding."
+            f"{flag('--decoder', True)} knows YOLOv5's formula for boxes, and this fork's head has its own. "
+            f"Leave out {flag('--for')} and the options for raw heads, so that the graph does the decoding."
         )
 
 

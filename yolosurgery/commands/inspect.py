@@ -15,6 +15,7 @@ from yolosurgery.checkpoint.checkpoint import Checkpoint
 from yolosurgery.data.images import load_picture
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import RequestError, counted, some_of
+from yolosurgery.flags import flag
 from yolosurgery.graph import cost
 from yolosurgery.graph.describe import block_infos
 from yolosurgery.graph.engine import Draft
@@ -107,7 +108,7 @@ def inspect(
     path = model_file(path)
     own_code = repo_for([path], repo, python, timeout)
     if own_code and is_path(path) and (files.is_graph(path) or files.is_yaml(path)):
-        raise RequestError(f"--repo runs a checkpoint, and {path} is none. Leave it out.")
+        raise RequestError(f"{flag('--repo')} runs a checkpoint, and {path} is none. Leave it out.")
     if is_path(path) and files.is_graph(path):
         return _inspect_graph(path)
     return with_repo(own_code, partial(_inspect_model, path))

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from yolosurgery.checkpoint.checkpoint import check_ending
 from yolosurgery.errors import OutputError, RequestError
+from yolosurgery.flags import flag
 from yolosurgery.model.wrappers import check_is_all_there
 from yolosurgery.nn import findings
 from yolosurgery.options import Request, SharedClasses, Target
@@ -42,7 +43,7 @@ def merge(
         )
     if shared_classes not in (None, *get_args(SharedClasses)):
         raise RequestError(
-            f"--shared-classes takes one of {', '.join(get_args(SharedClasses))}, not {shared_classes!r}."
+            f"{flag('--shared-classes')} takes one of {', '.join(get_args(SharedClasses))}, not {shared_classes!r}."
         )
     request = Request.parse({"target": target or "v7.0"})
     assert request.target
@@ -50,7 +51,7 @@ def merge(
     if output is None and os.path.isfile(path) and not force:
         raise OutputError(
             f"merge writes to its last argument, and {path} already exists. If that is a model to merge, add the file "
-            "to write after it. Else pass --force to replace it."
+            f"to write after it. Else pass {flag('--force', True)} to replace it."
         )
     files.check_destination(path, force, [source for source in sources if is_path(source)])
     with findings.kept():

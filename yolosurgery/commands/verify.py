@@ -14,6 +14,7 @@ from yolosurgery.data.images import ImageSize, images_under
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.data.sources import named_images
 from yolosurgery.errors import InputError, RequestError
+from yolosurgery.flags import flag
 from yolosurgery.options import Pixels, Progress, Words
 from yolosurgery.parity.accuracy_gate import accuracy_report
 from yolosurgery.parity.opening import checked_device, is_closed_box, is_path, model_file, open_closed_box, open_runner
@@ -33,19 +34,27 @@ def _check_sides(a: object, b: object, hints: Hints) -> None:
             "Name its file; a folder of tensors or a callable can be B."
         )
     if hints.precision not in (None, *get_args(Precision)):
-        raise RequestError(f"--precision takes one of {', '.join(get_args(Precision))}, not {hints.precision!r}.")
+        raise RequestError(
+            f"{flag('--precision')} takes one of {', '.join(get_args(Precision))}, not {hints.precision!r}."
+        )
     if hints.precision and not is_closed_box(b):
-        raise RequestError("--precision is for a folder of tensors or a callable. B shows its own: leave it out.")
+        raise RequestError(
+            f"{flag('--precision')} is for a folder of tensors or a callable. B shows its own: leave it out."
+        )
     if hints.pixels and not is_closed_box(b) and not (is_path(b) and files.is_graph(b)):
-        raise RequestError("--input says how an exported B takes its images. A checkpoint needs none: leave it out.")
+        raise RequestError(
+            f"{flag('--input')} says how an exported B takes its images. A checkpoint needs none: leave it out."
+        )
 
 
 def _check_is_about_accuracy(data: object, images: object, tolerances: UserTolerances) -> None:
     if data is None:
-        raise RequestError("--accuracy-only needs labels to measure mAP on. Add --data.")
+        raise RequestError(f"{flag('--accuracy-only', True)} needs labels to measure mAP on. Add {flag('--data')}.")
     others = {"images": images, **asdict(replace(tolerances, max_map_drop=None))}
     if given := [name for name, value in others.items() if value is not None]:
-        raise RequestError(f"--accuracy-only compares nothing but mAP. Leave out --{given[0].replace('_', '-')}.")
+        raise RequestError(
+            f"{flag('--accuracy-only', True)} compares nothing but mAP. Leave out --{given[0].replace('_', '-')}."
+        )
 
 
 def _default_images(b: object) -> list[Path]:
@@ -54,8 +63,8 @@ def _default_images(b: object) -> list[Path]:
     if beside := images_under(Path(b)):
         return beside
     raise RequestError(
-        f"{b} is a folder. If it holds a device's tensors, add --images with the folder that --calibration wrote; "
-        "else name the model's file in it."
+        f"{b} is a folder. If it holds a device's tensors, add {flag('--images')} with the folder that "
+        f"{flag('--calibration')} wrote; else name the model's file in it."
     )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError, counted
+from yolosurgery.flags import flag
 from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.convs import Conv, Focus
@@ -21,8 +22,8 @@ from yolosurgery.options import Pixels
 def check_pixels(pixels: Pixels, network: Network) -> None:
     if network.channels != 3 and ("bgr" in pixels or "gray" in pixels):
         raise RequestError(
-            f"--input bgr and gray are for colour models, and this one takes {counted(network.channels, 'channel')}. "
-            "Leave that word out."
+            f"{flag('--input', 'bgr')} and gray are for colour models, and this one takes "
+            f"{counted(network.channels, 'channel')}. Leave that word out."
         )
 
 

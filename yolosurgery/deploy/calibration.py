@@ -10,6 +10,7 @@ from PIL import Image, PngImagePlugin
 
 from yolosurgery.data.images import InputFormat, UnusableImage, calibration_names, load_picture
 from yolosurgery.errors import InputError, OutputError, RequestError, counted
+from yolosurgery.flags import flag
 from yolosurgery.options import Stages
 from yolosurgery.results import Calibration, SkippedImage
 from yolosurgery.safety.files import PathLike
@@ -48,13 +49,14 @@ def sources_for(folder: PathLike, images: Sequence[Path], outputs: Sequence[Path
     sources = [image for image in images if image not in inside]
     if inside and not (sources and all(map(_is_ours, inside))):
         raise OutputError(
-            f"{folder} holds {min(inside).name}, one of --images. Choose another folder for --calibration."
+            f"{folder} holds {min(inside).name}, one of {flag('--images')}. Choose another folder for "
+            f"{flag('--calibration')}."
         )
     earlier = set(_earlier_set(folder))
     wanted = [folder / LIST, *(folder / f"{name}.png" for name in calibration_names(sources).values())]
     if other := next((path for path in wanted if os.path.lexists(path) and path not in earlier), None):
         raise OutputError(
-            f"{other} is not from an earlier --calibration, or was edited, and would be replaced. "
+            f"{other} is not from an earlier {flag('--calibration')}, or was edited, and would be replaced. "
             "Choose another folder."
         )
     if folder.is_dir() and any(folder.iterdir()) and not earlier:
@@ -66,7 +68,9 @@ def sources_for(folder: PathLike, images: Sequence[Path], outputs: Sequence[Path
 def staged_set(folder: PathLike, images: Sequence[Path], form: InputFormat, progress: Stages) -> Iterator[Calibration]:
     """The files appear only if the block ends without an error. They are PNG, since JPEG would change the pixels."""
     if form.channels not in (1, 3):
-        raise RequestError(f"--calibration writes images, which cannot hold this model's {form.channels} channels.")
+        raise RequestError(
+            f"{flag('--calibration')} writes images, which cannot hold this model's {form.channels} channels."
+        )
     folder, names, written, skipped = Path(folder), calibration_names(images), [], []
     mark = PngImagePlugin.PngInfo()
     mark.add_text(*_MARK)
@@ -83,7 +87,7 @@ def staged_set(folder: PathLike, images: Sequence[Path], form: InputFormat, prog
                 written.append(f"{name}.png")
                 progress(done, len(names), "writing the calibration set")
             if not written:
-                raise InputError(f"None of --images is usable ({skipped[0].path}: {skipped[0].reason}).")
+                raise InputError(f"None of {flag('--images')} is usable ({skipped[0].path}: {skipped[0].reason}).")
             # Tools differ in where a relative path starts. RKNN's starts at the list, and it ends any path at a space.
             base = Path() if len(str(folder.absolute()).split()) > 1 else folder.absolute()
             Path(temporary, LIST).write_bytes(b"".join(os.fsencode(base / name) + b"\n" for name in written))

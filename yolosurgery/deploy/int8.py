@@ -16,6 +16,7 @@ from yolosurgery.data.images import InputFormat, usable_pictures
 from yolosurgery.deploy.quantiser import Quantiser
 from yolosurgery.deploy.tailoring import Tailored
 from yolosurgery.errors import InputError, RequestError
+from yolosurgery.flags import flag
 from yolosurgery.nn.block import layer_name
 from yolosurgery.options import Stages
 from yolosurgery.parity.agreement import Yardstick
@@ -79,7 +80,7 @@ class Int8:
                 show(self._used, len(calibrated), "calibrating")
                 yield picture.tensor
             if not self._used:
-                raise InputError(f"None of --images can be read, such as {calibrated[0]}. Name other images.")
+                raise InputError(f"None of {flag('--images')} can be read, such as {calibrated[0]}. Name other images.")
 
         full_range = floats.batch_of(probes.noise(1, form.channels, *form.size).round())
         model = dependencies.onnx().load_model_from_string(graph.read_bytes())
@@ -102,7 +103,9 @@ class Int8:
     def write(self, float_layers: Collection[int]) -> Quantisation:
         layers = self._graph_layers()
         if layers.keys() <= set(float_layers):
-            raise RequestError("--float-layers leaves nothing to quantise. Name fewer, or leave out --int8.")
+            raise RequestError(
+                f"{flag('--float-layers')} leaves nothing to quantise. Name fewer, or leave out {flag('--int8', True)}."
+            )
         kept = [index for index, number in enumerate(self._tailored.draft.numbers) if number in float_layers]
         agreement = self._agreement(self._quantiser.quantised(lambda layer: layer not in (*kept, *self._never)))
         measured = agreement if self._yardstick.has_findings else None

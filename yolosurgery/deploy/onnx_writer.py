@@ -16,6 +16,7 @@ from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.request import OPSETS
 from yolosurgery.deploy.traced_model import TracedModel
 from yolosurgery.errors import InputError, RequestError, first_line
+from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import running
@@ -29,7 +30,9 @@ def _output_ranks(network: Network, form: GraphForm, images: Tensor) -> list[int
         return [4] * (head.levels * len(form.maps(head)) + bool(head.masks))
     if not network.unknown_parts():
         return [3 if head.is_detector else 2, *[4] * bool(head.masks)]
-    with running(f"The model cannot be run at {form.size[1]}×{form.size[0]}", "Pass the --imgsz that it takes."):
+    with running(
+        f"The model cannot be run at {form.size[1]}×{form.size[0]}", f"Pass the {flag('--imgsz')} that it takes."
+    ):
         return [output.ndim for output in TracedModel(network, form).eval()(images)]
 
 
@@ -82,9 +85,9 @@ def _dynamic_axes(network: Network, ranks: Mapping[str, int], form: GraphForm) -
 
 def _untraceable(error: BaseException, network: Network, form: GraphForm) -> RequestError:
     ways = {
-        f"--opset {OPSETS[-1] if form.opset >= DEFAULT_OPSET else DEFAULT_OPSET}": form.opset < OPSETS[-1],
-        "--raw-heads, which leaves out the fork's own decoding": network.head.own and not form.raw,
-        "a fixed size in place of --dynamic": form.dynamic,
+        f"{flag('--opset', OPSETS[-1] if form.opset >= DEFAULT_OPSET else DEFAULT_OPSET)}": form.opset < OPSETS[-1],
+        f"{flag('--raw-heads', True)}, which leaves out the fork's own decoding": network.head.own and not form.raw,
+        f"a fixed size in place of {flag('--dynamic', True)}": form.dynamic,
     }
     advice = f"Try {'; or '.join(filter(ways.get, ways))}." if any(ways.values()) else "Write that call in another way."
     return RequestError(f"The model cannot be written in opset {form.opset} ({first_line(error)}). {advice}")

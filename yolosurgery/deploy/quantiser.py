@@ -21,6 +21,7 @@ from yolosurgery.backends.onnx_graph import layer_of
 from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.deploy.onnx_passes import up_to_first_convolution
 from yolosurgery.errors import InputError
+from yolosurgery.flags import flag
 from yolosurgery.safety import dependencies
 
 _WITHIN = 0.9
@@ -70,7 +71,7 @@ class Quantiser:
         ends = np.array([[(tensor.min(initial=0), tensor.max(initial=0)) for tensor in run] for run in runs])
         if not np.isfinite(ends).all():
             raise InputError(
-                "The model gives NaN or infinity on --images, so it cannot be calibrated. Check its weights."
+                f"The model gives NaN or infinity on {flag('--images')}, so it cannot be calibrated. Check its weights."
             )
         lows, highs = np.quantile(ends[..., 0], 1 - _WITHIN, 0), np.quantile(ends[..., 1], _WITHIN, 0)
         floors = {node.input[0]: _FLAT_BELOW[node.op_type] for node in self._body if node.op_type in _FLAT_BELOW}

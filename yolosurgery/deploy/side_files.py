@@ -15,6 +15,7 @@ from yolosurgery.backends.recorded import export_json
 from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.onnx_writer import decoding_facts
 from yolosurgery.errors import OutputError
+from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
 from yolosurgery.model.network import Network
 from yolosurgery.results import FORMAT_VERSION
@@ -77,8 +78,8 @@ def check_replaceable(paths: Sequence[Path]) -> None:
     """Raise if any of these files exists and is not exactly as an export wrote it."""
     if reasons := [_why_kept(path) for path in paths if os.path.lexists(path) and not _is_unedited(path)]:
         raise OutputError(
-            f"This export would overwrite files that even --force does not replace. {' '.join(reasons)} "
-            "Move or delete what is there, or choose another name for the graph."
+            f"This export would overwrite files that even {flag('--force', True)} does not replace. "
+            f"{' '.join(reasons)} Move or delete what is there, or choose another name for the graph."
         )
 
 

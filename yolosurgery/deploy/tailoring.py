@@ -9,6 +9,7 @@ from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.paired_stem import can_pair
 from yolosurgery.deploy.request import ExportRequest
 from yolosurgery.errors import RequestError
+from yolosurgery.flags import Label
 from yolosurgery.graph import engine
 from yolosurgery.graph.edit import Edit, Outcome, Refusal
 from yolosurgery.graph.engine import Draft
@@ -37,14 +38,14 @@ class Tailored:
     def network(self) -> Network:
         return self.draft.weights.predicting
 
-    def _edited(self, outcomes: dict[int, Outcome], label: str) -> "Tailored":
+    def _edited(self, outcomes: dict[int, Outcome], label: Label) -> "Tailored":
         draft = replace(self.draft, weights=self.draft.weights.clone())
         return replace(self, draft=engine.apply(draft, engine.accepted(draft, outcomes, label), label)[0])
 
     def with_own_head_convolutions(self) -> "Tailored":
         needs_them = self.form.split or self.form.sigmoid
         outcomes = engine.survey(self.draft, merged_head.plan) if needs_them else {}
-        return self._edited(outcomes, "--split-heads") if outcomes else self
+        return self._edited(outcomes, Label("--split-heads", True)) if outcomes else self
 
     def rewritten(self, option: str, form: str, why: str | None) -> "Tailored":
         request = Request.parse({option: form})
@@ -54,7 +55,7 @@ class Tailored:
             return replace(self, notes=(*self.notes, f"{label} was left out: {refusal.reason.partition('. ')[0]}."))
         if not any(isinstance(outcome, Edit) for outcome in outcomes.values()):
             return self
-        return self._edited(outcomes, label).because(label, why)
+        return self._edited(outcomes, label).because(str(label), why)
 
     def because(self, what: str, why: str | None) -> "Tailored":
         return replace(self, choices=(*self.choices, Choice(what, why))) if why else self

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from yolosurgery.errors import InputError, RunError
-from yolosurgery.graph.lint import UNRUNNABLE
+from yolosurgery.graph.lint import unrunnable_advice
 from yolosurgery.model.copies import ShapesOnly, hollow, runnable
 from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.model.study import undisturbed
@@ -99,7 +99,7 @@ def _traced(network: Network, with_shapes: bool) -> Iterator[tuple[Any, int | No
         copy, before = hollow(layer), counter.work
         x = network.input_of(index, outputs) if is_wired else outputs[inputs[0]]
         with (
-            running(f"layer {index} does not fit its input", UNRUNNABLE, InputError),
+            running(f"layer {index} does not fit its input", unrunnable_advice(), InputError),
             torch.no_grad(),
             ShapesOnly(),
             counter,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from yolosurgery.flags import flag
 from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.maker import Maker
 from yolosurgery.model.network import LEAVE_IT_OUT, Network
@@ -63,7 +64,9 @@ class Site:
         """What to say after refusing a block that is not stock."""
         if not self.has_weights:
             return LEAVE_IT_OUT
-        return self.network.way_to_run + ". --strip alone saves it as it is" * self.network.is_from_file
+        return (
+            self.network.way_to_run + f". {flag('--strip', True)} alone saves it as it is" * self.network.is_from_file
+        )
 
     def unreachable(self, *kinds: Kind) -> "Refusal | None":
         """A refusal if the layer has the name of one of these kinds, in a way that no rewrite can handle."""
@@ -124,7 +127,7 @@ class Refusal:
     reason: str
 
 
-SEPARATE_CONVS = "v1.0 keeps the head's convolutions as separate layers. Add --target to bring them in"
+SEPARATE_CONVS = f"v1.0 keeps the head's convolutions as separate layers. Add {flag('--target')} to bring them in"
 
 
 def unknown_width(site: Site) -> Refusal:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from yolosurgery.errors import ParityError, RequestError
+from yolosurgery.flags import Label, flag
 from yolosurgery.graph.edit import Already, Edit, Outcome, Plan, Refusal, Site
 from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.lint import check_wiring
@@ -89,24 +90,27 @@ def _fits_both(weights: Weights, index: int, outcome: Outcome) -> bool:
     )
 
 
-def accepted(draft: Draft, outcomes: dict[int, Outcome], label: str) -> dict[int, Edit]:
+def accepted(draft: Draft, outcomes: dict[int, Outcome], label: Label) -> dict[int, Edit]:
     """The edits of a survey. Raises if any layer refuses."""
     for index, outcome in outcomes.items():
         if isinstance(outcome, Refusal):
-            raise RequestError(f"{label} cannot be applied to {draft.describe(index)}: {outcome.reason}.")
+            raise RequestError(f"{label.for_error} cannot be applied to {draft.describe(index)}: {outcome.reason}.")
         if not _fits_both(draft.weights, index, outcome):
-            raise RequestError(f"{label} fits the model and its EMA differently. Pass --strip to keep the EMA alone.")
+            raise RequestError(
+                f"{label.for_error} fits the model and its EMA differently. Pass {flag('--strip', True)} to keep the "
+                "EMA alone."
+            )
     return {index: edit for index, edit in outcomes.items() if isinstance(edit, Edit)}
 
 
-def apply(draft: Draft, edits: dict[int, Edit], label: str) -> tuple[Draft, list[Place]]:
+def apply(draft: Draft, edits: dict[int, Edit], label: Label) -> tuple[Draft, list[Place]]:
     """Also gives the new layers' places among those just before."""
     for network in draft.weights:
         training = draft.training if network is draft.weights.trained else None
         places = splice(network, edits, draft.numbers, draft.exact_dtype, training, draft.has_weights)
         check_wiring(network)
         if len(misfits := network.misfits()) > draft.misfits:
-            raise ParityError(f"After {label}, {misfits[-1]}. Nothing was written or changed.")
+            raise ParityError(f"After {label.for_error}, {misfits[-1]}. Nothing was written or changed.")
     blueprint = draft.blueprint and draft.blueprint.following([(place.origin[-1], place.is_new) for place in places])
     interface = draft.interface
     for index, edit in edits.items():
@@ -126,7 +130,9 @@ def rearrange(
 ) -> tuple[Draft, list[str]]:
     """Give a draft that is as it was read a whole other architecture. Also gives notes on its yaml."""
     if not all(_fits_both(draft.weights, index, None) for index in range(len(draft.places))):
-        raise RequestError("The model and its EMA have different blocks. Pass --strip to keep the EMA alone.")
+        raise RequestError(
+            f"The model and its EMA have different blocks. Pass {flag('--strip', True)} to keep the EMA alone."
+        )
     for network in draft.weights:
         lay_out(network, positions, draft.exact_dtype, draft.training if network is draft.weights.trained else None)
         check_wiring(network)

@@ -1,24 +1,28 @@
 """What a valid model is. Checked after loading and after every rewrite."""
 
 from yolosurgery.errors import InputError
+from yolosurgery.flags import flag
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.safety import limits
 
-UNRUNNABLE = "Stock YOLOv5 could not run this model. If a fork can, pass --repo with the folder of its code."
+
+def unrunnable_advice() -> str:
+    """Return the next step for a model whose layers do not fit together."""
+    return f"Stock YOLOv5 could not run this model. If a fork can, pass {flag('--repo')} with the folder of its code."
 
 
 def _broken(index: int, what: str) -> InputError:
-    return InputError(f"layer {index} {what}. {UNRUNNABLE}")
+    return InputError(f"layer {index} {what}. {unrunnable_advice()}")
 
 
 def lint(network: Network) -> None:
     check_wiring(network)
     # A fork may give a stock block's state another forward, and so other widths.
     if network.is_from_file and (misfits := network.misfits()) and not network.unknown_parts():
-        raise InputError(f"{misfits[0]}. {UNRUNNABLE}")
+        raise InputError(f"{misfits[0]}. {unrunnable_advice()}")
 
 
 def check_wiring(network: Network) -> None:
@@ -54,4 +58,6 @@ def check_same_architecture(weights: Weights) -> None:
         return shapes, [(type(layer), vars(layer).get("f")) for layer in network.layers], network.is_wired
 
     if weights.raw and outline(weights.raw) != outline(weights.predicting):
-        raise InputError("the model and its EMA have different layers. Pass --strip to keep the EMA alone.")
+        raise InputError(
+            f"the model and its EMA have different layers. Pass {flag('--strip', True)} to keep the EMA alone."
+        )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.errors import RequestError
+from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
 from yolosurgery.model.origin import sign_of_a_fork
 from yolosurgery.nn.block import Block, pair
@@ -69,8 +70,9 @@ def check_code_trained_it(network: Network) -> None:
     rival, lead, is_telling = weigh(stem.conv.conv.weight, stem.order)
     if is_telling and lead < 0:
         raise RequestError(
-            f"The Focus in --repo stacks its pixel phases in the order {stem.order}, but the weights seem to be "
-            f"trained in {rival}. Name the code that trained them. If this is it, give our Python API the live model."
+            f"The Focus in {flag('--repo')} stacks its pixel phases in the order {stem.order}, but the weights seem "
+            f"to be trained in {rival}. Name the code that trained them. If this is it, give our Python API the live "
+            "model."
         )
 
 

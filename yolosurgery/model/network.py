@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError, layer_list
+from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
 from yolosurgery.model.copies import clone, like
 from yolosurgery.model.head import Head
@@ -112,11 +113,12 @@ class Network:
             return LEAVE_IT_OUT
         if isinstance(self.root, Unwired):
             return (
-                "A model that takes two images cannot be checked. If it takes one, pass --repo with its code's folder"
+                f"A model that takes two images cannot be checked. If it takes one, pass {flag('--repo')} with its "
+                "code's folder"
             )
         if self.is_ultralytics_own:
             return "Load it with ultralytics, and give the live model to our Python API"
-        return "Pass --repo with the folder of its code"
+        return f"Pass {flag('--repo')} with the folder of its code"
 
     @property
     def is_ultralytics_own(self) -> bool:

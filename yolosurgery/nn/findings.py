@@ -47,9 +47,15 @@ def finding_on(module: Block) -> Finding:
     return (found and found.get(key(module))) or _NOTHING
 
 
+def _current() -> dict[object, Any]:
+    found = _FOUND.get()
+    if found is None:
+        raise RuntimeError("A class probe can only be recorded inside `probe_scope()`.")
+    return found
+
+
 def record(module: Block, finding: Finding) -> None:
-    if (found := _FOUND.get()) is not None:
-        found[key(module)] = finding
+    _current()[key(module)] = finding
 
 
 def _width_key(layer: Block, inputs: Sequence[int | None]) -> object:
@@ -58,7 +64,8 @@ def _width_key(layer: Block, inputs: Sequence[int | None]) -> object:
 
 def record_width(layer: Block, inputs: Sequence[int | None], width: int) -> None:
     """Two layers that are alike in all that we see, and give other widths, leave both unknown."""
-    if (found := _FOUND.get()) is not None and found.setdefault(_width_key(layer, inputs), width) != width:
+    found = _current()
+    if found.setdefault(_width_key(layer, inputs), width) != width:
         found[_width_key(layer, inputs)] = None
 
 

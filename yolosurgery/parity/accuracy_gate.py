@@ -12,6 +12,7 @@ from yolosurgery.data.class_names import are_placeholders, pair_names
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, Size
 from yolosurgery.errors import InputError, RequestError, UndecidedError, some_of
+from yolosurgery.flags import flag
 from yolosurgery.options import Progress
 from yolosurgery.parity.accuracy import MapMeter, ScoredModel, compare_map, first_usable, score_models
 from yolosurgery.parity.accuracy_checks import map_failures, why_map_proves_little
@@ -60,7 +61,9 @@ def _paired(a: Runner, b: Runner, sizes: tuple[Size, Size], dataset: Dataset) ->
         outputs = first.run(picture.tensor), second.run(picture.tensor)
         pair = pair_up(first, second, picture.tensor, outputs, (None, None))
         if not {pair.a.layout.task, pair.b.layout.task} <= {"detect", "segment"}:
-            raise RequestError("--accuracy-only measures box mAP, which needs two detectors whose outputs we know.")
+            raise RequestError(
+                f"{flag('--accuracy-only', True)} measures box mAP, which needs two detectors whose outputs we know."
+            )
         scores = pair.b.read(outputs[1], picture.tensor).classes
         assert scores is not None
         return pair, scores.shape[2]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from yolosurgery.backends.runner import Output, Runner
 from yolosurgery.data import probes
 from yolosurgery.errors import InputError, RunError, UndecidedError, first_line
-from yolosurgery.graph.lint import UNRUNNABLE
+from yolosurgery.graph.lint import unrunnable_advice
 from yolosurgery.model.copies import runnable
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
@@ -122,7 +122,7 @@ class _Inquiry:
             each = _block_inputs(self.old, span, width)
             inputs = [(x, self.relation.kept_inputs(self.old, x) if isinstance(x, list) else x) for x in each]
         for x, x_for_new in inputs:
-            with running(f"{name} cannot be run", UNRUNNABLE, InputError):
+            with running(f"{name} cannot be run", unrunnable_advice(), InputError):
                 expected = _run_span(self.old, span.old, x)
             try:
                 with running("cannot be run once rewritten"):
@@ -176,7 +176,7 @@ class _Inquiry:
             except RunError as error:
                 why = first_line(error.__cause__ or error)
                 if old.is_from_file:
-                    raise InputError(f"The model cannot be run ({why}). {UNRUNNABLE}") from error
+                    raise InputError(f"The model cannot be run ({why}). {unrunnable_advice()}") from error
                 self.limitation = f"The whole model was not run, because it does not take an image ({why})."
         joined = {span.old[-1] for span in relation.spans if not span.is_comparable}
         if self.limitation and (joined or relation.is_rewired):

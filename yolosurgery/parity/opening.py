@@ -18,6 +18,7 @@ from yolosurgery.backends.tensor_folder import TensorFolder
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load, read
 from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, RequestError, RunError
+from yolosurgery.flags import flag
 from yolosurgery.graph.cost import layer_costs
 from yolosurgery.model.copies import clone
 from yolosurgery.model.focus_order import focus_order_doubt
@@ -33,7 +34,7 @@ from yolosurgery.safety import files
 
 def checked_device(name: str | int) -> str:
     """Takes YOLOv5's spellings too, where a bare number is a GPU."""
-    unknown = RequestError(f"--device takes cpu, cuda, cuda:N or mps, not {name!r}.")
+    unknown = RequestError(f"{flag('--device')} takes cpu, cuda, cuda:N or mps, not {name!r}.")
     try:
         device = torch.device(f"cuda:{name}" if str(name).isdecimal() else name)
     except (RuntimeError, TypeError) as error:
@@ -41,9 +42,11 @@ def checked_device(name: str | int) -> str:
     if device.type not in ("cpu", "cuda", "mps"):
         raise unknown
     if device.type == "cuda" and not 0 <= (device.index or 0) < torch.cuda.device_count():
-        raise RequestError(f"There is no CUDA device for --device {name}. Use --device cpu.")
+        raise RequestError(f"There is no CUDA device for {flag('--device', name)}. Use {flag('--device', 'cpu')}.")
     if device.type == "mps" and not torch.backends.mps.is_available():
-        raise RequestError("--device mps needs an Apple GPU, and this torch finds none. Use --device cpu.")
+        raise RequestError(
+            f"{flag('--device')} mps needs an Apple GPU, and this torch finds none. Use {flag('--device', 'cpu')}."
+        )
     return str(device) if device.type == "cuda" else device.type
 
 

@@ -10,6 +10,7 @@ import torch
 
 from yolosurgery.backends.runner import Runner
 from yolosurgery.errors import RequestError
+from yolosurgery.flags import flag
 from yolosurgery.options import check_map_drop
 from yolosurgery.parity.differences import FP32, Tolerances
 from yolosurgery.parity.statistics import CENTRES, CLASSES, OBJECTNESS, OTHERS, SIZES, Allowance
@@ -134,21 +135,23 @@ class UserTolerances:
             if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
                 raise RequestError(f"--{name.replace('_', '-')} must be a number that is not negative.")
         if (self.max_changed or 0) >= 1:
-            raise RequestError("--max-changed is a share of the boxes, and must be below 1. For 5%, write 0.05.")
+            raise RequestError(
+                f"{flag('--max-changed')} is a share of the boxes, and must be below 1. For 5%, write 0.05."
+            )
         if (self.score_tolerance or 0) >= 1:
             raise RequestError(
-                "--score-tolerance must be below 1, since scores run from 0 to 1. For 5 points, write 0.05."
+                f"{flag('--score-tolerance')} must be below 1, since scores run from 0 to 1. For 5 points, write 0.05."
             )
 
     def check_against(self, data: object) -> None:
         if self.max_map_drop is not None and data is None:
-            raise RequestError("--max-map-drop needs labels to measure mAP on. Add --data.")
+            raise RequestError(f"{flag('--max-map-drop')} needs labels to measure mAP on. Add {flag('--data')}.")
 
     def check_against_size(self, longest_side: int) -> None:
         if (self.box_tolerance or 0) >= longest_side:
             raise RequestError(
-                f"--box-tolerance is in pixels, and must be below the image's {longest_side}, or any box would pass. "
-                "To compare nothing but mAP, use --accuracy-only."
+                f"{flag('--box-tolerance')} is in pixels, and must be below the image's {longest_side}, or any box "
+                f"would pass. To compare nothing but mAP, use {flag('--accuracy-only', True)}."
             )
 
     def standard(self, precision: Precision, longest_side: int, is_normalised: bool = False) -> Standard:

@@ -14,6 +14,7 @@ from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, InputFormat, Picture, UnusableImage, load_picture
 from yolosurgery.errors import InputError, RequestError, UndecidedError, size_text
+from yolosurgery.flags import flag
 from yolosurgery.graph.interface import Kept
 from yolosurgery.options import Progress
 from yolosurgery.parity.accuracy import MapMeter, compare_map
@@ -87,7 +88,8 @@ class VerificationRun:
             return
         if not {pair.a.layout.task, pair.b.layout.task} <= {"detect", "segment"}:
             raise RequestError(
-                "--data measures box mAP, which needs two detectors whose outputs we know. Use --images."
+                f"{flag('--data')} measures box mAP, which needs two detectors whose outputs we know. Use "
+                f"{flag('--images')}."
             )
         names = self._scored_names(dataset)
         self._notes.extend(dataset.notes_on_unscored(names))
@@ -252,7 +254,7 @@ class VerificationRun:
         if not judge(lambda dtype: coarse.gather(images, dataset), self.user).failures:
             raise UndecidedError(
                 f"No verdict. {report.failures[0]} That is a fault if B computes in fp32, but may be rounding if it "
-                "does not, and its values do not show which. Pass --precision fp32, fp16 or int8."
+                f"does not, and its values do not show which. Pass {flag('--precision', 'fp32')}, fp16 or int8."
             )
 
     def _written_up(self, verdict: Verdict) -> Verification:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from yolosurgery.assembly.architecture import Config, read_yaml
 from yolosurgery.assembly.carrying import Carrying
 from yolosurgery.errors import RequestError, counted, ranges
+from yolosurgery.flags import flag
 from yolosurgery.graph import describe, engine
 from yolosurgery.model.network import absolute
 from yolosurgery.nn.activations import Activation
@@ -67,7 +68,7 @@ def carried(job: Job, parsers: Sequence[Dialect]) -> Job:
         return job
     if others := request.structural:
         raise RequestError(
-            f"--cfg gives every layer, which leaves nothing for {others[0]} to decide. "
+            f"{flag('--cfg')} gives every layer, which leaves nothing for {others[0]} to decide. "
             "Make that change in the yaml, or in a run of its own."
         )
     plan = Carrying(job.draft.weights, wanted := read_yaml(request.cfg))
@@ -86,9 +87,9 @@ def carried(job: Job, parsers: Sequence[Dialect]) -> Job:
     if (why := _why_lossy(job, plan, transfer)) and not (request.allow_lossy or request.recover):
         kept = transfer.kept / (transfer.kept + transfer.dropped)
         raise RequestError(
-            f"--cfg changes what the model computes: {why}. It would keep {math.floor(1000 * kept) / 10:g}% of the "
-            "parameters. Pass --recover with a folder of photos to get its accuracy back, or --allow-lossy to train it "
-            "yourself."
+            f"{flag('--cfg')} changes what the model computes: {why}. It would keep {math.floor(1000 * kept) / 10:g}% "
+            f"of the parameters. Pass {flag('--recover')} with a folder of photos to get its accuracy back, or "
+            f"{flag('--allow-lossy', True)} to train it yourself."
         )
     change = Change("--cfg", why is None, list(range(count)), counted(count, "layer"), f"the yaml's {len(positions)}")
     return replace(job, changes=[change]).noting(*[f"--cfg changes what the model computes: {why}."] * bool(why))

@@ -12,6 +12,7 @@ from yolosurgery.backends.own_code import NotImportable, OwnCode
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load, read, read_state_dict, write_and_reread
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
 from yolosurgery.errors import ParityError, RequestError
+from yolosurgery.flags import flag
 from yolosurgery.graph import cost
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model import one_class
@@ -133,7 +134,7 @@ def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request, onlooker: On
     if saved is not None and not optimizer and (job.release or parameters != set(network.root.parameters())):
         raise RequestError(
             "The optimizer state is not laid out as any release lays it out, so it cannot be carried over. "
-            "Pass --strip to drop the training state."
+            f"Pass {flag('--strip', True)} to drop the training state."
         )
     if job.draft.interface.classes:
         checkpoint.check_run_is_over()

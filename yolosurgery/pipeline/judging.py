@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from yolosurgery.errors import InputError, ParityError, RequestError
+from yolosurgery.flags import flag
 from yolosurgery.graph import cost
 from yolosurgery.model.focus_order import check_code_trained_it, focus_order_doubt
 from yolosurgery.model.network import Network
@@ -31,11 +32,13 @@ def sure_of_focus_order(job: Job, in_own_code: bool) -> Job:
     doubt = focus_order_doubt(job.original.predicting) if restacks else None
     if doubt and in_own_code and (job.request.target or job.to_baseline):
         # With these, --python never runs OLD.
-        raise RequestError(f"{doubt} First convert with only --stem conv and --repo; then convert the result.")
+        raise RequestError(
+            f"{doubt} First convert with only {flag('--stem', 'conv')} and {flag('--repo')}; then convert the result."
+        )
     if doubt and not in_own_code:
         raise RequestError(
             f"{doubt} Rewritten as stock's, it could give a wrong model that still passes the check. "
-            f"{job.original.predicting.way_to_run}. --strip alone saves it as it is."
+            f"{job.original.predicting.way_to_run}. {flag('--strip', True)} alone saves it as it is."
         )
     return job.noting(f"{doubt} The verdict holds only if --repo is the code that trained it.") if doubt else job
 

@@ -9,6 +9,7 @@ from yolosurgery.assembly.streams import Merged, Stream, merged_model, names_of
 from yolosurgery.checkpoint.checkpoint import Checkpoint, write_and_reread
 from yolosurgery.data.class_names import are_placeholders
 from yolosurgery.errors import InputError, ParityError, RequestError, UndecidedError, ranges, some_of
+from yolosurgery.flags import flag
 from yolosurgery.graph import cost, engine
 from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.splice import Place
@@ -69,16 +70,18 @@ def _check(parts: Sequence[Part]) -> None:
             raise RequestError(f"{part.info.path} cannot be merged: {reason}.")
     if len(channels := sorted({part.network.channels for part in parts})) > 1:
         raise RequestError(
-            f"The models take images of {channels[0]} and {channels[1]} channels. First convert one with --channels."
+            f"The models take images of {channels[0]} and {channels[1]} channels. First convert one with "
+            f"{flag('--channels')}."
         )
     if len({stride for part in parts for stride in part.network.head.strides}) > _MOST_LEVELS:
         raise RequestError(
-            f"YOLOv5 trains at most {_MOST_LEVELS} levels, and these have more. First drop some with --strides."
+            f"YOLOv5 trains at most {_MOST_LEVELS} levels, and these have more. First drop some with "
+            f"{flag('--strides')}."
         )
     if len(unnamed := [part.info.path for part in parts if are_placeholders(names_of(part.network))]) > 1:
         raise RequestError(
             f"{unnamed[0]} and {unnamed[1]} have only numbers for class names, so nothing says whether their classes "
-            "are the same. First name them with --rename-class."
+            f"are the same. First name them with {flag('--rename-class')}."
         )
 
 
@@ -121,15 +124,17 @@ def _chosen_classes(parts: Sequence[Part], choice: SharedClasses | None) -> Merg
     classes = merged_classes([names_of(part.network) for part in parts], choice or "join")
     if classes.shared and choice is None:
         raise RequestError(
-            f"More than one model has {some_of(list(map(repr, classes.shared)))}. Choose --shared-classes first to "
-            "keep each from the first model that has it, --shared-classes separate to rename them apart, or "
-            "--shared-classes join for one class with every model's detections, mistakes included."
+            f"More than one model has {some_of(list(map(repr, classes.shared)))}. Choose "
+            f"{flag('--shared-classes', 'first')} to keep each from the first model that has it, "
+            f"{flag('--shared-classes', 'separate')} to rename them apart, or {flag('--shared-classes', 'join')} for "
+            "one class with every model's detections, mistakes included."
         )
     for part, places in zip(parts, classes.of_sources, strict=True):
         if all(place is None for place in places):
             raise RequestError(
-                f"Every class of {part.info.path} is an earlier model's too, so with --shared-classes first it would "
-                "add nothing. Name it first, or choose --shared-classes separate."
+                f"Every class of {part.info.path} is an earlier model's too, so with "
+                f"{flag('--shared-classes', 'first')} it would add nothing. Name it first, or choose "
+                f"{flag('--shared-classes', 'separate')}."
             )
     return classes
 

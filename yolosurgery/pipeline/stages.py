@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from yolosurgery.errors import RequestError
+from yolosurgery.flags import Label, flag
 from yolosurgery.graph import cost, describe, engine, freezing
 from yolosurgery.graph.edit import Outcome
 from yolosurgery.graph.engine import Draft
@@ -58,7 +59,8 @@ def _started(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
         and Focus.name not in map(layer_name, network.layers)
     ):
         raise RequestError(
-            f"This is {later}, and no YOLOv5: it has no Focus to convert. --strip alone saves it as it is."
+            f"This is {later}, and no YOLOv5: it has no Focus to convert. {flag('--strip', True)} alone saves it as "
+            "it is."
         )
     costs, original = cost.layer_costs(network), draft.weights.clone()
     blueprint, notes = Blueprint.read(network, parsers)
@@ -68,20 +70,23 @@ def _started(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
     if draft.has_weights and (request.allow_lossy or request.cfg):  # these compute with the weights before any check
         check_is_finite(draft.weights)
     if release and request.spp == "sppf" and release.number < SPPF.since:
-        raise RequestError(f"{release.name} has no SPPF. Leave out --spp sppf, or use --target v6.0 or later.")
+        raise RequestError(
+            f"{release.name} has no SPPF. Leave out {flag('--spp', 'sppf')}, or use {flag('--target', 'v6.0')} or "
+            "later."
+        )
     release, relation = None if network.is_ultralytics_own else release, Correspondence(draft.places, draft.numbers)
     draft, blocks = replace(draft, blueprint=blueprint), describe.block_infos(network)
     job = Job(request, release, draft, blocks, original, costs, original, relation)
     return job.noting(*(() if request.cfg else notes), *(() if request.target else network.anchor_warnings()))
 
 
-def _edited(job: Job, outcomes: dict[int, Outcome], label: str, is_exact: bool = True) -> Job:
+def _edited(job: Job, outcomes: dict[int, Outcome], label: Label, is_exact: bool = True) -> Job:
     if not (edits := engine.accepted(job.draft, outcomes, label)):
         return job
     draft, places = engine.apply(job.draft, edits, label)
     blocks = describe.block_infos(draft.weights.trained)
     before, after = list(zip(job.blocks, job.draft.places, strict=True)), list(zip(blocks, places, strict=True))
-    changes = [*job.changes, *describe.changes(label, is_exact, edits, before, after)]
+    changes = [*job.changes, *describe.changes(str(label), is_exact, edits, before, after)]
     places = [place.through(job.from_baseline.places) for place in places]
     relation = replace(job.from_baseline, places=places)
     for edit in edits.values():
@@ -121,7 +126,9 @@ def _pruned(job: Job, tutor: "Tutor | None") -> tuple[Job, Mapping[str, Tensor]]
     if not (share := job.request.prune):
         return job, {}
     selection = prune.select(job.original.predicting, share, job.draft.has_weights, tutor.ranking() if tutor else None)
-    job = _edited(job, engine.survey(job.draft, partial(prune.plan, selection=selection)), f"--prune {share:g}", False)
+    job = _edited(
+        job, engine.survey(job.draft, partial(prune.plan, selection=selection)), Label("--prune", share), False
+    )
     return replace(job, widths=prune.widths(job.original.trained, job.draft.weights.trained)), selection.outputs
 
 
@@ -148,7 +155,7 @@ def _recovered(job: Job, tutor: "Tutor | None", channels: Mapping[str, Tensor], 
         for parameter in job.draft.weights.trained.root.parameters():
             job.draft.training.state.pop(parameter, None)  # it is the history of other weights
     outcomes = engine.survey(job.draft, partial(reweighted.plan, tensors=course.tensors))
-    engine.apply(job.draft, engine.accepted(job.draft, outcomes, "--recover"), "--recover")
+    engine.apply(job.draft, engine.accepted(job.draft, outcomes, Label("--recover")), Label("--recover"))
     recovered = Recovered(tutor, course, job.baseline)
     return replace(job, baseline=job.draft.weights.clone(), recovered=recovered).noting(*tutor.notes)
 
@@ -163,7 +170,7 @@ def _with_lossy_rewrites(job: Job) -> Job:
 
 def _with_exact_rewrites(job: Job) -> Job:
     """Those that the target needs surround those that were asked for."""
-    release, label = job.release, f"--target {job.request.target}"
+    release, label = job.release, Label("--target", job.request.target)
     if release:
         job = _edited(job, engine.survey(job.draft, merged_head.plan), label)
     if release and release.optimizer_layout and job.draft.weights.trained.yaml:  # it trains, and rebuilds to do so

@@ -14,6 +14,7 @@ from torch.nn import functional
 from yolosurgery.data import probes
 from yolosurgery.data.images import Size
 from yolosurgery.errors import RequestError, first_line
+from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
 from yolosurgery.notices import announce
 from yolosurgery.options import Recover
@@ -98,4 +99,7 @@ def choose_arithmetic(network: Network, wanted: Recover, size: Size) -> tuple[Ar
             return arithmetic, notes
         problems.append(f"A trial step on {arithmetic} {problem}.")
         gc.collect()  # the failed step's tensors
-    raise RequestError(f"{' '.join(problems)} Free its memory, lower --batch or --imgsz, or use --device cpu.")
+    raise RequestError(
+        f"{' '.join(problems)} Free its memory, lower {flag('--batch')} or {flag('--imgsz')}, or use "
+        f"{flag('--device', 'cpu')}."
+    )

@@ -15,6 +15,7 @@ from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, Picture, load_picture
 from yolosurgery.data.sources import find_images
 from yolosurgery.errors import InputError, counted, some_of
+from yolosurgery.flags import flag
 from yolosurgery.graph.interface import Kept
 from yolosurgery.options import Recover, Stages
 from yolosurgery.parity.agreement import kept_names, pseudo_labels
@@ -71,8 +72,8 @@ def _check_enough(photos: list[Path], found: int, skipped: list[SkippedImage]) -
     reasons += [f" So are {len(skipped) - 5} more."] if skipped[5:] else []
     reasons += [f" It counts each picture once, and {copies} of the files repeat one."] if copies else []
     raise InputError(
-        f"--recover has {counted(len(photos), 'usable photo')}, and needs at least {FEWEST}.{''.join(reasons)} "
-        "Give it a few hundred like those that the model will see; they need no labels."
+        f"{flag('--recover')} has {counted(len(photos), 'usable photo')}, and needs at least "
+        f"{FEWEST}.{''.join(reasons)} Give it a few hundred like those that the model will see; they need no labels."
     )
 
 
@@ -92,7 +93,7 @@ def _check_findings(findings: Mapping[Path, set[int]], form: InputFormat, kept: 
         return
     raise InputError(
         f"The original model {problem}, so they cannot teach what it knows. "
-        "Give --recover photos of what it was trained on, or another --imgsz."
+        f"Give {flag('--recover')} photos of what it was trained on, or another {flag('--imgsz')}."
     )
 
 

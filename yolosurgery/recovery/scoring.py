@@ -5,6 +5,7 @@ from yolosurgery.backends.runner import Runner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import Size
 from yolosurgery.errors import RequestError, UndecidedError
+from yolosurgery.flags import flag
 from yolosurgery.graph.interface import Kept
 from yolosurgery.options import Recover, Stages
 from yolosurgery.parity.accuracy import MapMeter, ScoredModel, compare_map, first_usable, score_models
@@ -19,14 +20,14 @@ class Scorer:
         """Scores the original at its trained size now, so that a fault in the data does not wait for the training."""
         assert wanted.data
         if original.facts.task == "classify":
-            raise RequestError("--data measures box mAP, which a classifier has not. Leave it out.")
+            raise RequestError(f"{flag('--data')} measures box mAP, which a classifier has not. Leave it out.")
         self._names, self._size, self._gate = kept_names(original, kept), size, wanted.max_map_drop
         self.dataset = Dataset.read(wanted.data).for_model(original.facts.names or [], original.facts.classes)
         self._original, skipped = self._scored(original, kept, trained_size([original.facts]) or size, progress)
         accuracy = compare_map(self._original, self._original, self._names, self.dataset, self._gate)
         used = len(self.dataset.images) - len(skipped)
         if self._gate is not None and (doubt := why_map_proves_little(accuracy, used, len(skipped), "the original")):
-            raise UndecidedError(f"--max-map-drop cannot be judged. {doubt}")
+            raise UndecidedError(f"{flag('--max-map-drop')} cannot be judged. {doubt}")
 
     def _scored(self, model: Runner, kept: Kept, size: Size, progress: Stages) -> tuple[MapMeter, list[SkippedImage]]:
         form = deployed_format([model.facts], size)

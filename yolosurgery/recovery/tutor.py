@@ -14,6 +14,7 @@ from yolosurgery.backends.image_size import announce_assumed_size, input_format,
 from yolosurgery.backends.runner import Facts, Runner
 from yolosurgery.data.images import Picture, usable_pictures
 from yolosurgery.errors import InputError, RequestError, RunError, first_line
+from yolosurgery.flags import flag
 from yolosurgery.graph.interface import Kept
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network, with_tensors
@@ -47,7 +48,6 @@ _LEAST_APART = 50  # steps between two of them
 _RANKING_VIEWS = 256
 _REFIT_BATCH = 8
 _STEADYING_VIEWS = 16
-_OUT_OF_MEMORY = "Lower --batch or --imgsz, close other programs, or choose another --device."
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,20 @@ class Course:
 def _check_teachable(original: Network) -> None:
     if not original.can_run:
         unknown = original.unknown_parts()[0]
-        raise RequestError(f"--recover has to run the model, and cannot run {unknown}. {original.way_to_run}.")
+        raise RequestError(
+            f"{flag('--recover')} has to run the model, and cannot run {unknown}. {original.way_to_run}."
+        )
     if doubt := focus_order_doubt(original):
-        raise RequestError(f"{doubt} --recover would copy the wrong model. {original.way_to_run}.")
+        raise RequestError(f"{doubt} {flag('--recover')} would copy the wrong model. {original.way_to_run}.")
     if original.head.task == "unknown":
         raise RequestError(
-            "--recover needs a head that gives YOLOv5's maps and rows, or classes. Use --allow-lossy instead."
+            f"{flag('--recover')} needs a head that gives YOLOv5's maps and rows, or classes. Use "
+            f"{flag('--allow-lossy', True)} instead."
         )
     if original.channels not in (1, 3):
-        raise RequestError(f"--recover reads colour or gray photos, and this model takes {original.channels} channels.")
+        raise RequestError(
+            f"{flag('--recover')} reads colour or gray photos, and this model takes {original.channels} channels."
+        )
     for name in original.broken_tensors():
         raise InputError(f"The model has NaN or infinity in {name}, so it has nothing to teach. Use an earlier epoch.")
 
@@ -117,7 +122,10 @@ class Tutor:
     def _views(self, batch: int) -> Iterator[Iterator[Tensor]]:
         """For work that chooses its own arithmetic, whatever autocast the caller is in."""
         batches = self._album.views(batch, self.device)
-        with plain_out_of_memory(_OUT_OF_MEMORY), closing(batches), self.arithmetic.mixed(enabled=False):
+        advice = (
+            f"Lower {flag('--batch')} or {flag('--imgsz')}, close other programs, or choose another {flag('--device')}."
+        )
+        with plain_out_of_memory(advice), closing(batches), self.arithmetic.mixed(enabled=False):
             yield batches
 
     def _count(self, most: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from yolosurgery.errors import RequestError, some_of
+from yolosurgery.flags import flag
 from yolosurgery.graph.edit import Already, Edit, Outcome, Site
 from yolosurgery.options import Request, comma_separated
 
@@ -57,7 +58,9 @@ def name_updates(site: Site, names: list[str]) -> tuple[dict[str, Any], dict[str
     network = site.network
     # A ModelEMA has only numbers for names until its first epoch ends.
     if site.weights.predicting.names not in (network.names, list(map(str, range(len(network.names))))):
-        raise RequestError("The model and its EMA name their classes differently. Pass --strip to keep the EMA alone.")
+        raise RequestError(
+            f"The model and its EMA name their classes differently. Pass {flag('--strip', True)} to keep the EMA alone."
+        )
 
     def like(container: Any) -> Any:
         return dict(enumerate(names)) if isinstance(container, dict) else list(names)
@@ -77,15 +80,19 @@ def plan(site: Site, request: Request) -> Outcome:
     known = original + [present[index] for index in site.interface.added]
     for old, new in (request.rename_class or {}).items():
         if not isinstance(new, str) or not new.strip():
-            raise RequestError(f"The new name for {old!r} is empty. Write --rename-class old=new.")
+            raise RequestError(f"The new name for {old!r} is empty. Write {flag('--rename-class')} old=new.")
         is_near_a_name = difflib.get_close_matches(str(old), original, 1, 0.8) not in ([], [new])
         if old not in known and new in original and not is_near_a_name and not str(old).lstrip("#").isdecimal():
             done.append(f"there is a class {new!r} and none called {old!r}")
             continue
         if (index := find_class(old, known)) >= len(original):
-            raise RequestError(f"--rename-class names {known[index]!r}, which is new. Name it so in --add-classes.")
+            raise RequestError(
+                f"{flag('--rename-class')} names {known[index]!r}, which is new. Name it so in {flag('--add-classes')}."
+            )
         if index not in kept:
-            raise RequestError(f"--rename-class names {original[index]!r}, which --classes drops. Leave one out.")
+            raise RequestError(
+                f"{flag('--rename-class')} names {original[index]!r}, which {flag('--classes')} drops. Leave one out."
+            )
         names[kept.index(index)] = new
     renamed = [(old, new) for old, new in zip(present, names, strict=True) if old != new]
     if not renamed:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.errors import RequestError, counted, some_of
+from yolosurgery.flags import flag
 from yolosurgery.graph.edit import SEPARATE_CONVS, Already, Edit, Outcome, Refusal, Site
 from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.maker import Maker, picked
@@ -98,7 +99,7 @@ def plan(site: Site, request: Request) -> Outcome:
         return names
     head, kept = site.network.head, [find_class(one, names) for one in listed_classes(request.classes or (), names)]
     if twice := next((names[index] for index in kept if kept.count(index) > 1), None):
-        raise RequestError(f"--classes names {twice!r} twice. Name each class once.")
+        raise RequestError(f"{flag('--classes')} names {twice!r} twice. Name each class once.")
     kept += [index for index in site.interface.added if index not in kept]
     if kept == list(range(len(names))):
         return Already("those are its classes")
@@ -121,10 +122,10 @@ def plan_added(site: Site, request: Request) -> Outcome:
         return Already("its classes end with those")
     for name in added:
         if name in names:
-            advice = "Leave it out" if request.classes is None else "List it in --classes instead"
-            raise RequestError(f"--add-classes names {name!r}, which is class {names.index(name)}. {advice}.")
+            advice = "Leave it out" if request.classes is None else f"List it in {flag('--classes')} instead"
+            raise RequestError(f"{flag('--add-classes')} names {name!r}, which is class {names.index(name)}. {advice}.")
         if added.count(name) > 1:
-            raise RequestError(f"--add-classes names {name!r} twice. Name each class once.")
+            raise RequestError(f"{flag('--add-classes')} names {name!r} twice. Name each class once.")
     if isinstance(edit := _edit(site, [*range(len(names)), *[None] * len(added)], names + added), Refusal):
         return edit
     summary = counted(len(names), "class"), f"{len(names) + len(added)}, ending with {some_of(added, 4)}"

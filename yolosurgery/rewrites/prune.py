@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError
+from yolosurgery.flags import flag
 from yolosurgery.graph.edit import Edit, Outcome, Site
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.model.copies import clone
@@ -60,13 +61,13 @@ def by_weights(network: Network, makers: Sequence[str], taps: Sequence[Tap]) -> 
 
 def select(network: Network, share: float, has_weights: bool, rank: Rank | None = None) -> Selection:
     if reason := why_not(network, has_weights):
-        raise RequestError(f"--prune cannot be applied: {reason}.")
+        raise RequestError(f"{flag('--prune')} cannot be applied: {reason}.")
     narrowing = Narrowing(network)
     if share > (most := narrowing.most):
-        advice = f"The most is --prune {rounded_down(most):g}" if most >= 0.01 else "It has nothing to prune"
+        advice = f"The most is {flag('--prune', rounded_down(most))}" if most >= 0.01 else "It has nothing to prune"
         raise RequestError(
-            f"--prune {share:g} cannot be reached: a stock yaml can only narrow some of this model's widths, to a "
-            f"multiple of 8, and none is cut below a quarter. {advice}."
+            f"{flag('--prune', share)} cannot be reached: a stock yaml can only narrow some of this model's "
+            f"widths, to a multiple of 8, and none is cut below a quarter. {advice}."
         )
     return narrowing.choose(share, rank or partial(by_weights, network))
 

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from yolosurgery.errors import RequestError
+from yolosurgery.flags import flag
 from yolosurgery.graph.edit import SEPARATE_CONVS, Already, Edit, Outcome, Refusal, Site
 from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.maker import Maker
@@ -56,7 +57,7 @@ def _why_not(site: Site, levels: Sequence[int]) -> str | None:
     if not head.is_detector or not network.is_wired:
         return f"it is not known to be a YOLOv5 head that reads one layer for each level. {site.way_out}"
     if not site.has_weights and network.unknown_parts():
-        return "the strides of a yaml with a fork's rows are unknown. Convert the checkpoint, with --repo"
+        return f"the strides of a yaml with a fork's rows are unknown. Convert the checkpoint, with {flag('--repo')}"
     if not head.has_own_convs:
         return SEPARATE_CONVS
     if head.masks and 0 not in levels:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from yolosurgery.errors import RequestError, layer_list
+from yolosurgery.flags import Label, flag
 from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome, Refusal, Site
 from yolosurgery.graph.engine import Draft, survey
 from yolosurgery.model.network import LEAVE_IT_OUT
@@ -42,9 +43,10 @@ class Rewrite:
     leaves: Callable[[Draft, Request], list[str]] = lambda draft, request: []  # notes on what it leaves in the layers
     name: str | None = None  # of a user's own
 
-    def label(self, request: Request) -> str:
-        flag = f"--{self.option.replace('_', '-')}"
-        return self.name or (f"{flag} {getattr(request, self.option)}" if self.forms else flag)
+    def label(self, request: Request) -> Label:
+        if self.name:
+            return Label(self.name, is_option=False)
+        return Label(f"--{self.option.replace('_', '-')}", getattr(request, self.option) if self.forms else None)
 
     def survey(self, draft: Draft, request: Request) -> dict[int, Outcome]:
         return survey(draft, lambda site: self.plan(site, request))
@@ -60,7 +62,9 @@ class Rewrite:
         skipped = [f"{layer_list(numbers)} ({name}): {reason}" for (name, reason), numbers in left.items()]
         if self.must_match and kinds <= {LeftAlone}:
             where = f" to {skipped[0]}" if skipped else f": {self.if_absent}"
-            raise RequestError(f"{label} cannot be applied{where}. `yolosurgery inspect` shows which options apply.")
+            raise RequestError(
+                f"{label.for_error} cannot be applied{where}. `yolosurgery inspect` shows which options apply."
+            )
         how = next((o.how for o in outcomes.values() if isinstance(o, Already)), self.if_absent)
         unchanged = [] if Edit in kinds else [f"{label} had nothing to change: {how}."]
         return [*(f"{label} left alone {line}." for line in skipped), *self.leaves(draft, request), *unchanged]
@@ -103,24 +107,25 @@ def chosen(request: Request) -> list[Rewrite]:
     assert asked == {rewrite.option for rewrite in rewrites}, "a form in options.py has no line in REWRITES"
     rewrites = [*_custom(request), *rewrites]
     lossy = [
-        *(["--prune"] if request.prune else []),
+        *([Label("--prune")] if request.prune else []),
         *(rewrite.label(request) for rewrite in rewrites if rewrite.lossy),
     ]
     if lossy and not (request.allow_lossy or request.recover):
         raise RequestError(
-            f"{lossy[0]} changes what the model computes. Pass --recover with a folder of photos to get its accuracy "
-            "back, or --allow-lossy to train it yourself."
+            f"{lossy[0].for_error} changes what the model computes. Pass {flag('--recover')} with a folder of photos "
+            f"to get its accuracy back, or {flag('--allow-lossy', True)} to train it yourself."
         )
     if request.recover and not (lossy or request.cfg):
         raise RequestError(
-            "--recover mends what --act, --prune, --cfg or --c3 full-fresh changes. Add one, or leave it out."
+            f"{flag('--recover')} mends what {flag('--act')}, {flag('--prune')}, {flag('--cfg')} or "
+            f"{flag('--c3', 'full-fresh')} changes. Add one, or leave it out."
         )
     return rewrites
 
 
 def _status(draft: Draft, request: Request) -> RewriteStatus:
     (rewrite,) = chosen(request)
-    label, outcomes = rewrite.label(request), rewrite.survey(draft, request)
+    label, outcomes = str(rewrite.label(request)), rewrite.survey(draft, request)
 
     def having(kind: type) -> list[int]:
         return [index for index, outcome in outcomes.items() if isinstance(outcome, kind)]

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from yolosurgery.errors import InputError, OutputError, some_of
+from yolosurgery.flags import flag
 from yolosurgery.safety import limits
 
 PathLike = str | os.PathLike[str]
@@ -120,7 +121,7 @@ def check_destination(path: PathLike, force: bool, inputs: Iterable[PathLike] = 
     if os.path.exists(path) and not os.path.isfile(path):
         raise OutputError(f"{path} is a folder or a device. Name a file to write.")
     if os.path.lexists(path) and not force:
-        raise OutputError(f"{path} already exists. Pass --force to replace it, or choose another name.")
+        raise OutputError(f"{path} already exists. Pass {flag('--force', True)} to replace it, or choose another name.")
     try:  # permissions alone do not tell, on Windows or for root
         with suppress(FileNotFoundError):
             path.lstat()
@@ -143,16 +144,18 @@ def check_destinations(
     replaced = [*(str(path) for path in paths if os.path.lexists(path)), *also_replaced]
     if replaced and not force:
         if not replaced[1:]:
-            raise OutputError(f"{replaced[0]} already exists. Pass --force to replace it, or choose another name.")
+            raise OutputError(
+                f"{replaced[0]} already exists. Pass {flag('--force', True)} to replace it, or choose another name."
+            )
         raise OutputError(
             f"{', '.join(replaced[:-1])} and {replaced[-1]} already exist. "
-            "Pass --force to replace all of them, or choose another name."
+            f"Pass {flag('--force', True)} to replace all of them, or choose another name."
         )
 
 
 def check_page_name(path: PathLike) -> None:
     if Path(path).suffix.lower() not in (".html", ".htm"):
-        raise OutputError(f"--report writes a web page, so {path} must end in .html.")
+        raise OutputError(f"{flag('--report')} writes a web page, so {path} must end in .html.")
 
 
 @contextmanager

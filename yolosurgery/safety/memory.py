@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from yolosurgery.errors import RequestError, YolosurgeryError
+from yolosurgery.flags import flag
 
 # Only CUDA and numpy have a class for it. torch's CPU and MPS allocators, cuDNN, cuBLAS, OpenCV and the C++ runtimes
 # raise their general error.
@@ -24,11 +25,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def plain_out_of_memory(advice: str = "Close other programs, or lower --imgsz or --batch.") -> Iterator[None]:
+def plain_out_of_memory(advice: str | None = None) -> Iterator[None]:
     """Turn a failed allocation into one of our errors."""
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
+        advice = advice or f"Close other programs, or lower {flag('--imgsz')} or {flag('--batch')}."
         raise RequestError(f"The work ran out of memory. {advice}") from error

@@ -9,6 +9,7 @@ from torch import nn
 
 from yolosurgery.checkpoint.checkpoint import MADE_FOR, Checkpoint
 from yolosurgery.errors import RequestError
+from yolosurgery.flags import flag
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model import trained_size
 from yolosurgery.model.network import Network
@@ -40,25 +41,25 @@ def _lacks(release: Release, module: Block) -> str | None:
 
 
 def check_expressible(network: Network, release: Release, numbers: Sequence[int | str] = ()) -> None:
-    flag = f"--target {release.name}"
+    target = flag("--target", release.name)
     if network.is_ultralytics_own:
         if release.is_ultralytics:
             return
         what = later_yolo(network) or ("a model" if network.unknown_parts() else "the anchor-free YOLOv5")
         raise RequestError(
-            f"{flag} is not possible: this is {what} of the ultralytics package, and no YOLOv5 release has its "
+            f"{target} is not possible: this is {what} of the ultralytics package, and no YOLOv5 release has its "
             "head. Use it with ultralytics, whose `yolo export` writes ONNX."
         )
     if unknown := network.unknown_parts(numbers):
         lead = f"this is {later}, and " if (later := later_yolo(network)) else ""
-        advice = "To run it elsewhere, use `yolosurgery export` with --repo."
+        advice = f"To run it elsewhere, use `yolosurgery export` with {flag('--repo')}."
         if isinstance(network.root, Unwired):
             advice = "Use it in its own repo."
         elif network.is_from_file and not later:
-            advice = f"If its blocks are only renamed or pruned, --repo with its code can show that. {advice}"
-        raise RequestError(f"{flag} is not possible: {lead}no release can run {unknown[0]}. {advice}")
+            advice = f"If its blocks are only renamed or pruned, {flag('--repo')} with its code can show that. {advice}"
+        raise RequestError(f"{target} is not possible: {lead}no release can run {unknown[0]}. {advice}")
     if network.head.task == "unknown":
-        raise RequestError(f"{flag} is not possible: the model does not end in a Detect, Segment or Classify layer.")
+        raise RequestError(f"{target} is not possible: the model does not end in a Detect, Segment or Classify layer.")
     for layer in network.layers:
         for module in layer.modules():
             if missing := _lacks(release, module):
@@ -81,8 +82,8 @@ def _check_training_state(checkpoint: Checkpoint, release: Release) -> None:
     else:
         return
     raise RequestError(
-        f"The training state cannot cross to --target {release.name}: {reason}. "
-        "Pass --strip to keep the EMA weights and drop the rest."
+        f"The training state cannot cross to {flag('--target', release.name)}: {reason}. "
+        f"Pass {flag('--strip', True)} to keep the EMA weights and drop the rest."
     )
 
 
