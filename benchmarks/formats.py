@@ -20,8 +20,8 @@ from benchmarks.verdicts import HARMFUL, table
 from tests import formats
 from tests.verdict_cases import CROPS, FAULTS, RIGHT, Bench, raw
 from yolosurgery.backends.graph_runner import Hints
+from yolosurgery.backends.open_model import open_runner
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.parity.opening import open_runner
 from yolosurgery.parity.verification import VerificationRun
 from yolosurgery.safety.files import sha256
 

@@ -23,8 +23,8 @@ from benchmarks.verdicts import table
 from tests import environments, material, opencv, stock
 from tests.verdict_cases import CROPS
 from yolosurgery.backends.graph_runner import Hints
+from yolosurgery.backends.open_model import open_closed_box, open_runner
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.parity.opening import open_closed_box, open_runner
 from yolosurgery.parity.verification import VerificationRun
 
 SIZE, ROUNDS = 320, 60

@@ -16,8 +16,8 @@ import torch
 from tests import graphs, verdict_cases
 from tests.verdict_cases import FAULTS, MODELS, REDUCED, RIGHT, Bench, Case
 from yolosurgery.backends.onnx_runtime import OnnxRunner
+from yolosurgery.backends.open_model import open_runner
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.parity.opening import open_runner
 from yolosurgery.parity.verification import VerificationRun
 
 HARMFUL = 0.02

@@ -184,7 +184,11 @@ def photos(tmp_path_factory):
 @pytest.fixture
 def brief(monkeypatch):
     """A recovery then looks at fewer views of its photos."""
-    for name, count in (("tutor.MOST_VIEWS", 64), ("tutor._RANKING_VIEWS", 32), ("distillation._SURVEYED_VIEWS", 24)):
+    for name, count in (
+        ("trainer.MOST_VIEWS", 64),
+        ("trainer._RANKING_VIEWS", 32),
+        ("distillation._SURVEYED_VIEWS", 24),
+    ):
         monkeypatch.setattr(f"yolosurgery.recovery.{name}", count)
 
 

@@ -10,7 +10,7 @@ import torch
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from yolosurgery.deploy.form import GraphForm
+from yolosurgery.deploy.config import GraphForm
 from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.model.network import Network
 

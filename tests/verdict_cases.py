@@ -19,7 +19,7 @@ from yolosurgery.backends.runner import Facts
 from yolosurgery.commands.demo import seed_weights
 from yolosurgery.data.images import InputFormat, load_picture
 from yolosurgery.data.probes import sample_photos
-from yolosurgery.deploy.form import GraphForm
+from yolosurgery.deploy.config import GraphForm
 from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.model.copies import runnable
 from yolosurgery.model.network import Network

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from yolosurgery.backends import ultralytics_tools as tools
-from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.decoding.prediction import Prediction
 
 
 def test_its_validator_matches_detections_with_nothing_but_the_thresholds():

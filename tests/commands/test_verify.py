@@ -14,8 +14,8 @@ from tests.faults import FAULTS
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.model.copies import for_inference
-from yolosurgery.parity.detections import pair_detections
-from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.decoding.prediction import Prediction
+from yolosurgery.parity.metrics.detections import pair_detections
 
 FP16_ONNX = material.SHARED / "checkpoints" / "trained" / "yolov5n_fp16.onnx"
 

@@ -17,10 +17,10 @@ import yolosurgery
 from tests import material, tiny
 from tests.conftest import missing
 from yolosurgery.backends import ultralytics_tools
+from yolosurgery.backends.open_model import open_runner
 from yolosurgery.data.images import InputFormat, load_picture
 from yolosurgery.errors import OutputError
-from yolosurgery.parity.opening import open_runner
-from yolosurgery.parity.pair import pair_up
+from yolosurgery.parity.decoding.pairing import pair_up
 
 WARNINGS = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"]
 

@@ -5,12 +5,12 @@ import torch
 
 import yolosurgery
 from tests import material, tiny
+from yolosurgery.backends.torch_runner import ModuleRunner
 from yolosurgery.data.images import InputFormat
 from yolosurgery.model.copies import trainable
 from yolosurgery.model.network import Network
-from yolosurgery.parity.agreement import Yardstick
-from yolosurgery.parity.module_runner import ModuleRunner
-from yolosurgery.recovery.material import HeldOut
+from yolosurgery.parity.metrics.agreement import Yardstick
+from yolosurgery.recovery.data_split import HeldOut
 
 
 def score(model, change, paths, size):

@@ -114,7 +114,7 @@ def test_recovery_in_16_bits(shared, converted, monkeypatch, lossy, capability):
 
 HOSTS = """
 import torch
-from yolosurgery.parity.module_runner import full_precision
+from yolosurgery.backends.torch_runner import full_precision
 
 matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
 is_new = hasattr(cudnn, "conv")

@@ -16,10 +16,10 @@ from click.testing import CliRunner
 import yolosurgery
 from tests import forks
 from yolosurgery import InputError, OutputError
-from yolosurgery.backends.repo import Repo
+from yolosurgery.backends.open_model import open_runner
+from yolosurgery.backends.repo.runner import Repo
 from yolosurgery.cli import main
-from yolosurgery.parity.opening import open_runner
-from yolosurgery.pipeline import checkpoints
+from yolosurgery.pipeline import convert
 from yolosurgery.report import page
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and devices")
@@ -90,7 +90,7 @@ def test_a_name_that_the_c_locale_cannot_spell(small, tmp_path):
 @posix_only
 def test_a_hangup_leaves_no_temporary_file(small, cli, tmp_path, monkeypatch):
     previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    monkeypatch.setattr(checkpoints, "judged", lambda *_: signal.raise_signal(signal.SIGHUP))
+    monkeypatch.setattr(convert, "judged", lambda *_: signal.raise_signal(signal.SIGHUP))
     try:
         assert cli("convert", small, tmp_path / "new.pt").exit_code == 130
     finally:
@@ -110,7 +110,7 @@ def test_a_closed_or_full_stdout_gives_no_traceback(small):
 
 @pytest.mark.skipif(not Path("/proc").exists(), reason="needs a folder that not even root can write to")
 def test_outputs_are_tried_before_the_work(small, converted, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "rewritten_file", None)
+    monkeypatch.setattr(convert, "rewritten_file", None)
     for report in ("/proc/page.html", tmp_path / f"{'long' * 80}.html"):
         with pytest.raises(OutputError, match="Cannot write"):
             converted(small, report=report)

@@ -10,9 +10,9 @@ import yolosurgery
 from tests import tiny
 from tests.platforms.imitated import imitating
 from yolosurgery import OutputError, RequestError
-from yolosurgery.pipeline import checkpoints
-from yolosurgery.recovery import device_trial, precision, tutor
-from yolosurgery.recovery.folded import Folded
+from yolosurgery.pipeline import convert
+from yolosurgery.recovery import device_trial, precision, trainer
+from yolosurgery.recovery.fused_model import Folded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 CPU_IS_FULL = "DefaultCPUAllocator: can't allocate memory: you tried to allocate 80000000000 bytes"
@@ -68,13 +68,13 @@ def test_float64_class_weights_stay_off_mps(saved, converted, quick):
 
 @pytest.mark.parametrize("reason", [CPU_IS_FULL, "MPS backend out of memory (MPS allocated: 9 GB)"])
 def test_out_of_memory_is_a_plain_error(small, cli, photos, monkeypatch, tmp_path, reason, brief):
-    monkeypatch.setattr(tutor, "refit", raising(RuntimeError(reason)))
+    monkeypatch.setattr(trainer, "refit", raising(RuntimeError(reason)))
     result = cli("convert", small, tmp_path / "new.pt", "--act", "relu", "--recover", photos, "--imgsz", 64)
     assert result.exit_code == 2 and "ran out of memory" in result.stderr and "Traceback" not in result.stderr
 
 
 def test_out_of_memory_in_the_rescaling_keeps_the_training(small, converted, quick, monkeypatch):
-    monkeypatch.setattr(tutor, "steadied", raising(torch.OutOfMemoryError("CUDA out of memory")))
+    monkeypatch.setattr(trainer, "steadied", raising(torch.OutOfMemoryError("CUDA out of memory")))
     converted(small, act="relu", **quick)
     recovery = converted.report.recovery
     assert recovery.after.score > recovery.before.score and "could not be rescaled" in " ".join(converted.report.notes)
@@ -85,7 +85,7 @@ def test_out_of_memory_in_the_rescaling_keeps_the_training(small, converted, qui
 )
 def test_a_failure_after_the_training_saves_it_elsewhere(small, converted, quick, monkeypatch, tmp_path, error):
     expected = converted(small, act="relu", **quick)
-    monkeypatch.setattr(checkpoints, "write_and_reread", raising(error))
+    monkeypatch.setattr(convert, "write_and_reread", raising(error))
     with pytest.raises(yolosurgery.YolosurgeryError, match="The trained weights were saved"):
         yolosurgery.convert(small, tmp_path / "new.pt", act="relu", **quick)
     (rescued,) = tmp_path.glob("new.recovered-*.pt")
@@ -93,7 +93,7 @@ def test_a_failure_after_the_training_saves_it_elsewhere(small, converted, quick
 
 
 def test_a_full_disk_is_found_before_the_training(small, converted, quick, monkeypatch):
-    monkeypatch.setattr(tutor, "refit", lambda *arguments: pytest.fail("the work began"))
+    monkeypatch.setattr(trainer, "refit", lambda *arguments: pytest.fail("the work began"))
     monkeypatch.setattr(tempfile, "TemporaryFile", raising(OSError(errno.ENOSPC, "No space left on device")))
     with pytest.raises(OutputError, match="no room for"):
         converted(small, act="relu", **quick)

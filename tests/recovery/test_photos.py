@@ -13,14 +13,14 @@ from tests import material, tiny
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.data.sources import find_images
 from yolosurgery.nn.phases import Order
-from yolosurgery.recovery import tutor
-from yolosurgery.recovery.material import _held_out
+from yolosurgery.recovery import trainer
+from yolosurgery.recovery.data_split import _held_out
 
 
 @pytest.fixture
 def no_work(monkeypatch):
     for name in ("refit", "Importance"):
-        monkeypatch.setattr(tutor, name, lambda *arguments: pytest.fail("the work began"))
+        monkeypatch.setattr(trainer, name, lambda *arguments: pytest.fail("the work began"))
 
 
 def test_each_way_to_name_them(photos, tmp_path):
@@ -61,7 +61,7 @@ def test_photos_that_vanish_lose_no_work(small, converted, quick, photos, tmp_pa
                 path.unlink()
 
     folder = shutil.copytree(photos, tmp_path / "photos")
-    monkeypatch.setattr(tutor, "_LEAST_APART", 2)
+    monkeypatch.setattr(trainer, "_LEAST_APART", 2)
     converted(small, act="relu", **{**quick, "recover": folder, "steps": 6}, progress=progress)
     recovery = converted.report.recovery
     assert recovery.skipped_images and recovery.best_step is not None and (recovery.steps == 6) == bool(left)
@@ -104,7 +104,7 @@ def test_one_photo_of_a_class_is_too_little_evidence(shared, converted, quick):
 
 
 def test_the_scored_images_are_not_learned_from(shared, crops, converted, monkeypatch, brief):
-    monkeypatch.setattr(tutor, "refit", lambda *arguments: None)
+    monkeypatch.setattr(trainer, "refit", lambda *arguments: None)
     options = {"act": "hardswish", "data": crops, "steps": 0, "imgsz": 160}
     converted(shared("crops_n"), recover=[crops, crops.with_name("valid.txt")], **options)
     assert converted.report.recovery.photos == 28 and "left out the 48 photos" in "".join(converted.report.notes)

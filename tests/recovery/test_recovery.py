@@ -17,7 +17,7 @@ from yolosurgery.model.copies import trainable
 from yolosurgery.model.network import Network
 from yolosurgery.nn.roots import imagenet_normalised
 from yolosurgery.nn.torch_layers import norms
-from yolosurgery.recovery import precision, tutor
+from yolosurgery.recovery import precision, trainer
 from yolosurgery.recovery.conditioning import steadied
 from yolosurgery.recovery.optimizer import Optimizer
 
@@ -110,7 +110,7 @@ def test_a_classifier(shared, converted, few_steps, crops, judge):
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
 def test_distillation_improves_on_the_refit_in_each_arithmetic(saved, converted, quick, monkeypatch, dtype):
     monkeypatch.setattr(precision, "mixed_dtype", lambda device: dtype)
-    monkeypatch.setattr(tutor, "refit", lambda *arguments: None)  # which leaves the steps all of the work
+    monkeypatch.setattr(trainer, "refit", lambda *arguments: None)  # which leaves the steps all of the work
     converted(saved(tiny.model()), **RELU, **{**quick, "steps": 80})
     first, *_, last = converted.report.recovery.curve
     assert converted.report.recovery.arithmetic == str(dtype or torch.float32).removeprefix("torch.")
@@ -129,7 +129,7 @@ def test_it_never_ends_below_where_it_began(small, converted, quick, monkeypatch
     tiny.assert_same_tensors(converted(small, **RELU, **quick), after_refit)
     assert converted.report.recovery.best_step == 0 and converted.report.recovery.curve[-1].score == 0
 
-    monkeypatch.setattr(tutor, "refit", lambda pupil, *arguments: ruin(pupil.student))
+    monkeypatch.setattr(trainer, "refit", lambda pupil, *arguments: ruin(pupil.student))
     tiny.assert_same_tensors(converted(small, **RELU, **{**quick, "steps": 0}), small)
     recovery = converted.report.recovery
     assert recovery.best_step is None and recovery.after == recovery.before
@@ -199,7 +199,7 @@ def test_a_run_is_recovered_from_its_ema_and_keeps_no_training_state(saved, conv
 
 
 def test_the_gate(cli, crops, shared, tmp_path, monkeypatch, brief):
-    monkeypatch.setattr(tutor, "refit", lambda *arguments: None)
+    monkeypatch.setattr(trainer, "refit", lambda *arguments: None)
     arguments = ["convert", shared("crops_n"), tmp_path / "new.pt", "--recover", crops, "--steps", 0, "--imgsz", 192]
     result = cli(
         *arguments, "--act", "relu", "--data", crops, "--max-map-drop", 0.1, "--report", tmp_path / "page.html"

@@ -5,7 +5,7 @@ import yolosurgery
 from tests import material, stock, tiny
 from yolosurgery import InputError, RequestError
 from yolosurgery.commands.demo import model_yamls
-from yolosurgery.yamls import build, spelling
+from yolosurgery.yamls import build, to_row
 
 READY = {"conv": {"stem": "conv"}, "full": {"stem": "conv", "c3": "full"}}
 READY["full-fresh"] = {"stem": "conv", "c3": "full-fresh", "allow_lossy": True}
@@ -148,7 +148,7 @@ def test_a_checkpoints_weights_give_the_width_that_its_yaml_hides(saved, convert
 
 
 def test_a_row_that_would_not_rebuild_its_layer_is_never_saved(small, converted, monkeypatch):
-    monkeypatch.setattr(spelling.Speller, "width", lambda self, channels: channels + 8)
+    monkeypatch.setattr(to_row.Speller, "width", lambda self, channels: channels + 8)
     with pytest.raises(RequestError, match="at layer 0 cannot be written as a yaml row"):
         converted(small)
 

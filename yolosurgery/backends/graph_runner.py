@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.backends import recorded
-from yolosurgery.backends.feeding import ImageInput
+from yolosurgery.backends import graph_metadata
+from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Output, Runner
 from yolosurgery.data.images import Size
 from yolosurgery.errors import RunError, YolosurgeryError, first_line
@@ -87,15 +87,15 @@ class GraphRunner(Runner):
         if hints.pixels is not None:
             return hints.pixels
         if "values" in metadata:  # our own metadata has come through
-            return recorded.recorded_pixels(metadata.get("input"))
-        pixels, source = recorded.pixels_beside(path)
+            return graph_metadata.recorded_pixels(metadata.get("input"))
+        pixels, source = graph_metadata.pixels_beside(path)
         if pixels:
             self.notes = (*self.notes, f"{source} says that {path.name} takes --input {pixels}, so it was fed that.")
         return pixels
 
     def _adopt(self, image: ImageInput, task: Task, metadata: dict[str, str]) -> None:
         is_gray = "gray" in image.pixels
-        facts = recorded.recorded_facts(metadata, task, 3 if is_gray else image.channels)
+        facts = graph_metadata.recorded_facts(metadata, task, 3 if is_gray else image.channels)
         self.facts = replace(facts, fixed_size=image.size, fixed_batch=image.batch, is_gray=is_gray)
         self.input, self.metadata, self.is_fed_as_told = image, metadata, bool(image.pixels)
         # ultralytics' classifiers, whose files name a task, take 0..1. One that takes plain pixels normalises inside.

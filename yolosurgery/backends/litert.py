@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.feeding import ImageInput
+from yolosurgery.backends.graph_metadata import as_metadata, yaml_beside
 from yolosurgery.backends.graph_runner import (
     LOUD,
     Arrays,
@@ -24,7 +24,7 @@ from yolosurgery.backends.graph_runner import (
     last_convolutions,
     task_of,
 )
-from yolosurgery.backends.recorded import as_metadata, yaml_beside
+from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, first_line
 from yolosurgery.results import Precision, TensorInfo

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends import ncnn_files, ncnn_trial
-from yolosurgery.backends.feeding import ImageInput
+from yolosurgery.backends.graph_metadata import exported_size, sizes_beside, yaml_beside
 from yolosurgery.backends.graph_runner import LOUD, Arrays, GraphRunner, Hints, in_natural_order, last_convolutions
-from yolosurgery.backends.recorded import exported_size, sizes_beside, yaml_beside
+from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, RunError
 from yolosurgery.flags import flag

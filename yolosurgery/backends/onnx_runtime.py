@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends import onnx_graph, onnx_heads
-from yolosurgery.backends.feeding import ImageInput
 from yolosurgery.backends.graph_runner import Arrays, GraphRunner, Hints, task_of
+from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, first_line
 from yolosurgery.results import TensorInfo

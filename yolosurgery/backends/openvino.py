@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.feeding import ImageInput
+from yolosurgery.backends.graph_metadata import yaml_beside
 from yolosurgery.backends.graph_runner import LOUD, Arrays, GraphRunner, Hints, Node, last_convolutions, task_of
-from yolosurgery.backends.recorded import yaml_beside
+from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError
 from yolosurgery.results import Precision, TensorInfo

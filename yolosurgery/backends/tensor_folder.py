@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from yolosurgery.backends.closed_box import ClosedBox, as_batch_of_one
+from yolosurgery.backends.black_box import ClosedBox, as_batch_of_one
 from yolosurgery.backends.graph_runner import Arrays, Hints, in_natural_order
 from yolosurgery.backends.runner import Facts
 from yolosurgery.data.images import Size, calibration_names, read_image

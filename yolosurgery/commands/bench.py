@@ -22,20 +22,20 @@ from yolosurgery.backends.image_size import (
     is_size_assumed,
     size_step,
 )
-from yolosurgery.backends.own_code import OwnCode
-from yolosurgery.backends.repo_process import with_repo
+from yolosurgery.backends.open_model import checked_device, is_path, model_file, name_of, open_runnable, repo_for
+from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.repo.process import with_repo
 from yolosurgery.backends.runner import Facts
 from yolosurgery.backends.timed_calls import ForwardPass
 from yolosurgery.checkpoint.checkpoint import load
 from yolosurgery.data import probes
 from yolosurgery.data.images import ImageSize, Size
-from yolosurgery.deploy.form import GraphForm
+from yolosurgery.deploy.config import GraphForm
 from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.errors import InputError, RequestError, RunError, size_text
 from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
 from yolosurgery.options import Progress, Runtime
-from yolosurgery.parity.opening import checked_device, is_path, model_file, name_of, open_runnable, repo_for
 from yolosurgery.results import Benchmark, Timing
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike

@@ -7,15 +7,15 @@ from tempfile import TemporaryDirectory
 
 from typing_extensions import Unpack
 
-from yolosurgery.backends.own_code import OwnCode
-from yolosurgery.backends.repo import Repo
-from yolosurgery.backends.repo_process import with_repo
+from yolosurgery.backends.open_model import is_path
+from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.repo.process import with_repo
+from yolosurgery.backends.repo.runner import Repo
 from yolosurgery.checkpoint.checkpoint import check_ending
 from yolosurgery.errors import InputError, OutputError, ParityError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.options import FileOptions, Request, Stages, showing
-from yolosurgery.parity.opening import is_path
-from yolosurgery.pipeline.checkpoints import Converted, converting
+from yolosurgery.pipeline.convert import Converted, converting
 from yolosurgery.pipeline.model_yamls import converted_yaml, extracted_yaml
 from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.report.command_line import command_line

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from yolosurgery.backends.repo_process import with_repo
+from yolosurgery.backends.open_model import is_path, repo_for
+from yolosurgery.backends.repo.process import with_repo
 from yolosurgery.commands.exporting import ExportOrder, exported
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize
@@ -16,8 +17,7 @@ from yolosurgery.deploy.request import ExportRequest
 from yolosurgery.errors import OutputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.options import Pixels, Stages, Toolchain, Words, layer_numbers
-from yolosurgery.parity.opening import is_path, repo_for
-from yolosurgery.parity.standards import UserTolerances
+from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.results import Export
 from yolosurgery.safety import dependencies, files
 from yolosurgery.safety.files import PathLike

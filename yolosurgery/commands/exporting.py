@@ -9,29 +9,29 @@ from typing import Any
 
 from yolosurgery.backends.image_size import announce_assumed_size, checked_size, deployed_format
 from yolosurgery.backends.onnx_runtime import OnnxRunner
-from yolosurgery.backends.own_code import OwnCode
-from yolosurgery.backends.repo import Repo, RepoRunner
+from yolosurgery.backends.open_model import is_path, module_runner, name_of, open_runnable
+from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.repo.runner import Repo, RepoRunner
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, InputFormat, load_picture
 from yolosurgery.deploy import calibration as calibration_set
 from yolosurgery.deploy import side_files
+from yolosurgery.deploy.config import GraphForm
 from yolosurgery.deploy.decoder import decoder_sources
-from yolosurgery.deploy.form import GraphForm
 from yolosurgery.deploy.int8 import Int8, images_to_check, notes_on_overlap
 from yolosurgery.deploy.next_steps import next_steps
 from yolosurgery.deploy.onnx_writer import onnx_model
+from yolosurgery.deploy.presets import NO_KNOWN_COLUMNS, Tailored, tailor
 from yolosurgery.deploy.request import ExportRequest
-from yolosurgery.deploy.tailoring import NO_KNOWN_COLUMNS, Tailored, tailor
 from yolosurgery.errors import InputError, ParityError, RequestError, UndecidedError
 from yolosurgery.flags import flag
 from yolosurgery.model.focus_order import check_code_trained_it, focus_order_doubt
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.options import Stages
-from yolosurgery.parity.opening import is_path, module_runner, name_of, open_runnable
-from yolosurgery.parity.standards import UserTolerances
+from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
 from yolosurgery.report.wording import costliest_sentence, quantisation_advice
 from yolosurgery.results import Export, FileInfo, ToolchainPlan

@@ -9,8 +9,9 @@ import torch
 
 from yolosurgery.backends.formats import open_graph
 from yolosurgery.backends.image_size import deployed_format
-from yolosurgery.backends.own_code import OwnCode
-from yolosurgery.backends.repo_process import with_repo
+from yolosurgery.backends.open_model import is_path, model_file, name_of, open_checkpoint, repo_for
+from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.repo.process import with_repo
 from yolosurgery.checkpoint.checkpoint import Checkpoint
 from yolosurgery.data.images import load_picture
 from yolosurgery.data.probes import sample_photos
@@ -26,8 +27,7 @@ from yolosurgery.model.weights import Weights
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.phases import STOCK_ORDER
 from yolosurgery.nn.stock import as_stock, stock_kind
-from yolosurgery.parity.lone_layout import describe_layout
-from yolosurgery.parity.opening import is_path, model_file, name_of, open_checkpoint, repo_for
+from yolosurgery.parity.decoding.layout_guess import describe_layout
 from yolosurgery.results import FileInfo, GraphInspection, Inspection, LayerInfo, RewriteStatus
 from yolosurgery.rewrites import table
 from yolosurgery.safety import files
@@ -36,7 +36,7 @@ from yolosurgery.targets import toolchains, training
 from yolosurgery.targets.releases import candidate_dialects, likely_release
 from yolosurgery.targets.torch_versions import oldest_torch, portability_notes
 from yolosurgery.yamls import build
-from yolosurgery.yamls.blueprint import Blueprint
+from yolosurgery.yamls.model_yaml import Blueprint
 
 
 def _needing_repo(status: RewriteStatus) -> RewriteStatus:

@@ -3,14 +3,14 @@
 import os
 from typing import Any, get_args
 
+from yolosurgery.backends.open_model import is_path, name_of, open_checkpoint
 from yolosurgery.checkpoint.checkpoint import check_ending
 from yolosurgery.errors import OutputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.model.wrappers import check_is_all_there
-from yolosurgery.nn import findings
+from yolosurgery.nn import class_probes
 from yolosurgery.options import Request, SharedClasses, Target
-from yolosurgery.parity.opening import is_path, name_of, open_checkpoint
-from yolosurgery.pipeline.merging import Part, merged_file
+from yolosurgery.pipeline.merge import Part, merged_file
 from yolosurgery.results import FileInfo, Merge
 from yolosurgery.safety import files
 
@@ -54,5 +54,5 @@ def merge(
             f"to write after it. Else pass {flag('--force', True)} to replace it."
         )
     files.check_destination(path, force, [source for source in sources if is_path(source)])
-    with findings.kept():
+    with class_probes.kept():
         return merged_file(list(map(_opened, sources)), path, request.target, shared_classes, force)

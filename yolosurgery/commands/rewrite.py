@@ -19,10 +19,10 @@ from yolosurgery.graph.optimizer import TrainingState, roles
 from yolosurgery.model import one_class, prune_masks
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
-from yolosurgery.model.study import study
+from yolosurgery.model.probing import study
 from yolosurgery.model.weights import Weights
 from yolosurgery.model.wrappers import holders, refresh_wrappers, unwrap
-from yolosurgery.nn import findings
+from yolosurgery.nn import class_probes
 from yolosurgery.nn.block import Block
 from yolosurgery.options import Options, Request, Stages, showing
 from yolosurgery.pipeline.judging import judged_live
@@ -91,7 +91,12 @@ def rewrite(
         check_none_is_left_behind(network.root, ())
     parsers = candidate_dialects(likely_release(network)[1], trains_where_it_is=True)
     parts = [part for module in modules for part in module.modules()]
-    with Onlooker(progress) as onlooker, plain_out_of_memory(), live.undone_on_failure(parts, stepper), findings.kept():
+    with (
+        Onlooker(progress) as onlooker,
+        plain_out_of_memory(),
+        live.undone_on_failure(parts, stepper),
+        class_probes.kept(),
+    ):
         with torch.inference_mode(False), torch.device("cpu"):
             as_given = clone(network.root)
             unmasked = _fold_masks(weights, training)

@@ -8,7 +8,15 @@ from typing import get_args
 
 from yolosurgery.backends.graph_runner import Hints
 from yolosurgery.backends.image_size import announce_assumed_size, checked_size
-from yolosurgery.backends.repo import Repo
+from yolosurgery.backends.open_model import (
+    checked_device,
+    is_closed_box,
+    is_path,
+    model_file,
+    open_closed_box,
+    open_runner,
+)
+from yolosurgery.backends.repo.runner import Repo
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import ImageSize, images_under
 from yolosurgery.data.probes import sample_photos
@@ -17,8 +25,7 @@ from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.options import Pixels, Progress, Words
 from yolosurgery.parity.accuracy_gate import accuracy_report
-from yolosurgery.parity.opening import checked_device, is_closed_box, is_path, model_file, open_closed_box, open_runner
-from yolosurgery.parity.standards import UserTolerances
+from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
 from yolosurgery.report.command_line import command_line
 from yolosurgery.report.page import write_verification_page

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from yolosurgery.deploy.form import GraphForm
+from yolosurgery.deploy.config import GraphForm
 from yolosurgery.deploy.rendering import render
 from yolosurgery.deploy.side_files import CHECKSUM, decoder_paths
 from yolosurgery.model.head import Head, Part

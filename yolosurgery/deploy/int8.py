@@ -13,13 +13,13 @@ from yolosurgery.backends.runner import Runner
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, usable_pictures
+from yolosurgery.deploy.presets import Tailored
 from yolosurgery.deploy.quantiser import Quantiser
-from yolosurgery.deploy.tailoring import Tailored
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.nn.block import layer_name
 from yolosurgery.options import Stages
-from yolosurgery.parity.agreement import Yardstick
+from yolosurgery.parity.metrics.agreement import Yardstick
 from yolosurgery.results import LayerLoss, Quantisation
 from yolosurgery.safety import dependencies
 

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from yolosurgery.backends.repo import Repo
-from yolosurgery.deploy.form import GraphForm
+from yolosurgery.backends.repo.runner import Repo
+from yolosurgery.deploy.config import GraphForm
 from yolosurgery.deploy.rendering import render
 from yolosurgery.model.network import Network
 from yolosurgery.nn.roots import IMAGENET

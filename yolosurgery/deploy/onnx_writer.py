@@ -11,8 +11,8 @@ from torch import Tensor
 
 from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.deploy import onnx_passes
-from yolosurgery.deploy.beginnings import example
-from yolosurgery.deploy.form import GraphForm
+from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.preprocessing import example
 from yolosurgery.deploy.request import OPSETS
 from yolosurgery.deploy.traced_model import TracedModel
 from yolosurgery.errors import InputError, RequestError, first_line

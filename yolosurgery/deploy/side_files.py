@@ -11,8 +11,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from yolosurgery.backends.recorded import export_json
-from yolosurgery.deploy.form import GraphForm
+from yolosurgery.backends.graph_metadata import export_json
+from yolosurgery.deploy.config import GraphForm
 from yolosurgery.deploy.onnx_writer import decoding_facts
 from yolosurgery.errors import OutputError
 from yolosurgery.flags import flag

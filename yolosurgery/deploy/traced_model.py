@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from yolosurgery.deploy.beginnings import beginning
-from yolosurgery.deploy.endings import ending
-from yolosurgery.deploy.form import GraphForm
+from yolosurgery.deploy.config import GraphForm
 from yolosurgery.deploy.own_maps import own_maps
 from yolosurgery.deploy.paired_stem import pair_columns
+from yolosurgery.deploy.postprocessing import ending
+from yolosurgery.deploy.preprocessing import beginning
 from yolosurgery.model.copies import clone, for_inference
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network

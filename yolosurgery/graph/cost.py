@@ -16,7 +16,7 @@ from yolosurgery.errors import InputError, RunError
 from yolosurgery.graph.lint import unrunnable_advice
 from yolosurgery.model.copies import ShapesOnly, hollow, runnable
 from yolosurgery.model.network import IMAGE, Network
-from yolosurgery.model.study import undisturbed
+from yolosurgery.model.probing import undisturbed
 from yolosurgery.nn.block import Block, norm_of, round_up, running
 from yolosurgery.nn.stock import kind_of, stock_kind
 from yolosurgery.nn.torch_layers import BatchNorm2d

@@ -11,7 +11,7 @@ from yolosurgery.graph.maker import Maker
 from yolosurgery.model.network import LEAVE_IT_OUT, Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import Block, class_name, class_path, members
-from yolosurgery.nn.findings import known_name
+from yolosurgery.nn.class_probes import known_name
 from yolosurgery.nn.stock import Kind, Width, foreign_parts, stock_kind
 
 Build = Callable[[Maker], list[Block]]

@@ -18,7 +18,7 @@ from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import class_path, layer_name
 from yolosurgery.nn.rows import Dialect
 from yolosurgery.nn.stock import stock_kind, structure
-from yolosurgery.yamls.blueprint import Blueprint
+from yolosurgery.yamls.model_yaml import Blueprint
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
 from yolosurgery.nn.block import Block, ConvBlock, norm_of
+from yolosurgery.nn.class_probes import finding_on
 from yolosurgery.nn.convs import Conv, conv_blocks
-from yolosurgery.nn.findings import finding_on
 from yolosurgery.nn.stock import Kind
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from yolosurgery.nn import family, heads
 from yolosurgery.nn.block import Block, has_shape, is_count, tensors_in
-from yolosurgery.nn.findings import OwnHead, finding_on
+from yolosurgery.nn.class_probes import OwnHead, finding_on
 from yolosurgery.nn.stock import Stock, as_stock, kind_of
 from yolosurgery.results import Task
 

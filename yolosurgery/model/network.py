@@ -15,8 +15,8 @@ from yolosurgery.model.head import Head
 from yolosurgery.model.wrappers import holders
 from yolosurgery.nn.activations import IDENTITY, SILU, Activation
 from yolosurgery.nn.block import Block, class_path, is_count, members, norm_of
+from yolosurgery.nn.class_probes import finding_on, measured_width
 from yolosurgery.nn.convs import conv_blocks
-from yolosurgery.nn.findings import finding_on, measured_width
 from yolosurgery.nn.roots import Model, NormalisingClassifier, imagenet_normalised
 from yolosurgery.nn.standin import StandIn, Unwired
 from yolosurgery.nn.stock import Width, WidthError, as_stock, foreign_parts, kind_of, recognise, stock_kind, through

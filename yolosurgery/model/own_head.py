@@ -8,7 +8,7 @@ from torch import Tensor
 from yolosurgery.errors import RunError
 from yolosurgery.model.head import Head
 from yolosurgery.nn.block import running, tensors_in
-from yolosurgery.nn.findings import OwnHead
+from yolosurgery.nn.class_probes import OwnHead
 from yolosurgery.nn.heads import Detect, as_map
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from yolosurgery.nn.block import Block
-from yolosurgery.nn.findings import known_name
+from yolosurgery.nn.class_probes import known_name
 
 NAMES = (  # torch's that treat each value alone
     *("SiLU", "ReLU", "ReLU6", "Hardswish", "Mish", "Sigmoid", "Tanh", "Hardsigmoid", "Identity", "LeakyReLU", "GELU"),

@@ -11,7 +11,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import COMMON, Block, ConvBlock, norm_of, pair
-from yolosurgery.nn.findings import finding_on
+from yolosurgery.nn.class_probes import finding_on
 from yolosurgery.nn.phases import Order
 from yolosurgery.nn.precision import in_fp64
 from yolosurgery.nn.rows import Builder, Speller, kernel_label, size

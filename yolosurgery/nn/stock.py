@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from yolosurgery.errors import InputError
 from yolosurgery.nn.block import COMMON, ULTRALYTICS, Block, class_name, class_path, is_count, pair, repeated
-from yolosurgery.nn.findings import finding_on, known_name
+from yolosurgery.nn.class_probes import finding_on, known_name
 
 if TYPE_CHECKING:
     from yolosurgery.nn.rows import Builder, Dialect, Speller

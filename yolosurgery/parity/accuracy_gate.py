@@ -14,11 +14,11 @@ from yolosurgery.data.images import InputFormat, Size
 from yolosurgery.errors import InputError, RequestError, UndecidedError, some_of
 from yolosurgery.flags import flag
 from yolosurgery.options import Progress
-from yolosurgery.parity.accuracy import MapMeter, ScoredModel, compare_map, first_usable, score_models
 from yolosurgery.parity.accuracy_checks import map_failures, why_map_proves_little
+from yolosurgery.parity.decoding.pairing import Pair, check_has_no_nms, pair_up
 from yolosurgery.parity.metadata import layout_notes, note_on_unknown_trained_size
-from yolosurgery.parity.pair import Pair, check_has_no_nms, pair_up
-from yolosurgery.parity.standards import UserTolerances, precision_of
+from yolosurgery.parity.metrics.accuracy import MapMeter, ScoredModel, compare_map, first_usable, score_models
+from yolosurgery.parity.tolerances import UserTolerances, precision_of
 from yolosurgery.results import Verification
 
 

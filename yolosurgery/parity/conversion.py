@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.backends.runner import Output, Runner
+from yolosurgery.backends.torch_runner import ModuleRunner, full_precision
 from yolosurgery.data import probes
 from yolosurgery.errors import InputError, RunError, UndecidedError, first_line
 from yolosurgery.graph.lint import unrunnable_advice
@@ -19,15 +20,14 @@ from yolosurgery.nn.block import Block, class_name, layer_name, round_up, runnin
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.stock import Width, stock_kind
 from yolosurgery.nn.torch_layers import MaxPool2d
-from yolosurgery.parity.correspondence import Correspondence, Span
-from yolosurgery.parity.differences import FAINT, relative_error, shape_difference
+from yolosurgery.parity.decoding.pairing import Pair
 from yolosurgery.parity.evidence import Evidence
 from yolosurgery.parity.faint import response_error
 from yolosurgery.parity.fed import fed
 from yolosurgery.parity.judge import Verdict, judge
-from yolosurgery.parity.module_runner import ModuleRunner, full_precision
-from yolosurgery.parity.pair import Pair
-from yolosurgery.parity.standards import STANDARDS
+from yolosurgery.parity.layer_mapping import Correspondence, Span
+from yolosurgery.parity.metrics.errors import FAINT, relative_error, shape_difference
+from yolosurgery.parity.tolerances import STANDARDS
 from yolosurgery.results import LayerDifference, Parity, Subject
 
 _STANDARD = STANDARDS["fp32"]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.backends.runner import Runner
+from yolosurgery.backends.torch_runner import ModuleRunner
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block
@@ -17,10 +18,9 @@ from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.phases import PHASES
 from yolosurgery.nn.roots import imagenet_normalised
 from yolosurgery.nn.torch_layers import norms
-from yolosurgery.parity.differences import distance
-from yolosurgery.parity.module_runner import ModuleRunner
-from yolosurgery.parity.pair import Pair
-from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.decoding.pairing import Pair
+from yolosurgery.parity.decoding.prediction import Prediction
+from yolosurgery.parity.metrics.errors import distance
 from yolosurgery.results import LayerDifference, Precision
 
 Predict = Callable[[Tensor], Prediction]

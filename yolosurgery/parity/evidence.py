@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import Output
-from yolosurgery.parity.differences import CONFIDENT, FP32, Tally
-from yolosurgery.parity.pair import Pair
-from yolosurgery.parity.prediction import Prediction
-from yolosurgery.parity.sightings import Sightings
-from yolosurgery.parity.standards import Standard
-from yolosurgery.parity.statistics import Statistics
+from yolosurgery.parity.decoding.pairing import Pair
+from yolosurgery.parity.decoding.prediction import Prediction
+from yolosurgery.parity.metrics.confident_boxes import Sightings
+from yolosurgery.parity.metrics.errors import CONFIDENT, FP32, Tally
+from yolosurgery.parity.metrics.statistics import Statistics
 from yolosurgery.parity.strays import Strays
+from yolosurgery.parity.tolerances import Standard
 from yolosurgery.results import Accuracy, DetectionCounts, LayerDifference
 
 

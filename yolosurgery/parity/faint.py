@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from yolosurgery.parity.differences import relative_error
-from yolosurgery.parity.pair import Pair
+from yolosurgery.parity.decoding.pairing import Pair
+from yolosurgery.parity.metrics.errors import relative_error
 
 _HEARD = 1e-10  # as a share of a score, which fp64 holds to 1e-16
 

@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from yolosurgery.backends.image_size import size_step
 from yolosurgery.errors import RunError, size_text, some_of
-from yolosurgery.parity.differences import CONFIDENT, Tally, distance
-from yolosurgery.parity.pair import Side
-from yolosurgery.parity.prediction import Prediction
-from yolosurgery.parity.standards import STANDARDS, Standard
+from yolosurgery.parity.decoding.pairing import Side
+from yolosurgery.parity.decoding.prediction import Prediction
+from yolosurgery.parity.metrics.errors import CONFIDENT, Tally, distance
+from yolosurgery.parity.tolerances import STANDARDS, Standard
 
 _MAX_ERROR_GROWTH = 5  # times the difference at the compared size. Rounding changes far less than that with the size
 _INT8_CEILING = 0.7  # a calibration that saw what the model finds leaves room for higher scores

@@ -3,15 +3,15 @@
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-from yolosurgery.backends.own_code import OwnCode
-from yolosurgery.backends.repo import RepoRunner
+from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.repo.runner import RepoRunner
 from yolosurgery.backends.runner import Runner
+from yolosurgery.backends.torch_runner import ModuleRunner
 from yolosurgery.checkpoint.checkpoint import read
 from yolosurgery.errors import RunError
 from yolosurgery.model.network import Network
 from yolosurgery.parity.conversion import check_in_own_code, probes_for
-from yolosurgery.parity.correspondence import Correspondence
-from yolosurgery.parity.module_runner import ModuleRunner
+from yolosurgery.parity.layer_mapping import Correspondence
 from yolosurgery.results import ModelInfo, Parity
 from yolosurgery.safety.files import PathLike
 

@@ -15,17 +15,17 @@ from torch import Tensor
 from yolosurgery.data import probes
 from yolosurgery.errors import RunError, some_of
 from yolosurgery.parity.accuracy_checks import map_failures, why_map_proves_little
+from yolosurgery.parity.decoding.pairing import Pair, Side
 from yolosurgery.parity.diagnosis import moved_masks, usual_mistake
-from yolosurgery.parity.differences import FAINT, Tally, Tolerances, relative_error, tells_apart
 from yolosurgery.parity.evidence import Differences, Evidence
 from yolosurgery.parity.graph_checks import batch_failures, score_ceiling, size_failures
-from yolosurgery.parity.in_step import InStep, as_layers, compare_in_step
-from yolosurgery.parity.kernels import changed_kernel
-from yolosurgery.parity.layers import layer_errors
-from yolosurgery.parity.pair import Pair, Side
-from yolosurgery.parity.sightings import ENOUGH_IMAGES, SCOPE, SCORES
-from yolosurgery.parity.standards import STANDARDS, UserTolerances
-from yolosurgery.parity.statistics import CENTRES, CLASSES, OBJECTNESS, SIZES
+from yolosurgery.parity.metrics.confident_boxes import ENOUGH_IMAGES, SCOPE, SCORES
+from yolosurgery.parity.metrics.errors import FAINT, Tally, Tolerances, relative_error, tells_apart
+from yolosurgery.parity.metrics.kernels import changed_kernel
+from yolosurgery.parity.metrics.layer_errors import layer_errors
+from yolosurgery.parity.metrics.layer_isolation import InStep, as_layers, compare_in_step
+from yolosurgery.parity.metrics.statistics import CENTRES, CLASSES, OBJECTNESS, SIZES
+from yolosurgery.parity.tolerances import STANDARDS, UserTolerances
 from yolosurgery.results import LayerDifference, Measure, Statistic
 
 BLIND = "A's output barely depends on the image, as when untrained"

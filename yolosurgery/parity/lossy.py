@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
+from yolosurgery.backends.torch_runner import ModuleRunner
 from yolosurgery.checkpoint.equality import first_difference
 from yolosurgery.errors import RunError
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import layer_name
 from yolosurgery.parity.conversion import probes_between
-from yolosurgery.parity.correspondence import Correspondence, Span
-from yolosurgery.parity.differences import Tally, Tolerances
 from yolosurgery.parity.fed import fed
-from yolosurgery.parity.module_runner import ModuleRunner
+from yolosurgery.parity.layer_mapping import Correspondence, Span
+from yolosurgery.parity.metrics.errors import Tally, Tolerances
 from yolosurgery.results import Measure, Parity
 
 _CHECKED = "A lossy result has nothing to equal. Its other layers, its weights and its wiring are the original's."

@@ -11,7 +11,7 @@ from yolosurgery.data.class_names import pair_names
 from yolosurgery.data.images import Size
 from yolosurgery.errors import counted, size_text, some_of
 from yolosurgery.graph.interface import Anchors, Kept
-from yolosurgery.parity.pair import Pair
+from yolosurgery.parity.decoding.pairing import Pair
 from yolosurgery.results import MetadataCheck
 
 _Finding = tuple[bool | None, str]  # whether the two are the same, and in what way

@@ -5,7 +5,7 @@ from copy import deepcopy
 
 from yolosurgery.errors import RunError, ranges
 from yolosurgery.model.network import Network
-from yolosurgery.model.study import undisturbed
+from yolosurgery.model.probing import undisturbed
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block, running
 from yolosurgery.nn.yolo_activations import is_activation

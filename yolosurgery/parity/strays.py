@@ -6,7 +6,7 @@ A few such images vanish in any figure over all of them.
 
 from statistics import median
 
-from yolosurgery.parity.prediction import Prediction
+from yolosurgery.parity.decoding.prediction import Prediction
 
 _FAR = 3  # medians. Right INT8 stays within 1.7 on images of what it finds, and another image's outputs are beyond 3.2
 

@@ -17,16 +17,16 @@ from yolosurgery.errors import InputError, RequestError, UndecidedError, size_te
 from yolosurgery.flags import flag
 from yolosurgery.graph.interface import Kept
 from yolosurgery.options import Progress
-from yolosurgery.parity.accuracy import MapMeter, compare_map
-from yolosurgery.parity.detections import Sample, Samples, pair_predictions
+from yolosurgery.parity.decoding.pairing import Pair, check_has_no_nms, pair_up
+from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.diagnosis import diagnose
 from yolosurgery.parity.evidence import Evidence
 from yolosurgery.parity.judge import Verdict, judge
-from yolosurgery.parity.layers import changed_blocks
 from yolosurgery.parity.metadata import compare_metadata, layout_notes, note_on_unknown_trained_size, scope_of
-from yolosurgery.parity.pair import Pair, check_has_no_nms, pair_up
-from yolosurgery.parity.prediction import Prediction
-from yolosurgery.parity.standards import Standard, UserTolerances, precision_of
+from yolosurgery.parity.metrics.accuracy import MapMeter, compare_map
+from yolosurgery.parity.metrics.detections import Sample, Samples, pair_predictions
+from yolosurgery.parity.metrics.layer_errors import changed_blocks
+from yolosurgery.parity.tolerances import Standard, UserTolerances, precision_of
 from yolosurgery.results import DetectionCounts, Detections, ImageResult, SkippedImage, Verification
 
 _CLOSER_LOOK = 8  # inputs

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model.weights import Weights
 from yolosurgery.options import Request
-from yolosurgery.parity.correspondence import Correspondence
+from yolosurgery.parity.layer_mapping import Correspondence
 from yolosurgery.results import BlockInfo, Change, Cost, LayerWidths, Transfer
 from yolosurgery.targets.releases import Release
 
 if TYPE_CHECKING:
-    from yolosurgery.recovery.tutor import Course, Tutor
+    from yolosurgery.recovery.trainer import Course, Tutor
 
 
 @dataclass(frozen=True)

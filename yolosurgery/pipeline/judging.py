@@ -11,8 +11,8 @@ from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import layer_name
 from yolosurgery.nn.convs import Focus
 from yolosurgery.parity import conversion, lossy
-from yolosurgery.parity.correspondence import Correspondence
-from yolosurgery.parity.detections import Samples
+from yolosurgery.parity.layer_mapping import Correspondence
+from yolosurgery.parity.metrics.detections import Samples
 from yolosurgery.pipeline.job import Job
 from yolosurgery.results import Conversion, FileInfo, Measure, Parity
 

@@ -4,8 +4,7 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
-from yolosurgery.assembly.architecture import Config
-from yolosurgery.backends.own_code import OwnCode
+from yolosurgery.backends.repo.loader import OwnCode
 from yolosurgery.errors import InputError, ParityError
 from yolosurgery.graph import freezing
 from yolosurgery.graph.engine import Draft
@@ -13,7 +12,7 @@ from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.activations import SILU
 from yolosurgery.options import Request
-from yolosurgery.pipeline.checkpoints import rewritten_file
+from yolosurgery.pipeline.convert import rewritten_file
 from yolosurgery.pipeline.job import Job
 from yolosurgery.pipeline.judging import judged
 from yolosurgery.pipeline.stages import rewritten
@@ -21,8 +20,9 @@ from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.results import Conversion, FileInfo
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
+from yolosurgery.transfer.architecture import Config
 from yolosurgery.yamls import build, text
-from yolosurgery.yamls.blueprint import Blueprint
+from yolosurgery.yamls.model_yaml import Blueprint
 from yolosurgery.yamls.parser import module_name
 
 

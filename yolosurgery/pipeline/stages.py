@@ -23,8 +23,8 @@ from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.pools import SPPF
 from yolosurgery.nn.rows import Dialect
 from yolosurgery.options import Request
-from yolosurgery.parity.correspondence import Correspondence
-from yolosurgery.pipeline.carrying import carried
+from yolosurgery.parity.layer_mapping import Correspondence
+from yolosurgery.pipeline.cfg_stage import carried
 from yolosurgery.pipeline.job import Job, Recovered
 from yolosurgery.pipeline.judging import check_is_finite
 from yolosurgery.recovery.onlooker import Onlooker
@@ -32,10 +32,10 @@ from yolosurgery.rewrites import merged_head, norm_eps, prune, reweighted, spp, 
 from yolosurgery.rewrites.table import chosen
 from yolosurgery.targets import retarget, training
 from yolosurgery.targets.releases import RELEASES
-from yolosurgery.yamls.blueprint import Blueprint
+from yolosurgery.yamls.model_yaml import Blueprint
 
 if TYPE_CHECKING:
-    from yolosurgery.recovery.tutor import Tutor
+    from yolosurgery.recovery.trainer import Tutor
 
 
 def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect], onlooker: Onlooker) -> Job:
@@ -108,7 +108,7 @@ def _tutor(job: Job, onlooker: Onlooker) -> "Tutor | None":
     """The other stages are first rehearsed on a copy, so that no refusal has to wait for the training."""
     if not job.request.recover:
         return None
-    from yolosurgery.recovery.tutor import Tutor  # a plain conversion does without its imports
+    from yolosurgery.recovery.trainer import Tutor  # a plain conversion does without its imports
 
     rehearsal, _ = _pruned(
         replace(job, draft=replace(job.draft, weights=job.draft.weights.clone(), training=None)), None

@@ -16,9 +16,9 @@ from yolosurgery.model.network import Network
 from yolosurgery.nn.block import norm_of
 from yolosurgery.nn.convs import Conv
 from yolosurgery.nn.torch_layers import norms
-from yolosurgery.recovery.folded import layer_outputs
+from yolosurgery.recovery.fused_model import layer_outputs
+from yolosurgery.recovery.importance import fisher_gradients
 from yolosurgery.recovery.loss import Loss
-from yolosurgery.recovery.sensitivity import fisher_gradients
 
 _TOO_TOUCHY = 4  # times the original, over all Convs
 _LARGEST = 1e4  # of a BatchNorm's variance, which fp16 has to hold

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from yolosurgery.backends.open_model import checked_device
 from yolosurgery.data import probes
 from yolosurgery.data.images import Size
 from yolosurgery.errors import RequestError, first_line
@@ -18,10 +19,9 @@ from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
 from yolosurgery.notices import announce
 from yolosurgery.options import Recover
-from yolosurgery.parity.differences import share_of_spread
-from yolosurgery.parity.opening import checked_device
+from yolosurgery.parity.metrics.errors import share_of_spread
 from yolosurgery.recovery import precision
-from yolosurgery.recovery.folded import Folded
+from yolosurgery.recovery.fused_model import Folded
 from yolosurgery.recovery.precision import Arithmetic
 from yolosurgery.safety.memory import is_out_of_memory
 

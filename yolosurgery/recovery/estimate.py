@@ -15,8 +15,8 @@ from torch import Tensor
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.images import Picture
 from yolosurgery.graph.interface import Kept
-from yolosurgery.parity.accuracy import MapMeter, average_precision
-from yolosurgery.parity.agreement import predictions
+from yolosurgery.parity.metrics.accuracy import MapMeter, average_precision
+from yolosurgery.parity.metrics.agreement import predictions
 from yolosurgery.results import AccuracyEstimate, ClassEstimate
 
 # Pseudo-labels count every move of a box as an error, and real labels are no more exact than the boxes.

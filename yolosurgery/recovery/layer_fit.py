@@ -12,9 +12,9 @@ from yolosurgery.nn.block import Block, members
 from yolosurgery.nn.bottlenecks import C3
 from yolosurgery.nn.full_bottleneck import FullBottleneck
 from yolosurgery.nn.stock import kind_of
-from yolosurgery.parity.correspondence import Span
+from yolosurgery.parity.layer_mapping import Span
 from yolosurgery.recovery import textbook
-from yolosurgery.recovery.folded import Folded, Places, at
+from yolosurgery.recovery.fused_model import Folded, Places, at
 from yolosurgery.recovery.pupil import Pupil
 from yolosurgery.recovery.regression import Lesson, fit
 from yolosurgery.recovery.textbook import Exercise

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.nn.precision import in_fp64
-from yolosurgery.recovery.folded import Folded, Spread, Unit
+from yolosurgery.recovery.fused_model import Folded, Spread, Unit
 from yolosurgery.recovery.precision import Arithmetic
 
 _MOMENTUM = 0.8

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from yolosurgery.parity.correspondence import Span
-from yolosurgery.recovery.folded import Folded
+from yolosurgery.parity.layer_mapping import Span
+from yolosurgery.recovery.fused_model import Folded
 from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.targets import Targets
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from yolosurgery.model.network import IMAGE
 from yolosurgery.nn.block import tensors_in
 from yolosurgery.options import Progress
-from yolosurgery.parity.correspondence import Span
-from yolosurgery.recovery.folded import Folded
+from yolosurgery.parity.layer_mapping import Span
+from yolosurgery.recovery.fused_model import Folded
+from yolosurgery.recovery.importance import saliency
 from yolosurgery.recovery.layer_fit import LayerFit
 from yolosurgery.recovery.pupil import Pupil
-from yolosurgery.recovery.sensitivity import saliency
 
 MOST_VIEWS, _FEWEST_VIEWS = 512, 64
 _WAITING_BYTES = 1 << 30  # for the feature maps that wait between layers

@@ -8,7 +8,7 @@ from torch import Tensor
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.precision import in_fp64
-from yolosurgery.recovery.folded import Unit
+from yolosurgery.recovery.fused_model import Unit
 from yolosurgery.recovery.precision import Arithmetic
 
 _RIDGE = 1e-2  # of each input's variance

@@ -8,10 +8,10 @@ from yolosurgery.errors import RequestError, UndecidedError
 from yolosurgery.flags import flag
 from yolosurgery.graph.interface import Kept
 from yolosurgery.options import Recover, Stages
-from yolosurgery.parity.accuracy import MapMeter, ScoredModel, compare_map, first_usable, score_models
 from yolosurgery.parity.accuracy_checks import map_failures, why_map_proves_little
-from yolosurgery.parity.agreement import kept_names
-from yolosurgery.parity.pair import pair_up
+from yolosurgery.parity.decoding.pairing import pair_up
+from yolosurgery.parity.metrics.accuracy import MapMeter, ScoredModel, compare_map, first_usable, score_models
+from yolosurgery.parity.metrics.agreement import kept_names
 from yolosurgery.results import Accuracy, SkippedImage
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from yolosurgery.backends.open_model import module_runner
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import InputError, ranges
 from yolosurgery.model.network import Network
-from yolosurgery.parity.detections import Samples
 from yolosurgery.parity.fed import fed
-from yolosurgery.parity.opening import module_runner
+from yolosurgery.parity.metrics.detections import Samples
 from yolosurgery.parity.verification import VerificationRun
-from yolosurgery.pipeline.checkpoints import Converted
+from yolosurgery.pipeline.convert import Converted
 from yolosurgery.report import drawings, wording
 from yolosurgery.results import Verification
 from yolosurgery.safety import files

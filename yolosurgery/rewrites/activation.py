@@ -11,8 +11,8 @@ from yolosurgery.model.copies import clone
 from yolosurgery.nn.activations import ACROSS_CHANNELS, IDENTITY, Activation
 from yolosurgery.nn.block import Block, class_name, class_path, members
 from yolosurgery.nn.bottlenecks import BottleneckCSP
+from yolosurgery.nn.class_probes import finding_on
 from yolosurgery.nn.convs import Conv, Focus, MixConv2d, conv_blocks
-from yolosurgery.nn.findings import finding_on
 from yolosurgery.nn.stock import as_stock, kind_of
 from yolosurgery.nn.yolo_activations import is_activation
 from yolosurgery.options import Request

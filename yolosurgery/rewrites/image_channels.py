@@ -16,8 +16,8 @@ from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import LUMA
 from yolosurgery.nn.block import Block
+from yolosurgery.nn.class_probes import finding_on
 from yolosurgery.nn.convs import Conv, Focus, conv_blocks
-from yolosurgery.nn.findings import finding_on
 from yolosurgery.nn.stock import as_stock, stock_kind
 from yolosurgery.options import Request
 

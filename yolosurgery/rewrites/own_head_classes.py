@@ -17,7 +17,7 @@ from yolosurgery.graph.edit import Build, Refusal
 from yolosurgery.graph.maker import Derived, Maker, picked
 from yolosurgery.model.copies import clone, runnable, trainable
 from yolosurgery.model.head import QUIET, Head
-from yolosurgery.model.study import noise, undisturbed
+from yolosurgery.model.probing import noise, undisturbed
 from yolosurgery.nn.block import Block, running, tensors_in
 
 _COUNTS = re.compile(r"nc|no|no_\w+|\w*classes|channel")

@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome, Refusal, Site, unknown_width
 from yolosurgery.graph.maker import Derived, Maker
-from yolosurgery.model.study import study_new_focus
+from yolosurgery.model.probing import study_new_focus
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import Block, ConvBlock, layer_name, norm_of, pair, round_up
 from yolosurgery.nn.convs import Conv, Focus, folded

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import SILU
 from yolosurgery.nn.block import Block, pair
+from yolosurgery.nn.class_probes import known_name
 from yolosurgery.nn.convs import Focus
-from yolosurgery.nn.findings import known_name
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.torch_layers import Conv2d
 from yolosurgery.options import InputWord, Toolchain

@@ -1,0 +1,177 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import yolosurgery
+from tests import forks, material, tiny
+from yolosurgery import OutputError, ParityError, RequestError
+from yolosurgery.transfer import merged_model
+
+IMAGES = tiny.images(size=(128, 192)).numpy()
+
+
+@pytest.fixture
+def both(tmp_path):
+    return tmp_path / "both.pt"
+
+
+def other(**settings):
+    model = tiny.model(seed=1, **settings)
+    model.names = ["wolf", "fox", "owl"]
+    return model
+
+
+def assert_has_the_rows_of(merged, source, classes):
+    """The source's rows, of every level and anchor, are among the merged model's, with nothing in its other classes."""
+    own = material.our_outputs(source, IMAGES)[0][0][::-11]
+    scores = np.zeros((len(own), merged.shape[2] - 5), np.float32)
+    scores[:, classes] = own[:, 5:]
+    scale = torch.tensor([0.002] * 4 + [1.0] * (merged.shape[2] - 4))
+    expected, found = torch.tensor(np.concatenate([own[:, :5], scores], 1)) * scale, torch.tensor(merged[0]) * scale
+    assert torch.cdist(expected, found, torch.inf).amin(1).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("names", "code"),
+    [
+        ((material.YOLOV5N, "crops_n", "user_tiny_sign"), None),
+        (("v5.0_p6", "crops_n"), "v6.0"),
+        (("user_windows_n", "v4.0"), "v5.0"),
+    ],
+)
+def test_stock_predicts_with_it_and_rebuilds_it(shared, converted, judge, both, names, code):
+    report = yolosurgery.merge(*map(shared, names), both, target=code, shared_classes="join")
+    left_out, (rebuilt,) = judge(code).rebuild(both, IMAGES)
+    ((found,),) = judge(code).predict(both, [IMAGES])
+    assert not left_out
+    ((stored,),) = judge(code).predict(both, [IMAGES], "torch.load")
+    # A class that was trained alone has a lower bias in the copy that train.py rebuilds.
+    alone = [5 + source.classes[0] for source in report.sources if len(source.classes) == 1]
+    material.assert_agree([np.delete(rebuilt, alone, 2)], [np.delete(stored, alone, 2)])
+    for name, source in zip(names, report.sources, strict=True):
+        assert_has_the_rows_of(found if code is None else stored, converted(shared(name)), source.classes)
+        assert [report.names[n].lower() for n in source.classes] == [
+            n.lower() for n in yolosurgery.inspect(shared(name)).names
+        ]
+
+
+def test_other_activations_and_the_first_release(shared, judge, both):
+    report = yolosurgery.merge(shared("v1.0"), other(), both)
+    assert_has_the_rows_of(judge().predict(both, [IMAGES])[0][0], shared("v1.0"), report.sources[0].classes)
+    assert any("LeakyReLU(0.1) and SiLU" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("choice", "names", "of_second"),
+    [
+        ("join", ["fox", "owl"], [1, 3, 4]),
+        ("first", ["fox", "owl"], [None, 3, 4]),
+        ("separate", ["Dog_2", "fox", "owl"], [3, 4, 5]),
+    ],
+)
+def test_a_shared_class_needs_a_choice(saved, cli, both, choice, names, of_second):
+    second = other()
+    second.names[0] = "Dog"
+    sources = saved(tiny.model()), saved(second)
+    refusal = cli("merge", *sources, both)
+    assert refusal.exit_code == 2 and "'dog'" in refusal.stderr and not both.exists()
+    report = yolosurgery.merge(*sources, both, shared_classes=choice)
+    assert report.names == ["cat", "dog", "bird", *names] and report.sources[1].classes == of_second
+    rows = material.our_outputs(both, IMAGES)[0][0]
+    is_seconds = rows[:, -1] > 1e-4
+    assert (rows[is_seconds, 6].max() > 0.001) == (choice == "join"), "whether the second model's anchors score 'dog'"
+
+
+def test_verify_takes_a_source_against_its_merge(saved, both):
+    first, second = saved(tiny.model()), saved(other())
+    yolosurgery.merge(first, second, both)
+    for source in (first, second):
+        report = yolosurgery.verify(source, both, imgsz=64)
+        assert report.passed and "anchors in both" in str(report)
+    damaged = yolosurgery.load(both).model
+    damaged.model[-1].m[0].bias.data += 0.1
+    assert not any(yolosurgery.verify(source, damaged, imgsz=64).passed for source in (first, second))
+
+
+def test_identical_layers_are_shared(both):
+    first, second = tiny.model(), other()
+    for index in range(6):
+        second.model[index].load_state_dict(first.model[index].state_dict())
+    report = yolosurgery.merge(first, second, both)
+    assert report.names == ["cat", "dog", "bird", "wolf", "fox", "owl"] and report.sources[1].shared_layers == list(
+        range(8)
+    )
+    assert report.saved.parameters == sum(
+        p.numel() for p in first.model[:6].parameters()
+    ) and "saved by sharing" in str(report)
+    assert len(first.model) == 10 and type(first.model[0]).__name__ == "Focus"
+    second.model[2].bn.running_mean += 0.1  # as train.py's --freeze leaves it
+    report = yolosurgery.merge([first, second], output=both, force=True)
+    assert report.sources[1].shared_layers == [0, 1] and "Layer 2–5 of live Model" in report.notes[0]
+
+
+def test_a_merged_model_takes_every_other_command(converted, cli, both, tmp_path):
+    yolosurgery.merge(tiny.model(), other(), both)
+    for options in ({"channels": 1}, {"strides": 16, "classes": "owl,cat"}, {"c3": "full", "stem": "focus"}):
+        converted(both, **options)
+        assert converted.report.parity.whole_model and converted.report.changes
+    converted(both, cfg={**yolosurgery.load(both).model.yaml, "width_multiple": 1.5})
+    assert yolosurgery.export(both, tmp_path / "both.onnx", imgsz=64, input="bgr", raw_heads=True).passed
+    result = cli(
+        "merge",
+        both,
+        converted(both, rename_class={"cat": "lynx"}),
+        tmp_path / "again.pt",
+        "--shared-classes",
+        "join",
+        "--json",
+    )
+    assert json.loads(result.stdout)["saved"]["parameters"] > 0 and json.loads(result.stdout)["kind"] == "merge"
+
+
+def test_a_live_fork_of_stock_blocks(judge, both):
+    fork = forks.model("Plain", replace=forks.AS_STOCK)
+    report = yolosurgery.merge(fork, other(), both)
+    assert_has_the_rows_of(judge().predict(both, [IMAGES])[0][0], fork, [0, 1, 2])
+    assert "yaml does not describe layers 4, 9" in report.notes[-1], (
+        "its blocks are pruned, and no stock row builds them"
+    )
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("_ABSENT", "must be silent"), ("_fill", "crops_n.pt: .*differ")])
+def test_faults_fail(shared, both, monkeypatch, fault, reason):
+    def swapped(merger, conv, stride, count, fill=merged_model._Merger._fill):
+        fill(merger, conv, stride, count)
+        rows = conv.bias.data.view(count, -1)
+        rows[:, [-1, -2]] = rows[:, [-2, -1]]
+
+    monkeypatch.setattr(
+        *((merged_model, fault, -5.0) if fault == "_ABSENT" else (merged_model._Merger, fault, swapped))
+    )
+    with pytest.raises(ParityError, match=reason):
+        yolosurgery.merge(shared("user_tiny_sign"), shared("crops_n"), both)
+    assert not both.exists()
+
+
+def test_a_forgotten_output_is_pointed_out(small, saved):
+    with pytest.raises(yolosurgery.OutputError, match="writes to its last argument"):
+        yolosurgery.merge(small, saved(other()), saved(other()))
+
+
+def test_refusals(shared, small, saved, both):
+    cases = {
+        "does not end in YOLOv5's Detect": shared("v7.0_seg"),
+        "result is a stock model": shared("not_v5_yolov7_lite_t"),
+        "1 and 3 channels": tiny.model(ch=1),
+    }
+    for reason, model in cases.items():
+        with pytest.raises(RequestError, match=reason):
+            yolosurgery.merge(small, model, both)
+    with pytest.raises(RequestError, match="only numbers for class names"):
+        yolosurgery.merge(tiny.model(nc=2), tiny.model(nc=4), both)
+    with pytest.raises(RequestError, match="two or more"):
+        yolosurgery.merge(small, both)
+    with pytest.raises(OutputError):
+        yolosurgery.merge(small, saved(other()), small, force=True)

@@ -1,0 +1,1 @@
+"""A user's own YOLOv5 code (--repo), which always runs in another process."""

@@ -1,0 +1,1 @@
+"""From a runner's named arrays to predictions that can be compared."""

@@ -1,0 +1,1 @@
+"""What is measured between two models. These modules compute figures, and never decide a verdict."""
