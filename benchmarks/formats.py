@@ -19,7 +19,7 @@ import yolosurgery
 from benchmarks.verdicts import HARMFUL, table
 from tests import formats
 from tests.verdict_cases import CROPS, FAULTS, RIGHT, Bench, raw
-from yolosurgery.backends.graph_runner import Hints
+from yolosurgery.backends.graph_runner import Overrides
 from yolosurgery.backends.open_model import open_runner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.parity.verification import VerificationRun
@@ -71,7 +71,7 @@ FORMATS = {
 
 @functools.cache
 def _cost(bench, file, content):
-    run = VerificationRun(open_runner(bench.path), open_runner(file, hints=Hints(size=(320, 320))), 320)
+    run = VerificationRun(open_runner(bench.path), open_runner(file, overrides=Overrides(size=(320, 320))), 320)
     overall = run.gather([], Dataset.read(bench.data)).accuracy.overall
     return -min(overall.map50.difference, overall.map50_95.difference)
 

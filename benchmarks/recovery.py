@@ -25,7 +25,7 @@ import yaml
 import yolosurgery
 from tests import material, stock
 from yolosurgery.data.dataset import label_path
-from yolosurgery.model.copies import trainable, with_our_forward
+from yolosurgery.model.copies import trainable_copy, with_our_forward
 from yolosurgery.model.network import Network
 from yolosurgery.options import DEFAULT_BATCH, DEFAULT_STEPS
 from yolosurgery.recovery.precision import Arithmetic, mixed_dtype
@@ -132,7 +132,7 @@ def step_time(folder):
     old, ends, bare = material.checkpoint_path("crops_n"), [], []
     yolosurgery.convert(old, folder / "relu.pt", **RELU, allow_lossy=True)
     teacher, student = (
-        with_our_forward(trainable(yolosurgery.load(path).model).eval()).to(memory_format=torch.channels_last)
+        with_our_forward(trainable_copy(yolosurgery.load(path).model).eval()).to(memory_format=torch.channels_last)
         for path in (old, folder / "relu.pt")
     )
     for model in (teacher, student):

@@ -22,7 +22,7 @@ import yolosurgery
 from benchmarks.verdicts import table
 from tests import environments, material, opencv, stock
 from tests.verdict_cases import CROPS
-from yolosurgery.backends.graph_runner import Hints
+from yolosurgery.backends.graph_runner import Overrides
 from yolosurgery.backends.open_model import open_closed_box, open_runner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.parity.verification import VerificationRun
@@ -84,7 +84,9 @@ class Model:
         except yolosurgery.UndecidedError:
             a, dataset = open_runner(self.path), Dataset.read(self.data)
             other = (
-                open_closed_box(b, a.facts, dataset.images, Hints(size=(SIZE, SIZE))) if b.is_dir() else open_runner(b)
+                open_closed_box(b, a.metadata, dataset.images, Overrides(size=(SIZE, SIZE)))
+                if b.is_dir()
+                else open_runner(b)
             )
             word, accuracy = "no verdict", VerificationRun(a, other, SIZE).gather([], dataset).accuracy
         return f"{-accuracy.overall.map50_95.difference:.3f}" + f" ({word})" * (word != "PASS")

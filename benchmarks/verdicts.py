@@ -70,7 +70,7 @@ def run(name):
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(name, Path(folder), SIZES.get(name, 256))
-        cases = [case for case in (*RIGHT, *REDUCED, *FAULTS) if bench.facts.task in case.tasks]
+        cases = [case for case in (*RIGHT, *REDUCED, *FAULTS) if bench.metadata.task in case.tasks]
         return [outcome(name, bench, case, precision) for case in cases for precision in graphs.PRECISIONS]
 
 

@@ -10,7 +10,7 @@ import torch
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.model.network import Network
 
@@ -19,7 +19,7 @@ PRECISIONS = ("fp32", "fp16", "int8 dynamic", "int8 static")
 
 def exported(model, path, size=(64, 64), **form):
     """Our own graph of a model, unchecked."""
-    onnx.save(graph := onnx_model(Network(model), GraphForm(size, **form)), path)
+    onnx.save(graph := onnx_model(Network(model), ExportConfig(size, **form)), path)
     return graph
 
 

@@ -7,7 +7,7 @@ import torch
 
 import yolosurgery
 from tests import built, tiny
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import eval_copy
 from yolosurgery.nn.block import tensors_in
 
 PROJECT = Path(__file__).parents[1]
@@ -44,7 +44,7 @@ def reference(name):
 
 def our_outputs(source, images):
     """What our forward computes for a file or model, in the layout of the recorded references."""
-    model = runnable(source if isinstance(source, torch.nn.Module) else yolosurgery.load(source).model)
+    model = eval_copy(source if isinstance(source, torch.nn.Module) else yolosurgery.load(source).model)
     output = model(torch.as_tensor(images))
     return [part.numpy() for part in tensors_in(output)][: 2 if "proto" in model.model[-1]._modules else 1]
 

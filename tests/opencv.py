@@ -6,7 +6,7 @@ import numpy as np
 
 import yolosurgery
 from tests import environments
-from yolosurgery.data.images import InputFormat, load_picture
+from yolosurgery.data.images import InputFormat, load_image
 from yolosurgery.data.probes import sample_photos
 
 _OUTPUTS = """
@@ -40,7 +40,7 @@ def verify(checkpoint, graph, size, version, batch=1):
     """The verdict on what it computes for the sample photos, at the last place of a batch."""
     (folder := graph.with_name(f"{graph.stem}-in-{version}")).mkdir()
     for photo in sample_photos():
-        image = load_picture(photo, InputFormat((size, size), 3, None, False)).tensor.numpy()
+        image = load_image(photo, InputFormat((size, size), 3, None, False)).tensor.numpy()
         np.save(folder / photo.stem, np.concatenate([image * 0] * (batch - 1) + [image]))
     _run(_OUTPUTS.format(str(graph)), folder, version)
     return yolosurgery.verify(checkpoint, folder, images=sample_photos(), imgsz=size, precision="fp32")

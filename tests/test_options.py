@@ -5,7 +5,7 @@ import pytest
 
 import yolosurgery
 from yolosurgery.cli.commands import convert
-from yolosurgery.options import FileOptions, Recover, Request, forms_of
+from yolosurgery.options import FileOptions, Recover, RewriteOptions, forms_of
 from yolosurgery.rewrites.table import REWRITES
 
 
@@ -18,7 +18,9 @@ def test_help_shows_every_option_of_the_command_line():
     }
     assert "'conv2-3'" in pydoc.render_doc(yolosurgery.rewrite)
     assert "target" not in inspect.signature(yolosurgery.rewrite).parameters
-    assert FileOptions.__annotations__.keys() == {*Request.__annotations__, *Recover.__annotations__} - {"sources"}
+    assert FileOptions.__annotations__.keys() == {*RewriteOptions.__annotations__, *Recover.__annotations__} - {
+        "sources"
+    }
 
 
 @pytest.mark.parametrize("option", {rewrite.option: None for rewrite in REWRITES})

@@ -15,13 +15,13 @@ from torch.nn import functional
 import yolosurgery
 from tests import graphs, material
 from tests.graphs import by_anchor, rows_of
-from yolosurgery.backends.runner import Facts
+from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.commands.demo import seed_weights
-from yolosurgery.data.images import InputFormat, load_picture
+from yolosurgery.data.images import InputFormat, load_image
 from yolosurgery.data.probes import sample_photos
-from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.onnx_writer import onnx_model
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.network import Network
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.phases import PHASES
@@ -40,14 +40,14 @@ MODELS = {
 
 def photos(folder, count, size, crops=False):
     paths = random.Random(0).sample(sorted(folder.rglob("*.jpg")), count)
-    return [load_picture(path, InputFormat((size, size), 3, None, crops)).tensor for path in paths]
+    return [load_image(path, InputFormat((size, size), 3, None, crops)).tensor for path in paths]
 
 
 def segmenter(detector, images, steps):
     """`detector` with a mask branch that has learnt to draw the ellipse in each of the detector's own boxes."""
     *rows, head = detector.yaml["head"]
     model = seed_weights(build({**detector.yaml, "head": [*rows, [head[0], 1, "Segment", [*head[3], 32, 256]]]})).root
-    model.names, old, new = detector.names, runnable(detector), model.model[-1]
+    model.names, old, new = detector.names, eval_copy(detector), model.model[-1]
     model.model[:-1].load_state_dict(old.model[:-1].state_dict())
     new.anchors = old.model[-1].anchors
     seen, columns = [], old.model[-1].no
@@ -105,7 +105,7 @@ class Bench:
             self.path = folder / "segmenter.pt"
             yolosurgery.save({"epoch": -1, "model": model, "optimizer": None}, self.path)
         model = yolosurgery.load(self.path).model
-        self.facts = Facts.of(Network(model))
+        self.metadata = ModelMetadata.of(Network(model))
         self.calibration = [
             Network(model).as_fed(image) for image in photos(images, 16, self.size, name == "classifier")
         ]
@@ -120,22 +120,22 @@ class Bench:
             return graphs.quantised(path, self.folder / "int8.onnx", calibration, **dict(options))
         with torch.no_grad():
             weights and weights(model)
-        return onnx_model(Network(model), GraphForm((self.size, self.size), raw=self.facts.task != "classify"))
+        return onnx_model(Network(model), ExportConfig((self.size, self.size), raw=self.metadata.task != "classify"))
 
     def _ending(self, case, outputs):
-        if self.facts.task == "classify":
-            outputs = [case.levels(outputs[0], self.facts)] if case.levels else outputs
+        if self.metadata.task == "classify":
+            outputs = [case.levels(outputs[0], self.metadata)] if case.levels else outputs
             return case.ending(outputs) if case.ending else outputs
-        maps, prototypes = (outputs[:-1], outputs[-1:]) if self.facts.masks else (outputs, [])
+        maps, prototypes = (outputs[:-1], outputs[-1:]) if self.metadata.masks else (outputs, [])
         prototypes = [case.prototypes(part) if case.prototypes else part for part in prototypes]
         if case.levels:
-            maps = [case.levels(by_anchor(raw), self.facts).permute(0, 1, 4, 2, 3).flatten(1, 2) for raw in maps]
+            maps = [case.levels(by_anchor(raw), self.metadata).permute(0, 1, 4, 2, 3).flatten(1, 2) for raw in maps]
         if case.ending:
-            return [*case.ending(maps, self.facts), *prototypes]
+            return [*case.ending(maps, self.metadata), *prototypes]
         levels = []
-        for level, (raw, stride) in enumerate(zip(maps, self.facts.strides, strict=True)):
-            arguments = {"anchors": self.facts.anchors[level], **case.decoding(level, self.facts.anchors)}
-            levels.append(graphs.decoded_level(raw, stride, masks=self.facts.masks, **arguments))
+        for level, (raw, stride) in enumerate(zip(maps, self.metadata.strides, strict=True)):
+            arguments = {"anchors": self.metadata.anchors[level], **case.decoding(level, self.metadata.anchors)}
+            levels.append(graphs.decoded_level(raw, stride, masks=self.metadata.masks, **arguments))
         return [case.rows(rows_of(levels)) if case.rows else rows_of(levels), *prototypes]
 
     def file(self, case, precision):
@@ -206,7 +206,7 @@ def noisy_weights(share):
 def columns(scale=1.0, shift=0.0, part=slice(None)):
     """Scales and shifts some of the last axis."""
 
-    def change(values, facts=None):
+    def change(values, metadata=None):
         scales, shifts = torch.ones(int(values.shape[-1])), torch.zeros(int(values.shape[-1]))
         scales[part], shifts[part] = scale, shift
         return values * scales + shifts
@@ -217,9 +217,9 @@ def columns(scale=1.0, shift=0.0, part=slice(None)):
 def reordered(reorder):
     """`reorder` takes the list of class columns, and the list of mask columns, and gives them as one list."""
 
-    def change(values, facts):
-        start, width = 0 if facts.task == "classify" else 5, int(values.shape[-1])
-        classes, masks = list(range(start, width - facts.masks)), list(range(width - facts.masks, width))
+    def change(values, metadata):
+        start, width = 0 if metadata.task == "classify" else 5, int(values.shape[-1])
+        classes, masks = list(range(start, width - metadata.masks)), list(range(width - metadata.masks, width))
         # As slices, since pnnx mistranslates a Gather.
         return torch.cat([values[..., n : n + 1] for n in (*range(start), *reorder(classes, masks))], -1)
 
@@ -231,56 +231,56 @@ def shifted_classes(classes, masks):
     return [*classes[:first], *classes[first + 1 :], classes[first], *masks]
 
 
-def raw(maps, facts):
+def raw(maps, metadata):
     return maps
 
 
-def sigmoid_heads(maps, facts):
-    if not facts.masks:
+def sigmoid_heads(maps, metadata):
+    if not metadata.masks:
         return [level.sigmoid() for level in maps]
-    split = (by_anchor(level).split([5 + facts.classes, facts.masks], 4) for level in maps)
+    split = (by_anchor(level).split([5 + metadata.classes, metadata.masks], 4) for level in maps)
     return [p.permute(0, 1, 4, 2, 3).flatten(1, 2) for boxes, masks in split for p in (boxes.sigmoid(), masks)]
 
 
-def apart(maps, facts):
-    widths = [4, 1 + facts.classes, *([facts.masks] if facts.masks else [])]
+def apart(maps, metadata):
+    widths = [4, 1 + metadata.classes, *([metadata.masks] if metadata.masks else [])]
     return [part.permute(0, 1, 4, 2, 3).flatten(1, 2) for level in maps for part in by_anchor(level).split(widths, 4)]
 
 
-def decoded_and_raw(maps, facts, spoil=torch.clone):
-    return [decoded_rows(maps, facts), *(spoil(by_anchor(m)) for m in maps)]
+def decoded_and_raw(maps, metadata, spoil=torch.clone):
+    return [decoded_rows(maps, metadata), *(spoil(by_anchor(m)) for m in maps)]
 
 
-def decoded_rows(maps, facts):
-    each = zip(maps, facts.strides, facts.anchors, strict=True)
-    return rows_of([graphs.decoded_level(*level, facts.masks) for level in each])
+def decoded_rows(maps, metadata):
+    each = zip(maps, metadata.strides, metadata.anchors, strict=True)
+    return rows_of([graphs.decoded_level(*level, metadata.masks) for level in each])
 
 
-def anchor_rows(maps, facts):
+def anchor_rows(maps, metadata):
     return [by_anchor(level).flatten(2, 3) for level in maps]
 
 
-def best_class(maps, facts):
-    rows = decoded_rows(maps, facts)
+def best_class(maps, metadata):
+    rows = decoded_rows(maps, metadata)
     scores, indices = (rows[..., 5:] * rows[..., 4:5]).max(2, keepdim=True)
     return [rows[..., :4], scores, indices.float()]
 
 
-def top_100(maps, facts):
-    rows = decoded_rows(maps, facts)
+def top_100(maps, metadata):
+    rows = decoded_rows(maps, metadata)
     return [rows[:, rows[0, :, 4].topk(100).indices]]
 
 
-def after_nms(maps, facts):
-    boxes, scores, indices = (part[0] for part in best_class(maps, facts))
+def after_nms(maps, metadata):
+    boxes, scores, indices = (part[0] for part in best_class(maps, metadata))
     corners = torch.cat([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], 1)
     return [torch.cat([corners, scores, indices], 1)[torchvision.ops.nms(corners, scores[:, 0], 0.45)]]
 
 
-def capped_classes(levels, facts):
+def capped_classes(levels, metadata):
     """No sample photo shows either of the last two classes, whose scores end at 0.24."""
     ceilings = torch.full((int(levels.shape[-1]),), 1e3)
-    ceilings[3 + facts.classes : 5 + facts.classes] = torch.logit(torch.tensor(0.24))
+    ceilings[3 + metadata.classes : 5 + metadata.classes] = torch.logit(torch.tensor(0.24))
     return torch.minimum(levels, ceilings)
 
 
@@ -288,11 +288,11 @@ EVERY_TASK, OURS = ("detect", "segment", "classify"), ("stride", "names", "strid
 RIGHT = [
     Case("decoded", tasks=EVERY_TASK),
     Case("raw heads", ending=raw, metadata=(*OURS, "values")),
-    Case("raw heads, coarsest first, no metadata", ending=lambda maps, facts: maps[::-1], metadata=()),
+    Case("raw heads, coarsest first, no metadata", ending=lambda maps, metadata: maps[::-1], metadata=()),
     Case("raw heads after a Sigmoid", ending=sigmoid_heads),
     Case("box and score apart", ending=apart),
-    Case("channels last", ending=lambda maps, facts: [level.permute(0, 2, 3, 1) for level in maps]),
-    Case("no grid", ending=lambda maps, facts: [rows_of(map(by_anchor, maps)).sigmoid()], tasks=("detect",)),
+    Case("channels last", ending=lambda maps, metadata: [level.permute(0, 2, 3, 1) for level in maps]),
+    Case("no grid", ending=lambda maps, metadata: [rows_of(map(by_anchor, maps)).sigmoid()], tasks=("detect",)),
     Case("decoded, with the raw maps", ending=decoded_and_raw),
     Case("softmax", ending=lambda outputs: [outputs[0].softmax(1)], tasks=("classify",)),
     Case("anchors × cells × columns", ending=anchor_rows, in_other_formats=False),
@@ -330,10 +330,10 @@ FAULTS = [
     Case("grid transposed", decoding=lambda level, anchors: {"transposed_grid": True}),
     Case("a free size with a constant grid", free_size=True, shows_in_map=False, in_other_formats=False),
     Case("anchors of the wrong level", decoding=lambda level, anchors: {"anchors": anchors[2 - level]}),
-    Case("levels against the metadata", ending=lambda maps, facts: maps[::-1], metadata=OURS, shows_in_map=False),
+    Case("levels against the metadata", ending=lambda maps, metadata: maps[::-1], metadata=OURS, shows_in_map=False),
     Case("a Sigmoid against the metadata", ending=sigmoid_heads, metadata=(*OURS, "values"), shows_in_map=False),
-    Case("a Sigmoid twice", ending=lambda maps, facts: [level.sigmoid().sigmoid() for level in maps]),
-    Case("a Sigmoid on one level only", ending=lambda maps, facts: [maps[0].sigmoid(), *maps[1:]]),
+    Case("a Sigmoid twice", ending=lambda maps, metadata: [level.sigmoid().sigmoid() for level in maps]),
+    Case("a Sigmoid on one level only", ending=lambda maps, metadata: [maps[0].sigmoid(), *maps[1:]]),
     Case(
         "wrong raw maps beside right rows",
         ending=functools.partial(decoded_and_raw, spoil=columns(shift=0.3, part=slice(2, 4))),
@@ -342,7 +342,7 @@ FAULTS = [
     *ladder("objectness lowered", lambda by: {"levels": columns(shift=-by, part=4)}, (0.1, 0.25, 1), " logits"),
     Case("classes shifted by one", levels=reordered(shifted_classes), tasks=EVERY_TASK),
     Case("two classes swapped", levels=reordered(lambda c, m: [*c[:-2], c[-1], c[-2], *m]), tasks=EVERY_TASK),
-    Case("one class silent", levels=lambda x, facts: columns(0, -12, -1 - facts.masks)(x), tasks=EVERY_TASK),
+    Case("one class silent", levels=lambda x, metadata: columns(0, -12, -1 - metadata.masks)(x), tasks=EVERY_TASK),
     Case("two unseen classes capped at 0.24", levels=capped_classes, shows_in_map=False, in_other_formats=False),
     Case("prototypes reversed", prototypes=lambda p: p.flip(1), tasks=("segment",), shows_in_map=False),
     Case("prototypes transposed", prototypes=lambda p: p.transpose(2, 3), tasks=("segment",), shows_in_map=False),

@@ -23,9 +23,9 @@ InputWord = Literal["bgr", "0-255", "gray", "nhwc", "uint8"]
 Words = str | Iterable[str]  # comma-separated, or one by one
 DEFAULT_OPSET = 17
 DEFAULT_STEPS, DEFAULT_BATCH = 2000, 8
-OwnRewrite = Callable[[Any], Any]  # from a Site to an Edit, a Refusal or None
+UserRewrite = Callable[[Any], Any]  # from a Site to an Edit, a Refusal or None
 Progress = Callable[[int, int], None]  # what is done, and of how much
-Stages = Callable[[int, int, str], None]  # the same within one stage, and a few words on that stage
+StageProgress = Callable[[int, int, str], None]  # the same within one stage, and a few words on that stage
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -44,8 +44,8 @@ class Options(TypedDict, total=False):
     strides: Iterable[int] | int | str | None
     channels: int | None
     cfg: PathLike | Mapping[str, Any] | None
-    rewrites: Iterable[OwnRewrite] | OwnRewrite | None
-    lossy_rewrites: Iterable[OwnRewrite] | OwnRewrite | None
+    rewrites: Iterable[UserRewrite] | UserRewrite | None
+    lossy_rewrites: Iterable[UserRewrite] | UserRewrite | None
     act: ActForm | None
     slope: float | None
     prune: float | None
@@ -78,7 +78,7 @@ def showing(options: type) -> Callable[[_Function], _Function]:
         own = inspect.signature(function)
         added = [
             inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Request(), name, None), annotation=hint
+                name, inspect.Parameter.KEYWORD_ONLY, default=getattr(RewriteOptions(), name, None), annotation=hint
             )
             for name, hint in options.__annotations__.items()
         ]
@@ -135,7 +135,7 @@ def check_map_drop(drop: object) -> None:
     )
 
 
-def _functions(given: Any, keyword: str) -> tuple[OwnRewrite, ...]:
+def _functions(given: Any, keyword: str) -> tuple[UserRewrite, ...]:
     functions = () if given is None else tuple(given) if isinstance(given, Iterable) else (given,)
     if not all(map(callable, functions)):
         raise RequestError(f"`{keyword}` takes functions from a Site to an Edit or None.")
@@ -205,7 +205,7 @@ class Recover:
 
 
 @dataclass(frozen=True)
-class Request:
+class RewriteOptions:
     """The options once they are checked."""
 
     stem: StemForm | None = None
@@ -219,8 +219,8 @@ class Request:
     strides: Sequence[int] | None = None
     channels: int | None = None
     cfg: PathLike | Mapping[str, Any] | None = None
-    rewrites: Sequence[OwnRewrite] = ()
-    lossy_rewrites: Sequence[OwnRewrite] = ()
+    rewrites: Sequence[UserRewrite] = ()
+    lossy_rewrites: Sequence[UserRewrite] = ()
     act: ActForm | None = None
     slope: float | None = None
     target: Target | None = None
@@ -230,7 +230,7 @@ class Request:
     recover: Recover | None = None
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any], by_default: StemForm | None = "conv") -> "Request":
+    def parse(cls, options: Mapping[str, Any], by_default: StemForm | None = "conv") -> "RewriteOptions":
         known = list(FileOptions.__annotations__)
         if unknown := sorted(options.keys() - set(known)):
             raise RequestError(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
@@ -248,7 +248,7 @@ class Request:
     def imgsz(self) -> int | tuple[int, int] | None:
         return self.recover.imgsz if self.recover else None
 
-    def _normalised(self) -> "Request":
+    def _normalised(self) -> "RewriteOptions":
         layers = layer_numbers(self.layers, "--layers")
         if not isinstance(self.rename_class, Mapping | None):
             raise RequestError("rename_class takes a mapping from old names to new ones.")

@@ -10,10 +10,10 @@ import torch
 import yolosurgery
 from tests import formats, graphs, verdict_cases
 from yolosurgery import InputError, RequestError, UndecidedError
-from yolosurgery.backends.graph_runner import Hints
+from yolosurgery.backends.graph_runner import Overrides
 from yolosurgery.backends.open_model import open_closed_box, open_runner
-from yolosurgery.data.images import InputFormat, load_picture
-from yolosurgery.model.copies import runnable
+from yolosurgery.data.images import InputFormat, load_image
+from yolosurgery.model.copies import eval_copy
 from yolosurgery.parity.judge import judge
 from yolosurgery.parity.verification import VerificationRun
 
@@ -27,7 +27,7 @@ def int8(crop_photos):
 
 
 def test_a_callable_gets_what_input_says_and_may_return_anything_with_arrays(small):
-    model, seen = runnable(yolosurgery.load(small).model), []
+    model, seen = eval_copy(yolosurgery.load(small).model), []
 
     def device(images):
         seen.append((images.dtype, images.shape))
@@ -48,7 +48,7 @@ def test_a_callable_gets_what_input_says_and_may_return_anything_with_arrays(sma
 
 def test_fp16_may_round_the_factor_that_normalises_boxes(small):
     """YOLOv5's TFLite multiplies by 1 / 1280, which fp16 stores 0.024% too small."""
-    model = runnable(yolosurgery.load(small).model)
+    model = eval_copy(yolosurgery.load(small).model)
 
     def normalised(factor):
         return lambda images: model(torch.from_numpy(images))[0] * torch.tensor([factor] * 4 + [1] * 4)
@@ -62,7 +62,7 @@ def test_accuracy_only_notices_a_repeated_frame(shared, crop_photos, crops, tmp_
     run, form = formats.as_callable(crop_photos.with_name("raw.onnx")), InputFormat((320, 320), 3, None, False)
     paths = [Path(line) for line in crops.with_name("valid.txt").read_text().splitlines()]
     for path in paths:
-        np.savez(tmp_path / f"{path.stem}.npz", *run(load_picture(path, form).tensor.numpy()))
+        np.savez(tmp_path / f"{path.stem}.npz", *run(load_image(path, form).tensor.numpy()))
     options = {"data": crops, "accuracy_only": True, "max_map_drop": 0.2, "imgsz": 320}
     assert yolosurgery.verify(shared("crops_n"), tmp_path, **options).passed
     shutil.copyfile(tmp_path / f"{paths[0].stem}.npz", tmp_path / f"{paths[1].stem}.npz")
@@ -72,11 +72,11 @@ def test_accuracy_only_notices_a_repeated_frame(shared, crop_photos, crops, tmp_
 
 def test_the_layout_of_yolov5s_own_tflite(shared, crop_photos):
     """Cell by cell, with boxes as shares of the image."""
-    raw, facts = formats.as_callable(crop_photos.with_name("raw.onnx")), yolosurgery.inspect(shared("crops_n"))
+    raw, metadata = formats.as_callable(crop_photos.with_name("raw.onnx")), yolosurgery.inspect(shared("crops_n"))
 
     def own(images, stretch=1.0):
         each = zip(
-            map(torch.from_numpy, raw(images)), facts.strides, torch.tensor(facts.anchors) * stretch, strict=True
+            map(torch.from_numpy, raw(images)), metadata.strides, torch.tensor(metadata.anchors) * stretch, strict=True
         )
         levels = [graphs.decoded_level(level, stride, anchors.view(3, 2)) for level, stride, anchors in each]
         return graphs.rows_of(level.permute(0, 2, 3, 1, 4) for level in levels) / torch.tensor([320] * 4 + [1] * 7)
@@ -111,7 +111,7 @@ def test_a_few_outputs_of_other_images_are_named(shared, crop_photos, int8, tmp_
     one.write_bytes(second)
     a = open_runner(shared("crops_n"))
     for words in ("hold the same outputs", f"far further from A on {one.stem}.png, {other.stem}.png"):
-        b = open_closed_box(folder, a.facts, images := sorted(crop_photos.glob("*.png")), Hints())
+        b = open_closed_box(folder, a.metadata, images := sorted(crop_photos.glob("*.png")), Overrides())
         verdict = judge(lambda dtype, b=b, images=images: VerificationRun(a, b).gather(images))
         assert words in " ".join([b.doubt or "", *verdict.doubts])
         other.write_bytes(first)

@@ -142,7 +142,7 @@ def test_inspect_reads_every_format(crops, tflite, cli, tmp_path):
     shown = cli("inspect", packed).stdout
     assert "1 × 320 × 320 × 3  int8  scale 0.00392157, zero point -128" in shown and "\x1b" not in shown
     assert "probably raw heads, channels last (with 3 anchors in a cell, 6 classes)" in shown
-    assert open_graph(packed).facts.names[0] == "a"
+    assert open_graph(packed).metadata.names[0] == "a"
     graph = crops.file(BY_NAME["raw heads"], "fp32")
     for path, kind in ((graph, "onnx"), (formats.in_openvino(graph), "openvino"), (formats.in_ncnn(graph), "ncnn")):
         report = json.loads(cli("inspect", path, "--json").stdout)
@@ -160,7 +160,7 @@ def test_bench_takes_every_format(crop_photos, tflite, cli):
 
 def test_a_graph_that_pnnx_mistranslates_does_not_crash_us(crops):
     """It takes a Gather of several columns for one of a single column, and ncnn then reads past that."""
-    gathered = Case("", levels=lambda raw, facts: raw[..., [*range(9), 10, 9]])
+    gathered = Case("", levels=lambda raw, metadata: raw[..., [*range(9), 10, 9]])
     with pytest.raises(InputError, match="ncnn fails or crashes on it|another size"):
         yolosurgery.verify(crops.path, formats.in_ncnn(crops.file(gathered, "fp32")), imgsz=160)
 

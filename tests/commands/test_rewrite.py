@@ -5,7 +5,7 @@ import yolosurgery
 from tests import material, tiny
 from yolosurgery import RequestError
 from yolosurgery.data.probes import sample_photos
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import eval_copy
 
 
 @pytest.mark.parametrize("name", ["v6.0", None])
@@ -26,7 +26,7 @@ def test_a_compiled_model_is_never_compared_with_itself():
     for compiled in (model, other):
         with pytest.raises(RequestError, match="compile"):
             yolosurgery.rewrite(compiled, stem="conv")
-    copy = runnable(model)
+    copy = eval_copy(model)
     copy.model[-1].stride = copy.model[-1].stride * 2
     assert not torch.equal(copy(tiny.images())[0], model.forward(tiny.images())[0])
 

@@ -11,7 +11,7 @@ from tests import tiny
 from yolosurgery import InputError
 from yolosurgery.data.class_names import pair_names
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import InputFormat, load_picture, read_image
+from yolosurgery.data.images import InputFormat, load_image, read_image
 from yolosurgery.data.probes import sample_photos
 
 NAMES = "names: [cat, dog, bird]\n"
@@ -91,7 +91,7 @@ def test_the_current_folder_is_not_passed_over_in_silence(root, tmp_path, monkey
 
 def test_images_are_scaled_as_val_py_scales_them(judge):
     photo = sample_photos()[0]
-    picture = load_picture(photo, InputFormat((320, 320), 3, 32, False))
+    picture = load_image(photo, InputFormat((320, 320), 3, 32, False))
     assert np.array_equal((picture.unpadded * 255).round().permute(1, 2, 0), judge().validation_image(photo, 320))
 
 

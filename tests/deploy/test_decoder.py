@@ -18,7 +18,7 @@ from tests import material, tiny
 from tests.conftest import missing
 from yolosurgery.backends import ultralytics_tools
 from yolosurgery.backends.open_model import open_runner
-from yolosurgery.data.images import InputFormat, load_picture
+from yolosurgery.data.images import InputFormat, load_image
 from yolosurgery.errors import OutputError
 from yolosurgery.parity.decoding.pairing import pair_up
 
@@ -31,7 +31,7 @@ class Case:
     def __init__(self, model, photo, folder, size, **options):
         yolosurgery.export(model, folder / "m.onnx", imgsz=size, decoder=True, **options)
         self.folder, self.python = folder, runpy.run_path(folder / "m_decode.py")
-        self.size, picture = Image.open(photo).size[::-1], load_picture(photo, InputFormat(size, 3, None, False))
+        self.size, picture = Image.open(photo).size[::-1], load_image(photo, InputFormat(size, 3, None, False))
         images = picture.tensor.numpy().astype("f2" if options.get("half") else "f4")
         self.outputs = onnxruntime.InferenceSession(folder / "m.onnx").run(None, {"images": images})
         self.images = picture.tensor

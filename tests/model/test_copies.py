@@ -4,13 +4,13 @@ import torch
 import yolosurgery
 from yolosurgery.checkpoint.equality import first_difference
 from yolosurgery.data import probes
-from yolosurgery.model.copies import trainable
+from yolosurgery.model.copies import trainable_copy
 
 
 def test_a_trainable_copy_learns_as_stock_does_and_leaves_the_original_alone(shared, judge):
     path, images = shared("crops_n"), probes.batches(3, 32)[0]
     original = yolosurgery.load(path).model
-    copy = trainable(original)
+    copy = trainable_copy(original)
     sum(level.sigmoid().mean() for level in copy(images)[-1]).backward()
     expected = judge().gradients(path, images.numpy())
     for name, parameter in copy.named_parameters():

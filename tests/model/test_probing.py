@@ -8,7 +8,7 @@ import yolosurgery
 from tests import forks, material, tiny
 from yolosurgery import ParityError, RequestError
 from yolosurgery.model import probing
-from yolosurgery.nn.class_probes import Finding
+from yolosurgery.nn.class_probes import ClassProbe
 from yolosurgery.nn.phases import ORDERS
 
 
@@ -79,7 +79,7 @@ def test_a_stock_name_with_another_function_is_refused(monkeypatch):
 
 def test_the_judge_catches_a_wrong_finding(sample, monkeypatch):
     live = forks.of_trained(sample("crops_n"))
-    monkeypatch.setattr(probing, "_trial", lambda block, shapes: Finding(type(block)))
+    monkeypatch.setattr(probing, "_trial", lambda block, shapes: ClassProbe(type(block)))
     with pytest.raises(ParityError, match=r"layer 0 \(Focus\)"):
         yolosurgery.rewrite(live, stem="conv")
 

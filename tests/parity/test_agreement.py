@@ -5,20 +5,20 @@ import torch
 
 import yolosurgery
 from tests import material, tiny
-from yolosurgery.backends.torch_runner import ModuleRunner
+from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.data.images import InputFormat
-from yolosurgery.model.copies import trainable
+from yolosurgery.model.copies import trainable_copy
 from yolosurgery.model.network import Network
-from yolosurgery.parity.metrics.agreement import Yardstick
+from yolosurgery.parity.metrics.agreement import AgreementMetric
 from yolosurgery.recovery.data_split import HeldOut
 
 
 def score(model, change, paths, size):
-    other = trainable(model).eval()
+    other = trainable_copy(model).eval()
     with torch.no_grad():
         change(other.model[-1])
-    original, new = (ModuleRunner.named("", Network(side)) for side in (model, other))
-    return Yardstick(original, HeldOut(paths, InputFormat((size, size), 3, 32, False)), None).score(new, None)
+    original, new = (TorchRunner.named("", Network(side)) for side in (model, other))
+    return AgreementMetric(original, HeldOut(paths, InputFormat((size, size), 3, 32, False)), None).score(new, None)
 
 
 def biases(columns, by):

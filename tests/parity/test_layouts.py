@@ -12,42 +12,47 @@ from tests import graphs, material, tiny
 from tests import verdict_cases as cases
 from tests.graphs import by_anchor, rows_of
 from yolosurgery import InputError
-from yolosurgery.backends.runner import Facts
+from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.model.network import Network
 
 ANCHORS = [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119]]
 SEGMENT = {9: [[8, 5], 1, "Segment", ["nc", "anchors", 8, 16]]}
 
 
-def decoded(maps, facts):
-    return [graphs.decoded_level(*level, facts.masks) for level in zip(maps, facts.strides, facts.anchors, strict=True)]
+def decoded(maps, metadata):
+    return [
+        graphs.decoded_level(*level, metadata.masks)
+        for level in zip(maps, metadata.strides, metadata.anchors, strict=True)
+    ]
 
 
-def folded(maps, facts):
-    rows = rows_of(decoded(maps, facts))
+def folded(maps, metadata):
+    rows = rows_of(decoded(maps, metadata))
     return [rows[..., 4:5] * rows[..., 5:], rows[..., :4]]
 
 
 # With three classes, the boxes and the scores are equally wide; at 64 px, a map is 8 × 8 × 8 for each anchor.
 LAYOUTS = {
-    "raw heads after a Sigmoid": lambda maps, facts: [level.sigmoid() for level in maps],
-    "rows of sigmoids with no grid": lambda maps, facts: [rows_of(map(by_anchor, maps)).sigmoid()],
-    "rows of logits with no grid": lambda maps, facts: [rows_of(map(by_anchor, maps))],
+    "raw heads after a Sigmoid": lambda maps, metadata: [level.sigmoid() for level in maps],
+    "rows of sigmoids with no grid": lambda maps, metadata: [rows_of(map(by_anchor, maps)).sigmoid()],
+    "rows of logits with no grid": lambda maps, metadata: [rows_of(map(by_anchor, maps))],
     "raw heads, their convolutions apart": cases.apart,
-    "raw heads, their convolutions apart, strides 16, 8": lambda maps, facts: cases.apart(maps, facts)[::-1],
-    "raw heads, their convolutions apart, scores after a Sigmoid": lambda maps, facts: [
-        part.sigmoid() if number % 2 else part for number, part in enumerate(cases.apart(maps, facts))
+    "raw heads, their convolutions apart, strides 16, 8": lambda maps, metadata: cases.apart(maps, metadata)[::-1],
+    "raw heads, their convolutions apart, scores after a Sigmoid": lambda maps, metadata: [
+        part.sigmoid() if number % 2 else part for number, part in enumerate(cases.apart(maps, metadata))
     ],
-    "raw heads, channels last": lambda maps, facts: [level.permute(0, 2, 3, 1) for level in maps],
-    "raw heads": lambda maps, facts: list(map(by_anchor, maps)),
+    "raw heads, channels last": lambda maps, metadata: [level.permute(0, 2, 3, 1) for level in maps],
+    "raw heads": lambda maps, metadata: list(map(by_anchor, maps)),
     "raw heads, each as anchors × cells × columns": cases.anchor_rows,
     "decoded heads": decoded,
-    "decoded rows, transposed": lambda maps, facts: [rows_of(decoded(maps, facts)).transpose(1, 2)],
-    "decoded rows, strides 16, 8": lambda maps, facts: [rows_of(decoded(maps, facts)[::-1])],
-    "decoded rows, anchors side by side": lambda maps, facts: [
-        rows_of(level.permute(0, 2, 3, 1, 4) for level in decoded(maps, facts))
+    "decoded rows, transposed": lambda maps, metadata: [rows_of(decoded(maps, metadata)).transpose(1, 2)],
+    "decoded rows, strides 16, 8": lambda maps, metadata: [rows_of(decoded(maps, metadata)[::-1])],
+    "decoded rows, anchors side by side": lambda maps, metadata: [
+        rows_of(level.permute(0, 2, 3, 1, 4) for level in decoded(maps, metadata))
     ],
-    "decoded rows, one output for each level": lambda maps, facts: [n.flatten(1, 3) for n in decoded(maps, facts)],
+    "decoded rows, one output for each level": lambda maps, metadata: [
+        n.flatten(1, 3) for n in decoded(maps, metadata)
+    ],
     "decoded rows, columns apart, no objectness column": folded,
 }
 
@@ -58,11 +63,11 @@ def verify_with(saved, tmp_path):
 
     def verify(ending, rows=None, plant=None, metadata=(), change=lambda graph: graph):
         model = tiny.model(replace=rows, anchors=ANCHORS)
-        original, facts, path = saved(model), Facts.of(Network(model)), tmp_path / "b.onnx"
+        original, metadata, path = saved(model), ModelMetadata.of(Network(model)), tmp_path / "b.onnx"
         if plant:
             plant(model)
         graph = graphs.exported(model, path, raw=True)
-        graph = graphs.with_ending(graph, lambda outputs: [*ending(outputs[:2], facts), *outputs[2:]])
+        graph = graphs.with_ending(graph, lambda outputs: [*ending(outputs[:2], metadata), *outputs[2:]])
         onnx.save(change(graphs.with_metadata(graph, metadata)), path)
         return yolosurgery.verify(original, path)
 
@@ -126,35 +131,38 @@ def test_inputs(verify_with, dtype, axes):
 
 
 def test_the_metadata_has_the_last_word(verify_with):
-    reversed_levels = verify_with(lambda maps, facts: maps[::-1], metadata=cases.OURS)
+    reversed_levels = verify_with(lambda maps, metadata: maps[::-1], metadata=cases.OURS)
     assert "strides as 8, 16, but its outputs have 16, 8" in reversed_levels.failures[0]
-    assert not verify_with(lambda maps, facts: maps[::-1], metadata=("anchors",)).passed
+    assert not verify_with(lambda maps, metadata: maps[::-1], metadata=("anchors",)).passed
     consistent = {"strides": [16, 8], "anchors": ANCHORS[::-1]}
-    assert verify_with(lambda maps, facts: maps[::-1], change=lambda g: graphs.with_metadata(g, **consistent)).passed
+    assert verify_with(lambda maps, metadata: maps[::-1], change=lambda g: graphs.with_metadata(g, **consistent)).passed
     assert (
         "says logits, but its outputs hold sigmoids" in verify_with(cases.sigmoid_heads, metadata="values").failures[0]
     )
 
 
 def test_wrong_raw_maps_beside_right_rows(verify_with):
-    report = verify_with(lambda maps, facts: cases.decoded_and_raw(maps, facts, spoil=lambda level: level * 1.01))
+    report = verify_with(lambda maps, metadata: cases.decoded_and_raw(maps, metadata, spoil=lambda level: level * 1.01))
     assert report.failures[0].startswith("In the raw heads, the boxes differ")
 
 
-def corners(maps, facts):
-    rows = rows_of(decoded(maps, facts))
+def corners(maps, metadata):
+    rows = rows_of(decoded(maps, metadata))
     return [torch.cat([rows[..., :2] - rows[..., 2:4] / 2, rows[..., :2] + rows[..., 2:4] / 2, rows[..., 4:]], 2)]
 
 
 @pytest.mark.parametrize(
     ("ending", "message"),
     [
-        (lambda maps, facts: [rows_of(decoded(maps, facts))[:, :100, :6]], r"\(1×100×6\) are in no layout"),
-        (lambda maps, facts: [rows_of(decoded(maps, facts))[0, :, :6]], "no layout"),
-        (lambda maps, facts: [level[:, :15] for level in maps], "no layout that we can read for 3 classes"),
-        (lambda maps, facts: [maps[0].argmax(1)], "no layout"),
+        (lambda maps, metadata: [rows_of(decoded(maps, metadata))[:, :100, :6]], r"\(1×100×6\) are in no layout"),
+        (lambda maps, metadata: [rows_of(decoded(maps, metadata))[0, :, :6]], "no layout"),
+        (lambda maps, metadata: [level[:, :15] for level in maps], "no layout that we can read for 3 classes"),
+        (lambda maps, metadata: [maps[0].argmax(1)], "no layout"),
         (corners, "boxes as corners"),
-        (lambda maps, facts: [cases.columns(1 / 64, part=slice(4))(rows_of(decoded(maps, facts)))], "shares of the"),
+        (
+            lambda maps, metadata: [cases.columns(1 / 64, part=slice(4))(rows_of(decoded(maps, metadata)))],
+            "shares of the",
+        ),
     ],
 )
 def test_a_layout_that_we_cannot_read_is_no_verdict(verify_with, ending, message):
@@ -189,7 +197,7 @@ def test_nms_of_another_exporter(shared, cli):
 
 
 def test_a_missing_level_fails_without_a_word_of_nan(verify_with):
-    report = verify_with(lambda maps, facts: maps[:1])
+    report = verify_with(lambda maps, metadata: maps[:1])
     assert "differ in shape: 240×4 against 192×4" in report.failures[0] and "NaN" not in str(report.failures)
 
 

@@ -21,7 +21,7 @@ from tests.conftest import missing
 from tests.verdict_cases import BY_NAME, CAPPED, CROPS, FAULTS, RIGHT, Bench, Case
 from yolosurgery import UndecidedError
 from yolosurgery.backends.onnx_runtime import ON_ANY_HOST, OnnxRunner
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import eval_copy
 
 STATIC, DYNAMIC = "int8 static", "int8 dynamic"
 
@@ -125,10 +125,10 @@ def few_crops(shared, tmp_path):
 
 def test_the_map_gate_pairs_names_whatever_their_case_and_order(bench, few_crops):
     crops = bench("crops_n")
-    data = few_crops([name.replace("_", " ").title() for name in crops.facts.names], [3, 5, 0, 1, 2, 4])
+    data = few_crops([name.replace("_", " ").title() for name in crops.metadata.names], [3, 5, 0, 1, 2, 4])
     report = crops.verdict(BY_NAME["anchors too large 10%"], STATIC, data=data)
     assert report.accuracy.overall.map50.a > 0.7 and any("mAP50-95 drops" in line for line in report.failures)
-    blunt = few_crops(crops.facts.names[1:] + crops.facts.names[:1], list(range(6)))
+    blunt = few_crops(crops.metadata.names[1:] + crops.metadata.names[:1], list(range(6)))
     assert "could not drop" in crops.verdict(RIGHT[0], STATIC, data=blunt)
 
 
@@ -142,13 +142,13 @@ def test_scores_too_coarse_for_these_images_are_no_verdict(bench, few_crops, tmp
     with pytest.raises(UndecidedError, match="objectness went unchecked.*images="):
         yolosurgery.verify(crops.path, path, images=tmp_path / "ramp.png")
     assert yolosurgery.verify(
-        crops.path, path, images=few_crops(crops.facts.names, list(range(6))).parent / "images"
+        crops.path, path, images=few_crops(crops.metadata.names, list(range(6))).parent / "images"
     ).passed
 
 
 def test_two_graphs_are_put_in_step_at_the_head(bench, few_crops, tmp_path):
     crops = bench("crops_n")
-    images = few_crops(crops.facts.names, list(range(6))).parent / "images"
+    images = few_crops(crops.metadata.names, list(range(6))).parent / "images"
     floats = shutil.copyfile(crops.file(RIGHT[0], "fp32"), tmp_path / "fp32.onnx")
     assert yolosurgery.verify(floats, crops.file(RIGHT[0], STATIC), images=images).passed
     report = yolosurgery.verify(floats, crops.file(BY_NAME["anchors too large 4%"], STATIC), images=images)
@@ -181,7 +181,7 @@ def test_a_free_size_is_tried_at_another_size(bench):
 
 def test_a_loose_limit_does_not_vouch_for_a_damaged_int8_graph(bench, few_crops):
     crops = bench("crops_n")
-    data = few_crops(crops.facts.names, list(range(6)))
+    data = few_crops(crops.metadata.names, list(range(6)))
     verdict = crops.verdict(BY_NAME["noise in every weight 12%"], STATIC, data=data, max_map_drop=0.6)
     assert isinstance(verdict, str) or not verdict.passed
 
@@ -193,7 +193,7 @@ def test_prototypes_that_moved_by_one_cell_fail(bench):
 
 def test_one_labelled_image_vouches_for_nothing(bench, few_crops):
     crops = bench("crops_n")
-    data = few_crops(crops.facts.names, list(range(6)))
+    data = few_crops(crops.metadata.names, list(range(6)))
     for image in sorted((data.parent / "images").iterdir())[1:]:
         image.unlink()
     doubt = crops.verdict(BY_NAME["one channel in the neck off by 5%"], STATIC, data=data, max_map_drop=0.5)
@@ -202,7 +202,7 @@ def test_one_labelled_image_vouches_for_nothing(bench, few_crops):
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_place_in_a_fixed_batch_is_checked(small, tmp_path):
-    model, path = runnable(yolosurgery.load(small).model), tmp_path / "batch.onnx"
+    model, path = eval_copy(yolosurgery.load(small).model), tmp_path / "batch.onnx"
     for order, passes in (([0, 1, 2], True), ([0, 0, 2], False)):
         module = torch.nn.Sequential(model)
         module.forward = functools.partial(lambda order, images: model(images)[0][order], order)

@@ -12,7 +12,7 @@ from tests.platforms.imitated import imitating
 from yolosurgery import OutputError, RequestError
 from yolosurgery.pipeline import convert
 from yolosurgery.recovery import device_trial, precision, trainer
-from yolosurgery.recovery.fused_model import Folded
+from yolosurgery.recovery.fused_model import FusedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 CPU_IS_FULL = "DefaultCPUAllocator: can't allocate memory: you tried to allocate 80000000000 bytes"
@@ -27,12 +27,12 @@ def raising(error):
 
 @pytest.mark.parametrize("spoil", [lambda x: x * torch.nan, lambda x: x * 0], ids=["NaN", "zeros"])
 def test_broken_fp16_falls_back_to_fp32(small, converted, quick, monkeypatch, spoil):
-    def outputs(model, *arguments, right=Folded.outputs):
+    def outputs(model, *arguments, right=FusedModel.outputs):
         *layers, maps = right(model, *arguments)
         return [*layers, [spoil(level) for level in maps] if torch.is_autocast_enabled("cpu") else maps]
 
     monkeypatch.setattr(precision, "mixed_dtype", lambda device: torch.float16)
-    monkeypatch.setattr(Folded, "outputs", outputs)
+    monkeypatch.setattr(FusedModel, "outputs", outputs)
     converted(small, act="relu", **quick)
     recovery = converted.report.recovery
     assert recovery.arithmetic == "float32" and recovery.after.score > recovery.before.score

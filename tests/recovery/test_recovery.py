@@ -12,8 +12,8 @@ from tests import material, tiny
 from tests.parity.test_conversion import plant_in_stem, swap_phases
 from tests.targets.test_in_stock import TRAINING
 from yolosurgery import InputError, ParityError, RequestError
-from yolosurgery.data.images import InputFormat, load_picture
-from yolosurgery.model.copies import trainable
+from yolosurgery.data.images import InputFormat, load_image
+from yolosurgery.model.copies import trainable_copy
 from yolosurgery.model.network import Network
 from yolosurgery.nn.roots import imagenet_normalised
 from yolosurgery.nn.torch_layers import norms
@@ -93,9 +93,7 @@ def test_a_fused_model(saved, converted, quick):
 def test_a_classifier(shared, converted, few_steps, crops, judge):
     old, options = shared(material.CLASSIFIER), {**RELU, "prune": 0.2}
     paths = map(Path, crops.with_name("valid.txt").read_text().splitlines()[:8])
-    images = imagenet_normalised(
-        torch.cat([load_picture(p, InputFormat((96, 96), 3, None, True)).tensor for p in paths])
-    )
+    images = imagenet_normalised(torch.cat([load_image(p, InputFormat((96, 96), 3, None, True)).tensor for p in paths]))
     files = (
         old,
         converted(old, **options, allow_lossy=True),
@@ -145,7 +143,7 @@ def test_the_seed_decides_the_file(small, converted, quick):
 def test_batch_norm_has_the_statistics_of_the_new_weights(saved, converted, quick, photos):
     """Or the first step of fine-tuning, in train mode, would undo the recovery."""
     old = saved(tiny.model(replace={3: [-1, 1, "BottleneckCSP", [16]]}))
-    model, gaps = trainable(yolosurgery.load(converted(old, **RELU, **quick)).model).eval(), []
+    model, gaps = trainable_copy(yolosurgery.load(converted(old, **RELU, **quick)).model).eval(), []
 
     def measure(norm, inputs):
         variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
@@ -155,7 +153,7 @@ def test_batch_norm_has_the_statistics_of_the_new_weights(saved, converted, quic
 
     for norm in norms(model):
         norm.register_forward_pre_hook(measure)
-    model(torch.cat([load_picture(path, InputFormat((64, 64), 3, None, False)).tensor for path in photos.iterdir()]))
+    model(torch.cat([load_image(path, InputFormat((64, 64), 3, None, False)).tensor for path in photos.iterdir()]))
     assert len(gaps) > 15 and max(gaps) < 0.5
 
 

@@ -4,8 +4,8 @@ import torch
 import yolosurgery
 from tests import material, tiny
 from yolosurgery import RequestError
-from yolosurgery.data.images import InputFormat, load_picture
-from yolosurgery.model.copies import runnable
+from yolosurgery.data.images import InputFormat, load_image
+from yolosurgery.model.copies import eval_copy
 from yolosurgery.nn import FullBottleneck
 
 
@@ -56,11 +56,11 @@ def test_halving_the_result_keeps_it_exact(sample, converted):
 
 def test_pass_through_statistics_are_near_the_real_ones(shared, converted):
     """Otherwise the first training step, which normalises by the batch, would scramble the bypass."""
-    model = runnable(yolosurgery.load(converted(shared(material.YOLOV5N), c3="full", layers=[13])).model)
+    model = eval_copy(yolosurgery.load(converted(shared(material.YOLOV5N), c3="full", layers=[13])).model)
     norm, seen = model.model[14].cv1.bn, []
     norm.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0][:, 64:]))
     photos = sorted((material.COCO128 / "images" / "train2017").iterdir())[:8]
-    model(torch.cat([load_picture(path, InputFormat((320, 320), 3, None, True)).tensor for path in photos]))
+    model(torch.cat([load_image(path, InputFormat((320, 320), 3, None, True)).tensor for path in photos]))
     ratios = seen[0].std((0, 2, 3)) / norm.running_var[64:].sqrt()
     assert 0.7 < ratios.median() < 1.4
 

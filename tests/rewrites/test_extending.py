@@ -7,7 +7,7 @@ import torch
 import yolosurgery
 from tests import forks, material, tiny
 from yolosurgery import ParityError, RequestError
-from yolosurgery.model.copies import trainable
+from yolosurgery.model.copies import trainable_copy
 from yolosurgery.model.head import Head
 from yolosurgery.rewrites import classes, image_channels
 
@@ -136,7 +136,7 @@ def test_one_channel_and_more_in_stock(sample, converted, judge, name):
 
 
 def test_extra_channels_learn(small, converted):
-    model = trainable(yolosurgery.load(converted(small, channels=4, stem="conv")).model)
+    model = trainable_copy(yolosurgery.load(converted(small, channels=4, stem="conv")).model)
     model(torch.cat([tiny.images(4), tiny.images(4).flip(3)]))[0][..., 4].sum().backward()
     assert not model.model[0].conv.weight[:, 3].any() and model.model[0].conv.weight.grad[:, 3].all()
 

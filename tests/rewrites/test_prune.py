@@ -9,7 +9,7 @@ import yaml
 import yolosurgery
 from tests import material, tiny
 from yolosurgery import RequestError
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.network import Network
 from yolosurgery.rewrites import prune
 
@@ -36,7 +36,7 @@ def removed(report):
 
 def with_dropped_channels_unread(model, selection):
     """The original, whose convolutions give no weight to the channels that go."""
-    copy = runnable(model)
+    copy = eval_copy(model)
     for name, kept in selection.inputs.items():
         conv = copy.get_submodule(name)
         mask = torch.zeros(conv.in_channels).index_fill(0, kept, 1)

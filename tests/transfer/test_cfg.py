@@ -8,7 +8,7 @@ import yaml
 import yolosurgery
 from tests import edits, forks, material, stock, tiny
 from yolosurgery import InputError, RequestError
-from yolosurgery.model.copies import trainable
+from yolosurgery.model.copies import trainable_copy
 from yolosurgery.transfer import sources
 
 IMAGES = tiny.images().numpy()
@@ -56,7 +56,7 @@ def test_exact_edits_in_stock(small, converted, judge, name):
 def test_all_that_is_new_learns(saved, converted, activation):
     config = edits.with_rows(EXACT["a level"], {3: [-1, 3, "C3", [16]]}, width_multiple=1.5)
     old = saved(tiny.model(activation=activation).half())
-    model = trainable(yolosurgery.load(converted(old, cfg=config)).model)
+    model = trainable_copy(yolosurgery.load(converted(old, cfg=config)).model)
     start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     optimizer, images = torch.optim.SGD(model.parameters(), 0.5), torch.cat([tiny.images(), tiny.images().flip(3)])
     for _ in range(4):

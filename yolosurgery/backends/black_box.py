@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.graph_runner import Arrays, GraphRunner, Hints
+from yolosurgery.backends.graph_runner import Arrays, GraphRunner, Overrides
 from yolosurgery.backends.preprocessing import ImageInput
-from yolosurgery.backends.runner import Facts, Output
+from yolosurgery.backends.runner import ModelMetadata, Output
 from yolosurgery.errors import InputError
 from yolosurgery.options import Pixels
 from yolosurgery.results import Format, ModelInfo, Precision, TensorInfo
@@ -35,16 +35,16 @@ def as_batch_of_one(arrays: Arrays, source: object) -> Arrays:
     return {name: a if a.ndim > 1 and len(a) == 1 else a[None] for name, a in arrays.items()}
 
 
-class ClosedBox(GraphRunner):
-    def __init__(self, name: str, kind: Format, like: Facts, hints: Hints) -> None:
-        pixels, (height, width) = hints.pixels or Pixels(), hints.size or (None, None)
+class BlackBoxRunner(GraphRunner):
+    def __init__(self, name: str, kind: Format, like: ModelMetadata, overrides: Overrides) -> None:
+        pixels, (height, width) = overrides.pixels or Pixels(), overrides.size or (None, None)
         channels = 1 if "gray" in pixels else like.channels
         shape = [1, height, width, channels] if "nhwc" in pixels else [1, channels, height, width]
         image = ImageInput.of([TensorInfo("images", shape, "uint8" if "uint8" in pixels else "float32")], pixels)
         self._adopt(image, "classify" if like.task == "classify" else "detect", {})
-        self.facts = replace(self.facts, may_give_shares=True)
-        self.info = ModelInfo(name, None, kind, hints.precision or "fp32", str(image))
-        self._is_settled = hints.precision is not None
+        self.metadata = replace(self.metadata, may_give_normalised_boxes=True)
+        self.info = ModelInfo(name, None, kind, overrides.precision or "fp32", str(image))
+        self._is_settled = overrides.precision is not None
 
     def run(self, images: Tensor, with_layers: bool = False) -> Output:
         output = super().run(images)
@@ -66,11 +66,13 @@ def _arrays_in(result: Any, name: str = "output") -> Iterator[tuple[str, np.ndar
         yield name, np.asarray(result)
 
 
-class CallableRunner(ClosedBox):
+class CallableRunner(BlackBoxRunner):
     """It gets one image at a time, as a numpy batch; a torch module gets a tensor."""
 
-    def __init__(self, function: Callable[[Any], Any], like: Facts, hints: Hints) -> None:
-        super().__init__(f"callable {getattr(function, '__name__', type(function).__name__)}", "callable", like, hints)
+    def __init__(self, function: Callable[[Any], Any], like: ModelMetadata, overrides: Overrides) -> None:
+        super().__init__(
+            f"callable {getattr(function, '__name__', type(function).__name__)}", "callable", like, overrides
+        )
         self._function = function
 
     def infer(self, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.runner import Facts, Values
+from yolosurgery.backends.runner import ModelMetadata, Values
 from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
@@ -24,19 +24,19 @@ from yolosurgery.yamls import text
 _ADDED_TO_NAMES = re.compile(r"(\.ncnn|_float32|_float16|_int8|_dynamic_range_quant|(_full)?_integer_quant\w*)$")
 
 
-def _literal(metadata: dict[str, str], key: str) -> Any:
+def _literal(raw_metadata: dict[str, str], key: str) -> Any:
     """YOLOv5 writes metadata as Python literals."""
-    if key not in metadata:
+    if key not in raw_metadata:
         return None
-    limits.enforce(len(metadata[key]), limits.YAML_BYTES * 4, f"the length of its `{key}` metadata")
+    limits.enforce(len(raw_metadata[key]), limits.YAML_BYTES * 4, f"the length of its `{key}` metadata")
     try:
-        return ast.literal_eval(metadata[key])
+        return ast.literal_eval(raw_metadata[key])
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
         raise InputError(f"its `{key}` metadata is not a plain value. Export it again.") from error
 
 
-def _numbers(metadata: dict[str, str], key: str) -> Tensor | None:
-    value = _literal(metadata, key)
+def _numbers(raw_metadata: dict[str, str], key: str) -> Tensor | None:
+    value = _literal(raw_metadata, key)
     try:
         numbers = None if value is None else torch.tensor(value, dtype=torch.float32)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -46,23 +46,23 @@ def _numbers(metadata: dict[str, str], key: str) -> Tensor | None:
     return numbers
 
 
-def exported_size(metadata: dict[str, str]) -> Size | None:
+def exported_size(raw_metadata: dict[str, str]) -> Size | None:
     """Return the height and width in the `imgsz` entry, which ultralytics writes."""
-    sides = [int(side) for side in re.findall(r"\d{1,5}", metadata.get("imgsz", "")[:100])]
+    sides = [int(side) for side in re.findall(r"\d{1,5}", raw_metadata.get("imgsz", "")[:100])]
     if len(sides) > 2 or trained_size.longest_side(sides) is None:
         return None
     return sides[0], sides[-1]
 
 
-def recorded_facts(metadata: dict[str, str], task: Task, channels: int) -> Facts:
+def recorded_facts(raw_metadata: dict[str, str], task: Task, channels: int) -> ModelMetadata:
     keys = ("anchors", "strides", "stride", "bins", "masks", "extras")
-    anchors, strides, largest, bins, masks, extras = (_numbers(metadata, key) for key in keys)
+    anchors, strides, largest, bins, masks, extras = (_numbers(raw_metadata, key) for key in keys)
     if anchors is not None:
         has_other_levels = strides is not None and anchors.ndim and len(anchors) != strides.numel()
         if anchors.ndim < 2 or anchors[0].numel() % 2 or has_other_levels:
             raise InputError("its `anchors` metadata is not a list of sizes for each level. Export it again.")
-    names, values = listed_names(_literal(metadata, "names")), metadata.get("values")
-    return Facts(
+    names, values = listed_names(_literal(raw_metadata, "names")), raw_metadata.get("values")
+    return ModelMetadata(
         channels,
         task,
         names,
@@ -73,11 +73,11 @@ def recorded_facts(metadata: dict[str, str], task: Task, channels: int) -> Facts
         bins=None if bins is None else bins.flatten(),
         masks=0 if masks is None else int(masks.max()),
         extras=0 if extras is None else int(extras.max()),
-        classes_come_last={"true": True, "false": False}.get(metadata.get("classes_come_last", "").lower()),
+        classes_come_last={"true": True, "false": False}.get(raw_metadata.get("classes_come_last", "").lower()),
         values=next((known for known in get_args(Values) if known == values), None),
-        trained_size=trained_size.longest_side(_literal(metadata, trained_size.KEY)),
-        exported_size=exported_size(metadata),
-        has_nms="'nms': True" in metadata.get("args", "") or metadata.get("end2end") == "True",
+        trained_size=trained_size.longest_side(_literal(raw_metadata, trained_size.KEY)),
+        exported_size=exported_size(raw_metadata),
+        has_nms="'nms': True" in raw_metadata.get("args", "") or raw_metadata.get("end2end") == "True",
     )
 
 
@@ -94,7 +94,7 @@ def as_metadata(entries: object) -> dict[str, str]:
 
 
 def yaml_beside(graph: Path) -> dict[str, str]:
-    """YOLOv5 names it after the graph, and ultralytics `metadata.yaml`."""
+    """YOLOv5 names it after the graph, and ultralytics `raw_metadata.yaml`."""
     for path in (graph.with_suffix(".yaml"), graph.with_name("metadata.yaml")):
         if path.is_file():
             with files.reading(path):

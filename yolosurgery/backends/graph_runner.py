@@ -25,11 +25,11 @@ Inference = Callable[[np.ndarray], tuple[Arrays, dict[int, np.ndarray]]]  # the 
 CONVOLUTIONS = ("Conv", "ConvInteger", "QLinearConv")
 # In ONNX, TensorRT's plugins, LiteRT, OpenVINO and ncnn.
 _NMS = re.compile(r"non_?max_?suppression|nms|detection_?(output|postprocess)", re.IGNORECASE)
-LOUD = 30.0  # a logit whose sigmoid is 1 in any precision
+SATURATING_LOGIT = 30.0  # a logit whose sigmoid is 1 in any precision
 
 
 @dataclass(frozen=True)
-class Hints:
+class Overrides:
     """What the user says of a runner. None leaves it to the file."""
 
     pixels: Pixels | None = None
@@ -74,7 +74,7 @@ class GraphRunner(Runner):
     reuses_buffers = True  # for the outputs of its next run
     input: ImageInput
     outputs: Sequence[TensorInfo]  # as far as the file declares them
-    metadata: Mapping[str, str]
+    raw_metadata: Mapping[str, str]
     operators: Mapping[str, int]
     opset: int | None = None  # these two are ONNX's
     ir_version: int | None = None
@@ -83,36 +83,36 @@ class GraphRunner(Runner):
         """An Inference. Quantised outputs come as the numbers that they stand for."""
         raise NotImplementedError
 
-    def _find_pixels(self, path: Path, metadata: dict[str, str], hints: Hints) -> Pixels:
-        if hints.pixels is not None:
-            return hints.pixels
-        if "values" in metadata:  # our own metadata has come through
-            return graph_metadata.recorded_pixels(metadata.get("input"))
+    def _find_pixels(self, path: Path, raw_metadata: dict[str, str], overrides: Overrides) -> Pixels:
+        if overrides.pixels is not None:
+            return overrides.pixels
+        if "values" in raw_metadata:  # our own metadata has come through
+            return graph_metadata.recorded_pixels(raw_metadata.get("input"))
         pixels, source = graph_metadata.pixels_beside(path)
         if pixels:
             self.notes = (*self.notes, f"{source} says that {path.name} takes --input {pixels}, so it was fed that.")
         return pixels
 
-    def _adopt(self, image: ImageInput, task: Task, metadata: dict[str, str]) -> None:
+    def _adopt(self, image: ImageInput, task: Task, raw_metadata: dict[str, str]) -> None:
         is_gray = "gray" in image.pixels
-        facts = graph_metadata.recorded_facts(metadata, task, 3 if is_gray else image.channels)
-        self.facts = replace(facts, fixed_size=image.size, fixed_batch=image.batch, is_gray=is_gray)
-        self.input, self.metadata, self.is_fed_as_told = image, metadata, bool(image.pixels)
+        metadata = graph_metadata.recorded_facts(raw_metadata, task, 3 if is_gray else image.channels)
+        self.metadata = replace(metadata, fixed_size=image.size, fixed_batch=image.batch, is_gray=is_gray)
+        self.input, self.raw_metadata, self.is_fed_as_told = image, raw_metadata, bool(image.pixels)
         # ultralytics' classifiers, whose files name a task, take 0..1. One that takes plain pixels normalises inside.
-        self._is_normalised = task == "classify" and not ("task" in metadata or image.takes_bytes or image.pixels)
+        self._is_normalised = task == "classify" and not ("task" in raw_metadata or image.takes_bytes or image.pixels)
 
     def _identify(self, path: Path, kind: Format, precision: Precision, shown_as: object = None) -> None:
         """Finish opening a file, once its operators are known."""
         self.info = ModelInfo(str(shown_as or path), files.sha256(path), kind, precision, str(self.input))
         if any(_NMS.search(operator) for operator in self.operators):
-            self.facts = replace(self.facts, has_nms=True)
-        if self.facts.has_nms:  # its rows of detections have the shape of a classifier's logits
-            self.facts = replace(self.facts, task="detect")
+            self.metadata = replace(self.metadata, has_nms=True)
+        if self.metadata.has_nms:  # its rows of detections have the shape of a classifier's logits
+            self.metadata = replace(self.metadata, task="detect")
             self._is_normalised = False
 
     def batch_of(self, images: Tensor) -> np.ndarray:
         """What the runtime is handed. A fixed batch is filled with repeats."""
-        images = images[:, : self.facts.channels]
+        images = images[:, : self.metadata.channels]
         images = imagenet_normalised(images) if self._is_normalised and images.shape[1] == 3 else images
         return self.input.feed(images[torch.arange(self.input.batch or len(images)) % len(images)])
 
@@ -140,7 +140,7 @@ class GraphRunner(Runner):
 
     def _failure(self, reason: str) -> str:
         failure = f"{self.runtime} cannot run it at this size ({reason})."
-        if self.declares_shapes and not all(self.facts.fixed_size):
+        if self.declares_shapes and not all(self.metadata.fixed_size):
             failure += (
                 " It declares a free image size, but its grid may have been traced as a constant."
                 " Export it for one fixed size, or with `yolosurgery export --dynamic`."

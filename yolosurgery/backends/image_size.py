@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from yolosurgery.backends.runner import Facts
+from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.data.images import ImageSize, InputFormat, Size
 from yolosurgery.errors import RequestError, size_text
 from yolosurgery.flags import flag
@@ -27,37 +27,37 @@ def checked_size(wanted: ImageSize | None) -> Size | None:
     return sides[0], sides[1]
 
 
-def size_step(models: Sequence[Facts]) -> int:
+def size_step(models: Sequence[ModelMetadata]) -> int:
     """Return the number that both sides of the models' images must be a multiple of."""
     if _are_classifiers(models):
         return 1
-    return int(min(max(32, *(facts.largest_stride or 0 for facts in models)), 1024))
+    return int(min(max(32, *(metadata.largest_stride or 0 for metadata in models)), 1024))
 
 
-def _are_classifiers(models: Sequence[Facts]) -> bool:
-    return all(facts.task == "classify" for facts in models)
+def _are_classifiers(models: Sequence[ModelMetadata]) -> bool:
+    return all(metadata.task == "classify" for metadata in models)
 
 
-def trained_size(models: Sequence[Facts]) -> Size | None:
+def trained_size(models: Sequence[ModelMetadata]) -> Size | None:
     """Return the first trained size that the models record, rounded up to the stride as train.py rounds it."""
-    for facts in models:
-        if facts.trained_size:
-            side = round_up(facts.trained_size, size_step(models))
+    for metadata in models:
+        if metadata.trained_size:
+            side = round_up(metadata.trained_size, size_step(models))
             return side, side
     return None
 
 
-def _recorded_size(models: Sequence[Facts]) -> Size | None:
-    exported = (facts.exported_size for facts in models if facts.exported_size)
+def _recorded_size(models: Sequence[ModelMetadata]) -> Size | None:
+    exported = (metadata.exported_size for metadata in models if metadata.exported_size)
     return trained_size(models) or next(exported, None)
 
 
-def _size(models: Sequence[Facts], wanted: Size | None) -> Size:
+def _size(models: Sequence[ModelMetadata], wanted: Size | None) -> Size:
     step = size_step(models)
     usual = round_up(_USUAL_FOR_CLASSIFIERS if _are_classifiers(models) else _USUAL_FOR_DETECTORS, step)
     sides = list(_recorded_size(models) or (usual, usual))
     for axis, name in enumerate(("height", "width")):
-        needed = {side for facts in models if (side := facts.fixed_size[axis])}
+        needed = {side for metadata in models if (side := metadata.fixed_size[axis])}
         if wanted:
             needed.add(wanted[axis])
         if len(needed) > 1:
@@ -74,34 +74,34 @@ def _size(models: Sequence[Facts], wanted: Size | None) -> Size:
     return sides[0], sides[1]
 
 
-def input_format(models: Sequence[Facts], wanted: ImageSize | None) -> InputFormat:
+def input_format(models: Sequence[ModelMetadata], wanted: ImageSize | None) -> InputFormat:
     """Return the preprocessing for one input that all of these models take.
 
     The size is `wanted` or a graph's fixed one; else the first that a model records; else YOLOv5's default.
     """
-    is_fixed = any(any(facts.fixed_size) for facts in models)
-    channels = max(facts.channels for facts in models)
+    is_fixed = any(any(metadata.fixed_size) for metadata in models)
+    channels = max(metadata.channels for metadata in models)
     return InputFormat(
         size=_size(models, checked_size(wanted)),
         channels=channels,
         stride=None if is_fixed else max(size_step(models), 32),
         crops=_are_classifiers(models),
-        is_gray=channels > 1 and not all(facts.sees_colour for facts in models),
+        is_gray=channels > 1 and not all(metadata.sees_colour for metadata in models),
     )
 
 
-def deployed_format(models: Sequence[Facts], wanted: ImageSize | None) -> InputFormat:
+def deployed_format(models: Sequence[ModelMetadata], wanted: ImageSize | None) -> InputFormat:
     """As `input_format`, but every image is padded to the whole size, as for an exported graph."""
     return replace(input_format(models, wanted), stride=None)
 
 
-def is_size_assumed(models: Sequence[Facts], wanted: ImageSize | None) -> bool:
+def is_size_assumed(models: Sequence[ModelMetadata], wanted: ImageSize | None) -> bool:
     """Return whether nothing but YOLOv5's default gives the size."""
-    return not (wanted or _recorded_size(models) or any(all(facts.fixed_size) for facts in models))
+    return not (wanted or _recorded_size(models) or any(all(metadata.fixed_size) for metadata in models))
 
 
 def announce_assumed_size(
-    name: str, models: Sequence[Facts], wanted: ImageSize | None, taken: Size | None = None
+    name: str, models: Sequence[ModelMetadata], wanted: ImageSize | None, taken: Size | None = None
 ) -> list[str]:
     """Say at once if the size is assumed, and return that as a note. `taken` replaces YOLOv5's default."""
     if not is_size_assumed(models, wanted):

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from yolosurgery.backends.graph_metadata import as_metadata, yaml_beside
 from yolosurgery.backends.graph_runner import (
-    LOUD,
+    SATURATING_LOGIT,
     Arrays,
     GraphRunner,
-    Hints,
     Node,
+    Overrides,
     in_natural_order,
     last_convolutions,
     task_of,
@@ -63,7 +63,7 @@ def _values(interpreter: Any, details: dict[str, Any]) -> np.ndarray:
 class LiteRunner(GraphRunner):
     runtime = "LiteRT"
 
-    def __init__(self, path: files.PathLike, hints: Hints) -> None:
+    def __init__(self, path: files.PathLike, overrides: Overrides) -> None:
         self._library = dependencies.litert()
         with files.reading(path) as self._path:
             self._interpreter = self._opened(keeps_tensors=False)
@@ -75,11 +75,11 @@ class LiteRunner(GraphRunner):
             ]
             self.operators, self._outputs = Counter(op["op_name"] for op in operators), self._named_outputs()
             self.outputs = [_described(name, details) for name, details in self._outputs.items()]
-            metadata = _packed_metadata(self._path) or yaml_beside(self._path)
+            raw_metadata = _packed_metadata(self._path) or yaml_beside(self._path)
             inputs = [_described(details["name"], details) for details in self._interpreter.get_input_details()]
-            image = ImageInput.of(inputs, self._find_pixels(self._path, metadata, hints))
-            self._adopt(image, task_of(image, self.outputs), metadata)
-        self.facts = replace(self.facts, may_give_shares=True)
+            image = ImageInput.of(inputs, self._find_pixels(self._path, raw_metadata, overrides))
+            self._adopt(image, task_of(image, self.outputs), raw_metadata)
+        self.metadata = replace(self.metadata, may_give_normalised_boxes=True)
         self._identify(self._path, "tflite", self._precision())
 
     def _opened(self, keeps_tensors: bool) -> Any:
@@ -155,6 +155,10 @@ class LiteRunner(GraphRunner):
             if len(node.input) < 3 or node.input[2] < 0:
                 return None
             bias = self._tensors[self._stored(node.input[2])]
-            loud = LOUD / bias["quantization_parameters"]["scales"] if np.dtype(bias["dtype"]).kind != "f" else LOUD
+            loud = (
+                SATURATING_LOGIT / bias["quantization_parameters"]["scales"]
+                if np.dtype(bias["dtype"]).kind != "f"
+                else SATURATING_LOGIT
+            )
             interpreter.set_tensor(bias["index"], np.full(bias["shape"], np.minimum(loud, 1 << 30), bias["dtype"]))
         return self._run(partial(self._infer, interpreter, []), images)

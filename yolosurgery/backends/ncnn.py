@@ -19,7 +19,14 @@ from torch import Tensor
 
 from yolosurgery.backends import ncnn_files, ncnn_trial
 from yolosurgery.backends.graph_metadata import exported_size, sizes_beside, yaml_beside
-from yolosurgery.backends.graph_runner import LOUD, Arrays, GraphRunner, Hints, in_natural_order, last_convolutions
+from yolosurgery.backends.graph_runner import (
+    SATURATING_LOGIT,
+    Arrays,
+    GraphRunner,
+    Overrides,
+    in_natural_order,
+    last_convolutions,
+)
 from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, RunError
@@ -34,7 +41,7 @@ _PROBE = 128  # pixels: a multiple of every stride
 class NcnnRunner(GraphRunner):
     runtime = "ncnn"
 
-    def __init__(self, path: files.PathLike, hints: Hints) -> None:
+    def __init__(self, path: files.PathLike, overrides: Overrides) -> None:
         self._library = dependencies.ncnn()
         self._sound_shapes: set[tuple[int, ...]] = set()
         with files.reading(path) as readable:
@@ -42,13 +49,13 @@ class NcnnRunner(GraphRunner):
         with files.reading(readable.with_suffix(".bin")) as self._weights:
             precision = ncnn_files.precision_of(layers, self._weights)
         with files.reading(path):
-            self._graph, metadata = readable, sizes_beside(readable) | yaml_beside(readable)
-            hints = replace(hints, size=hints.size or exported_size(metadata))
-            pixels = self._find_pixels(readable, metadata, hints)
-            inputs = [self._taken(n.output[0], pixels, hints) for n in layers if n.kind == "Input"]
+            self._graph, raw_metadata = readable, sizes_beside(readable) | yaml_beside(readable)
+            overrides = replace(overrides, size=overrides.size or exported_size(raw_metadata))
+            pixels = self._find_pixels(readable, raw_metadata, overrides)
+            inputs = [self._taken(n.output[0], pixels, overrides) for n in layers if n.kind == "Input"]
             image = ImageInput.of(inputs, pixels)
             is_classifier = any(layer.kind in ("InnerProduct", "Gemm") for layer in layers[-2:])
-            self._adopt(image, "classify" if is_classifier else "detect", metadata)
+            self._adopt(image, "classify" if is_classifier else "detect", raw_metadata)
         unread = {name for n in layers for name in n.output} - {name for n in layers for name in n.input}
         self.outputs = [TensorInfo(name, [], "float32") for name in in_natural_order(unread)]
         self.operators = Counter(layer.kind for layer in layers if layer.kind not in ("Input", "Split"))
@@ -84,7 +91,7 @@ class NcnnRunner(GraphRunner):
             )
         return found.get("ratio", 1)
 
-    def _taken(self, name: str, pixels: Pixels, hints: Hints) -> TensorInfo:
+    def _taken(self, name: str, pixels: Pixels, overrides: Overrides) -> TensorInfo:
         """The channels are told by the first convolution, unless a Focus comes before it."""
         channels = next((layer.kernel[1] for layer in self._layers if layer.kind == "Convolution"), 3)
         channels = 1 if "gray" in pixels else 3 if channels == 12 else channels
@@ -93,8 +100,8 @@ class NcnnRunner(GraphRunner):
         def shape(height: Any, width: Any) -> list[Any]:
             return [1, height, width, channels] if is_last else [1, channels, height, width]
 
-        if hints.size:
-            return TensorInfo(name, shape(*hints.size), "float32")
+        if overrides.size:
+            return TensorInfo(name, shape(*overrides.size), "float32")
         if not any(layer.fixed_count for layer in self._layers):
             return TensorInfo(name, shape(None, None), "float32")
         area = _PROBE**2 * self._tried(name, shape(_PROBE, _PROBE))
@@ -168,5 +175,5 @@ class NcnnRunner(GraphRunner):
             return None
         names = [layer.output[0] for layer in last]
         maps = self._run(partial(self._infer, names, {}), images).layers
-        given = {name: np.full(maps[number].shape, LOUD, np.float32) for number, name in enumerate(names)}
+        given = {name: np.full(maps[number].shape, SATURATING_LOGIT, np.float32) for number, name in enumerate(names)}
         return self._run(partial(self._infer, [], given), images)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from yolosurgery.backends.graph_runner import LOUD, last_convolutions
+from yolosurgery.backends.graph_runner import SATURATING_LOGIT, last_convolutions
 from yolosurgery.safety import dependencies
 
 HANDED_ON = "/handed_on"
@@ -47,7 +47,9 @@ def saturate(model: Any) -> bool:
         if kernel is None:
             return False
         kind = np.float16 if kernel.data_type == onnx.TensorProto.FLOAT16 and weights in stored else np.float32
-        bias = np.full(kernel.dims[0], 1 << 30, np.int32) if slot == 8 else np.full(kernel.dims[0], LOUD, kind)
+        bias = (
+            np.full(kernel.dims[0], 1 << 30, np.int32) if slot == 8 else np.full(kernel.dims[0], SATURATING_LOGIT, kind)
+        )
         graph.initializer.append(onnx.numpy_helper.from_array(bias, node.output[0] + "/loud"))
         del node.input[slot:]
         node.input.append(node.output[0] + "/loud")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends import onnx_graph, onnx_heads
-from yolosurgery.backends.graph_runner import Arrays, GraphRunner, Hints, task_of
+from yolosurgery.backends.graph_runner import Arrays, GraphRunner, Overrides, task_of
 from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, first_line
@@ -65,16 +65,16 @@ class OnnxRunner(GraphRunner):
     declares_shapes = True
 
     def __init__(
-        self, path: files.PathLike, device: str = "cpu", hints: Hints | None = None, shown_as: object = None
+        self, path: files.PathLike, device: str = "cpu", overrides: Overrides | None = None, shown_as: object = None
     ) -> None:
         with files.reading(path) as self._path:
             model = onnx_graph.read_graph(self._path)
             self._session = open_session(self._path, device, torch.get_num_threads(), ON_ANY_HOST)
-            metadata = {entry.key: entry.value for entry in model.metadata_props}
-            pixels = self._find_pixels(self._path, metadata, hints or Hints())
+            raw_metadata = {entry.key: entry.value for entry in model.metadata_props}
+            pixels = self._find_pixels(self._path, raw_metadata, overrides or Overrides())
             image = ImageInput.of(list(map(_described, self._session.get_inputs())), pixels)
             self.outputs = list(map(_described, self._session.get_outputs()))
-            self._adopt(image, task_of(image, self.outputs), metadata)
+            self._adopt(image, task_of(image, self.outputs), raw_metadata)
         self.operators = Counter(node.op_type for node in model.graph.node if node.op_type != "Constant")
         self.opset, self.ir_version = onnx_graph.opset_of(model), model.ir_version
         self._identify(self._path, "onnx", onnx_graph.precision_of(model), shown_as or path)

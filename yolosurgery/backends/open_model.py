@@ -10,12 +10,12 @@ import torch
 
 from yolosurgery.backends.black_box import CallableRunner
 from yolosurgery.backends.formats import open_graph
-from yolosurgery.backends.graph_runner import Hints
-from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.graph_runner import Overrides
+from yolosurgery.backends.repo.loader import RepoLoader
 from yolosurgery.backends.repo.runner import Repo, RepoRunner
-from yolosurgery.backends.runner import Facts, Runner
+from yolosurgery.backends.runner import ModelMetadata, Runner
 from yolosurgery.backends.tensor_folder import TensorFolder
-from yolosurgery.backends.torch_runner import ModuleRunner, stored_precision
+from yolosurgery.backends.torch_runner import TorchRunner, stored_precision
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load, read
 from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, RequestError, RunError
@@ -25,7 +25,7 @@ from yolosurgery.model.copies import clone
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network
 from yolosurgery.model.origin import later_yolo
-from yolosurgery.model.probing import study
+from yolosurgery.model.probing import probe_classes
 from yolosurgery.model.wrappers import check_is_all_there, holders, unwrap
 from yolosurgery.nn.block import Block
 from yolosurgery.results import ModelInfo
@@ -69,7 +69,7 @@ def module_runner(
     doubt = focus_order_doubt(network)
     doubt = doubt and f"{name}: {doubt} Only its own code can run it: pass --repo with that folder."
     fused = bool(sha256) and network.is_from_file
-    return ModuleRunner(info, network, device, fused=fused, raw_weights=raw_weights, notes=notes, doubt=doubt)
+    return TorchRunner(info, network, device, fused=fused, raw_weights=raw_weights, notes=notes, doubt=doubt)
 
 
 def is_path(given: object) -> TypeGuard[files.PathLike]:
@@ -99,7 +99,7 @@ def _live_model(given: object) -> Block:
     return model
 
 
-def open_checkpoint(given: object, own: OwnCode | None, size: Size | None = None) -> Checkpoint:
+def open_checkpoint(given: object, own: RepoLoader | None, size: Size | None = None) -> Checkpoint:
     """A file, or a copy of a live model. What its own code shows is recorded; `size` is an image that it must take."""
     if is_path(given):
         return own.load(given, size) if own else load(given)
@@ -107,13 +107,13 @@ def open_checkpoint(given: object, own: OwnCode | None, size: Size | None = None
     checkpoint.standardise()
     if not checkpoint.weights.predicting.is_from_file:
         try:
-            study(checkpoint.weights.predicting, size)
+            probe_classes(checkpoint.weights.predicting, size)
         except RunError as error:
             raise RunError(f"{name_of(given)}: {error} We handle models that take one image.") from error
     return replace(checkpoint, notes=())
 
 
-def open_runnable(given: object, own: OwnCode | None, size: Size | None) -> Checkpoint:
+def open_runnable(given: object, own: RepoLoader | None, size: Size | None) -> Checkpoint:
     if is_path(given) and (files.is_graph(given) or files.is_yaml(given)):
         raise RequestError(f"{given} is not a checkpoint. Name the .pt file.")
     checkpoint = open_checkpoint(given, own, size)
@@ -124,7 +124,7 @@ def open_runnable(given: object, own: OwnCode | None, size: Size | None) -> Chec
     return checkpoint
 
 
-def is_closed_box(given: Any) -> bool:
+def is_black_box(given: Any) -> bool:
     """A folder of saved tensors, or a callable that is no YOLOv5 model."""
     if is_path(given):
         return os.path.isdir(given) and not files.unzipped_checkpoint(given)
@@ -134,15 +134,21 @@ def is_closed_box(given: Any) -> bool:
         return callable(given)
 
 
-def open_closed_box(given: Any, like: Facts, images: Sequence[Path], hints: Hints) -> Runner:
-    return CallableRunner(given, like, hints) if callable(given) else TensorFolder(Path(given), images, like, hints)
+def open_closed_box(given: Any, like: ModelMetadata, images: Sequence[Path], overrides: Overrides) -> Runner:
+    return (
+        CallableRunner(given, like, overrides)
+        if callable(given)
+        else TensorFolder(Path(given), images, like, overrides)
+    )
 
 
-def open_runner(given: Any, device: str = "cpu", repo: Repo | None = None, hints: Hints | None = None) -> Runner:
+def open_runner(
+    given: Any, device: str = "cpu", repo: Repo | None = None, overrides: Overrides | None = None
+) -> Runner:
     if not is_path(given):
         return module_runner(Network.of(_live_model(given)), name_of(given), None, device)
     if files.is_graph(given):
-        return open_graph(given, device, hints)
+        return open_graph(given, device, overrides)
     if files.is_yaml(given):
         raise InputError(f"{given} is a yaml, which has no weights. Name a checkpoint or an exported graph.")
     checkpoint = read(given, is_fork=repo is not None)

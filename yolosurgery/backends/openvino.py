@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.graph_metadata import yaml_beside
-from yolosurgery.backends.graph_runner import LOUD, Arrays, GraphRunner, Hints, Node, last_convolutions, task_of
+from yolosurgery.backends.graph_runner import (
+    SATURATING_LOGIT,
+    Arrays,
+    GraphRunner,
+    Node,
+    Overrides,
+    last_convolutions,
+    task_of,
+)
 from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError
@@ -81,15 +89,15 @@ class OpenVinoRunner(GraphRunner):
     runtime = "OpenVINO"
     declares_shapes = True
 
-    def __init__(self, path: files.PathLike, hints: Hints) -> None:
+    def __init__(self, path: files.PathLike, overrides: Overrides) -> None:
         self._library = dependencies.openvino()
         with files.reading(path) as readable:
             self._model = model = read_model(readable)
             carried = model.get_rt_info(["framework"]).astype(dict) if model.has_rt_info(["framework"]) else {}
-            metadata = {key: value.astype(str) for key, value in carried.items()} | yaml_beside(readable)
+            raw_metadata = {key: value.astype(str) for key, value in carried.items()} | yaml_beside(readable)
             inputs, self.outputs = ([_described(*port) for port in enumerate(p)] for p in (model.inputs, model.outputs))
-            image = ImageInput.of(inputs, self._find_pixels(readable, metadata, hints))
-            self._adopt(image, task_of(image, self.outputs), metadata)
+            image = ImageInput.of(inputs, self._find_pixels(readable, raw_metadata, overrides))
+            self._adopt(image, task_of(image, self.outputs), raw_metadata)
             self._request = request_for(model)
         kinds = (operator.get_type_name() for operator in model.get_ordered_ops())
         self.operators = Counter(kind for kind in kinds if kind not in ("Constant", "Parameter", "Result"))
@@ -133,7 +141,10 @@ class OpenVinoRunner(GraphRunner):
             ]
             for node in last_convolutions(nodes):
                 port = operators[node.output[0]].output(0)
-                readers, amount = port.get_target_inputs(), np.array(2 * LOUD, port.get_element_type().to_dtype())
+                readers, amount = (
+                    port.get_target_inputs(),
+                    np.array(2 * SATURATING_LOGIT, port.get_element_type().to_dtype()),
+                )
                 louder = self._library.opset13.add(port, amount)
                 for reader in readers:
                     reader.replace_source_output(louder.output(0))

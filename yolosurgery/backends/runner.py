@@ -18,7 +18,7 @@ Values = Literal["decoded", "logits", "sigmoids", "probabilities"]
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelMetadata:
     """What a model records of itself. None where it does not."""
 
     channels: int
@@ -38,7 +38,7 @@ class Facts:
     is_gray: bool = False  # it takes one channel for a colour model's three, so both sides must get gray images
     classes_come_last: bool | None = None  # after the extra columns
     gives_undecoded: bool = False
-    may_give_shares: bool = False  # boxes as shares of the image, as YOLOv5's own TFLite export does
+    may_give_normalised_boxes: bool = False  # boxes as shares of the image, as YOLOv5's own TFLite export does
     trained_size: int | None = None  # the longest side of the images that it was trained on
     exported_size: tuple[int, int] | None = None  # that a graph's metadata gives, whether or not the graph fixes it
     has_nms: bool = False
@@ -48,7 +48,7 @@ class Facts:
         return self.channels > 1 and not self.is_gray
 
     @classmethod
-    def of(cls, network: Network) -> "Facts":
+    def of(cls, network: Network) -> "ModelMetadata":
         head, strides, channels, names = network.head, network.strides, network.channels, network.names or None
         size = network.trained_size
         if not head.strides:
@@ -87,7 +87,7 @@ class Kernel(NamedTuple):
 
 class Runner:
     info: ModelInfo
-    facts: Facts
+    metadata: ModelMetadata
     network: Network | None = None  # its modules, where it has any
     notes: tuple[str, ...] = ()
     doubt: str | None = None  # why it may not compute what the model's own code does

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from yolosurgery.backends.black_box import ClosedBox, as_batch_of_one
-from yolosurgery.backends.graph_runner import Arrays, Hints, in_natural_order
-from yolosurgery.backends.runner import Facts
+from yolosurgery.backends.black_box import BlackBoxRunner, as_batch_of_one
+from yolosurgery.backends.graph_runner import Arrays, Overrides, in_natural_order
+from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.data.images import Size, calibration_names, read_image
 from yolosurgery.errors import InputError, counted, first_line, some_of
 from yolosurgery.flags import flag
@@ -63,7 +63,7 @@ def _files_for(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
     return {image: path for image, path in found.items() if path}
 
 
-def _own_size(images: Sequence[Path], like: Facts) -> Size:
+def _own_size(images: Sequence[Path], like: ModelMetadata) -> Size:
     """A calibration set has the model's."""
     sizes = set()
     for path in images[:: math.ceil(len(images) / 8)]:
@@ -77,12 +77,14 @@ def _own_size(images: Sequence[Path], like: Facts) -> Size:
     return min(sizes)
 
 
-class TensorFolder(ClosedBox):
+class TensorFolder(BlackBoxRunner):
     is_recording = True
 
-    def __init__(self, folder: Path, images: Sequence[Path], like: Facts, hints: Hints) -> None:
+    def __init__(self, folder: Path, images: Sequence[Path], like: ModelMetadata, overrides: Overrides) -> None:
         self._files = _files_for(images, folder)
-        super().__init__(str(folder), "tensors", like, replace(hints, size=hints.size or _own_size(images, like)))
+        super().__init__(
+            str(folder), "tensors", like, replace(overrides, size=overrides.size or _own_size(images, like))
+        )
         self._seen: dict[bytes, Path] = {}
         self._first_with: dict[bytes, tuple[Path, bytes]] = {}
         if spare := sum(path.suffix.lower() == ".npz" for path in folder.iterdir()) - len(set(self._files.values())):
@@ -93,7 +95,7 @@ class TensorFolder(ClosedBox):
         self._seen[pixels] = file
         outputs = hashlib.sha256(b"".join(array.tobytes() for array in _read(file).values())).digest()
         twin, its_pixels = self._first_with.setdefault(outputs, (file, pixels))
-        if its_pixels != pixels and self.facts.task != "classify":  # a classifier's few outputs can saturate
+        if its_pixels != pixels and self.metadata.task != "classify":  # a classifier's few outputs can saturate
             self.doubt = f"{twin.name} and {file.name} hold the same outputs, for different images. Save them again."
 
     def infer(self, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:

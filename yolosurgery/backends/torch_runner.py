@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
-from yolosurgery.model.copies import for_inference, runnable
+from yolosurgery.backends.runner import UNDECODED, ModelMetadata, Output, Runner
+from yolosurgery.model.copies import eval_copy, for_inference
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import Block, running, tensors_in
@@ -45,7 +45,7 @@ def _named(prefix: str, output: Any) -> dict[str, Tensor]:
 
 
 @dataclass
-class ModuleRunner(Runner):
+class TorchRunner(Runner):
     """A copy of a model in eval mode. A live model runs its own forward; one from a file runs ours."""
 
     info: ModelInfo
@@ -58,19 +58,19 @@ class ModuleRunner(Runner):
     doubt: str | None = None
 
     def __post_init__(self) -> None:
-        self.facts = Facts.of(self.network)
+        self.metadata = ModelMetadata.of(self.network)
 
     @classmethod
-    def named(cls, name: str, network: Network) -> "ModuleRunner":
+    def named(cls, name: str, network: Network) -> "TorchRunner":
         return cls(ModelInfo(name, None, "live", "fp32", ""), network)
 
     @cached_property
     def _copy(self) -> Block:
         if self.fused:
             return for_inference(self.network.root, self.device).to(memory_format=torch.channels_last)
-        return runnable(self.network.root, self.device, self.dtype)
+        return eval_copy(self.network.root, self.device, self.dtype)
 
-    def in_dtype(self, dtype: torch.dtype) -> "ModuleRunner":
+    def in_dtype(self, dtype: torch.dtype) -> "TorchRunner":
         return replace(self, dtype=dtype, fused=False, device="cpu" if self.device == "mps" else self.device)
 
     def in_step(self, images: Tensor, handed_on: Mapping[int, Tensor]) -> Output:
@@ -89,11 +89,11 @@ class ModuleRunner(Runner):
                 layers[index] = _fetched(output)
             return placed(handed_on[index]) if handed_on and index in handed_on else None
 
-        model, batch = self._copy, placed(self.network.as_fed(images[:, : self.facts.channels]))
+        model, batch = self._copy, placed(self.network.as_fed(images[:, : self.metadata.channels]))
         watched = enumerate(model.model) if with_layers else ()
         hooks = [layer.register_forward_hook(partial(keep, index)) for index, layer in watched]
         head, features = Network(model).head.module, []
-        if self.facts.gives_undecoded:
+        if self.metadata.gives_undecoded:
             hooks.append(head.register_forward_pre_hook(lambda module, inputs: features.extend(inputs[0])))
         try:
             with running(f"{self.info.path} cannot be run at {width}×{height}"), full_precision(self.device):

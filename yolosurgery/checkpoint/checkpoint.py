@@ -16,7 +16,7 @@ from yolosurgery.graph import freezing
 from yolosurgery.graph.cost import layer_costs
 from yolosurgery.graph.deepest_stride import restore_deepest_stride
 from yolosurgery.graph.lint import lint
-from yolosurgery.graph.splice import Place
+from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model import one_class, prune_masks, trained_size
 from yolosurgery.model.copies import clone, like
 from yolosurgery.model.network import Network, listed_names
@@ -158,7 +158,7 @@ class Checkpoint:
                 "fine-tune with --weights on labels in the new order."
             )
 
-    def renumber_frozen_layers(self, original: Network, places: Sequence[Place]) -> list[str]:
+    def renumber_frozen_layers(self, original: Network, places: Sequence[LayerOrigin]) -> list[str]:
         """A resumed run freezes layers by number. Gives a note if the user has to follow suit."""
         notes = []
         for key in ("opt", "train_args"):  # YOLOv5's, and ultralytics'

@@ -14,7 +14,7 @@ import torch
 
 from yolosurgery.backends import timed_calls
 from yolosurgery.backends.formats import open_graph
-from yolosurgery.backends.graph_runner import GraphRunner, Hints
+from yolosurgery.backends.graph_runner import GraphRunner, Overrides
 from yolosurgery.backends.image_size import (
     announce_assumed_size,
     checked_size,
@@ -23,14 +23,14 @@ from yolosurgery.backends.image_size import (
     size_step,
 )
 from yolosurgery.backends.open_model import checked_device, is_path, model_file, name_of, open_runnable, repo_for
-from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.repo.loader import RepoLoader
 from yolosurgery.backends.repo.process import with_repo
-from yolosurgery.backends.runner import Facts
+from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.backends.timed_calls import ForwardPass
 from yolosurgery.checkpoint.checkpoint import load
 from yolosurgery.data import probes
 from yolosurgery.data.images import ImageSize, Size
-from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.onnx_writer import onnx_model
 from yolosurgery.errors import InputError, RequestError, RunError, size_text
 from yolosurgery.flags import flag
@@ -85,10 +85,10 @@ def _runtime_for(model: object, wanted: str) -> str:
     return wanted
 
 
-def _opened(model: object, own: OwnCode | None, size: Size | None) -> Network | GraphRunner:
+def _opened(model: object, own: RepoLoader | None, size: Size | None) -> Network | GraphRunner:
     """A stock checkpoint beside a fork's may be of another release than the repo."""
     if _is_graph(model):
-        return open_graph(model, hints=Hints(size=size))
+        return open_graph(model, overrides=Overrides(size=size))
     try:
         return open_runnable(model, own, size).weights.predicting
     except RunError:
@@ -97,24 +97,24 @@ def _opened(model: object, own: OwnCode | None, size: Size | None) -> Network | 
         return open_runnable(model, None, size).weights.predicting
 
 
-def _sizes(names: Sequence[str], models: Sequence[Facts], imgsz: Size | None) -> tuple[list[Size], list[str]]:
+def _sizes(names: Sequence[str], models: Sequence[ModelMetadata], imgsz: Size | None) -> tuple[list[Size], list[str]]:
     """Return each model's size: its fixed one, --imgsz, its trained one, or else that of a model beside it."""
-    is_fixed = [all(facts.fixed_size) for facts in models]
+    is_fixed = [all(metadata.fixed_size) for metadata in models]
     sizes = [
-        None if is_size_assumed([facts], imgsz) else input_format([facts], None if fixed else imgsz).size
-        for facts, fixed in zip(models, is_fixed, strict=True)
+        None if is_size_assumed([metadata], imgsz) else input_format([metadata], None if fixed else imgsz).size
+        for metadata, fixed in zip(models, is_fixed, strict=True)
     ]
     if imgsz and imgsz not in sizes:
         raise RequestError(
             f"Every model has a fixed size, and none has {size_text(imgsz)}. Leave out {flag('--imgsz')}."
         )
     notes = []
-    for index, (name, facts) in enumerate(zip(names, models, strict=True)):
+    for index, (name, metadata) in enumerate(zip(names, models, strict=True)):
         if sizes[index] is None:
-            alike = (size for size, other in zip(sizes, models, strict=True) if size and other.task == facts.task)
-            beside = next((size for size in alike if not any(side % size_step([facts]) for side in size)), None)
-            sizes[index] = input_format([facts], beside).size
-            notes += announce_assumed_size(name, [facts], None, sizes[index])
+            alike = (size for size, other in zip(sizes, models, strict=True) if size and other.task == metadata.task)
+            beside = next((size for size in alike if not any(side % size_step([metadata]) for side in size)), None)
+            sizes[index] = input_format([metadata], beside).size
+            notes += announce_assumed_size(name, [metadata], None, sizes[index])
     return [size for size in sizes if size], notes
 
 
@@ -124,27 +124,27 @@ def _timed(
     where: str,
     imgsz: Size | None,
     rounds: int,
-    own: OwnCode | None,
+    own: RepoLoader | None,
     progress: Progress | None,
 ) -> Benchmark:
     opened, names = [_opened(model, own, imgsz) for model in models], list(map(name_of, models))
-    facts = [Facts.of(model) if isinstance(model, Network) else model.facts for model in opened]
-    for name, known in zip(names, facts, strict=True):
+    metadata = [ModelMetadata.of(model) if isinstance(model, Network) else model.metadata for model in opened]
+    for name, known in zip(names, metadata, strict=True):
         if (known.fixed_batch or 1) > 1:
             raise InputError(
                 f"{name} takes batches of {known.fixed_batch}, and bench times one image. Export it for one."
             )
-    sizes, notes = _sizes(names, facts, imgsz)
+    sizes, notes = _sizes(names, metadata, imgsz)
     timings = []
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder, timed_calls.same_arithmetic(where):
 
         def prepare(index: int, runtime: str) -> ForwardPass:
-            model, images = opened[index], probes.noise(1, facts[index].channels, *sizes[index])
+            model, images = opened[index], probes.noise(1, metadata[index].channels, *sizes[index])
             if isinstance(model, Network):
                 if runtime == "torch":
                     return timed_calls.on_torch(model, images, where)
                 if not (graph := Path(folder, f"{index}.onnx")).exists():
-                    graph.write_bytes(onnx_model(model, GraphForm(sizes[index])).SerializeToString())
+                    graph.write_bytes(onnx_model(model, ExportConfig(sizes[index])).SerializeToString())
                 model = open_graph(graph)
             with files.reading(model.info.path):
                 return timed_calls.on_runtime(model, runtime, images, where)

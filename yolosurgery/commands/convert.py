@@ -8,13 +8,13 @@ from tempfile import TemporaryDirectory
 from typing_extensions import Unpack
 
 from yolosurgery.backends.open_model import is_path
-from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.repo.loader import RepoLoader
 from yolosurgery.backends.repo.process import with_repo
 from yolosurgery.backends.repo.runner import Repo
 from yolosurgery.checkpoint.checkpoint import check_ending
 from yolosurgery.errors import InputError, OutputError, ParityError, RequestError
 from yolosurgery.flags import flag
-from yolosurgery.options import FileOptions, Request, Stages, showing
+from yolosurgery.options import FileOptions, RewriteOptions, StageProgress, showing
 from yolosurgery.pipeline.convert import Converted, converting
 from yolosurgery.pipeline.model_yamls import converted_yaml, extracted_yaml
 from yolosurgery.recovery.onlooker import Onlooker
@@ -26,7 +26,7 @@ from yolosurgery.safety.files import PathLike
 from yolosurgery.safety.memory import plain_out_of_memory
 
 
-def _rehearse(old: PathLike, new: PathLike, request: Request, own: OwnCode) -> None:
+def _rehearse(old: PathLike, new: PathLike, request: RewriteOptions, own: RepoLoader) -> None:
     """Whether the user's code can run the result is worth knowing before the training."""
     untaught = replace(request, recover=None, allow_lossy=True, strip=True)
     try:
@@ -49,11 +49,11 @@ def _write_page(page: tuple[PathLike, str], converted: Converted, force: bool) -
 def _converted(
     old: PathLike,
     new: PathLike,
-    request: Request,
+    request: RewriteOptions,
     force: bool,
     page: tuple[PathLike, str] | None,
-    own: OwnCode | None,
-    progress: Stages | None,
+    own: RepoLoader | None,
+    progress: StageProgress | None,
 ) -> Conversion:
     if own and request.recover:
         _rehearse(old, new, request, own)
@@ -82,7 +82,7 @@ def convert(
     repo: PathLike | None = None,
     python: PathLike | None = None,
     timeout: float | None = None,
-    progress: Stages | None = None,
+    progress: StageProgress | None = None,
     **options: Unpack[FileOptions],
 ) -> Conversion:
     """Rewrite the checkpoint or model yaml `old` as `new`. The options are the command line's.
@@ -93,7 +93,7 @@ def convert(
     for path in (old, new):
         if not is_path(path):
             raise RequestError(f"convert takes two paths, not a {type(path).__name__}. For a live model, use rewrite.")
-    request = Request.parse(options, "conv" if files.is_yaml(old) or not files.is_yaml(new) else None)
+    request = RewriteOptions.parse(options, "conv" if files.is_yaml(old) or not files.is_yaml(new) else None)
     chosen(request)  # refuses a lossy option that is not allowed, before any file is read
     if files.is_yaml(old) and not files.is_yaml(new):
         raise RequestError(

@@ -16,7 +16,7 @@ from yolosurgery.deploy import side_files
 from yolosurgery.deploy.request import ExportRequest
 from yolosurgery.errors import OutputError, RequestError
 from yolosurgery.flags import flag
-from yolosurgery.options import Pixels, Stages, Toolchain, Words, layer_numbers
+from yolosurgery.options import Pixels, StageProgress, Toolchain, Words, layer_numbers
 from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.results import Export
 from yolosurgery.safety import dependencies, files
@@ -48,7 +48,7 @@ def export(
     python: PathLike | None = None,
     timeout: float | None = None,
     force: bool = False,
-    progress: Stages | None = None,
+    progress: StageProgress | None = None,
 ) -> Export:
     """Write a checkpoint or a live model as ONNX. Raises ParityError, and writes nothing, if that computes otherwise.
 

@@ -10,27 +10,27 @@ from typing import Any
 from yolosurgery.backends.image_size import announce_assumed_size, checked_size, deployed_format
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.open_model import is_path, module_runner, name_of, open_runnable
-from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.repo.loader import RepoLoader
 from yolosurgery.backends.repo.runner import Repo, RepoRunner
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import ImageSize, InputFormat, load_picture
+from yolosurgery.data.images import ImageSize, InputFormat, load_image
 from yolosurgery.deploy import calibration as calibration_set
 from yolosurgery.deploy import side_files
-from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.decoder import decoder_sources
 from yolosurgery.deploy.int8 import Int8, images_to_check, notes_on_overlap
 from yolosurgery.deploy.next_steps import next_steps
 from yolosurgery.deploy.onnx_writer import onnx_model
-from yolosurgery.deploy.presets import NO_KNOWN_COLUMNS, Tailored, tailor
+from yolosurgery.deploy.presets import NO_KNOWN_COLUMNS, PreparedModel, apply_preset
 from yolosurgery.deploy.request import ExportRequest
 from yolosurgery.errors import InputError, ParityError, RequestError, UndecidedError
 from yolosurgery.flags import flag
 from yolosurgery.model.focus_order import check_code_trained_it, focus_order_doubt
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
-from yolosurgery.options import Stages
+from yolosurgery.options import StageProgress
 from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
 from yolosurgery.report.wording import costliest_sentence, quantisation_advice
@@ -60,7 +60,7 @@ def _shapes(values: Any) -> dict[str, list[int | str]]:
 
 
 def _verified(
-    graph: Path, order: ExportOrder, tailored: Tailored, original: Runner, form: InputFormat, show: Stages
+    graph: Path, order: ExportOrder, tailored: PreparedModel, original: Runner, form: InputFormat, show: StageProgress
 ) -> Export:
     """Writes `graph`. The result has no files in it yet."""
     request, model = order.request, onnx_model(tailored.network, tailored.form)
@@ -96,9 +96,9 @@ def _verified(
 
 
 def _decoders(
-    tailored: Tailored, request: ExportRequest, graph: Path, written: Path, form: InputFormat
+    tailored: PreparedModel, request: ExportRequest, graph: Path, written: Path, form: InputFormat
 ) -> dict[Path, str]:
-    photo = load_picture(probes.sample_photos()[0], form).tensor
+    photo = load_image(probes.sample_photos()[0], form).tensor
     sample = list(OnnxRunner(written).run(photo).arrays.values())
     return decoder_sources(tailored.network, tailored.form, request.preset, graph, sample)
 
@@ -110,7 +110,7 @@ def _staged_side_file(stack: ExitStack, path: Path, text: str, force: bool) -> F
     return FileInfo.of(path, staged)
 
 
-def _check_decodable(head: Head, form: GraphForm) -> None:
+def _check_decodable(head: Head, form: ExportConfig) -> None:
     if not head.is_detector:
         why = "A classifier's answer is its largest output" if head.task == "classify" else NO_KNOWN_COLUMNS
         raise RequestError(f"{flag('--decoder', True)} is for detection and segmentation. {why}. Leave it out.")
@@ -121,13 +121,15 @@ def _check_decodable(head: Head, form: GraphForm) -> None:
         )
 
 
-def _published(order: ExportOrder, network: Network, original: Runner, repo: Repo | None, show: Stages) -> Export:
+def _published(
+    order: ExportOrder, network: Network, original: Runner, repo: Repo | None, show: StageProgress
+) -> Export:
     request, graph, force = order.request, Path(order.output), order.force
-    form = replace(deployed_format([original.facts], order.imgsz), is_gray="gray" in request.pixels)
-    tailored = tailor(network, request, form.size)
+    form = replace(deployed_format([original.metadata], order.imgsz), is_gray="gray" in request.pixels)
+    tailored = apply_preset(network, request, form.size)
     if request.has_decoder:
         _check_decodable(network.head, tailored.form)
-    assumed = announce_assumed_size(original.info.path, [original.facts], order.imgsz)
+    assumed = announce_assumed_size(original.info.path, [original.metadata], order.imgsz)
     tailored = replace(tailored, notes=(*assumed, *tailored.notes))
     with ExitStack() as stack:
         temporary = stack.enter_context(files.staged(graph, force))
@@ -151,7 +153,7 @@ def _published(order: ExportOrder, network: Network, original: Runner, repo: Rep
     return replace(result, toolchain=ToolchainPlan(request.toolchain, list(tailored.choices), steps))
 
 
-def exported(order: ExportOrder, own: OwnCode | None, progress: Stages | None) -> Export:
+def exported(order: ExportOrder, own: RepoLoader | None, progress: StageProgress | None) -> Export:
     model = order.model
     checkpoint = open_runnable(model, own, checked_size(order.imgsz))
     network = checkpoint.weights.predicting

@@ -10,10 +10,10 @@ import torch
 from yolosurgery.backends.formats import open_graph
 from yolosurgery.backends.image_size import deployed_format
 from yolosurgery.backends.open_model import is_path, model_file, name_of, open_checkpoint, repo_for
-from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.repo.loader import RepoLoader
 from yolosurgery.backends.repo.process import with_repo
 from yolosurgery.checkpoint.checkpoint import Checkpoint
-from yolosurgery.data.images import load_picture
+from yolosurgery.data.images import load_image
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import RequestError, counted, some_of
 from yolosurgery.flags import flag
@@ -36,7 +36,7 @@ from yolosurgery.targets import toolchains, training
 from yolosurgery.targets.releases import candidate_dialects, likely_release
 from yolosurgery.targets.torch_versions import oldest_torch, portability_notes
 from yolosurgery.yamls import build
-from yolosurgery.yamls.model_yaml import Blueprint
+from yolosurgery.yamls.model_yaml import ModelYaml
 
 
 def _needing_repo(status: RewriteStatus) -> RewriteStatus:
@@ -57,8 +57,8 @@ def _stale_yaml_anchors(network: Network, live: torch.Tensor) -> list[list[float
 def _inspect_graph(path: PathLike) -> GraphInspection:
     """It is run once, since only its values show whether a Sigmoid was applied."""
     graph = open_graph(path)
-    form, outputs, notes = deployed_format([graph.facts], None), list(graph.outputs), list(graph.notes)
-    images = load_picture(sample_photos()[0], form).tensor
+    form, outputs, notes = deployed_format([graph.metadata], None), list(graph.outputs), list(graph.notes)
+    images = load_image(sample_photos()[0], form).tensor
     arrays = graph.run(images).arrays
     if not all(output.shape for output in outputs):
         outputs = [
@@ -72,8 +72,8 @@ def _inspect_graph(path: PathLike) -> GraphInspection:
         inputs=[graph.input.tensor],
         outputs=outputs,
         input=list(graph.input.pixels.words),
-        layout=describe_layout(arrays, form.size, graph.facts),
-        metadata=dict(graph.metadata),
+        layout=describe_layout(arrays, form.size, graph.metadata),
+        metadata=dict(graph.raw_metadata),
         operators=dict(Counter(graph.operators).most_common()),
         notes=notes,
         opset=graph.opset,
@@ -114,7 +114,7 @@ def inspect(
     return with_repo(own_code, partial(_inspect_model, path))
 
 
-def _inspect_model(given: object, own: OwnCode | None, progress: None) -> Inspection:
+def _inspect_model(given: object, own: RepoLoader | None, progress: None) -> Inspection:
     if is_path(given) and files.is_yaml(given):
         with files.reading(given) as readable:
             checkpoint, has_weights = Checkpoint(build.read(readable).root), False
@@ -124,9 +124,9 @@ def _inspect_model(given: object, own: OwnCode | None, progress: None) -> Inspec
     head, costs, unknown, is_wired = network.head, cost.layer_costs(network), network.unknown_parts(), network.is_wired
     release, dialect = likely_release(network, checkpoint.entries)
     parsers = candidate_dialects(dialect, False) if has_weights else build.dialects_for(network.root.yaml)
-    blueprint, notes = Blueprint.read(network, parsers)
+    model_yaml, notes = ModelYaml.read(network, parsers)
     if not has_weights:
-        maker = " for ultralytics" if blueprint and blueprint.dialect.is_ultralytics else ""
+        maker = " for ultralytics" if model_yaml and model_yaml.dialect.is_ultralytics else ""
         release = f"none: an architecture{maker}"
     statuses = list(table.statuses(Draft.of(Weights(network), has_weights)))
     obstacles = toolchains.obstacles(network, statuses)

@@ -9,7 +9,7 @@ from yolosurgery.errors import OutputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.model.wrappers import check_is_all_there
 from yolosurgery.nn import class_probes
-from yolosurgery.options import Request, SharedClasses, Target
+from yolosurgery.options import RewriteOptions, SharedClasses, Target
 from yolosurgery.pipeline.merge import Part, merged_file
 from yolosurgery.results import FileInfo, Merge
 from yolosurgery.safety import files
@@ -45,7 +45,7 @@ def merge(
         raise RequestError(
             f"{flag('--shared-classes')} takes one of {', '.join(get_args(SharedClasses))}, not {shared_classes!r}."
         )
-    request = Request.parse({"target": target or "v7.0"})
+    request = RewriteOptions.parse({"target": target or "v7.0"})
     assert request.target
     check_ending(path)
     if output is None and os.path.isfile(path) and not force:
@@ -54,5 +54,5 @@ def merge(
             f"to write after it. Else pass {flag('--force', True)} to replace it."
         )
     files.check_destination(path, force, [source for source in sources if is_path(source)])
-    with class_probes.kept():
+    with class_probes.probe_scope():
         return merged_file(list(map(_opened, sources)), path, request.target, shared_classes, force)

@@ -19,12 +19,12 @@ from yolosurgery.graph.optimizer import TrainingState, roles
 from yolosurgery.model import one_class, prune_masks
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
-from yolosurgery.model.probing import study
+from yolosurgery.model.probing import probe_classes
 from yolosurgery.model.weights import Weights
 from yolosurgery.model.wrappers import holders, refresh_wrappers, unwrap
 from yolosurgery.nn import class_probes
 from yolosurgery.nn.block import Block
-from yolosurgery.options import Options, Request, Stages, showing
+from yolosurgery.options import Options, RewriteOptions, StageProgress, showing
 from yolosurgery.pipeline.judging import judged_live
 from yolosurgery.pipeline.stages import rewritten
 from yolosurgery.recovery.onlooker import Onlooker
@@ -55,7 +55,7 @@ def rewrite(
     *,
     ema: object = _NOT_GIVEN,
     optimizer: torch.optim.Optimizer | None = _NOT_GIVEN,
-    progress: Stages | None = None,
+    progress: StageProgress | None = None,
     **options: Unpack[Options],
 ) -> Conversion:
     """Rewrite a live model in place, with its EMA and optimizer. The options are the command line's.
@@ -63,7 +63,7 @@ def rewrite(
     A model in training needs `optimizer`, and one that has a ModelEMA needs `ema`, if only as None.
     If anything fails, including the parity check, all three are left as they were.
     """
-    request = Request.parse(options)
+    request = RewriteOptions.parse(options)
     if request.target or request.strip:
         raise RequestError("`target` and `strip` apply to files. Save the model, then use yolosurgery.convert.")
     modules = [unwrap(model), *([] if ema is None or ema is _NOT_GIVEN else [unwrap(ema)])]
@@ -95,14 +95,14 @@ def rewrite(
         Onlooker(progress) as onlooker,
         plain_out_of_memory(),
         live.undone_on_failure(parts, stepper),
-        class_probes.kept(),
+        class_probes.probe_scope(),
     ):
         with torch.inference_mode(False), torch.device("cpu"):
             as_given = clone(network.root)
             unmasked = _fold_masks(weights, training)
             if not network.is_from_file:
                 with suppress(RunError):  # the parity check then says that it was not run
-                    study(network, checked_size(request.imgsz))
+                    probe_classes(network, checked_size(request.imgsz))
             restored = freezing.restore(network)
             job = rewritten(replace(Draft.of(weights), training=training, exact_dtype=None), request, parsers, onlooker)
             original = job.original.trained

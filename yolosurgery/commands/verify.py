@@ -6,11 +6,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import get_args
 
-from yolosurgery.backends.graph_runner import Hints
+from yolosurgery.backends.graph_runner import Overrides
 from yolosurgery.backends.image_size import announce_assumed_size, checked_size
 from yolosurgery.backends.open_model import (
     checked_device,
-    is_closed_box,
+    is_black_box,
     is_path,
     model_file,
     open_closed_box,
@@ -34,21 +34,21 @@ from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 
 
-def _check_sides(a: object, b: object, hints: Hints) -> None:
-    if is_closed_box(a):
+def _check_sides(a: object, b: object, overrides: Overrides) -> None:
+    if is_black_box(a):
         raise InputError(
             f"A must be the original model, not {a if is_path(a) else type(a).__name__}. "
             "Name its file; a folder of tensors or a callable can be B."
         )
-    if hints.precision not in (None, *get_args(Precision)):
+    if overrides.precision not in (None, *get_args(Precision)):
         raise RequestError(
-            f"{flag('--precision')} takes one of {', '.join(get_args(Precision))}, not {hints.precision!r}."
+            f"{flag('--precision')} takes one of {', '.join(get_args(Precision))}, not {overrides.precision!r}."
         )
-    if hints.precision and not is_closed_box(b):
+    if overrides.precision and not is_black_box(b):
         raise RequestError(
             f"{flag('--precision')} is for a folder of tensors or a callable. B shows its own: leave it out."
         )
-    if hints.pixels and not is_closed_box(b) and not (is_path(b) and files.is_graph(b)):
+    if overrides.pixels and not is_black_box(b) and not (is_path(b) and files.is_graph(b)):
         raise RequestError(
             f"{flag('--input')} says how an exported B takes its images. A checkpoint needs none: leave it out."
         )
@@ -65,7 +65,7 @@ def _check_is_about_accuracy(data: object, images: object, tolerances: UserToler
 
 
 def _default_images(b: object) -> list[Path]:
-    if not (is_path(b) and is_closed_box(b)):
+    if not (is_path(b) and is_black_box(b)):
         return sample_photos()
     if beside := images_under(Path(b)):
         return beside
@@ -109,8 +109,8 @@ def verify(
     if accuracy_only:
         _check_is_about_accuracy(data, images, tolerances)
     a, b = model_file(a), model_file(b)
-    hints = Hints(None if input is None else Pixels.parse(input), checked_size(imgsz), precision)
-    _check_sides(a, b, hints)
+    overrides = Overrides(None if input is None else Pixels.parse(input), checked_size(imgsz), precision)
+    _check_sides(a, b, overrides)
     own_code, where = Repo.named(repo, python, timeout), checked_device(device)
     if report:
         files.check_page_name(report)
@@ -118,16 +118,16 @@ def verify(
     dataset = Dataset.read(data) if data is not None else None
     paths = named_images(images) if images is not None else [] if dataset else _default_images(b)
     with ExitStack() as stack:
-        first = stack.enter_context(closing(open_runner(a, where, own_code, Hints(size=hints.size))))
-        if is_closed_box(b):
-            second = open_closed_box(b, first.facts, [*paths, *(dataset.images if dataset else ())], hints)
+        first = stack.enter_context(closing(open_runner(a, where, own_code, Overrides(size=overrides.size))))
+        if is_black_box(b):
+            second = open_closed_box(b, first.metadata, [*paths, *(dataset.images if dataset else ())], overrides)
         else:
-            second = stack.enter_context(closing(open_runner(b, where, own_code, hints)))
+            second = stack.enter_context(closing(open_runner(b, where, own_code, overrides)))
         if accuracy_only and dataset:
-            result, samples = accuracy_report(first, second, dataset, hints.size, tolerances, progress), None
+            result, samples = accuracy_report(first, second, dataset, overrides.size, tolerances, progress), None
         else:
             run = VerificationRun(first, second, imgsz, tolerances)
-            assumed = announce_assumed_size(first.info.path, [first.facts, second.facts], imgsz)
+            assumed = announce_assumed_size(first.info.path, [first.metadata, second.metadata], imgsz)
             result, samples = run.report(paths, dataset, progress), run.samples
             result = replace(result, notes=[*result.notes, *assumed])
     if report:

@@ -132,7 +132,7 @@ class InputFormat:
 
 
 @dataclass(frozen=True)
-class Picture:
+class PreprocessedImage:
     rgb: Tensor  # (3, height, width) in 0..1
     content: Tensor  # left, top, right and bottom of the image within its padding
     channels: int = 3
@@ -154,15 +154,15 @@ class Picture:
         return self.rgb[:, top:bottom, left:right]
 
 
-def _centre_crop(image: np.ndarray, form: InputFormat) -> Picture:
+def _centre_crop(image: np.ndarray, form: InputFormat) -> PreprocessedImage:
     scale = min(have / side for have, side in zip(image.shape, form.size, strict=False))
     rows, columns = (max(round(side * scale), 1) for side in form.size)
     middle = image[(image.shape[0] - rows) // 2 :, (image.shape[1] - columns) // 2 :][:rows, :columns]
     pixels = dependencies.opencv().resize(middle, form.size[::-1])
-    return Picture(as_tensor(pixels), torch.tensor([0, 0, *form.size[::-1]]), form.channels)
+    return PreprocessedImage(as_tensor(pixels), torch.tensor([0, 0, *form.size[::-1]]), form.channels)
 
 
-def _letterboxed(image: np.ndarray, form: InputFormat) -> Picture:
+def _letterboxed(image: np.ndarray, form: InputFormat) -> PreprocessedImage:
     """Scaled as val.py scales, and centred on gray."""
     cv2 = dependencies.opencv()
     scale = min(side / have for side, have in zip(form.size, image.shape, strict=False))
@@ -173,21 +173,39 @@ def _letterboxed(image: np.ndarray, form: InputFormat) -> Picture:
         rows, columns = round_up(height, form.stride), round_up(width, form.stride)
     top, left = (rows - height) // 2, (columns - width) // 2
     rgb = functional.pad(as_tensor(pixels), (left, columns - width - left, top, rows - height - top), value=GRAY / 255)
-    return Picture(rgb, torch.tensor([left, top, left + width, top + height], dtype=torch.float32), form.channels)
+    return PreprocessedImage(
+        rgb, torch.tensor([left, top, left + width, top + height], dtype=torch.float32), form.channels
+    )
 
 
-def load_picture(path: Path, form: InputFormat) -> Picture:
-    image = np.asarray(read_image(path))
-    picture = _centre_crop(image, form) if form.crops else _letterboxed(image, form)
-    if not form.is_gray:
-        return picture
-    return replace(picture, rgb=with_channels(picture.rgb, 1).repeat(3, 1, 1), in_colour=picture.rgb)
+class ImageFile:
+    """An image file that is decoded once, however many models preprocess it. Raises UnusableImage."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._pixels = np.asarray(read_image(path))
+        self._preprocessed: dict[InputFormat, PreprocessedImage] = {}
+
+    def preprocessed(self, input_format: InputFormat) -> PreprocessedImage:
+        """Return the image letterboxed, or centre-cropped for a classifier."""
+        if input_format not in self._preprocessed:
+            resize = _centre_crop if input_format.crops else _letterboxed
+            image = resize(self._pixels, input_format)
+            if input_format.is_gray:
+                image = replace(image, rgb=with_channels(image.rgb, 1).repeat(3, 1, 1), in_colour=image.rgb)
+            self._preprocessed[input_format] = image
+        return self._preprocessed[input_format]
 
 
-def usable_pictures(paths: Iterable[Path], form: InputFormat) -> Iterator[tuple[Path, Picture]]:
+def load_image(path: Path, input_format: InputFormat) -> PreprocessedImage:
+    """Decode and preprocess one image. Raises UnusableImage."""
+    return ImageFile(path).preprocessed(input_format)
+
+
+def usable_images(paths: Iterable[Path], form: InputFormat) -> Iterator[tuple[Path, PreprocessedImage]]:
     """Yield each image that can be read, with its path."""
     for path in paths:
         try:
-            yield path, load_picture(path, form)
+            yield path, load_image(path, form)
         except UnusableImage:
             continue

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yolosurgery.data.images import Picture, as_tensor, read_image, with_channels
+from yolosurgery.data.images import PreprocessedImage, as_tensor, read_image, with_channels
 from yolosurgery.errors import InputError
 from yolosurgery.nn.block import round_up
 
@@ -54,7 +54,7 @@ def photo_batch(channels: int, stride: int) -> Tensor:
     return torch.stack([with_channels(_photo(path, side, side), channels) for path in sample_photos()])
 
 
-def views(pictures: Sequence[Picture], count: int) -> Iterator[Tensor]:
+def views(pictures: Sequence[PreprocessedImage], count: int) -> Iterator[Tensor]:
     """`count` more inputs: seeded crops of the pictures, enlarged to their size, and every other one mirrored."""
     generator = torch.Generator().manual_seed(0)
     for number in range(count):

@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 
 from PIL import Image, PngImagePlugin
 
-from yolosurgery.data.images import InputFormat, UnusableImage, calibration_names, load_picture
+from yolosurgery.data.images import InputFormat, UnusableImage, calibration_names, load_image
 from yolosurgery.errors import InputError, OutputError, RequestError, counted
 from yolosurgery.flags import flag
-from yolosurgery.options import Stages
+from yolosurgery.options import StageProgress
 from yolosurgery.results import Calibration, SkippedImage
 from yolosurgery.safety.files import PathLike
 
@@ -65,7 +65,9 @@ def sources_for(folder: PathLike, images: Sequence[Path], outputs: Sequence[Path
 
 
 @contextmanager
-def staged_set(folder: PathLike, images: Sequence[Path], form: InputFormat, progress: Stages) -> Iterator[Calibration]:
+def staged_set(
+    folder: PathLike, images: Sequence[Path], form: InputFormat, progress: StageProgress
+) -> Iterator[Calibration]:
     """The files appear only if the block ends without an error. They are PNG, since JPEG would change the pixels."""
     if form.channels not in (1, 3):
         raise RequestError(
@@ -78,7 +80,7 @@ def staged_set(folder: PathLike, images: Sequence[Path], form: InputFormat, prog
         with TemporaryDirectory(prefix=".yolosurgery-", dir=folder.absolute().parent) as temporary:
             for done, (path, name) in enumerate(names.items(), 1):
                 try:
-                    pixels = (load_picture(path, form).tensor[0] * 255).round().byte().permute(1, 2, 0).numpy()
+                    pixels = (load_image(path, form).tensor[0] * 255).round().byte().permute(1, 2, 0).numpy()
                 except UnusableImage as problem:
                     skipped.append(SkippedImage(str(path), str(problem)))
                     continue

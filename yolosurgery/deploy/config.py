@@ -16,7 +16,7 @@ class Map(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GraphForm:
+class ExportConfig:
     size: Size
     opset: int = DEFAULT_OPSET
     batch: int = 1

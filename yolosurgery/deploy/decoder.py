@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.rendering import render
 from yolosurgery.deploy.side_files import CHECKSUM, decoder_paths
 from yolosurgery.model.head import Head, Part
@@ -48,7 +48,7 @@ def _places(groups: list[tuple[dict[Part, int], bool]], first_output: int) -> li
     return [found["box"], found["score"], found.get("mask") or found.get("extra", _Place(0, 0, 0, False))]
 
 
-def _raw_levels(head: Head, form: GraphForm) -> tuple[list[_Level], list[tuple[int, ...]]]:
+def _raw_levels(head: Head, form: ExportConfig) -> tuple[list[_Level], list[tuple[int, ...]]]:
     """Also gives each output's shape."""
     groups = [({part: head.columns[part] for part in kind.parts}, not kind.has_sigmoid) for kind in form.maps(head)]
     levels: list[_Level] = []
@@ -61,7 +61,7 @@ def _raw_levels(head: Head, form: GraphForm) -> tuple[list[_Level], list[tuple[i
     return levels, shapes
 
 
-def _tables(network: Network, form: GraphForm) -> dict[str, Any]:
+def _tables(network: Network, form: ExportConfig) -> dict[str, Any]:
     head = network.head
     levels, shapes = _raw_levels(head, form)
     has_objectness = head.is_anchored and (form.raw or not head.is_for_ultralytics)
@@ -88,7 +88,7 @@ def _tables(network: Network, form: GraphForm) -> dict[str, Any]:
     }
 
 
-def _input(form: GraphForm, preset: Preset | None) -> tuple[Pixels, str]:
+def _input(form: ExportConfig, preset: Preset | None) -> tuple[Pixels, str]:
     """Return what the deployed model takes, as words of --input and in a phrase. A converter may change it."""
     device = preset.device_input if preset else DeviceInput()
     pixels = Pixels.parse([*form.pixels.words, *device.words] or None)
@@ -110,7 +110,7 @@ def _channel_means(sample: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) 
 
 
 def decoder_sources(
-    network: Network, form: GraphForm, preset: Preset | None, graph: Path, sample: Sequence[Tensor]
+    network: Network, form: ExportConfig, preset: Preset | None, graph: Path, sample: Sequence[Tensor]
 ) -> dict[Path, str]:
     """Return the text of each decoder. `sample` is what the graph gives for a photo."""
     tables = _tables(network, form)

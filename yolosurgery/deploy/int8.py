@@ -12,14 +12,14 @@ from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import InputFormat, usable_pictures
-from yolosurgery.deploy.presets import Tailored
+from yolosurgery.data.images import InputFormat, usable_images
+from yolosurgery.deploy.presets import PreparedModel
 from yolosurgery.deploy.quantiser import Quantiser
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.nn.block import layer_name
-from yolosurgery.options import Stages
-from yolosurgery.parity.metrics.agreement import Yardstick
+from yolosurgery.options import StageProgress
+from yolosurgery.parity.metrics.agreement import AgreementMetric
 from yolosurgery.results import LayerLoss, Quantisation
 from yolosurgery.safety import dependencies
 
@@ -27,7 +27,7 @@ _MOST_CALIBRATED, _MOST_CHECKED, _MOST_SCORED, _NAMED = 128, 48, 24, 3
 ENOUGH_TO_HOLD_OUT = 32
 
 
-def share_out(images: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+def split_calibration(images: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     """Return a seeded draw to calibrate on, and one to check on. With too few to hold some out, both are all."""
     if len(images) < ENOUGH_TO_HOLD_OUT:
         return sorted(images), sorted(images)
@@ -39,13 +39,13 @@ def share_out(images: Sequence[Path]) -> tuple[list[Path], list[Path]]:
 def images_to_check(images: Sequence[Path], is_calibrated: bool) -> list[Path]:
     """Return those of --images that the graph is verified on."""
     if is_calibrated:
-        return share_out(images)[1]
+        return split_calibration(images)[1]
     return sorted(random.Random(0).sample(list(images), min(len(images), _MOST_CHECKED)))
 
 
 def notes_on_overlap(images: Sequence[Path], dataset: Dataset | None) -> list[str]:
     """Return a note for each figure that is measured on images that were calibrated on."""
-    calibrated, checked = share_out(images)
+    calibrated, checked = split_calibration(images)
     notes = []
     if calibrated == checked:
         notes.append(
@@ -60,7 +60,13 @@ def notes_on_overlap(images: Sequence[Path], dataset: Dataset | None) -> list[st
 
 class Int8:
     def __init__(
-        self, graph: Path, tailored: Tailored, original: Runner, images: Sequence[Path], form: InputFormat, show: Stages
+        self,
+        graph: Path,
+        tailored: PreparedModel,
+        original: Runner,
+        images: Sequence[Path],
+        form: InputFormat,
+        show: StageProgress,
     ) -> None:
         """`graph` holds the fp32 export, and is written over."""
         self._graph, self._tailored, self._show, self._used = graph, tailored, show, 0
@@ -71,11 +77,11 @@ class Int8:
             if tailored.network.head.block is None or not tailored.network.has_stock_root
             else ()
         )
-        floats, (calibrated, checked) = OnnxRunner(graph), share_out(images)
+        floats, (calibrated, checked) = OnnxRunner(graph), split_calibration(images)
         self._has_held_out = calibrated != checked
 
         def tensors() -> Iterator[Tensor]:
-            for _, picture in usable_pictures(calibrated, form):
+            for _, picture in usable_images(calibrated, form):
                 self._used += 1
                 show(self._used, len(calibrated), "calibrating")
                 yield picture.tensor
@@ -85,8 +91,8 @@ class Int8:
         full_range = floats.batch_of(probes.noise(1, form.channels, *form.size).round())
         model = dependencies.onnx().load_model_from_string(graph.read_bytes())
         self._quantiser = Quantiser(model, map(floats.batch_of, tensors()), full_range)
-        self._yardstick = Yardstick(
-            original, list(usable_pictures(checked[:: math.ceil(len(checked) / _MOST_SCORED)], form)), None
+        self._yardstick = AgreementMetric(
+            original, list(usable_images(checked[:: math.ceil(len(checked) / _MOST_SCORED)], form)), None
         )
 
     def _agreement(self, content: bytes) -> float:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from yolosurgery.backends.repo.runner import Repo
-from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.rendering import render
 from yolosurgery.model.network import Network
 from yolosurgery.nn.roots import IMAGENET
@@ -15,7 +15,7 @@ from yolosurgery.results import Export, NextStep
 _HEADING = re.compile(r"^## (sh|python): (.*)\n", re.MULTILINE)
 
 
-def _normalisation(network: Network, form: GraphForm, channels: int) -> tuple[list[float], list[float]]:
+def _normalisation(network: Network, form: ExportConfig, channels: int) -> tuple[list[float], list[float]]:
     """What the graph takes is (pixel − mean) / deviation, for pixels in 0..255."""
     if network.is_fed_normalised and not form.pixels:
         mean, deviation = ([round(255 * value, 3) for value in values] for values in IMAGENET)
@@ -24,7 +24,7 @@ def _normalisation(network: Network, form: GraphForm, channels: int) -> tuple[li
 
 
 def next_steps(
-    toolchain: Toolchain, network: Network, form: GraphForm, export: Export, repo: Repo | None
+    toolchain: Toolchain, network: Network, form: ExportConfig, export: Export, repo: Repo | None
 ) -> list[NextStep]:
     assert export.output
     graph, channels = Path(export.output.path), form.pixels.channels_for(network.channels)

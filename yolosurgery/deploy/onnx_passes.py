@@ -65,7 +65,7 @@ def up_to_first_convolution(graph: Any) -> set[str]:
     return names
 
 
-def halve(model: Any, keeps_stem: bool) -> None:
+def to_fp16(model: Any, keeps_stem: bool) -> None:
     """fp16 throughout, but for a Resize's scales, and for the first convolution if `keeps_stem`."""
     onnx, graph = dependencies.onnx(), model.graph
     single, half = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.deploy import onnx_passes
-from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.preprocessing import example
 from yolosurgery.deploy.request import OPSETS
 from yolosurgery.deploy.traced_model import TracedModel
@@ -24,7 +24,7 @@ from yolosurgery.options import DEFAULT_OPSET
 from yolosurgery.safety import dependencies
 
 
-def _output_ranks(network: Network, form: GraphForm, images: Tensor) -> list[int]:
+def _output_ranks(network: Network, form: ExportConfig, images: Tensor) -> list[int]:
     head = network.head
     if form.raw:
         return [4] * (head.levels * len(form.maps(head)) + bool(head.masks))
@@ -36,7 +36,7 @@ def _output_ranks(network: Network, form: GraphForm, images: Tensor) -> list[int
         return [output.ndim for output in TracedModel(network, form).eval()(images)]
 
 
-def decoding_facts(network: Network, form: GraphForm) -> dict[str, Any]:
+def decoding_facts(network: Network, form: ExportConfig) -> dict[str, Any]:
     """What a consumer of the outputs needs to turn them into boxes."""
     head = network.head
     is_shown = head.own is not None and head.own.classes_come_last is not None
@@ -55,7 +55,7 @@ def decoding_facts(network: Network, form: GraphForm) -> dict[str, Any]:
     }
 
 
-def _metadata(network: Network, form: GraphForm) -> dict[str, str]:
+def _metadata(network: Network, form: ExportConfig) -> dict[str, str]:
     entries = {"stride": str(int(network.largest_stride or 32)), "names": str(dict(enumerate(network.names)))}
     if network.trained_size:
         entries[trained_size.KEY] = str(network.trained_size)
@@ -71,7 +71,7 @@ def _metadata(network: Network, form: GraphForm) -> dict[str, str]:
     return entries
 
 
-def _dynamic_axes(network: Network, ranks: Mapping[str, int], form: GraphForm) -> dict[str, dict[int, str]]:
+def _dynamic_axes(network: Network, ranks: Mapping[str, int], form: ExportConfig) -> dict[str, dict[int, str]]:
     height = 1 if "nhwc" in form.pixels else 2
     axes = {"images": {0: "batch", height: "height", height + 1: "width"}, **{name: {0: "batch"} for name in ranks}}
     for name, rank in ranks.items():
@@ -83,7 +83,7 @@ def _dynamic_axes(network: Network, ranks: Mapping[str, int], form: GraphForm) -
     return axes
 
 
-def _untraceable(error: BaseException, network: Network, form: GraphForm) -> RequestError:
+def _untraceable(error: BaseException, network: Network, form: ExportConfig) -> RequestError:
     ways = {
         f"{flag('--opset', OPSETS[-1] if form.opset >= DEFAULT_OPSET else DEFAULT_OPSET)}": form.opset < OPSETS[-1],
         f"{flag('--raw-heads', True)}, which leaves out the fork's own decoding": network.head.own and not form.raw,
@@ -94,7 +94,7 @@ def _untraceable(error: BaseException, network: Network, form: GraphForm) -> Req
 
 
 @torch.no_grad()
-def onnx_model(network: Network, form: GraphForm) -> Any:
+def onnx_model(network: Network, form: ExportConfig) -> Any:
     onnx = dependencies.onnx()
     images = example(form.pixels, form.batch, network.channels, form.size)
     ranks = {f"output{number}": rank for number, rank in enumerate(_output_ranks(network, form, images))}
@@ -133,6 +133,6 @@ def onnx_model(network: Network, form: GraphForm) -> Any:
         onnx_passes.fold_constants(model, images.numpy())
         onnx_passes.pad_in_convolutions(model)
     if form.half:  # weights that were divided by 255 are too small for fp16
-        onnx_passes.halve(model, keeps_stem="0-255" in form.pixels)
+        onnx_passes.to_fp16(model, keeps_stem="0-255" in form.pixels)
     onnx.helper.set_model_props(model, _metadata(network, form))
     return model

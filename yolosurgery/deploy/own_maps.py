@@ -17,7 +17,7 @@ from yolosurgery.model.head import Head, Part
 from yolosurgery.nn.heads import as_map
 
 
-class _Trail(TorchFunctionMode):
+class _OpRecorder(TorchFunctionMode):
     def __init__(self, anchors: int, columns: int) -> None:
         super().__init__()
         self._by_anchor = [anchors, columns]
@@ -53,7 +53,7 @@ class _Trail(TorchFunctionMode):
 
 def own_maps(head: Head, groups: Sequence[Sequence[Part]], features: Sequence[Tensor]) -> list[Tensor]:
     """For each level a map for each group, then any prototypes. One group keeps the fork's order of columns."""
-    with _Trail(head.candidates_per_cell, sum(head.columns.values())) as trail:
+    with _OpRecorder(head.candidates_per_cell, sum(head.columns.values())) as trail:
         outputs = head.training_outputs(features)
     maps = (
         trail.reshaped[: head.levels]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.model.head import Head, Part
 from yolosurgery.nn.heads import cells
 
@@ -71,7 +71,7 @@ def _decoded(maps: Sequence[Tensor], head: Head, is_batch: bool) -> Tensor:
     return rows.transpose(1, 2) if head.is_for_ultralytics else rows
 
 
-def ending(outputs: Sequence[Tensor], head: Head, form: GraphForm) -> list[Tensor]:
+def ending(outputs: Sequence[Tensor], head: Head, form: ExportConfig) -> list[Tensor]:
     """`outputs` are the maps of each level in turn, then any prototypes."""
     kinds = form.maps(head) * head.levels
     maps, prototypes = outputs[: len(kinds)], outputs[len(kinds) :]

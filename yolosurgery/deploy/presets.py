@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from yolosurgery.data.images import Size
-from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.paired_stem import can_pair
 from yolosurgery.deploy.preprocessing import check_pixels
 from yolosurgery.deploy.request import ExportRequest
@@ -13,11 +13,11 @@ from yolosurgery.flags import Label
 from yolosurgery.graph import engine
 from yolosurgery.graph.edit import Edit, Outcome, Refusal
 from yolosurgery.graph.engine import Draft
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
-from yolosurgery.options import DEFAULT_OPSET, Request
+from yolosurgery.options import DEFAULT_OPSET, RewriteOptions
 from yolosurgery.results import Choice
 from yolosurgery.rewrites import merged_head
 from yolosurgery.rewrites.table import chosen
@@ -28,9 +28,9 @@ NO_KNOWN_COLUMNS = "This model's head does not give YOLOv5's maps and rows, so w
 
 
 @dataclass(frozen=True)
-class Tailored:
+class PreparedModel:
     draft: Draft
-    form: GraphForm
+    form: ExportConfig
     choices: tuple[Choice, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -38,17 +38,17 @@ class Tailored:
     def network(self) -> Network:
         return self.draft.weights.predicting
 
-    def _edited(self, outcomes: dict[int, Outcome], label: Label) -> "Tailored":
+    def _edited(self, outcomes: dict[int, Outcome], label: Label) -> "PreparedModel":
         draft = replace(self.draft, weights=self.draft.weights.clone())
         return replace(self, draft=engine.apply(draft, engine.accepted(draft, outcomes, label), label)[0])
 
-    def with_own_head_convolutions(self) -> "Tailored":
+    def with_own_head_convolutions(self) -> "PreparedModel":
         needs_them = self.form.split or self.form.sigmoid
         outcomes = engine.survey(self.draft, merged_head.plan) if needs_them else {}
         return self._edited(outcomes, Label("--split-heads", True)) if outcomes else self
 
-    def rewritten(self, option: str, form: str, why: str | None) -> "Tailored":
-        request = Request.parse({option: form})
+    def rewritten(self, option: str, form: str, why: str | None) -> "PreparedModel":
+        request = RewriteOptions.parse({option: form})
         (rewrite,) = chosen(request)
         label, outcomes = rewrite.label(request), rewrite.survey(self.draft, request)
         if refusal := next((outcome for outcome in outcomes.values() if isinstance(outcome, Refusal)), None):
@@ -57,11 +57,11 @@ class Tailored:
             return self
         return self._edited(outcomes, label).because(str(label), why)
 
-    def because(self, what: str, why: str | None) -> "Tailored":
+    def because(self, what: str, why: str | None) -> "PreparedModel":
         return replace(self, choices=(*self.choices, Choice(what, why))) if why else self
 
 
-def _with_preset(tailored: Tailored, preset: Preset, int8: bool) -> Tailored:
+def _with_preset(tailored: PreparedModel, preset: Preset, int8: bool) -> PreparedModel:
     # A classifier takes any size, and the stem's forms are the same only on whole blocks of pixels.
     keeps_stem = any(side % 4 for side in tailored.form.size) or (int8 and preset.keeps_stem_in_int8)
     keeps_stem = keeps_stem or (preset.keeps_narrow_stem and can_pair(tailored.network))
@@ -76,7 +76,7 @@ def _with_preset(tailored: Tailored, preset: Preset, int8: bool) -> Tailored:
     return tailored
 
 
-def _notes_on_head(head: Head, form: GraphForm, has_decoder: bool) -> Iterator[str]:
+def _notes_on_head(head: Head, form: ExportConfig, has_decoder: bool) -> Iterator[str]:
     if head.own and form.raw and not head.own.decodes_as_stock:
         yield "This fork decodes its boxes in its own way. Follow its head's code, not YOLOv5's formula."
     if head.own and form.raw and head.extras:
@@ -85,7 +85,7 @@ def _notes_on_head(head: Head, form: GraphForm, has_decoder: bool) -> Iterator[s
         yield "Its code does not show whether the classes or the extra columns come first. We assume the classes."
 
 
-def tailor(original: Network, request: ExportRequest, size: Size) -> Tailored:
+def apply_preset(original: Network, request: ExportRequest, size: Size) -> PreparedModel:
     """The user's own choice of heads or opset goes before a preset's."""
     preset, is_detector = request.preset, original.head.is_detector
     if request.heads and not is_detector:
@@ -95,8 +95,8 @@ def tailor(original: Network, request: ExportRequest, size: Size) -> Tailored:
     heads = request.heads or ({preset.heads[0]} if preset and is_detector else set())
     opset = request.opset or (preset.opset[0] if preset else DEFAULT_OPSET)
     layout = {"raw": bool(heads), "split": "--split-heads" in heads, "sigmoid": "--sigmoid-heads" in heads}
-    form = GraphForm(size, opset, request.batch, request.dynamic, request.half, request.pixels, **layout)
-    tailored = Tailored(Draft.of(Weights(Network(runnable(original.root)))), form).with_own_head_convolutions()
+    form = ExportConfig(size, opset, request.batch, request.dynamic, request.half, request.pixels, **layout)
+    tailored = PreparedModel(Draft.of(Weights(Network(eval_copy(original.root)))), form).with_own_head_convolutions()
     tailored = replace(tailored, notes=tuple(_notes_on_head(original.head, form, request.has_decoder)))
     if preset is None:
         return replace(tailored, notes=(*tailored.notes, *toolchains.rejections(original)))

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from yolosurgery.backends.graph_metadata import export_json
-from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.onnx_writer import decoding_facts
 from yolosurgery.errors import OutputError
 from yolosurgery.flags import flag
@@ -83,7 +83,7 @@ def check_replaceable(paths: Sequence[Path]) -> None:
         )
 
 
-def json_text(network: Network, form: GraphForm, inputs: Shapes, outputs: Shapes) -> str:
+def json_text(network: Network, form: ExportConfig, inputs: Shapes, outputs: Shapes) -> str:
     """Return OUT.json: what a program needs to feed the graph and to decode its outputs."""
     content = {
         "format_version": FORMAT_VERSION,

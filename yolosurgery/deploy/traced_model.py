@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from yolosurgery.deploy.config import GraphForm
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.own_maps import own_maps
 from yolosurgery.deploy.paired_stem import pair_columns
 from yolosurgery.deploy.postprocessing import ending
@@ -48,7 +48,7 @@ def _make_traceable(part: Block) -> None:
         vars(part)["forward"] = lambda x: torch.where(x > part.threshold, x, torch.full_like(x, part.value))
 
 
-class _Idioms(TorchFunctionMode):
+class _TracePatches(TorchFunctionMode):
     """Forks use `x.data`, which the exporter takes for a constant, and assign to lists of columns, which it cannot."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
@@ -69,7 +69,7 @@ class _Idioms(TorchFunctionMode):
 class TracedModel(nn.Module):
     """A fork's blocks run their own code. So does the decoding, if the head or the root is the fork's own."""
 
-    def __init__(self, network: Network, form: GraphForm) -> None:
+    def __init__(self, network: Network, form: ExportConfig) -> None:
         super().__init__()
         self.head, self.form, self.network = network.head, form, for_inference(network.root)
         copy, groups = (
@@ -98,7 +98,7 @@ class TracedModel(nn.Module):
         features: list[Tensor] = []
         with (
             Network(self.network).head.module.register_forward_pre_hook(lambda _, x: features.extend(tensors_in(x))),
-            _Idioms(),
+            _TracePatches(),
         ):
             outputs = list(tensors_in(self.network(self.prepare(images))))
         if self.has_our_ending:

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from yolosurgery.graph.cost import empty_batch
-from yolosurgery.model.copies import ShapesOnly, hollow
+from yolosurgery.model.copies import ShapesOnly, shape_only_copy
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import tensors_in
@@ -85,7 +85,7 @@ class _Tracer(TorchFunctionMode):
 
 def trace(network: Network) -> Channels:
     """For a model that is stock throughout."""
-    copy = hollow(network.root)
+    copy = shape_only_copy(network.root)
     for part in [part for part in copy.modules() if Activation.of(part).is_pointwise]:
         vars(part)["forward"] = lambda x: x
     tensors = [*copy.named_parameters(), *copy.named_buffers()]

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from yolosurgery.errors import InputError, RunError
 from yolosurgery.graph.lint import unrunnable_advice
-from yolosurgery.model.copies import ShapesOnly, hollow, runnable
+from yolosurgery.model.copies import ShapesOnly, eval_copy, shape_only_copy
 from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.model.probing import undisturbed
 from yolosurgery.nn.block import Block, norm_of, round_up, running
@@ -70,7 +70,7 @@ def _work_in_own_code(network: Network) -> list[int | None]:
     """A fork's code may not take an empty batch, so this runs a real image and counts what torch multiplies."""
     from torch.utils.flop_counter import FlopCounterMode  # it loads Triton, which takes 70 MiB
 
-    copy, counter = Network(runnable(network.root)), FlopCounterMode(display=False)
+    copy, counter = Network(eval_copy(network.root)), FlopCounterMode(display=False)
     work = [0] * len(copy.layers)
 
     def count(index: int, sign: int, *_: Any) -> None:
@@ -96,7 +96,7 @@ def _traced(network: Network, with_shapes: bool) -> Iterator[tuple[Any, int | No
         if not (with_shapes and stock_kind(layer) and all(source in outputs for source in inputs)):
             yield None, None
             continue
-        copy, before = hollow(layer), counter.work
+        copy, before = shape_only_copy(layer), counter.work
         x = network.input_of(index, outputs) if is_wired else outputs[inputs[0]]
         with (
             running(f"layer {index} does not fit its input", unrunnable_advice(), InputError),

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from yolosurgery.graph.cost import parameters
 from yolosurgery.graph.edit import Edit
-from yolosurgery.graph.splice import Place
+from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import class_name, members
 from yolosurgery.nn.stock import stacked, stock_kind
@@ -32,8 +32,8 @@ def changes(
     label: str,
     is_exact: bool,
     edits: Mapping[int, Edit],
-    before: Sequence[tuple[BlockInfo, Place]],
-    after: Sequence[tuple[BlockInfo, Place]],
+    before: Sequence[tuple[BlockInfo, LayerOrigin]],
+    after: Sequence[tuple[BlockInfo, LayerOrigin]],
 ) -> Iterator[Change]:
     """One for each edit, or for each run of edits with one summary. `after`'s places are among `before`."""
     shown = [(index, edit) for index, edit in edits.items() if edit.becomes or edit.summary]

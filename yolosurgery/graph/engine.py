@@ -13,12 +13,12 @@ from yolosurgery.graph.edit import Already, Edit, Outcome, Plan, Refusal, Site
 from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.lint import check_wiring
 from yolosurgery.graph.optimizer import TrainingState
-from yolosurgery.graph.splice import Place, Position, lay_out, splice, untouched
+from yolosurgery.graph.splice import LayerOrigin, Position, lay_out, splice, untouched
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import class_path, layer_name
 from yolosurgery.nn.rows import Dialect
 from yolosurgery.nn.stock import stock_kind, structure
-from yolosurgery.yamls.model_yaml import Blueprint
+from yolosurgery.yamls.model_yaml import ModelYaml
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Draft:
     """A model on its way through the rewrites. Its layers are swapped in place; no tensor is ever altered."""
 
     weights: Weights
-    places: Sequence[Place]  # of its layers, among the input's
+    places: Sequence[LayerOrigin]  # of its layers, among the input's
     original_names: Sequence[str]
     misfits: int  # layers whose widths do not fit in the input, as in some forks
-    blueprint: Blueprint | None = None
+    model_yaml: ModelYaml | None = None
     training: TrainingState | None = None
     has_weights: bool = True  # False for a yaml
     exact_dtype: torch.dtype | None = torch.float32
@@ -103,7 +103,7 @@ def accepted(draft: Draft, outcomes: dict[int, Outcome], label: Label) -> dict[i
     return {index: edit for index, edit in outcomes.items() if isinstance(edit, Edit)}
 
 
-def apply(draft: Draft, edits: dict[int, Edit], label: Label) -> tuple[Draft, list[Place]]:
+def apply(draft: Draft, edits: dict[int, Edit], label: Label) -> tuple[Draft, list[LayerOrigin]]:
     """Also gives the new layers' places among those just before."""
     for network in draft.weights:
         training = draft.training if network is draft.weights.trained else None
@@ -111,14 +111,16 @@ def apply(draft: Draft, edits: dict[int, Edit], label: Label) -> tuple[Draft, li
         check_wiring(network)
         if len(misfits := network.misfits()) > draft.misfits:
             raise ParityError(f"After {label.for_error}, {misfits[-1]}. Nothing was written or changed.")
-    blueprint = draft.blueprint and draft.blueprint.following([(place.origin[-1], place.is_new) for place in places])
+    model_yaml = draft.model_yaml and draft.model_yaml.following([(place.origin[-1], place.is_new) for place in places])
     interface = draft.interface
     for index, edit in edits.items():
         made = (number for number, place in enumerate(places) if place.origin.start == index)
-        blueprint = blueprint and blueprint.with_settings(edit.yaml).with_rows(dict(zip(made, edit.rows, strict=False)))
+        model_yaml = model_yaml and model_yaml.with_settings(edit.yaml).with_rows(
+            dict(zip(made, edit.rows, strict=False))
+        )
         interface = interface.then(edit.interface)
     overall = [place.through(draft.places) for place in places]
-    return replace(draft, places=overall, blueprint=blueprint, interface=interface), places
+    return replace(draft, places=overall, model_yaml=model_yaml, interface=interface), places
 
 
 def rearrange(
@@ -138,14 +140,14 @@ def rearrange(
         check_wiring(network)
         network.root.yaml = deepcopy(dict(config))
     draft = replace(draft, places=[position.place for position in positions], interface=interface)
-    blueprint, notes = Blueprint.read(draft.weights.trained, parsers, draft.numbers)
-    return replace(draft, blueprint=blueprint, misfits=len(draft.weights.trained.misfits())), notes
+    model_yaml, notes = ModelYaml.read(draft.weights.trained, parsers, draft.numbers)
+    return replace(draft, model_yaml=model_yaml, misfits=len(draft.weights.trained.misfits())), notes
 
 
 def write_yaml(draft: Draft) -> None:
     """Bring the embedded yaml up to date. Raises if a row that was true can no longer be."""
-    if draft.blueprint:
-        config = draft.blueprint.written(draft.weights.trained)
+    if draft.model_yaml:
+        config = draft.model_yaml.written(draft.weights.trained)
         for network in draft.weights:
             if key := network.yaml_key:
                 setattr(network.root, key, deepcopy(config))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from yolosurgery.errors import ranges
-from yolosurgery.graph.splice import Place
+from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 
@@ -58,14 +58,14 @@ def restore(network: Network) -> list[str]:
     return [note] if changed else []
 
 
-def follow(weights: Weights, places: Sequence[Place]) -> None:
+def follow(weights: Weights, places: Sequence[LayerOrigin]) -> None:
     """Renumber the record, if there is one."""
     if record := _record_of(weights.trained):
         means = [index for index, place in enumerate(places) if place.origin.start in record["means"]]
         _store(weights, {**record, "means": means})
 
 
-def record(weights: Weights, original: Network, places: Sequence[Place]) -> list[str]:
+def record(weights: Weights, original: Network, places: Sequence[LayerOrigin]) -> list[str]:
     """Record what the numbers of the `original` model's frozen layers now mean, and say so, if that is new."""
     asks, weighted, earlier = frozen_layers(original), _weighted_layers(original), _record_of(original)
     if not asks or asks == weighted or (earlier and set(earlier["means"]) & weighted == asks):
@@ -82,7 +82,7 @@ def record(weights: Weights, original: Network, places: Sequence[Place]) -> list
     ]
 
 
-def renumbered(frozen: Any, list_of_one_counts: bool, original: Network, places: Sequence[Place]) -> Any:
+def renumbered(frozen: Any, list_of_one_counts: bool, original: Network, places: Sequence[LayerOrigin]) -> Any:
     """A run's stored `freeze` option for the new layers. It is a count of leading layers, or a list of them."""
     numbers = frozen if isinstance(frozen, list) else [frozen]
     if not all(type(number) is int for number in numbers):

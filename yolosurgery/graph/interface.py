@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 Anchors = Mapping[float, Sequence[int]]  # for each stride, some of that level's anchors
-Kept = Sequence[int] | None  # some of a model's classes, or all
+ClassSelection = Sequence[int] | None  # some of a model's classes, or all
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Interface:
         return Interface(classes, later.anchors or self.anchors, later.silent_anchors or self.silent_anchors, mixing)
 
     @property
-    def kept(self) -> tuple[Kept, Kept]:
+    def kept(self) -> tuple[ClassSelection, ClassSelection]:
         """The classes that both models have: the old one's and the new one's, in step."""
         if self.classes is None:
             return None, None

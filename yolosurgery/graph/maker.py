@@ -13,7 +13,7 @@ from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
 from yolosurgery.nn.block import Block, ConvBlock, norm_of
-from yolosurgery.nn.class_probes import finding_on
+from yolosurgery.nn.class_probes import probe_of
 from yolosurgery.nn.convs import Conv, conv_blocks
 from yolosurgery.nn.stock import Kind
 
@@ -106,7 +106,7 @@ class Maker:
 
     def block(self, kind: Kind, **parts: Any) -> Block:
         """Of the class that was shown to be this kind, or else of the one that has its name."""
-        if shown := [kind(part) for part in self.network.root.modules() if finding_on(part).kind is kind]:
+        if shown := [kind(part) for part in self.network.root.modules() if probe_of(part).kind is kind]:
             return family.like(shown, **parts)
         if (example := next(conv_blocks(self.network.root), None)) is None:
             raise RequestError(

@@ -19,7 +19,7 @@ from yolosurgery.nn.torch_layers import norms
 
 
 @dataclass(frozen=True)
-class Place:
+class LayerOrigin:
     """Where a present layer comes from: a range of earlier layers, and whether it is still one of them.
 
     A layer that was added has an empty range, which starts at the next earlier layer.
@@ -29,14 +29,14 @@ class Place:
     is_new: bool = False
     is_comparable: bool = True  # False if it gives other channels than before, which its readers were rebuilt for
 
-    def through(self, earlier: Sequence["Place"]) -> "Place":
+    def through(self, earlier: Sequence["LayerOrigin"]) -> "LayerOrigin":
         parts = earlier[self.origin.start : self.origin.stop]
         origin, is_new = range(parts[0].origin.start, parts[-1].origin.stop), any(part.is_new for part in parts)
-        return Place(origin, self.is_new or is_new, self.is_comparable and parts[-1].is_comparable)
+        return LayerOrigin(origin, self.is_new or is_new, self.is_comparable and parts[-1].is_comparable)
 
 
-def untouched(count: int) -> list[Place]:
-    return [Place(range(index, index + 1)) for index in range(count)]
+def untouched(count: int) -> list[LayerOrigin]:
+    return [LayerOrigin(range(index, index + 1)) for index in range(count)]
 
 
 def _rewired(raw: Any, old_index: int, new_index: int, output_of: dict[int, int]) -> Any:
@@ -73,12 +73,12 @@ def _install(network: Network, layers: Sequence[Block]) -> None:
     network.root.model._modules.update((str(number), layer) for number, layer in enumerate(layers))
 
 
-def _renumber(network: Network, edits: Mapping[int, Edit], built: Mapping[int, list[Block]]) -> list[Place]:
+def _renumber(network: Network, edits: Mapping[int, Edit], built: Mapping[int, list[Block]]) -> list[LayerOrigin]:
     old_layers, existing = network.layers, {id(module) for module in network.root.modules()}
     is_renumbered = any(edit.replaces != edit.becomes or edit.kept_inputs for edit in edits.values())
     altered = _with_other_channels(network, edits)
     layers: list[Block] = []
-    places: list[Place] = []
+    places: list[LayerOrigin] = []
     output_of = {IMAGE: IMAGE}
     index = 0
     while index < len(old_layers):
@@ -95,7 +95,7 @@ def _renumber(network: Network, edits: Mapping[int, Edit], built: Mapping[int, l
                 inputs = [-1 if n == position - 1 else first + n for n in edit.wiring.get(position, ())]
                 layer.i, layer.f = first + position, inputs or -1
             layers.append(layer)
-            places.append(Place(origin, layer is not old, origin[-1] not in altered))
+            places.append(LayerOrigin(origin, layer is not old, origin[-1] not in altered))
         # Readers of a removed layer get that layer's input.
         output_of[origin[-1]] = len(layers) - 1 if len(layers) > first else output_of[absolute(raw, index)[0]]
         index = origin.stop
@@ -105,7 +105,7 @@ def _renumber(network: Network, edits: Mapping[int, Edit], built: Mapping[int, l
     return places
 
 
-class _Workshop:
+class _LayerBuilder:
     """Runs the builds for one network, and then lets its optimizer follow."""
 
     def __init__(self, network: Network, exact_dtype: torch.dtype | None, has_weights: bool = True) -> None:
@@ -140,9 +140,9 @@ def splice(
     exact_dtype: torch.dtype | None,
     training: TrainingState | None,
     has_weights: bool,
-) -> list[Place]:
+) -> list[LayerOrigin]:
     """Make the edits, in place. `numbers` are those that the user knows the layers by."""
-    workshop = _Workshop(network, exact_dtype, has_weights)
+    workshop = _LayerBuilder(network, exact_dtype, has_weights)
     built: dict[int, list[Block]] = {}
 
     def run(build: Build, index: int, replaces: int = 1, becomes: int = 1) -> None:
@@ -166,7 +166,7 @@ def splice(
 class Position(NamedTuple):
     """One layer of another architecture."""
 
-    place: Place
+    place: LayerOrigin
     reads: Any  # its `from`
     build: Build  # of a layer that `place` calls new
 
@@ -175,7 +175,7 @@ def lay_out(
     network: Network, positions: Sequence[Position], exact_dtype: torch.dtype | None, training: TrainingState | None
 ) -> None:
     """Give it these layers in place of its own."""
-    workshop, existing = _Workshop(network, exact_dtype), {id(module) for module in network.root.modules()}
+    workshop, existing = _LayerBuilder(network, exact_dtype), {id(module) for module in network.root.modules()}
     layers: list[Block] = []
     for place, _, build in positions:
         old = network.layers[place.origin.start] if place.origin else nn.Identity().train(network.root.training)

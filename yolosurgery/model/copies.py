@@ -73,7 +73,7 @@ def _converted(tensor: Tensor, device: str, dtype: torch.dtype) -> Tensor:
     return tensor.to(device).to(dtype) if dtype == torch.float64 else tensor.to(dtype).to(device)
 
 
-def runnable(module: Block, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Block:
+def eval_copy(module: Block, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Block:
     """An fp32 copy in eval mode. Running it leaves the original's statistics and caches alone."""
     copy = clone(module, lambda tensor: like(tensor, _converted(tensor.detach(), device, dtype)))
     for part in copy.modules():
@@ -100,7 +100,7 @@ def with_our_forward(copy: Block) -> Block:
 
 def for_inference(module: Block, device: str = "cpu") -> Block:
     """A runnable copy as YOLOv5 deploys it: each stock Conv has its BatchNorm folded in."""
-    copy = runnable(module, device)
+    copy = eval_copy(module, device)
     convs = {block.module: None for block in stock_blocks(copy) if isinstance(block, Conv)}
     with_our_forward(copy)
     for part in convs:
@@ -111,7 +111,7 @@ def for_inference(module: Block, device: str = "cpu") -> Block:
     return copy
 
 
-def trainable(module: Block, device: str = "cpu") -> Block:
+def trainable_copy(module: Block, device: str = "cpu") -> Block:
     """An fp32 copy with tensors of its own, in train mode. A stand-in head still decodes; raw maps come last."""
 
     def own(tensor: Tensor) -> Tensor:
@@ -138,7 +138,7 @@ class ShapesOnly(TorchFunctionMode):
         return function(*arguments, **(options or {}))
 
 
-def hollow(layer: Block) -> Block:
+def shape_only_copy(layer: Block) -> Block:
     """A copy for shapes only: one element stands for each tensor, and our forward for a live block's own."""
     one = torch.ones(1, dtype=torch.float32, device="cpu")
     copy = clone(layer, lambda t: one.expand(t.shape) if t.is_floating_point() and t.ndim else t)

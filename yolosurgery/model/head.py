@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from yolosurgery.nn import family, heads
 from yolosurgery.nn.block import Block, has_shape, is_count, tensors_in
-from yolosurgery.nn.class_probes import OwnHead, finding_on
+from yolosurgery.nn.class_probes import ForkHead, probe_of
 from yolosurgery.nn.stock import Stock, as_stock, kind_of
 from yolosurgery.results import Task
 
@@ -34,9 +34,9 @@ class Head:
         return as_stock(self.module)
 
     @property
-    def own(self) -> OwnHead | None:
+    def own(self) -> ForkHead | None:
         """What a fork's head was shown to do. It runs in its own code."""
-        return finding_on(self.module).head
+        return probe_of(self.module).head
 
     @property
     def is_detector(self) -> bool:

@@ -15,7 +15,7 @@ from yolosurgery.model.head import Head
 from yolosurgery.model.wrappers import holders
 from yolosurgery.nn.activations import IDENTITY, SILU, Activation
 from yolosurgery.nn.block import Block, class_path, is_count, members, norm_of
-from yolosurgery.nn.class_probes import finding_on, measured_width
+from yolosurgery.nn.class_probes import measured_width, probe_of
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.roots import Model, NormalisingClassifier, imagenet_normalised
 from yolosurgery.nn.standin import StandIn, Unwired
@@ -86,12 +86,12 @@ class Network:
     @property
     def is_wired(self) -> bool:
         """Whether the root feeds each layer from its `f`. Its own code may also do more, before or after."""
-        return self.has_stock_root or finding_on(self.root).is_wired
+        return self.has_stock_root or probe_of(self.root).is_wired
 
     @property
     def may_be_renumbered(self) -> bool:
         """A root class of a fork's own may know its layers by number."""
-        return self.has_stock_root or (self.is_wired and finding_on(self.root).differs)
+        return self.has_stock_root or (self.is_wired and probe_of(self.root).differs)
 
     @property
     def has_stock_root(self) -> bool:

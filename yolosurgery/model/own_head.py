@@ -8,7 +8,7 @@ from torch import Tensor
 from yolosurgery.errors import RunError
 from yolosurgery.model.head import Head
 from yolosurgery.nn.block import running, tensors_in
-from yolosurgery.nn.class_probes import OwnHead
+from yolosurgery.nn.class_probes import ForkHead
 from yolosurgery.nn.heads import Detect, as_map
 
 
@@ -20,7 +20,7 @@ def _same_columns(a: Tensor, b: Tensor) -> list[bool]:
     return torch.isclose(a, b.to(a), 1e-4, 1e-4).flatten(0, 1).all(0).tolist()
 
 
-def own_head(head: Head, features: Sequence[Tensor]) -> OwnHead | None:
+def own_head(head: Head, features: Sequence[Tensor]) -> ForkHead | None:
     """None unless it gives YOLOv5's maps in training, and their rows in eval mode."""
     module, classes = head.module, head.classes or 0
     try:
@@ -40,4 +40,4 @@ def own_head(head: Head, features: Sequence[Tensor]) -> OwnHead | None:
         return None
     stock = Detect(module).decoded(list(map(as_map, maps)))
     come_last = None if first and last and head.extras else not first
-    return OwnHead(come_last, all(_same_columns(rows, stock)[:5]), tuple(x.shape for x in features))
+    return ForkHead(come_last, all(_same_columns(rows, stock)[:5]), tuple(x.shape for x in features))

@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from yolosurgery.errors import RunError
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.network import Network
 from yolosurgery.model.own_head import own_head
 from yolosurgery.nn import class_probes
 from yolosurgery.nn.block import Block, class_name, class_path, round_up, running, tensors_in
 from yolosurgery.nn.bottlenecks import Textbook
-from yolosurgery.nn.class_probes import Finding
+from yolosurgery.nn.class_probes import ClassProbe
 from yolosurgery.nn.convs import Focus, MixConv2d
 from yolosurgery.nn.heads import Classify, Detector
 from yolosurgery.nn.phases import ORDERS, STOCK_ORDER
@@ -163,14 +163,14 @@ def _agree_in_both_modes(block: Stock, shapes: Any, forward: Callable[[Any], Any
             conv.act = act
 
 
-def _trial(block: Stock, shapes: Any) -> Finding | None:
+def _trial(block: Stock, shapes: Any) -> ClassProbe | None:
     """None if it cannot tell."""
     shapes = _trial_shape(block, shapes)
     for order in ORDERS if isinstance(block, Focus) else [STOCK_ORDER]:
         forward = partial(block.forward, order=order) if isinstance(block, Focus) else block.forward
         if (agrees := _agree_in_both_modes(block, shapes, forward)) is not False:
-            return Finding(type(block), order=order) if agrees else None
-    return Finding()
+            return ClassProbe(type(block), order=order) if agrees else None
+    return ClassProbe()
 
 
 def _candidates(module: Block, is_root: bool) -> list[Kind]:
@@ -180,26 +180,26 @@ def _candidates(module: Block, is_root: bool) -> list[Kind]:
     return sorted(kinds, key=lambda kind: kind.name != class_name(module))
 
 
-def _finding(modules: list[Block], watch: _Watch, is_root: bool) -> Finding:
+def _finding(modules: list[Block], watch: _Watch, is_root: bool) -> ClassProbe:
     """For one class. Every one of its `modules` whose state fits a kind has to compute that kind."""
     for kind in dict.fromkeys(kind for module in modules for kind in _candidates(module, is_root)):
         blocks = [block for module in modules if isinstance(block := as_one_of(module, [kind], True), Stock)]
         found = set()
         for block in blocks:
             shapes = watch.inputs[block.module]
-            found.add(_trial(block, shapes) if kind.takes_list in (None, isinstance(shapes, list)) else Finding())
-            if Finding() in found:
+            found.add(_trial(block, shapes) if kind.takes_list in (None, isinstance(shapes, list)) else ClassProbe())
+            if ClassProbe() in found:
                 break
         shown = [finding for finding in found if finding]
         if blocks and not shown:
-            return Finding()
+            return ClassProbe()
         if len(shown) == 1 and shown[0].kind:
             return shown[0]
     differs = any(isinstance(by_path(module), Stock) for module in modules)
     called, in_formulas = (
         frozenset().union(*map(seen.__getitem__, modules)) for seen in (watch.activations, watch.in_formulas)
     )
-    return Finding(differs=differs, activations=called, in_formulas=in_formulas)
+    return ClassProbe(differs=differs, activations=called, in_formulas=in_formulas)
 
 
 def _is_wired(network: Network, watch: _Watch) -> bool:
@@ -215,11 +215,11 @@ def _height(module: Block) -> int:
     return 1 + max(map(_height, module.children()), default=0)
 
 
-def study(network: Network, size: tuple[int, int] | None = None) -> None:
+def probe_classes(network: Network, size: tuple[int, int] | None = None) -> None:
     """Records its findings. Raises RunError if the model takes neither a small image nor one of `size`."""
     stride = network.size_step
     with undisturbed():
-        copy = Network(runnable(network.root))
+        copy = Network(eval_copy(network.root))
         copy.head.stop_exporting()
         try:
             watch = _watched(copy.root, (1, network.channels, 2 * stride, 3 * stride))
@@ -241,7 +241,7 @@ def study(network: Network, size: tuple[int, int] | None = None) -> None:
                 class_probes.record(modules[-1], replace(finding, head=head))
 
 
-def study_new_focus(focus: Block, channels: int) -> None:
+def probe_new_focus(focus: Block, channels: int) -> None:
     """For one that was just made of a live model's class."""
     with undisturbed():
-        class_probes.record(focus, _trial(Focus(runnable(focus)), torch.Size((1, channels, 1, 1))) or Finding())
+        class_probes.record(focus, _trial(Focus(eval_copy(focus)), torch.Size((1, channels, 1, 1))) or ClassProbe())

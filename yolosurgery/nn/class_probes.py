@@ -1,4 +1,4 @@
-"""What running a live model's own code has shown of its classes (`model.study`). It holds for one command."""
+"""What running a live model's own code has shown of its classes (`model.probe_classes`). It holds for one command."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class OwnHead:
+class ForkHead:
     """A fork's head that keeps YOLOv5's anchors, its maps in training, and its rows of candidates."""
 
     classes_come_last: bool | None  # after its extra columns; None if its code treats both alike
@@ -23,12 +23,12 @@ class OwnHead:
 
 
 @dataclass(frozen=True)
-class Finding:
+class ClassProbe:
     kind: "Kind | None" = None  # the stock block whose forward it has
     differs: bool = False  # from the stock block that its name and state promise
     is_wired: bool = False  # a root that was seen to feed each layer from its `f`, whatever else it does
     order: Order = STOCK_ORDER  # of a Focus
-    head: OwnHead | None = None
+    head: ForkHead | None = None
     activations: frozenset[str] = frozenset()  # that its own code calls as functions
     in_formulas: frozenset[str] = frozenset()  # its children that activate no feature map, as in relu6(x + 3) / 6
 
@@ -42,7 +42,7 @@ def key(module: Block) -> object:
     return type(module), frozenset(module._modules.keys() - {"bn"}), frozenset(map(type, repeated))
 
 
-def finding_on(module: Block) -> Finding:
+def probe_of(module: Block) -> ClassProbe:
     found = _FOUND.get()
     return (found and found.get(key(module))) or _NOTHING
 
@@ -54,7 +54,7 @@ def _current() -> dict[object, Any]:
     return found
 
 
-def record(module: Block, finding: Finding) -> None:
+def record(module: Block, finding: ClassProbe) -> None:
     _current()[key(module)] = finding
 
 
@@ -76,11 +76,11 @@ def measured_width(layer: Block, inputs: Sequence[int | None]) -> int | None:
 
 def known_name(module: Block) -> str:
     """The name of the stock class that it was shown to be, or else its own."""
-    return kind.name if (kind := finding_on(module).kind) else class_name(module)
+    return kind.name if (kind := probe_of(module).kind) else class_name(module)
 
 
 @contextmanager
-def kept() -> Iterator[None]:
+def probe_scope() -> Iterator[None]:
     token = _FOUND.set(dict(_FOUND.get() or {}))
     try:
         yield
@@ -88,4 +88,4 @@ def kept() -> Iterator[None]:
         _FOUND.reset(token)
 
 
-_NOTHING = Finding()
+_NOTHING = ClassProbe()

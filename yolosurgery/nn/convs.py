@@ -11,7 +11,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import COMMON, Block, ConvBlock, norm_of, pair
-from yolosurgery.nn.class_probes import finding_on
+from yolosurgery.nn.class_probes import probe_of
 from yolosurgery.nn.phases import Order
 from yolosurgery.nn.precision import in_fp64
 from yolosurgery.nn.rows import Builder, Speller, kernel_label, size
@@ -152,7 +152,7 @@ class Focus(Stock):
 
     @property
     def order(self) -> Order:
-        return finding_on(self.module).order
+        return probe_of(self.module).order
 
     def forward(self, x: Tensor, order: Order | None = None) -> Tensor:
         return self.conv((order or self.order).stacked(x))

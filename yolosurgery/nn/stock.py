@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from yolosurgery.errors import InputError
 from yolosurgery.nn.block import COMMON, ULTRALYTICS, Block, class_name, class_path, is_count, pair, repeated
-from yolosurgery.nn.class_probes import finding_on, known_name
+from yolosurgery.nn.class_probes import known_name, probe_of
 
 if TYPE_CHECKING:
     from yolosurgery.nn.rows import Builder, Dialect, Speller
@@ -234,7 +234,7 @@ def by_path(module: Block) -> Stock | str:
 
 
 def recognise_state(module: Block) -> Stock | str:
-    finding = finding_on(module)
+    finding = probe_of(module)
     if finding.kind:
         return as_one_of(module, [finding.kind], by_its_code=True)
     return "its code computes something else than stock's" if finding.differs else by_path(module)

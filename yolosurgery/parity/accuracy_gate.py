@@ -42,21 +42,21 @@ def _notes_on_classes(names: list[str], scored: Tensor, of_b: Tensor) -> Iterato
 
 def _formats(a: Runner, b: Runner, imgsz: Size | None) -> tuple[InputFormat, InputFormat]:
     """Return the preprocessing of A at its trained size, and of B at the size that it is deployed at."""
-    if imgsz or any(b.facts.fixed_size):
-        size_b = deployed_format([b.facts], imgsz).size
-    elif all(a.facts.fixed_size) and not b.facts.trained_size:
-        size_b = deployed_format([a.facts], None).size
+    if imgsz or any(b.metadata.fixed_size):
+        size_b = deployed_format([b.metadata], imgsz).size
+    elif all(a.metadata.fixed_size) and not b.metadata.trained_size:
+        size_b = deployed_format([a.metadata], None).size
     else:
-        size_b = deployed_format([b.facts, replace(a.facts, fixed_size=(None, None))], None).size
-    size_a = None if any(a.facts.fixed_size) else trained_size([a.facts]) or size_b
-    return deployed_format([a.facts], size_a), deployed_format([b.facts], size_b)
+        size_b = deployed_format([b.metadata, replace(a.metadata, fixed_size=(None, None))], None).size
+    size_a = None if any(a.metadata.fixed_size) else trained_size([a.metadata]) or size_b
+    return deployed_format([a.metadata], size_a), deployed_format([b.metadata], size_b)
 
 
 def _paired(a: Runner, b: Runner, sizes: tuple[Size, Size], dataset: Dataset) -> tuple[Pair, int]:
     """Find both layouts, from one image that both take if there is one. Also return how many classes B scores."""
 
     def pair_at(first: Runner, second: Runner, size: Size) -> tuple[Pair, int]:
-        index, picture = first_usable(dataset, deployed_format([first.facts, second.facts], size))
+        index, picture = first_usable(dataset, deployed_format([first.metadata, second.metadata], size))
         second.expect(dataset.images[index], picture.tensor)
         outputs = first.run(picture.tensor), second.run(picture.tensor)
         pair = pair_up(first, second, picture.tensor, outputs, (None, None))
@@ -70,7 +70,7 @@ def _paired(a: Runner, b: Runner, sizes: tuple[Size, Size], dataset: Dataset) ->
 
     for size in reversed(sizes):
         try:
-            deployed_format([a.facts, b.facts], size)
+            deployed_format([a.metadata, b.metadata], size)
         except RequestError:
             continue
         return pair_at(a, b, size)
@@ -86,14 +86,14 @@ def accuracy_report(
         raise UndecidedError(doubt)
     check_has_no_nms(a, b)
     form_a, form_b = _formats(a, b, imgsz)
-    notes = announce_assumed_size(a.info.path, [a.facts, b.facts], imgsz)
+    notes = announce_assumed_size(a.info.path, [a.metadata, b.metadata], imgsz)
     if not notes:
-        notes += note_on_unknown_trained_size([a.facts], a.info.path, form_a.size)
-    names = (a.facts.names or b.facts.names or dataset.names)[: a.facts.classes]
-    dataset = dataset.for_model(a.facts.names or [], a.facts.classes)
+        notes += note_on_unknown_trained_size([a.metadata], a.info.path, form_a.size)
+    names = (a.metadata.names or b.metadata.names or dataset.names)[: a.metadata.classes]
+    dataset = dataset.for_model(a.metadata.names or [], a.metadata.classes)
     scored = dataset.model_indices(names)
     pair, classes_of_b = _paired(a, b, (form_a.size, form_b.size), dataset)
-    of_b = _as_first(names, b.facts.names, classes_of_b)
+    of_b = _as_first(names, b.metadata.names, classes_of_b)
 
     first = ScoredModel(pair.a, form_a, MapMeter(form_a.size, scored))
     second = ScoredModel(pair.b, form_b, MapMeter(form_b.size, scored, of_b))

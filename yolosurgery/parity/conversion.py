@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.backends.runner import Output, Runner
-from yolosurgery.backends.torch_runner import ModuleRunner, full_precision
+from yolosurgery.backends.torch_runner import TorchRunner, full_precision
 from yolosurgery.data import probes
 from yolosurgery.errors import InputError, RunError, UndecidedError, first_line
 from yolosurgery.graph.lint import unrunnable_advice
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
@@ -25,12 +25,12 @@ from yolosurgery.parity.evidence import Evidence
 from yolosurgery.parity.faint import response_error
 from yolosurgery.parity.fed import fed
 from yolosurgery.parity.judge import Verdict, judge
-from yolosurgery.parity.layer_mapping import Correspondence, Span
+from yolosurgery.parity.layer_mapping import LayerMapping, Span
 from yolosurgery.parity.metrics.errors import FAINT, relative_error, shape_difference
-from yolosurgery.parity.tolerances import STANDARDS
+from yolosurgery.parity.tolerances import PROFILES
 from yolosurgery.results import LayerDifference, Parity, Subject
 
-_STANDARD = STANDARDS["fp32"]
+_STANDARD = PROFILES["fp32"]
 _ALIVE = 1e-3  # two inputs must move a block's output by this share of it
 _LARGE, _LOUD = 416, 3
 _BLIND = "The model's output barely depends on its input, as in one that is untrained, so it proves nothing."
@@ -40,7 +40,7 @@ def probes_for(network: Network) -> list[Tensor]:
     return probes.batches(network.channels, network.size_step)
 
 
-def probes_between(old: Network, new: Network, relation: Correspondence) -> list[Tensor]:
+def probes_between(old: Network, new: Network, relation: LayerMapping) -> list[Tensor]:
     """Images for the new model. Where blocks are not checked alone, one is large and loud, for pools and clamps."""
     step = max(old.size_step, new.size_step)
     usual, side = probes.batches(new.channels, step), round_up(_LARGE, step)
@@ -49,7 +49,7 @@ def probes_between(old: Network, new: Network, relation: Correspondence) -> list
 
 def _runnable_layer(network: Network, index: int) -> Block:
     """A rewrite carries an activation as it is, so any other can stand for one that needs a fork's code."""
-    layer = runnable(network.layers[index])
+    layer = eval_copy(network.layers[index])
     for conv in list(conv_blocks(layer)) if network.is_from_file else ():
         conv.act = conv.act if stock_kind(conv.act) else nn.SiLU()
     return layer
@@ -82,7 +82,7 @@ def _block_inputs(network: Network, span: Span, width: Width) -> list[Any]:
 class _Inquiry:
     """Gathers the evidence on one model and its rewritten form. A fork's own code can stand in for our runners."""
 
-    def __init__(self, a: Runner, b: Runner, relation: Correspondence, dtype: torch.dtype) -> None:
+    def __init__(self, a: Runner, b: Runner, relation: LayerMapping, dtype: torch.dtype) -> None:
         sides = fed(a, relation.interface), b
         self.a, self.b = (side if dtype == torch.float32 else side.in_dtype(dtype) or side for side in sides)
         assert a.network and b.network
@@ -205,7 +205,7 @@ class _Inquiry:
         return self.evidence
 
 
-def _judged(a: Runner, b: Runner, relation: Correspondence, in_own_code: bool) -> tuple[Verdict, _Inquiry]:
+def _judged(a: Runner, b: Runner, relation: LayerMapping, in_own_code: bool) -> tuple[Verdict, _Inquiry]:
     inquiries = []
 
     def gather(dtype: torch.dtype) -> Evidence:
@@ -236,8 +236,8 @@ def _parity(verdict: Verdict, inquiry: _Inquiry, failure: str | None, subject: S
     )
 
 
-def _check_one(subject: Subject, old: Network, new: Network, relation: Correspondence) -> Parity:
-    runners = ModuleRunner.named(f"The {subject}", old), ModuleRunner.named(f"The rewritten {subject}", new)
+def _check_one(subject: Subject, old: Network, new: Network, relation: LayerMapping) -> Parity:
+    runners = TorchRunner.named(f"The {subject}", old), TorchRunner.named(f"The rewritten {subject}", new)
     verdict, inquiry = _judged(*runners, relation, in_own_code=False)
     failure = inquiry.crash and str(inquiry.crash)
     if verdict.first_divergence:
@@ -247,7 +247,7 @@ def _check_one(subject: Subject, old: Network, new: Network, relation: Correspon
     return _parity(verdict, inquiry, failure or None, subject)
 
 
-def check(old: Weights, new: Weights, relation: Correspondence) -> Parity:
+def check(old: Weights, new: Weights, relation: LayerMapping) -> Parity:
     """Compare the two models, and their EMAs."""
     parts = [_check_one(subject, a, b, relation) for (subject, a), b in zip(old.labelled.items(), new, strict=True)]
     worst = {layer.layer: layer for layer in sorted((n for part in parts for n in part.layers), key=lambda n: n.error)}
@@ -263,7 +263,7 @@ def check(old: Weights, new: Weights, relation: Correspondence) -> Parity:
     )
 
 
-def check_in_own_code(old: Runner, new: Runner, relation: Correspondence) -> Parity:
+def check_in_own_code(old: Runner, new: Runner, relation: LayerMapping) -> Parity:
     """The whole model again, with `new` run by the user's own code, which knows the blocks that we do not."""
     verdict, inquiry = _judged(old, new, relation, in_own_code=True)
     failure = inquiry.crash and str(inquiry.crash)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.backends.runner import Runner
-from yolosurgery.backends.torch_runner import ModuleRunner
+from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block
@@ -52,7 +52,7 @@ def _input_suspects(channels: int, is_graph: bool) -> Iterator[tuple[str, Callab
         yield f"B's stem has Focus phases {first} and {second} swapped.", partial(_swapped, first, second)
 
 
-def _model_suspects(runner: ModuleRunner, own: str, other: str) -> Iterator[tuple[str, Network]]:
+def _model_suspects(runner: TorchRunner, own: str, other: str) -> Iterator[tuple[str, Network]]:
     if raw := runner.raw_weights:
         yield f"{other} has the raw weights of {own}'s checkpoint, and YOLOv5 predicts with its EMA.", raw
     present = {norm.eps for norm in norms(runner.network.root)}
@@ -91,7 +91,7 @@ def _suspects(pair: Pair, channels: int, in_stem: bool) -> Iterator[tuple[str, P
     ):
         yield cause, partial(lambda alter, images: pair.a(alter(images)), alter), pair.b
     for side, labels in ((pair.a, "AB"), (pair.b, "BA")):
-        if isinstance(runner := side.runner, ModuleRunner):
+        if isinstance(runner := side.runner, TorchRunner):
             for cause, network in _model_suspects(runner, *labels):
                 changed = replace(side, runner=replace(runner, network=network))
                 yield (cause, changed, pair.b) if side is pair.a else (cause, pair.a, changed)

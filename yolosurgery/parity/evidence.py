@@ -9,21 +9,21 @@ from torch import Tensor
 from yolosurgery.backends.runner import Output
 from yolosurgery.parity.decoding.pairing import Pair
 from yolosurgery.parity.decoding.prediction import Prediction
-from yolosurgery.parity.metrics.confident_boxes import Sightings
-from yolosurgery.parity.metrics.errors import CONFIDENT, FP32, Tally
+from yolosurgery.parity.metrics.confident_boxes import ConfidentBoxStats
+from yolosurgery.parity.metrics.errors import CONFIDENT, FP32, ErrorAccumulator
 from yolosurgery.parity.metrics.statistics import Statistics
-from yolosurgery.parity.strays import Strays
-from yolosurgery.parity.tolerances import Standard
+from yolosurgery.parity.strays import OutlierImages
+from yolosurgery.parity.tolerances import ToleranceProfile
 from yolosurgery.results import Accuracy, DetectionCounts, LayerDifference
 
 
 class Differences:
     """Between one set of outputs on each side, in constant memory."""
 
-    def __init__(self, standard: Standard, names: list[str] | None = None) -> None:
-        self.tally = Tally()
+    def __init__(self, standard: ToleranceProfile, names: list[str] | None = None) -> None:
+        self.tally = ErrorAccumulator()
         self.statistics = Statistics(standard.score_step, names)
-        self.sightings = Sightings()
+        self.sightings = ConfidentBoxStats()
         self._standard = standard
 
     def add(self, a: Prediction, b: Prediction) -> float:
@@ -37,7 +37,7 @@ class Differences:
 
 @dataclass
 class Evidence:
-    standard: Standard
+    standard: ToleranceProfile
     pair: Pair | None = None  # None if the whole model cannot be run
     inputs: list[Tensor] = field(default_factory=list)  # a few, for a closer look; the worst one first
     layers: list[LayerDifference] | None = None  # if the caller knows which layers correspond; each must then agree
@@ -46,7 +46,7 @@ class Evidence:
     accuracy: Accuracy | None = None
     accuracy_at_trained_size: Accuracy | None = None  # with A at its trained size, if the comparison was at another
     highest_scores: Tensor | None = None  # (side, class), among the confident boxes
-    strays: Strays = field(default_factory=Strays)
+    strays: OutlierImages = field(default_factory=OutlierImages)
     images: int = 0
     skipped: int = 0
 

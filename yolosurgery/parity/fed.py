@@ -14,7 +14,7 @@ class _Fed(Runner):
         self._original, self._interface = original, interface
         assert interface.mixing is not None
         self.info, self.network = original.info, original.network
-        self.facts = replace(original.facts, channels=interface.mixing.shape[1])
+        self.metadata = replace(original.metadata, channels=interface.mixing.shape[1])
 
     def run(self, images: Tensor, with_layers: bool = False) -> Output:
         return self._original.run(self._interface.old_images(images), with_layers)

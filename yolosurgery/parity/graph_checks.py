@@ -11,8 +11,8 @@ from yolosurgery.backends.image_size import size_step
 from yolosurgery.errors import RunError, size_text, some_of
 from yolosurgery.parity.decoding.pairing import Side
 from yolosurgery.parity.decoding.prediction import Prediction
-from yolosurgery.parity.metrics.errors import CONFIDENT, Tally, distance
-from yolosurgery.parity.tolerances import STANDARDS, Standard
+from yolosurgery.parity.metrics.errors import CONFIDENT, ErrorAccumulator, distance
+from yolosurgery.parity.tolerances import PROFILES, ToleranceProfile
 
 _MAX_ERROR_GROWTH = 5  # times the difference at the compared size. Rounding changes far less than that with the size
 _INT8_CEILING = 0.7  # a calibration that saw what the model finds leaves room for higher scores
@@ -20,11 +20,11 @@ _FLOAT_CEILING = 0.95  # a sigmoid in floats reaches 1
 _CEILING_MARGIN = 0.05
 
 
-def batch_failures(graph: Side, image: Tensor, standard: Standard) -> Iterator[str]:
+def batch_failures(graph: Side, image: Tensor, standard: ToleranceProfile) -> Iterator[str]:
     """Each place in the batch must give what the first does for the same image. A free batch is tried with two."""
-    if graph.runner.network or (size := graph.runner.facts.fixed_batch or 2) == 1:
+    if graph.runner.network or (size := graph.runner.metadata.fixed_batch or 2) == 1:
         return
-    two, tally, is_int8 = torch.cat([image, image.flip(3)]), Tally(), standard.precision == "int8"
+    two, tally, is_int8 = torch.cat([image, image.flip(3)]), ErrorAccumulator(), standard.precision == "int8"
     order = torch.arange(size) % 2
     try:
         together = graph(two[order])
@@ -35,7 +35,7 @@ def batch_failures(graph: Side, image: Tensor, standard: Standard) -> Iterator[s
     alone = [graph(two[(order + first) % 2] if is_int8 else two[first : first + 1]).image(0) for first in (0, 1)]
     for place in range(size):
         tally.add(alone[place % 2], together.image(place))
-    for measure in tally.measures(STANDARDS["fp16"].tolerances if is_int8 else standard.tolerances):
+    for measure in tally.measures(PROFILES["fp16"].tolerances if is_int8 else standard.tolerances):
         if not measure.passed:
             yield f"In a batch of {'two' if size == 2 else size}, the {tally.describe_excess(measure)}."
 
@@ -48,10 +48,10 @@ def _centre_error(a: Prediction, b: Prediction) -> float:
 
 def size_failures(graph: Side, other: Side, image: Tensor) -> Iterator[str]:
     """Run a graph that declares a free size at another one. Tracing can turn its grid into a constant."""
-    fixed = graph.runner.facts.fixed_size
+    fixed = graph.runner.metadata.fixed_size
     if not graph.runner.declares_shapes or all(fixed):
         return
-    step = max(size_step([graph.runner.facts, other.runner.facts]), 32)
+    step = max(size_step([graph.runner.metadata, other.runner.metadata]), 32)
     size = (fixed[0] or image.shape[2] + step, fixed[1] or image.shape[3] + 2 * step)
     resized = (functional.interpolate(image, size, mode="bilinear") * 255).round() / 255
     try:
@@ -59,7 +59,7 @@ def size_failures(graph: Side, other: Side, image: Tensor) -> Iterator[str]:
     except RunError as error:
         yield f"At {size_text(size)}, {error}"
         return
-    if any(other.runner.facts.fixed_size) or other.runner.is_recording:
+    if any(other.runner.metadata.fixed_size) or other.runner.is_recording:
         return
     try:
         expected = other(resized)

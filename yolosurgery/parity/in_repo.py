@@ -3,15 +3,15 @@
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.repo.loader import RepoLoader
 from yolosurgery.backends.repo.runner import RepoRunner
 from yolosurgery.backends.runner import Runner
-from yolosurgery.backends.torch_runner import ModuleRunner
+from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.checkpoint.checkpoint import read
 from yolosurgery.errors import RunError
 from yolosurgery.model.network import Network
 from yolosurgery.parity.conversion import check_in_own_code, probes_for
-from yolosurgery.parity.layer_mapping import Correspondence
+from yolosurgery.parity.layer_mapping import LayerMapping
 from yolosurgery.results import ModelInfo, Parity
 from yolosurgery.safety.files import PathLike
 
@@ -22,16 +22,18 @@ class Stored(NamedTuple):
     path: PathLike | None  # None if no file holds this model for this repo: a lossy step or --target lies between
 
 
-def _runner(own: OwnCode, side: Stored) -> Runner:
+def _runner(own: RepoLoader, side: Stored) -> Runner:
     name = str(side.shown_as)
     if side.path and own.repo.has_own_python:
         return RepoRunner(own.repo, side.path, ModelInfo(name, None, "checkpoint", "fp32", ""), side.network)
     if side.path and side.network.is_from_file:
-        return ModuleRunner.named(name, own.enliven(read(side.path, is_fork=True), side.path, name).weights.predicting)
-    return ModuleRunner.named(name, side.network)
+        return TorchRunner.named(
+            name, own.load_with_repo_classes(read(side.path, is_fork=True), side.path, name).weights.predicting
+        )
+    return TorchRunner.named(name, side.network)
 
 
-def check_in_repo(own: OwnCode, old: Stored, new: Stored, relation: Correspondence) -> tuple[Parity | None, list[str]]:
+def check_in_repo(own: RepoLoader, old: Stored, new: Stored, relation: LayerMapping) -> tuple[Parity | None, list[str]]:
     """Also gives notes on what was compared."""
     with ExitStack() as stack:
         after = stack.enter_context(closing(_runner(own, new)))

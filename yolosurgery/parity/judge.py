@@ -20,12 +20,12 @@ from yolosurgery.parity.diagnosis import moved_masks, usual_mistake
 from yolosurgery.parity.evidence import Differences, Evidence
 from yolosurgery.parity.graph_checks import batch_failures, score_ceiling, size_failures
 from yolosurgery.parity.metrics.confident_boxes import ENOUGH_IMAGES, SCOPE, SCORES
-from yolosurgery.parity.metrics.errors import FAINT, Tally, Tolerances, relative_error, tells_apart
+from yolosurgery.parity.metrics.errors import FAINT, ErrorAccumulator, Tolerances, relative_error, tells_apart
 from yolosurgery.parity.metrics.kernels import changed_kernel
 from yolosurgery.parity.metrics.layer_errors import layer_errors
 from yolosurgery.parity.metrics.layer_isolation import InStep, as_layers, compare_in_step
 from yolosurgery.parity.metrics.statistics import CENTRES, CLASSES, OBJECTNESS, SIZES
-from yolosurgery.parity.tolerances import STANDARDS, UserTolerances
+from yolosurgery.parity.tolerances import PROFILES, UserTolerances
 from yolosurgery.results import LayerDifference, Measure, Statistic
 
 BLIND = "A's output barely depends on the image, as when untrained"
@@ -103,7 +103,7 @@ def _rounding_errors(side: Side, inputs: Sequence[Tensor], tolerances: Tolerance
     with suppress(RunError):
         if double := side.runner.in_dtype(torch.float64):
             variants.append([double.run(images, with_layers) for images in inputs])
-    tally, in_layers = Tally(), [0.0]
+    tally, in_layers = ErrorAccumulator(), [0.0]
     for outputs in variants:
         for images, one, other in zip(inputs, expected, outputs, strict=True):
             tally.add(side.read(other, images), side.read(one, images))
@@ -256,7 +256,7 @@ class _Hearing:
             (self.doubts if is_relied_on else self.notes).append(doubt)
             return False
         # A loose limit allows a loss. It does not show that rounding caused it.
-        usual = STANDARDS[self.standard.precision].map_drop
+        usual = PROFILES[self.standard.precision].map_drop
         changes = accuracy.overall.map50, accuracy.overall.map50_95
         self._lost_too_much = any(-change.difference > max(usual, _ROUNDING_COST * change.a) for change in changes)
         classes = evidence.pair.a.names if evidence.pair else None

@@ -10,7 +10,7 @@ from torch import Tensor
 from yolosurgery.backends.runner import Output, Runner
 from yolosurgery.checkpoint.equality import first_difference
 from yolosurgery.graph.interface import Interface
-from yolosurgery.graph.splice import Place
+from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.nn.block import tensors_in
 from yolosurgery.nn.heads import CACHED_GRIDS
@@ -30,8 +30,8 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Correspondence:
-    places: Sequence[Place]
+class LayerMapping:
+    places: Sequence[LayerOrigin]
     numbers: Sequence[int]  # for each old layer, the number that the user knows it by
     interface: Interface = Interface()
     is_rewired: bool = False  # on purpose, so only the outputs can say whether it is the same

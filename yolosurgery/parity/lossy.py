@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from yolosurgery.backends.torch_runner import ModuleRunner
+from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.checkpoint.equality import first_difference
 from yolosurgery.errors import RunError
 from yolosurgery.model.network import Network
@@ -10,15 +10,15 @@ from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import layer_name
 from yolosurgery.parity.conversion import probes_between
 from yolosurgery.parity.fed import fed
-from yolosurgery.parity.layer_mapping import Correspondence, Span
-from yolosurgery.parity.metrics.errors import Tally, Tolerances
+from yolosurgery.parity.layer_mapping import LayerMapping, Span
+from yolosurgery.parity.metrics.errors import ErrorAccumulator, Tolerances
 from yolosurgery.results import Measure, Parity
 
 _CHECKED = "A lossy result has nothing to equal. Its other layers, its weights and its wiring are the original's."
 NOTHING_TO_EQUAL = Parity(True, None, False, _CHECKED, "", "fp32", [], [], 0)
 
 
-def _other_weights(old: Network, new: Network, relation: Correspondence) -> Iterator[tuple[Span, str]]:
+def _other_weights(old: Network, new: Network, relation: LayerMapping) -> Iterator[tuple[Span, str]]:
     """A layer that keeps all of its tensors, as under --act, must keep their values."""
     for span in relation.spans:
         a, b = old.layers[span.old.start].state_dict(), new.layers[span.new.start].state_dict()
@@ -27,7 +27,7 @@ def _other_weights(old: Network, new: Network, relation: Correspondence) -> Iter
             yield span, "has other weights than before"
 
 
-def first_harm(old: Weights, new: Weights, relation: Correspondence, keeps_values: bool) -> str | None:
+def first_harm(old: Weights, new: Weights, relation: LayerMapping, keeps_values: bool) -> str | None:
     """A sentence on the first layer that lost more than the rewrites say."""
     for (subject, a), b in zip(old.labelled.items(), new, strict=True):
         reweighted = _other_weights(a, b, relation) if keeps_values else ()
@@ -36,10 +36,10 @@ def first_harm(old: Weights, new: Weights, relation: Correspondence, keeps_value
     return None
 
 
-def difference(old: Network, new: Network, relation: Correspondence) -> tuple[list[Measure], str | None]:
+def difference(old: Network, new: Network, relation: LayerMapping) -> tuple[list[Measure], str | None]:
     """Empty if the original cannot be run. Also gives a failure, if the new model's outputs are of no use."""
-    a, b = fed(ModuleRunner.named("The model", old), relation.interface), ModuleRunner.named("The rewritten model", new)
-    tally = Tally()
+    a, b = fed(TorchRunner.named("The model", old), relation.interface), TorchRunner.named("The rewritten model", new)
+    tally = ErrorAccumulator()
     for images in probes_between(old, new, relation) if old.can_run else ():
         outputs = []
         try:

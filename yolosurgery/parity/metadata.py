@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.image_size import trained_size
-from yolosurgery.backends.runner import Facts
+from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.data.class_names import pair_names
 from yolosurgery.data.images import Size
 from yolosurgery.errors import counted, size_text, some_of
-from yolosurgery.graph.interface import Anchors, Kept
+from yolosurgery.graph.interface import Anchors, ClassSelection
 from yolosurgery.parity.decoding.pairing import Pair
 from yolosurgery.results import MetadataCheck
 
@@ -18,7 +18,7 @@ _Finding = tuple[bool | None, str]  # whether the two are the same, and in what 
 _UNRECORDED = None, "not recorded on both sides"
 
 
-def _names(first: Facts, second: Facts, kept: Kept, outputs_agree: bool) -> _Finding:
+def _names(first: ModelMetadata, second: ModelMetadata, kept: ClassSelection, outputs_agree: bool) -> _Finding:
     a, b = first.names, second.names
     if a is None or b is None:
         return _UNRECORDED
@@ -34,7 +34,7 @@ def _names(first: Facts, second: Facts, kept: Kept, outputs_agree: bool) -> _Fin
     return False, f"{order}class {index} is {a[index]!r} in A and {b[index]!r} in B"
 
 
-def _strides(a: Facts, b: Facts) -> _Finding:
+def _strides(a: ModelMetadata, b: ModelMetadata) -> _Finding:
     first: list[float | None] = [*sorted(a.strides)] if a.strides and b.strides else [a.largest_stride]
     second: list[float | None] = [*sorted(b.strides)] if a.strides and b.strides else [b.largest_stride]
     if None in first or None in second:
@@ -65,7 +65,7 @@ def _in_both(anchors: Anchors) -> str:
     return counted(sum(map(len, anchors.values())), "anchor")
 
 
-def compare_metadata(a: Facts, b: Facts, pair: Pair, outputs_agree: bool) -> list[MetadataCheck]:
+def compare_metadata(a: ModelMetadata, b: ModelMetadata, pair: Pair, outputs_agree: bool) -> list[MetadataCheck]:
     """Names in another order are right if the outputs, paired by name, agree."""
     checks = [MetadataCheck("class names", *_names(a, b, pair.a.kept, outputs_agree))]
     tasks = pair.a.layout.task, pair.b.layout.task
@@ -92,7 +92,7 @@ def compare_metadata(a: Facts, b: Facts, pair: Pair, outputs_agree: bool) -> lis
 
 def scope_of(pair: Pair) -> str | None:
     """If the two can be the same only in part."""
-    a, b = pair.a.runner.facts, pair.b.runner.facts
+    a, b = pair.a.runner.metadata, pair.b.runner.metadata
     parts = []
     if a.sees_colour != b.sees_colour:
         parts.append("for gray images")
@@ -106,7 +106,7 @@ def scope_of(pair: Pair) -> str | None:
     return ", ".join(parts) or None
 
 
-def note_on_unknown_trained_size(models: Sequence[Facts], name: str, size: Size) -> list[str]:
+def note_on_unknown_trained_size(models: Sequence[ModelMetadata], name: str, size: Size) -> list[str]:
     """Return a note if the original's mAP is at a size that may not be the one that it was trained at."""
     if trained_size(models) or any(models[0].fixed_size):
         return []
@@ -123,10 +123,10 @@ def layout_notes(pair: Pair) -> Iterator[str]:
             path = side.runner.info.path
             yield f"{path} records no anchors, so it was decoded with the other model's. Check your decoder's."
     if pair.a.kept and pair.b.kept:
-        counts = [len(side.runner.facts.names or ()) for side in (pair.a, pair.b)]
+        counts = [len(side.runner.metadata.names or ()) for side in (pair.a, pair.b)]
         shown = ", ".join((pair.b.names or [])[:8]) + (", …" if len(pair.b.kept) > 8 else "")
         yield f"A has {counted(counts[0], 'class')} and B has {counts[1]}. These were compared, by name: {shown}."
-        if left_out := [name for n, name in enumerate(pair.a.runner.facts.names or ()) if n not in pair.a.kept]:
+        if left_out := [name for n, name in enumerate(pair.a.runner.metadata.names or ()) if n not in pair.a.kept]:
             yield f"These classes of A were neither compared nor scored: {some_of(left_out)}."
     if pair.a.anchors:
         yield (

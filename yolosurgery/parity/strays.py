@@ -11,7 +11,7 @@ from yolosurgery.parity.decoding.prediction import Prediction
 _FAR = 3  # medians. Right INT8 stays within 1.7 on images of what it finds, and another image's outputs are beyond 3.2
 
 
-class Strays:
+class OutlierImages:
     def __init__(self) -> None:
         self._scatters: list[float] = []
         self._with_changes: dict[str, float] = {}

@@ -13,26 +13,26 @@ from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
 from yolosurgery.options import check_map_drop
 from yolosurgery.parity.metrics.errors import FP32, Tolerances
-from yolosurgery.parity.metrics.statistics import CENTRES, CLASSES, OBJECTNESS, OTHERS, SIZES, Allowance
+from yolosurgery.parity.metrics.statistics import CENTRES, CLASSES, OBJECTNESS, OTHERS, SIZES, StatLimits
 from yolosurgery.results import Precision
 
 
 @dataclass(frozen=True)
-class Standard:
+class ToleranceProfile:
     precision: Precision
     tolerances: Tolerances  # on the worst error
     score_margin: float  # how far rounding may move a score, when pairing detections
     changed_share: float  # of the boxes, how many may be lost, gained or relabelled
     map_drop: float
     score_step: float = 0  # the coarsest that scores may be stored
-    allowances: Mapping[str, Allowance] = field(default_factory=dict)
-    head_allowances: Mapping[str, Allowance] = field(default_factory=dict)  # when both heads read the same features
+    allowances: Mapping[str, StatLimits] = field(default_factory=dict)
+    head_allowances: Mapping[str, StatLimits] = field(default_factory=dict)  # when both heads read the same features
     layer_noise: float | None = None  # that one layer may add, as a share of its spread
 
 
-STANDARDS: dict[Precision, Standard] = {
-    "fp32": Standard("fp32", FP32, 1e-3, 0, 0.001),
-    "fp16": Standard(
+PROFILES: dict[Precision, ToleranceProfile] = {
+    "fp32": ToleranceProfile("fp32", FP32, 1e-3, 0, 0.001),
+    "fp16": ToleranceProfile(
         "fp16",
         Tolerances(boxes=16, confident_boxes=4, scores=0.05, relative=0.05),
         score_margin=0.05,
@@ -40,14 +40,14 @@ STANDARDS: dict[Precision, Standard] = {
         map_drop=0.005,
         score_step=1e-6,
         allowances={
-            CENTRES: Allowance(0.01, 0.015, 0.01, 0.04),
-            SIZES: Allowance(0.005, 0.008, 0.008, 0.02),
-            OBJECTNESS: Allowance(0.04, 0.06, 0.04, 0.08),
-            CLASSES: Allowance(0.06, 0.08, 0.04, 0.08),
-            OTHERS: Allowance(0.03, 0.04, 0.02, 0.05),
+            CENTRES: StatLimits(0.01, 0.015, 0.01, 0.04),
+            SIZES: StatLimits(0.005, 0.008, 0.008, 0.02),
+            OBJECTNESS: StatLimits(0.04, 0.06, 0.04, 0.08),
+            CLASSES: StatLimits(0.06, 0.08, 0.04, 0.08),
+            OTHERS: StatLimits(0.03, 0.04, 0.02, 0.05),
         },
     ),
-    "int8": Standard(
+    "int8": ToleranceProfile(
         "int8",
         Tolerances(None, None, None, None),
         score_margin=0.1,
@@ -55,18 +55,18 @@ STANDARDS: dict[Precision, Standard] = {
         map_drop=0.02,
         score_step=1 / 128,
         allowances={
-            CENTRES: Allowance(0.06, 0.11, 0.05, 0.11),
-            SIZES: Allowance(0.06, 0.12, 0.13, 0.13),
-            OBJECTNESS: Allowance(0.5, 0.6, 0.5, 0.58),
-            CLASSES: Allowance(0.6, 0.8, 0.3, 0.75),
-            OTHERS: Allowance(0.6, 0.6, 0.3, 0.45),
+            CENTRES: StatLimits(0.06, 0.11, 0.05, 0.11),
+            SIZES: StatLimits(0.06, 0.12, 0.13, 0.13),
+            OBJECTNESS: StatLimits(0.5, 0.6, 0.5, 0.58),
+            CLASSES: StatLimits(0.6, 0.8, 0.3, 0.75),
+            OTHERS: StatLimits(0.6, 0.6, 0.3, 0.45),
         },
         head_allowances={
-            CENTRES: Allowance(0.01, 0.03, 0.03, 0.11),
-            SIZES: Allowance(0.015, 0.045, 0.04, 0.12),
-            OBJECTNESS: Allowance(0.1, 0.15, 0.1, 0.2),
-            CLASSES: Allowance(0.15, 0.2, 0.1, 0.2),
-            OTHERS: Allowance(0.2, 0.2, 0.1, 0.25),
+            CENTRES: StatLimits(0.01, 0.03, 0.03, 0.11),
+            SIZES: StatLimits(0.015, 0.045, 0.04, 0.12),
+            OBJECTNESS: StatLimits(0.1, 0.15, 0.1, 0.2),
+            CLASSES: StatLimits(0.15, 0.2, 0.1, 0.2),
+            OTHERS: StatLimits(0.2, 0.2, 0.1, 0.25),
         },
         layer_noise=0.2,
     ),
@@ -77,9 +77,9 @@ _FP16_ROUNDING = 2**-11  # the largest relative error
 _FINEST_STRIDE = 8
 
 
-def _fp16_at(longest_side: int, is_normalised: bool) -> Standard:
+def _fp16_at(longest_side: int, is_normalised: bool) -> ToleranceProfile:
     """Return fp16's limits at one image size. It keeps three digits of a coordinate, however large that is."""
-    standard = STANDARDS["fp16"]
+    standard = PROFILES["fp16"]
     boxes, confident_boxes = standard.tolerances.boxes, standard.tolerances.confident_boxes
     assert boxes and confident_boxes
     growth = max(longest_side / 640, 1)
@@ -116,7 +116,7 @@ def precision_of(a: Runner, b: Runner) -> Precision:
     computed = {runner.info.precision for runner in (a, b) if runner.network is None}
     if not computed:
         return "fp16" if _may_be_rounded_from(a, b) or _may_be_rounded_from(b, a) else "fp32"
-    return next(precision for precision in reversed(STANDARDS) if precision in computed)
+    return next(precision for precision in reversed(PROFILES) if precision in computed)
 
 
 @dataclass(frozen=True)
@@ -154,13 +154,13 @@ class UserTolerances:
                 f"would pass. To compare nothing but mAP, use {flag('--accuracy-only', True)}."
             )
 
-    def standard(self, precision: Precision, longest_side: int, is_normalised: bool = False) -> Standard:
+    def standard(self, precision: Precision, longest_side: int, is_normalised: bool = False) -> ToleranceProfile:
         """Return the limits for this precision and image size. `is_normalised` is of either side's boxes."""
 
         def chosen(own: float | None, default: float) -> float:
             return default if own is None else own
 
-        standard = STANDARDS[precision]
+        standard = PROFILES[precision]
         if precision == "fp16":
             standard = _fp16_at(longest_side, is_normalised)
         tolerances = standard.tolerances

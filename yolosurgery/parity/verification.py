@@ -12,10 +12,10 @@ from yolosurgery.backends.image_size import deployed_format, input_format, is_si
 from yolosurgery.backends.runner import Output, Runner
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import ImageSize, InputFormat, Picture, UnusableImage, load_picture
+from yolosurgery.data.images import ImageSize, InputFormat, PreprocessedImage, UnusableImage, load_image
 from yolosurgery.errors import InputError, RequestError, UndecidedError, size_text
 from yolosurgery.flags import flag
-from yolosurgery.graph.interface import Kept
+from yolosurgery.graph.interface import ClassSelection
 from yolosurgery.options import Progress
 from yolosurgery.parity.decoding.pairing import Pair, check_has_no_nms, pair_up
 from yolosurgery.parity.decoding.prediction import Prediction
@@ -26,7 +26,7 @@ from yolosurgery.parity.metadata import compare_metadata, layout_notes, note_on_
 from yolosurgery.parity.metrics.accuracy import MapMeter, compare_map
 from yolosurgery.parity.metrics.detections import Sample, Samples, pair_predictions
 from yolosurgery.parity.metrics.layer_errors import changed_blocks
-from yolosurgery.parity.tolerances import Standard, UserTolerances, precision_of
+from yolosurgery.parity.tolerances import ToleranceProfile, UserTolerances, precision_of
 from yolosurgery.results import DetectionCounts, Detections, ImageResult, SkippedImage, Verification
 
 _CLOSER_LOOK = 8  # inputs
@@ -45,7 +45,7 @@ class VerificationRun:
         b: Runner,
         imgsz: ImageSize | None = None,
         user: UserTolerances | None = None,
-        kept: tuple[Kept, Kept] | None = None,
+        kept: tuple[ClassSelection, ClassSelection] | None = None,
         gates_on_size: bool = False,
     ) -> None:
         """Classes pair by name, unless `kept` gives each side's.
@@ -54,8 +54,8 @@ class VerificationRun:
         """
         self.a, self.b, self.user, self._kept = a, b, user or UserTolerances(), kept
         self._gates_on_size = gates_on_size
-        self._is_size_assumed = is_size_assumed([a.facts, b.facts], imgsz)
-        self.form = input_format([a.facts, b.facts], imgsz)
+        self._is_size_assumed = is_size_assumed([a.metadata, b.metadata], imgsz)
+        self.form = input_format([a.metadata, b.metadata], imgsz)
         self.pair: Pair | None = None
         self.samples = Samples()
         self.skipped: list[SkippedImage] = []
@@ -66,7 +66,7 @@ class VerificationRun:
         self._meters: list[MapMeter] = []  # of A and B; then of A at its trained size, if that is another
 
     @cached_property
-    def standard(self) -> Standard:
+    def standard(self) -> ToleranceProfile:
         """Asked for after the first run, from which a callable or a folder may show its precision."""
         is_normalised = bool(self.pair and (self.pair.a.layout.is_normalised or self.pair.b.layout.is_normalised))
         return self.user.standard(precision_of(self.a, self.b), max(self.form.size), is_normalised)
@@ -74,10 +74,10 @@ class VerificationRun:
     @cached_property
     def _trained_form(self) -> InputFormat | None:
         """A's preprocessing at its trained size, if it can run at that and the comparison is at another."""
-        size = trained_size([self.a.facts, self.b.facts])
-        if size in (None, self.form.size) or any(self.a.facts.fixed_size):
+        size = trained_size([self.a.metadata, self.b.metadata])
+        if size in (None, self.form.size) or any(self.a.metadata.fixed_size):
             return None
-        return deployed_format([self.a.facts], size)
+        return deployed_format([self.a.metadata], size)
 
     def _start(self, a: Runner, b: Runner, images: Tensor, outputs: Sequence[Output], dataset: Dataset | None) -> None:
         """Find the layouts, from the first image's outputs."""
@@ -100,35 +100,40 @@ class VerificationRun:
         assert self.pair
         return self.pair.a.names or self.pair.b.names or dataset.names
 
-    def _load(self, path: Path, dataset: Dataset | None) -> tuple[Picture, Tensor | None]:
+    def _load(self, path: Path, dataset: Dataset | None) -> tuple[PreprocessedImage, Tensor | None]:
         if dataset:
-            return load_picture(path, replace(self.form, stride=None)), dataset.labels(path)
-        picture = load_picture(path, self.form)
+            return load_image(path, replace(self.form, stride=None)), dataset.labels(path)
+        picture = load_image(path, self.form)
         if (picture.unpadded == picture.unpadded[:, :1, :1]).all():
             raise UnusableImage("it is all one colour, so it shows little of a model")
         return picture, None
 
     def _score(
-        self, path: Path, picture: Picture, labels: Tensor, outputs: Sequence[Output], compared: Sequence[Prediction]
+        self,
+        path: Path,
+        picture: PreprocessedImage,
+        labels: Tensor,
+        outputs: Sequence[Output],
+        compared: Sequence[Prediction],
     ) -> None:
         """Add one image to the mAP of each model as it is deployed: in colour, and with all of its anchors."""
         assert self.pair
         sides = [replace(side, anchors=None) for side in (self.pair.a, self.pair.b)]
         for side, output, prediction, meter in zip(sides, outputs, compared, self._meters, strict=False):
-            if picture.in_colour is not None and side.runner.facts.sees_colour:
+            if picture.in_colour is not None and side.runner.metadata.sees_colour:
                 prediction = side(picture.as_seen_by(picture.channels, is_gray=False))
             elif self.pair.a.anchors:
                 prediction = side.read(output, picture.tensor)
             meter.add(prediction, labels, picture.content)
         if self._trained_form:
-            as_trained = load_picture(path, self._trained_form)
+            as_trained = load_image(path, self._trained_form)
             self._meters[2].add(sides[0](as_trained.tensor), labels, as_trained.content)
 
     def _compare(
         self,
         runners: tuple[Runner, Runner],
         path: Path,
-        picture: Picture,
+        picture: PreprocessedImage,
         labels: Tensor | None,
         dataset: Dataset | None,
     ) -> None:
@@ -161,12 +166,12 @@ class VerificationRun:
         a, b = (side if dtype == torch.float32 else side.in_dtype(dtype) or side for side in (self.a, self.b))
         self.samples, self.skipped, self._notes = Samples(), [], []
         if dataset:
-            written, dataset = dataset.names, dataset.for_model(a.facts.names or [], a.facts.classes)
+            written, dataset = dataset.names, dataset.for_model(a.metadata.names or [], a.metadata.classes)
             if dataset.names != written:
                 self._notes.append("The model has one class, so every label was scored as that, as with --single-cls.")
         work = [*((path, None) for path in images), *((path, dataset) for path in (dataset.images if dataset else ()))]
         self._evidence = None
-        pictures: list[Picture] = []
+        pictures: list[PreprocessedImage] = []
         enough = _ENOUGH_FOR_A_CLASSIFIER if self.form.crops else _ENOUGH_INPUTS
         for done, (path, its_dataset) in enumerate(work, 1):
             try:
@@ -232,7 +237,7 @@ class VerificationRun:
             )
 
     def _notes_on_size(self, evidence: Evidence) -> list[str]:
-        models = [self.a.facts, self.b.facts]
+        models = [self.a.metadata, self.b.metadata]
         if evidence.accuracy:
             if self._is_size_assumed:
                 return []
@@ -260,7 +265,7 @@ class VerificationRun:
     def _written_up(self, verdict: Verdict) -> Verification:
         a, b, pair, evidence = self.a, self.b, self.pair, verdict.evidence
         assert pair
-        metadata = compare_metadata(a.facts, b.facts, pair, not verdict.failures)
+        metadata = compare_metadata(a.metadata, b.metadata, pair, not verdict.failures)
         failures = [f"The {check.name} differ: {check.detail}." for check in metadata if check.same is False]
         cause = verdict.cause
         if verdict.failures:
@@ -277,9 +282,9 @@ class VerificationRun:
         notes = [*a.notes, *b.notes, *filter(None, [b.doubt]), *layout_notes(pair)]
         notes += [*self._notes, *verdict.notes, *self._notes_on_size(evidence)]
         notes += ["B does not show its precision, and was held to fp32's."] if b.is_precision_assumed else []
-        if a.facts.sees_colour != b.facts.sees_colour:
+        if a.metadata.sees_colour != b.metadata.sees_colour:
             notes.append(_IN_COLOUR if evidence.accuracy else _WITHOUT_COLOUR)
-        if not passed and a.network and b.network and a.facts.task == b.facts.task != "classify":
+        if not passed and a.network and b.network and a.metadata.task == b.metadata.task != "classify":
             notes.append(_MEANT_TO_DIFFER)
         return Verification(
             passed=passed,

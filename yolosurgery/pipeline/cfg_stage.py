@@ -13,14 +13,14 @@ from yolosurgery.nn.block import Block
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.rows import Dialect
 from yolosurgery.parity import conversion
-from yolosurgery.parity.layer_mapping import Correspondence
+from yolosurgery.parity.layer_mapping import LayerMapping
 from yolosurgery.pipeline.job import Job
 from yolosurgery.results import Change, Transfer
 from yolosurgery.transfer.architecture import Config, read_yaml
-from yolosurgery.transfer.plan import Carrying
+from yolosurgery.transfer.plan import TransferPlan
 
 
-def _other_activation(job: Job, plan: Carrying, origin: int) -> str | None:
+def _other_activation(job: Job, plan: TransferPlan, origin: int) -> str | None:
     def of(layers: Iterable[Block]) -> set[str]:
         return {str(Activation.of(conv.act)) for layer in layers for conv in conv_blocks(layer)}
 
@@ -29,7 +29,7 @@ def _other_activation(job: Job, plan: Carrying, origin: int) -> str | None:
     return f", as it has {min(lost)} and the yaml gives it {min(news)}" if lost and news else None
 
 
-def _why_lossy(job: Job, plan: Carrying, transfer: Transfer) -> str | None:
+def _why_lossy(job: Job, plan: TransferPlan, transfer: Transfer) -> str | None:
     if transfer.dropped:
         layers = ranges(row.old_layer for row in transfer.layers if row.dropped and row.old_layer is not None)
         is_a_level = not set(job.original.predicting.head.strides) <= {level.stride for level in plan.levels}
@@ -49,12 +49,12 @@ def _why_lossy(job: Job, plan: Carrying, transfer: Transfer) -> str | None:
 
 def _with_its_settings(job: Job, wanted: Config) -> Job:
     """The yaml's `ch` and `nc` are not for the layers to follow by themselves."""
-    network, request = job.original.predicting, job.request
+    network, options = job.original.predicting, job.options
     channels = wanted.get("ch", wanted.get("channels", network.channels))
-    if channels != network.channels and request.channels is None:
-        job = replace(job, request=replace(request, channels=channels))
-        job.request.check()
-    if wanted.get("nc") == network.head.classes or request.classes or request.add_classes:
+    if channels != network.channels and options.channels is None:
+        job = replace(job, options=replace(options, channels=channels))
+        job.options.check()
+    if wanted.get("nc") == network.head.classes or options.classes or options.add_classes:
         return job
     return job.noting(
         f"The model keeps its {counted(network.head.classes or 0, 'class')}, whatever the yaml's `nc`. "
@@ -63,15 +63,15 @@ def _with_its_settings(job: Job, wanted: Config) -> Job:
 
 
 def carried(job: Job, parsers: Sequence[Dialect]) -> Job:
-    request, count = job.request, len(job.blocks)
-    if request.cfg is None:
+    options, count = job.options, len(job.blocks)
+    if options.cfg is None:
         return job
-    if others := request.structural:
+    if others := options.structural:
         raise RequestError(
             f"{flag('--cfg')} gives every layer, which leaves nothing for {others[0]} to decide. "
             "Make that change in the yaml, or in a run of its own."
         )
-    plan = Carrying(job.draft.weights, wanted := read_yaml(request.cfg))
+    plan = TransferPlan(job.draft.weights, wanted := read_yaml(options.cfg))
     job, positions, transfer = _with_its_settings(job, wanted), list(plan.positions()), plan.transfer()
     is_as_it_was = [(p.place.origin, p.place.is_new, absolute(p.reads, n)) for n, p in enumerate(positions)] == [
         (range(n, n + 1), False, job.original.predicting.sources(n)) for n in range(count)
@@ -79,12 +79,12 @@ def carried(job: Job, parsers: Sequence[Dialect]) -> Job:
     draft, notes = engine.rearrange(job.draft, positions, plan.config, plan.interface, parsers)
     for network in draft.weights:
         network.root.stride = plan.root_stride
-    relation = Correspondence(draft.places, job.from_baseline.numbers, plan.interface, True, plan.substitutes)
+    relation = LayerMapping(draft.places, job.from_baseline.numbers, plan.interface, True, plan.substitutes)
     blocks = describe.block_infos(draft.weights.trained)
     job = replace(job, draft=draft, blocks=blocks, from_baseline=relation, transfer=transfer).noting(*notes)
     if is_as_it_was:
         return job.noting("--cfg changed no layer: the yaml describes the model as it is.")
-    if (why := _why_lossy(job, plan, transfer)) and not (request.allow_lossy or request.recover):
+    if (why := _why_lossy(job, plan, transfer)) and not (options.allow_lossy or options.recover):
         kept = transfer.kept / (transfer.kept + transfer.dropped)
         raise RequestError(
             f"{flag('--cfg')} changes what the model computes: {why}. It would keep {math.floor(1000 * kept) / 10:g}% "

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from yolosurgery.backends.image_size import checked_size
-from yolosurgery.backends.repo.loader import NotImportable, OwnCode
+from yolosurgery.backends.repo.loader import NotImportable, RepoLoader
 from yolosurgery.checkpoint.checkpoint import Checkpoint, load, read, read_state_dict, write_and_reread
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
 from yolosurgery.errors import ParityError, RequestError
@@ -17,7 +17,7 @@ from yolosurgery.model import one_class
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.weights import Weights
 from yolosurgery.model.wrappers import refresh_wrappers
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 from yolosurgery.parity.in_repo import Stored, check_in_repo
 from yolosurgery.parity.metrics.detections import Samples
 from yolosurgery.parity.rebuilding import notes_on_rebuilding
@@ -44,33 +44,35 @@ class Converted:
     samples: Samples | None  # the held-out photos of a recovery
 
 
-def _opened(old: PathLike, request: Request, own: OwnCode | None) -> Checkpoint:
+def _opened(old: PathLike, options: RewriteOptions, own: RepoLoader | None) -> Checkpoint:
     """As a live model of its repo's classes, if there is one. For a stock file with --target, that repo is NEW's."""
     if own is None:
         return load(old)
     checkpoint = read(old, is_fork=True)
     network = checkpoint.weights.predicting
-    if request.target and not request.cfg and network.can_run and not focus_order_doubt(network):
+    if options.target and not options.cfg and network.can_run and not focus_order_doubt(network):
         return checkpoint
     try:
-        return own.load(old, checked_size(request.imgsz))
+        return own.load(old, checked_size(options.imgsz))
     except NotImportable:
-        if request.cfg or ((request.act or request.recover or request.target) and not network.can_run):
+        if options.cfg or ((options.act or options.recover or options.target) and not network.can_run):
             raise
         return replace(checkpoint, notes=(*checkpoint.notes, _NOT_IMPORTED))
 
 
-def rewritten_file(old: PathLike, request: Request, own: OwnCode | None, onlooker: Onlooker) -> tuple[Checkpoint, Job]:
-    if not (request.cfg and (stored := read_state_dict(old))):
-        checkpoint = _opened(old, request, own)
-        return checkpoint, _rewritten_checkpoint(checkpoint, request, onlooker)
-    checkpoint = state_dicts.checkpoint_of(*stored, read_yaml(request.cfg), own.build if own else None)
+def rewritten_file(
+    old: PathLike, options: RewriteOptions, own: RepoLoader | None, onlooker: Onlooker
+) -> tuple[Checkpoint, Job]:
+    if not (options.cfg and (stored := read_state_dict(old))):
+        checkpoint = _opened(old, options, own)
+        return checkpoint, _rewritten_checkpoint(checkpoint, options, onlooker)
+    checkpoint = state_dicts.checkpoint_of(*stored, read_yaml(options.cfg), own.build if own else None)
     transfer = Transfer(cost.parameters(checkpoint.model), 0, 0, [])
-    job = _rewritten_checkpoint(checkpoint, replace(request, cfg=None), onlooker)
+    job = _rewritten_checkpoint(checkpoint, replace(options, cfg=None), onlooker)
     return checkpoint, replace(job, transfer=transfer, is_of_state_dict=True)
 
 
-def _with_repo(report: Conversion, job: Job, own: OwnCode, old: PathLike, new: Stored) -> Conversion:
+def _with_repo(report: Conversion, job: Job, own: RepoLoader, old: PathLike, new: Stored) -> Conversion:
     """A model that was live has been measured in its own code already, unless that has an interpreter of its own."""
     original, is_changed = job.original.predicting, bool(job.to_baseline or job.is_of_state_dict)
     notes = (
@@ -97,10 +99,10 @@ def _with_repo(report: Conversion, job: Job, own: OwnCode, old: PathLike, new: S
 
 @contextmanager
 def converting(
-    old: PathLike, new: PathLike, request: Request, force: bool, own: OwnCode | None, onlooker: Onlooker
+    old: PathLike, new: PathLike, options: RewriteOptions, force: bool, own: RepoLoader | None, onlooker: Onlooker
 ) -> Iterator[Converted]:
     """`new` is published when the block ends, unless that raises or the judge has found a difference."""
-    checkpoint, job = rewritten_file(old, request, own, onlooker)
+    checkpoint, job = rewritten_file(old, options, own, onlooker)
     job = sure_of_focus_order(job, in_own_code=own is not None)
     onlooker.backup.release()
     with files.staged(new, force) as temporary:
@@ -118,18 +120,18 @@ def converting(
             raise ParityError(f"{report.failure} Nothing was written.", report)
 
 
-def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request, onlooker: Onlooker) -> Job:
+def _rewritten_checkpoint(checkpoint: Checkpoint, options: RewriteOptions, onlooker: Onlooker) -> Job:
     """Carries along all that the file holds beside its models."""
     checkpoint.drop_training_copy()  # it is made anew from the result
-    stripped = checkpoint.strip() if request.strip else []
-    if request.recover and checkpoint.training_state:
+    stripped = checkpoint.strip() if options.strip else []
+    if options.recover and checkpoint.training_state:
         stripped = checkpoint.strip(option="--recover")
     network, saved = checkpoint.weights.trained, checkpoint.entries.get("optimizer")
     optimizer, parameters = SavedOptimizer.of(saved, network), set(network.root.parameters())
     _, dialect = likely_release(network, checkpoint.entries)
     draft = replace(Draft.of(checkpoint.weights), training=optimizer.training if optimizer else None)
     job = rewritten(
-        draft, request, candidate_dialects(dialect, saved is not None or not network.is_from_file), onlooker
+        draft, options, candidate_dialects(dialect, saved is not None or not network.is_from_file), onlooker
     )
     if saved is not None and not optimizer and (job.release or parameters != set(network.root.parameters())):
         raise RequestError(
@@ -154,15 +156,17 @@ def _rewritten_checkpoint(checkpoint: Checkpoint, request: Request, onlooker: On
     )
 
 
-def _written_and_read_back(job: Job, checkpoint: Checkpoint, new: Stored, own: OwnCode | None) -> tuple[Job, Weights]:
+def _written_and_read_back(
+    job: Job, checkpoint: Checkpoint, new: Stored, own: RepoLoader | None
+) -> tuple[Job, Weights]:
     assert new.path
     has_copy = checkpoint.add_training_copy()
     written = write_and_reread(checkpoint, Path(new.path), is_fork=own is not None)
     job = job.noting(*one_class.notes_on_file(job.draft.weights.trained, has_copy))
-    if job.request.strides and job.draft.interface.anchors:
+    if job.options.strides and job.draft.interface.anchors:
         job = job.noting(*training.notes_on_dropped_levels(job.draft.weights.trained, new.shown_as))
     job = job.noting(*training.notes_on_torch(job.release, written)) if job.release else job
     weights = (
-        own.enliven(written, new.path, new.shown_as) if own and not new.network.is_from_file else written
+        own.load_with_repo_classes(written, new.path, new.shown_as) if own and not new.network.is_from_file else written
     ).weights
     return job, Weights(weights.predicting) if has_copy else weights

@@ -6,26 +6,26 @@ from typing import TYPE_CHECKING
 
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model.weights import Weights
-from yolosurgery.options import Request
-from yolosurgery.parity.layer_mapping import Correspondence
+from yolosurgery.options import RewriteOptions
+from yolosurgery.parity.layer_mapping import LayerMapping
 from yolosurgery.results import BlockInfo, Change, Cost, LayerWidths, Transfer
 from yolosurgery.targets.releases import Release
 
 if TYPE_CHECKING:
-    from yolosurgery.recovery.trainer import Course, Tutor
+    from yolosurgery.recovery.trainer import RecoveryTrainer, TrainingResult
 
 
 @dataclass(frozen=True)
 class Job:
-    request: Request
+    options: RewriteOptions
     release: Release | None
     draft: Draft
     blocks: Sequence[BlockInfo]  # of the draft
     original: Weights
     costs_before: Sequence[Cost]
     baseline: Weights  # what the exact rewrites must reproduce: the original, or what the lossy ones made of it
-    from_baseline: Correspondence
-    to_baseline: Correspondence | None = None  # from the original, if there were lossy rewrites
+    from_baseline: LayerMapping
+    to_baseline: LayerMapping | None = None  # from the original, if there were lossy rewrites
     changes: Sequence[Change] = ()
     notes: Sequence[str] = ()
     widths: Sequence[LayerWidths] = ()
@@ -39,6 +39,6 @@ class Job:
 
 @dataclass(frozen=True)
 class Recovered:
-    tutor: "Tutor"
-    course: "Course"
+    tutor: "RecoveryTrainer"
+    course: "TrainingResult"
     untaught: Weights  # as the lossy rewrites left them

@@ -11,7 +11,7 @@ from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import layer_name
 from yolosurgery.nn.convs import Focus
 from yolosurgery.parity import conversion, lossy
-from yolosurgery.parity.layer_mapping import Correspondence
+from yolosurgery.parity.layer_mapping import LayerMapping
 from yolosurgery.parity.metrics.detections import Samples
 from yolosurgery.pipeline.job import Job
 from yolosurgery.results import Conversion, FileInfo, Measure, Parity
@@ -23,14 +23,14 @@ def _foci(network: Network) -> int:
 
 def sure_of_focus_order(job: Job, in_own_code: bool) -> Job:
     """Our check runs stock's Focus on both sides, so it cannot see that a fork's is another."""
-    restacks = job.request.target or any(change.option.startswith(("--stem", "--channels")) for change in job.changes)
+    restacks = job.options.target or any(change.option.startswith(("--stem", "--channels")) for change in job.changes)
     restacks = restacks or (
-        bool(job.request.cfg) and _foci(job.original.predicting) != _foci(job.draft.weights.trained)
+        bool(job.options.cfg) and _foci(job.original.predicting) != _foci(job.draft.weights.trained)
     )
     if restacks and in_own_code:
         check_code_trained_it(job.original.predicting)
     doubt = focus_order_doubt(job.original.predicting) if restacks else None
-    if doubt and in_own_code and (job.request.target or job.to_baseline):
+    if doubt and in_own_code and (job.options.target or job.to_baseline):
         # With these, --python never runs OLD.
         raise RequestError(
             f"{doubt} First convert with only {flag('--stem', 'conv')} and {flag('--repo')}; then convert the result."
@@ -59,11 +59,11 @@ def _measured(job: Job, results: Weights) -> tuple[Parity, list[Measure]]:
     has_more = job.release or any(change.exact for change in job.changes)
     parity = conversion.check(job.baseline, results, job.from_baseline) if has_more else lossy.NOTHING_TO_EQUAL
     as_rewritten = job.recovered.untaught if job.recovered else job.baseline if has_more else results
-    keeps_values = not (job.request.cfg or job.request.lossy_rewrites)
+    keeps_values = not (job.options.cfg or job.options.lossy_rewrites)
     failure = parity.failure or lossy.first_harm(job.original, as_rewritten, job.to_baseline, keeps_values)
     moved: list[Measure] = []
     if not failure:
-        overall = Correspondence(job.draft.places, job.to_baseline.numbers, job.draft.interface)
+        overall = LayerMapping(job.draft.places, job.to_baseline.numbers, job.draft.interface)
         moved, failure = lossy.difference(job.original.predicting, results.predicting, overall)
     return replace(parity, passed=failure is None, failure=failure), moved
 

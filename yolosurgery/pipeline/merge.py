@@ -10,16 +10,16 @@ from yolosurgery.errors import InputError, ParityError, RequestError, UndecidedE
 from yolosurgery.flags import flag
 from yolosurgery.graph import cost, engine
 from yolosurgery.graph.engine import Draft
-from yolosurgery.graph.splice import Place
+from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model import one_class
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.stock import kind_of
-from yolosurgery.options import Request, SharedClasses, Target
+from yolosurgery.options import RewriteOptions, SharedClasses, Target
 from yolosurgery.parity import conversion
-from yolosurgery.parity.layer_mapping import Correspondence
+from yolosurgery.parity.layer_mapping import LayerMapping
 from yolosurgery.pipeline.job import Job
 from yolosurgery.pipeline.stages import rewritten
 from yolosurgery.recovery.onlooker import Onlooker
@@ -29,8 +29,8 @@ from yolosurgery.safety.files import PathLike
 from yolosurgery.targets import retarget, training
 from yolosurgery.targets.releases import RELEASES, Release, candidate_dialects, likely_release
 from yolosurgery.transfer.merged_classes import MergedClasses, merged_classes
-from yolosurgery.transfer.merged_model import Merged, Stream, merged_model, names_of
-from yolosurgery.yamls.model_yaml import Blueprint
+from yolosurgery.transfer.merged_model import Merged, MergedBranch, merged_model, names_of
+from yolosurgery.yamls.model_yaml import ModelYaml
 
 _MOST_LEVELS = 5  # that YOLOv5's loss has weights for
 
@@ -88,30 +88,30 @@ def _check(parts: Sequence[Part]) -> None:
 def _prepared(part: Part, target: Target) -> Job:
     """A Focus becomes a convolution, since today's export.py fails on one."""
     network = part.network.clone()
-    request = Request(stem="conv" if kind_of(network.layers[0]) is Focus else None, target=target)
+    options = RewriteOptions(stem="conv" if kind_of(network.layers[0]) is Focus else None, target=target)
     try:
         job = rewritten(
-            Draft.of(Weights(network)), request, candidate_dialects(likely_release(network)[1], False), Onlooker()
+            Draft.of(Weights(network)), options, candidate_dialects(likely_release(network)[1], False), Onlooker()
         )
     except RequestError as error:
         raise RequestError(f"{part.info.path}: {error}") from error
-    if job.draft.blueprint is None:
+    if job.draft.model_yaml is None:
         raise InputError(
             f"{part.info.path} has no yaml that describes it, and the result needs one. Use the file from training."
         )
     return job
 
 
-def _relation(job: Job, stream: Stream, merged: Merged) -> Correspondence:
+def _relation(job: Job, stream: MergedBranch, merged: Merged) -> LayerMapping:
     count = len(merged.network.layers)
-    places = [Place(range(0))] * count
+    places = [LayerOrigin(range(0))] * count
     for index, place in zip([*stream.layers, count - 1], job.draft.places, strict=True):
         places[index] = place
     places[-1] = replace(places[-1], is_new=True)
-    return Correspondence(places, job.from_baseline.numbers, merged.interface(stream), is_rewired=True)
+    return LayerMapping(places, job.from_baseline.numbers, merged.interface(stream), is_rewired=True)
 
 
-def _judged(part: Part, job: Job, stream: Stream, merged: Merged, written: Network) -> MergedSource:
+def _judged(part: Part, job: Job, stream: MergedBranch, merged: Merged, written: Network) -> MergedSource:
     relation = _relation(job, stream, merged)
     parity = conversion.check(Weights(part.network), Weights(written), relation)
     layer_map = [[n for n, place in enumerate(relation.places) if old in place.origin] for old in relation.numbers]
@@ -180,9 +180,9 @@ def _notes(parts: Sequence[Part], jobs: Sequence[Job], merged: Merged) -> Iterat
 
 
 def _finished(network: Network, release: Release) -> tuple[Checkpoint, list[str]]:
-    blueprint, untrue = Blueprint.read(network, [release.dialect])
-    notes = [] if blueprint and blueprint.untrue <= set(blueprint.with_lost_activations(network)) else untrue
-    engine.write_yaml(retarget.fitted(replace(Draft.of(Weights(network)), blueprint=blueprint), release))
+    model_yaml, untrue = ModelYaml.read(network, [release.dialect])
+    notes = [] if model_yaml and model_yaml.untrue <= set(model_yaml.with_lost_activations(network)) else untrue
+    engine.write_yaml(retarget.fitted(replace(Draft.of(Weights(network)), model_yaml=model_yaml), release))
     checkpoint = Checkpoint({"model": network.root})
     retarget.retarget(checkpoint, release)
     notes += one_class.notes_on_file(network, checkpoint.add_training_copy())

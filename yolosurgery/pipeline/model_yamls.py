@@ -4,14 +4,14 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
-from yolosurgery.backends.repo.loader import OwnCode
+from yolosurgery.backends.repo.loader import RepoLoader
 from yolosurgery.errors import InputError, ParityError
 from yolosurgery.graph import freezing
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.activations import SILU
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 from yolosurgery.pipeline.convert import rewritten_file
 from yolosurgery.pipeline.job import Job
 from yolosurgery.pipeline.judging import judged
@@ -22,24 +22,24 @@ from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 from yolosurgery.transfer.architecture import Config
 from yolosurgery.yamls import build, text
-from yolosurgery.yamls.model_yaml import Blueprint
+from yolosurgery.yamls.model_yaml import ModelYaml
 from yolosurgery.yamls.parser import module_name
 
 
 def _write(config: Config, job: Job, path: Path) -> list[str]:
     """Gives a sentence if its rows, read back, do not build the job's layers."""
-    network, blueprint = job.draft.weights.trained, job.draft.blueprint
+    network, model_yaml = job.draft.weights.trained, job.draft.model_yaml
     path.write_text(text.render(config), encoding="ascii")
     setattr(network.root, network.yaml_key or "yaml", text.read(path))
-    reread, untrue = Blueprint.read(network, [blueprint.dialect] if blueprint else [], job.draft.numbers)
+    reread, untrue = ModelYaml.read(network, [model_yaml.dialect] if model_yaml else [], job.draft.numbers)
     return [] if reread and reread.untrue <= set(reread.with_lost_activations(network)) else untrue
 
 
-def converted_yaml(old: PathLike, new: PathLike, request: Request, force: bool) -> Conversion:
+def converted_yaml(old: PathLike, new: PathLike, options: RewriteOptions, force: bool) -> Conversion:
     with files.reading(old) as path:
         network = build.read(path)
     draft = Draft.of(Weights(network), has_weights=False)
-    job = rewritten(draft, request, build.dialects_for(network.root.yaml), Onlooker())
+    job = rewritten(draft, options, build.dialects_for(network.root.yaml), Onlooker())
     with files.staged(new, force) as temporary:
         if untrue := _write(network.root.yaml, job, temporary):
             raise ParityError(f"The yaml that was written does not build the rewritten model. {untrue[0]}")
@@ -60,12 +60,12 @@ def _as_trained(network: Network) -> Config:
 
 
 def extracted_yaml(
-    old: PathLike, new: PathLike, request: Request, force: bool, own: OwnCode | None, progress: None
+    old: PathLike, new: PathLike, options: RewriteOptions, force: bool, own: RepoLoader | None, progress: None
 ) -> Conversion:
-    _, job = rewritten_file(old, replace(request, strip=True), own, Onlooker())
+    _, job = rewritten_file(old, replace(options, strip=True), own, Onlooker())
     network, untrue = job.draft.weights.trained, "It has no yaml that describes it, as is usual for a classifier."
     with files.staged(new, force) as temporary:
-        if job.draft.blueprint is None or (untrue := "".join(_write(_as_trained(network), job, temporary))):
+        if job.draft.model_yaml is None or (untrue := "".join(_write(_as_trained(network), job, temporary))):
             raise InputError(f"No yaml was written for {old}. {untrue} `yolosurgery inspect` lists its layers.")
         notes = [note for note in job.notes if not note.startswith("--strip")]
         return replace(judged(replace(job, notes=notes), None, FileInfo.of(old)), output=FileInfo.of(new, temporary))

@@ -22,8 +22,8 @@ from yolosurgery.nn.block import layer_name
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.pools import SPPF
 from yolosurgery.nn.rows import Dialect
-from yolosurgery.options import Request
-from yolosurgery.parity.layer_mapping import Correspondence
+from yolosurgery.options import RewriteOptions
+from yolosurgery.parity.layer_mapping import LayerMapping
 from yolosurgery.pipeline.cfg_stage import carried
 from yolosurgery.pipeline.job import Job, Recovered
 from yolosurgery.pipeline.judging import check_is_finite
@@ -32,16 +32,16 @@ from yolosurgery.rewrites import merged_head, norm_eps, prune, reweighted, spp, 
 from yolosurgery.rewrites.table import chosen
 from yolosurgery.targets import retarget, training
 from yolosurgery.targets.releases import RELEASES
-from yolosurgery.yamls.model_yaml import Blueprint
+from yolosurgery.yamls.model_yaml import ModelYaml
 
 if TYPE_CHECKING:
-    from yolosurgery.recovery.trainer import Tutor
+    from yolosurgery.recovery.trainer import RecoveryTrainer
 
 
-def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect], onlooker: Onlooker) -> Job:
+def rewritten(draft: Draft, options: RewriteOptions, parsers: Sequence[Dialect], onlooker: Onlooker) -> Job:
     """Rewrites the draft's networks in place."""
-    job = carried(_started(draft, request, parsers), parsers)
-    if job.release and request.cfg:
+    job = carried(_started(draft, options, parsers), parsers)
+    if job.release and options.cfg:
         retarget.check_expressible(job.draft.weights.trained, job.release, job.draft.labels)
     tutor = _tutor(job, onlooker)
     job, channels = _pruned(job, tutor)
@@ -49,12 +49,12 @@ def rewritten(draft: Draft, request: Request, parsers: Sequence[Dialect], onlook
     return _for_target(_with_exact_rewrites(job))
 
 
-def _started(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
-    network, release = draft.weights.trained, RELEASES[request.target] if request.target else None
+def _started(draft: Draft, options: RewriteOptions, parsers: Sequence[Dialect]) -> Job:
+    network, release = draft.weights.trained, RELEASES[options.target] if options.target else None
     check_same_architecture(draft.weights)
     if (
         (later := later_yolo(network))
-        and request.stem
+        and options.stem
         and network.is_from_file
         and Focus.name not in map(layer_name, network.layers)
     ):
@@ -63,21 +63,21 @@ def _started(draft: Draft, request: Request, parsers: Sequence[Dialect]) -> Job:
             "it is."
         )
     costs, original = cost.layer_costs(network), draft.weights.clone()
-    blueprint, notes = Blueprint.read(network, parsers)
-    if release and not request.cfg:
+    model_yaml, notes = ModelYaml.read(network, parsers)
+    if release and not options.cfg:
         retarget.check_expressible(network, release)
-    network.check_has_layers(request.layers or ())
-    if draft.has_weights and (request.allow_lossy or request.cfg):  # these compute with the weights before any check
+    network.check_has_layers(options.layers or ())
+    if draft.has_weights and (options.allow_lossy or options.cfg):  # these compute with the weights before any check
         check_is_finite(draft.weights)
-    if release and request.spp == "sppf" and release.number < SPPF.since:
+    if release and options.spp == "sppf" and release.number < SPPF.since:
         raise RequestError(
             f"{release.name} has no SPPF. Leave out {flag('--spp', 'sppf')}, or use {flag('--target', 'v6.0')} or "
             "later."
         )
-    release, relation = None if network.is_ultralytics_own else release, Correspondence(draft.places, draft.numbers)
-    draft, blocks = replace(draft, blueprint=blueprint), describe.block_infos(network)
-    job = Job(request, release, draft, blocks, original, costs, original, relation)
-    return job.noting(*(() if request.cfg else notes), *(() if request.target else network.anchor_warnings()))
+    release, relation = None if network.is_ultralytics_own else release, LayerMapping(draft.places, draft.numbers)
+    draft, blocks = replace(draft, model_yaml=model_yaml), describe.block_infos(network)
+    job = Job(options, release, draft, blocks, original, costs, original, relation)
+    return job.noting(*(() if options.cfg else notes), *(() if options.target else network.anchor_warnings()))
 
 
 def _edited(job: Job, outcomes: dict[int, Outcome], label: Label, is_exact: bool = True) -> Job:
@@ -96,19 +96,19 @@ def _edited(job: Job, outcomes: dict[int, Outcome], label: Label, is_exact: bool
 
 
 def _with_chosen(job: Job, are_lossy: bool) -> Job:
-    for rewrite in chosen(job.request):
+    for rewrite in chosen(job.options):
         if rewrite.lossy == are_lossy:
-            outcomes = rewrite.survey(job.draft, job.request)
-            remarks = rewrite.remarks(job.draft, job.request, outcomes)
-            job = _edited(job, outcomes, rewrite.label(job.request), not are_lossy).noting(*remarks)
+            outcomes = rewrite.survey(job.draft, job.options)
+            remarks = rewrite.remarks(job.draft, job.options, outcomes)
+            job = _edited(job, outcomes, rewrite.label(job.options), not are_lossy).noting(*remarks)
     return job
 
 
-def _tutor(job: Job, onlooker: Onlooker) -> "Tutor | None":
+def _tutor(job: Job, onlooker: Onlooker) -> "RecoveryTrainer | None":
     """The other stages are first rehearsed on a copy, so that no refusal has to wait for the training."""
-    if not job.request.recover:
+    if not job.options.recover:
         return None
-    from yolosurgery.recovery.trainer import Tutor  # a plain conversion does without its imports
+    from yolosurgery.recovery.trainer import RecoveryTrainer  # a plain conversion does without its imports
 
     rehearsal, _ = _pruned(
         replace(job, draft=replace(job.draft, weights=job.draft.weights.clone(), training=None)), None
@@ -118,12 +118,12 @@ def _tutor(job: Job, onlooker: Onlooker) -> "Tutor | None":
         return None
     results = (tensor for network in rehearsal.draft.weights for tensor in network.root.state_dict().values())
     onlooker.backup.reserve(sum(tensor.nbytes for tensor in results))
-    return Tutor(job.original.predicting, job.request, rehearsal.draft.interface.kept[0], onlooker)
+    return RecoveryTrainer(job.original.predicting, job.options, rehearsal.draft.interface.kept[0], onlooker)
 
 
-def _pruned(job: Job, tutor: "Tutor | None") -> tuple[Job, Mapping[str, Tensor]]:
+def _pruned(job: Job, tutor: "RecoveryTrainer | None") -> tuple[Job, Mapping[str, Tensor]]:
     """Also gives the channels that each narrowed convolution keeps."""
-    if not (share := job.request.prune):
+    if not (share := job.options.prune):
         return job, {}
     selection = prune.select(job.original.predicting, share, job.draft.has_weights, tutor.ranking() if tutor else None)
     job = _edited(
@@ -141,9 +141,9 @@ def _as_trained(job: Job, tensors: Mapping[str, Tensor], size: int | None) -> Ne
     return network
 
 
-def _recovered(job: Job, tutor: "Tutor | None", channels: Mapping[str, Tensor], onlooker: Onlooker) -> Job:
+def _recovered(job: Job, tutor: "RecoveryTrainer | None", channels: Mapping[str, Tensor], onlooker: Onlooker) -> Job:
     if not (tutor and job.to_baseline):
-        return job.noting("--recover had nothing to mend, and did not run.") if job.request.recover else job
+        return job.noting("--recover had nothing to mend, and did not run.") if job.options.recover else job
     course = tutor.teach(job.baseline.predicting, job.to_baseline, channels)
     size = tutor.new_trained_size if course.tensors else None
     if course.tensors:
@@ -164,13 +164,13 @@ def _with_lossy_rewrites(job: Job) -> Job:
     job = _with_chosen(job, are_lossy=True)
     if all(change.exact for change in job.changes):
         return job
-    afresh = Correspondence(untouched(len(job.draft.places)), job.draft.numbers)
+    afresh = LayerMapping(untouched(len(job.draft.places)), job.draft.numbers)
     return replace(job, baseline=job.draft.weights.clone(), to_baseline=job.from_baseline, from_baseline=afresh)
 
 
 def _with_exact_rewrites(job: Job) -> Job:
     """Those that the target needs surround those that were asked for."""
-    release, label = job.release, Label("--target", job.request.target)
+    release, label = job.release, Label("--target", job.options.target)
     if release:
         job = _edited(job, engine.survey(job.draft, merged_head.plan), label)
     if release and release.optimizer_layout and job.draft.weights.trained.yaml:  # it trains, and rebuilds to do so
@@ -179,7 +179,7 @@ def _with_exact_rewrites(job: Job) -> Job:
     if release:
         job = _edited(job, engine.survey(job.draft, stem.plan_for_stock), label)
     if release and release.number < SPPF.since:
-        job = _edited(job, engine.survey(job.draft, partial(spp.plan, request=Request(spp="spp"))), label)
+        job = _edited(job, engine.survey(job.draft, partial(spp.plan, options=RewriteOptions(spp="spp"))), label)
     return job
 
 
@@ -188,12 +188,12 @@ def _for_target(job: Job) -> Job:
     if release := job.release:
         job = replace(job, draft=retarget.fitted(job.draft, release))
         job = job.noting(*training.notes_for(release, job.draft.weights.trained))
-    elif job.request.target:
+    elif job.options.target:
         job = job.noting("--target ultralytics: this is already a model of the ultralytics package.")
     if job.changes or job.release:
         engine.write_yaml(job.draft)
-        job = job.noting(*training.notes_on_activations(job.draft), *training.notes_on_tensorflow(job.request))
+        job = job.noting(*training.notes_on_activations(job.draft), *training.notes_on_tensorflow(job.options))
     if job.release and not job.original.trained.is_from_file:
-        job = job.noting(*Blueprint.read(job.draft.weights.trained, [job.release.dialect], job.draft.numbers)[1])
+        job = job.noting(*ModelYaml.read(job.draft.weights.trained, [job.release.dialect], job.draft.numbers)[1])
     freezing.follow(job.draft.weights, job.draft.places)
-    return job.noting(*training.notes_on_rows(job.draft, job.request)) if job.changes and not job.release else job
+    return job.noting(*training.notes_on_rows(job.draft, job.options)) if job.changes and not job.release else job

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from yolosurgery.model.copies import stock_blocks, trainable, with_our_forward
+from yolosurgery.model.copies import stock_blocks, trainable_copy, with_our_forward
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import norm_of
@@ -27,7 +27,7 @@ _LARGEST = 1e4  # of a BatchNorm's variance, which fp16 has to hold
 def _curvatures(network: Network, batches: Sequence[Tensor]) -> dict[str, float]:
     """Of the loss in train mode, summed over the weights of each Conv that has a BatchNorm."""
     device, seeded = str(batches[0].device), torch.Generator().manual_seed(0)
-    model, loss = trainable(network.root, device).eval(), Loss(network.head, device)
+    model, loss = trainable_copy(network.root, device).eval(), Loss(network.head, device)
     stock = {block.module for block in stock_blocks(model) if isinstance(block, Conv)}
     with_our_forward(model)
     Head(model.model[-1]).stop_decoding(network.head)

@@ -12,7 +12,7 @@ from yolosurgery.model.probing import undisturbed
 from yolosurgery.nn.block import Block, tensors_in
 
 
-class Chains(TorchFunctionMode):
+class ConvBnActTracer(TorchFunctionMode):
     def __init__(self, root: Block, watched: Iterable[Block], images: Tensor) -> None:
         super().__init__()
         watched = list(watched)

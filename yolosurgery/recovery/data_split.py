@@ -12,12 +12,12 @@ from torch import Tensor
 from yolosurgery.backends.image_size import input_format, trained_size
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import InputFormat, Picture, load_picture
+from yolosurgery.data.images import InputFormat, PreprocessedImage, load_image
 from yolosurgery.data.sources import find_images
 from yolosurgery.errors import InputError, counted, some_of
 from yolosurgery.flags import flag
-from yolosurgery.graph.interface import Kept
-from yolosurgery.options import Recover, Stages
+from yolosurgery.graph.interface import ClassSelection
+from yolosurgery.options import Recover, StageProgress
 from yolosurgery.parity.metrics.agreement import kept_names, pseudo_labels
 from yolosurgery.recovery.loader import usable
 from yolosurgery.results import SkippedImage
@@ -34,18 +34,18 @@ class HeldOut:
     """Kept in memory, at the model's size, so that the result can be measured whatever becomes of the files."""
 
     def __init__(self, paths: Sequence[Path], form: InputFormat) -> None:
-        pictures = ((path, load_picture(path, form)) for path in paths)
+        pictures = ((path, load_image(path, form)) for path in paths)
         self._in_bytes = {path: replace(picture, rgb=(picture.rgb * 255).round().byte()) for path, picture in pictures}
 
     def __len__(self) -> int:
         return len(self._in_bytes)
 
-    def __iter__(self) -> Iterator[tuple[Path, Picture]]:
+    def __iter__(self) -> Iterator[tuple[Path, PreprocessedImage]]:
         return ((path, replace(picture, rgb=picture.rgb / 255)) for path, picture in self._in_bytes.items())
 
 
 @dataclass(frozen=True)
-class Material:
+class DataSplit:
     photos: list[Path]
     held_out: HeldOut
     pseudo_labels: dict[Path, Tensor]  # the original's at its trained size, for the held-out photos and some others
@@ -77,7 +77,7 @@ def _check_enough(photos: list[Path], found: int, skipped: list[SkippedImage]) -
     )
 
 
-def _check_findings(findings: Mapping[Path, set[int]], form: InputFormat, kept: Kept) -> None:
+def _check_findings(findings: Mapping[Path, set[int]], form: InputFormat, kept: ClassSelection) -> None:
     with_some, tried = (
         sum(map(bool, findings.values())),
         f"the {len(findings)} photos tried at {form.size[1]}×{form.size[0]}",
@@ -121,8 +121,13 @@ def _notes_on_rare_classes(findings: Mapping[Path, set[int]], names: Sequence[st
 
 
 def gather(
-    wanted: Recover, teacher: Runner, form: InputFormat, kept: Kept, dataset: Dataset | None, progress: Stages
-) -> Material:
+    wanted: Recover,
+    teacher: Runner,
+    form: InputFormat,
+    kept: ClassSelection,
+    dataset: Dataset | None,
+    progress: StageProgress,
+) -> DataSplit:
     """Raises InputError if the photos cannot teach the model, or could not show that they had."""
     paths = sorted({path for source in wanted.sources for path in find_images(source)})
     paths, notes = _apart_from(paths, dataset)
@@ -132,7 +137,7 @@ def gather(
 
     def labelled(paths: list[Path], at: InputFormat) -> dict[Path, Tensor]:
         labels = {}
-        for path, found in pseudo_labels(teacher, ((path, load_picture(path, at)) for path in paths), kept):
+        for path, found in pseudo_labels(teacher, ((path, load_image(path, at)) for path in paths), kept):
             labels[path] = found
             progress(len(labels), len(paths), "trying the original")
         return labels
@@ -141,8 +146,8 @@ def gather(
     findings = {path: set(found[:, 0].long().tolist()) for path, found in labels.items()}
     _check_findings(findings, form, kept)
     held_out = _held_out(findings, min(max(len(photos) // 8, _FEWEST_HELD_OUT), _MOST_HELD_OUT), form.crops)
-    if (size := trained_size([teacher.facts])) not in (None, form.size):  # a loss that the size causes is a loss
-        labels = labelled(list(labels), input_format([teacher.facts], size))
+    if (size := trained_size([teacher.metadata])) not in (None, form.size):  # a loss that the size causes is a loss
+        labels = labelled(list(labels), input_format([teacher.metadata], size))
     notes += _notes_on_rare_classes(findings, kept_names(teacher, kept))
     learned_from = [path for path in photos if path not in held_out]
-    return Material(learned_from, HeldOut(held_out, form), labels, skipped, notes)
+    return DataSplit(learned_from, HeldOut(held_out, form), labels, skipped, notes)

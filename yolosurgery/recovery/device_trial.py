@@ -21,7 +21,7 @@ from yolosurgery.notices import announce
 from yolosurgery.options import Recover
 from yolosurgery.parity.metrics.errors import share_of_spread
 from yolosurgery.recovery import precision
-from yolosurgery.recovery.fused_model import Folded
+from yolosurgery.recovery.fused_model import FusedModel
 from yolosurgery.recovery.precision import Arithmetic
 from yolosurgery.safety.memory import is_out_of_memory
 
@@ -33,7 +33,7 @@ _CPU = Arithmetic("cpu")
 
 def _step(network: Network, arithmetic: Arithmetic, images: Tensor) -> tuple[Tensor, Tensor]:
     """Run a forward and a backward pass. Return the logits and the gradients, both for the first two images only."""
-    model = Folded(network, arithmetic, (images.shape[2], images.shape[3]))
+    model = FusedModel(network, arithmetic, (images.shape[2], images.shape[3]))
     parameters = [parameter for parameter in model.root.parameters() if parameter.requires_grad]
     with torch.enable_grad():
         with arithmetic.mixed():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.optimizer import Optimizer, survey
-from yolosurgery.recovery.pupil import Pupil
+from yolosurgery.recovery.pupil import DistillationContext
 
 # The further the student is from its teacher, the larger the steps that it can use. So this goes with the loss's root.
 _RATE = 8e-4
@@ -19,7 +19,7 @@ _AVERAGED = 0.1  # of the steps so far
 
 
 class Distillation:
-    def __init__(self, pupil: Pupil, batches: Iterator[Tensor], steps: int) -> None:
+    def __init__(self, pupil: DistillationContext, batches: Iterator[Tensor], steps: int) -> None:
         self.teacher, self.student, self._seeded = pupil.teacher, pupil.student, pupil.seeded
         self.loss, self._targets = Loss(self.student.source.head, self.student.device), pupil.targets
         self.batches, self.steps, self.done = batches, steps, 0

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import Runner
-from yolosurgery.data.images import Picture
-from yolosurgery.graph.interface import Kept
+from yolosurgery.data.images import PreprocessedImage
+from yolosurgery.graph.interface import ClassSelection
 from yolosurgery.parity.metrics.accuracy import MapMeter, average_precision
 from yolosurgery.parity.metrics.agreement import predictions
 from yolosurgery.results import AccuracyEstimate, ClassEstimate
@@ -27,13 +27,15 @@ _FULL_WEIGHT = 10  # objects. A class with fewer counts for less in the mean
 _HELD_OUT_MARGIN = 2
 _TRAINING_MARGIN = 4
 
-Photos = Iterable[tuple[Path, Picture]]
+Photos = Iterable[tuple[Path, PreprocessedImage]]
 
 
 class _Scores:
     """One model's results against the pseudo-labels of some photos."""
 
-    def __init__(self, model: Runner, kept: Kept, photos: Photos, labels: Mapping[Path, Tensor], classes: int) -> None:
+    def __init__(
+        self, model: Runner, kept: ClassSelection, photos: Photos, labels: Mapping[Path, Tensor], classes: int
+    ) -> None:
         self.meter = MapMeter((0, 0), torch.arange(classes))
         self.answers: list[tuple[int, bool]] = []  # for a classifier: the original's, and whether the model gives it
         self.photos = 0
@@ -67,7 +69,12 @@ def _loss(parts: Sequence[_Scores]) -> float:
 
 
 def estimate_accuracy(
-    model: Runner, kept: Kept, held_out: Photos, others: Photos, labels: Mapping[Path, Tensor], names: Sequence[str]
+    model: Runner,
+    kept: ClassSelection,
+    held_out: Photos,
+    others: Photos,
+    labels: Mapping[Path, Tensor],
+    names: Sequence[str],
 ) -> AccuracyEstimate:
     """Estimate from the held-out photos, and from those together with `others`, and take the lower of the two."""
     unseen, seen = (_Scores(model, kept, photos, labels, len(names)) for photos in (held_out, others))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from yolosurgery.data.images import Size
-from yolosurgery.model.copies import runnable, stock_blocks, trainable, with_our_forward
+from yolosurgery.model.copies import eval_copy, stock_blocks, trainable_copy, with_our_forward
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
@@ -20,19 +20,19 @@ from yolosurgery.nn.convs import folded
 from yolosurgery.nn.stock import Stock, kind_of
 from yolosurgery.nn.torch_layers import BatchNorm2d, Conv2d
 from yolosurgery.nn.yolo_activations import is_activation
-from yolosurgery.recovery.conv_tracer import Chains
+from yolosurgery.recovery.conv_tracer import ConvBnActTracer
 from yolosurgery.recovery.precision import Arithmetic
 
-Places = tuple[Tensor, Tensor, Tensor]  # in a batch of feature maps: the image, row and column of each
+Positions = tuple[Tensor, Tensor, Tensor]  # in a batch of feature maps: the image, row and column of each
 
 
-def at(maps: Tensor, places: Places) -> Tensor:
+def at(maps: Tensor, places: Positions) -> Tensor:
     """(places, channels)"""
     return maps.permute(0, 2, 3, 1)[places]
 
 
 @dataclass(frozen=True)
-class Unit:
+class FusedConv:
     """One convolution, as a matrix for each of its groups, and the activation that follows it."""
 
     conv: Block
@@ -51,7 +51,7 @@ class Unit:
         outputs, inputs, rows, columns = self.conv.weight.shape
         return matrix.reshape(outputs, rows, columns, inputs).permute(0, 3, 1, 2)
 
-    def patches(self, x: Tensor, places: Places) -> Tensor:
+    def patches(self, x: Tensor, places: Positions) -> Tensor:
         """(groups, places, taps × inputs): what it multiplies for these places in its output."""
         conv, (top, left) = self.conv, pair(self.conv.padding)
         if top or left:
@@ -62,7 +62,7 @@ class Unit:
         return found.flatten(1, 2).unflatten(2, (conv.groups, -1)).movedim(2, 0).flatten(2)
 
 
-class Spread(NamedTuple):
+class ChannelStats(NamedTuple):
     """Of each channel of a unit's output, before its activation."""
 
     mean: Tensor
@@ -117,10 +117,10 @@ def _stock_links(blocks: Iterable[Stock]) -> Iterator[_Link]:
 
 def _own_links(network: Network, known: set[Block], size: Size) -> dict[str, tuple[str | None, str | None]]:
     """By name, for the parts that are not `known`."""
-    copy = runnable(network.root)
+    copy = eval_copy(network.root)
     names = {part: name for name, part in copy.named_modules()}
     watched = [part for part in names if kind_of(part) in (Conv2d, BatchNorm2d) or is_activation(part)]
-    chains = Chains(copy, watched, torch.zeros(1, network.channels, *size))
+    chains = ConvBnActTracer(copy, watched, torch.zeros(1, network.channels, *size))
     plain = [part for part in watched if not is_activation(part) and chains.is_plain(part)]
     follows = {part: chains.after(part) for part in plain if kind_of(part) is Conv2d}
     norms = {conv: norm for conv, norm in follows.items() if norm in plain and kind_of(norm or conv) is BatchNorm2d}
@@ -132,7 +132,7 @@ def _own_links(network: Network, known: set[Block], size: Size) -> dict[str, tup
     return links
 
 
-class Folded:
+class FusedModel:
     """It has fp32 tensors of its own, and a head that does not decode. Units go by their names in `source`."""
 
     def __init__(self, source: Network, arithmetic: Arithmetic, size: Size) -> None:
@@ -140,7 +140,7 @@ class Folded:
         is_stock = not source.unknown_parts()
         is_channels_last = is_stock and arithmetic.takes_channels_last  # a fork may `view` its maps
         self._layout = torch.channels_last if is_channels_last else torch.contiguous_format
-        self.root = trainable(source.root, self.device).eval()
+        self.root = trainable_copy(source.root, self.device).eval()
         in_layers = set(self.root.model.parameters())
         in_layers -= {
             p for part in self.root.modules() if is_activation(part) for p in part.parameters()
@@ -155,7 +155,7 @@ class Folded:
             )
         with_our_forward(self.root)
         Head(self.root.model[-1]).stop_decoding(source.head)
-        self.units: dict[str, Unit] = {}
+        self.units: dict[str, FusedConv] = {}
         self._norms: dict[str, str] = {}  # the name of each unit's BatchNorm
         names = {part: name for name, part in self.root.named_modules()}
         for link in links:
@@ -173,7 +173,7 @@ class Folded:
             )
             self._norms[names[part]] = names[norm]
             self.root.set_submodule(names[norm], conv if norm is part else nn.Identity())
-        self.units[names[part]] = Unit(conv, act or nn.Identity())
+        self.units[names[part]] = FusedConv(conv, act or nn.Identity())
 
     def freeze(self) -> None:
         """Its convolutions' weights are rounded once, as they would be for every batch."""
@@ -198,7 +198,7 @@ class Folded:
         """Of every layer. The last is the head's list of raw outputs."""
         return layer_outputs(self.root, self._fed(images))
 
-    def tensors(self, spreads: Mapping[str, Spread]) -> dict[str, Tensor]:
+    def tensors(self, spreads: Mapping[str, ChannelStats]) -> dict[str, Tensor]:
         """Its weights as a state dict for `source`.
 
         Each BatchNorm gets the true statistics of its input, so the model computes the same in train mode.
@@ -209,7 +209,7 @@ class Folded:
             state.update(self._unfolded(name, norm, spreads[name]))
         return state
 
-    def _unfolded(self, name: str, norm: str, spread: Spread) -> Iterator[tuple[str, Tensor]]:
+    def _unfolded(self, name: str, norm: str, spread: ChannelStats) -> Iterator[tuple[str, Tensor]]:
         conv, former = self.units[name].conv, self.source.root.get_submodule(name)
         weight, shift = conv.weight.detach(), conv.bias.detach()
         if name == norm:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.nn.block import tensors_in
-from yolosurgery.recovery.fused_model import Folded
+from yolosurgery.recovery.fused_model import FusedModel
 from yolosurgery.recovery.loss import Loss
 from yolosurgery.rewrites.narrowing import Ranking, Tap
 
@@ -36,7 +36,7 @@ def _emphasis(energy: Tensor) -> Tensor:
     return root / root.mean().clamp(min=1e-30) + 0.1
 
 
-def saliency(teacher: Folded, images: Tensor, loss: Loss, seeded: torch.Generator) -> dict[Any, Tensor]:
+def saliency(teacher: FusedModel, images: Tensor, loss: Loss, seeded: torch.Generator) -> dict[Any, Tensor]:
     """For each size of feature map, how much each of its places matters: (images, height, width)."""
     with torch.enable_grad():
         with teacher.arithmetic.mixed():
@@ -52,7 +52,7 @@ def saliency(teacher: Folded, images: Tensor, loss: Loss, seeded: torch.Generato
 class Importance:
     """What dropping a channel costs once its readers are refitted: only what the other channels cannot stand in for."""
 
-    def __init__(self, teacher: Folded, batches: Iterable[Tensor], loss: Loss, seeded: torch.Generator) -> None:
+    def __init__(self, teacher: FusedModel, batches: Iterable[Tensor], loss: Loss, seeded: torch.Generator) -> None:
         # For each convolution's input: the covariance of its channels, that of their gradients, and the Fisher
         # information of a gate on each channel.
         self._sums: dict[str, list[Any]] = {}

@@ -14,10 +14,10 @@ from yolosurgery.nn.full_bottleneck import FullBottleneck
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.parity.layer_mapping import Span
 from yolosurgery.recovery import textbook
-from yolosurgery.recovery.fused_model import Folded, Places, at
-from yolosurgery.recovery.pupil import Pupil
-from yolosurgery.recovery.regression import Lesson, fit
-from yolosurgery.recovery.textbook import Exercise
+from yolosurgery.recovery.fused_model import FusedModel, Positions, at
+from yolosurgery.recovery.pupil import DistillationContext
+from yolosurgery.recovery.regression import RegressionTarget, fit
+from yolosurgery.recovery.textbook import LayerTarget
 
 _PLACES = 32_000
 _PATCH_ELEMENTS = 1 << 26
@@ -32,18 +32,18 @@ def _channel_means(module: Block, output: Tensor) -> Tensor:
     return output.float().movedim(-1 if isinstance(module, nn.Linear) else 1, 0).flatten(1).mean(1)
 
 
-def _fitted_in(model: Folded, layers: range) -> dict[str, Block]:
+def _fitted_in(model: FusedModel, layers: range) -> dict[str, Block]:
     named = (pair for n in layers for pair in model.root.model[n].named_modules(prefix=f"model.{n}"))
     return {name: part for name, part in named if name in model.units or _only_shifts(part)}
 
 
 class LayerFit:
-    def __init__(self, pupil: Pupil, span: Span, saliency: Sequence[Mapping[Any, Tensor]]) -> None:
+    def __init__(self, pupil: DistillationContext, span: Span, saliency: Sequence[Mapping[Any, Tensor]]) -> None:
         """`saliency` is for each batch of the views."""
         self._pupil, self._span, self._saliency = pupil, span, saliency
         self._old, self._new = f"model.{span.old.start}", f"model.{span.new[-1]}"
         self._ours = _fitted_in(pupil.student, span.new)
-        self._places: dict[Any, tuple[Places, Tensor]] = {}  # for each size of feature map, with their weights
+        self._places: dict[Any, tuple[Positions, Tensor]] = {}  # for each size of feature map, with their weights
         self._outputs: dict[str, tuple[Tensor, Any]] = {}  # of the teacher's units at those, with that size
         self._activated: dict[str, Tensor] = {}  # where that takes the whole map
         self._means: dict[str, Tensor] = {}  # of its other modules
@@ -66,7 +66,7 @@ class LayerFit:
         widths = ((len(part.weight), len(theirs[name].weight), name) for name, part in self._ours.items())
         return all(ours == own or (ours < own and name in self._pupil.student.units) for ours, own, name in widths)
 
-    def _sampled(self, output: Tensor) -> Places:
+    def _sampled(self, output: Tensor) -> Positions:
         """Places that matter more are likelier, and weigh more only once they are certain."""
         if (size := output.shape[2:]) not in self._places:
             count = min(_PLACES, _PATCH_ELEMENTS // max(part.weight[0].numel() for part in self._ours.values()))
@@ -98,12 +98,14 @@ class LayerFit:
                 hooks.enter_context(part.register_forward_hook(partial(record, name)))
             teacher.root.model[self._span.old.start](x)
 
-    def _lesson(self, name: str) -> Lesson:
+    def _lesson(self, name: str) -> RegressionTarget:
         before = self._outputs[name][0].float()
         after = self._activated.get(name)
-        return Lesson(before, self._pupil.teacher.units[name].act(before.clone()) if after is None else after.float())
+        return RegressionTarget(
+            before, self._pupil.teacher.units[name].act(before.clone()) if after is None else after.float()
+        )
 
-    def _exercises(self) -> Iterator[tuple[str, Exercise, Any]]:
+    def _exercises(self) -> Iterator[tuple[str, LayerTarget, Any]]:
         """For each of the student's units, in the order that they run: its exercise, and the size of its output."""
         span = self._span
         blocks = members(self._pupil.student.root.model[span.new[-1]])
@@ -117,7 +119,8 @@ class LayerFit:
             return ((name, exercise, size) for name, exercise in found)
         each = self._outputs.items()
         return (
-            (self._new + name.removeprefix(self._old), Exercise(self._lesson(name)), size) for name, (_, size) in each
+            (self._new + name.removeprefix(self._old), LayerTarget(self._lesson(name)), size)
+            for name, (_, size) in each
         )
 
     def follow(self, x: Any) -> None:
@@ -132,7 +135,7 @@ class LayerFit:
                     self._block_input = at(inputs[0], places).float()
                 if exercise.joins_shortcut:
                     added = self._block_input - self._block_input.mean(0)
-                    lesson = Lesson(lesson.before - added, lesson.after - added)
+                    lesson = RegressionTarget(lesson.before - added, lesson.after - added)
                 fit(unit, unit.patches(inputs[0], places), lesson, weights, student.arithmetic)
 
         def shift(name: str, module: Block, inputs: Any, output: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from yolosurgery.data.images import GRAY, InputFormat, UnusableImage, read_image, with_channels
 from yolosurgery.errors import InputError
-from yolosurgery.options import Stages
+from yolosurgery.options import StageProgress
 from yolosurgery.results import SkippedImage
 from yolosurgery.safety import dependencies
 
@@ -38,7 +38,7 @@ def _workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(torch.get_num_threads(), 8))
 
 
-def usable(paths: Sequence[Path], seed: int, progress: Stages) -> tuple[list[Path], list[SkippedImage]]:
+def usable(paths: Sequence[Path], seed: int, progress: StageProgress) -> tuple[list[Path], list[SkippedImage]]:
     """Shuffled by their pixels, so that neither their names nor the unusable ones change the result.
 
     A picture counts once: its copy among the held-out photos would flatter the model.
@@ -78,7 +78,7 @@ def _placed(image: np.ndarray, form: InputFormat, draw: random.Random) -> np.nda
     return cv2.transform(image, gains * (saturation * np.eye(3) + (1 - saturation) / 3))
 
 
-class Album:
+class AugmentedLoader:
     def __init__(self, paths: Sequence[Path], form: InputFormat, seed: int) -> None:
         self._paths, self._form, self._draw = paths, form, random.Random(seed)
         self.lost: dict[Path, str] = {}  # photos that became unreadable while they were in use

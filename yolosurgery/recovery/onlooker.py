@@ -3,7 +3,7 @@
 import signal
 import threading
 
-from yolosurgery.options import Stages
+from yolosurgery.options import StageProgress
 from yolosurgery.recovery.backup import Backup
 from yolosurgery.safety.files import PathLike
 
@@ -11,7 +11,7 @@ from yolosurgery.safety.files import PathLike
 class Onlooker:
     """A context round the whole command, so that neither a Ctrl-C nor a failure after the training loses it."""
 
-    def __init__(self, progress: Stages | None = None, output: PathLike | None = None) -> None:
+    def __init__(self, progress: StageProgress | None = None, output: PathLike | None = None) -> None:
         self.backup = Backup(output)
         self._progress, self._is_listening, self.wants_to_stop = progress, False, False
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.nn.precision import in_fp64
-from yolosurgery.recovery.fused_model import Folded, Spread, Unit
+from yolosurgery.recovery.fused_model import ChannelStats, FusedConv, FusedModel
 from yolosurgery.recovery.precision import Arithmetic
 
 _MOMENTUM = 0.8
@@ -24,17 +24,17 @@ _CLIP = 1.5  # times the usual gradient norm
 _PLACES = 256  # of each batch
 
 
-class Survey(NamedTuple):
+class ActivationStats(NamedTuple):
     """What passes through one unit. The covariance of its patches is taken as the product of the last two."""
 
-    spread: Spread
+    spread: ChannelStats
     centre: Tensor  # (groups, 1, inputs)
     channels: Tensor  # (groups, inputs, inputs)
     taps: Tensor  # (taps, taps)
 
 
 @torch.no_grad()
-def survey(model: Folded, batches: Iterable[Tensor], seeded: torch.Generator) -> dict[str, Survey]:
+def survey(model: FusedModel, batches: Iterable[Tensor], seeded: torch.Generator) -> dict[str, ActivationStats]:
     seen: dict[str, list[list[Tensor]]] = {name: [] for name in model.units}
 
     def look(name: str, conv: Any, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -57,7 +57,7 @@ def survey(model: Folded, batches: Iterable[Tensor], seeded: torch.Generator) ->
             model.outputs(images)
     means = {name: [torch.stack(part).mean(0) for part in zip(*parts, strict=True)] for name, parts in seen.items()}
     return {
-        name: Survey(Spread(mean, (square - mean**2).clamp(min=0)), *rest)
+        name: ActivationStats(ChannelStats(mean, (square - mean**2).clamp(min=0)), *rest)
         for name, (mean, square, *rest) in means.items()
     }
 
@@ -69,11 +69,11 @@ def _damped_inverse(covariance: Tensor) -> Tensor:
 
 
 class _UnitStep:
-    def __init__(self, unit: Unit, arithmetic: Arithmetic) -> None:
+    def __init__(self, unit: FusedConv, arithmetic: Arithmetic) -> None:
         self.unit, self.history = unit, torch.zeros(())
         self._arithmetic = arithmetic
 
-    def adapt(self, found: Survey) -> None:
+    def adapt(self, found: ActivationStats) -> None:
         variance, taps = found.spread.variance, len(found.taps)
         self.deviation = (variance + 0.1 * variance.mean()).sqrt().view(self.unit.conv.groups, -1, 1)
         self.centre, self.channels = found.centre.repeat(1, 1, taps), _damped_inverse(found.channels)
@@ -115,7 +115,7 @@ class _UnitStep:
 class Optimizer:
     """Call `adapt` before the first step."""
 
-    def __init__(self, model: Folded) -> None:
+    def __init__(self, model: FusedModel) -> None:
         self._steps = {name: _UnitStep(unit, model.arithmetic) for name, unit in model.units.items()}
         self.parameters: list[Any] = [parameter for parameter in model.root.parameters() if parameter.requires_grad]
         self._momenta = {parameter: torch.zeros_like(parameter) for parameter in self.parameters}
@@ -123,7 +123,7 @@ class Optimizer:
         self._squares = {p: torch.zeros_like(p) for p in self.parameters if p not in kernels}
         self._taken, self._usual_norm = 0, math.inf
 
-    def adapt(self, surveys: Mapping[str, Survey]) -> None:
+    def adapt(self, surveys: Mapping[str, ActivationStats]) -> None:
         for name, step in self._steps.items():
             step.adapt(surveys[name])
 

@@ -15,20 +15,20 @@ from yolosurgery.model.network import IMAGE
 from yolosurgery.nn.block import tensors_in
 from yolosurgery.options import Progress
 from yolosurgery.parity.layer_mapping import Span
-from yolosurgery.recovery.fused_model import Folded
+from yolosurgery.recovery.fused_model import FusedModel
 from yolosurgery.recovery.importance import saliency
 from yolosurgery.recovery.layer_fit import LayerFit
-from yolosurgery.recovery.pupil import Pupil
+from yolosurgery.recovery.pupil import DistillationContext
 
 MOST_VIEWS, _FEWEST_VIEWS = 512, 64
 _WAITING_BYTES = 1 << 30  # for the feature maps that wait between layers
 _LAYER_ELEMENTS = 1 << 25  # in the input or the output of the layer being fitted
 
 
-class _Journey:
+class _ActivationCache:
     """One batch, part of the way through one model."""
 
-    def __init__(self, model: Folded, pixels: Tensor) -> None:
+    def __init__(self, model: FusedModel, pixels: Tensor) -> None:
         self.model, self.pixels, self.reached = model, pixels, 0
         self.outputs: dict[int, Any] = {}
 
@@ -44,12 +44,12 @@ class _Journey:
         return network.input_of(index, self.outputs)
 
 
-def _input_of(index: int, journeys: Sequence[_Journey]) -> Any:
+def _input_of(index: int, journeys: Sequence[_ActivationCache]) -> Any:
     inputs = [journey.input_of(index) for journey in journeys]
     return torch.cat(inputs) if isinstance(inputs[0], Tensor) else list(map(torch.cat, zip(*inputs, strict=True)))
 
 
-def _sizes(model: Folded, images: Tensor) -> tuple[dict[int, int], int]:
+def _sizes(model: FusedModel, images: Tensor) -> tuple[dict[int, int], int]:
     """The elements in each layer's output for one image, and the bytes of each."""
     with model.arithmetic.mixed():
         outputs = model.outputs(images[:1])
@@ -58,7 +58,7 @@ def _sizes(model: Folded, images: Tensor) -> tuple[dict[int, int], int]:
 
 
 @torch.no_grad()
-def refit(pupil: Pupil, batches: Iterator[Tensor], views: int, progress: Progress) -> None:
+def refit(pupil: DistillationContext, batches: Iterator[Tensor], views: int, progress: Progress) -> None:
     teacher, first = pupil.teacher, next(batches)
     sizes, element_bytes = _sizes(teacher, first)
     waiting = 2 * element_bytes * max(sum(sizes[n] for n in set(teacher.source.root.save)), sizes[IMAGE])
@@ -68,7 +68,7 @@ def refit(pupil: Pupil, batches: Iterator[Tensor], views: int, progress: Progres
         pixels.append((images * 255).round().byte())
         maps.append(saliency(teacher, images, pupil.loss, pupil.seeded))
         progress(len(pixels), 4 * count)
-    theirs, ours = ([_Journey(model, batch) for batch in pixels] for model in (teacher, pupil.student))
+    theirs, ours = ([_ActivationCache(model, batch) for batch in pixels] for model in (teacher, pupil.student))
     with teacher.arithmetic.mixed():
         grids = [
             [[x.shape[2:] for x in tensors_in(output)] for output in model.outputs(first[:1])]

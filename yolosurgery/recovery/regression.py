@@ -8,7 +8,7 @@ from torch import Tensor
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.precision import in_fp64
-from yolosurgery.recovery.fused_model import Unit
+from yolosurgery.recovery.fused_model import FusedConv
 from yolosurgery.recovery.precision import Arithmetic
 
 _RIDGE = 1e-2  # of each input's variance
@@ -17,7 +17,7 @@ _MOMENTUM = 0.6
 _PIECEWISE_LINEAR = ("ReLU", "LeakyReLU")
 
 
-class Lesson(NamedTuple):
+class RegressionTarget(NamedTuple):
     """Both are (places, channels)."""
 
     before: Tensor  # a good guess at what should go into the activation
@@ -28,7 +28,7 @@ def _grouped(rows: Tensor, groups: int) -> Tensor:
     return rows.unflatten(1, (groups, -1)).movedim(1, 0)
 
 
-def _bend(act: Block, lesson: Lesson) -> tuple[Tensor, Tensor]:
+def _bend(act: Block, lesson: RegressionTarget) -> tuple[Tensor, Tensor]:
     """For each channel, the gain and the shift under which a ReLU comes closest to the teacher's activation."""
     before, after = (side[:: len(side) // 2048 + 1] for side in lesson)
     after, fits = after - after.mean(0), []
@@ -53,10 +53,10 @@ def _rescaled(weight: Tensor, gram: Tensor, moment: Tensor, taps: int) -> Tensor
     return weight * gains.repeat(1, taps)[:, None]
 
 
-def fit(unit: Unit, patches: Tensor, lesson: Lesson, weights: Tensor, arithmetic: Arithmetic) -> None:
+def fit(unit: FusedConv, patches: Tensor, lesson: RegressionTarget, weights: Tensor, arithmetic: Arithmetic) -> None:
     """A ridge regression on `before`. Then Gauss-Newton rounds, which share its matrix, close in on `after`."""
     conv, activation = unit.conv, Activation.of(unit.act)
-    lesson, present = Lesson(lesson.before.float(), lesson.after.float()), unit.as_matrix(conv.weight)
+    lesson, present = RegressionTarget(lesson.before.float(), lesson.after.float()), unit.as_matrix(conv.weight)
     before, after = lesson
     if activation.name in _PIECEWISE_LINEAR and not torch.allclose(unit.act(before[:256].clone()), after[:256], 0.02):
         gain, offset = _bend(unit.act, lesson)

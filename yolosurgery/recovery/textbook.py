@@ -15,39 +15,39 @@ import torch
 from torch import Tensor
 
 from yolosurgery.nn.block import Block
-from yolosurgery.recovery.regression import Lesson
+from yolosurgery.recovery.regression import RegressionTarget
 
 _LIFT = 2.0
 # A shortcut adds the block's input where C3 has none. The block takes away what it can of that, and outshouts the rest.
 _LOUDER = 16.0
 
 
-class Exercise(NamedTuple):
-    lesson: Lesson
+class LayerTarget(NamedTuple):
+    lesson: RegressionTarget
     opens_block: bool = False
     joins_shortcut: bool = False  # the block's input is added to its output, and the lesson is for that sum
 
 
-def _carried(values: Tensor) -> Lesson:
-    return Lesson(values + _LIFT, values)
+def _carried(values: Tensor) -> RegressionTarget:
+    return RegressionTarget(values + _LIFT, values)
 
 
-def _beside(width: int, act: Callable[[Tensor], Tensor], *halves: Lesson) -> Lesson:
+def _beside(width: int, act: Callable[[Tensor], Tensor], *halves: RegressionTarget) -> RegressionTarget:
     """In a pruned C3, the halves need not add up to the width. Lanes left over see the first ones' negative side."""
     before, after = (torch.cat(side, 1)[:, :width] for side in zip(*halves, strict=True))
     spare = -before[:, list(islice(cycle(range(before.shape[1])), width - before.shape[1]))]
-    return Lesson(torch.cat([before, spare], 1), torch.cat([after, act(spare.clone())], 1))
+    return RegressionTarget(torch.cat([before, spare], 1), torch.cat([after, act(spare.clone())], 1))
 
 
 def exercises(
-    taught: Callable[[str], Lesson], adapter: str | None, blocks: Sequence[str], like: Block
-) -> Iterator[tuple[str, Exercise]]:
+    taught: Callable[[str], RegressionTarget], adapter: str | None, blocks: Sequence[str], like: Block
+) -> Iterator[tuple[str, LayerTarget]]:
     """`taught` gives what a Conv of the C3 computes. `adapter` and `blocks` name the new modules; `like` is a block."""
     entry, bypass, last = taught("cv1"), taught("cv2"), taught("cv3")
     a, b, gain = entry.after, _carried(bypass.after), 1.0
     lanes, has_shortcuts = partial(_beside, last.before.shape[1], like.cv1.act), like.add
     if adapter:
-        yield f"{adapter}.conv", Exercise(lanes(entry, bypass))
+        yield f"{adapter}.conv", LayerTarget(lanes(entry, bypass))
     for number, block in enumerate(blocks):
         first, second = (taught(f"m.{number}.{name}") for name in ("cv1", "cv2"))
         is_first, is_last, previous = number == 0 and not adapter, number == len(blocks) - 1, _carried(a)
@@ -59,8 +59,8 @@ def exercises(
             gain *= _LOUDER if len(blocks) == 1 else _LOUDER**0.5
         else:
             inner = lanes(first, previous), lanes(second, previous)
-        yield f"{block}.cv1.conv", Exercise(inner[0], opens_block=True)
-        yield f"{block}.cv2.conv", Exercise(inner[1])
+        yield f"{block}.cv1.conv", LayerTarget(inner[0], opens_block=True)
+        yield f"{block}.cv2.conv", LayerTarget(inner[1])
         output = last if is_last else lanes(_carried(a), b)
-        lesson = Lesson(gain * output.before, gain * output.after)
-        yield f"{block}.cv3.conv", Exercise(lesson, joins_shortcut=has_shortcuts)
+        lesson = RegressionTarget(gain * output.before, gain * output.after)
+        yield f"{block}.cv3.conv", LayerTarget(lesson, joins_shortcut=has_shortcuts)

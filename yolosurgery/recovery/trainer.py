@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.image_size import announce_assumed_size, input_format, trained_size
-from yolosurgery.backends.runner import Facts, Runner
-from yolosurgery.backends.torch_runner import ModuleRunner
-from yolosurgery.data.images import Picture, usable_pictures
+from yolosurgery.backends.runner import ModelMetadata, Runner
+from yolosurgery.backends.torch_runner import TorchRunner
+from yolosurgery.data.images import PreprocessedImage, usable_images
 from yolosurgery.errors import InputError, RequestError, RunError, first_line
 from yolosurgery.flags import flag
-from yolosurgery.graph.interface import Kept
+from yolosurgery.graph.interface import ClassSelection
 from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network, with_tensors
-from yolosurgery.options import Request
-from yolosurgery.parity.layer_mapping import Correspondence
-from yolosurgery.parity.metrics.agreement import Yardstick, kept_names
+from yolosurgery.options import RewriteOptions
+from yolosurgery.parity.layer_mapping import LayerMapping
+from yolosurgery.parity.metrics.agreement import AgreementMetric, kept_names
 from yolosurgery.parity.metrics.detections import Samples
 from yolosurgery.recovery import outcome
 from yolosurgery.recovery.conditioning import steadied
@@ -29,13 +29,13 @@ from yolosurgery.recovery.data_split import gather
 from yolosurgery.recovery.device_trial import choose_arithmetic
 from yolosurgery.recovery.distillation import Distillation
 from yolosurgery.recovery.estimate import estimate_accuracy
-from yolosurgery.recovery.fused_model import Folded
+from yolosurgery.recovery.fused_model import FusedModel
 from yolosurgery.recovery.importance import Importance
-from yolosurgery.recovery.loader import Album
+from yolosurgery.recovery.loader import AugmentedLoader
 from yolosurgery.recovery.loss import Loss
 from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.recovery.precision import Arithmetic
-from yolosurgery.recovery.pupil import Pupil
+from yolosurgery.recovery.pupil import DistillationContext
 from yolosurgery.recovery.refit import MOST_VIEWS, refit
 from yolosurgery.recovery.scoring import Scorer
 from yolosurgery.recovery.targets import Targets
@@ -51,7 +51,7 @@ _STEADYING_VIEWS = 16
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingResult:
     """What came of the training."""
 
     tensors: Mapping[str, Tensor]  # the best; empty if none did better than the student's own
@@ -82,17 +82,17 @@ def _check_teachable(original: Network) -> None:
         raise InputError(f"The model has NaN or infinity in {name}, so it has nothing to teach. Use an earlier epoch.")
 
 
-class Tutor:
+class RecoveryTrainer:
     """Making one checks all that can be checked before the work starts. `kept` has the classes that will be left."""
 
-    def __init__(self, original: Network, request: Request, kept: Kept, onlooker: Onlooker) -> None:
+    def __init__(self, original: Network, options: RewriteOptions, kept: ClassSelection, onlooker: Onlooker) -> None:
         _check_teachable(original)
-        assert request.recover
-        self.wanted = wanted = request.recover
-        self._is_pruned, self._kept, self._onlooker = bool(request.prune), kept, onlooker
-        facts = [Facts.of(original)]
-        self.form = input_format(facts, wanted.imgsz)
-        self.notes = announce_assumed_size("The model", facts, wanted.imgsz)
+        assert options.recover
+        self.wanted = wanted = options.recover
+        self._is_pruned, self._kept, self._onlooker = bool(options.prune), kept, onlooker
+        metadata = [ModelMetadata.of(original)]
+        self.form = input_format(metadata, wanted.imgsz)
+        self.notes = announce_assumed_size("The model", metadata, wanted.imgsz)
         self.arithmetic, fallback = choose_arithmetic(original, wanted, self.form.size)
         self.notes += fallback
         self.device = self._measuring_device = self.arithmetic.device
@@ -101,22 +101,22 @@ class Tutor:
         dataset = self._scorer.dataset if self._scorer else None
         self.material = gather(wanted, self._original, self.form, kept, dataset, onlooker.show)
         self.notes += self.material.notes
-        self._yardstick = Yardstick(self._original, self.material.held_out, kept)
-        self._teacher = Folded(original, self.arithmetic, self.form.size)
+        self._yardstick = AgreementMetric(self._original, self.material.held_out, kept)
+        self._teacher = FusedModel(original, self.arithmetic, self.form.size)
         self._teacher.freeze()
         self._loss = Loss(original.head, self.device)
         self._seeded = torch.Generator().manual_seed(wanted.seed)
-        self._album = Album(self.material.photos, self.form, wanted.seed)
+        self._album = AugmentedLoader(self.material.photos, self.form, wanted.seed)
 
     @property
     def new_trained_size(self) -> int | None:
         """The size that the result should record, if --imgsz made it another than the original's."""
         side = max(self.form.size)
-        recorded = trained_size([self._original.facts])
+        recorded = trained_size([self._original.metadata])
         return side if self.wanted.imgsz and (recorded is None or max(recorded) != side) else None
 
     def _runner(self, network: Network, name: str = "The new model") -> Runner:
-        return replace(ModuleRunner.named(name, network), device=self._measuring_device, fused=network.is_from_file)
+        return replace(TorchRunner.named(name, network), device=self._measuring_device, fused=network.is_from_file)
 
     @contextmanager
     def _views(self, batch: int) -> Iterator[Iterator[Tensor]]:
@@ -144,15 +144,15 @@ class Tutor:
         with self._views(batch) as batches:
             return Importance(self._teacher, counting(batches), self._loss, self._seeded).rank
 
-    def teach(self, network: Network, relation: Correspondence, channels: Mapping[str, Tensor]) -> Course:
+    def teach(self, network: Network, relation: LayerMapping, channels: Mapping[str, Tensor]) -> TrainingResult:
         """`relation` leads from the original's layers to those of `network`, which has only these of its `channels`."""
         before, _ = self._yardstick.agreement(self._runner(network), self._kept)
-        student = Folded(network, self.arithmetic, self.form.size)
+        student = FusedModel(network, self.arithmetic, self.form.size)
         targets = Targets(self._teacher.source.head, network.head, relation.interface)
         spans = relation.for_imitation[: None if targets.are_the_teachers else -1]
-        pupil = Pupil(self._teacher, student, spans, channels, self._loss, targets, self._seeded)
+        pupil = DistillationContext(self._teacher, student, spans, channels, self._loss, targets, self._seeded)
         few = min(max(self.wanted.batch // 2, 2), 4)  # these run in fp32, and BatchNorm needs two
-        with closing(Album(self.material.photos, self.form, 0).views(few, "cpu")) as batches:
+        with closing(AugmentedLoader(self.material.photos, self.form, 0).views(few, "cpu")) as batches:
             for_steadying = list(islice(batches, _STEADYING_VIEWS // few))
         self._onlooker.listen()
         if network.is_wired:
@@ -162,7 +162,7 @@ class Tutor:
             self.notes.append(
                 "This fork's root wires the layers itself, so there was no refit. More --steps make up for it."
             )
-        course = Course({}, before, [], None, 0)
+        course = TrainingResult({}, before, [], None, 0)
         try:
             with self._views(self.wanted.batch) as batches:
                 for so_far in self._distil(Distillation(pupil, batches, self.wanted.steps), course):
@@ -195,7 +195,7 @@ class Tutor:
         )
         return {}
 
-    def _distil(self, training: Distillation, course: Course) -> Iterator[Course]:
+    def _distil(self, training: Distillation, course: TrainingResult) -> Iterator[TrainingResult]:
         """Gives the course so far after each check."""
         best, interval = course.before.score, max(training.steps // _CHECKS, _LEAST_APART)
         while not course.curve or training.done > course.steps:
@@ -209,7 +209,7 @@ class Tutor:
                 training.step()
                 self._onlooker.show(training.done, training.steps, f"distilling; agreement {best:.1%}")
 
-    def report(self, course: Course, result: Network, kept: Kept) -> tuple[Recovery, Samples]:
+    def report(self, course: TrainingResult, result: Network, kept: ClassSelection) -> tuple[Recovery, Samples]:
         """`result` is the model as it will be delivered, exact rewrites and all. `kept` is its share of the classes."""
         try:
             return self._report(course, result, kept)
@@ -221,18 +221,18 @@ class Tutor:
         self._yardstick.use_original(self._runner(self._teacher.source, "The original model"))
         return self._report(course, result, kept)
 
-    def _estimate(self, result: Runner, kept: Kept) -> AccuracyEstimate:
+    def _estimate(self, result: Runner, kept: ClassSelection) -> AccuracyEstimate:
         material, names = self.material, kept_names(self._original, self._kept)
         others = [path for path in material.photos if path in material.pseudo_labels]
 
-        def counted_photos() -> Iterator[tuple[Path, Picture]]:
-            for done, photo in enumerate(usable_pictures(others, self.form), 1):
+        def counted_photos() -> Iterator[tuple[Path, PreprocessedImage]]:
+            for done, photo in enumerate(usable_images(others, self.form), 1):
                 yield photo
                 self._onlooker.show(done, len(others), "estimating the accuracy")
 
         return estimate_accuracy(result, kept, material.held_out, counted_photos(), material.pseudo_labels, names)
 
-    def _report(self, course: Course, result: Network, kept: Kept) -> tuple[Recovery, Samples]:
+    def _report(self, course: TrainingResult, result: Network, kept: ClassSelection) -> tuple[Recovery, Samples]:
         runner = self._runner(result)
         after, samples = self._yardstick.agreement(runner, kept)
         scored = self._scorer and self._scorer.score(runner, kept, self._onlooker.show)
@@ -259,5 +259,7 @@ class Tutor:
             estimate=self._estimate(runner, kept),
         )
         shortfalls = list(outcome.shortfalls(recovery, has_masks=bool(result.head.masks)))
-        remedies = outcome.remedies(recovery, self._is_pruned, self._original.facts.trained_size) if shortfalls else ()
+        remedies = (
+            outcome.remedies(recovery, self._is_pruned, self._original.metadata.trained_size) if shortfalls else ()
+        )
         return replace(recovery, shortfalls=shortfalls, remedies=list(remedies)), samples

@@ -183,7 +183,7 @@ def _inspection(report: Inspection, screen: Screen) -> None:
     weights = ", ".join([*report.precision, *(["fused"] if report.fused else [])])
     shown = ", ".join(report.names[:100]) + (", … (--json lists all)" if len(report.names) > 100 else "")
     trained_at = f"{report.trained_imgsz} px" if report.trained_imgsz else "a size that it does not record"
-    facts: list[tuple[str, object]] = [
+    metadata: list[tuple[str, object]] = [
         ("likely release", report.release),
         ("task", f"{report.task}, {counted(report.input_channels, 'input channel')}"),
         (f"classes ({len(report.names)})", shown),
@@ -194,8 +194,8 @@ def _inspection(report: Inspection, screen: Screen) -> None:
         ("strides", ", ".join(f"{stride:g}" for stride in report.strides) or "unknown"),
     ]
     for label, levels in (("anchors (px)", report.anchors), ("yaml disagrees", report.yaml_anchors)):
-        facts += [("" if number else label, line) for number, line in enumerate(_anchors(levels or []))]
-    screen.table(["", ""], facts)
+        metadata += [("" if number else label, line) for number, line in enumerate(_anchors(levels or []))]
+    screen.table(["", ""], metadata)
 
     rows = [
         [
@@ -271,10 +271,10 @@ def _operators(counts: dict[str, int]) -> str:
 @_draw.register
 def _graph(report: GraphInspection, screen: Screen) -> None:
     screen.line(report.source.path, "bold")
-    facts = [("format", report.format), ("precision", report.precision), ("layout", report.layout)]
-    facts += [("opset", f"{report.opset}, with IR version {report.ir_version}")] if report.opset else []
-    facts += [("made with --input", ",".join(report.input))] if report.input else []
-    screen.table(["", ""], [*facts, ("operators", _operators(report.operators))])
+    metadata = [("format", report.format), ("precision", report.precision), ("layout", report.layout)]
+    metadata += [("opset", f"{report.opset}, with IR version {report.ir_version}")] if report.opset else []
+    metadata += [("made with --input", ",".join(report.input))] if report.input else []
+    screen.table(["", ""], [*metadata, ("operators", _operators(report.operators))])
     for title, tensors in (("input", report.inputs), ("output", report.outputs)):
         screen.table([title, "shape", "type", ""], wording.tensor_rows(tensors))
     shortened = [(key, value if len(value) < 400 else f"{value[:400]} …") for key, value in report.metadata.items()]

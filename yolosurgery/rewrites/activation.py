@@ -11,11 +11,11 @@ from yolosurgery.model.copies import clone
 from yolosurgery.nn.activations import ACROSS_CHANNELS, IDENTITY, Activation
 from yolosurgery.nn.block import Block, class_name, class_path, members
 from yolosurgery.nn.bottlenecks import BottleneckCSP
-from yolosurgery.nn.class_probes import finding_on
+from yolosurgery.nn.class_probes import probe_of
 from yolosurgery.nn.convs import Conv, Focus, MixConv2d, conv_blocks
 from yolosurgery.nn.stock import as_stock, kind_of
 from yolosurgery.nn.yolo_activations import is_activation
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 
 _FORMS = {"relu": "ReLU", "relu6": "ReLU6", "leaky": "LeakyReLU", "hardswish": "Hardswish"}
 _GATES = ("Sigmoid", "Hardsigmoid", "Tanh", "Softplus", "Softsign", "LogSigmoid", "Hardtanh", *ACROSS_CHANNELS)
@@ -47,7 +47,7 @@ def _slots(module: Block, is_in_a_forks_block: bool = False) -> Iterator[_Slot]:
             continue
         if is_activation(child):
             is_gate = is_in_a_forks_block and Activation.of(child).name in _GATES
-            is_gate = is_gate or name in finding_on(module).in_formulas
+            is_gate = is_gate or name in probe_of(module).in_formulas
             yield _Slot(module, name, "it gates or weighs" if is_gate else None)
         elif as_stock(child) is None and (name == "act" or (_is_formula(child) and _has_activation(child))):
             yield _Slot(module, name, "it is the fork's own")
@@ -56,28 +56,28 @@ def _slots(module: Block, is_in_a_forks_block: bool = False) -> Iterator[_Slot]:
 
 
 def _has_activation(module: Block) -> bool:
-    return any(is_activation(part) or finding_on(part).activations for part in module.modules())
+    return any(is_activation(part) or probe_of(part).activations for part in module.modules())
 
 
 def _replaced(layer: Block) -> list[_Slot]:
     return [] if _is_formula(layer) else [slot for slot in _slots(layer) if slot.why_left is None]
 
 
-def _is_chosen(number: int, request: Request) -> bool:
-    return not request.layers or number in request.layers
+def _is_chosen(number: int, options: RewriteOptions) -> bool:
+    return not options.layers or number in options.layers
 
 
-def _suits_the_yaml(site: Site, request: Request, wanted: Activation) -> bool:
+def _suits_the_yaml(site: Site, options: RewriteOptions, wanted: Activation) -> bool:
     """A Conv's row can name its own activation. The yaml's has to be that of the other blocks."""
-    others = (layer for n, layer in enumerate(site.network.layers) if not _is_chosen(n, request))
+    others = (layer for n, layer in enumerate(site.network.layers) if not _is_chosen(n, options))
     blocks = (layer for layer in others if kind_of(members(layer)[0]) not in (Conv, Focus))
     return all(Activation.of(conv.act) in (wanted, IDENTITY) for block in blocks for conv in conv_blocks(block))
 
 
-def plan(site: Site, request: Request) -> Outcome:
-    if not _is_chosen(site.original_index, request):
+def plan(site: Site, options: RewriteOptions) -> Outcome:
+    if not _is_chosen(site.original_index, options):
         return None
-    wanted = Activation.named(_FORMS[request.act or ""], *[float(request.slope or 0.1)] * (request.act == "leaky"))
+    wanted = Activation.named(_FORMS[options.act or ""], *[float(options.slope or 0.1)] * (options.act == "leaky"))
     if site.kind is None and list(site.layer.parameters()) and site.network.is_from_file:
         return Refusal(f"it is not stock, so we cannot tell what its activations do. {site.way_out}")
     is_one = is_activation(site.layer) and Activation.of(site.layer).name not in (IDENTITY.name, *_GATES)
@@ -96,7 +96,7 @@ def plan(site: Site, request: Request) -> Outcome:
         return [wanted.build() if is_one else layer]
 
     note = _CSP_NOTE if site.kind and issubclass(site.kind, BottleneckCSP) else None
-    yaml = {"activation": wanted.spelling} if _suits_the_yaml(site, request, wanted) else {}
+    yaml = {"activation": wanted.spelling} if _suits_the_yaml(site, options, wanted) else {}
     return Edit(build, yaml=yaml, summary=("activations", str(wanted)), note=note)
 
 
@@ -110,13 +110,13 @@ def _left_in(layer: Block) -> Iterator[str]:
         yield from (f"{class_name(slot.act)}, as {slot.why_left}" for slot in slots if slot.why_left)
         accounted = {part for slot in slots for part in slot.act.modules()}
         for part in layer.modules():
-            called = () if part in accounted else sorted(finding_on(part).activations)
+            called = () if part in accounted else sorted(probe_of(part).activations)
             yield from (f"{name}(), which the code of {class_name(part)} calls" for name in called)
 
 
-def left(draft: Draft, request: Request) -> list[str]:
+def left(draft: Draft, options: RewriteOptions) -> list[str]:
     places: dict[str, dict[int, None]] = {}
     for number, layer in zip(draft.numbers, draft.weights.trained.layers, strict=True):
-        for what in _left_in(layer) if _is_chosen(number, request) else ():
+        for what in _left_in(layer) if _is_chosen(number, options) else ():
             places.setdefault(what, {})[number] = None
     return [f"--act left {what} ({layer_list(list(numbers))})." for what, numbers in places.items()]

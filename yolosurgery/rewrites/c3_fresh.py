@@ -12,7 +12,7 @@ from yolosurgery.nn import FullBottleneck
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block, repeated
 from yolosurgery.nn.full_bottleneck import nearest_it_takes
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 from yolosurgery.rewrites.c3 import for_chosen_c3
 from yolosurgery.rewrites.lanes import Lanes
 
@@ -46,5 +46,5 @@ def _plan(site: Site) -> Outcome:
     return Edit(build, becomes=1 + (inputs != width), note=_NOTE)
 
 
-def plan(site: Site, request: Request) -> Outcome:
-    return for_chosen_c3(site, request, _plan)
+def plan(site: Site, options: RewriteOptions) -> Outcome:
+    return for_chosen_c3(site, options, _plan)

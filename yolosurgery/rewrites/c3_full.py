@@ -16,13 +16,13 @@ from torch import Tensor
 
 from yolosurgery.graph.edit import Edit, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Maker
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import eval_copy
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block, ConvBlock, norm_of, repeated, round_up
 from yolosurgery.nn.bottlenecks import Bottleneck
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.yolo_activations import is_activation
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 from yolosurgery.rewrites.c3 import for_chosen_c3
 from yolosurgery.rewrites.lanes import Lanes, reading_lanes, span, why_not_plain
 
@@ -31,7 +31,7 @@ _POINTS = torch.linspace(-50, 50, 1001, dtype=torch.float64, device="cpu")
 
 def _function(act: Block) -> Callable[[Tensor], Tensor]:
     """In fp64, of values in any shape."""
-    copy = runnable(act, dtype=torch.float64)
+    copy = eval_copy(act, dtype=torch.float64)
     return lambda values: copy(values.reshape(-1, 1).clone()).detach().view(values.shape)
 
 
@@ -127,5 +127,5 @@ def _plan(site: Site) -> Outcome:
     return Refusal(reason) if reason else Edit(_build, becomes=3)
 
 
-def plan(site: Site, request: Request) -> Outcome:
-    return for_chosen_c3(site, request, _plan)
+def plan(site: Site, options: RewriteOptions) -> Outcome:
+    return for_chosen_c3(site, options, _plan)

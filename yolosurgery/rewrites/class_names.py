@@ -7,7 +7,7 @@ from typing import Any
 from yolosurgery.errors import RequestError, some_of
 from yolosurgery.flags import flag
 from yolosurgery.graph.edit import Already, Edit, Outcome, Site
-from yolosurgery.options import Request, comma_separated
+from yolosurgery.options import RewriteOptions, comma_separated
 
 _FEW = 12
 
@@ -69,7 +69,7 @@ def name_updates(site: Site, names: list[str]) -> tuple[dict[str, Any], dict[str
     return {"names": like(vars(network.root).get("names"))}, in_yaml
 
 
-def plan(site: Site, request: Request) -> Outcome:
+def plan(site: Site, options: RewriteOptions) -> Outcome:
     present = site.network.names
     if not site.is_head or not present:
         return None
@@ -78,7 +78,7 @@ def plan(site: Site, request: Request) -> Outcome:
     names, original, done = list(present), list(site.original_names), []
     kept = list(site.interface.classes or range(len(original)))
     known = original + [present[index] for index in site.interface.added]
-    for old, new in (request.rename_class or {}).items():
+    for old, new in (options.rename_class or {}).items():
         if not isinstance(new, str) or not new.strip():
             raise RequestError(f"The new name for {old!r} is empty. Write {flag('--rename-class')} old=new.")
         is_near_a_name = difflib.get_close_matches(str(old), original, 1, 0.8) not in ([], [new])

@@ -23,7 +23,7 @@ from yolosurgery.model.copies import clone
 from yolosurgery.model.head import QUIET, Head
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.stock import recognise
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 from yolosurgery.rewrites.class_names import find_class, listed_classes, name_updates
 from yolosurgery.rewrites.own_head_classes import with_classes
 
@@ -92,18 +92,18 @@ def _edit(site: Site, sources: Sequence[int | None], names: list[str]) -> Edit |
     )
 
 
-def plan(site: Site, request: Request) -> Outcome:
+def plan(site: Site, options: RewriteOptions) -> Outcome:
     if not site.is_head:
         return None
     if isinstance(names := _names(site), Refusal):
         return names
-    head, kept = site.network.head, [find_class(one, names) for one in listed_classes(request.classes or (), names)]
+    head, kept = site.network.head, [find_class(one, names) for one in listed_classes(options.classes or (), names)]
     if twice := next((names[index] for index in kept if kept.count(index) > 1), None):
         raise RequestError(f"{flag('--classes')} names {twice!r} twice. Name each class once.")
     kept += [index for index in site.interface.added if index not in kept]
     if kept == list(range(len(names))):
         return Already("those are its classes")
-    if set(kept) == set(site.interface.added) and (request.recover or not head.is_anchored):
+    if set(kept) == set(site.interface.added) and (options.recover or not head.is_anchored):
         return Refusal("it would keep no trained class, and leave nothing to compare. Keep at least one")
     if isinstance(edit := _edit(site, kept, [names[index] for index in kept]), Refusal):
         return edit
@@ -112,17 +112,17 @@ def plan(site: Site, request: Request) -> Outcome:
     return replace(edit, note=f"{note} {one_class.IN_A_FORKS_HEAD}" if len(kept) == 1 and head.own else note)
 
 
-def plan_added(site: Site, request: Request) -> Outcome:
+def plan_added(site: Site, options: RewriteOptions) -> Outcome:
     if not site.is_head:
         return None
     if isinstance(names := _names(site), Refusal):
         return names
-    added = list(request.add_classes or ())
-    if names[-len(added) :] == added and request.classes is None:
+    added = list(options.add_classes or ())
+    if names[-len(added) :] == added and options.classes is None:
         return Already("its classes end with those")
     for name in added:
         if name in names:
-            advice = "Leave it out" if request.classes is None else f"List it in {flag('--classes')} instead"
+            advice = "Leave it out" if options.classes is None else f"List it in {flag('--classes')} instead"
             raise RequestError(f"{flag('--add-classes')} names {name!r}, which is class {names.index(name)}. {advice}.")
         if added.count(name) > 1:
             raise RequestError(f"{flag('--add-classes')} names {name!r} twice. Name each class once.")

@@ -16,7 +16,7 @@ from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import Block, class_name
 from yolosurgery.nn.stock import foreign_parts
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 
 
 def name_of_plan(plan: object) -> str:
@@ -53,7 +53,7 @@ class CustomPlan:
         self._plan, self.name = plan, name_of_plan(plan)
         self._copies: Weights | None = None
 
-    def __call__(self, site: Site, request: Request) -> Outcome:
+    def __call__(self, site: Site, options: RewriteOptions) -> Outcome:
         if self._copies is None or site.index == 0:
             self._copies = Weights(_copy(site.weights.model), _copy(site.weights.ema))
         outcome = self._plan(replace(site, weights=self._copies))

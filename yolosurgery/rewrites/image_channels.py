@@ -16,10 +16,10 @@ from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import LUMA
 from yolosurgery.nn.block import Block
-from yolosurgery.nn.class_probes import finding_on
+from yolosurgery.nn.class_probes import probe_of
 from yolosurgery.nn.convs import Conv, Focus, conv_blocks
 from yolosurgery.nn.stock import as_stock, stock_kind
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 
 _LOADERS = "YOLOv5's own image loaders always give three channels, so detect.py, val.py and train.py need yours."
 
@@ -54,7 +54,7 @@ def _build(mixing: Tensor, make: Maker) -> list[Block]:
         conv.weight = make.parameter(Derived((conv.weight,), mixed))
         conv.in_channels = conv.weight.shape[1]
     for unit in conv_blocks(layer):
-        if finding_on(unit).kind is Conv and unit.conv.weight in make.lineage:  # a fork's may keep its arguments
+        if probe_of(unit).kind is Conv and unit.conv.weight in make.lineage:  # a fork's may keep its arguments
             restated = vars(make.block(Conv, conv=unit.conv))
             vars(unit).update({name: restated[name] for name in Conv(unit).extras() if type(restated.get(name)) is int})
     return [layer]
@@ -69,8 +69,8 @@ def _note(old: int, new: int) -> str:
     return f"The channels after the first {used} count for nothing until it is trained. {_LOADERS}"
 
 
-def plan(site: Site, request: Request) -> Outcome:
-    network, old, new = site.network, site.network.channels, request.channels or 0
+def plan(site: Site, options: RewriteOptions) -> Outcome:
+    network, old, new = site.network, site.network.channels, options.channels or 0
     if site.index > 0:
         return None
     if old == new:

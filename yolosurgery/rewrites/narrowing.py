@@ -54,7 +54,7 @@ def _joined(names: Iterable[str], links: Iterable[Sequence[str]]) -> list[tuple[
     return list(dict.fromkeys(sets.values()))
 
 
-class Narrowing:
+class PruningPlanner:
     def __init__(self, network: Network) -> None:
         self.network, self.channels = network, trace(network)
         self.total = cost.total(cost.layer_costs(network)).multiply_adds or 1

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from yolosurgery.errors import RunError
 from yolosurgery.graph.edit import Build, Refusal
 from yolosurgery.graph.maker import Derived, Maker, picked
-from yolosurgery.model.copies import clone, runnable, trainable
+from yolosurgery.model.copies import clone, eval_copy, trainable_copy
 from yolosurgery.model.head import QUIET, Head
 from yolosurgery.model.probing import noise, undisturbed
 from yolosurgery.nn.block import Block, running, tensors_in
@@ -49,7 +49,7 @@ def _filler(module: Block, name: str) -> float:
 
 def _cuts(head: Head, first_class: int, kept: Sequence[int | None]) -> dict[str, _Cut]:
     assert head.own and head.classes
-    copy = Head(trainable(head.module).eval())
+    copy = Head(trainable_copy(head.module).eval())
     names, parameters = zip(*copy.module.named_parameters(), strict=True)
     with torch.enable_grad():
         maps = [level for level in copy.training_outputs(noise(list(head.own.inputs))) if level.ndim == 5]
@@ -89,7 +89,7 @@ def _narrowed(module: Block, cuts: dict[str, _Cut], kept: int, cut: Callable[[Te
 
 def _rows(module: Block, features: list[Tensor]) -> Tensor:
     with running("it does not run once it is narrowed"):
-        return next(tensors_in(runnable(module)([x.clone() for x in features])))
+        return next(tensors_in(eval_copy(module)([x.clone() for x in features])))
 
 
 def with_classes(head: Head, kept: Sequence[int | None]) -> Build | Refusal:

@@ -22,7 +22,7 @@ from yolosurgery.nn.block import Block, layer_name, members, norm_of
 from yolosurgery.nn.convs import folded
 from yolosurgery.nn.stock import as_stock
 from yolosurgery.results import LayerWidths
-from yolosurgery.rewrites.narrowing import Narrowing, Rank, Ranking, Selection, Tap
+from yolosurgery.rewrites.narrowing import PruningPlanner, Rank, Ranking, Selection, Tap
 
 
 def why_not(network: Network, has_weights: bool) -> str | None:
@@ -62,7 +62,7 @@ def by_weights(network: Network, makers: Sequence[str], taps: Sequence[Tap]) -> 
 def select(network: Network, share: float, has_weights: bool, rank: Rank | None = None) -> Selection:
     if reason := why_not(network, has_weights):
         raise RequestError(f"{flag('--prune')} cannot be applied: {reason}.")
-    narrowing = Narrowing(network)
+    narrowing = PruningPlanner(network)
     if share > (most := narrowing.most):
         advice = f"The most is {flag('--prune', rounded_down(most))}" if most >= 0.01 else "It has nothing to prune"
         raise RequestError(

@@ -12,7 +12,7 @@ from yolosurgery.nn.joins import Concat
 from yolosurgery.nn.pools import SPP, SPPF, Pyramid, pool, window
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.torch_layers import MaxPool2d
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 from yolosurgery.rewrites.lanes import Lanes, reading_lanes, span, why_not_plain
 from yolosurgery.rewrites.spp import windows
 
@@ -34,7 +34,7 @@ def _unrolled(make: Maker, taps: list[int]) -> list[Block]:
     return [first, *(pool(3) for _ in range(max(taps))), make.block(Concat, d=1), last]
 
 
-def plan(site: Site, request: Request) -> Outcome:
+def plan(site: Site, options: RewriteOptions) -> Outcome:
     if not _has_large_pool(site.layer):
         return None
     if refusal := site.unreachable(SPP, SPPF):

@@ -7,7 +7,7 @@ from torch import nn
 
 from yolosurgery.graph.edit import Already, Edit, Outcome, Refusal, Site
 from yolosurgery.nn.pools import SPP, SPPF, Pyramid, pool
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 
 _NOTE = "SPPF exists from YOLOv5 v6.0 on; earlier releases will not load this file."
 
@@ -21,20 +21,20 @@ def windows(block: Pyramid) -> list[int] | Refusal:
     return list(filter(None, block.windows()))
 
 
-def plan(site: Site, request: Request) -> Outcome:
+def plan(site: Site, options: RewriteOptions) -> Outcome:
     if refusal := site.unreachable(SPP, SPPF):
         return refusal
     if not site.kind or not isinstance(block := site.kind(site.layer), Pyramid):
         return None
-    if block.name.lower() == request.spp:
+    if block.name.lower() == options.spp:
         return Already(f"it is an {block.name}")
     if isinstance(sizes := windows(block), Refusal):
         return sizes
-    if request.spp == "spp":
+    if options.spp == "spp":
         return Edit(
             lambda make: [make.block(SPP, cv1=make.layer.cv1, cv2=make.layer.cv2, m=nn.ModuleList(map(pool, sizes)))]
         )
-    first, note = sizes[0], None if request.target else _NOTE
+    first, note = sizes[0], None if options.target else _NOTE
     if sizes != (needed := [first, 2 * first - 1, 3 * first - 2]):
         return Refusal(f"its pools are {sizes}, and an SPPF that starts at {first} computes {needed}")
     return Edit(lambda make: [make.block(SPPF, cv1=make.layer.cv1, cv2=make.layer.cv2, m=pool(first))], note=note)

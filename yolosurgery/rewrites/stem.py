@@ -19,13 +19,13 @@ from torch.nn import functional
 
 from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome, Refusal, Site, unknown_width
 from yolosurgery.graph.maker import Derived, Maker
-from yolosurgery.model.probing import study_new_focus
+from yolosurgery.model.probing import probe_new_focus
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import Block, ConvBlock, layer_name, norm_of, pair, round_up
 from yolosurgery.nn.convs import Conv, Focus, folded
 from yolosurgery.nn.phases import PHASES, STOCK_ORDER, Order
 from yolosurgery.nn.stock import stock_kind
-from yolosurgery.options import Request, StemForm
+from yolosurgery.options import RewriteOptions, StemForm
 from yolosurgery.rewrites.lanes import Lanes, span
 
 _SHAPES = {
@@ -152,7 +152,7 @@ def _build(make: Maker, stem: Stem, form: StemForm | None) -> list[Block]:
     if form == "focus":
         focus = make.block(Focus, conv=conv(STOCK_ORDER.stacked, *halves))
         if not make.network.is_from_file:
-            study_new_focus(focus, stem.channels)
+            probe_new_focus(focus, stem.channels)
         if (order := Focus(focus).order) != STOCK_ORDER:
             focus.conv = conv(order.stacked, *halves)
         return [focus]
@@ -171,33 +171,33 @@ def _may_be_a_focus(site: Site) -> bool:
     )
 
 
-def _of_a_forks_stem(site: Site, request: Request) -> Outcome:
-    if request.stem == "conv" and not _may_be_a_focus(site):
+def _of_a_forks_stem(site: Site, options: RewriteOptions) -> Outcome:
+    if options.stem == "conv" and not _may_be_a_focus(site):
         return Already(f"there is no Focus: the stem is the fork's own {layer_name(site.layer)}")
     return Refusal(f"it is not known to compute what a stock Focus or Conv does. {site.way_out}")
 
 
-def plan(site: Site, request: Request) -> Outcome:
+def plan(site: Site, options: RewriteOptions) -> Outcome:
     if refusal := site.unreachable(Focus):
         return refusal
     if site.index == 0 and site.kind is None:
-        return _of_a_forks_stem(site, request)
+        return _of_a_forks_stem(site, options)
     stem = recognise(site)
     if isinstance(stem, str):
         if site.index > 0:
             return None
-        if request.stem == "conv" and site.kind is Conv and max(site.layer.conv.kernel_size) <= 3:
+        if options.stem == "conv" and site.kind is Conv and max(site.layer.conv.kernel_size) <= 3:
             return Already("the first layer is a plain convolution")
         return LeftAlone(stem)
-    if stem.form == request.stem:
+    if stem.form == options.stem:
         return Already(f"the first layer is {_SHAPES[stem.form]}", covers=stem.layers)
     if stem.problem:
         return Refusal(stem.problem)
-    if request.stem == "conv2-3" and site.width is None:
+    if options.stem == "conv2-3" and site.width is None:
         return unknown_width(site)
-    becomes = 2 if request.stem == "conv2-3" else 1
+    becomes = 2 if options.stem == "conv2-3" else 1
     if (
-        request.stem == "focus"
+        options.stem == "focus"
         and site.has_weights
         and not site.network.can_run
         and not site.network.is_ultralytics_own
@@ -208,10 +208,10 @@ def plan(site: Site, request: Request) -> Outcome:
     note = None
     if site.kind is Focus and (order := Focus(site.layer).order) != STOCK_ORDER:
         note = f"This fork's Focus stacks its pixel phases in the order {order}, and the new kernel follows that."
-    return Edit(lambda make: _build(make, stem, request.stem), stem.layers, becomes, note=note)
+    return Edit(lambda make: _build(make, stem, options.stem), stem.layers, becomes, note=note)
 
 
 def plan_for_stock(site: Site) -> Outcome:
     """A Focus in a fork's own order becomes a convolution, which means the same in every release."""
     is_reordered = site.kind is Focus and Focus(site.layer).order != STOCK_ORDER
-    return plan(site, Request(stem="conv")) if is_reordered else None
+    return plan(site, RewriteOptions(stem="conv")) if is_reordered else None

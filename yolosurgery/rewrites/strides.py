@@ -17,7 +17,7 @@ from yolosurgery.model.copies import clone
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.nn.block import Block
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 
 _NOTE = (
     "Objects that only the dropped levels found are lost. "
@@ -65,8 +65,8 @@ def _why_not(site: Site, levels: Sequence[int]) -> str | None:
     return None
 
 
-def plan(site: Site, request: Request) -> Outcome:
-    network, head, wanted = site.network, site.network.head, request.strides or ()
+def plan(site: Site, options: RewriteOptions) -> Outcome:
+    network, head, wanted = site.network, site.network.head, options.strides or ()
     levels = [level for level, stride in enumerate(head.strides) if stride in wanted]
     if reason := _why_not(site, levels):
         return Refusal(reason) if site.is_head else None

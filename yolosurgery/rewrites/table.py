@@ -10,7 +10,7 @@ from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome, Refusal, S
 from yolosurgery.graph.engine import Draft, survey
 from yolosurgery.model.network import LEAVE_IT_OUT
 from yolosurgery.nn.block import layer_name
-from yolosurgery.options import Request, forms_of
+from yolosurgery.options import RewriteOptions, forms_of
 from yolosurgery.results import RewriteStatus
 from yolosurgery.rewrites import (
     activation,
@@ -27,7 +27,7 @@ from yolosurgery.rewrites import (
     upsample,
 )
 from yolosurgery.rewrites.custom import CustomPlan
-from yolosurgery.rewrites.narrowing import Narrowing
+from yolosurgery.rewrites.narrowing import PruningPlanner
 
 _LOSSY = "needs --recover, or training"
 
@@ -36,24 +36,26 @@ _LOSSY = "needs --recover, or training"
 class Rewrite:
     option: str
     forms: tuple[str, ...]  # empty if the option takes a value of the user's
-    plan: Callable[[Site, Request], Outcome]
+    plan: Callable[[Site, RewriteOptions], Outcome]
     if_absent: str  # what to say when no layer is of its kind
     must_match: bool = False  # whether that is an error
     lossy: bool = False
-    leaves: Callable[[Draft, Request], list[str]] = lambda draft, request: []  # notes on what it leaves in the layers
+    leaves: Callable[[Draft, RewriteOptions], list[str]] = (
+        lambda draft, options: []
+    )  # notes on what it leaves in the layers
     name: str | None = None  # of a user's own
 
-    def label(self, request: Request) -> Label:
+    def label(self, options: RewriteOptions) -> Label:
         if self.name:
             return Label(self.name, is_option=False)
-        return Label(f"--{self.option.replace('_', '-')}", getattr(request, self.option) if self.forms else None)
+        return Label(f"--{self.option.replace('_', '-')}", getattr(options, self.option) if self.forms else None)
 
-    def survey(self, draft: Draft, request: Request) -> dict[int, Outcome]:
-        return survey(draft, lambda site: self.plan(site, request))
+    def survey(self, draft: Draft, options: RewriteOptions) -> dict[int, Outcome]:
+        return survey(draft, lambda site: self.plan(site, options))
 
-    def remarks(self, draft: Draft, request: Request, outcomes: dict[int, Outcome]) -> list[str]:
+    def remarks(self, draft: Draft, options: RewriteOptions, outcomes: dict[int, Outcome]) -> list[str]:
         """Notes on what it does not change. Raises if it has to match a layer, and matches none."""
-        label, kinds = self.label(request), set(map(type, outcomes.values()))
+        label, kinds = self.label(options), set(map(type, outcomes.values()))
         left: dict[tuple[str, str], list[int]] = {}
         for index, outcome in outcomes.items():
             if isinstance(outcome, LeftAlone):
@@ -67,7 +69,7 @@ class Rewrite:
             )
         how = next((o.how for o in outcomes.values() if isinstance(o, Already)), self.if_absent)
         unchanged = [] if Edit in kinds else [f"{label} had nothing to change: {how}."]
-        return [*(f"{label} left alone {line}." for line in skipped), *self.leaves(draft, request), *unchanged]
+        return [*(f"{label} left alone {line}." for line in skipped), *self.leaves(draft, options), *unchanged]
 
 
 # In the order they are applied. Lossy ones come first, so that the exact ones are checked strictly against them.
@@ -94,28 +96,28 @@ REWRITES = [
 ]
 
 
-def _custom(request: Request) -> Iterator[Rewrite]:
-    for is_lossy, plans in ((True, request.lossy_rewrites), (False, request.rewrites)):
+def _custom(options: RewriteOptions) -> Iterator[Rewrite]:
+    for is_lossy, plans in ((True, options.lossy_rewrites), (False, options.rewrites)):
         for plan in map(CustomPlan, plans):
             yield Rewrite("rewrites", (), plan, "it returned no Edit", lossy=is_lossy, name=plan.name)
 
 
-def chosen(request: Request) -> list[Rewrite]:
-    values = ((rewrite, getattr(request, rewrite.option)) for rewrite in REWRITES)
+def chosen(options: RewriteOptions) -> list[Rewrite]:
+    values = ((rewrite, getattr(options, rewrite.option)) for rewrite in REWRITES)
     rewrites = [r for r, value in values if value is not None and (not r.forms or value in r.forms)]
-    asked = {rewrite.option for rewrite in REWRITES if getattr(request, rewrite.option) is not None}
+    asked = {rewrite.option for rewrite in REWRITES if getattr(options, rewrite.option) is not None}
     assert asked == {rewrite.option for rewrite in rewrites}, "a form in options.py has no line in REWRITES"
-    rewrites = [*_custom(request), *rewrites]
+    rewrites = [*_custom(options), *rewrites]
     lossy = [
-        *([Label("--prune")] if request.prune else []),
-        *(rewrite.label(request) for rewrite in rewrites if rewrite.lossy),
+        *([Label("--prune")] if options.prune else []),
+        *(rewrite.label(options) for rewrite in rewrites if rewrite.lossy),
     ]
-    if lossy and not (request.allow_lossy or request.recover):
+    if lossy and not (options.allow_lossy or options.recover):
         raise RequestError(
             f"{lossy[0].for_error} changes what the model computes. Pass {flag('--recover')} with a folder of photos "
             f"to get its accuracy back, or {flag('--allow-lossy', True)} to train it yourself."
         )
-    if request.recover and not (lossy or request.cfg):
+    if options.recover and not (lossy or options.cfg):
         raise RequestError(
             f"{flag('--recover')} mends what {flag('--act')}, {flag('--prune')}, {flag('--cfg')} or "
             f"{flag('--c3', 'full-fresh')} changes. Add one, or leave it out."
@@ -123,9 +125,9 @@ def chosen(request: Request) -> list[Rewrite]:
     return rewrites
 
 
-def _status(draft: Draft, request: Request) -> RewriteStatus:
-    (rewrite,) = chosen(request)
-    label, outcomes = str(rewrite.label(request)), rewrite.survey(draft, request)
+def _status(draft: Draft, options: RewriteOptions) -> RewriteStatus:
+    (rewrite,) = chosen(options)
+    label, outcomes = str(rewrite.label(options)), rewrite.survey(draft, options)
 
     def having(kind: type) -> list[int]:
         return [index for index, outcome in outcomes.items() if isinstance(outcome, kind)]
@@ -143,7 +145,7 @@ def _status(draft: Draft, request: Request) -> RewriteStatus:
 def _pruning_status(draft: Draft) -> RewriteStatus:
     if reason := prune.why_not(draft.weights.trained, draft.has_weights):
         return RewriteStatus("--prune", "no", [], reason.removesuffix(f". {LEAVE_IT_OUT}"))
-    narrowing = Narrowing(draft.weights.trained)
+    narrowing = PruningPlanner(draft.weights.trained)
     layers, most = prune.layers_of(chain(*narrowing.groups)), prune.rounded_down(narrowing.most)
     if not most:
         return RewriteStatus("--prune", "no", [], "none of its widths can be narrowed")
@@ -153,5 +155,7 @@ def _pruning_status(draft: Draft) -> RewriteStatus:
 def statuses(draft: Draft) -> Iterator[RewriteStatus]:
     """What each form of each option would do, with the options that are only lossy last."""
     for option in dict.fromkeys(rewrite.option for rewrite in sorted(REWRITES, key=lambda rewrite: rewrite.lossy)):
-        yield from (_status(draft, Request.parse({option: form, "allow_lossy": True})) for form in forms_of(option))
+        yield from (
+            _status(draft, RewriteOptions.parse({option: form, "allow_lossy": True})) for form in forms_of(option)
+        )
     yield _pruning_status(draft)

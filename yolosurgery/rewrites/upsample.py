@@ -9,14 +9,14 @@ from yolosurgery.graph.maker import Maker
 from yolosurgery.nn import family
 from yolosurgery.nn.block import Block, class_name, pair
 from yolosurgery.nn.torch_layers import Upsample
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 
 
 def _has_upsample(layer: Block) -> bool:
     return any(class_name(part) == Upsample.name for part in layer.modules())
 
 
-def plan(site: Site, request: Request) -> Outcome:
+def plan(site: Site, options: RewriteOptions) -> Outcome:
     layer, width = site.layer, site.width
     if site.kind is not Upsample:
         if not _has_upsample(layer):

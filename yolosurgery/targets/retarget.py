@@ -182,10 +182,10 @@ def retarget(checkpoint: Checkpoint, release: Release) -> None:
 
 def fitted(draft: Draft, release: Release) -> Draft:
     """With the wiring and the yaml that the release's parser reads rightly."""
-    network, blueprint = draft.weights.trained, draft.blueprint
+    network, model_yaml = draft.weights.trained, draft.model_yaml
     for each in draft.weights:
         _wire_portably(each)
-    if blueprint is None:
+    if model_yaml is None:
         return draft
     updates: dict[str, Any] = {}
     if anchors := network.head.listed_anchors:  # AutoAnchor leaves the yaml's stale
@@ -193,5 +193,5 @@ def fitted(draft: Draft, release: Release) -> Draft:
         updates["nc"] = network.head.classes
     if network.usual_activation != SILU:
         updates["activation"] = network.usual_activation.spelling
-    blueprint = blueprint.without_channel_multiple() if release.optimizer_layout else blueprint
-    return replace(draft, blueprint=blueprint.for_parser(release.dialect, network).with_settings(updates))
+    model_yaml = model_yaml.without_channel_multiple() if release.optimizer_layout else model_yaml
+    return replace(draft, model_yaml=model_yaml.for_parser(release.dialect, network).with_settings(updates))

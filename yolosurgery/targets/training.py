@@ -12,7 +12,7 @@ from yolosurgery.nn.bottlenecks import BottleneckCSP
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.rows import NEWEST_FIRST, V1, Dialect
 from yolosurgery.nn.stock import kind_of
-from yolosurgery.options import Request
+from yolosurgery.options import RewriteOptions
 from yolosurgery.rewrites import norm_eps
 from yolosurgery.safety.files import PathLike
 from yolosurgery.targets.releases import Release
@@ -71,15 +71,15 @@ def notes_on_dropped_levels(network: Network, path: PathLike) -> list[str]:
     return [note]
 
 
-def notes_on_tensorflow(request: Request) -> list[str]:
+def notes_on_tensorflow(options: RewriteOptions) -> list[str]:
     """Return a note if stock's TensorFlow exports cannot rebuild the activation that --act has put in."""
     ours = "`yolosurgery export --for litert` takes it."
     lead = (
         "YOLOv5's own export.py knows only SiLU, Hardswish and LeakyReLU(0.1) for TensorFlow, TFLite and the Edge TPU"
     )
-    if request.act in ("relu", "relu6"):
+    if options.act in ("relu", "relu6"):
         return [f"{lead}, and refuses ReLU. {ours}"]
-    if request.act == "leaky" and request.slope not in (None, 0.1):
+    if options.act == "leaky" and options.slope not in (None, 0.1):
         return [f"{lead}, and would silently use that slope. {ours}"]
     return []
 
@@ -93,24 +93,24 @@ def notes_on_torch(release: Release, written: Checkpoint) -> list[str]:
     ]
 
 
-def notes_on_rows(draft: Draft, request: Request) -> list[str]:
+def notes_on_rows(draft: Draft, options: RewriteOptions) -> list[str]:
     """For a changed model that is for no release in particular."""
-    blueprint, notes = draft.blueprint, []
-    if blueprint and blueprint.dialect is V1:
+    model_yaml, notes = draft.model_yaml, []
+    if model_yaml and model_yaml.dialect is V1:
         notes.append("v1.0 loads this model, but its yaml parser may not read the new rows. To train, add --target.")
-    if blueprint and blueprint.dialect in NEWEST_FIRST:
-        if layers := blueprint.unportable_layers(draft.weights.trained, NEWEST_FIRST):
+    if model_yaml and model_yaml.dialect in NEWEST_FIRST:
+        if layers := model_yaml.unportable_layers(draft.weights.trained, NEWEST_FIRST):
             notes.append(
                 f"Releases spell the new yaml row of {layer_list(sorted(set(layers)))} differently. It is for "
-                f"{blueprint.dialect.name}; to train in another release, add --target."
+                f"{model_yaml.dialect.name}; to train in another release, add --target."
             )
-        if request.act and not draft.weights.trained.unknown_parts():
+        if options.act and not draft.weights.trained.unknown_parts():
             notes.append("Training keeps the new activation in v7.0 and later; earlier releases ignore it.")
     return notes
 
 
 def notes_on_activations(draft: Draft) -> list[str]:
-    layers = draft.blueprint.with_lost_activations(draft.weights.trained) if draft.blueprint else []
+    layers = draft.model_yaml.with_lost_activations(draft.weights.trained) if draft.model_yaml else []
     note = (
         f"A yaml has one activation for all blocks but plain Convs, so train.py would rebuild layer {ranges(layers)} "
         "with another than it has now. Prediction and export are not affected. To fine-tune, first give every layer "

@@ -10,9 +10,9 @@ import torch
 
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
-from yolosurgery.model.copies import trainable
+from yolosurgery.model.copies import trainable_copy
 from yolosurgery.model.network import UNKNOWN_HOME, Network
-from yolosurgery.model.probing import study, undisturbed
+from yolosurgery.model.probing import probe_classes, undisturbed
 from yolosurgery.nn.block import Block, class_name, class_path, running
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
@@ -77,8 +77,8 @@ def _by_own_parser(config: Config, parser: OwnParser) -> Network:
         running(f"The repo's own parser cannot build the yaml of {flag('--cfg')}", advice),
         redirect_stdout(io.StringIO()),
     ):
-        network = Network(trainable(parser(deepcopy(config))))  # a copy: v7.0 shares its activation among models
-    study(network)
+        network = Network(trainable_copy(parser(deepcopy(config))))  # a copy: v7.0 shares its activation among models
+    probe_classes(network)
     return network
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.network import Network
 from yolosurgery.model.probing import undisturbed
 from yolosurgery.nn.block import Block, running, tensors_in
@@ -87,7 +87,7 @@ class _Tracer(TorchFunctionMode):
 
 def trace_flows(network: Network, side: int, gains: Mapping[str, float] | None = None) -> Flows:
     """`gains` has the modules that only scale their input."""
-    copy, tracer = runnable(network.root), _Tracer(side, gains or {})
+    copy, tracer = eval_copy(network.root), _Tracer(side, gains or {})
     with undisturbed(), ExitStack() as hooks, running(f"It cannot be run on a {side}×{side} image"):
         for name, module in copy.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(partial(tracer.enter, name)))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from yolosurgery.data import probes
-from yolosurgery.model.copies import runnable, trainable
+from yolosurgery.model.copies import eval_copy, trainable_copy
 from yolosurgery.model.network import Network
 from yolosurgery.model.probing import noise
 from yolosurgery.nn.block import Block, norm_of, running
@@ -39,7 +39,7 @@ def _newcomers(module: Block, name: str, carried: Collection[str]) -> Iterator[t
 
 def _last_weighted(block: Block, x: Tensor) -> list[str]:
     """The modules whose outputs reach the block's with no other weights between."""
-    copy = trainable(block).eval().requires_grad_(False)
+    copy = trainable_copy(block).eval().requires_grad_(False)
     outputs: dict[str, list[Tensor]] = {}
 
     def cut(name: str, module: Block, inputs: Any, output: Any) -> Tensor | None:
@@ -67,7 +67,7 @@ def _zero(block: Block, names: list[str]) -> None:
 
 def _gain_when_zeroed(block: Block, shape: torch.Size) -> float | None:
     """Zeroes its last weights, if it then only scales its input."""
-    x, trial = noise(shape), trainable(block).eval()
+    x, trial = noise(shape), trainable_copy(block).eval()
     _zero(trial, names := _last_weighted(block, x))
     y = trial(x.clone())
     if not isinstance(y, Tensor) or y.shape != x.shape:
@@ -126,7 +126,7 @@ def calibrate(network: Network, known: Mapping[str, list[int]], transparent: Col
         if name in transparent:
             norm.weight[:], norm.bias[:] = (variance + norm.eps).sqrt(), mean
 
-    copy = runnable(network.root)  # on the same tensors
+    copy = eval_copy(network.root)  # on the same tensors
     batch_norms = set(norms(copy))
     with ExitStack() as hooks, running("The edited model cannot be run"):
         for name, part in copy.named_modules():

@@ -33,7 +33,7 @@ _ABSENT = -12.0  # the logit of a class that an anchor's source lacks: a score o
 
 
 @dataclass
-class Stream:
+class MergedBranch:
     """What became of one source."""
 
     network: Network
@@ -46,10 +46,10 @@ class Stream:
 
 class Merged(NamedTuple):
     network: Network
-    streams: list[Stream]
+    streams: list[MergedBranch]
     padding: dict[float, list[int]]  # the anchors that only fill a level up
 
-    def interface(self, stream: Stream) -> Interface:
+    def interface(self, stream: MergedBranch) -> Interface:
         own, count = {new: old for old, new in enumerate(stream.classes)}, stream.network.head.candidates_per_cell
         anchors = dict.fromkeys(stream.anchors, range(count)), stream.anchors
         return Interface([own.get(index) for index in range(len(self.network.names))], anchors, self.padding)
@@ -88,7 +88,7 @@ class _Merger:
     def __init__(self, sources: Sequence[Network], classes: MergedClasses, dialect: Dialect) -> None:
         self.make, self.dialect = Builder(dialect, SILU), dialect
         self.names = classes.names
-        self.streams = [Stream(*each) for each in zip(sources, classes.of_sources, strict=True)]
+        self.streams = [MergedBranch(*each) for each in zip(sources, classes.of_sources, strict=True)]
         self.layers: list[Block] = []
         self.rows: list[Row] = []
         self.inputs: list[list[int]] = []
@@ -102,7 +102,7 @@ class _Merger:
         self.inputs.append(inputs)
         return index
 
-    def add_layers(self, stream: Stream) -> None:
+    def add_layers(self, stream: MergedBranch) -> None:
         network, earlier = stream.network, range(len(self.layers))
         for index, (layer, row) in enumerate(
             zip(network.layers[:-1], _unscaled_rows(network, self.dialect), strict=False)
@@ -134,7 +134,7 @@ class _Merger:
             features[stream.layers[network.sources(len(network.layers) - 1)[level]]] = network.head.input_widths[level]
         return features
 
-    def _having(self, stride: float) -> list[tuple[Stream, int]]:
+    def _having(self, stride: float) -> list[tuple[MergedBranch, int]]:
         return [(s, s.network.head.strides.index(stride)) for s in self.streams if stride in s.network.head.strides]
 
     def _anchors(self, stride: float, count: int) -> tuple[list[list[float]], list[int]]:

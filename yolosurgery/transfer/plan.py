@@ -11,7 +11,7 @@ from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.graph.cost import parameters
 from yolosurgery.graph.maker import Derived, Maker
-from yolosurgery.graph.splice import Place, Position
+from yolosurgery.graph.splice import LayerOrigin, Position
 from yolosurgery.model.copies import clone
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
@@ -66,7 +66,7 @@ def _settings(layer: Block) -> object:
     return [(type(part), {k: v for k, v in state if type(v) in plain and k not in _LABELS}) for part, state in each]
 
 
-class Carrying:
+class TransferPlan:
     """Planning changes nothing of `weights`. `config` ends as the yaml of the result."""
 
     def __init__(self, weights: Weights, wanted: Config) -> None:
@@ -185,7 +185,7 @@ class Carrying:
             start = next(old for new, old in self.layers.items() if new >= index)
             is_old = index in self.layers
             is_comparable = not is_old or self._gives_the_same_channels(index)
-            place = Place(range(start, start + is_old), not self._is_unchanged(index), is_comparable)
+            place = LayerOrigin(range(start, start + is_old), not self._is_unchanged(index), is_comparable)
             yield Position(place, layer.f, partial(self._build, index))
 
     @property

@@ -84,7 +84,7 @@ class Source:
         return rest
 
 
-class Twins(NamedTuple):
+class ModulePair(NamedTuple):
     """A module of the new model, and the one that it takes after."""
 
     new_name: str
@@ -107,7 +107,7 @@ def _restacking(old: Block, new: Block) -> Callable[[Tensor], Tensor] | None:
     return lambda kernel: order.stacked(functional.pad(kernel, (0, kernel.shape[3] % 2, 0, kernel.shape[2] % 2)))
 
 
-def _in_heads(old: Network, new: Network, levels: Sequence[Level]) -> Iterator[Twins]:
+def _in_heads(old: Network, new: Network, levels: Sequence[Level]) -> Iterator[ModulePair]:
     prefixes = [f"model.{len(network.layers) - 1}" for network in (new, old)]
     olds = dict(old.head.module.named_modules())
     for key, part in new.head.module.named_modules():
@@ -118,17 +118,17 @@ def _in_heads(old: Network, new: Network, levels: Sequence[Level]) -> Iterator[T
         if old_key in olds:
             names = (f"{prefix}.{k}".rstrip(".") for prefix, k in zip(prefixes, (key, old_key), strict=True))
             listed = levels if key in new.head.level_parts else ()
-            yield Twins(next(names), next(names), part, olds[old_key], level, levels=listed)
+            yield ModulePair(next(names), next(names), part, olds[old_key], level, levels=listed)
 
 
-def find_twins(old: Network, new: Network, layers: Mapping[int, int], levels: Sequence[Level]) -> list[Twins]:
+def find_twins(old: Network, new: Network, layers: Mapping[int, int], levels: Sequence[Level]) -> list[ModulePair]:
     twins = []
     for index, origin in list(layers.items())[:-1]:
         olds = {key: (name, part) for key, name, part in parts_of(old.layers[origin], f"model.{origin}")}
         restacked = _restacking(old.layers[origin], new.layers[index])
         for key, name, part in parts_of(new.layers[index], f"model.{index}"):
             if key in olds:
-                twins.append(Twins(name, olds[key][0], part, olds[key][1], restacked=restacked))
+                twins.append(ModulePair(name, olds[key][0], part, olds[key][1], restacked=restacked))
     return [*twins, *_in_heads(old, new, levels)]
 
 
@@ -157,14 +157,14 @@ def _tensors(module: Block) -> dict[str, Tensor]:
 class Sources:
     """By the name of each new tensor that has one."""
 
-    def __init__(self, weights: Weights, twins: Sequence[Twins], flows: tuple[Flows, Flows]) -> None:
+    def __init__(self, weights: Weights, twins: Sequence[ModulePair], flows: tuple[Flows, Flows]) -> None:
         self._weights, self._flows, self._twins = weights, flows, {pair.new_name: pair for pair in twins}
         self.makers: dict[str | None, str | None] = {None: None, **{pair.new_name: pair.old_name for pair in twins}}
         self.found = {name: source for pair in twins for name, source in self._of(pair)}
         for pair in twins:
             self._undo_gains(pair)
 
-    def _channels(self, pair: Twins) -> Axis | None:
+    def _channels(self, pair: ModulePair) -> Axis | None:
         old, new = self._flows[0].reads.get(pair.old_name), self._flows[1].reads.get(pair.new_name)
         return lanes_in_step(new, old, self.makers) if old and new and not pair.restacked else None
 
@@ -176,7 +176,7 @@ class Sources:
         kept = [(n, o, column) for n, o in enumerate(level.anchors) if o is not None for column in range(columns)]
         return Axis([n * columns + c for n, _, c in kept], [o * columns + c for _, o, c in kept])
 
-    def _source(self, pair: Twins, name: str, new: Tensor, old: Tensor) -> Source | None:
+    def _source(self, pair: ModulePair, name: str, new: Tensor, old: Tensor) -> Source | None:
         module, is_kernel = pair.new, is_convolution(pair.new) and name == "weight"
         restacked = pair.restacked if is_kernel else None
         shape = restacked(old).shape if restacked else old.shape
@@ -197,7 +197,7 @@ class Sources:
             axes[0] = self._of_anchors(pair.level, len(new), len(old)) or axes[0]
         return Source(f"{pair.old_name}.{name}", (old.shape, new.shape), axes, filters, restacked=restacked)
 
-    def _of(self, pair: Twins) -> Iterator[tuple[str, Source]]:
+    def _of(self, pair: ModulePair) -> Iterator[tuple[str, Source]]:
         olds = _tensors(pair.old)
         if is_convolution(pair.new) != is_convolution(pair.old):
             return
@@ -207,7 +207,7 @@ class Sources:
             if old is not None and old.ndim == new.ndim and (source := self._source(pair, old_name, new, old)):
                 yield f"{pair.new_name}.{name}", source
 
-    def _undo_gains(self, pair: Twins) -> None:
+    def _undo_gains(self, pair: ModulePair) -> None:
         """A gate that starts half open halves its channels. Their readers make up for that."""
         kernel = self.found.get(f"{pair.new_name}.weight")
         scaled = [
@@ -219,7 +219,7 @@ class Sources:
                 scale = 1 / torch.tensor(gains).view(-1, *[1] * (3 - dimension))
                 self.found[f"{pair.new_name}.weight"] = replace(kernel, scale=scale)
 
-    def _in_its_norm(self, conv: Twins, gain: float) -> bool:
+    def _in_its_norm(self, conv: ModulePair, gain: float) -> bool:
         """If its BatchNorm's statistics can do it, no parameter has to change."""
         holder, _, key = conv.new_name.rpartition(".")
         norm = self._twins.get(f"{holder}.bn")

@@ -14,7 +14,7 @@ from yolosurgery.data import probes
 from yolosurgery.data.class_names import are_placeholders
 from yolosurgery.errors import InputError, counted
 from yolosurgery.flags import flag
-from yolosurgery.model.copies import runnable
+from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.network import Network, listed_names
 from yolosurgery.model.probing import undisturbed
 from yolosurgery.nn import family
@@ -88,7 +88,7 @@ def _load(network: Network, state: State) -> None:
 
 def _surprise(network: Network, activation: Activation | None = None) -> float:
     """How far the sample photos are from what its BatchNorms recorded in training."""
-    copy, distances = runnable(network.root), []
+    copy, distances = eval_copy(network.root), []
     for conv in list(conv_blocks(copy)) if activation else ():
         conv.act = activation.build() if activation and Activation.of(conv.act) != IDENTITY else conv.act
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from yolosurgery.errors import InputError
-from yolosurgery.model.copies import ShapesOnly, runnable
+from yolosurgery.model.copies import ShapesOnly, eval_copy
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import IMAGE, UNKNOWN_HOME, Network, absolute, output_width, saved_layers
 from yolosurgery.nn import family
@@ -134,6 +134,6 @@ def _measure_strides(network: Network) -> None:
     if misfits := network.misfits():
         raise InputError(f"{problem}: {misfits[0]}. {advice}")
     with running(problem, advice, InputError), ShapesOnly():
-        maps = runnable(network.root)(torch.empty(0, network.channels, size, size))[-1]  # an empty batch costs nothing
+        maps = eval_copy(network.root)(torch.empty(0, network.channels, size, size))[-1]  # an empty batch costs nothing
     network.root.stride = torch.tensor([size / level.shape[2] for level in maps])
     network.head.set_strides(network.root.stride)

@@ -73,7 +73,7 @@ class _Entry:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelYaml:
     """A model's yaml, carried along while its layers are replaced."""
 
     config: dict[Any, Any]
@@ -86,7 +86,7 @@ class Blueprint:
     @classmethod
     def read(
         cls, network: Network, dialects: Sequence[Dialect], numbers: Sequence[int] = ()
-    ) -> tuple["Blueprint | None", list[str]]:
+    ) -> tuple["ModelYaml | None", list[str]]:
         """The model's yaml in the dialect that fits it best, and what to say if it does not describe the model."""
         config, activation = network.yaml, network.usual_activation
         if config is None:
@@ -118,25 +118,25 @@ class Blueprint:
         """The layers that their rows did not build, when it was read."""
         return {entry.number for entry in self.entries if entry.was_true is False}
 
-    def with_settings(self, updates: Mapping[str, Any]) -> "Blueprint":
+    def with_settings(self, updates: Mapping[str, Any]) -> "ModelYaml":
         return replace(self, config={**self.config, **updates})
 
-    def following(self, origins: Sequence[tuple[int, bool]]) -> "Blueprint":
+    def following(self, origins: Sequence[tuple[int, bool]]) -> "ModelYaml":
         """For a new list of layers. Each takes over the row of a present one, and may be another block."""
         entries = [replace(self.entries[n], is_new=self.entries[n].is_new or is_new) for n, is_new in origins]
         return replace(self, entries=entries)
 
-    def with_rows(self, rows: Mapping[int, Sequence[Any]]) -> "Blueprint":
+    def with_rows(self, rows: Mapping[int, Sequence[Any]]) -> "ModelYaml":
         """Each has no `from`, which is the layer's own."""
         each = enumerate(self.entries)
         return replace(self, entries=[replace(e, row=[e.row[0], *rows[n]]) if n in rows else e for n, e in each])
 
-    def without_channel_multiple(self) -> "Blueprint":
+    def without_channel_multiple(self) -> "ModelYaml":
         """Only today's master reads it. Without it, the rows are spelled for the multiple of 8 that all use."""
         config = dict(self.config)
         return replace(self, dropped_multiple=config.pop("channel_multiple", None), config=config)
 
-    def for_parser(self, dialect: Dialect, network: Network) -> "Blueprint":
+    def for_parser(self, dialect: Dialect, network: Network) -> "ModelYaml":
         """The head's row reads `nc` and `anchors` from the yaml, and every row names a stock module in text."""
         entries, parser = [], Parser(self.config, self.dialect, self.activation)
         for entry, layer in zip(self.entries, network.layers, strict=True):

@@ -27,7 +27,7 @@ from yolosurgery.checkpoint.checkpoint import Checkpoint, read
 from yolosurgery.errors import RunError
 from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
-from yolosurgery.model.probing import study
+from yolosurgery.model.probing import probe_classes
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.torch_layers import LATER_ATTRIBUTES
 from yolosurgery.safety.files import PathLike
@@ -56,7 +56,7 @@ class _Absent(MagicMock):
     __spec__ = None
 
 
-class OwnCode:
+class RepoLoader:
     def __init__(self, repo: Repo, step: Callable[[str], AbstractContextManager[None]]) -> None:
         """Each `step` has the time limit."""
         self.repo, self._step = repo, step
@@ -115,7 +115,7 @@ class OwnCode:
                 os.chdir(here)
                 sys.path.remove(folder)
 
-    def enliven(self, checkpoint: Checkpoint, path: PathLike, shown_as: PathLike) -> Checkpoint:
+    def load_with_repo_classes(self, checkpoint: Checkpoint, path: PathLike, shown_as: PathLike) -> Checkpoint:
         """`checkpoint` is our own reading of `path`, which has already refused any file that would run code."""
         live = Checkpoint(self._content(path, shown_as))
         live.standardise()
@@ -128,14 +128,14 @@ class OwnCode:
 
     def load(self, path: PathLike, size: tuple[int, int] | None = None) -> Checkpoint:
         """With the findings on its classes recorded."""
-        checkpoint = self.enliven(read(path, is_fork=True), path, path)
+        checkpoint = self.load_with_repo_classes(read(path, is_fork=True), path, path)
         self._study(checkpoint.weights.predicting, path, size)
         return checkpoint
 
     def _study(self, network: Network, path: PathLike, size: tuple[int, int] | None) -> None:
         try:
             with self._step(f"run {path}"):
-                study(network, size)
+                probe_classes(network, size)
         except RunError as error:
             raise RunError(
                 f"{path}: {error} If it takes two images, or only another size, we cannot check it. "

@@ -22,15 +22,15 @@ from typing import IO, Any, TypeVar
 import torch
 
 from yolosurgery import notices
-from yolosurgery.backends.repo.loader import OwnCode
-from yolosurgery.backends.repo.runner import Repo, last_words
+from yolosurgery.backends.repo.loader import RepoLoader
+from yolosurgery.backends.repo.runner import Repo, last_log_line
 from yolosurgery.errors import YolosurgeryError
 from yolosurgery.flags import flag
 from yolosurgery.nn import class_probes
 from yolosurgery.safety.memory import plain_out_of_memory
 
 Result = TypeVar("Result")
-Work = Callable[[OwnCode | None, Any], Result]  # it also takes the function to call with its progress
+Work = Callable[[RepoLoader | None, Any], Result]  # it also takes the function to call with its progress
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _DEAF_TO_CTRL_C: dict[str, Any] = {
@@ -73,14 +73,14 @@ def _outcome(repo: Repo, process: Popen[bytes], progress: Any, log: Path) -> Any
         if kind == "error":
             raise content
         if kind == "ended":
-            raise repo.failure(step or "be used", last_words(log))
+            raise repo.failure(step or "be used", last_log_line(log))
         step = content if kind == "step" else step
 
 
 def with_repo(repo: Repo | None, work: Work[Result], progress: Any = None) -> Result:
     """Without a repo, `work` runs here. With one, it and its result have to pickle."""
     if repo is None:
-        with class_probes.kept():
+        with class_probes.probe_scope():
             return work(None, progress)
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder, open(Path(folder, "log"), "wb") as log:
         command = [sys.executable, "-c", _START, *(os.path.abspath(entry) for entry in sys.path)]
@@ -132,8 +132,8 @@ def serve() -> None:
     threading.Thread(target=_interrupt_when_told, args=(requests,), daemon=True).start()
     torch.set_num_threads(threads)
     try:
-        with class_probes.kept(), notices.redirected(partial(send, "notice")), plain_out_of_memory():
-            send("result", work(OwnCode(repo, step), lambda *state: send("progress", state)))
+        with class_probes.probe_scope(), notices.redirected(partial(send, "notice")), plain_out_of_memory():
+            send("result", work(RepoLoader(repo, step), lambda *state: send("progress", state)))
     except (YolosurgeryError, KeyboardInterrupt) as error:
         send("error", error)
     except Exception:

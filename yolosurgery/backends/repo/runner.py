@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
+from yolosurgery.backends.runner import UNDECODED, ModelMetadata, Output, Runner
 from yolosurgery.checkpoint import archive
 from yolosurgery.errors import InputError, RequestError, RunError
 from yolosurgery.flags import flag
@@ -89,7 +89,7 @@ class Repo:
         )
 
 
-def last_words(log: Path) -> str:
+def last_log_line(log: Path) -> str:
     return (log.read_text(errors="replace").strip().splitlines() or ["it ended without a word"])[-1]
 
 
@@ -99,7 +99,7 @@ class RepoRunner(Runner):
     network: Network
 
     def __init__(self, repo: Repo, path: PathLike, info: ModelInfo, network: Network, device: str = "cpu") -> None:
-        self.info, self.facts, self.network = info, Facts.of(network), network
+        self.info, self.metadata, self.network = info, ModelMetadata.of(network), network
         self._repo, self._dtype = repo, torch.float32
         self._exchange = tempfile.TemporaryDirectory(prefix="yolosurgery-")
         self._folder = Path(self._exchange.name)
@@ -134,7 +134,7 @@ class RepoRunner(Runner):
             raise self._repo.too_slow(doing) from None
         if line != b"null\n":
             raise self._repo.failure(
-                doing, json.loads(line) if line.startswith(b'"') else last_words(self._folder / "log")
+                doing, json.loads(line) if line.startswith(b'"') else last_log_line(self._folder / "log")
             )
 
     def in_dtype(self, dtype: torch.dtype) -> "RepoRunner":
@@ -150,11 +150,15 @@ class RepoRunner(Runner):
         if not self._loaded.is_set():
             self._await("load")
             self._loaded.set()
-        batch = self.network.as_fed(images[:, : self.facts.channels])
+        batch = self.network.as_fed(images[:, : self.metadata.channels])
         np.save(self._folder / "input.npy", batch.to(self._dtype).numpy())
         handed: dict[str, Any] = {str(index): tensor.numpy() for index, tensor in (handed_on or {}).items()}
         np.savez(self._folder / "handed_on.npz", **handed)
-        wanted = ["outputs", *(["layers"] if with_layers else []), *([UNDECODED] if self.facts.gives_undecoded else [])]
+        wanted = [
+            "outputs",
+            *(["layers"] if with_layers else []),
+            *([UNDECODED] if self.metadata.gives_undecoded else []),
+        ]
         assert self._process.stdin
         with suppress(OSError):  # it has died, and the missing answer will say why
             self._process.stdin.write(f"{' '.join(wanted)}\n".encode())

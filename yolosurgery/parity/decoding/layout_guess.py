@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from yolosurgery.backends.runner import Facts
+from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.data.images import Size
 from yolosurgery.errors import counted
 from yolosurgery.parity.decoding import reduced_outputs
@@ -15,7 +15,7 @@ from yolosurgery.parity.decoding.tensor_layouts import Arrays, spatial_axes
 _USUAL_ANCHORS, _USUAL_MASKS = 3, 32
 
 
-def _likely_heads(arrays: Arrays, size: Size, own: Facts) -> Iterator[Facts]:
+def _likely_heads(arrays: Arrays, size: Size, own: ModelMetadata) -> Iterator[ModelMetadata]:
     """Raw heads do not show how their channels divide. These are YOLOv5's usual ways."""
     for last in (False, True):
         maps = [(a, axes[0 if last else -1]) for a in arrays.values() if (axes := spatial_axes(a, size))]
@@ -27,19 +27,21 @@ def _likely_heads(arrays: Arrays, size: Size, own: Facts) -> Iterator[Facts]:
             if columns.is_integer() and columns > 5 + masks and levels:
                 anchors = torch.ones(len(levels), _USUAL_ANCHORS, 2)
                 classes = int(columns) - 5 - masks
-                yield Facts(own.channels, "detect", classes=classes, strides=levels, anchors=anchors, masks=masks)
+                yield ModelMetadata(
+                    own.channels, "detect", classes=classes, strides=levels, anchors=anchors, masks=masks
+                )
 
 
-def _likely_anchor_rows(arrays: Arrays, size: Size, own: Facts) -> Iterator[Facts]:
+def _likely_anchor_rows(arrays: Arrays, size: Size, own: ModelMetadata) -> Iterator[ModelMetadata]:
     """Guess a head from outputs of (batch, anchors, cells, columns)."""
     shapes = [array.shape for array in arrays.values()]
     if all(len(shape) == 4 and shape[2] and shape[3] > 5 for shape in shapes):
         strides = sorted(float(round(math.sqrt(size[0] * size[1] / shape[2]))) for shape in shapes)
         anchors = torch.ones(len(strides), shapes[0][1], 2)
-        yield Facts(own.channels, "detect", classes=shapes[0][3] - 5, strides=strides, anchors=anchors)
+        yield ModelMetadata(own.channels, "detect", classes=shapes[0][3] - 5, strides=strides, anchors=anchors)
 
 
-def describe_layout(arrays: Arrays, size: Size, own: Facts) -> str:
+def describe_layout(arrays: Arrays, size: Size, own: ModelMetadata) -> str:
     """Return words for the layout. They start with "probably" unless the graph's metadata vouches for it."""
     if own.has_nms:
         return reduced_outputs.NMS

@@ -12,13 +12,13 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.runner import Facts, Values
+from yolosurgery.backends.runner import ModelMetadata, Values
 from yolosurgery.data.images import Size
 from yolosurgery.nn import heads
 from yolosurgery.parity.decoding.prediction import Level, Prediction
 from yolosurgery.parity.decoding.tensor_layouts import (
-    Arrangement,
     Arrays,
+    TensorLayout,
     channels_first,
     in_anchor_rows,
     in_maps,
@@ -62,7 +62,7 @@ def _listed(strides: Sequence[float]) -> str:
     return ", ".join(f"{stride:g}" for stride in strides)
 
 
-def _contradiction(own: Facts, values: Values, strides: Sequence[float] = ()) -> str | None:
+def _contradiction(own: ModelMetadata, values: Values, strides: Sequence[float] = ()) -> str | None:
     if own.values not in (None, values):
         return f"its `values` metadata says {own.values}, but its outputs hold {values}"
     if own.strides and strides and list(strides) != own.strides and values != "decoded":
@@ -74,7 +74,7 @@ def _contradiction(own: Facts, values: Values, strides: Sequence[float] = ()) ->
 class _Reader:
     """Turns one arrangement's table into predictions."""
 
-    arrangement: Arrangement
+    arrangement: TensorLayout
     boxes: str  # what the box columns hold: one of Values, "corners" or "shares"
     scores_are_logits: bool
     anchors: Tensor | None  # finest level first
@@ -121,11 +121,11 @@ class _Reader:
         return torch.cat(parts, 1)
 
 
-def _anchors_for(levels: Sequence[Level], found: Sequence[float], facts: Facts) -> Tensor | None:
+def _anchors_for(levels: Sequence[Level], found: Sequence[float], metadata: ModelMetadata) -> Tensor | None:
     """Anchors that are recorded without strides follow the order of the outputs."""
-    if facts.anchors is None or not levels or facts.anchors.shape[1] != levels[0].anchors:
+    if metadata.anchors is None or not levels or metadata.anchors.shape[1] != levels[0].anchors:
         return None
-    left, chosen = list(zip(facts.strides or found, facts.anchors, strict=False)), []
+    left, chosen = list(zip(metadata.strides or found, metadata.anchors, strict=False)), []
     for level in levels:
         index = next((index for index, (stride, _) in enumerate(left) if stride == level.stride), None)
         if index is None:
@@ -134,7 +134,7 @@ def _anchors_for(levels: Sequence[Level], found: Sequence[float], facts: Facts) 
     return torch.stack(chosen)
 
 
-def _what_it_holds(table: Tensor, arrangement: Arrangement, size: Size) -> tuple[Values, bool]:
+def _what_it_holds(table: Tensor, arrangement: TensorLayout, size: Size) -> tuple[Values, bool]:
     """For the boxes; and whether the scores are logits. One sigmoid covers all of an output, or none of it."""
     box = arrangement.columns.box
     boxes_fit, scores_fit = is_in_unit_range(table[..., :box]), is_in_unit_range(table[..., box])
@@ -162,14 +162,14 @@ def _follow_the_grid(centres: Tensor, levels: Sequence[Level], size: Size) -> bo
 
 
 def _detector_layouts(
-    arrangements: Iterator[Arrangement],
+    arrangements: Iterator[TensorLayout],
     arrays: Arrays,
     size: Size,
-    facts: tuple[Facts, Facts],
+    metadata: tuple[ModelMetadata, ModelMetadata],
     prototypes: Sequence[tuple[str, int] | None],
     classes_come_last: bool,
 ) -> Iterator[Layout]:
-    own, other = facts
+    own, other = metadata
     decoder = own if own.anchors is not None or own.bins is not None else other
     for number, arrangement in enumerate(arrangements):
         table, levels = arrangement.table(arrays, size)
@@ -208,7 +208,7 @@ def _detector_layouts(
                 is_normalised=True,
             )
             may_be_unusual = values != "logits" and own.values is None
-            may_be_normalised = may_be_unusual and own.may_give_shares and arrangement.noun == "rows"
+            may_be_normalised = may_be_unusual and own.may_give_normalised_boxes and arrangement.noun == "rows"
             if may_be_normalised and _follow_the_grid(table[..., :2], levels, size):
                 yield normalised
                 continue
@@ -235,7 +235,7 @@ def _prototypes(maps: Arrays, size: Size, masks: int, has_rows: bool) -> tuple[i
     return (counts[finest[0]], list(finest)) if finest else (0, [None])
 
 
-def _classifier_layouts(name: str, arrays: Arrays, own: Facts) -> list[Layout]:
+def _classifier_layouts(name: str, arrays: Arrays, own: ModelMetadata) -> list[Layout]:
     """A few logits can look like probabilities, so those may be either."""
 
     def read(values: Values, arrays: Arrays, size: Size) -> Prediction:
@@ -261,7 +261,12 @@ def plain_layout(names: Sequence[str], starts_with_boxes: bool) -> Layout:
 
 
 def recognise(
-    arrays: Arrays, size: Size, own: Facts, other: Facts, classes_come_last: bool = False, is_usual: bool = False
+    arrays: Arrays,
+    size: Size,
+    own: ModelMetadata,
+    other: ModelMetadata,
+    classes_come_last: bool = False,
+    is_usual: bool = False,
 ) -> Iterator[list[Layout]]:
     """For each set of outputs that holds the predictions, the layouts that it could have, the usual one first.
 
@@ -283,7 +288,7 @@ def recognise(
     of_masks = {place[0] for place in prototypes if place}
     maps = {name: array for name, array in maps.items() if name not in of_masks}
 
-    def layouts_of(arrangements: Iterator[Arrangement]) -> list[Layout]:
+    def layouts_of(arrangements: Iterator[TensorLayout]) -> list[Layout]:
         arrangements = islice(arrangements, 1) if is_usual else arrangements
         return list(_detector_layouts(arrangements, arrays, size, (own, other), prototypes, classes_come_last))
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.runner import Facts, Runner
+from yolosurgery.backends.runner import ModelMetadata, Runner
 from yolosurgery.data.class_names import pair_names
-from yolosurgery.graph.interface import Anchors, Kept
+from yolosurgery.graph.interface import Anchors, ClassSelection
 from yolosurgery.parity.decoding.prediction import Prediction
 
 _SILENT = 0.01  # a new class scores under 0.001, and rounding can raise that
@@ -23,22 +23,22 @@ _ALIKE = 0.3  # mean difference of two classes' log scores
 class Overlap(NamedTuple):
     """What to compare on each side, in step. None is everything."""
 
-    classes: tuple[Kept, Kept]
+    classes: tuple[ClassSelection, ClassSelection]
     anchors: tuple[Anchors, Anchors] | None = None
 
 
-def _paired_by_name(a: Facts, b: Facts) -> dict[int, int]:
+def _paired_by_name(a: ModelMetadata, b: ModelMetadata) -> dict[int, int]:
     if not a.names or not b.names or (len(a.names), len(b.names)) != (a.classes, b.classes):
         return {}
     return pair_names(a.names, b.names)
 
 
-def _as_kept(pairs: dict[int, int], a: Facts, b: Facts) -> tuple[Kept, Kept]:
+def _as_kept(pairs: dict[int, int], a: ModelMetadata, b: ModelMetadata) -> tuple[ClassSelection, ClassSelection]:
     is_whole = a.classes == b.classes == len(pairs) and all(first == second for first, second in pairs.items())
     return (None, None) if is_whole or not pairs else (list(pairs), list(pairs.values()))
 
 
-def shared_classes(a: Facts, b: Facts) -> tuple[Kept, Kept]:
+def shared_classes(a: ModelMetadata, b: ModelMetadata) -> tuple[ClassSelection, ClassSelection]:
     """Return each side's classes that have a name in common, unless the two lists are in step as they are."""
     return _as_kept(_paired_by_name(a, b), a, b)
 
@@ -83,7 +83,9 @@ def _highest(prediction: Prediction) -> Tensor:
     return prediction.classes.flatten(0, -2).amax(0)
 
 
-def _in_a_merge(part: Facts, whole: Facts, pairs: dict[int, int], own: Prediction, every: Prediction) -> dict[int, int]:
+def _in_a_merge(
+    part: ModelMetadata, whole: ModelMetadata, pairs: dict[int, int], own: Prediction, every: Prediction
+) -> dict[int, int]:
     """Follow --shared-classes. `own` is the merged prediction on one source's anchors, and `every` on all of them."""
     here, anywhere = _highest(own), _highest(every)
     followed = {}
@@ -128,16 +130,16 @@ def _inside(
     if not is_merge and float(whole.of_anchors(others).best.max()) >= _SILENT:
         return None
     if is_merge and pairs:
-        pairs = _in_a_merge(runners[0].facts, runners[1].facts, pairs, whole.of_anchors(matched), whole)
+        pairs = _in_a_merge(runners[0].metadata, runners[1].metadata, pairs, whole.of_anchors(matched), whole)
     return pairs, {level.stride: range(level.anchors) for level in part.levels}, matched
 
 
 def find_overlap(a: Runner, b: Runner, first: Prediction, second: Prediction) -> Overlap:
     """Return what to compare of two models, given all that each predicts for one image."""
-    pairs = _paired_by_name(a.facts, b.facts)
+    pairs = _paired_by_name(a.metadata, b.metadata)
     widths = [None if side.classes is None else side.classes.shape[-1] for side in (first, second)]
-    if None in widths or (pairs and widths != [a.facts.classes, b.facts.classes]):
-        return Overlap(shared_classes(a.facts, b.facts))
+    if None in widths or (pairs and widths != [a.metadata.classes, b.metadata.classes]):
+        return Overlap(shared_classes(a.metadata, b.metadata))
 
     anchors = None
     if found := _inside((a, b), (first, second), pairs):
@@ -148,9 +150,9 @@ def find_overlap(a: Runner, b: Runner, first: Prediction, second: Prediction) ->
     if anchors:
         first, second = first.of_anchors(anchors[0]), second.of_anchors(anchors[1])
 
-    is_subset = len(pairs) == min(a.facts.classes or 0, b.facts.classes or 0)
+    is_subset = len(pairs) == min(a.metadata.classes or 0, b.metadata.classes or 0)
     if pairs and not is_subset:
         is_extended = _has_only_new_classes(first, second, pairs)
         if not is_extended and not _has_only_new_classes(second, first, _inverse(pairs)):
             pairs = {}  # a class was renamed, so the names are compared as they stand
-    return Overlap(_as_kept(pairs, a.facts, b.facts), anchors)
+    return Overlap(_as_kept(pairs, a.metadata, b.metadata), anchors)

@@ -6,10 +6,10 @@ from itertools import chain, islice
 
 from torch import Tensor
 
-from yolosurgery.backends.runner import UNDECODED, Facts, Output, Runner
+from yolosurgery.backends.runner import UNDECODED, ModelMetadata, Output, Runner
 from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, counted
-from yolosurgery.graph.interface import Anchors, Kept
+from yolosurgery.graph.interface import Anchors, ClassSelection
 from yolosurgery.parity.decoding import reduced_outputs
 from yolosurgery.parity.decoding.layouts import Layout, is_in_unit_range, plain_layout, recognise
 from yolosurgery.parity.decoding.overlap import find_overlap, shared_classes
@@ -24,7 +24,7 @@ _CLEARLY_CLOSER = 2  # for an unusual layout to be preferred
 class Side:
     runner: Runner
     layout: Layout
-    kept: Kept = None
+    kept: ClassSelection = None
     anchors: Anchors | None = None  # if only some are compared
 
     def read(self, output: Output, images: Tensor) -> Prediction:
@@ -42,7 +42,7 @@ class Side:
 
     @property
     def names(self) -> list[str] | None:
-        names = self.runner.facts.names
+        names = self.runner.metadata.names
         return [names[index] for index in self.kept] if names and self.kept else names
 
 
@@ -69,7 +69,7 @@ class Pair:
         further = [pair.of_anchors(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, anchors=a), b=replace(self.b, anchors=b), further=further)
 
-    def of_classes(self, a: Kept, b: Kept) -> "Pair":
+    def of_classes(self, a: ClassSelection, b: ClassSelection) -> "Pair":
         further = [pair.of_classes(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, kept=a), b=replace(self.b, kept=b), further=further)
 
@@ -77,13 +77,13 @@ class Pair:
 def check_has_no_nms(*runners: Runner) -> None:
     """Refuse a graph with NMS inside, before any image is run."""
     for runner in runners:
-        if runner.facts.has_nms:
+        if runner.metadata.has_nms:
             raise reduced_outputs.not_compared(runner, f"{reduced_outputs.NMS} (it has NMS built in)")
 
 
-def _without_class_index(runner: Runner, arrays: Arrays, other: Facts) -> Arrays:
+def _without_class_index(runner: Runner, arrays: Arrays, other: ModelMetadata) -> Arrays:
     """With one class, the best score is that class's, and the index says nothing. With more, the others are lost."""
-    classes = runner.facts.classes or other.classes
+    classes = runner.metadata.classes or other.classes
     if classes == 1 and (index := reduced_outputs.separate_class_index(arrays, classes)):
         kept = {name: array for name, array in arrays.items() if name != index}
         if all(array.ndim == 3 for array in kept.values()):
@@ -94,30 +94,30 @@ def _without_class_index(runner: Runner, arrays: Arrays, other: Facts) -> Arrays
 
 
 def _readings(
-    runner: Runner, arrays: Arrays, size: Size, other: Facts, classes_come_last: bool
+    runner: Runner, arrays: Arrays, size: Size, other: ModelMetadata, classes_come_last: bool
 ) -> Iterator[list[Layout]]:
     """For each set of outputs that holds the predictions, the layouts that it could have."""
-    items, facts = list(arrays.items()), runner.facts
-    classes_come_last = classes_come_last if facts.classes_come_last is None else facts.classes_come_last
+    items, metadata = list(arrays.items()), runner.metadata
+    classes_come_last = classes_come_last if metadata.classes_come_last is None else metadata.classes_come_last
     if runner.network is None:
-        is_as_we_wrote_it = facts.values == "decoded" and len(arrays) == 1
-        arrays = arrays if facts.values else _without_class_index(runner, arrays, other)
-        yield from recognise(arrays, size, facts, other, classes_come_last, is_as_we_wrote_it)
+        is_as_we_wrote_it = metadata.values == "decoded" and len(arrays) == 1
+        arrays = arrays if metadata.values else _without_class_index(runner, arrays, other)
+        yield from recognise(arrays, size, metadata, other, classes_come_last, is_as_we_wrote_it)
         return
     # A model's own forward keeps YOLOv5's order. It also returns what its loss needs, which is no prediction.
     undecoded = {name: array for name, array in items if name.startswith(UNDECODED)}
-    items = items[-1:] if facts.task == "classify" else items[:1] if facts.bins is not None else items
+    items = items[-1:] if metadata.task == "classify" else items[:1] if metadata.bins is not None else items
     decoded = {name: array for name, array in items if name not in undecoded}
-    sets = recognise(decoded, size, facts, other, classes_come_last, is_usual=True)
+    sets = recognise(decoded, size, metadata, other, classes_come_last, is_usual=True)
     yield from (layouts[:1] for layouts in islice(sets, 1))
-    if raw := [layouts[0] for layouts in chain(recognise(undecoded, size, facts, other, classes_come_last), sets)]:
+    if raw := [layouts[0] for layouts in chain(recognise(undecoded, size, metadata, other, classes_come_last), sets)]:
         yield raw
 
 
-def _unreadable(runner: Runner, arrays: Arrays, other: Facts) -> InputError:
+def _unreadable(runner: Runner, arrays: Arrays, other: ModelMetadata) -> InputError:
     shapes = ", ".join("×".join(map(str, array.shape)) for array in list(arrays.values())[:8])
     advice = "If NMS or other post-processing is built in, export it without; or use `yolosurgery export`."
-    if any(array.ndim > 3 for array in arrays.values()) and other.anchors is None and runner.facts.anchors is None:
+    if any(array.ndim > 3 for array in arrays.values()) and other.anchors is None and runner.metadata.anchors is None:
         advice = "If they are raw heads, no anchors that fit them are known: compare it with its .pt."
     if runner.is_recording:
         advice = f"The images were taken to be those that the device saw ({runner.info.detail}); else pass --imgsz."
@@ -133,10 +133,10 @@ def _plain_pair(runners: Sequence[Runner], outputs: Sequence[Arrays], unknown: i
     shapes = [[array.shape for array in list(arrays.values())[:count]] for arrays in outputs]
     for index in (unknown, 1 - unknown):
         runner, other = runners[index], runners[1 - index]
-        must_be_read = index == unknown and other.facts.task != "unknown"
+        must_be_read = index == unknown and other.metadata.task != "unknown"
         if runner.network is None and (must_be_read or shapes[0] != shapes[1]):
-            raise _unreadable(runner, outputs[index], other.facts)
-    has_boxes = count > 0 and len(shapes[0][0]) == 3 and any(runner.facts.strides for runner in runners)
+            raise _unreadable(runner, outputs[index], other.metadata)
+    has_boxes = count > 0 and len(shapes[0][0]) == 3 and any(runner.metadata.strides for runner in runners)
     a, b = (Side(r, plain_layout(list(o)[:count], has_boxes)) for r, o in zip(runners, outputs, strict=True))
     return Pair(a, b)
 
@@ -184,15 +184,19 @@ def _other_outputs(runners: Sequence[Runner], unread: Sequence[Arrays]) -> list[
 
 
 def pair_up(
-    a: Runner, b: Runner, images: Tensor, outputs: Sequence[Output], kept: tuple[Kept, Kept] | None = None
+    a: Runner,
+    b: Runner,
+    images: Tensor,
+    outputs: Sequence[Output],
+    kept: tuple[ClassSelection, ClassSelection] | None = None,
 ) -> Pair:
     """Find both layouts from `outputs`, which are for `images`. Classes pair by name unless `kept` says how."""
     runners, size = (a, b), (images.shape[2], images.shape[3])
-    classes = kept or shared_classes(a.facts, b.facts)
+    classes = kept or shared_classes(a.metadata, b.metadata)
     files = [index for index, runner in enumerate(runners) if runner.network is None]
 
     def sides(index: int, classes_come_last: bool, count: int | None) -> list[list[Side]]:
-        found = _readings(runners[index], outputs[index].arrays, size, runners[1 - index].facts, classes_come_last)
+        found = _readings(runners[index], outputs[index].arrays, size, runners[1 - index].metadata, classes_come_last)
         return [[Side(runners[index], layout, classes[index]) for layout in each] for each in islice(found, count)]
 
     def both(classes_come_last: bool) -> list[list[list[Side]]]:
@@ -206,7 +210,7 @@ def pair_up(
         if not sets[index]:
             return _plain_pair(runners, [output.arrays for output in outputs], index)
         # Some forks put their landmarks before the class scores.
-        scores = sets[index][0][0].read(outputs[index], images).classes if runners[index].facts.extras else None
+        scores = sets[index][0][0].read(outputs[index], images).classes if runners[index].metadata.extras else None
         if scores is not None and not is_in_unit_range(scores):
             sets = both(True)
     # Each set of a file's outputs is checked, since we cannot know which of them its user reads.

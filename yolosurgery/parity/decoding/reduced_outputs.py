@@ -60,7 +60,7 @@ def reduction(runner: Runner, found: Prediction, expected: Prediction) -> str | 
     if found.classes is None or expected.classes is None:
         return None
     if found.boxes is None:
-        is_vouched_for = runner.facts.classes == found.classes.shape[-1]
+        is_vouched_for = runner.metadata.classes == found.classes.shape[-1]
         is_alike = expected.boxes is None and expected.classes.shape[-1] == found.classes.shape[-1]
         return (
             None

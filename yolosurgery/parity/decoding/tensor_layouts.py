@@ -13,7 +13,7 @@ from itertools import accumulate, permutations, product
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.runner import Facts
+from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.data.images import Size
 from yolosurgery.parity.decoding.prediction import Level
 
@@ -45,7 +45,7 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class TensorLayout:
     table: Callable[[Arrays, Size], tuple[Tensor, list[Level]]]
     columns: Columns
     names: Sequence[str]  # of the arrays that it reads
@@ -75,15 +75,15 @@ def _finest_first(parts: Sequence[Tensor], levels: Sequence[Level]) -> tuple[Ten
     return torch.cat([parts[index] for index in order], 1), [levels[index] for index in order]
 
 
-def _possible_columns(own: Facts, other: Facts, masks: int, box: int = 4) -> list[Columns]:
+def _possible_columns(own: ModelMetadata, other: ModelMetadata, masks: int, box: int = 4) -> list[Columns]:
     counts = dict.fromkeys(filter(None, (own.classes, other.classes)))
     extras = dict.fromkeys((own.extras, other.extras))
     return [Columns(box, has, count, masks, more) for count, has, more in product(counts, (1, 0), extras)]
 
 
-def _geometry(count: int, size: Size, own: Facts, other: Facts) -> tuple[list[float], int] | None:
+def _geometry(count: int, size: Size, own: ModelMetadata, other: ModelMetadata) -> tuple[list[float], int] | None:
     """The strides, and the anchors on each, that give `count` candidates."""
-    known = [facts.strides for facts in (own, other) if facts.strides]
+    known = [metadata.strides for metadata in (own, other) if metadata.strides]
     usual = [list(_STRIDES[first : first + levels]) for levels in (3, 4, 2, 1, 5) for first in (1, 0, 2, 3)]
     for strides in (*known, *usual):
         cells = sum(level.candidates for level in _levels(strides, 1, size))
@@ -125,7 +125,7 @@ def _ways_to_join(arrays: Arrays) -> Iterator[tuple[list[tuple[str, bool]], int,
         yield [(name, False) for name in longest_first], 1, sum(shape[0] for shape in shapes.values()), widths
 
 
-def in_rows(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) -> Iterator[Arrangement]:
+def in_rows(arrays: Arrays, size: Size, own: ModelMetadata, other: ModelMetadata, masks: int) -> Iterator[TensorLayout]:
     """From arrays of three dimensions. The usual arrangement comes first."""
     for pieces, join, count, widths in _ways_to_join(arrays) if arrays else ():
         geometry, is_transposed = _geometry(count, size, own, other), pieces[0][1]
@@ -150,7 +150,7 @@ def in_rows(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) ->
                 "anchors side by side": is_by_cell,
             }
             table = partial(_rows_table, ordered, join, coming, anchors, is_by_cell)
-            yield Arrangement(table, columns, list(arrays), coming, "rows", remarks, len(widths) > 1)
+            yield TensorLayout(table, columns, list(arrays), coming, "rows", remarks, len(widths) > 1)
         return
 
 
@@ -167,9 +167,11 @@ def _maps_table(
     return _finest_first(parts, levels)
 
 
-def in_maps(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) -> Iterator[Arrangement]:
+def in_maps(arrays: Arrays, size: Size, own: ModelMetadata, other: ModelMetadata, masks: int) -> Iterator[TensorLayout]:
     """From a map, or several, for each level. Decoding them takes anchors or bins, from either side."""
-    decoder = next((facts for facts in (own, other) if facts.anchors is not None or facts.bins is not None), None)
+    decoder = next(
+        (metadata for metadata in (own, other) if metadata.anchors is not None or metadata.bins is not None), None
+    )
     if decoder is None or len({array.ndim for array in arrays.values()}) != 1:
         return
     anchors = 1 if decoder.anchors is None else decoder.anchors.shape[1]
@@ -194,7 +196,7 @@ def in_maps(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) ->
         for order, is_stacked in product(columns.orders([int(width) for width in min(widths)]), stackings):
             table = partial(_maps_table, [[names[n] for n in order] for names in groups], axis, anchors, is_stacked)
             coming = [strides[names[0]] for names in groups]
-            yield Arrangement(table, columns, list(arrays), coming, "heads", remarks, is_apart)
+            yield TensorLayout(table, columns, list(arrays), coming, "heads", remarks, is_apart)
 
 
 def _as_grid(array: Tensor, size: Size) -> Tensor | None:
@@ -210,11 +212,13 @@ def _as_grids(arrays: Arrays, size: Size) -> dict[str, Tensor]:
     return {name: grid for name, grid in grids.items() if grid is not None}
 
 
-def _anchor_rows_table(of_grids: Arrangement, arrays: Arrays, size: Size) -> tuple[Tensor, list[Level]]:
+def _anchor_rows_table(of_grids: TensorLayout, arrays: Arrays, size: Size) -> tuple[Tensor, list[Level]]:
     return of_grids.table(_as_grids(arrays, size), size)
 
 
-def in_anchor_rows(arrays: Arrays, size: Size, own: Facts, other: Facts, masks: int) -> Iterator[Arrangement]:
+def in_anchor_rows(
+    arrays: Arrays, size: Size, own: ModelMetadata, other: ModelMetadata, masks: int
+) -> Iterator[TensorLayout]:
     """From (batch, anchors, cells, columns) for each level, as ncnn's guides export it."""
     grids = _as_grids(arrays, size)
     for found in in_maps(grids, size, own, other, masks) if grids else ():

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import InputFormat, Picture, Size, UnusableImage, load_picture
+from yolosurgery.data.images import InputFormat, PreprocessedImage, Size, UnusableImage, load_image
 from yolosurgery.errors import InputError
 from yolosurgery.options import Progress
 from yolosurgery.parity.decoding.pairing import Side
@@ -115,7 +115,9 @@ def score_models(models: Sequence[ScoredModel], dataset: Dataset, progress: Prog
     for done, path in enumerate(dataset.images, 1):
         try:
             labels = dataset.labels(path)
-            pictures: dict[InputFormat, Picture] = {form: load_picture(path, form) for form in {m.form for m in models}}
+            pictures: dict[InputFormat, PreprocessedImage] = {
+                form: load_image(path, form) for form in {m.form for m in models}
+            }
         except UnusableImage as problem:
             skipped.append(SkippedImage(str(path), str(problem)))
         else:
@@ -128,13 +130,13 @@ def score_models(models: Sequence[ScoredModel], dataset: Dataset, progress: Prog
     return skipped
 
 
-def first_usable(dataset: Dataset, form: InputFormat) -> tuple[int, Picture]:
+def first_usable(dataset: Dataset, form: InputFormat) -> tuple[int, PreprocessedImage]:
     """Return the first of a data set's images that can be read, and its index."""
     reasons = []
     for index, path in enumerate(dataset.images):
         try:
             dataset.labels(path)
-            return index, load_picture(path, form)
+            return index, load_image(path, form)
         except UnusableImage as problem:
             reasons.append(f"{path}: {problem}")
     raise InputError(f"None of the {len(reasons)} images is usable ({reasons[0]}). Nothing was compared.")

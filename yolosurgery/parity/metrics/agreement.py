@@ -12,8 +12,8 @@ from torch import Tensor
 
 from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.backends.runner import Runner
-from yolosurgery.data.images import Picture
-from yolosurgery.graph.interface import Kept
+from yolosurgery.data.images import PreprocessedImage
+from yolosurgery.graph.interface import ClassSelection
 from yolosurgery.parity.decoding.pairing import pair_up
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.metrics.detections import NMS_IOU, Sample, Samples, pair_predictions
@@ -88,8 +88,8 @@ def _score(pairs: Iterable[tuple[_Found, _Found]]) -> float:
 
 
 def predictions(
-    model: Runner, photos: Iterable[tuple[Path, Picture]], kept: Kept
-) -> Iterator[tuple[Path, Picture, Prediction]]:
+    model: Runner, photos: Iterable[tuple[Path, PreprocessedImage]], kept: ClassSelection
+) -> Iterator[tuple[Path, PreprocessedImage, Prediction]]:
     """Yield each photo with the model's best candidates for it."""
     side = None
     for path, picture in photos:
@@ -98,10 +98,12 @@ def predictions(
         yield path, picture, _tamed(side.read(output, picture.tensor))
 
 
-class Yardstick:
+class AgreementMetric:
     """What the original finds in some photos, for other models to be held against."""
 
-    def __init__(self, original: Runner, photos: Iterable[tuple[Path, Picture]], kept: Kept) -> None:
+    def __init__(
+        self, original: Runner, photos: Iterable[tuple[Path, PreprocessedImage]], kept: ClassSelection
+    ) -> None:
         """`photos` is gone through many times."""
         self._original, self._photos, self._kept = original, photos, kept
         self._found = list(self._found_by(original, kept))
@@ -110,10 +112,10 @@ class Yardstick:
     def has_findings(self) -> bool:
         return any(len(found.rows) for found in self._found)
 
-    def _predictions(self, model: Runner, kept: Kept) -> Iterator[Prediction]:
+    def _predictions(self, model: Runner, kept: ClassSelection) -> Iterator[Prediction]:
         return (prediction for _, _, prediction in predictions(model, self._photos, kept))
 
-    def _found_by(self, model: Runner, kept: Kept) -> Iterator[_Found]:
+    def _found_by(self, model: Runner, kept: ClassSelection) -> Iterator[_Found]:
         each = zip(self._predictions(model, kept), self._photos, strict=True)
         return (_Found.of(prediction, picture.rgb.shape[2]) for prediction, (_, picture) in each)
 
@@ -121,10 +123,10 @@ class Yardstick:
         """Run the same model in another way from now on, such as on another device."""
         self._original = original
 
-    def score(self, model: Runner, kept: Kept) -> float:
+    def score(self, model: Runner, kept: ClassSelection) -> float:
         return _score(zip(self._found, self._found_by(model, kept), strict=True))
 
-    def agreement(self, model: Runner, kept: Kept) -> tuple[Agreement, Samples]:
+    def agreement(self, model: Runner, kept: ClassSelection) -> tuple[Agreement, Samples]:
         samples, sides, pairs = Samples(), ((self._original, self._kept), (model, kept)), []
         each = zip(self._photos, self._found, *(self._predictions(*side) for side in sides), strict=True)
         for (path, picture), expected, a, b in each:
@@ -138,12 +140,14 @@ class Yardstick:
         return Agreement(_score(pairs), samples.counts), samples
 
 
-def kept_names(model: Runner, kept: Kept) -> list[str]:
-    names = model.facts.names or []
+def kept_names(model: Runner, kept: ClassSelection) -> list[str]:
+    names = model.metadata.names or []
     return [names[index] for index in kept] if kept else names
 
 
-def pseudo_labels(model: Runner, photos: Iterable[tuple[Path, Picture]], kept: Kept) -> Iterator[tuple[Path, Tensor]]:
+def pseudo_labels(
+    model: Runner, photos: Iterable[tuple[Path, PreprocessedImage]], kept: ClassSelection
+) -> Iterator[tuple[Path, Tensor]]:
     """Yield each photo's confident detections as labels: the class, then corners as shares of the image.
 
     A classifier's answer has no corners.

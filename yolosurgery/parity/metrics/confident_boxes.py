@@ -25,7 +25,7 @@ _KINDS = {
 }
 
 
-class Sightings:
+class ConfidentBoxStats:
     def __init__(self) -> None:
         self._images = 0
         self._sums: dict[float, Tensor] = defaultdict(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends import ultralytics_tools as tools
-from yolosurgery.data.images import Picture
+from yolosurgery.data.images import PreprocessedImage
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.metrics.errors import CONFIDENT
 from yolosurgery.results import DetectionCounts, ImageResult
@@ -34,7 +34,7 @@ class Pairing:
 @dataclass(frozen=True)
 class Sample:
     result: ImageResult
-    picture: Picture
+    picture: PreprocessedImage
     pairing: Pairing | None
 
 

@@ -67,7 +67,7 @@ def _differences(a: Tensor, b: Tensor) -> Iterator[Tensor]:
     return ((one - other).abs_() for one, other in zip(a.chunk(pieces, 1), b.chunk(pieces, 1), strict=True))
 
 
-class Tally:
+class ErrorAccumulator:
     """The worst and mean difference of each kind of output, in constant memory."""
 
     def __init__(self) -> None:
@@ -142,14 +142,14 @@ class Tally:
 
 def tells_apart(a: Prediction, b: Prediction) -> bool:
     """Whether two inputs' predictions differ clearly. If not, the signal has died and any model would pass."""
-    tally = Tally()
+    tally = ErrorAccumulator()
     tally.add(a, b)
     return any(measure.worst > 10 * (measure.tolerance or 0) for measure in tally.measures(FP32))
 
 
 def distance(a: Prediction, b: Prediction) -> float:
     """The mean differences, in fp32 tolerances so that pixels and scores add up."""
-    tally = Tally()
+    tally = ErrorAccumulator()
     tally.add(a, b)
     total = sum(m.mean / (m.tolerance or 1) for m in tally.measures(FP32) if m.name != "confident boxes")
     return math.inf if math.isnan(total) else total

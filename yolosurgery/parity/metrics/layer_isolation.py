@@ -18,7 +18,7 @@ from yolosurgery.nn.stock import stock_kind
 from yolosurgery.parity.decoding.pairing import Pair
 from yolosurgery.parity.evidence import Differences
 from yolosurgery.parity.metrics.errors import share_of_spread
-from yolosurgery.parity.tolerances import Standard
+from yolosurgery.parity.tolerances import ToleranceProfile
 from yolosurgery.results import LayerDifference
 
 _RESEMBLES = 0.8  # unrelated feature maps are 1.4 apart
@@ -65,7 +65,7 @@ def _depths(network: Network, found: Mapping[int, int]) -> list[int]:
     return depths
 
 
-def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: Standard) -> InStep | None:
+def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: ToleranceProfile) -> InStep | None:
     """None unless one side takes features, and the other lets its own be seen. Two graphs meet only at the head."""
     own, other = sorted((pair.a, pair.b), key=lambda s: (not s.runner.network, s.runner.info.precision == "int8"))
     model, network = own.runner, own.runner.network

@@ -22,7 +22,7 @@ _MOST_COLUMNS_TO_CROSS = 1500
 _ENOUGH = 20  # candidates that score clearly above what the file can resolve
 
 
-class Allowance(NamedTuple):
+class StatLimits(NamedTuple):
     """What rounding may do to one kind of output."""
 
     bias: float  # a column's mean difference
@@ -31,9 +31,9 @@ class Allowance(NamedTuple):
     noise: float  # a column's scatter
     mix_up: float = 1.5  # how much further it may be from its own counterpart than from another column
 
-    def doubled(self) -> "Allowance":
+    def doubled(self) -> "StatLimits":
         """But for the bias, which is what tells a fault."""
-        return Allowance(self.bias, *(2 * limit for limit in self[1:]))
+        return StatLimits(self.bias, *(2 * limit for limit in self[1:]))
 
 
 class _Moments:
@@ -189,14 +189,14 @@ class Statistics:
         labels = {CENTRES: ("x", "y"), SIZES: ("width", "height"), OBJECTNESS: ("",)}
         return labels[name][index] if name in labels else f"channel {index}"
 
-    def report(self, allowances: Mapping[str, Allowance], scope: str) -> list[Statistic]:
+    def report(self, allowances: Mapping[str, StatLimits], scope: str) -> list[Statistic]:
         return [
             statistic
             for name, moments in self._moments.items()
             for statistic in self._judged(name, moments.figures(), allowances.get(name, allowances[OTHERS]), scope)
         ]
 
-    def _judged(self, name: str, figures: _Figures, allowed: Allowance, scope: str) -> Iterator[Statistic]:
+    def _judged(self, name: str, figures: _Figures, allowed: StatLimits, scope: str) -> Iterator[Statistic]:
         unit = torch.ones(figures.bias.shape[1], dtype=torch.float64)
         if name not in _UNITS:  # these have no scale of their own, so they count in shares of their spread
             variance = figures.variance_a.mean(0)
