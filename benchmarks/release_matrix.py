@@ -16,11 +16,11 @@ def main():
     cells, worst = {}, (0.0, 0.0)
     releases = [release for release in COLUMNS if stock.root_of(release)]
     for release in releases:
-        judge = stock.Judge(release)
+        yolov5 = stock.Session(release)
         with tempfile.TemporaryDirectory() as folder:
             for name in FILES:
                 try:
-                    boxes, scores = judge_cell(name, COLUMNS[release], judge, Path(folder))
+                    boxes, scores = judge_cell(name, COLUMNS[release], yolov5, Path(folder))
                 except RequestError as refusal:
                     oldest = re.search(r"can run this model is (v\d\.\d)", str(refusal))
                     cells[name, release] = f"needs {oldest[1]}" if oldest else "needs `--strip`"
@@ -28,7 +28,7 @@ def main():
                 else:
                     cells[name, release] = "ok" if boxes <= 0.05 and scores <= 1e-4 else "WRONG"
                     worst = max(worst[0], boxes), max(worst[1], scores)
-        judge.close()
+        yolov5.close()
     print(f"| File | {' | '.join(releases)} |\n|{'---|' * (len(releases) + 1)}")
     for name in FILES:
         print(f"| `{name}` | {' | '.join(cells[name, release] for release in releases)} |")

@@ -68,8 +68,8 @@ def release():
 
 
 @pytest.fixture(scope="session")
-def judge(release):
-    """Gives the stock.Judge for a release."""
+def yolov5(release):
+    """Gives the stock.Session for a release."""
     running = {}
 
     def get(name=None):
@@ -77,7 +77,7 @@ def judge(release):
             return Substitute(name or stock.newest())
         name = release(name)
         if name not in running:
-            running[name] = stock.Judge(name)
+            running[name] = stock.Session(name)
         return running[name]
 
     yield get
@@ -109,16 +109,26 @@ def crop_photos(shared, tmp_path_factory):
 
 
 @pytest.fixture
-def converted(tmp_path):
-    """Converts a file, and gives the result's path."""
+def convert(tmp_path):
+    """Convert a file to a new temporary one, and return the result's path and the report."""
     numbers = itertools.count()
 
-    def convert(source, **options):
+    def convert_file(source, **options):
         path = tmp_path / f"converted{next(numbers)}{source.suffix}"
-        convert.report = yolosurgery.convert(source, path, **options)
+        return path, yolosurgery.convert(source, path, **options)
+
+    return convert_file
+
+
+@pytest.fixture
+def converted(convert):
+    """Convert a file, and return only the result's path."""
+
+    def path_of(source, **options):
+        path, path_of.report = convert(source, **options)
         return path
 
-    return convert
+    return path_of
 
 
 @pytest.fixture

@@ -1,8 +1,29 @@
-"""The faults that `verify` exists to catch, each planted in a copy of a real checkpoint."""
+"""Faults to plant in a rewrite, or in a copy of a real checkpoint."""
 
 import torch
 
-from tests.parity.test_conversion import swap_phases
+from yolosurgery.model.copies import clone
+from yolosurgery.rewrites import stem
+
+
+def plant_in_stem(monkeypatch, fault, only_call=None):
+    build, calls = stem._build, []
+
+    def faulty(*arguments):
+        (layer,) = build(*arguments)
+        calls.append(layer)
+        if only_call in (None, len(calls)):
+            layer.bn = clone(layer.bn)
+            with torch.no_grad():
+                fault(layer)
+        return [layer]
+
+    monkeypatch.setattr(stem, "_build", faulty)
+
+
+def swap_phases(layer):
+    weight = layer.conv.weight
+    weight[..., 1::2, ::2], weight[..., ::2, 1::2] = weight[..., ::2, 1::2].clone(), weight[..., 1::2, ::2].clone()
 
 
 def bgr(model):

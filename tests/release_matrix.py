@@ -18,7 +18,7 @@ def inputs_and_outputs(name):
     return [(images, outputs if recorded else our_outputs(path, images)), (turned, our_outputs(path, turned))]
 
 
-def judge_cell(name, target, judge, folder):
+def judge_cell(name, target, yolov5, folder):
     """The largest errors in boxes and scores. Raises RequestError if the conversion is refused."""
     new = folder / f"{name}_{target}.pt"
     yolosurgery.convert(material.checkpoint_path(name), new, target=target, force=True)
@@ -26,6 +26,6 @@ def judge_cell(name, target, judge, folder):
     found = [
         material.errors(outputs, wanted)
         for loader in ("attempt_load", "torch.load")
-        for outputs, wanted in zip(judge.predict(new, inputs, loader), expected, strict=True)
+        for outputs, wanted in zip(yolov5.predict(new, inputs, loader), expected, strict=True)
     ]
     return tuple(np.max(found, axis=0).tolist())

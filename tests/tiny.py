@@ -104,3 +104,8 @@ def classes(path):
 def restacked(weight, order):
     """A stock Focus's kernel, as a fork that stacks its phases in `order` would have learned it."""
     return order.stacked(STOCK_ORDER.interleaved(weight))
+
+
+def stem_of(path):
+    weight = next(yolosurgery.load(path).model.parameters()).detach().float()
+    return STOCK_ORDER.stacked(weight) if weight.shape[-1] == 6 else weight

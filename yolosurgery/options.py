@@ -143,13 +143,13 @@ def _functions(given: Any, keyword: str) -> tuple[UserRewrite, ...]:
 
 
 @dataclass(frozen=True)
-class Pixels:
+class PixelFormat:
     """--input: how a graph's images differ from float RGB in 0..1 with channels first."""
 
     words: tuple[str, ...] = ()
 
     @classmethod
-    def parse(cls, given: Words | None) -> "Pixels":
+    def parse(cls, given: Words | None) -> "PixelFormat":
         known = get_args(InputWord)
         words = set() if given is None else {str(word).lower() for word in _listed(given, "--input")}
         if unknown := sorted(words.difference(known)):

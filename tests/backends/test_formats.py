@@ -125,7 +125,7 @@ def test_a_real_int8_tflite_passes_with_every_check(shared, tflite):
     report = yolosurgery.verify(shared("crops_n"), tflite)
     assert report.passed and report.b.format == "tflite" and report.b.layout == "raw heads, channels last"
     assert len(report.layers) == 18 and len(open_graph(tflite).kernels()) == 60
-    loudest = open_graph(tflite).saturated(torch.full((1, 3, 320, 320), 0.5))
+    loudest = open_graph(tflite).run_saturated(torch.full((1, 3, 320, 320), 0.5))
     assert all(array.min() > 5 for array in loudest.arrays.values())
 
 

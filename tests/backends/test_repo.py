@@ -53,14 +53,14 @@ def test_export_then_the_printed_verify_on_an_unzipped_file(weights, cli, tmp_pa
     assert cli("verify", check[2], tmp_path / "m.onnx", *check[4:]).exit_code == 0
 
 
-def test_a_fork_of_stock_blocks_becomes_a_stock_file(converted, judge, tmp_path):
+def test_a_fork_of_stock_blocks_becomes_a_stock_file(converted, yolov5, tmp_path):
     live = forks.model("Plain", replace=forks.AS_STOCK)
     live.model[3].cv1.act = forks.cls("Swish")()
     old = forks.save(live, tmp_path / "old.pt")
     with pytest.raises(RequestError, match="repo= with its code can show that"):
         converted(old, target="v7.0")
     new = converted(old, target="v7.0", repo=forks.FOLDER)
-    material.assert_agree(judge().predict(new, [tiny.images().numpy()])[0], [forks.rows(live)])
+    material.assert_agree(yolov5().predict(new, [tiny.images().numpy()])[0], [forks.rows(live)])
     assert (
         yolosurgery.inspect(new).unknown_blocks == [] and "does not describe layers 3, 8" in converted.report.notes[-1]
     )

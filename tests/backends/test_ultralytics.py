@@ -52,12 +52,12 @@ def test_a_classifier_gets_the_normalisation_it_was_trained_with(shared, convert
 
 
 @pytest.mark.parametrize("name", [material.YOLOV5N, "c3x_dwconv_coco_n", "v7.0_seg", material.CLASSIFIER])
-def test_the_way_back(shared, converted, judge, name):
+def test_the_way_back(shared, converted, yolov5, name):
     back = converted(converted(shared(name), target="ultralytics"), target="v7.0")
     tiny.assert_same_tensors(shared(name), back)
     assert tiny.classes(back) == tiny.classes(shared(name))
     images, expected = material.reference(name)
-    material.assert_agree(judge().predict(back, [images])[0], expected)
+    material.assert_agree(yolov5().predict(back, [images])[0], expected)
 
 
 def test_predict_track_val_and_export(shared, converted, few_images):

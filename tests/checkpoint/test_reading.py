@@ -42,12 +42,12 @@ RARE_ROWS = [
 
 
 @pytest.mark.parametrize("name", ["v6.0", None])
-def test_blocks_that_no_shared_file_has(judge, tmp_path, name):
+def test_blocks_that_no_shared_file_has(yolov5, tmp_path, name):
     """MixConv2d adds its input in v6.0 and not later."""
     stem = [[-1, 1, "Conv", [16, 3, 2]], [-1, 1, "Conv", [16, 3, 2]]]
     config = tiny.config(backbone=stem + RARE_ROWS, head=[[[12, 15], 1, "Detect", ["nc", "anchors"]]])
     images = tiny.images().numpy()
-    expected = judge(name).save_new_model(config, tmp_path / "rare.pt", images)
+    expected = yolov5(name).save_new_model(config, tmp_path / "rare.pt", images)
     material.assert_agree(material.our_outputs(tmp_path / "rare.pt", images), expected)
     if name is None:
         layers = zip(build(config).layers, yolosurgery.load(tmp_path / "rare.pt").model.model, strict=True)
@@ -64,19 +64,19 @@ def test_the_pypi_package_keeps_its_class_paths(saved, converted):
     assert homes == {"yolov5.models.common", "yolov5.models.yolo"}
 
 
-def test_the_old_container_stays_old(saved, converted, judge):
+def test_the_old_container_stays_old(saved, converted, yolov5):
     old = saved(yolosurgery.Checkpoint({"model": tiny.model()}, legacy_container=True))
     new = converted(old)
     assert not zipfile.is_zipfile(old) and not zipfile.is_zipfile(new)
     images = tiny.images().numpy()
-    material.assert_agree(judge().predict(new, [images], "torch.load")[0], material.our_outputs(old, images))
+    material.assert_agree(yolov5().predict(new, [images], "torch.load")[0], material.our_outputs(old, images))
 
 
 @pytest.mark.parametrize(
     "options", [{"_use_new_zipfile_serialization": False}, {"pickle_protocol": 4}, {"pickle_protocol": 5}]
 )
-def test_files_that_torch_wrote_in_other_ways(shared, judge, tmp_path, options):
-    judge().resave(shared("v7.0_seg"), tmp_path / "other.pt", **options)
+def test_files_that_torch_wrote_in_other_ways(shared, yolov5, tmp_path, options):
+    yolov5().resave(shared("v7.0_seg"), tmp_path / "other.pt", **options)
     images, expected = material.reference("v7.0_seg")
     material.assert_agree(material.our_outputs(tmp_path / "other.pt", images), expected)
     assert yolosurgery.load(tmp_path / "other.pt").content["scores"] == [[0.5, 1.5]]

@@ -28,15 +28,15 @@ def case(shared):
 @pytest.mark.parametrize(
     "name", ["hub_v70", "pruned_backend", "bare_model", "rezip_flat", "prune_mask", "act_gelu", "act_utils_silu"]
 )
-def test_yolov5s_own_loader_reads_what_we_write(case, converted, judge, name, tmp_path):
+def test_yolov5s_own_loader_reads_what_we_write(case, converted, yolov5, name, tmp_path):
     new = converted(case(name))
     assert converted.report.parity.whole_model
-    material.assert_agree(judge().predict(new, [IMAGES])[0], material.our_outputs(case(name), IMAGES))
+    material.assert_agree(yolov5().predict(new, [IMAGES])[0], material.our_outputs(case(name), IMAGES))
     assert yolosurgery.export(case(name), tmp_path / "m.onnx", imgsz=64).passed
 
 
-def test_masks_fold_to_what_torch_computes(case, judge):
-    expected = judge().predict(case("prune_mask"), [IMAGES], "torch.load")[0]
+def test_masks_fold_to_what_torch_computes(case, yolov5):
+    expected = yolov5().predict(case("prune_mask"), [IMAGES], "torch.load")[0]
     material.assert_agree(material.our_outputs(case("prune_mask"), IMAGES), expected)
 
 
@@ -63,9 +63,9 @@ def wrapped(path, name, **state):
     return path
 
 
-def test_data_parallel(tmp_path, converted, judge):
+def test_data_parallel(tmp_path, converted, yolov5):
     old = wrapped(tmp_path / "old.pt", "DataParallel")
-    material.assert_agree(judge().predict(converted(old), [IMAGES])[0], material.our_outputs(tiny.model(), IMAGES))
+    material.assert_agree(yolov5().predict(converted(old), [IMAGES])[0], material.our_outputs(tiny.model(), IMAGES))
 
 
 def test_nothing_of_a_backends_state_is_passed_on(tmp_path, converted):
@@ -174,8 +174,8 @@ def test_true_messages(case, cli, tmp_path, name, message):
         assert result.exit_code and re.search(message, said) and not re.search("damaged|fresh copy|PASS", said)
 
 
-def test_the_advice_on_an_ensemble_works(case, converted, judge, tmp_path):
-    judge().save_first_of_ensemble(case("ensemble"), tmp_path / "first.pt")
+def test_the_advice_on_an_ensemble_works(case, converted, yolov5, tmp_path):
+    yolov5().save_first_of_ensemble(case("ensemble"), tmp_path / "first.pt")
     assert converted(tmp_path / "first.pt").exists()
 
 

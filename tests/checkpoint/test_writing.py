@@ -72,11 +72,11 @@ def test_an_ending_that_promises_another_format(small, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["v5.0", "v6.0", None])
-def test_stock_loads_and_trains_a_saved_model(judge, tmp_path, name):
+def test_stock_loads_and_trains_a_saved_model(yolov5, tmp_path, name):
     model, images = tiny.model(), tiny.images().numpy()
     yolosurgery.save(model, tmp_path / "model.pt")
-    material.assert_agree(judge(name).predict(tmp_path / "model.pt", [images])[0], material.our_outputs(model, images))
-    judge(name).resume_and_step(tmp_path / "model.pt", tmp_path / "stepped.pt")
+    material.assert_agree(yolov5(name).predict(tmp_path / "model.pt", [images])[0], material.our_outputs(model, images))
+    yolov5(name).resume_and_step(tmp_path / "model.pt", tmp_path / "stepped.pt")
     assert yolosurgery.load(tmp_path / "stepped.pt").content["epoch"] == -1
 
 

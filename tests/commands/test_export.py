@@ -31,11 +31,11 @@ def test_a_dynamic_graph_computes_the_recorded_output(shared, tmp_path, name):
     material.assert_agree(session.run([f"output{n}" for n in range(len(expected))], {"images": images}), expected)
 
 
-def test_stock_detect_py_takes_our_export(shared, judge, cli, tmp_path):
+def test_stock_detect_py_takes_our_export(shared, yolov5, cli, tmp_path):
     result = cli("export", shared(material.YOLOV5N), tmp_path / "model.onnx", "--imgsz", "320,256", "--opset", 12)
     assert result.exit_code == 0 and "1 × 5040 × 85" in result.stdout
     arguments = ["--weights", tmp_path / "model.onnx", "--source", sample_photos()[0], "--imgsz", 320, 256, "--nosave"]
-    assert "1 bus" in judge().run("detect.py", *arguments, "--project", tmp_path, cwd=tmp_path)
+    assert "1 bus" in yolov5().run("detect.py", *arguments, "--project", tmp_path, cwd=tmp_path)
 
 
 def test_raw_heads_record_the_trained_anchors(shared, tmp_path):

@@ -10,13 +10,13 @@ from yolosurgery.model.copies import eval_copy
 
 @pytest.mark.parametrize("name", ["v6.0", None])
 @pytest.mark.parametrize("case", ["training_goes_on", "failure_changes_nothing", "dtypes_are_kept"])
-def test_in_a_training_repo(shared, judge, name, case):
-    assert judge(name).call(f"live_cases.{case}", shared(material.YOLOV5N)) is None
+def test_in_a_training_repo(shared, yolov5, name, case):
+    assert yolov5(name).call(f"live_cases.{case}", shared(material.YOLOV5N)) is None
 
 
 @pytest.mark.parametrize("case", ["nothing_is_left_behind", "one_class_in_training"])
-def test_the_rest_of_the_training_set_up(small, judge, case):
-    assert judge().call(f"live_cases.{case}", small) is None
+def test_the_rest_of_the_training_set_up(small, yolov5, case):
+    assert yolov5().call(f"live_cases.{case}", small) is None
 
 
 def test_a_compiled_model_is_never_compared_with_itself():
@@ -65,11 +65,11 @@ def test_convert_knows_what_such_a_runs_freeze_means(saved, converted):
     assert "set `freeze: [7]` there" in converted.report.notes[-1]
 
 
-def test_other_live_models(shared, judge, tmp_path):
-    judge().call("live_cases.the_hub_wrapper", shared(material.YOLOV5N), sample_photos()[0], tmp_path / "hub.pt")
-    judge().call("live_cases.an_untrained_model", yolosurgery.load(shared("v5.0")).model.yaml)
-    judge("v5.0").call("live_cases.a_class_that_the_repo_lacks", shared("v5.0"))
-    judge().call("live_cases.saving_and_verifying_a_live_model", shared("v7.0_seg"), tmp_path / "live.pt")
+def test_other_live_models(shared, yolov5, tmp_path):
+    yolov5().call("live_cases.the_hub_wrapper", shared(material.YOLOV5N), sample_photos()[0], tmp_path / "hub.pt")
+    yolov5().call("live_cases.an_untrained_model", yolosurgery.load(shared("v5.0")).model.yaml)
+    yolov5("v5.0").call("live_cases.a_class_that_the_repo_lacks", shared("v5.0"))
+    yolov5().call("live_cases.saving_and_verifying_a_live_model", shared("v7.0_seg"), tmp_path / "live.pt")
     assert tiny.classes(tmp_path / "live.pt")[0] == "Focus"
 
 

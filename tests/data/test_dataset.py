@@ -89,10 +89,10 @@ def test_the_current_folder_is_not_passed_over_in_silence(root, tmp_path, monkey
         Dataset.read(root / "data.yaml")
 
 
-def test_images_are_scaled_as_val_py_scales_them(judge):
+def test_images_are_scaled_as_val_py_scales_them(yolov5):
     photo = sample_photos()[0]
     picture = load_image(photo, InputFormat((320, 320), 3, 32, False))
-    assert np.array_equal((picture.unpadded * 255).round().permute(1, 2, 0), judge().validation_image(photo, 320))
+    assert np.array_equal((picture.unpadded * 255).round().permute(1, 2, 0), yolov5().validation_image(photo, 320))
 
 
 @pytest.mark.parametrize("channels", [slice(None), 1], ids=["colour", "gray"])

@@ -20,7 +20,7 @@ from yolosurgery.backends import ultralytics_tools
 from yolosurgery.backends.open_model import open_runner
 from yolosurgery.data.images import InputFormat, load_image
 from yolosurgery.errors import OutputError
-from yolosurgery.parity.decoding.pairing import pair_up
+from yolosurgery.parity.decoding.pairing import match_outputs
 
 WARNINGS = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"]
 
@@ -43,7 +43,7 @@ class Case:
     def _find_ours(self, runner, picture):
         """Among the 40 best candidates."""
         output = runner.run(picture.tensor)
-        ours = pair_up(runner, runner, picture.tensor, (output, output)).a.read(output, picture.tensor)
+        ours = match_outputs(runner, runner, picture.tensor, (output, output)).a.read(output, picture.tensor)
         self.confidence = float(ours.confidences.amax(2).flatten().topk(41).values[-2:].mean())
         found, rows = ultralytics_tools.suppress(ours.boxes[0], ours.confidences[0], self.confidence, 0.45, False)
         start, end = picture.content[:2].repeat(2), picture.content[2:].repeat(2)

@@ -7,12 +7,12 @@ from yolosurgery.data import probes
 from yolosurgery.model.copies import trainable_copy
 
 
-def test_a_trainable_copy_learns_as_stock_does_and_leaves_the_original_alone(shared, judge):
+def test_a_trainable_copy_learns_as_stock_does_and_leaves_the_original_alone(shared, yolov5):
     path, images = shared("crops_n"), probes.batches(3, 32)[0]
     original = yolosurgery.load(path).model
     copy = trainable_copy(original)
     sum(level.sigmoid().mean() for level in copy(images)[-1]).backward()
-    expected = judge().gradients(path, images.numpy())
+    expected = yolov5().gradients(path, images.numpy())
     for name, parameter in copy.named_parameters():
         assert np.abs(parameter.grad.numpy() - expected[name]).max() <= 1e-3 * np.abs(expected[name]).max() + 1e-8, name
     torch.optim.SGD(copy.parameters(), 0.1).step()

@@ -7,6 +7,7 @@ import torch
 
 import yolosurgery
 from tests import forks, material, tiny
+from tests.tiny import stem_of
 from yolosurgery import RequestError
 from yolosurgery.model.focus_order import focus_order_doubt, roughness, weigh
 from yolosurgery.model.network import Network
@@ -14,11 +15,6 @@ from yolosurgery.nn.phases import STOCK_ORDER, Order
 
 ROWS_FIRST = Order(((0, 0), (0, 1), (1, 0), (1, 1)), False)
 TRAINED = [material.YOLOV5S, material.HELMET, material.YOLOV5N, material.CLASSIFIER, "crops_n", "user_windows_n"]
-
-
-def stem_of(path):
-    weight = next(yolosurgery.load(path).model.parameters()).detach().float()
-    return STOCK_ORDER.stacked(weight) if weight.shape[-1] == 6 else weight
 
 
 @pytest.fixture

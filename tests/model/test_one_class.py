@@ -26,32 +26,32 @@ def assert_predicts_and_trains(in_release, path, expected):
 
 
 @pytest.mark.parametrize("target", ["v5.0", "v6.0", "v6.1", "v6.2", "v7.0"])
-def test_in_each_release(small, converted, judge, tmp_path, target):
+def test_in_each_release(small, converted, yolov5, tmp_path, target):
     new = converted(small, classes="dog", target=target)
-    assert_predicts_and_trains(judge(target), new, dog_columns(small))
-    judge(target).resume_and_step(new, tmp_path / "stepped.pt")  # up to v6.1, --weights restores the EMA too
+    assert_predicts_and_trains(yolov5(target), new, dog_columns(small))
+    yolov5(target).resume_and_step(new, tmp_path / "stepped.pt")  # up to v6.1, --weights restores the EMA too
     assert yolosurgery.load(new).content["updates"] == 0
 
 
-def test_a_segmenter(saved, converted, judge):
+def test_a_segmenter(saved, converted, yolov5):
     model = tiny.model(replace=SEGMENT)
-    assert_predicts_and_trains(judge(), converted(saved(model), classes="dog"), dog_columns(model))
+    assert_predicts_and_trains(yolov5(), converted(saved(model), classes="dog"), dog_columns(model))
 
 
-def test_converting_again_keeps_both(small, converted, judge):
+def test_converting_again_keeps_both(small, converted, yolov5):
     path = converted(small, classes="dog")
     assert yolosurgery.inspect(path).training_state == [] and "train.py starts from" in converted.report.notes[-1]
     for options in ({"strip": True}, {"c3": "full", "stem": "conv"}, {"target": "v7.0"}, {"classes": "dog"}):
         path = converted(path, **options)
-        assert_predicts_and_trains(judge(), path, dog_columns(small))
+        assert_predicts_and_trains(yolov5(), path, dog_columns(small))
 
 
 @pytest.mark.parametrize("target", ["v4.0", "ultralytics"])
-def test_where_one_model_is_all_there_is_room_for(small, converted, judge, target):
+def test_where_one_model_is_all_there_is_room_for(small, converted, yolov5, target):
     there = converted(converted(converted(small, classes="dog"), target=target), stem="conv")
     assert "do not train from it" in converted.report.notes[-1] and list(yolosurgery.load(there).models) == ["model"]
     back = converted(there, target="v7.0")
-    assert_predicts_and_trains(judge(), back, dog_columns(small))
+    assert_predicts_and_trains(yolov5(), back, dog_columns(small))
 
 
 def test_files_that_may_be_for_v4_stay_exact(sample, converted):
@@ -60,13 +60,13 @@ def test_files_that_may_be_for_v4_stay_exact(sample, converted):
     assert yolosurgery.load(converted(new, target="v5.0")).has_training_copy
 
 
-def test_a_live_model_stays_exact_and_is_saved_with_its_copy(judge, tmp_path):
+def test_a_live_model_stays_exact_and_is_saved_with_its_copy(yolov5, tmp_path):
     model = tiny.model()
     expected = dog_columns(model)
     assert "yolosurgery.save" in yolosurgery.rewrite(model, classes="dog").notes[-1]
     yolosurgery.save(model, tmp_path / "dog.pt")
     material.assert_agree(material.our_outputs(model, IMAGES), expected)
-    assert_predicts_and_trains(judge(), tmp_path / "dog.pt", expected)
+    assert_predicts_and_trains(yolov5(), tmp_path / "dog.pt", expected)
 
 
 def test_a_copy_that_was_trained_is_not_thrown_away(small, converted, saved):

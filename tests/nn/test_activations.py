@@ -35,11 +35,11 @@ def test_torchs(saved, tmp_path, spelling):
 
 
 @pytest.mark.parametrize("spelling", ["nn.GELU()", "nn.PReLU()", "nn.ReLU6()"])
-def test_the_rewrites_that_depend_on_it(saved, converted, judge, spelling):
+def test_the_rewrites_that_depend_on_it(saved, converted, yolov5, spelling):
     old = saved(tiny.model(activation=spelling))
     new = converted(old, c3="full", target="v7.0")
     assert len(converted.report.changes) == 2
-    material.assert_agree(judge().predict(new, [IMAGES])[0], material.our_outputs(old, IMAGES))
+    material.assert_agree(yolov5().predict(new, [IMAGES])[0], material.our_outputs(old, IMAGES))
     converted(old, prune=0.1, c3="full-fresh", layers=8, allow_lossy=True)
     assert converted.report.widths
 
@@ -54,11 +54,11 @@ def test_elu_cannot_carry_a_value_through(saved, converted):
 @pytest.mark.parametrize(
     "name", ["SiLU", "Hardswish", "Mish", "MemoryEfficientMish", "FReLU", "AconC", "MetaAconC", "PReLU"]
 )
-def test_yolov5s_own(judge, converted, tmp_path, name):
-    expected = judge().save_with_activation(tiny.config(), name, old := tmp_path / "old.pt", IMAGES)
+def test_yolov5s_own(yolov5, converted, tmp_path, name):
+    expected = yolov5().save_with_activation(tiny.config(), name, old := tmp_path / "old.pt", IMAGES)
     material.assert_agree(material.our_outputs(old, IMAGES), expected)
     new = converted(old, stem="conv2-3", spp="pool3", upsample="deconv", target="v7.0")
-    material.assert_agree(judge().predict(new, [IMAGES])[0], expected)
+    material.assert_agree(yolov5().predict(new, [IMAGES])[0], expected)
     assert yolosurgery.export(new, tmp_path / "m.onnx", imgsz=64).passed
     for_package = torch.load(converted(old, target="ultralytics"), weights_only=False)["model"].eval()
     assert torch.allclose(
@@ -68,8 +68,8 @@ def test_yolov5s_own(judge, converted, tmp_path, name):
     assert {type(conv.act) for conv in conv_blocks(relu)} == {torch.nn.ReLU}
 
 
-def test_recovery_from_one_with_weights(judge, saved, converted, quick, tmp_path):
-    judge().save_with_activation(tiny.config(), "FReLU", tmp_path / "old.pt", IMAGES)
+def test_recovery_from_one_with_weights(yolov5, saved, converted, quick, tmp_path):
+    yolov5().save_with_activation(tiny.config(), "FReLU", tmp_path / "old.pt", IMAGES)
     converted(saved(seed_weights(yolosurgery.load(tmp_path / "old.pt").weights.predicting).root), act="relu", **quick)
     assert converted.report.recovery.after.score > converted.report.recovery.before.score
 

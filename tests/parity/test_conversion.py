@@ -5,30 +5,10 @@ import torch
 
 import yolosurgery
 from tests import material, tiny
+from tests.faults import plant_in_stem, swap_phases
 from yolosurgery import ParityError
 from yolosurgery.graph import splice
-from yolosurgery.model.copies import clone
-from yolosurgery.rewrites import spp, stem
-
-
-def plant_in_stem(monkeypatch, fault, only_call=None):
-    build, calls = stem._build, []
-
-    def faulty(*arguments):
-        (layer,) = build(*arguments)
-        calls.append(layer)
-        if only_call in (None, len(calls)):
-            layer.bn = clone(layer.bn)
-            with torch.no_grad():
-                fault(layer)
-        return [layer]
-
-    monkeypatch.setattr(stem, "_build", faulty)
-
-
-def swap_phases(layer):
-    weight = layer.conv.weight
-    weight[..., 1::2, ::2], weight[..., ::2, 1::2] = weight[..., ::2, 1::2].clone(), weight[..., 1::2, ::2].clone()
+from yolosurgery.rewrites import spp
 
 
 def shift_padding(layer):

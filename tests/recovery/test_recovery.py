@@ -9,8 +9,8 @@ import torch
 
 import yolosurgery
 from tests import material, tiny
-from tests.parity.test_conversion import plant_in_stem, swap_phases
-from tests.targets.test_in_stock import TRAINING
+from tests.faults import plant_in_stem, swap_phases
+from tests.stock import TRAINING
 from yolosurgery import InputError, ParityError, RequestError
 from yolosurgery.data.images import InputFormat, load_image
 from yolosurgery.model.copies import trainable_copy
@@ -25,7 +25,7 @@ WIDE = {"width_multiple": 2.0, "nc": 2}
 RELU = {"act": "relu"}
 
 
-def test_a_trained_model_gets_most_of_its_map_back(shared, crops, cli, converted, judge, tmp_path, brief):
+def test_a_trained_model_gets_most_of_its_map_back(shared, crops, cli, converted, yolov5, tmp_path, brief):
     """A short run on 28 photos. Without recovery, either change leaves the model finding nothing."""
     old, new, lossy = shared("crops_n"), tmp_path / "new.pt", ["--act", "relu", "--prune", 0.2]
     result = cli("convert", old, new, *lossy, "--recover", crops, "--data", crops, "--steps", 10, "--json")
@@ -38,9 +38,9 @@ def test_a_trained_model_gets_most_of_its_map_back(shared, crops, cli, converted
     assert untaught.accuracy.overall.map50_95.b < 0.05
     assert untaught.accuracy.overall.map50_95.a == pytest.approx(both["a"])
     images = tiny.images().numpy()
-    left_out, rebuilt = judge().rebuild(new, images)
+    left_out, rebuilt = yolov5().rebuild(new, images)
     assert not left_out
-    material.assert_agree(rebuilt, judge().predict(new, [images])[0])
+    material.assert_agree(rebuilt, yolov5().predict(new, [images])[0])
 
 
 CASES = {
@@ -64,7 +64,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_each_kind_of_change(saved, converted, judge, request, case):
+def test_each_kind_of_change(saved, converted, yolov5, request, case):
     quick = request.getfixturevalue("few_steps" if case == "masks" else "quick")
     settings, options = CASES[case]
     new = converted(saved(tiny.model(**WIDE, **settings).half()), **options, **quick)
@@ -73,9 +73,9 @@ def test_each_kind_of_change(saved, converted, judge, request, case):
     assert 1 - recovery.after.score < 0.8 * (1 - recovery.before.score)
     assert recovery.after.score == pytest.approx(max(point.score for point in recovery.curve), abs=1e-3)
     assert {tensor.dtype for tensor in tiny.tensors(new).values()} == {torch.float16, torch.int64}
-    judge().register()
-    assert not judge().rebuild(new, images)[0]
-    material.assert_agree(judge().predict(new, [images])[0], material.our_outputs(new, images))
+    yolov5().register()
+    assert not yolov5().rebuild(new, images)[0]
+    material.assert_agree(yolov5().predict(new, [images])[0], material.our_outputs(new, images))
 
 
 def test_a_narrower_bottleneck_csp(saved, converted, quick):
@@ -90,7 +90,7 @@ def test_a_fused_model(saved, converted, quick):
     assert yolosurgery.inspect(new).fused and 1 - recovery.after.score < 0.7 * (1 - recovery.before.score)
 
 
-def test_a_classifier(shared, converted, few_steps, crops, judge):
+def test_a_classifier(shared, converted, few_steps, crops, yolov5):
     old, options = shared(material.CLASSIFIER), {**RELU, "prune": 0.2}
     paths = map(Path, crops.with_name("valid.txt").read_text().splitlines()[:8])
     images = imagenet_normalised(torch.cat([load_image(p, InputFormat((96, 96), 3, None, True)).tensor for p in paths]))
@@ -99,7 +99,7 @@ def test_a_classifier(shared, converted, few_steps, crops, judge):
         converted(old, **options, allow_lossy=True),
         converted(old, **options, **{**few_steps, "recover": crops, "imgsz": 96}),
     )
-    original, before, after = (judge().predict(path, [images.numpy()])[0][0] for path in files)
+    original, before, after = (yolov5().predict(path, [images.numpy()])[0][0] for path in files)
     assert (after - original).std() < 0.5 * min((before - original).std(), original.std())
     with pytest.raises(RequestError, match="box mAP"):
         converted(shared(material.CLASSIFIER), **RELU, **few_steps, data=material.COCO128 / "data.yaml")
@@ -172,12 +172,12 @@ def test_a_touchy_convolution_is_lengthened_and_computes_the_same():
     material.assert_agree(material.our_outputs(touchy.root, tiny.images()), expected)
 
 
-def test_exact_options_come_after_and_are_checked(small, converted, quick, judge, monkeypatch):
+def test_exact_options_come_after_and_are_checked(small, converted, quick, yolov5, monkeypatch):
     exact = {"stem": "conv", "c3": "full", "classes": "bird,cat", "target": "v6.0"}
     plain, images = converted(small, **RELU, **quick), tiny.images().numpy()
     new = converted(small, **RELU, **quick, **{**exact, "classes": None})
     assert converted.report.parity.whole_model
-    material.assert_agree(judge("v6.0").predict(new, [images])[0], material.our_outputs(plain, images))
+    material.assert_agree(yolov5("v6.0").predict(new, [images])[0], material.our_outputs(plain, images))
     for target in ("v6.0", "ultralytics"):
         converted(small, **RELU, **quick, **{**exact, "target": target})
         recovery = converted.report.recovery
@@ -228,14 +228,14 @@ def test_the_verdict_is_never_a_pass(small, cli, photos, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["v6.0", None])
-def test_a_live_model_in_training(small, judge, quick, name):
-    assert judge(name).call("live_cases.recovery_in_training", small, str(quick["recover"])) is None
+def test_a_live_model_in_training(small, yolov5, quick, name):
+    assert yolov5(name).call("live_cases.recovery_in_training", small, str(quick["recover"])) is None
 
 
-def test_stock_fine_tunes_it_with_every_tensor(saved, converted, quick, judge, few_images, tmp_path):
+def test_stock_fine_tunes_it_with_every_tensor(saved, converted, quick, yolov5, few_images, tmp_path):
     new = converted(saved(tiny.model(nc=80, width_multiple=2.0).half()), **RELU, prune=0.3, **quick)
     arguments = ["--weights", new, "--data", few_images, "--epochs", 1, "--project", tmp_path, *TRAINING]
-    assert re.search(r"Transferred (\d+)/\1 items", judge().run("train.py", *arguments, cwd=tmp_path))
+    assert re.search(r"Transferred (\d+)/\1 items", yolov5().run("train.py", *arguments, cwd=tmp_path))
     trained = yolosurgery.load(tmp_path / "run" / "weights" / "last.pt").weights.predicting
     assert trained.usual_activation.name == "ReLU"
 

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 import yolosurgery
 from tests import material, tiny
-from tests.parity.test_conversion import plant_in_stem, swap_phases
+from tests.faults import plant_in_stem, swap_phases
 from yolosurgery import ParityError
 from yolosurgery.data.probes import sample_photos
 

@@ -17,9 +17,9 @@ from yolosurgery.rewrites import classes
         (material.CLASSIFIER, ["arms_up", "0"], [3, 0]),
     ],
 )
-def test_the_kept_columns_are_the_recorded_ones(shared, converted, judge, name, wanted, columns):
+def test_the_kept_columns_are_the_recorded_ones(shared, converted, yolov5, name, wanted, columns):
     images, (output, *rest) = material.reference(name)
-    (found,) = judge().predict(converted(shared(name), classes=wanted), [images])
+    (found,) = yolov5().predict(converted(shared(name), classes=wanted), [images])
     material.assert_agree(found, [output[..., columns], *rest])
 
 
@@ -40,10 +40,10 @@ def test_a_run_cannot_be_resumed_with_other_classes(sample, saved, converted, wa
     assert yolosurgery.load(converted(path, classes=[0, 1, 2], rename_class={"cat": "lion"})).content["epoch"] == 3
 
 
-def test_a_width_that_the_new_class_count_would_leave_unscaled(saved, converted, judge):
+def test_a_width_that_the_new_class_count_would_leave_unscaled(saved, converted, yolov5):
     """With 2 anchors and 3 classes, YOLOv5 does not scale a width of 16."""
     new = converted(saved(tiny.model(nc=5, width_multiple=0.5)), classes=[0, 1, 2])
-    assert judge().rebuild(new, tiny.images().numpy())[0] == []
+    assert yolov5().rebuild(new, tiny.images().numpy())[0] == []
 
 
 def test_wrong_rows_are_caught(small, converted, monkeypatch):
@@ -83,12 +83,12 @@ def test_renaming(small, converted):
             converted(small, rename_class=renames)
 
 
-def test_a_leaky_slope_survives_a_rebuild(small, cli, judge, tmp_path):
+def test_a_leaky_slope_survives_a_rebuild(small, cli, yolov5, tmp_path):
     new, images = tmp_path / "new.pt", tiny.images().numpy()
     result = cli("convert", small, new, "--act", "leaky", "--slope", "26/256", "--allow-lossy", "--json")
     assert json.loads(result.stdout)["lossy_difference"][0]["worst"] > 1
     assert yolosurgery.load(new).model.yaml["activation"] == "nn.LeakyReLU(0.1015625)"
-    left_out, outputs = judge().rebuild(new, images)
+    left_out, outputs = yolov5().rebuild(new, images)
     assert not left_out
     material.assert_agree(outputs, material.our_outputs(new, images))
 
@@ -103,7 +103,7 @@ def test_the_order_of_flags_does_not_matter(small, cli, tmp_path):
 
 
 def test_exact_rewrites_are_still_checked_beside_a_lossy_one(small, converted, monkeypatch):
-    from tests.parity.test_conversion import plant_in_stem, swap_phases
+    from tests.faults import plant_in_stem, swap_phases
 
     plant_in_stem(monkeypatch, swap_phases)
     with pytest.raises(ParityError, match="layer 0"):

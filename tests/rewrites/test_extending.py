@@ -19,12 +19,12 @@ def rows_of(source, images=IMAGES):
 
 
 @pytest.mark.parametrize(("name", "code"), [(material.YOLOV5S, "v5.0"), ("user_tiny_sign", None), ("v7.0_seg", None)])
-def test_added_classes_in_stock(sample, converted, judge, name, code):
+def test_added_classes_in_stock(sample, converted, yolov5, name, code):
     new, count = converted(sample(name), add_classes="drone,kite 2"), len(yolosurgery.inspect(sample(name)).names)
     images, expected = material.reference(name)
-    left_out, found = judge(code).rebuild(new, images)
+    left_out, found = yolov5(code).rebuild(new, images)
     if count == 1:  # the model that trains is not the one that predicts
-        found = judge(code).predict(new, [images])[0]
+        found = yolov5(code).predict(new, [images])[0]
     assert not left_out and yolosurgery.inspect(new).names[count:] == ["drone", "kite 2"]
     assert 0 < found[0][..., 5 + count : 7 + count].max() < 0.001
     material.assert_agree([np.delete(found[0], [5 + count, 6 + count], 2), *found[1:]], expected)
@@ -38,7 +38,7 @@ def test_a_class_that_was_trained_alone_can_be_trained_beside_others(sample, con
     assert biases(weights.predicting).min() > 5 and biases(weights.trained).max() == 3
 
 
-def test_a_model_that_forgot_its_deepest_stride_gets_it_back(sample, converted, judge, saved):
+def test_a_model_that_forgot_its_deepest_stride_gets_it_back(sample, converted, yolov5, saved):
     cut = converted(sample("crops_n"), strides="8,16")
     assert f"--weights {cut} --data data.yaml --img 320 --noautoanchor" in " ".join(converted.report.notes)
     tuned = yolosurgery.load(cut).model
@@ -68,8 +68,8 @@ def test_any_list_in_any_order(small, converted):
     assert converted.report.changes == []
 
 
-def test_a_new_class_has_a_gradient(small, converted, judge):
-    gradient = judge().gradients(converted(small, add_classes="fox"), np.concatenate([IMAGES, IMAGES[..., ::-1]]))
+def test_a_new_class_has_a_gradient(small, converted, yolov5):
+    gradient = yolov5().gradients(converted(small, add_classes="fox"), np.concatenate([IMAGES, IMAGES[..., ::-1]]))
     assert np.abs(gradient["model.9.m.0.weight"].reshape(2, 9, -1)[:, 8]).min() > 0
 
 
@@ -96,13 +96,13 @@ def test_a_new_class_that_is_not_silent_fails(sample, converted, monkeypatch):
 
 
 @pytest.mark.parametrize(("strides", "code"), [("8,16", "v5.0"), ([32, 8], None), (16, None)])
-def test_kept_levels_in_stock(sample, converted, judge, strides, code):
+def test_kept_levels_in_stock(sample, converted, yolov5, strides, code):
     new = converted(sample("crops_n"), strides=strides, target=code)
     kept, every = yolosurgery.inspect(new).strides, rows_of(sample("crops_n"))
     levels = dict(zip((8, 16, 32), np.split(every, [288, 360], 1), strict=True))
-    left_out, rebuilt = judge(code).rebuild(new, IMAGES)
+    left_out, rebuilt = yolov5(code).rebuild(new, IMAGES)
     assert not left_out and yolosurgery.load(new).model.stride.max() == 32
-    for found in (rebuilt, judge(code).predict(new, [IMAGES])[0]):
+    for found in (rebuilt, yolov5(code).predict(new, [IMAGES])[0]):
         material.assert_agree(found, [np.concatenate([levels[stride] for stride in kept], 1)])
     assert converted.report.layer_map[21:] == ([[21], [22], [23], [24]] if 32 in kept else [[], [], [], [21]])
 
@@ -127,12 +127,12 @@ def test_the_wrong_level_fails(sample, converted, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [material.HELMET, "crops_n"])
-def test_one_channel_and_more_in_stock(sample, converted, judge, name):
+def test_one_channel_and_more_in_stock(sample, converted, yolov5, name):
     gray, more = IMAGES[:, :1], np.concatenate([IMAGES, IMAGES[:, :2, ::-1]], 1)
     for images, as_before in ((gray, gray.repeat(3, 1)), (more, IMAGES)):
         new = converted(sample(name), channels=images.shape[1], target="v7.0")
-        assert judge().rebuild(new, images)[0] == []
-        material.assert_agree(judge().predict(new, [images])[0], [rows_of(sample(name), as_before)])
+        assert yolov5().rebuild(new, images)[0] == []
+        material.assert_agree(yolov5().predict(new, [images])[0], [rows_of(sample(name), as_before)])
 
 
 def test_extra_channels_learn(small, converted):
@@ -161,21 +161,21 @@ def test_all_together_with_a_recovery_and_a_page(small, converted, quick, tmp_pa
     assert converted.report.parity.whole_model and "Detections" in (tmp_path / "page.html").read_text()
 
 
-def test_in_a_yaml(converted, judge):
+def test_in_a_yaml(converted, yolov5):
     new = converted(
         material.PROJECT / "model_yamls" / "yolov5n_focus.yaml", add_classes="a", strides="8,16", channels=1
     )
-    shapes = judge().shapes_of_yaml(new)
+    shapes = yolov5().shapes_of_yaml(new)
     assert shapes["model.0.conv.conv.weight"][1] == 4 and shapes["model.21.m.1.bias"] == (258,)
 
 
-def test_act_on_some_layers(small, converted, judge):
+def test_act_on_some_layers(small, converted, yolov5):
     new = converted(small, act="relu6", layers="0,2", allow_lossy=True)
     acts = [type(module).__name__ for module in (yolosurgery.load(new).model.model[n].act for n in (1, 2))]
     assert acts == ["SiLU", "ReLU6"] and converted.report.changes[0].layers == [0, 2]
-    material.assert_agree(judge().rebuild(new, IMAGES)[1], [rows_of(new)])
+    material.assert_agree(yolov5().rebuild(new, IMAGES)[1], [rows_of(new)])
     new = converted(small, act="relu", layers="3,5,8", allow_lossy=True)
-    material.assert_agree(judge().rebuild(new, IMAGES)[1], [rows_of(new)])
+    material.assert_agree(yolov5().rebuild(new, IMAGES)[1], [rows_of(new)])
     converted(small, act="relu", layers=3, allow_lossy=True)
     assert "would rebuild layer 3 with another" in converted.report.notes[0]
 

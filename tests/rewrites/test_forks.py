@@ -2,8 +2,8 @@ import pytest
 
 import yolosurgery
 from tests import tiny
-from tests.model.test_focus_order import stem_of
-from tests.parity.test_conversion import plant_in_stem, swap_phases
+from tests.faults import plant_in_stem, swap_phases
+from tests.tiny import stem_of
 from yolosurgery import InputError, ParityError, RequestError
 from yolosurgery.checkpoint.equality import first_difference
 

@@ -28,12 +28,12 @@ def test_windows_that_no_sppf_computes(saved, converted):
         ({5: [-1, 1, "nn.MaxPool2d", [5, 1, 2]]}, 2),
     ],
 )
-def test_pool3(saved, converted, judge, rows, pools):
+def test_pool3(saved, converted, yolov5, rows, pools):
     old = saved(tiny.model(replace=rows))
     new = converted(old, spp="pool3")
     modules = yolosurgery.load(new).model.modules()
     assert [module.kernel_size for module in modules if type(module).__name__ == "MaxPool2d"] == [3] * pools
-    left_out, outputs = judge().rebuild(new, tiny.images(size=(256, 224)).numpy())
+    left_out, outputs = yolov5().rebuild(new, tiny.images(size=(256, 224)).numpy())
     assert not left_out
     material.assert_agree(outputs, material.our_outputs(old, tiny.images(size=(256, 224))))
     converted(new, spp="pool3")

@@ -50,7 +50,7 @@ def random_config(rng):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_sequence_of_exact_rewrites(saved, converted, judge, seed):
+def test_any_sequence_of_exact_rewrites(saved, converted, yolov5, seed):
     rng = random.Random(seed)
     config = random_config(rng)
     model, is_fused = seed_weights(build(config), seed).root, rng.random() < 0.25
@@ -61,6 +61,6 @@ def test_any_sequence_of_exact_rewrites(saved, converted, judge, seed):
         assert converted.report.parity.whole_model
     assert not yolosurgery.inspect(path).notes
     images = tiny.images(config["ch"]).numpy()
-    left_out, outputs = ([], judge().predict(path, [images])[0]) if is_fused else judge().rebuild(path, images)
+    left_out, outputs = ([], yolov5().predict(path, [images])[0]) if is_fused else yolov5().rebuild(path, images)
     assert not left_out
     material.assert_agree(outputs, material.our_outputs(original, images))

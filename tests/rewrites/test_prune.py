@@ -46,7 +46,7 @@ def with_dropped_channels_unread(model, selection):
 
 @pytest.mark.parametrize("blocks", BLOCKS)
 @pytest.mark.parametrize("of_the_most", [0.4, 1])
-def test_stock_rebuilds_it_and_only_the_dropped_channels_are_missed(saved, converted, judge, blocks, of_the_most):
+def test_stock_rebuilds_it_and_only_the_dropped_channels_are_missed(saved, converted, yolov5, blocks, of_the_most):
     model, images = tiny.model(replace=BLOCKS[blocks], **WIDE), tiny.images()
     share = most_of(old := saved(model)) * of_the_most
     new = converted(old, prune=share, allow_lossy=True)
@@ -55,7 +55,7 @@ def test_stock_rebuilds_it_and_only_the_dropped_channels_are_missed(saved, conve
     selection = prune.select(Network(model), share, has_weights=True)
     expected = material.our_outputs(with_dropped_channels_unread(model, selection), images)
     assert material.errors(expected, material.our_outputs(model, images))[0] > 1
-    left_out, rebuilt = judge().rebuild(new, images.numpy())
+    left_out, rebuilt = yolov5().rebuild(new, images.numpy())
     assert not left_out
     material.assert_agree(rebuilt, expected)
 
@@ -64,11 +64,11 @@ def test_stock_rebuilds_it_and_only_the_dropped_channels_are_missed(saved, conve
     ("name", "target"),
     [(material.YOLOV5N, None), (material.YOLOV5S, "v5.0"), (material.HELMET, None), ("c3x_dwconv_coco_n", None)],
 )
-def test_trained_models(shared, converted, judge, name, target):
+def test_trained_models(shared, converted, yolov5, name, target):
     new, images = converted(shared(name), prune=0.35, allow_lossy=True, target=target), tiny.images().numpy()
     assert 0.35 <= removed(converted.report) < 0.37
-    assert not judge(target).rebuild(new, images)[0]
-    material.assert_agree(judge(target).predict(new, [images])[0], material.our_outputs(new, images))
+    assert not yolov5(target).rebuild(new, images)[0]
+    material.assert_agree(yolov5(target).predict(new, [images])[0], material.our_outputs(new, images))
 
 
 def test_channels_that_nothing_reads_go_first(saved, converted):
@@ -86,10 +86,10 @@ def test_a_share_out_of_reach_is_refused_with_the_most(small, converted):
         converted(small, prune=most_of(small) + 0.01, allow_lossy=True)
 
 
-def test_the_optimizer_state_follows_the_kept_channels(saved, converted, judge, tmp_path):
-    judge().start_training(saved(tiny.model(**WIDE)), tmp_path / "start.pt", "SGD")
-    judge().copy_weights_into_state(tmp_path / "start.pt", "SGD")
-    state = judge().training_state(converted(tmp_path / "start.pt", prune=0.5, allow_lossy=True))
+def test_the_optimizer_state_follows_the_kept_channels(saved, converted, yolov5, tmp_path):
+    yolov5().start_training(saved(tiny.model(**WIDE)), tmp_path / "start.pt", "SGD")
+    yolov5().copy_weights_into_state(tmp_path / "start.pt", "SGD")
+    state = yolov5().training_state(converted(tmp_path / "start.pt", prune=0.5, allow_lossy=True))
     assert len(state["model.1.conv.weight"]["value"]) < 32
     assert all((entries["momentum_buffer"] == entries["value"]).all() for entries in state.values())
 

@@ -1,4 +1,4 @@
-"""Stock YOLOv5 as the judge. Each release runs in a subprocess of its own, with no network.
+"""Stock YOLOv5 as the reference. Each release runs in a subprocess of its own, with no network.
 
 YOLOSURGERY_RELEASES names a folder with one subfolder for each release (v4.0 ... v7.0, master). Each is a
 YOLOv5 checkout, or a `pip install --target` of the PyPI package.
@@ -50,8 +50,8 @@ class StockError(Exception):
     pass
 
 
-class Judge:
-    """Calls functions inside a release: `judge.predict(...)` runs `predict` of `inside.py` there."""
+class Session:
+    """Calls functions inside a release: `session.predict(...)` runs `predict` of `inside.py` there."""
 
     def __init__(self, release, python=sys.executable):
         self.release = release
@@ -81,3 +81,20 @@ class Judge:
     def close(self):
         self.process.stdin.close()
         self.process.wait()
+
+
+# train.py's arguments for a run of a few seconds.
+TRAINING = [
+    "--img",
+    64,
+    "--batch-size",
+    8,
+    "--workers",
+    0,
+    "--noplots",
+    "--noautoanchor",
+    "--device",
+    "cpu",
+    "--name",
+    "run",
+]

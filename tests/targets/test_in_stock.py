@@ -11,6 +11,7 @@ import torch
 
 import yolosurgery
 from tests import material, stock, tiny
+from tests.stock import TRAINING
 from yolosurgery import RequestError
 from yolosurgery.data.probes import sample_photos
 
@@ -19,12 +20,12 @@ EDGE = {"stem": "conv2-3", "spp": "pool3", "upsample": "deconv"}
 
 @pytest.mark.parametrize("name", ["v5.0", None])
 @pytest.mark.parametrize("options", [{"stem": "conv"}, {"c3": "full"}, {"stem": "conv7"}, EDGE], ids=str)
-def test_yolov5s_loads_and_rebuilds(sample, converted, judge, name, options):
+def test_yolov5s_loads_and_rebuilds(sample, converted, yolov5, name, options):
     target = {"target": name} if options is EDGE else {}
     new = converted(sample(material.YOLOV5S), **options, **target)
     images, expected = material.reference(material.YOLOV5S)
-    material.assert_agree(judge(name).predict(new, [images])[0], expected)
-    left_out, outputs = judge(name).rebuild(new, images)
+    material.assert_agree(yolov5(name).predict(new, [images])[0], expected)
+    left_out, outputs = yolov5(name).rebuild(new, images)
     assert not left_out
     material.assert_agree(outputs, expected)
 
@@ -35,23 +36,23 @@ def test_rows_that_releases_spell_differently_are_announced(sample, converted):
 
 
 @pytest.mark.parametrize("name", ["v1.0", "v2.0", "v3.1", "v4.0", "v5.0_fused", "v6.0", "v6.1", "v6.2", "v7.0_fused"])
-def test_the_output_loads_where_the_input_did(shared, converted, judge, name):
-    own_code = judge(name.partition("_")[0])
+def test_the_output_loads_where_the_input_did(shared, converted, yolov5, name):
+    own_code = yolov5(name.partition("_")[0])
     images, expected = material.reference(name)
     new = converted(shared(name), **EDGE)
     material.assert_agree(own_code.predict(new, [images], "torch.load")[0], expected)
 
 
 @pytest.mark.parametrize(("name", "optimizer"), [(None, "SGD"), (None, "Adam"), (None, "AdamW"), ("v5.0", "SGD")])
-def test_stepping_and_converting_commute(shared, converted, judge, tmp_path, name, optimizer):
+def test_stepping_and_converting_commute(shared, converted, yolov5, tmp_path, name, optimizer):
     start, stepped, converted_first = (tmp_path / f"{stem}.pt" for stem in "abc")
     if (name, optimizer) == (None, "SGD"):
         start = shared(material.MIDRUN)
     else:
-        judge(name).start_training(shared("v5.0"), start, optimizer)
-    judge(name).resume_and_step(start, stepped, optimizer)
-    judge(name).resume_and_step(converted(start), converted_first, optimizer)
-    one, other = (judge(name).training_state(path, optimizer) for path in (converted_first, converted(stepped)))
+        yolov5(name).start_training(shared("v5.0"), start, optimizer)
+    yolov5(name).resume_and_step(start, stepped, optimizer)
+    yolov5(name).resume_and_step(converted(start), converted_first, optimizer)
+    one, other = (yolov5(name).training_state(path, optimizer) for path in (converted_first, converted(stepped)))
     assert len(one["model.0.conv.weight"]) > 1
     for parameter, entries in one.items():
         for key, value in entries.items():
@@ -59,11 +60,11 @@ def test_stepping_and_converting_commute(shared, converted, judge, tmp_path, nam
 
 
 @pytest.mark.parametrize(("name", "optimizer"), [(None, "SGD"), (None, "Adam"), ("v6.0", "SGD")])
-def test_each_buffer_stays_on_its_own_parameter(shared, converted, judge, saved, tmp_path, name, optimizer):
+def test_each_buffer_stays_on_its_own_parameter(shared, converted, yolov5, saved, tmp_path, name, optimizer):
     """The state is set to the weights themselves, so after any rearrangement it must still equal them."""
-    judge(name).start_training(shared("v6.0"), tmp_path / "start.pt", optimizer)
-    judge(name).copy_weights_into_state(tmp_path / "start.pt", optimizer)
-    state = judge(name).training_state(converted(tmp_path / "start.pt", stem="focus", c3="full"), optimizer)
+    yolov5(name).start_training(shared("v6.0"), tmp_path / "start.pt", optimizer)
+    yolov5(name).copy_weights_into_state(tmp_path / "start.pt", optimizer)
+    state = yolov5(name).training_state(converted(tmp_path / "start.pt", stem="focus", c3="full"), optimizer)
     moved = widened = 0
     for entries in state.values():
         first_moment = entries.get("momentum_buffer", entries.get("exp_avg"))
@@ -75,7 +76,7 @@ def test_each_buffer_stays_on_its_own_parameter(shared, converted, judge, saved,
             if is_carried.any() and not is_carried.all():  # a second moment of zero would make huge first steps
                 assert (entries["exp_avg_sq"][~is_carried] > 0).mean() > 0.99
                 widened += 1
-    original = judge(name).training_state(tmp_path / "start.pt", optimizer)
+    original = yolov5(name).training_state(tmp_path / "start.pt", optimizer)
     assert widened > 10 or optimizer == "SGD"
     assert moved >= sum((entries["value"] != 0).sum() for entries in original.values())
 
@@ -100,31 +101,15 @@ def data_for(model, few_images, folder):
     return folder / "data.yaml"
 
 
-def test_train_py_resumes(shared, converted, judge, few_images, saved, tmp_path):
+def test_train_py_resumes(shared, converted, yolov5, few_images, saved, tmp_path):
     checkpoint = yolosurgery.load(shared(material.MIDRUN))
     data = data_for(checkpoint.model, few_images, tmp_path / "data")
-    options = {**judge().default_training_options(), **checkpoint.content["opt"]}
+    options = {**yolov5().default_training_options(), **checkpoint.content["opt"]}
     checkpoint.content["opt"] = {**options, "data": str(data), "save_dir": str(tmp_path / "run"), "imgsz": 64}
     new = converted(saved(checkpoint), stem="conv", c3="full")
-    log = judge().run("train.py", "--resume", new, cwd=tmp_path)
+    log = yolov5().run("train.py", "--resume", new, cwd=tmp_path)
     assert re.search(r"Transferred (\d+)/\1 items", log) and "from epoch 2 to 3" in log
     assert "Bottleneck" in tiny.classes(tmp_path / "run" / "weights" / "last.pt")
-
-
-TRAINING = [
-    "--img",
-    64,
-    "--batch-size",
-    8,
-    "--workers",
-    0,
-    "--noplots",
-    "--noautoanchor",
-    "--device",
-    "cpu",
-    "--name",
-    "run",
-]
 
 
 def patched_train_py(release, folder, pattern, lines):
@@ -144,29 +129,29 @@ def documented(marker):
     return block
 
 
-def test_the_documented_lines_in_train_py(shared, release, judge, few_images, tmp_path):
+def test_the_documented_lines_in_train_py(shared, release, yolov5, few_images, tmp_path):
     lines = "".join(f"    {line}\n" for line in documented("# train.py, before").splitlines())
     script = patched_train_py(release(), tmp_path, r"(?=    # DP mode\n)", lines)
     weights = shutil.copyfile(shared(material.YOLOV5N), tmp_path / "start.pt")
     arguments = ["--weights", weights, "--data", few_images, "--epochs", 3, "--project", tmp_path]
-    judge().run(script, *arguments, *TRAINING, cwd=tmp_path)
+    yolov5().run(script, *arguments, *TRAINING, cwd=tmp_path)
     trained = yolosurgery.load(tmp_path / "run" / "weights" / "last.pt").model
     assert "C3" not in [type(layer).__name__ for layer in trained.model]
     assert trained.model[3].cv2.bn.weight[16:].abs().max() > 0, "the silent lanes have not moved"
 
 
-def test_fresh_blocks_train_after_register(converted, release, judge, few_images, saved, tmp_path):
+def test_fresh_blocks_train_after_register(converted, release, yolov5, few_images, saved, tmp_path):
     script = patched_train_py(release(), tmp_path, r"\nimport torch\n", documented("# train.py, at the top"))
     weights = converted(saved(tiny.model(nc=80)), c3="full-fresh", allow_lossy=True)
     arguments = ["--weights", weights, "--data", few_images, "--epochs", 8, "--project", tmp_path]
-    log = judge().run(script, *arguments, *TRAINING, cwd=tmp_path)
+    log = yolov5().run(script, *arguments, *TRAINING, cwd=tmp_path)
     assert re.search(r"Transferred (\d+)/\1 items", log)
     with open(tmp_path / "run" / "results.csv") as results:
         losses = [sum(map(float, row[1:4])) for row in list(csv.reader(results))[1:]]
     assert np.mean(losses[-3:]) < np.mean(losses[:3])
 
 
-def test_a_head_fine_tuned_as_the_docs_say_shares_its_backbone(saved, release, judge, few_images, tmp_path):
+def test_a_head_fine_tuned_as_the_docs_say_shares_its_backbone(saved, release, yolov5, few_images, tmp_path):
     (line,) = re.findall(r"`(model.model\[:10\].eval\(\))`", (material.PROJECT / "docs" / "extending.md").read_text())
     script = patched_train_py(
         release(), tmp_path, r"\n        model.train\(\)\n", f"        {line.replace('10', '6')}\n"
@@ -174,7 +159,7 @@ def test_a_head_fine_tuned_as_the_docs_say_shares_its_backbone(saved, release, j
     model = tiny.model(nc=80)
     model.names = [f"old {number}" for number in range(80)]
     arguments = ["--weights", start := saved(model.half()), "--data", few_images, "--epochs", 2, "--freeze", 6]
-    judge().run(script, *arguments, "--project", tmp_path, *TRAINING, cwd=tmp_path)
+    yolov5().run(script, *arguments, "--project", tmp_path, *TRAINING, cwd=tmp_path)
     report = yolosurgery.merge(start, tmp_path / "run" / "weights" / "last.pt", tmp_path / "both.pt")
     assert report.sources[1].shared_layers == list(range(8))
     arguments = [
@@ -183,14 +168,14 @@ def test_a_head_fine_tuned_as_the_docs_say_shares_its_backbone(saved, release, j
         "--data",
         data_for(yolosurgery.load(tmp_path / "both.pt").model, few_images, tmp_path / "data"),
     ]
-    log = judge().run("train.py", *arguments, "--epochs", 1, "--project", tmp_path / "again", *TRAINING, cwd=tmp_path)
+    log = yolov5().run("train.py", *arguments, "--epochs", 1, "--project", tmp_path / "again", *TRAINING, cwd=tmp_path)
     assert re.search(r"Transferred (\d+)/\1 items", log)
 
 
-def test_one_class_in_detect_py(shared, converted, judge, tmp_path):
+def test_one_class_in_detect_py(shared, converted, yolov5, tmp_path):
     weights = converted(shared(material.YOLOV5N), classes="bus")
     arguments = ["--weights", weights, "--source", sample_photos()[0].parent, "--save-txt", "--nosave"]
-    judge().run("detect.py", *arguments, "--project", tmp_path, "--name", "run", cwd=tmp_path)
+    yolov5().run("detect.py", *arguments, "--project", tmp_path, "--name", "run", cwd=tmp_path)
     (labels,) = (tmp_path / "run" / "labels").iterdir()
     assert (
         labels.name == "bus.txt"
@@ -199,17 +184,17 @@ def test_one_class_in_detect_py(shared, converted, judge, tmp_path):
     )
 
 
-def test_the_stock_model_exports_without_a_slice_on_its_input(shared, converted, judge, tmp_path):
+def test_the_stock_model_exports_without_a_slice_on_its_input(shared, converted, yolov5, tmp_path):
     def readers_of_input(path):
-        judge().trace_to_onnx(path, tmp_path / "model.onnx")
+        yolov5().trace_to_onnx(path, tmp_path / "model.onnx")
         return {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node if "images" in node.input}
 
     assert readers_of_input(shared("v5.0")) == {"Slice"}
     assert readers_of_input(converted(shared("v5.0"))) == {"Conv"}
 
 
-def test_sync_batch_norm_becomes_plain(saved, converted, judge):
+def test_sync_batch_norm_becomes_plain(saved, converted, yolov5):
     model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(tiny.model())
     new, images = converted(saved(model), target="v5.0"), tiny.images().numpy()
     assert not any(isinstance(module, torch.nn.SyncBatchNorm) for module in yolosurgery.load(new).model.modules())
-    material.assert_agree(judge("v5.0").predict(new, [images])[0], material.our_outputs(model, images))
+    material.assert_agree(yolov5("v5.0").predict(new, [images])[0], material.our_outputs(model, images))

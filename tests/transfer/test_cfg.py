@@ -41,9 +41,9 @@ LOSSY = {
 
 
 @pytest.mark.parametrize("name", EXACT)
-def test_exact_edits_in_stock(small, converted, judge, name):
+def test_exact_edits_in_stock(small, converted, yolov5, name):
     new = converted(small, cfg=EXACT[name])
-    report, (left_out, (found,)) = converted.report, judge().rebuild(new, IMAGES)
+    report, (left_out, (found,)) = converted.report, yolov5().rebuild(new, IMAGES)
     assert report.changes[0].exact and report.transfer.kept == report.cost_before.parameters and not left_out
     assert report.transfer.kept + report.transfer.new == report.cost_after.parameters
     material.assert_agree(
@@ -79,21 +79,21 @@ def test_under_relu_a_plain_block_is_exact_too(saved, converted):
 
 
 @pytest.mark.parametrize("name", LOSSY)
-def test_a_change_needs_permission_and_recovers(small, converted, judge, quick, name):
+def test_a_change_needs_permission_and_recovers(small, converted, yolov5, quick, name):
     config, reason = LOSSY[name]
     with pytest.raises(RequestError, match=f"{reason}.*allow_lossy=True"):
         converted(small, cfg=config)
     new = converted(small, cfg=config, **quick)
     recovery = converted.report.recovery
-    assert not converted.report.changes[0].exact and judge().rebuild(new, IMAGES)[0] == []
+    assert not converted.report.changes[0].exact and yolov5().rebuild(new, IMAGES)[0] == []
     assert recovery.after.score >= recovery.before.score * 0.999 and recovery.curve[-1].score > 0.3
 
 
-def test_p2_keeps_every_tensor_of_a_trained_model(shared, converted, judge):
+def test_p2_keeps_every_tensor_of_a_trained_model(shared, converted, yolov5):
     old = yolosurgery.load(shared("crops_n")).model
     new = converted(shared("crops_n"), cfg=edits.with_p2(old.yaml), allow_lossy=True)
     model, places = yolosurgery.load(new).model, converted.report.layer_map
-    assert places == [[n] for n in (*range(18), *range(25, 32))] and judge().rebuild(new, IMAGES)[0] == []
+    assert places == [[n] for n in (*range(18), *range(25, 32))] and yolov5().rebuild(new, IMAGES)[0] == []
     pairs = [*((old.model[n], model.model[places[n][0]]) for n in range(24)), (old.model[24].m, model.model[31].m[1:])]
     assert all(torch.equal(a, b) for x, y in pairs for a, b in zip(x.parameters(), y.parameters(), strict=True))
 
@@ -131,10 +131,10 @@ def test_a_live_fork(head):
     assert torch.allclose(forks.rows(model), before, atol=1e-3)
 
 
-def test_anchors_follow_reversed_levels_as_in_stock(small, converted, judge):
+def test_anchors_follow_reversed_levels_as_in_stock(small, converted, yolov5):
     new = converted(small, cfg=edits.with_rows(TINY, {9: [[5, 8], 1, "Detect", ["nc", "anchors"]]}))
     assert converted.report.changes[0].exact and yolosurgery.inspect(new).anchors == TINY["anchors"][::-1]
-    (found,), (expected,) = judge().predict(new, [IMAGES])[0], material.our_outputs(small, IMAGES)
+    (found,), (expected,) = yolov5().predict(new, [IMAGES])[0], material.our_outputs(small, IMAGES)
     material.assert_agree([np.roll(found, -found.shape[1] // 5, 1)], [expected])
 
 
@@ -147,16 +147,16 @@ def test_other_heads(saved, converted):
 
 
 @pytest.mark.parametrize("name", ["v5.0", None])
-def test_in_a_training_repo(small, converted, judge, name):
-    assert judge(name).call("live_cases.another_architecture", converted(small, target=name or "v7.0")) is None
+def test_in_a_training_repo(small, converted, yolov5, name):
+    assert yolov5(name).call("live_cases.another_architecture", converted(small, target=name or "v7.0")) is None
 
 
-def test_a_run_resumes(shared, converted, judge, tmp_path):
+def test_a_run_resumes(shared, converted, yolov5, tmp_path):
     config = yolosurgery.load(shared(material.MIDRUN)).model.yaml
     new = converted(shared(material.MIDRUN), cfg=edits.inserted(config, 2, [-1, 1, "Bottleneck", [128]]))
-    before, after = (judge().training_state(path) for path in (shared(material.MIDRUN), new))
+    before, after = (yolov5().training_state(path) for path in (shared(material.MIDRUN), new))
     assert np.array_equal(*(s[f"model.{n}.conv.weight"]["momentum_buffer"] for s, n in ((before, 3), (after, 4))))
-    judge().resume_and_step(new, tmp_path / "stepped.pt")
+    yolov5().resume_and_step(new, tmp_path / "stepped.pt")
 
 
 def test_a_barely_trained_model_is_judged_by_its_faint_response(shared, converted):
@@ -165,14 +165,14 @@ def test_a_barely_trained_model_is_judged_by_its_faint_response(shared, converte
         converted(shared(material.MIDRUN), cfg=edits.with_rows(config, {17: [-1, 6, "C3", [256, False]]}))
 
 
-def test_trained_anchors_and_classes_outlive_a_stale_yaml(shared, converted, judge):
+def test_trained_anchors_and_classes_outlive_a_stale_yaml(shared, converted, yolov5):
     checkpoint = yolosurgery.load(shared("v5.0"))
     head, config = checkpoint.model.model[-1], {**checkpoint.model.yaml, "nc": 80}
     head.anchors *= 1.5
     head.anchor_grid *= 1.5
     yolosurgery.save(checkpoint, old := converted(shared("v5.0")), force=True)
     new = converted(old, cfg={**config, "width_multiple": 2 * config["width_multiple"]}, add_classes="new")
-    found = judge("v5.0").predict(new, [IMAGES])[0][0]
+    found = yolov5("v5.0").predict(new, [IMAGES])[0][0]
     material.assert_agree([found[..., :-1]], material.our_outputs(old, IMAGES))
 
 
@@ -192,16 +192,16 @@ def test_refusals(shared, converted, name, options, reason):
 
 
 @pytest.mark.parametrize("name", ["crops_n", material.HELMET, "v7.0_seg", "v7.0_fused"])
-def test_a_state_dict_with_the_yaml_that_convert_writes(shared, converted, judge, tmp_path, name):
+def test_a_state_dict_with_the_yaml_that_convert_writes(shared, converted, yolov5, tmp_path, name):
     yolosurgery.convert(shared(name), tmp_path / "model.yaml")
     model, config = yolosurgery.load(shared(name)).model, yaml.safe_load((tmp_path / "model.yaml").read_text())
-    assert config["anchors"] == yolosurgery.inspect(shared(name)).anchors and judge().shapes_of_yaml(
+    assert config["anchors"] == yolosurgery.inspect(shared(name)).anchors and yolov5().shapes_of_yaml(
         tmp_path / "model.yaml"
     )
     torch.save({"state_dict": {f"module.{k}": v for k, v in model.state_dict().items()}}, tmp_path / "bare.pt")
     new = converted(tmp_path / "bare.pt", cfg={**config, "nc": 80})
     assert converted.report.parity is None and "DONE  Every tensor" in str(converted.report)
-    material.assert_agree(judge().predict(new, [IMAGES], "torch.load")[0], material.our_outputs(shared(name), IMAGES))
+    material.assert_agree(yolov5().predict(new, [IMAGES], "torch.load")[0], material.our_outputs(shared(name), IMAGES))
 
 
 def test_a_state_dict_with_another_yaml(shared, converted, tmp_path):
@@ -234,12 +234,12 @@ def test_a_row_of_a_subclass_gets_that_class():
     assert report.changes[0].exact and type(model.model[number]) is forks.cls("Renamed")
 
 
-def test_a_stock_layer_under_a_forks_row_gets_a_stock_row(saved, converted, judge, tmp_path):
+def test_a_stock_layer_under_a_forks_row_gets_a_stock_row(saved, converted, yolov5, tmp_path):
     model = tiny.model([-1, 1, "Conv", [8, 6, 2, 2]])
     model.yaml = edits.with_rows(model.yaml, {3: [-1, 2, "MyC3", [16]]})
     yolosurgery.merge(old := saved(model), tiny.model(nc=2, seed=1), tmp_path / "both.pt")
     for new in (converted(old, target="v7.0"), tmp_path / "both.pt"):
-        assert not judge().rebuild(new, IMAGES)[0]
+        assert not yolov5().rebuild(new, IMAGES)[0]
 
 
 def test_a_forks_state_dict(converted, tmp_path):

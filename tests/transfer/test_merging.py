@@ -41,12 +41,12 @@ def assert_has_the_rows_of(merged, source, classes):
         (("user_windows_n", "v4.0"), "v5.0"),
     ],
 )
-def test_stock_predicts_with_it_and_rebuilds_it(shared, converted, judge, both, names, code):
+def test_stock_predicts_with_it_and_rebuilds_it(shared, converted, yolov5, both, names, code):
     report = yolosurgery.merge(*map(shared, names), both, target=code, shared_classes="join")
-    left_out, (rebuilt,) = judge(code).rebuild(both, IMAGES)
-    ((found,),) = judge(code).predict(both, [IMAGES])
+    left_out, (rebuilt,) = yolov5(code).rebuild(both, IMAGES)
+    ((found,),) = yolov5(code).predict(both, [IMAGES])
     assert not left_out
-    ((stored,),) = judge(code).predict(both, [IMAGES], "torch.load")
+    ((stored,),) = yolov5(code).predict(both, [IMAGES], "torch.load")
     # A class that was trained alone has a lower bias in the copy that train.py rebuilds.
     alone = [5 + source.classes[0] for source in report.sources if len(source.classes) == 1]
     material.assert_agree([np.delete(rebuilt, alone, 2)], [np.delete(stored, alone, 2)])
@@ -57,9 +57,9 @@ def test_stock_predicts_with_it_and_rebuilds_it(shared, converted, judge, both, 
         ]
 
 
-def test_other_activations_and_the_first_release(shared, judge, both):
+def test_other_activations_and_the_first_release(shared, yolov5, both):
     report = yolosurgery.merge(shared("v1.0"), other(), both)
-    assert_has_the_rows_of(judge().predict(both, [IMAGES])[0][0], shared("v1.0"), report.sources[0].classes)
+    assert_has_the_rows_of(yolov5().predict(both, [IMAGES])[0][0], shared("v1.0"), report.sources[0].classes)
     assert any("LeakyReLU(0.1) and SiLU" in note for note in report.notes)
 
 
@@ -131,10 +131,10 @@ def test_a_merged_model_takes_every_other_command(converted, cli, both, tmp_path
     assert json.loads(result.stdout)["saved"]["parameters"] > 0 and json.loads(result.stdout)["kind"] == "merge"
 
 
-def test_a_live_fork_of_stock_blocks(judge, both):
+def test_a_live_fork_of_stock_blocks(yolov5, both):
     fork = forks.model("Plain", replace=forks.AS_STOCK)
     report = yolosurgery.merge(fork, other(), both)
-    assert_has_the_rows_of(judge().predict(both, [IMAGES])[0][0], fork, [0, 1, 2])
+    assert_has_the_rows_of(yolov5().predict(both, [IMAGES])[0][0], fork, [0, 1, 2])
     assert "yaml does not describe layers 4, 9" in report.notes[-1], (
         "its blocks are pruned, and no stock row builds them"
     )

@@ -30,11 +30,11 @@ def test_the_ready_yamls_are_what_the_product_writes(converted, size):
 
 
 @pytest.mark.parametrize("form", ["focus", *READY])
-def test_stock_builds_the_ready_yamls_as_we_do(judge, form):
+def test_stock_builds_the_ready_yamls_as_we_do(yolov5, form):
     path = model_yamls() / f"yolov5n_{form}.yaml"
-    judge().register()
+    yolov5().register()
     ours = build.read(path).root.state_dict()
-    assert judge().shapes_of_yaml(path) == {name: tuple(tensor.shape) for name, tensor in ours.items()}
+    assert yolov5().shapes_of_yaml(path) == {name: tuple(tensor.shape) for name, tensor in ours.items()}
 
 
 def test_the_conv_yaml_is_the_official_architecture(shared):
@@ -66,13 +66,13 @@ def test_a_yaml_gets_the_rows_that_its_checkpoint_would(written, small, converte
     assert "\n  - [-1, 1, Conv, [16, 2, 2, 0, 1, False]]  # 0\n" in text
 
 
-def test_new_widths_survive_another_class_count(written, converted, judge, tmp_path):
+def test_new_widths_survive_another_class_count(written, converted, yolov5, tmp_path):
     """3h is a multiple of 3, and with 11 classes a written 48 would stay unscaled."""
     anchors = [[10, 13, 16, 30, 33, 23]] * 2
     new = converted(
         written(tiny.config(replace={8: [-1, 1, "C3", [32, False]]}, anchors=anchors, width_multiple=0.5)), c3="full"
     )
-    shapes = [judge().shapes_of_yaml(written({**yaml.safe_load(new.read_text()), "nc": nc})) for nc in (3, 11)]
+    shapes = [yolov5().shapes_of_yaml(written({**yaml.safe_load(new.read_text()), "nc": nc})) for nc in (3, 11)]
     assert shapes[0]["model.10.conv.weight"] == shapes[1]["model.10.conv.weight"] == (24, 24, 1, 1)
 
 

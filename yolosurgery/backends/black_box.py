@@ -12,7 +12,7 @@ from yolosurgery.backends.graph_runner import Arrays, GraphRunner, Overrides
 from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import ModelMetadata, Output
 from yolosurgery.errors import InputError
-from yolosurgery.options import Pixels
+from yolosurgery.options import PixelFormat
 from yolosurgery.results import Format, ModelInfo, Precision, TensorInfo
 
 _TELLING = 1024  # values in one array, for their few levels not to be chance
@@ -37,7 +37,7 @@ def as_batch_of_one(arrays: Arrays, source: object) -> Arrays:
 
 class BlackBoxRunner(GraphRunner):
     def __init__(self, name: str, kind: Format, like: ModelMetadata, overrides: Overrides) -> None:
-        pixels, (height, width) = overrides.pixels or Pixels(), overrides.size or (None, None)
+        pixels, (height, width) = overrides.pixels or PixelFormat(), overrides.size or (None, None)
         channels = 1 if "gray" in pixels else like.channels
         shape = [1, height, width, channels] if "nhwc" in pixels else [1, channels, height, width]
         image = ImageInput.of([TensorInfo("images", shape, "uint8" if "uint8" in pixels else "float32")], pixels)

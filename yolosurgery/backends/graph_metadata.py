@@ -15,7 +15,7 @@ from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
 from yolosurgery.model.network import listed_names
-from yolosurgery.options import Pixels
+from yolosurgery.options import PixelFormat
 from yolosurgery.results import Task
 from yolosurgery.safety import files, limits
 from yolosurgery.yamls import text
@@ -81,9 +81,9 @@ def recorded_facts(raw_metadata: dict[str, str], task: Task, channels: int) -> M
     )
 
 
-def recorded_pixels(words: Any) -> Pixels:
+def recorded_pixels(words: Any) -> PixelFormat:
     try:
-        return Pixels.parse(words or None)
+        return PixelFormat.parse(words or None)
     except RequestError as error:
         raise InputError(f"its recorded `input` is not one that {flag('--input')} writes. Export it again.") from error
 
@@ -124,11 +124,11 @@ def export_json_beside(graph: Path) -> tuple[Path, dict[str, Any]] | None:
     return None
 
 
-def pixels_beside(graph: Path) -> tuple[Pixels, Path | None]:
+def pixels_beside(graph: Path) -> tuple[PixelFormat, Path | None]:
     """Return the words of --input that the export's JSON records, and the path of that file."""
     if found := export_json_beside(graph):
         return recorded_pixels(found[1].get("input")), found[0]
-    return Pixels(), None
+    return PixelFormat(), None
 
 
 def sizes_beside(graph: Path) -> dict[str, str]:

@@ -16,7 +16,7 @@ from yolosurgery.backends.runner import Output, Runner
 from yolosurgery.data.images import Size
 from yolosurgery.errors import RunError, YolosurgeryError, first_line
 from yolosurgery.nn.roots import imagenet_normalised
-from yolosurgery.options import Pixels
+from yolosurgery.options import PixelFormat
 from yolosurgery.results import Format, ModelInfo, Precision, Task, TensorInfo
 from yolosurgery.safety import files
 
@@ -32,7 +32,7 @@ SATURATING_LOGIT = 30.0  # a logit whose sigmoid is 1 in any precision
 class Overrides:
     """What the user says of a runner. None leaves it to the file."""
 
-    pixels: Pixels | None = None
+    pixels: PixelFormat | None = None
     size: Size | None = None
     precision: Precision | None = None
 
@@ -83,7 +83,7 @@ class GraphRunner(Runner):
         """An Inference. Quantised outputs come as the numbers that they stand for."""
         raise NotImplementedError
 
-    def _find_pixels(self, path: Path, raw_metadata: dict[str, str], overrides: Overrides) -> Pixels:
+    def _find_pixels(self, path: Path, raw_metadata: dict[str, str], overrides: Overrides) -> PixelFormat:
         if overrides.pixels is not None:
             return overrides.pixels
         if "values" in raw_metadata:  # our own metadata has come through
@@ -97,7 +97,7 @@ class GraphRunner(Runner):
         is_gray = "gray" in image.pixels
         metadata = graph_metadata.recorded_facts(raw_metadata, task, 3 if is_gray else image.channels)
         self.metadata = replace(metadata, fixed_size=image.size, fixed_batch=image.batch, is_gray=is_gray)
-        self.input, self.raw_metadata, self.is_fed_as_told = image, raw_metadata, bool(image.pixels)
+        self.input, self.raw_metadata, self.has_declared_input = image, raw_metadata, bool(image.pixels)
         # ultralytics' classifiers, whose files name a task, take 0..1. One that takes plain pixels normalises inside.
         self._is_normalised = task == "classify" and not ("task" in raw_metadata or image.takes_bytes or image.pixels)
 

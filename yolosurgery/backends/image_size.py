@@ -74,7 +74,7 @@ def _size(models: Sequence[ModelMetadata], wanted: Size | None) -> Size:
     return sides[0], sides[1]
 
 
-def input_format(models: Sequence[ModelMetadata], wanted: ImageSize | None) -> InputFormat:
+def common_input_format(models: Sequence[ModelMetadata], wanted: ImageSize | None) -> InputFormat:
     """Return the preprocessing for one input that all of these models take.
 
     The size is `wanted` or a graph's fixed one; else the first that a model records; else YOLOv5's default.
@@ -91,8 +91,8 @@ def input_format(models: Sequence[ModelMetadata], wanted: ImageSize | None) -> I
 
 
 def deployed_format(models: Sequence[ModelMetadata], wanted: ImageSize | None) -> InputFormat:
-    """As `input_format`, but every image is padded to the whole size, as for an exported graph."""
-    return replace(input_format(models, wanted), stride=None)
+    """As `common_input_format`, but every image is padded to the whole size, as for an exported graph."""
+    return replace(common_input_format(models, wanted), stride=None)
 
 
 def is_size_assumed(models: Sequence[ModelMetadata], wanted: ImageSize | None) -> bool:

@@ -134,7 +134,7 @@ class LiteRunner(GraphRunner):
     def _opened_up(self) -> Any:
         return self._opened(keeps_tensors=True)
 
-    def features(self, images: Tensor) -> Output:
+    def run_with_conv_inputs(self, images: Tensor) -> Output:
         unpadded = {node.output[0]: node.input[0] for node in self._nodes if node.op_type in ("PAD", "PADV2")}
         read = (unpadded.get(node.input[0], node.input[0]) for node in self._nodes if node.op_type == "Conv")
         return self._run(partial(self._infer, self._opened_up, list(dict.fromkeys(read))), images)
@@ -149,7 +149,7 @@ class LiteRunner(GraphRunner):
                 kernels.append(Kernel((levels - zero) * step, step))
         return kernels
 
-    def saturated(self, images: Tensor) -> Output | None:
+    def run_saturated(self, images: Tensor) -> Output | None:
         interpreter = self._opened(keeps_tensors=True)
         for node in last_convolutions(self._nodes):
             if len(node.input) < 3 or node.input[2] < 0:

@@ -31,7 +31,7 @@ from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, RunError
 from yolosurgery.flags import flag
-from yolosurgery.options import Pixels
+from yolosurgery.options import PixelFormat
 from yolosurgery.results import TensorInfo
 from yolosurgery.safety import dependencies, files
 
@@ -91,7 +91,7 @@ class NcnnRunner(GraphRunner):
             )
         return found.get("ratio", 1)
 
-    def _taken(self, name: str, pixels: Pixels, overrides: Overrides) -> TensorInfo:
+    def _taken(self, name: str, pixels: PixelFormat, overrides: Overrides) -> TensorInfo:
         """The channels are told by the first convolution, unless a Focus comes before it."""
         channels = next((layer.kernel[1] for layer in self._layers if layer.kind == "Convolution"), 3)
         channels = 1 if "gray" in pixels else 3 if channels == 12 else channels
@@ -156,7 +156,7 @@ class NcnnRunner(GraphRunner):
     def _quantised(self) -> list[tuple[ncnn_files.Layer, Kernel, float]]:
         return list(ncnn_files.quantised_convolutions(self._layers, self._weights))
 
-    def features(self, images: Tensor) -> Output:
+    def run_with_conv_inputs(self, images: Tensor) -> Output:
         """An INT8 convolution rounds and clips its own input, so that is done here too."""
         read = [layer.input[0] for layer in self._layers if layer.op_type == "Conv"]
         output = self._run(partial(self._infer, read, {}), images)
@@ -169,7 +169,7 @@ class NcnnRunner(GraphRunner):
     def kernels(self) -> list[Kernel]:
         return [kernel for _, kernel, _ in self._quantised]
 
-    def saturated(self, images: Tensor) -> Output | None:
+    def run_saturated(self, images: Tensor) -> Output | None:
         last = last_convolutions(self._layers)
         if any(layer.number(9) for layer in last):  # an activation is fused into it
             return None

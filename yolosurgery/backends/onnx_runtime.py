@@ -90,16 +90,16 @@ class OnnxRunner(GraphRunner):
             return self._run(partial(self._infer, *self._showing(onnx_graph.layer_outputs), {}), images)
         return super().run(images)
 
-    def features(self, images: Tensor) -> Output:
+    def run_with_conv_inputs(self, images: Tensor) -> Output:
         return self._run(partial(self._infer, *self._showing(onnx_graph.convolution_inputs), {}), images)
 
-    def in_step(self, images: Tensor, handed_on: Mapping[int, Tensor]) -> Output:
-        session, names = self._showing(onnx_heads.with_last_inputs_handed_on if handed_on else onnx_heads.last_inputs)
+    def run_with_taps(self, images: Tensor, injected: Mapping[int, Tensor]) -> Output:
+        session, names = self._showing(onnx_heads.with_last_inputs_handed_on if injected else onnx_heads.last_inputs)
         rows = torch.arange(self.input.batch or len(images)) % len(images)
-        given = {names[number] + onnx_heads.HANDED_ON: tensor[rows].numpy() for number, tensor in handed_on.items()}
+        given = {names[number] + onnx_heads.HANDED_ON: tensor[rows].numpy() for number, tensor in injected.items()}
         return self._run(partial(self._infer, session, names, given), images)
 
-    def saturated(self, images: Tensor) -> Output | None:
+    def run_saturated(self, images: Tensor) -> Output | None:
         model = onnx_graph.read_graph(self._path)
         is_changed = onnx_heads.saturate(model)
         return self._run(partial(self._infer, self._opened(model), {}, {}), images) if is_changed else None

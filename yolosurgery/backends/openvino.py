@@ -119,7 +119,7 @@ class OpenVinoRunner(GraphRunner):
     def _opened_up(self) -> Any:
         return self._changed(lambda model: model.add_outputs([conv.input_value(0) for conv in _convolutions(model)]))
 
-    def features(self, images: Tensor) -> Output:
+    def run_with_conv_inputs(self, images: Tensor) -> Output:
         return self._run(partial(self._infer, self._opened_up), images)
 
     def kernels(self) -> list[Kernel]:
@@ -131,7 +131,7 @@ class OpenVinoRunner(GraphRunner):
                 kernels += [Kernel(levels * step, step.abs())] if levels.ndim == 4 else []
         return kernels
 
-    def saturated(self, images: Tensor) -> Output | None:
+    def run_saturated(self, images: Tensor) -> Output | None:
         def add_to_last_convolutions(model: Any) -> None:
             operators = {operator.get_name(): operator for operator in model.get_ordered_ops()}
             kinds = {**dict.fromkeys(_CONVOLUTIONS, "Conv"), "ShapeOf": "Shape"}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from yolosurgery.errors import InputError, counted
 from yolosurgery.flags import flag
-from yolosurgery.options import Pixels
+from yolosurgery.options import PixelFormat
 from yolosurgery.results import TensorInfo
 from yolosurgery.safety import limits
 
@@ -21,14 +21,14 @@ class ImageInput:
     """A size is None where it is free."""
 
     tensor: TensorInfo
-    pixels: Pixels
+    pixels: PixelFormat
     is_channels_last: bool
     batch: int | None
     channels: int
     size: tuple[int | None, int | None]
 
     @classmethod
-    def of(cls, inputs: Sequence[TensorInfo], pixels: Pixels) -> "ImageInput":
+    def of(cls, inputs: Sequence[TensorInfo], pixels: PixelFormat) -> "ImageInput":
         taken = inputs[0] if len(inputs) == 1 else None
         if not taken or len(taken.shape) != 4 or not (taken.scale or taken.dtype in ("float32", "float16", "uint8")):
             found = ", ".join(f"{entry.dtype} {entry.shape}" for entry in inputs[:4])

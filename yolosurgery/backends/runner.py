@@ -92,29 +92,29 @@ class Runner:
     notes: tuple[str, ...] = ()
     doubt: str | None = None  # why it may not compute what the model's own code does
     is_precision_assumed: bool = False  # neither it nor its values say, so fp32 stands in
-    is_fed_as_told: bool = False  # its metadata or the user gave --input
+    has_declared_input: bool = False  # its metadata or the user gave --input
     declares_shapes: bool = False  # so a side that it leaves free is a promise to take any size
     is_recording: bool = False  # it has outputs only for the images that it is told of
 
-    def expect(self, path: Path, images: Tensor) -> None:
+    def select_image(self, path: Path, images: Tensor) -> None:
         """Told which file `images` come from, before it is run on them."""
 
     def run(self, images: Tensor, with_layers: bool = False) -> Output:
         """`images` is RGB in 0..1. A model with fewer channels reads the first ones. Raises RunError."""
         raise NotImplementedError
 
-    def features(self, images: Tensor) -> Output:
+    def run_with_conv_inputs(self, images: Tensor) -> Output:
         """With the input of every convolution, numbered in the order that they run, if those can be seen."""
         return self.run(images)
 
-    def in_step(self, images: Tensor, handed_on: Mapping[int, Tensor]) -> Output:
+    def run_with_taps(self, images: Tensor, injected: Mapping[int, Tensor]) -> Output:
         """With its taps: a model's layers, or what a graph's last convolutions read.
 
-        Each tap in `handed_on` passes that tensor to its readers, in place of its own output.
+        Each tap in `injected` passes that tensor to its readers, in place of its own output.
         """
         return self.run(images)
 
-    def saturated(self, images: Tensor) -> Output | None:
+    def run_saturated(self, images: Tensor) -> Output | None:
         """What a graph gives when its last convolutions give as much as they can."""
         return None
 
@@ -122,7 +122,7 @@ class Runner:
         """Those that are quantised and can be seen."""
         return []
 
-    def in_dtype(self, dtype: torch.dtype) -> "Runner | None":
+    def with_dtype(self, dtype: torch.dtype) -> "Runner | None":
         """The same model in other arithmetic, if it can be had."""
         return None
 

@@ -90,7 +90,7 @@ class TensorFolder(BlackBoxRunner):
         if spare := sum(path.suffix.lower() == ".npz" for path in folder.iterdir()) - len(set(self._files.values())):
             self.notes = (f"{folder} has {counted(spare, 'more file')} that no image is named after: not compared.",)
 
-    def expect(self, path: Path, images: Tensor) -> None:
+    def select_image(self, path: Path, images: Tensor) -> None:
         file, pixels = self._files[path], hashlib.sha256(self.batch_of(images).data).digest()
         self._seen[pixels] = file
         outputs = hashlib.sha256(b"".join(array.tobytes() for array in _read(file).values())).digest()

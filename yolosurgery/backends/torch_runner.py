@@ -70,13 +70,13 @@ class TorchRunner(Runner):
             return for_inference(self.network.root, self.device).to(memory_format=torch.channels_last)
         return eval_copy(self.network.root, self.device, self.dtype)
 
-    def in_dtype(self, dtype: torch.dtype) -> "TorchRunner":
+    def with_dtype(self, dtype: torch.dtype) -> "TorchRunner":
         return replace(self, dtype=dtype, fused=False, device="cpu" if self.device == "mps" else self.device)
 
-    def in_step(self, images: Tensor, handed_on: Mapping[int, Tensor]) -> Output:
-        return self.run(images, True, handed_on)
+    def run_with_taps(self, images: Tensor, injected: Mapping[int, Tensor]) -> Output:
+        return self.run(images, True, injected)
 
-    def run(self, images: Tensor, with_layers: bool = False, handed_on: Mapping[int, Tensor] | None = None) -> Output:
+    def run(self, images: Tensor, with_layers: bool = False, injected: Mapping[int, Tensor] | None = None) -> Output:
         layers: dict[int, Tensor] = {}
         height, width = images.shape[2:]
         layout = torch.channels_last if self.fused else torch.contiguous_format
@@ -87,7 +87,7 @@ class TorchRunner(Runner):
         def keep(index: int, module: Block, inputs: Any, output: Any) -> Tensor | None:
             if isinstance(output, Tensor) and output.ndim == 4:
                 layers[index] = _fetched(output)
-            return placed(handed_on[index]) if handed_on and index in handed_on else None
+            return placed(injected[index]) if injected and index in injected else None
 
         model, batch = self._copy, placed(self.network.as_fed(images[:, : self.metadata.channels]))
         watched = enumerate(model.model) if with_layers else ()

@@ -18,7 +18,7 @@ from yolosurgery.backends.graph_runner import GraphRunner, Overrides
 from yolosurgery.backends.image_size import (
     announce_assumed_size,
     checked_size,
-    input_format,
+    common_input_format,
     is_size_assumed,
     size_step,
 )
@@ -101,7 +101,7 @@ def _sizes(names: Sequence[str], models: Sequence[ModelMetadata], imgsz: Size | 
     """Return each model's size: its fixed one, --imgsz, its trained one, or else that of a model beside it."""
     is_fixed = [all(metadata.fixed_size) for metadata in models]
     sizes = [
-        None if is_size_assumed([metadata], imgsz) else input_format([metadata], None if fixed else imgsz).size
+        None if is_size_assumed([metadata], imgsz) else common_input_format([metadata], None if fixed else imgsz).size
         for metadata, fixed in zip(models, is_fixed, strict=True)
     ]
     if imgsz and imgsz not in sizes:
@@ -113,7 +113,7 @@ def _sizes(names: Sequence[str], models: Sequence[ModelMetadata], imgsz: Size | 
         if sizes[index] is None:
             alike = (size for size, other in zip(sizes, models, strict=True) if size and other.task == metadata.task)
             beside = next((size for size in alike if not any(side % size_step([metadata]) for side in size)), None)
-            sizes[index] = input_format([metadata], beside).size
+            sizes[index] = common_input_format([metadata], beside).size
             notes += announce_assumed_size(name, [metadata], None, sizes[index])
     return [size for size in sizes if size], notes
 

@@ -16,7 +16,7 @@ from yolosurgery.deploy import side_files
 from yolosurgery.deploy.request import ExportRequest
 from yolosurgery.errors import OutputError, RequestError
 from yolosurgery.flags import flag
-from yolosurgery.options import Pixels, StageProgress, Toolchain, Words, layer_numbers
+from yolosurgery.options import PixelFormat, StageProgress, Toolchain, Words, layer_numbers
 from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.results import Export
 from yolosurgery.safety import dependencies, files
@@ -60,7 +60,7 @@ def export(
         )
     flags = {"--raw-heads": raw_heads, "--split-heads": split_heads, "--sigmoid-heads": sigmoid_heads}
     heads, kept = frozenset(filter(flags.get, flags)), layer_numbers(float_layers, "--float-layers") or []
-    wanted = (for_, dynamic, batch, opset, half, heads, Pixels.parse(input), int8, kept)
+    wanted = (for_, dynamic, batch, opset, half, heads, PixelFormat.parse(input), int8, kept)
     request = ExportRequest(*wanted, images is not None, calibration is not None, decoder)
     tolerances, paths = UserTolerances(max_map_drop=max_map_drop), [] if images is None else named_images(images)
     tolerances.check_against(data)

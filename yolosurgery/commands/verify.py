@@ -23,7 +23,7 @@ from yolosurgery.data.probes import sample_photos
 from yolosurgery.data.sources import named_images
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
-from yolosurgery.options import Pixels, Progress, Words
+from yolosurgery.options import PixelFormat, Progress, Words
 from yolosurgery.parity.accuracy_gate import accuracy_report
 from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.parity.verification import VerificationRun
@@ -109,7 +109,7 @@ def verify(
     if accuracy_only:
         _check_is_about_accuracy(data, images, tolerances)
     a, b = model_file(a), model_file(b)
-    overrides = Overrides(None if input is None else Pixels.parse(input), checked_size(imgsz), precision)
+    overrides = Overrides(None if input is None else PixelFormat.parse(input), checked_size(imgsz), precision)
     _check_sides(a, b, overrides)
     own_code, where = Repo.named(repo, python, timeout), checked_device(device)
     if report:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from yolosurgery.data.images import Size
 from yolosurgery.model.head import Head, Part
-from yolosurgery.options import DEFAULT_OPSET, Pixels
+from yolosurgery.options import DEFAULT_OPSET, PixelFormat
 
 
 class Map(NamedTuple):
@@ -22,7 +22,7 @@ class ExportConfig:
     batch: int = 1
     dynamic: bool = False
     half: bool = False
-    pixels: Pixels = Pixels()
+    pixels: PixelFormat = PixelFormat()
     raw: bool = False  # it ends before the decoding
     split: bool = False  # raw, with a convolution each for boxes, scores and mask coefficients
     sigmoid: bool = False  # raw, after a Sigmoid

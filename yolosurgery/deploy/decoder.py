@@ -14,7 +14,7 @@ from yolosurgery.deploy.rendering import render
 from yolosurgery.deploy.side_files import CHECKSUM, decoder_paths
 from yolosurgery.model.head import Head, Part
 from yolosurgery.model.network import Network
-from yolosurgery.options import Pixels
+from yolosurgery.options import PixelFormat
 from yolosurgery.targets.toolchains import DeviceInput, Preset
 
 
@@ -88,10 +88,10 @@ def _tables(network: Network, form: ExportConfig) -> dict[str, Any]:
     }
 
 
-def _input(form: ExportConfig, preset: Preset | None) -> tuple[Pixels, str]:
+def _input(form: ExportConfig, preset: Preset | None) -> tuple[PixelFormat, str]:
     """Return what the deployed model takes, as words of --input and in a phrase. A converter may change it."""
     device = preset.device_input if preset else DeviceInput()
-    pixels = Pixels.parse([*form.pixels.words, *device.words] or None)
+    pixels = PixelFormat.parse([*form.pixels.words, *device.words] or None)
     kind = "uint8" if "uint8" in pixels else "float16" if form.half and "0-255" not in pixels else "float32"
     colours = "gray" if "gray" in pixels else "BGR" if "bgr" in pixels else "RGB"
     values = "0..255" if "0-255" in pixels else "0..1"

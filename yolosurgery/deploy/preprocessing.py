@@ -16,10 +16,10 @@ from yolosurgery.nn.block import Block
 from yolosurgery.nn.convs import Conv, Focus
 from yolosurgery.nn.phases import Order
 from yolosurgery.nn.stock import as_stock, kind_of
-from yolosurgery.options import Pixels
+from yolosurgery.options import PixelFormat
 
 
-def check_pixels(pixels: Pixels, network: Network) -> None:
+def check_pixels(pixels: PixelFormat, network: Network) -> None:
     if network.channels != 3 and ("bgr" in pixels or "gray" in pixels):
         raise RequestError(
             f"{flag('--input', 'bgr')} and gray are for colour models, and this one takes "
@@ -27,7 +27,7 @@ def check_pixels(pixels: Pixels, network: Network) -> None:
         )
 
 
-def example(pixels: Pixels, batch: int, channels: int, size: tuple[int, int]) -> Tensor:
+def example(pixels: PixelFormat, batch: int, channels: int, size: tuple[int, int]) -> Tensor:
     channels = pixels.channels_for(channels)
     shape = (batch, *size, channels) if "nhwc" in pixels else (batch, channels, *size)
     return torch.zeros(shape, dtype=torch.uint8 if "uint8" in pixels else torch.float32)
@@ -41,7 +41,7 @@ def _first_convolution(network: Network, copy: Network) -> Block | None:
     return conv if isinstance(conv, nn.Conv2d) and conv.groups == 1 and is_alone else None
 
 
-def _fold(conv: Block, order: Order | None, pixels: Pixels) -> None:
+def _fold(conv: Block, order: Order | None, pixels: PixelFormat) -> None:
     """`order` is that of a Focus."""
     weight = order.interleaved(conv.weight.double()) if order else conv.weight.double()
     weight = weight.flip(1) if "bgr" in pixels else weight.sum(1, keepdim=True) if "gray" in pixels else weight
@@ -49,7 +49,7 @@ def _fold(conv: Block, order: Order | None, pixels: Pixels) -> None:
     conv.weight = nn.Parameter((weight / (255 if "0-255" in pixels else 1)).float(), False)
 
 
-def beginning(original: Network, copy: Network, pixels: Pixels) -> Callable[[Tensor], Tensor]:
+def beginning(original: Network, copy: Network, pixels: PixelFormat) -> Callable[[Tensor], Tensor]:
     """Folds what it can into `copy`, and gives what is left to do to the images."""
     conv = _first_convolution(original, copy) if pixels else None
     if conv is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
-from yolosurgery.options import Pixels, Toolchain
+from yolosurgery.options import PixelFormat, Toolchain
 from yolosurgery.targets.toolchains import PRESETS, Preset
 
 OPSETS = range(11, 21)
@@ -20,7 +20,7 @@ class ExportRequest:
     opset: int | None
     half: bool
     heads: frozenset[str]  # the flags that were given
-    pixels: Pixels
+    pixels: PixelFormat
     int8: bool
     float_layers: Sequence[int]
     has_images: bool

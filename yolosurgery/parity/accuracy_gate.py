@@ -15,7 +15,7 @@ from yolosurgery.errors import InputError, RequestError, UndecidedError, some_of
 from yolosurgery.flags import flag
 from yolosurgery.options import Progress
 from yolosurgery.parity.accuracy_checks import map_failures, why_map_proves_little
-from yolosurgery.parity.decoding.pairing import Pair, check_has_no_nms, pair_up
+from yolosurgery.parity.decoding.pairing import ModelPair, check_has_no_nms, match_outputs
 from yolosurgery.parity.metadata import layout_notes, note_on_unknown_trained_size
 from yolosurgery.parity.metrics.accuracy import MapMeter, ScoredModel, compare_map, first_usable, score_models
 from yolosurgery.parity.tolerances import UserTolerances, precision_of
@@ -52,14 +52,14 @@ def _formats(a: Runner, b: Runner, imgsz: Size | None) -> tuple[InputFormat, Inp
     return deployed_format([a.metadata], size_a), deployed_format([b.metadata], size_b)
 
 
-def _paired(a: Runner, b: Runner, sizes: tuple[Size, Size], dataset: Dataset) -> tuple[Pair, int]:
+def _paired(a: Runner, b: Runner, sizes: tuple[Size, Size], dataset: Dataset) -> tuple[ModelPair, int]:
     """Find both layouts, from one image that both take if there is one. Also return how many classes B scores."""
 
-    def pair_at(first: Runner, second: Runner, size: Size) -> tuple[Pair, int]:
+    def pair_at(first: Runner, second: Runner, size: Size) -> tuple[ModelPair, int]:
         index, picture = first_usable(dataset, deployed_format([first.metadata, second.metadata], size))
-        second.expect(dataset.images[index], picture.tensor)
+        second.select_image(dataset.images[index], picture.tensor)
         outputs = first.run(picture.tensor), second.run(picture.tensor)
-        pair = pair_up(first, second, picture.tensor, outputs, (None, None))
+        pair = match_outputs(first, second, picture.tensor, outputs, (None, None))
         if not {pair.a.layout.task, pair.b.layout.task} <= {"detect", "segment"}:
             raise RequestError(
                 f"{flag('--accuracy-only', True)} measures box mAP, which needs two detectors whose outputs we know."
@@ -75,7 +75,7 @@ def _paired(a: Runner, b: Runner, sizes: tuple[Size, Size], dataset: Dataset) ->
             continue
         return pair_at(a, b, size)
     of_b, classes = pair_at(b, b, sizes[1])
-    return Pair(pair_at(a, a, sizes[0])[0].a, of_b.b), classes
+    return ModelPair(pair_at(a, a, sizes[0])[0].a, of_b.b), classes
 
 
 def accuracy_report(

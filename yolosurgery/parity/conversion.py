@@ -20,13 +20,13 @@ from yolosurgery.nn.block import Block, class_name, layer_name, round_up, runnin
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.stock import Width, stock_kind
 from yolosurgery.nn.torch_layers import MaxPool2d
-from yolosurgery.parity.decoding.pairing import Pair
+from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.parity.evidence import Evidence
 from yolosurgery.parity.faint import response_error
 from yolosurgery.parity.fed import fed
 from yolosurgery.parity.judge import Verdict, judge
 from yolosurgery.parity.layer_mapping import LayerMapping, Span
-from yolosurgery.parity.metrics.errors import FAINT, relative_error, shape_difference
+from yolosurgery.parity.metrics.errors import MIN_LAYER_SCALE, relative_error, shape_difference
 from yolosurgery.parity.tolerances import PROFILES
 from yolosurgery.results import LayerDifference, Parity, Subject
 
@@ -84,7 +84,7 @@ class _Inquiry:
 
     def __init__(self, a: Runner, b: Runner, relation: LayerMapping, dtype: torch.dtype) -> None:
         sides = fed(a, relation.interface), b
-        self.a, self.b = (side if dtype == torch.float32 else side.in_dtype(dtype) or side for side in sides)
+        self.a, self.b = (side if dtype == torch.float32 else side.with_dtype(dtype) or side for side in sides)
         assert a.network and b.network
         self.old, self.new, self.relation = a.network, b.network, relation
         self.probes = probes_between(self.old, self.new, relation)
@@ -144,7 +144,7 @@ class _Inquiry:
         self.evidence.outputs.add(pair.a.read(old, images), pair.b.read(new, images))
         self._listen(pair, new, images)
 
-    def _listen(self, pair: Pair, new: Output, images: Tensor) -> None:
+    def _listen(self, pair: ModelPair, new: Output, images: Tensor) -> None:
         for scores in self.relation.silent_scores(pair, new, images):
             self.evidence.outputs.tally.add_silent(scores)
 
@@ -164,7 +164,7 @@ class _Inquiry:
             self._listen(pair, new, images)
             for span in self.relation.spans:
                 if span.is_comparable and span.old[-1] in old.layers and span.new[-1] in new.layers:
-                    self._compare(span, old.layers[span.old[-1]], new.layers[span.new[-1]], FAINT)
+                    self._compare(span, old.layers[span.old[-1]], new.layers[span.new[-1]], MIN_LAYER_SCALE)
 
     def check_everything(self) -> None:
         old, relation = self.old, self.relation

@@ -18,7 +18,7 @@ from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.phases import PHASES
 from yolosurgery.nn.roots import imagenet_normalised
 from yolosurgery.nn.torch_layers import norms
-from yolosurgery.parity.decoding.pairing import Pair
+from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.metrics.errors import distance
 from yolosurgery.results import LayerDifference, Precision
@@ -84,10 +84,10 @@ def _gap(a: Prediction, b: Prediction, precision: Precision) -> float:
     return distance(a, b)
 
 
-def _suspects(pair: Pair, channels: int, in_stem: bool) -> Iterator[tuple[str, Predict, Predict]]:
+def _suspects(pair: ModelPair, channels: int, in_stem: bool) -> Iterator[tuple[str, Predict, Predict]]:
     """Each cause, with both sides as they are if it is true."""
     for cause, alter in (
-        _input_suspects(channels, not (pair.b.runner.network or pair.b.runner.is_fed_as_told)) if in_stem else ()
+        _input_suspects(channels, not (pair.b.runner.network or pair.b.runner.has_declared_input)) if in_stem else ()
     ):
         yield cause, partial(lambda alter, images: pair.a(alter(images)), alter), pair.b
     for side, labels in ((pair.a, "AB"), (pair.b, "BA")):
@@ -97,7 +97,7 @@ def _suspects(pair: Pair, channels: int, in_stem: bool) -> Iterator[tuple[str, P
                 yield (cause, changed, pair.b) if side is pair.a else (cause, pair.a, changed)
 
 
-def usual_mistake(pair: Pair, inputs: Sequence[Tensor], precision: Precision, in_stem: bool = True) -> str | None:
+def usual_mistake(pair: ModelPair, inputs: Sequence[Tensor], precision: Precision, in_stem: bool = True) -> str | None:
     """The likeliest suspect on the first input, if it brings the two much closer on all of them."""
     known: dict[Predict, Prediction] = {side: side(inputs[0]) for side in (pair.a, pair.b)}
 
@@ -113,7 +113,7 @@ def usual_mistake(pair: Pair, inputs: Sequence[Tensor], precision: Precision, in
     return best[0] if median(ratios) > _CLOSER[precision] else None
 
 
-def moved_masks(pair: Pair, inputs: Sequence[Tensor]) -> str | None:
+def moved_masks(pair: ModelPair, inputs: Sequence[Tensor]) -> str | None:
     """Prototypes are so smooth that moving them adds no more than rounding does. But then a neighbour fits better."""
     steps = {(0, 0): "", (0, 1): "right", (0, -1): "left", (1, 0): "down", (-1, 0): "up"}
     errors = dict.fromkeys(steps, 0.0)
@@ -193,7 +193,7 @@ def _in_the_layer(a: Block, b: Block) -> str | None:
     return f"{changed[0]} differs in {where}{more}"
 
 
-def diagnose(pair: Pair, images: Tensor, precision: Precision, divergence: LayerDifference | None) -> str | None:
+def diagnose(pair: ModelPair, images: Tensor, precision: Precision, divergence: LayerDifference | None) -> str | None:
     """For models that have been found to differ."""
     first, second = pair.a(images), pair.b(images)
     for side, prediction, label in ((pair.a, first, "A"), (pair.b, second, "B")):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import Output
-from yolosurgery.parity.decoding.pairing import Pair
+from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.metrics.confident_boxes import ConfidentBoxStats
 from yolosurgery.parity.metrics.errors import CONFIDENT, FP32, ErrorAccumulator
@@ -38,7 +38,7 @@ class Differences:
 @dataclass
 class Evidence:
     standard: ToleranceProfile
-    pair: Pair | None = None  # None if the whole model cannot be run
+    pair: ModelPair | None = None  # None if the whole model cannot be run
     inputs: list[Tensor] = field(default_factory=list)  # a few, for a closer look; the worst one first
     layers: list[LayerDifference] | None = None  # if the caller knows which layers correspond; each must then agree
     layer_remarks: dict[int, str] = field(default_factory=dict)  # what is wrong where an error has no size

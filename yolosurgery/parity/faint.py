@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from yolosurgery.parity.decoding.pairing import Pair
+from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.parity.metrics.errors import relative_error
 
 _HEARD = 1e-10  # as a share of a score, which fp64 holds to 1e-16
 
 
-def response_error(pair: Pair, images: Tensor) -> float | None:
+def response_error(pair: ModelPair, images: Tensor) -> float | None:
     """Between what a change from one image to the other does to each model, on the worst level. None if it is lost."""
-    a, b = (side.runner.in_dtype(torch.float64) for side in (pair.a, pair.b))
+    a, b = (side.runner.with_dtype(torch.float64) for side in (pair.a, pair.b))
     if a is None or b is None:
         return None
     precise = pair.with_runners(a, b)

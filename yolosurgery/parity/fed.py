@@ -19,8 +19,8 @@ class _Fed(Runner):
     def run(self, images: Tensor, with_layers: bool = False) -> Output:
         return self._original.run(self._interface.old_images(images), with_layers)
 
-    def in_dtype(self, dtype: torch.dtype) -> Runner | None:
-        other = self._original.in_dtype(dtype)
+    def with_dtype(self, dtype: torch.dtype) -> Runner | None:
+        other = self._original.with_dtype(dtype)
         return other and _Fed(other, self._interface)
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from yolosurgery.backends.image_size import size_step
 from yolosurgery.errors import RunError, size_text, some_of
-from yolosurgery.parity.decoding.pairing import Side
+from yolosurgery.parity.decoding.pairing import Predictor
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.metrics.errors import CONFIDENT, ErrorAccumulator, distance
 from yolosurgery.parity.tolerances import PROFILES, ToleranceProfile
@@ -20,7 +20,7 @@ _FLOAT_CEILING = 0.95  # a sigmoid in floats reaches 1
 _CEILING_MARGIN = 0.05
 
 
-def batch_failures(graph: Side, image: Tensor, standard: ToleranceProfile) -> Iterator[str]:
+def batch_failures(graph: Predictor, image: Tensor, standard: ToleranceProfile) -> Iterator[str]:
     """Each place in the batch must give what the first does for the same image. A free batch is tried with two."""
     if graph.runner.network or (size := graph.runner.metadata.fixed_batch or 2) == 1:
         return
@@ -46,7 +46,7 @@ def _centre_error(a: Prediction, b: Prediction) -> float:
     return float((a.boxes - b.boxes)[..., :2].abs().mean())
 
 
-def size_failures(graph: Side, other: Side, image: Tensor) -> Iterator[str]:
+def size_failures(graph: Predictor, other: Predictor, image: Tensor) -> Iterator[str]:
     """Run a graph that declares a free size at another one. Tracing can turn its grid into a constant."""
     fixed = graph.runner.metadata.fixed_size
     if not graph.runner.declares_shapes or all(fixed):
@@ -96,12 +96,14 @@ def _ceilings(saturated: Prediction, by_anchor: bool) -> Tensor:
     return torch.stack([part.amax(0) for part in scores.split(cells)]).amin(0)
 
 
-def score_ceiling(graph: Side, other: Side, image: Tensor, seen: Tensor, finds_nothing: bool) -> Ceiling | None:
+def score_ceiling(
+    graph: Predictor, other: Predictor, image: Tensor, seen: Tensor, finds_nothing: bool
+) -> Ceiling | None:
     """Saturate a graph's last convolutions, and find the classes whose scores then stay low.
 
     `seen` has each class's highest score in the images: a row for this graph, and one for the other model.
     """
-    output = graph.runner.saturated(image) if graph.layout.task in ("detect", "segment") else None
+    output = graph.runner.run_saturated(image) if graph.layout.task in ("detect", "segment") else None
     if output is None:
         return None
     saturated = graph.read(output, image)

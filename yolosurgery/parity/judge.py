@@ -15,12 +15,12 @@ from torch import Tensor
 from yolosurgery.data import probes
 from yolosurgery.errors import RunError, some_of
 from yolosurgery.parity.accuracy_checks import map_failures, why_map_proves_little
-from yolosurgery.parity.decoding.pairing import Pair, Side
+from yolosurgery.parity.decoding.pairing import ModelPair, Predictor
 from yolosurgery.parity.diagnosis import moved_masks, usual_mistake
 from yolosurgery.parity.evidence import Differences, Evidence
 from yolosurgery.parity.graph_checks import batch_failures, score_ceiling, size_failures
 from yolosurgery.parity.metrics.confident_boxes import ENOUGH_IMAGES, SCOPE, SCORES
-from yolosurgery.parity.metrics.errors import FAINT, ErrorAccumulator, Tolerances, relative_error, tells_apart
+from yolosurgery.parity.metrics.errors import MIN_LAYER_SCALE, ErrorAccumulator, Tolerances, relative_error, tells_apart
 from yolosurgery.parity.metrics.kernels import changed_kernel
 from yolosurgery.parity.metrics.layer_errors import layer_errors
 from yolosurgery.parity.metrics.layer_isolation import InStep, as_layers, compare_in_step
@@ -80,34 +80,34 @@ def judge(gather: Callable[[torch.dtype], Evidence], user: UserTolerances | None
     return replace(again, notes=[*again.notes, f"{note} Their tolerance is {_SPREAD} times that."])
 
 
-def _runs_in_fp64(side: Side, images: Tensor) -> bool:
-    runner = side.runner.in_dtype(torch.float64)
+def _runs_in_fp64(side: Predictor, images: Tensor) -> bool:
+    runner = side.runner.with_dtype(torch.float64)
     try:
         return runner is not None and bool(runner.run(images[:1]))
     except RunError:
         return False
 
 
-def _rounding_errors(side: Side, inputs: Sequence[Tensor], tolerances: Tolerances) -> dict[str, float]:
+def _rounding_errors(side: Predictor, inputs: Sequence[Tensor], tolerances: Tolerances) -> dict[str, float]:
     """Return how far fp32 rounding moves each kind of one model's outputs, and its layers.
 
     That is its difference from itself in fp64, or on images that are changed in their last bit, whichever is larger.
     The second also serves for a graph, and for a fork whose code insists on fp32.
     """
     with_layers = side.runner.network is not None
-    single = side.runner.in_dtype(torch.float32) or side.runner
+    single = side.runner.with_dtype(torch.float32) or side.runner
     expected = [single.run(images, with_layers) for images in inputs]
     jitters = (_LAST_BIT * probes.noise(*images.shape, signed=True).sign() for images in inputs)
     variants = [[single.run(x + x * jitter, with_layers) for x, jitter in zip(inputs, jitters, strict=True)]]
     del single  # one copy of the weights at a time
     with suppress(RunError):
-        if double := side.runner.in_dtype(torch.float64):
+        if double := side.runner.with_dtype(torch.float64):
             variants.append([double.run(images, with_layers) for images in inputs])
     tally, in_layers = ErrorAccumulator(), [0.0]
     for outputs in variants:
         for images, one, other in zip(inputs, expected, outputs, strict=True):
             tally.add(side.read(other, images), side.read(one, images))
-            in_layers += [relative_error(tensor, one.layers[n], FAINT) for n, tensor in other.layers.items()]
+            in_layers += [relative_error(tensor, one.layers[n], MIN_LAYER_SCALE) for n, tensor in other.layers.items()]
     errors = {measure.name: measure.worst for measure in tally.measures(tolerances)}
     return {**errors, "confident boxes": errors.get("boxes", 0), "layers": max(in_layers)}
 
@@ -286,7 +286,7 @@ class _Hearing:
             return []
         first, second = (runner.run(self.evidence.inputs[0], with_layers=True).layers for runner in runners)
         if self.failures and not second:  # its layers have no names, but their values may tell where it starts
-            second = as_layers(first, runners[1].features(self.evidence.inputs[0]).layers)
+            second = as_layers(first, runners[1].run_with_conv_inputs(self.evidence.inputs[0]).layers)
             first = {index: first[index] for index in second}
         return layer_errors((runners[0].network, runners[1].network), first, second)
 
@@ -312,7 +312,7 @@ class _Hearing:
         found = self.evidence.layer_remarks.get(first.layer, amount)
         self.failures.insert(0, f"The first layer that fails is layer {first.layer} ({first.name}): it {found}.")
 
-    def _of_quantised_layers(self, pair: Pair, limit: float, is_vouched_for: bool) -> InStep | None:
+    def _of_quantised_layers(self, pair: ModelPair, limit: float, is_vouched_for: bool) -> InStep | None:
         in_step = compare_in_step(pair, self.evidence.inputs, self.standard)
         if in_step is None and not _classifies(self.evidence):
             self._of_unseen_layers(is_vouched_for)
@@ -345,13 +345,13 @@ class _Hearing:
                 f"rounding. Pass --images with {ENOUGH_IMAGES} or more of what the model finds, or {self._remedy}."
             )
 
-    def _of_small_moves(self, pair: Pair) -> str | None:
+    def _of_small_moves(self, pair: ModelPair) -> str | None:
         """Faults no larger than rounding, which show by a better fit. Gives the usual mistake, if it is one."""
         inputs = self.evidence.inputs[::-1]  # the worst one is the least typical
         self.failures += filter(None, [moved_masks(pair, inputs)])
         return usual_mistake(pair, inputs, "int8")
 
-    def _of_kernels(self, pair: Pair, is_vouched_for: bool) -> str | None:
+    def _of_kernels(self, pair: ModelPair, is_vouched_for: bool) -> str | None:
         """Other weights may be another epoch or a fault, but also a toolchain's own tuning."""
         model, graph = sorted((pair.a.runner, pair.b.runner), key=lambda runner: runner.network is None)
         sentence = changed_kernel(model.network, graph.kernels()) if model.network else None
@@ -371,7 +371,7 @@ class _Hearing:
             return f"--images with {_ENOUGH_ANSWERS} or more of the model's kind"
         return f"--data with {_ENOUGH_LABELLED} images or more, and a third of the model's classes"
 
-    def _of_graphs(self, pair: Pair) -> None:
+    def _of_graphs(self, pair: ModelPair) -> None:
         """What single images of one size, with only some classes in them, cannot show."""
         image, seen = self.evidence.inputs[0], self.evidence.highest_scores
         for side, other, label in ((pair.a, pair.b, "A"), (pair.b, pair.a, "B")):

@@ -14,7 +14,7 @@ from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.nn.block import tensors_in
 from yolosurgery.nn.heads import CACHED_GRIDS
-from yolosurgery.parity.decoding.pairing import Pair, pair_up
+from yolosurgery.parity.decoding.pairing import ModelPair, match_outputs
 
 _RENUMBERING = frozenset(("i", "f", "type", *CACHED_GRIDS))
 
@@ -58,12 +58,12 @@ class LayerMapping:
                 spans.append(replace(span, rewritten=True) if self.is_rewired else span)
         return spans
 
-    def pair(self, a: Runner, b: Runner, images: Tensor, outputs: Sequence[Output]) -> Pair:
+    def pair(self, a: Runner, b: Runner, images: Tensor, outputs: Sequence[Output]) -> ModelPair:
         """With only what both models have."""
-        pair = pair_up(a, b, images, outputs, self.interface.kept)
+        pair = match_outputs(a, b, images, outputs, self.interface.kept)
         return pair.of_anchors(*self.interface.anchors) if self.interface.anchors else pair
 
-    def silent_scores(self, pair: Pair, output: Output, images: Tensor) -> Iterator[Tensor]:
+    def silent_scores(self, pair: ModelPair, output: Output, images: Tensor) -> Iterator[Tensor]:
         """Of what only the new model has. A class's score stands alone, since probes give little objectness."""
         interface = self.interface
         if interface.added and (scores := replace(pair.b, kept=None).read(output, images).classes) is not None:

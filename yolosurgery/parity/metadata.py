@@ -11,7 +11,7 @@ from yolosurgery.data.class_names import pair_names
 from yolosurgery.data.images import Size
 from yolosurgery.errors import counted, size_text, some_of
 from yolosurgery.graph.interface import Anchors, ClassSelection
-from yolosurgery.parity.decoding.pairing import Pair
+from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.results import MetadataCheck
 
 _Finding = tuple[bool | None, str]  # whether the two are the same, and in what way
@@ -65,7 +65,7 @@ def _in_both(anchors: Anchors) -> str:
     return counted(sum(map(len, anchors.values())), "anchor")
 
 
-def compare_metadata(a: ModelMetadata, b: ModelMetadata, pair: Pair, outputs_agree: bool) -> list[MetadataCheck]:
+def compare_metadata(a: ModelMetadata, b: ModelMetadata, pair: ModelPair, outputs_agree: bool) -> list[MetadataCheck]:
     """Names in another order are right if the outputs, paired by name, agree."""
     checks = [MetadataCheck("class names", *_names(a, b, pair.a.kept, outputs_agree))]
     tasks = pair.a.layout.task, pair.b.layout.task
@@ -90,7 +90,7 @@ def compare_metadata(a: ModelMetadata, b: ModelMetadata, pair: Pair, outputs_agr
     return [*checks, MetadataCheck("strides", *_strides(a, b)), MetadataCheck("anchors", *anchors)]
 
 
-def scope_of(pair: Pair) -> str | None:
+def scope_of(pair: ModelPair) -> str | None:
     """If the two can be the same only in part."""
     a, b = pair.a.runner.metadata, pair.b.runner.metadata
     parts = []
@@ -116,7 +116,7 @@ def note_on_unknown_trained_size(models: Sequence[ModelMetadata], name: str, siz
     ]
 
 
-def layout_notes(pair: Pair) -> Iterator[str]:
+def layout_notes(pair: ModelPair) -> Iterator[str]:
     """What the comparison took for granted, or left out."""
     for side in (pair.a, pair.b):
         if side.layout.borrows_anchors:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.image_size import deployed_format, input_format, is_size_assumed, trained_size
+from yolosurgery.backends.image_size import common_input_format, deployed_format, is_size_assumed, trained_size
 from yolosurgery.backends.runner import Output, Runner
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
@@ -17,7 +17,7 @@ from yolosurgery.errors import InputError, RequestError, UndecidedError, size_te
 from yolosurgery.flags import flag
 from yolosurgery.graph.interface import ClassSelection
 from yolosurgery.options import Progress
-from yolosurgery.parity.decoding.pairing import Pair, check_has_no_nms, pair_up
+from yolosurgery.parity.decoding.pairing import ModelPair, check_has_no_nms, match_outputs
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.diagnosis import diagnose
 from yolosurgery.parity.evidence import Evidence
@@ -55,8 +55,8 @@ class VerificationRun:
         self.a, self.b, self.user, self._kept = a, b, user or UserTolerances(), kept
         self._gates_on_size = gates_on_size
         self._is_size_assumed = is_size_assumed([a.metadata, b.metadata], imgsz)
-        self.form = input_format([a.metadata, b.metadata], imgsz)
-        self.pair: Pair | None = None
+        self.form = common_input_format([a.metadata, b.metadata], imgsz)
+        self.pair: ModelPair | None = None
         self.samples = Samples()
         self.skipped: list[SkippedImage] = []
         self._notes: list[str] = []
@@ -81,7 +81,7 @@ class VerificationRun:
 
     def _start(self, a: Runner, b: Runner, images: Tensor, outputs: Sequence[Output], dataset: Dataset | None) -> None:
         """Find the layouts, from the first image's outputs."""
-        self.pair = pair = pair_up(a, b, images, outputs, self._kept)
+        self.pair = pair = match_outputs(a, b, images, outputs, self._kept)
         self._evidence = Evidence(self.standard, pair)
         self.samples.names = pair.a.names, pair.b.names
         if dataset is None:
@@ -138,7 +138,7 @@ class VerificationRun:
         dataset: Dataset | None,
     ) -> None:
         (a, b), images = runners, picture.tensor
-        b.expect(path, images)
+        b.select_image(path, images)
         outputs = [b.run(images), a.run(images)][::-1]  # a runtime needs more room while it runs than a model does
         if self._evidence is None:
             self._start(a, b, images, outputs, dataset)
@@ -163,7 +163,7 @@ class VerificationRun:
         dtype: torch.dtype = torch.float32,
     ) -> Evidence:
         """`images` are compared; so are the data set's, which also give mAP."""
-        a, b = (side if dtype == torch.float32 else side.in_dtype(dtype) or side for side in (self.a, self.b))
+        a, b = (side if dtype == torch.float32 else side.with_dtype(dtype) or side for side in (self.a, self.b))
         self.samples, self.skipped, self._notes = Samples(), [], []
         if dataset:
             written, dataset = dataset.names, dataset.for_model(a.metadata.names or [], a.metadata.classes)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from yolosurgery.backends.image_size import input_format, trained_size
+from yolosurgery.backends.image_size import common_input_format, trained_size
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, PreprocessedImage, load_image
@@ -147,7 +147,7 @@ def gather(
     _check_findings(findings, form, kept)
     held_out = _held_out(findings, min(max(len(photos) // 8, _FEWEST_HELD_OUT), _MOST_HELD_OUT), form.crops)
     if (size := trained_size([teacher.metadata])) not in (None, form.size):  # a loss that the size causes is a loss
-        labels = labelled(list(labels), input_format([teacher.metadata], size))
+        labels = labelled(list(labels), common_input_format([teacher.metadata], size))
     notes += _notes_on_rare_classes(findings, kept_names(teacher, kept))
     learned_from = [path for path in photos if path not in held_out]
     return DataSplit(learned_from, HeldOut(held_out, form), labels, skipped, notes)

@@ -19,7 +19,7 @@ from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
 from yolosurgery.notices import announce
 from yolosurgery.options import Recover
-from yolosurgery.parity.metrics.errors import share_of_spread
+from yolosurgery.parity.metrics.errors import normalised_rms_error
 from yolosurgery.recovery import precision
 from yolosurgery.recovery.fused_model import FusedModel
 from yolosurgery.recovery.precision import Arithmetic
@@ -51,9 +51,9 @@ def _problem(network: Network, arithmetic: Arithmetic, images: Tensor, expected:
         outputs, gradients = _step(network, arithmetic, images)
     except (RuntimeError, TypeError, AssertionError, MemoryError) as error:  # torch raises each of these for a device
         return "ran out of memory" if is_out_of_memory(error) else f"failed ({first_line(error)})"
-    if not share_of_spread(expected[0], outputs) <= _MOST_OUTPUT_ERROR:
+    if not normalised_rms_error(expected[0], outputs) <= _MOST_OUTPUT_ERROR:
         return "gave other outputs than fp32 on the CPU"
-    if not share_of_spread(expected[1], gradients) <= _MOST_GRADIENT_ERROR:
+    if not normalised_rms_error(expected[1], gradients) <= _MOST_GRADIENT_ERROR:
         return "gave other gradients than fp32 on the CPU"
     return None
 

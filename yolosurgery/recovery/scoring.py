@@ -9,7 +9,7 @@ from yolosurgery.flags import flag
 from yolosurgery.graph.interface import ClassSelection
 from yolosurgery.options import Recover, StageProgress
 from yolosurgery.parity.accuracy_checks import map_failures, why_map_proves_little
-from yolosurgery.parity.decoding.pairing import pair_up
+from yolosurgery.parity.decoding.pairing import match_outputs
 from yolosurgery.parity.metrics.accuracy import MapMeter, ScoredModel, compare_map, first_usable, score_models
 from yolosurgery.parity.metrics.agreement import kept_names
 from yolosurgery.results import Accuracy, SkippedImage
@@ -36,7 +36,7 @@ class Scorer:
     ) -> tuple[MapMeter, list[SkippedImage]]:
         form = deployed_format([model.metadata], size)
         images = first_usable(self.dataset, form)[1].tensor
-        side = pair_up(model, model, images, [model.run(images)] * 2, (kept, kept)).a
+        side = match_outputs(model, model, images, [model.run(images)] * 2, (kept, kept)).a
         scored = ScoredModel(side, form, MapMeter(size, self.dataset.model_indices(self._names)))
         skipped = score_models([scored], self.dataset, lambda done, total: progress(done, total, "measuring mAP"))
         return scored.meter, skipped

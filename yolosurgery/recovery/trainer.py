@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.image_size import announce_assumed_size, input_format, trained_size
+from yolosurgery.backends.image_size import announce_assumed_size, common_input_format, trained_size
 from yolosurgery.backends.runner import ModelMetadata, Runner
 from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.data.images import PreprocessedImage, usable_images
@@ -91,7 +91,7 @@ class RecoveryTrainer:
         self.wanted = wanted = options.recover
         self._is_pruned, self._kept, self._onlooker = bool(options.prune), kept, onlooker
         metadata = [ModelMetadata.of(original)]
-        self.form = input_format(metadata, wanted.imgsz)
+        self.form = common_input_format(metadata, wanted.imgsz)
         self.notes = announce_assumed_size("The model", metadata, wanted.imgsz)
         self.arithmetic, fallback = choose_arithmetic(original, wanted, self.form.size)
         self.notes += fallback

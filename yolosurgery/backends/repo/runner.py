@@ -117,7 +117,7 @@ class RepoRunner(Runner):
             )
         self._answers: SimpleQueue[bytes] = SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
-        self._loaded = threading.Event()  # shared with the copies that `in_dtype` makes
+        self._loaded = threading.Event()  # shared with the copies that `with_dtype` makes
 
     def _listen(self) -> None:
         assert self._process.stdout
@@ -137,22 +137,22 @@ class RepoRunner(Runner):
                 doing, json.loads(line) if line.startswith(b'"') else last_log_line(self._folder / "log")
             )
 
-    def in_dtype(self, dtype: torch.dtype) -> "RepoRunner":
+    def with_dtype(self, dtype: torch.dtype) -> "RepoRunner":
         """It uses this runner's process."""
         other = copy.copy(self)
         other._dtype = dtype
         return other
 
-    def in_step(self, images: Tensor, handed_on: Mapping[int, Tensor]) -> Output:
-        return self.run(images, True, handed_on)
+    def run_with_taps(self, images: Tensor, injected: Mapping[int, Tensor]) -> Output:
+        return self.run(images, True, injected)
 
-    def run(self, images: Tensor, with_layers: bool = False, handed_on: Mapping[int, Tensor] | None = None) -> Output:
+    def run(self, images: Tensor, with_layers: bool = False, injected: Mapping[int, Tensor] | None = None) -> Output:
         if not self._loaded.is_set():
             self._await("load")
             self._loaded.set()
         batch = self.network.as_fed(images[:, : self.metadata.channels])
         np.save(self._folder / "input.npy", batch.to(self._dtype).numpy())
-        handed: dict[str, Any] = {str(index): tensor.numpy() for index, tensor in (handed_on or {}).items()}
+        handed: dict[str, Any] = {str(index): tensor.numpy() for index, tensor in (injected or {}).items()}
         np.savez(self._folder / "handed_on.npz", **handed)
         wanted = [
             "outputs",

@@ -15,7 +15,7 @@ from torch import Tensor
 from yolosurgery.backends.runner import ModelMetadata, Values
 from yolosurgery.data.images import Size
 from yolosurgery.nn import heads
-from yolosurgery.parity.decoding.prediction import Level, Prediction
+from yolosurgery.parity.decoding.prediction import DetectionLevel, Prediction
 from yolosurgery.parity.decoding.tensor_layouts import (
     Arrays,
     TensorLayout,
@@ -52,6 +52,10 @@ class Layout:
     is_accepted: bool = True  # False for one that we can name, but that no YOLOv5 decoder expects
     borrows_anchors: bool = False
     is_normalised: bool = False  # its boxes are divided by the image's size
+
+    @property
+    def name(self) -> str:
+        return self.description.partition(",")[0]
 
 
 def is_in_unit_range(values: Tensor) -> bool:
@@ -101,7 +105,7 @@ class _Reader:
         pixels = self._in_pixels(boxes, levels, size)
         return Prediction(pixels, classes, objectness if columns.objectness else None, others, levels)
 
-    def _in_pixels(self, boxes: Tensor, levels: Sequence[Level], size: Size) -> Tensor:
+    def _in_pixels(self, boxes: Tensor, levels: Sequence[DetectionLevel], size: Size) -> Tensor:
         if self.boxes == "decoded":
             return boxes
         if self.boxes == "shares":
@@ -121,7 +125,7 @@ class _Reader:
         return torch.cat(parts, 1)
 
 
-def _anchors_for(levels: Sequence[Level], found: Sequence[float], metadata: ModelMetadata) -> Tensor | None:
+def _anchors_for(levels: Sequence[DetectionLevel], found: Sequence[float], metadata: ModelMetadata) -> Tensor | None:
     """Anchors that are recorded without strides follow the order of the outputs."""
     if metadata.anchors is None or not levels or metadata.anchors.shape[1] != levels[0].anchors:
         return None
@@ -151,7 +155,7 @@ def _what_it_holds(table: Tensor, arrangement: TensorLayout, size: Size) -> tupl
     return "logits", not (scores_fit and arrangement.is_apart)
 
 
-def _follow_the_grid(centres: Tensor, levels: Sequence[Level], size: Size) -> bool:
+def _follow_the_grid(centres: Tensor, levels: Sequence[DetectionLevel], size: Size) -> bool:
     """Return whether normalised centres lie at their cells. Sigmoids with no grid do not grow along the rows."""
     if not levels or levels[0].height * levels[0].width < 16:
         return False

@@ -21,7 +21,7 @@ _CLEARLY_CLOSER = 2  # for an unusual layout to be preferred
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class Predictor:
     runner: Runner
     layout: Layout
     kept: ClassSelection = None
@@ -33,9 +33,9 @@ class Side:
         return prediction.keeping(self.kept) if has_them else prediction
 
     @property
-    def whole(self) -> "Side":
+    def whole(self) -> "Predictor":
         """This side with all of its classes and anchors."""
-        return Side(self.runner, self.layout)
+        return Predictor(self.runner, self.layout)
 
     def __call__(self, images: Tensor) -> Prediction:
         return self.read(self.runner.run(images), images)
@@ -47,13 +47,13 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Pair:
-    a: Side
-    b: Side
-    further: Sequence["Pair"] = ()  # for a file that gives its predictions more than once
+class ModelPair:
+    a: Predictor
+    b: Predictor
+    further: Sequence["ModelPair"] = ()  # for a file that gives its predictions more than once
     unread: Sequence[str] = ()  # a file's outputs that belong to no layout
 
-    def with_runners(self, a: Runner, b: Runner) -> "Pair":
+    def with_runners(self, a: Runner, b: Runner) -> "ModelPair":
         further = [pair.with_runners(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, runner=a), b=replace(self.b, runner=b), further=further)
 
@@ -65,11 +65,11 @@ class Pair:
             for output, read in zip(outputs, names, strict=True)
         ]
 
-    def of_anchors(self, a: Anchors, b: Anchors) -> "Pair":
+    def of_anchors(self, a: Anchors, b: Anchors) -> "ModelPair":
         further = [pair.of_anchors(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, anchors=a), b=replace(self.b, anchors=b), further=further)
 
-    def of_classes(self, a: ClassSelection, b: ClassSelection) -> "Pair":
+    def of_classes(self, a: ClassSelection, b: ClassSelection) -> "ModelPair":
         further = [pair.of_classes(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, kept=a), b=replace(self.b, kept=b), further=further)
 
@@ -127,7 +127,7 @@ def _unreadable(runner: Runner, arrays: Arrays, other: ModelMetadata) -> InputEr
     )
 
 
-def _plain_pair(runners: Sequence[Runner], outputs: Sequence[Arrays], unknown: int) -> Pair:
+def _plain_pair(runners: Sequence[Runner], outputs: Sequence[Arrays], unknown: int) -> ModelPair:
     """`unknown` is the side that has no layout. Its own code says what it returns; a file has to match that."""
     count = min(map(len, outputs))
     shapes = [[array.shape for array in list(arrays.values())[:count]] for arrays in outputs]
@@ -137,15 +137,15 @@ def _plain_pair(runners: Sequence[Runner], outputs: Sequence[Arrays], unknown: i
         if runner.network is None and (must_be_read or shapes[0] != shapes[1]):
             raise _unreadable(runner, outputs[index], other.metadata)
     has_boxes = count > 0 and len(shapes[0][0]) == 3 and any(runner.metadata.strides for runner in runners)
-    a, b = (Side(r, plain_layout(list(o)[:count], has_boxes)) for r, o in zip(runners, outputs, strict=True))
-    return Pair(a, b)
+    a, b = (Predictor(r, plain_layout(list(o)[:count], has_boxes)) for r, o in zip(runners, outputs, strict=True))
+    return ModelPair(a, b)
 
 
-def _closest(options: Sequence[Sequence[Side]], outputs: Sequence[Output], images: Tensor) -> Pair:
+def _closest(options: Sequence[Sequence[Predictor]], outputs: Sequence[Output], images: Tensor) -> ModelPair:
     """Shapes cannot tell two arrays of one width apart, or one order of the rows from another. Values can."""
     firsts, seconds = options
     if len(firsts) == len(seconds) == 1:
-        return Pair(firsts[0], seconds[0])
+        return ModelPair(firsts[0], seconds[0])
     ones, others = (
         [side.read(output, images) for side in sides] for sides, output in zip(options, outputs, strict=True)
     )
@@ -163,16 +163,16 @@ def _closest(options: Sequence[Sequence[Side]], outputs: Sequence[Output], image
                 f"{side.runner.info.path} gives its {side.layout.description}, where YOLOv5 gives a centre and a size "
                 "in pixels. We do not compare that layout: export it without that step."
             )
-    return Pair(firsts[i], seconds[j])
+    return ModelPair(firsts[i], seconds[j])
 
 
-def _counterpart(options: Sequence[Side], sets: Sequence[Sequence[Side]]) -> Sequence[Side]:
+def _counterpart(options: Sequence[Predictor], sets: Sequence[Sequence[Predictor]]) -> Sequence[Predictor]:
     """Raw outputs meet raw ones where there are some, since only a fork's own code decodes its extra columns."""
     is_decoded = options[0].layout.values == "decoded"
     return next((other for other in sets if (other[0].layout.values == "decoded") == is_decoded), sets[0])
 
 
-def _other_outputs(runners: Sequence[Runner], unread: Sequence[Arrays]) -> list[Pair]:
+def _other_outputs(runners: Sequence[Runner], unread: Sequence[Arrays]) -> list[ModelPair]:
     """What a fork returns beside its boxes, such as a map of the road, where both sides give the same shapes."""
     if not any(runner.network and runner.network.unknown_parts() for runner in runners):
         return []
@@ -180,26 +180,26 @@ def _other_outputs(runners: Sequence[Runner], unread: Sequence[Arrays]) -> list[
     if not kept[0] or list(kept[0].values()) != list(kept[1].values()):
         return []
     layouts = [replace(plain_layout(list(names), False), description="further outputs") for names in kept]
-    return [Pair(Side(runners[0], layouts[0]), Side(runners[1], layouts[1]))]
+    return [ModelPair(Predictor(runners[0], layouts[0]), Predictor(runners[1], layouts[1]))]
 
 
-def pair_up(
+def match_outputs(
     a: Runner,
     b: Runner,
     images: Tensor,
     outputs: Sequence[Output],
     kept: tuple[ClassSelection, ClassSelection] | None = None,
-) -> Pair:
+) -> ModelPair:
     """Find both layouts from `outputs`, which are for `images`. Classes pair by name unless `kept` says how."""
     runners, size = (a, b), (images.shape[2], images.shape[3])
     classes = kept or shared_classes(a.metadata, b.metadata)
     files = [index for index, runner in enumerate(runners) if runner.network is None]
 
-    def sides(index: int, classes_come_last: bool, count: int | None) -> list[list[Side]]:
+    def sides(index: int, classes_come_last: bool, count: int | None) -> list[list[Predictor]]:
         found = _readings(runners[index], outputs[index].arrays, size, runners[1 - index].metadata, classes_come_last)
-        return [[Side(runners[index], layout, classes[index]) for layout in each] for each in islice(found, count)]
+        return [[Predictor(runners[index], layout, classes[index]) for layout in each] for each in islice(found, count)]
 
-    def both(classes_come_last: bool) -> list[list[list[Side]]]:
+    def both(classes_come_last: bool) -> list[list[list[Predictor]]]:
         """A model's raw maps are read only if a file has such outputs to meet them."""
         of_files = {index: sides(index, classes_come_last, None) for index in files}
         has_raw = any(options[0].layout.values != "decoded" for sets in of_files.values() for options in sets)

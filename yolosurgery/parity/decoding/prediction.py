@@ -12,7 +12,7 @@ from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.graph.interface import Anchors
 
 
-class Level(NamedTuple):
+class DetectionLevel(NamedTuple):
     """One detection level at one image size. Its candidates run by anchor, then row, then column."""
 
     stride: float
@@ -42,7 +42,7 @@ class Prediction:
     classes: Tensor | None = None  # (batch, candidates, classes), or a classifier's (batch, classes) probabilities
     objectness: Tensor | None = None  # (batch, candidates, 1); None where it is already folded into `classes`
     others: dict[str, Tensor] = field(default_factory=dict)
-    levels: Sequence[Level] = ()  # finest first; empty if they are not known
+    levels: Sequence[DetectionLevel] = ()  # finest first; empty if they are not known
 
     @classmethod
     def from_logits(cls, logits: Tensor) -> "Prediction":

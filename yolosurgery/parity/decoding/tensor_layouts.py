@@ -15,7 +15,7 @@ from torch import Tensor
 
 from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.data.images import Size
-from yolosurgery.parity.decoding.prediction import Level
+from yolosurgery.parity.decoding.prediction import DetectionLevel
 
 Arrays = Mapping[str, Tensor]
 _STRIDES = (4.0, 8.0, 16.0, 32.0, 64.0, 128.0)
@@ -46,7 +46,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class TensorLayout:
-    table: Callable[[Arrays, Size], tuple[Tensor, list[Level]]]
+    table: Callable[[Arrays, Size], tuple[Tensor, list[DetectionLevel]]]
     columns: Columns
     names: Sequence[str]  # of the arrays that it reads
     strides: Sequence[float]  # in the order that they come in
@@ -66,11 +66,11 @@ def channels_first(array: Tensor, axis: int) -> Tensor:
     return array.movedim((axis, axis + 1), (-2, -1)).flatten(1, -3)
 
 
-def _levels(strides: Sequence[float], anchors: int, size: Size) -> list[Level]:
-    return [Level(stride, anchors, int(size[0] // stride), int(size[1] // stride)) for stride in strides]
+def _levels(strides: Sequence[float], anchors: int, size: Size) -> list[DetectionLevel]:
+    return [DetectionLevel(stride, anchors, int(size[0] // stride), int(size[1] // stride)) for stride in strides]
 
 
-def _finest_first(parts: Sequence[Tensor], levels: Sequence[Level]) -> tuple[Tensor, list[Level]]:
+def _finest_first(parts: Sequence[Tensor], levels: Sequence[DetectionLevel]) -> tuple[Tensor, list[DetectionLevel]]:
     order = sorted(range(len(levels)), key=lambda index: levels[index].stride)
     return torch.cat([parts[index] for index in order], 1), [levels[index] for index in order]
 
@@ -100,7 +100,7 @@ def _rows_table(
     is_by_cell: bool,
     arrays: Arrays,
     size: Size,
-) -> tuple[Tensor, list[Level]]:
+) -> tuple[Tensor, list[DetectionLevel]]:
     parts = [arrays[name].transpose(1, 2) if is_transposed else arrays[name] for name, is_transposed in pieces]
     table, levels = torch.cat(parts, join) if len(parts) > 1 else parts[0], _levels(strides, anchors, size)
     if sum(level.candidates for level in levels) != table.shape[1]:
@@ -156,14 +156,14 @@ def in_rows(arrays: Arrays, size: Size, own: ModelMetadata, other: ModelMetadata
 
 def _maps_table(
     groups: Sequence[Sequence[str]], axis: int, anchors: int, is_stacked: bool, arrays: Arrays, size: Size
-) -> tuple[Tensor, list[Level]]:
+) -> tuple[Tensor, list[DetectionLevel]]:
     parts, levels = [], []
     for names in groups:
         pieces = [channels_first(arrays[name], axis) for name in names]
         pieces = [torch.cat(pieces, 1)] if is_stacked else pieces
         whole = torch.cat([piece.unflatten(1, (anchors, -1)) for piece in pieces], 2)
         parts.append(whole.permute(0, 1, 3, 4, 2).flatten(1, 3))
-        levels.append(Level(size[0] / whole.shape[3], anchors, whole.shape[3], whole.shape[4]))
+        levels.append(DetectionLevel(size[0] / whole.shape[3], anchors, whole.shape[3], whole.shape[4]))
     return _finest_first(parts, levels)
 
 
@@ -212,7 +212,7 @@ def _as_grids(arrays: Arrays, size: Size) -> dict[str, Tensor]:
     return {name: grid for name, grid in grids.items() if grid is not None}
 
 
-def _anchor_rows_table(of_grids: TensorLayout, arrays: Arrays, size: Size) -> tuple[Tensor, list[Level]]:
+def _anchor_rows_table(of_grids: TensorLayout, arrays: Arrays, size: Size) -> tuple[Tensor, list[DetectionLevel]]:
     return of_grids.table(_as_grids(arrays, size), size)
 
 

@@ -17,7 +17,7 @@ from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, PreprocessedImage, Size, UnusableImage, load_image
 from yolosurgery.errors import InputError
 from yolosurgery.options import Progress
-from yolosurgery.parity.decoding.pairing import Side
+from yolosurgery.parity.decoding.pairing import Predictor
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.results import Accuracy, ClassAccuracy, MapComparison, SkippedImage
 
@@ -104,7 +104,7 @@ def compare_map(a: MapMeter, b: MapMeter, names: Sequence[str], dataset: Dataset
 class ScoredModel:
     """A model with its own preprocessing, and the meter that its detections go to."""
 
-    side: Side
+    side: Predictor
     form: InputFormat
     meter: MapMeter
 
@@ -123,7 +123,7 @@ def score_models(models: Sequence[ScoredModel], dataset: Dataset, progress: Prog
         else:
             for model in models:
                 picture = pictures[model.form]
-                model.side.runner.expect(path, picture.tensor)
+                model.side.runner.select_image(path, picture.tensor)
                 model.meter.add(model.side(picture.tensor), labels, picture.content)
         if progress:
             progress(done, len(dataset.images))

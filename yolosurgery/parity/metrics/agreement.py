@@ -14,7 +14,7 @@ from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.images import PreprocessedImage
 from yolosurgery.graph.interface import ClassSelection
-from yolosurgery.parity.decoding.pairing import pair_up
+from yolosurgery.parity.decoding.pairing import match_outputs
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.metrics.detections import NMS_IOU, Sample, Samples, pair_predictions
 from yolosurgery.parity.metrics.errors import CONFIDENT
@@ -94,7 +94,7 @@ def predictions(
     side = None
     for path, picture in photos:
         output = model.run(picture.tensor)
-        side = side or pair_up(model, model, picture.tensor, (output, output), (kept, kept)).a
+        side = side or match_outputs(model, model, picture.tensor, (output, output), (kept, kept)).a
         yield path, picture, _tamed(side.read(output, picture.tensor))
 
 

@@ -12,7 +12,7 @@ from yolosurgery.results import Measure
 
 CONFIDENT = 0.25  # YOLOv5's default threshold for showing a box
 # Deep in an untrained model the values fade to rounding noise, so a whole model's layers are scaled by at least this.
-FAINT = 0.01
+MIN_LAYER_SCALE = 0.01
 _AT_A_TIME = 1 << 18  # elements, which stay in the processor's cache
 
 
@@ -46,7 +46,7 @@ def relative_error(reference: Tensor, other: Tensor, least_scale: float = 0) -> 
     return difference / scale if math.isfinite(difference) and 0 < scale < math.inf else math.inf
 
 
-def share_of_spread(reference: Tensor, other: Tensor) -> float:
+def normalised_rms_error(reference: Tensor, other: Tensor) -> float:
     """The root mean square difference, over the reference's deviation. Infinite for NaN or another shape."""
     if reference.shape != other.shape:
         return math.inf

@@ -7,7 +7,7 @@ from torch import Tensor
 from yolosurgery.graph.describe import block_infos, in_a_line
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import layer_name
-from yolosurgery.parity.metrics.errors import FAINT, relative_error, share_of_spread
+from yolosurgery.parity.metrics.errors import MIN_LAYER_SCALE, normalised_rms_error, relative_error
 from yolosurgery.results import Change, LayerDifference
 
 _RESEMBLES = 0.3  # unrelated feature maps are about 1 apart
@@ -23,12 +23,14 @@ def _pairs(a: dict[int, Tensor], b: dict[int, Tensor]) -> list[tuple[int, int]]:
             [n for n in sorted(side) if n > last][:_LOOK_AHEAD] for side, last in zip((a, b), pairs[-1], strict=True)
         ]
         nearest_first = sorted(((i, j) for i in ahead[0] for j in ahead[1]), key=sum)
-        found = next((pair for pair in nearest_first if share_of_spread(a[pair[0]], b[pair[1]]) < _RESEMBLES), None)
+        found = next(
+            (pair for pair in nearest_first if normalised_rms_error(a[pair[0]], b[pair[1]]) < _RESEMBLES), None
+        )
         if found is None:
             break
         # The layers inside a rewritten block can resemble its output, so take the best match along either side.
         in_line = [pair for pair in nearest_first if pair[0] == found[0] or pair[1] == found[1]]
-        pairs.append(min(in_line, key=lambda pair: share_of_spread(a[pair[0]], b[pair[1]])))
+        pairs.append(min(in_line, key=lambda pair: normalised_rms_error(a[pair[0]], b[pair[1]])))
     # Past the last resemblance, the next layers of one shape are where the two part.
     parting = next(((i, j) for i, j in nearest_first if a[i].shape == b[j].shape), None)
     return pairs[1:] + ([parting] if parting else [])
@@ -43,7 +45,7 @@ def layer_errors(
         known = (network.layers[index] for network, index in zip(networks, indices, strict=True) if network is not None)
         return next((layer_name(layer) for layer in known), "unnamed")
 
-    return [LayerDifference(i, j, name(i, j), relative_error(a[i], b[j], FAINT)) for i, j in _pairs(a, b)]
+    return [LayerDifference(i, j, name(i, j), relative_error(a[i], b[j], MIN_LAYER_SCALE)) for i, j in _pairs(a, b)]
 
 
 def changed_blocks(first: Network, second: Network, layers: list[LayerDifference], tolerance: float) -> list[Change]:

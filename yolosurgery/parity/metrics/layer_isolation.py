@@ -15,9 +15,9 @@ from torch import Tensor
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import layer_name
 from yolosurgery.nn.stock import stock_kind
-from yolosurgery.parity.decoding.pairing import Pair
+from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.parity.evidence import Differences
-from yolosurgery.parity.metrics.errors import share_of_spread
+from yolosurgery.parity.metrics.errors import normalised_rms_error
 from yolosurgery.parity.tolerances import ToleranceProfile
 from yolosurgery.results import LayerDifference
 
@@ -40,7 +40,7 @@ def _counterparts(views: Iterable[tuple[Mapping[int, Tensor], Mapping[int, Tenso
     for sides in views:
         a, b = ({n: t - t.mean((2, 3), keepdim=True) for n, t in side.items()} for side in sides)
         for i, j in ((i, j) for i in a for j in b if a[i].shape == b[j].shape):
-            gaps[i, j] = min(share_of_spread(a[i], b[j]), gaps.get((i, j), math.inf))
+            gaps[i, j] = min(normalised_rms_error(a[i], b[j]), gaps.get((i, j), math.inf))
     found: dict[int, int] = {}
     claimed: set[int] = set()
     for i, j in sorted((pair for pair in gaps if gaps[pair] < _RESEMBLES), key=lambda pair: gaps[pair]):
@@ -65,12 +65,15 @@ def _depths(network: Network, found: Mapping[int, int]) -> list[int]:
     return depths
 
 
-def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: ToleranceProfile) -> InStep | None:
+def compare_in_step(pair: ModelPair, inputs: Sequence[Tensor], standard: ToleranceProfile) -> InStep | None:
     """None unless one side takes features, and the other lets its own be seen. Two graphs meet only at the head."""
     own, other = sorted((pair.a, pair.b), key=lambda s: (not s.runner.network, s.runner.info.precision == "int8"))
     model, network = own.runner, own.runner.network
     # An image unlike those that it was calibrated on can drown a deep layer in noise, so there are several.
-    views = [(model.in_step(images, {}).layers, other.runner.features(images).layers) for images in inputs[::3]]
+    views = [
+        (model.run_with_taps(images, {}).layers, other.runner.run_with_conv_inputs(images).layers)
+        for images in inputs[::3]
+    ]
     if not all(views[0]) or (network and not network.is_wired):
         return None
     found, taps = _counterparts(views), set(views[0][0])
@@ -79,10 +82,10 @@ def compare_in_step(pair: Pair, inputs: Sequence[Tensor], standard: TolerancePro
         return InStep([], None)
     head, noises = Differences(standard, own.names or other.names), []
     for images in inputs:
-        theirs = other.runner.features(images)
-        handed_on = {index: theirs.layers[number] for index, number in found.items()}
-        ours = model.in_step(images, handed_on)
-        noises.append([share_of_spread(ours.layers[index], handed_on[index]) for index in sorted(found)])
+        theirs = other.runner.run_with_conv_inputs(images)
+        injected = {index: theirs.layers[number] for index, number in found.items()}
+        ours = model.run_with_taps(images, injected)
+        noises.append([normalised_rms_error(ours.layers[index], injected[index]) for index in sorted(found)])
         predictions = own.read(ours, images), other.read(theirs, images)
         head.add(*(predictions if own is pair.a else predictions[::-1]))
     if not network:
