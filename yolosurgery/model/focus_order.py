@@ -1,6 +1,7 @@
-"""Whether a file's Focus stacks its pixel phases as stock's does. The order is in its code, which the file lacks.
+"""Checking that a Focus stacks its pixel phases in the order that it was trained with.
 
-The weights tell: a trained kernel is smooth only when its phases are interleaved in their true order.
+The order is in its code, which a file lacks. But the weights show it: a trained kernel is smooth only when its
+phases are interleaved in their true order.
 """
 
 import math
@@ -21,41 +22,61 @@ from yolosurgery.nn.standin import StandIn
 from yolosurgery.nn.stock import as_stock, kind_of
 from yolosurgery.nn.torch_layers import Conv2d
 
-LEAST_LEAD = 0.05  # barely trained stems reach 4% in a wrong order; trained ones lead by 9% or more in the true one
-DEVIATIONS = 4.5  # how far the smoothest order must stand out from the rest: a small random kernel leads by chance
+# Barely trained stems reach a margin of 4% in a wrong order; trained ones have 9% or more in the true one.
+_MIN_MARGIN = 0.05
+# The standard deviations by which the smoothest order must beat the median: a small random kernel wins by chance.
+_MIN_Z_SCORE = 4.5
 
 
-class Smoothness(NamedTuple):
-    rival: Order  # the smoothest order but the supposed one
-    lead: float  # how much smoother the supposed one is, as a share of the rougher one; negative if it is rougher
-    is_telling: bool
+class OrderEvidence(NamedTuple):
+    """What the smoothness of a Focus's kernel says about an assumed phase order."""
+
+    alternative: Order  # the smoothest of the other orders
+    margin: float  # how much smoother the assumed order is, as a fraction of the rougher one; negative if it is rougher
+    is_conclusive: bool
 
 
-def roughness(weight: Tensor) -> dict[Order, float]:
-    """For each order, the squared differences between neighbours in the kernel it gives, each filter normalised."""
-    unit = torch.nn.functional.normalize(weight.detach().cpu().float().flatten(1)).view(weight.shape)
-    kernels = {order: order.interleaved(unit) for order in ORDERS if weight.shape[1] > 4 or not order.by_channel}
-    return {order: sum(float(k.diff(dim=side).square().sum()) for side in (2, 3)) for order, k in kernels.items()}
+def _roughness(kernel: Tensor) -> float:
+    """Return the sum of squared differences between adjacent taps."""
+    return sum(float(kernel.diff(dim=dim).square().sum()) for dim in (2, 3))
 
 
-def weigh(weight: Tensor, supposed: Order = STOCK_ORDER) -> Smoothness:
-    """What a Focus's kernel says. Zeros and NaN say nothing."""
-    others = roughness(weight)
-    smoothest, usual = min(others.values()), median(others.values())
-    own = others.get(supposed, smoothest)
-    others.pop(supposed, None)
-    rival = min(others, key=others.__getitem__)
-    rougher = max(own, others[rival])
-    lead = (others[rival] - own) / rougher if rougher > 0 else 0.0
-    # With random weights, an order's roughness varies by 1 / sqrt(pairs of neighbours) of itself.
-    rows, columns = (2 * side for side in weight.shape[2:])
-    neighbours = len(weight) * (weight.shape[1] // 4) * (2 * rows * columns - rows - columns)
-    is_trained = smoothest < usual * (1 - DEVIATIONS / math.sqrt(neighbours))
-    return Smoothness(rival, lead, is_trained and abs(lead) >= LEAST_LEAD)
+def roughness_by_order(weight: Tensor) -> dict[Order, float]:
+    """Return the roughness of the full-resolution kernel that each order makes of a Focus's weight.
+
+    `weight` is (filters, 4 × channels, height, width). Each filter is normalised first.
+    """
+    normalised = torch.nn.functional.normalize(weight.detach().cpu().float().flatten(1)).view(weight.shape)
+    has_several_channels = weight.shape[1] > 4  # with one, grouping by channel gives the same orders again
+    orders = [order for order in ORDERS if has_several_channels or not order.by_channel]
+    return {order: _roughness(order.interleaved(normalised)) for order in orders}
 
 
-def _has_neighbours(focus: Block) -> bool:
-    """Whether its kernel's taps are adjacent pixels, and each filter sees every phase."""
+def _count_adjacent_taps(weight: Tensor) -> int:
+    """Return the number of pairs of adjacent taps in the full-resolution kernel."""
+    filters, stacked_channels, half_height, half_width = weight.shape
+    height = 2 * half_height
+    width = 2 * half_width
+    return filters * (stacked_channels // 4) * (2 * height * width - height - width)
+
+
+def assess_order(weight: Tensor, assumed: Order = STOCK_ORDER) -> OrderEvidence:
+    """Compare the assumed order with the best other one. Random, zero and NaN weights are inconclusive."""
+    roughness = roughness_by_order(weight)
+    lowest = min(roughness.values())
+    typical = median(roughness.values())
+    assumed_roughness = roughness.pop(assumed, lowest)
+    alternative = min(roughness, key=roughness.__getitem__)
+
+    rougher = max(assumed_roughness, roughness[alternative])
+    margin = (roughness[alternative] - assumed_roughness) / rougher if rougher > 0 else 0.0
+    # With random weights, an order's roughness has a relative standard deviation of 1 / sqrt(adjacent taps).
+    is_trained = lowest < typical * (1 - _MIN_Z_SCORE / math.sqrt(_count_adjacent_taps(weight)))
+    return OrderEvidence(alternative, margin, is_conclusive=is_trained and abs(margin) >= _MIN_MARGIN)
+
+
+def _can_be_assessed(focus: Block) -> bool:
+    """Return whether the kernel's taps are adjacent pixels, and each filter sees every phase."""
     conv = focus.conv._modules.get("conv")
     if conv is None or kind_of(conv) is not Conv2d:
         return False
@@ -63,45 +84,56 @@ def _has_neighbours(focus: Block) -> bool:
 
 
 def check_code_trained_it(network: Network) -> None:
-    """A live Focus has the order of the code that loaded it, which may not be the code that trained it."""
+    """Raise RequestError if a live model's Focus stem was trained in another order than its code has.
+
+    It has the order of the code that loaded it, which may not be the code that trained it.
+    """
     stem = as_stock(network.layers[0])
-    if network.is_from_file or not isinstance(stem, Focus) or not _has_neighbours(stem.module):
+    if network.is_from_file or not isinstance(stem, Focus) or not _can_be_assessed(stem.module):
         return
-    rival, lead, is_telling = weigh(stem.conv.conv.weight, stem.order)
-    if is_telling and lead < 0:
+    evidence = assess_order(stem.conv.conv.weight, stem.order)
+    if evidence.is_conclusive and evidence.margin < 0:
         raise RequestError(
             f"The Focus in {flag('--repo')} stacks its pixel phases in the order {stem.order}, but the weights seem "
-            f"to be trained in {rival}. Name the code that trained them. If this is it, give our Python API the live "
-            "model."
+            f"to be trained in {evidence.alternative}. Name the code that trained them. If this is it, give our "
+            "Python API the live model."
         )
 
 
 def focus_order_doubt(network: Network) -> str | None:
-    """Why this file's Focus cannot be taken for stock's without the code that trained it, or None.
+    """Return why a file's Focus cannot be taken for stock's without the code that trained it, or None if it can.
 
     A live model's Focus runs its own code, so it is never in doubt.
     """
-    found: list[tuple[int, Block]] = [
+    focuses: list[tuple[int, Block]] = [
         (index, part)
         for index, layer in enumerate(network.layers)
         for part in layer.modules()
         if isinstance(part, StandIn) and kind_of(part) is Focus
     ]
-    # They share one class, so the first with something to say speaks for all. The stem sees pixels, and says most.
-    for index, focus in found:
-        if not _has_neighbours(focus):
+    if not focuses:
+        return None
+
+    # They share one class, so the first conclusive one decides for all. The stem sees pixels, and shows the most.
+    for index, focus in focuses:
+        if not _can_be_assessed(focus):
             continue
-        rival, lead, is_telling = weigh(focus.conv.conv.weight)
-        if is_telling and lead > 0:
+        evidence = assess_order(focus.conv.conv.weight)
+        if not evidence.is_conclusive:
+            continue
+        if evidence.margin > 0:
             return None
-        if is_telling:
-            return (
-                f"The Focus of layer {index} seems to come from a fork that stacks its pixel phases in another order: "
-                f"its kernel is {-lead:.0%} smoother in the order {rival} than in stock's {STOCK_ORDER}."
-            )
-    if found and (sign := sign_of_a_fork(network)):
         return (
-            f"The weights of the Focus of layer {found[0][0]} do not show in which order it stacks its pixel phases, "
-            f"and the file may come from a fork that changed it: {sign}."
+            f"The Focus of layer {index} seems to come from a fork that stacks its pixel phases in another order: "
+            f"its kernel is {-evidence.margin:.0%} smoother in the order {evidence.alternative} than in stock's "
+            f"{STOCK_ORDER}."
         )
-    return None
+
+    sign = sign_of_a_fork(network)
+    if sign is None:
+        return None
+    first_index, _ = focuses[0]
+    return (
+        f"The weights of the Focus of layer {first_index} do not show in which order it stacks its pixel phases, "
+        f"and the file may come from a fork that changed it: {sign}."
+    )

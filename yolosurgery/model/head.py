@@ -1,9 +1,8 @@
-"""A model's last layer. Nothing else looks at a head's attributes."""
+"""A model's last layer, whatever its kind. Nothing else looks at a head's attributes."""
 
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import product
 from typing import Any, Literal
 
 import torch
@@ -12,349 +11,455 @@ from torch import Tensor, nn
 from yolosurgery.nn import family, heads
 from yolosurgery.nn.block import Block, has_shape, is_count, tensors_in
 from yolosurgery.nn.class_probes import ForkHead, probe_of
+from yolosurgery.nn.heads import FIRST_CLASS_COLUMN, OBJECTNESS_COLUMN
 from yolosurgery.nn.stock import Stock, as_stock, kind_of
 from yolosurgery.results import Task
 
 QUIET = -7.0  # a logit whose score is under 0.001, the least that val.py counts
-Part = Literal["box", "score", "extra", "mask"]  # of a candidate's columns. The scores start with any objectness
+Part = Literal["box", "score", "extra", "mask"]  # a group of a candidate's columns. "score" includes any objectness
+
+_LAYER_ATTRIBUTES = ("i", "f", "type", "np")  # what YOLOv5's parser sets on each layer
 
 
-def _some_filters(conv: Block, rows: list[int]) -> Block:
-    bias = None if conv.bias is None else nn.Parameter(conv.bias[rows], False)
-    return family.convolution(nn.Parameter(conv.weight[rows], False), bias, conv.stride, conv.padding)
+def _select_filters(conv: Block, filters: list[int]) -> Block:
+    """Return a frozen convolution that gives only these output channels of `conv`."""
+    bias = None if conv.bias is None else nn.Parameter(conv.bias[filters], requires_grad=False)
+    weight = nn.Parameter(conv.weight[filters], requires_grad=False)
+    return family.convolution(weight, bias, conv.stride, conv.padding)
+
+
+def _empty_grids(levels: int, device: str | None = None) -> list[Tensor]:
+    """Return a placeholder grid for each level, which makes YOLOv5 compute the real one on its next call."""
+    return [torch.zeros(1, device=device) for _ in range(levels)]
 
 
 class Head:
+    """A view of a model's last layer: its task, levels, strides, anchors, classes and columns.
+
+    The layer may be a stock head, a fork's head that was probed, or anything else.
+    """
+
     def __init__(self, module: Block) -> None:
-        self.module, self._state = module, vars(module)
+        self.module = module
+        self._state = vars(module)
+
+    # What kind of head it is.
 
     @cached_property
     def block(self) -> Stock | None:
-        """None unless it is stock."""
+        """The head as a stock block, or None if it is not stock."""
         return as_stock(self.module)
 
     @property
     def own(self) -> ForkHead | None:
-        """What a fork's head was shown to do. It runs in its own code."""
+        """The probe result of a fork's head that we understand, which runs in the fork's code. Otherwise None."""
         return probe_of(self.module).head
 
     @property
     def is_detector(self) -> bool:
+        """Whether it is a head that we understand and that predicts boxes, with or without masks."""
         return isinstance(self.block, heads.Detector) or self.own is not None
 
     @property
     def is_anchored(self) -> bool:
+        """Whether it is a head that we understand and that predicts boxes from anchors."""
         return isinstance(self.block, heads.Detect) or self.own is not None
 
     @property
     def is_for_ultralytics(self) -> bool:
-        """Whether its output is in that package's layout."""
+        """Whether its output is in the layout of the ultralytics package."""
         return isinstance(self.block, heads.AnchorDetect | heads.AnchorFreeDetect | heads.SoftmaxClassify)
 
     @property
     def has_anchors(self) -> bool:
-        """True of a fork's head too, if it keeps YOLOv5's counts, strides and anchors."""
-        levels, count, classes, columns = (self._state.get(name) for name in ("nl", "na", "nc", "no"))
-        stored = self.module._buffers.get("anchor_grid")
+        """Whether it holds YOLOv5's counts, strides and anchors, even if it is a fork's that we do not understand."""
+        counts = {name: self._state.get(name) for name in ("nl", "na", "nc", "no")}
+        anchor_grid = self.module._buffers.get("anchor_grid")
         return (
-            all(map(is_count, (levels, count, classes, columns)))
-            and has_shape(self.module._buffers.get("anchors"), levels, count, 2)
-            and has_shape(self._state.get("stride"), levels)
-            and (stored is None or stored.numel() == self.module.anchors.numel())
+            all(map(is_count, counts.values()))
+            and has_shape(self.module._buffers.get("anchors"), counts["nl"], counts["na"], 2)
+            and has_shape(self._state.get("stride"), counts["nl"])
+            and (anchor_grid is None or anchor_grid.numel() == self.module.anchors.numel())
         )
 
     @property
     def has_own_convs(self) -> bool:
-        """v1.0 keeps a detector's convolutions as layers of their own."""
+        """Whether it is anything but a v1.0 detector, whose convolutions are separate layers before it."""
         return bool(self.module._modules) or not (self.is_anchored or self.stores_anchor_grid)
 
     @property
     def stores_anchors(self) -> bool:
+        """Whether it has an `anchors` buffer."""
         return "anchors" in self.module._buffers
 
     @property
     def stores_anchor_grid(self) -> bool:
-        """As releases up to v5.0 do."""
+        """Whether it has an `anchor_grid` buffer, as in the releases up to v5.0."""
         return "anchor_grid" in self.module._buffers
 
     @property
     def may_be_of_v4(self) -> bool:
-        """The `inplace` flag came between v5.0 and v6.0."""
+        """Whether v4.0 could have saved it. It then lacks the `inplace` flag, which came between v5.0 and v6.0."""
         return self.stores_anchor_grid and "inplace" not in self._state
 
     @property
     def task(self) -> Task:
+        """What it predicts, or "unknown" for a head that we do not understand."""
         if self.is_detector:
             return "segment" if self.masks else "detect"
         return "classify" if isinstance(self.block, heads.Classify) else "unknown"
 
-    @property
-    def classes(self) -> int | None:
-        if isinstance(self.block, heads.Classify):
-            return len(self.block.last().weight) if kind_of(self.block.last()) else None
-        return self.module.nc if self.is_detector or self.has_anchors else None
+    # Its levels and anchors.
 
     @property
     def levels(self) -> int:
+        """The number of feature maps that a detector predicts from."""
         return self.module.nl
 
     @property
     def strides(self) -> list[float]:
+        """The stride of each level. A head without levels has none."""
         return self.module.stride.tolist() if self.is_detector or self.has_anchors else []
 
     @property
     def stride_tensor(self) -> Tensor:
-        """Which a root shares with its head."""
+        """The very tensor that holds its strides, which a root shares with its head."""
         return self.module.stride
 
     @property
     def anchors(self) -> Tensor | None:
-        """(levels, anchors, 2) in pixels, as its own release decodes."""
+        """The (levels, anchors, 2) sizes in pixels that the release which saved it decodes with, if it has any."""
         return heads.Detect(self.module).pixel_anchors() if self.has_anchors else None
 
     @property
     def later_anchors(self) -> Tensor | None:
-        """As v6.0 and later decode. An old file stores both."""
+        """The sizes in pixels that v6.0 and later would decode with. An older file stores a second set."""
         return heads.Detect(self.module).scaled_anchors() if self.has_anchors else None
 
     @property
+    def listed_anchors(self) -> list[list[float]]:
+        """The anchors as a yaml gives them: a flat list for each level, with whole numbers as ints."""
+        anchors = self.anchors
+        if anchors is None:
+            return []
+        return [[int(side) if side.is_integer() else side for side in level] for level in anchors.flatten(1).tolist()]
+
+    @property
+    def candidates_per_cell(self) -> int:
+        """The number of boxes that a detector predicts at each position of a level."""
+        return self.module.na if self.is_anchored else 1
+
+    @property
+    def input_widths(self) -> list[int]:
+        """The channels that it takes on each level. The list is empty unless its weights say."""
+        if not isinstance(self.block, heads.Detector):
+            return []
+        return [heads.branch_input_width(branch) for branch in self.block.branches()]
+
+    @property
+    def level_parts(self) -> list[str]:
+        """The names of its lists that have a module or a parameter for each level."""
+        return [
+            name
+            for name, child in self.module._modules.items()
+            if isinstance(child, nn.ModuleList | nn.ParameterList) and len(child) == self.levels
+        ]
+
+    # Its columns.
+
+    @property
+    def classes(self) -> int | None:
+        """The number of classes, or None if that is unknown."""
+        if isinstance(self.block, heads.Classify):
+            output_layer = self.block.output_layer()
+            return len(output_layer.weight) if kind_of(output_layer) else None
+        return self.module.nc if self.is_detector or self.has_anchors else None
+
+    @property
     def bins(self) -> Tensor | None:
-        """The distances that an anchor-free head chooses among."""
-        is_anchor_free = isinstance(self.block, heads.AnchorFreeDetect)
-        return self.module.dfl.conv.weight.detach().flatten().float() if is_anchor_free else None
+        """The distances of an anchor-free head's DFL bins, or None for any other head."""
+        if not isinstance(self.block, heads.AnchorFreeDetect):
+            return None
+        return self.module.dfl.conv.weight.detach().flatten().float()
 
     @property
     def masks(self) -> int:
+        """The number of mask coefficients for each candidate, which is 0 unless it segments."""
         return self.module.nm if "proto" in self.module._modules and is_count(self._state.get("nm")) else 0
 
     @property
     def extras(self) -> int:
-        """A fork's further columns, such as landmarks."""
-        return max(self.module.no - 5 - self.module.nc - self.masks, 0) if self.has_anchors else 0
+        """The number of further columns that a fork added, such as landmarks."""
+        if not self.has_anchors:
+            return 0
+        return max(self.module.no - FIRST_CLASS_COLUMN - self.module.nc - self.masks, 0)
 
     @property
     def columns(self) -> dict[Part, int]:
-        """How many of each a detector's convolutions give for one candidate, in stock's order."""
-        if self.bins is not None:
-            return {"box": 4 * len(self.bins), "score": self.module.nc}
+        """The size of each group of columns that a detector's convolutions give for a candidate, in stock's order."""
+        bins = self.bins
+        if bins is not None:
+            return {"box": 4 * len(bins), "score": self.module.nc}
         columns: dict[Part, int] = {"box": 4, "score": 1 + self.module.nc, "extra": self.extras, "mask": self.masks}
         return {part: count for part, count in columns.items() if count}
 
     @property
     def classes_come_last(self) -> bool:
-        """Some forks put their extra columns between the objectness and the classes."""
+        """Whether it is a fork's head that puts its extra columns between the objectness and the classes."""
         return bool(self.own and self.own.classes_come_last)
 
     def channels_of(self, parts: Sequence[Part]) -> list[int]:
-        """In an anchored head's map: for each anchor in turn, those of these parts."""
-        kinds = [part for part, count in self.columns.items() for _ in range(count)]
+        """Return the channels of an anchored head's raw map that hold these groups, for each anchor in turn."""
+        group_of_column = [part for part, count in self.columns.items() for _ in range(count)]
         if self.classes_come_last:
-            kinds[5:] = sorted(kinds[5:], key=lambda part: part == "score")
-        columns = [column for part in parts for column, kind in enumerate(kinds) if kind == part]
-        return [anchor * len(kinds) + column for anchor in range(self.module.na) for column in columns]
+            after_objectness = group_of_column[FIRST_CLASS_COLUMN:]
+            group_of_column[FIRST_CLASS_COLUMN:] = sorted(after_objectness, key=lambda part: part == "score")
+        columns = [column for part in parts for column, group in enumerate(group_of_column) if group == part]
+        return [anchor * len(group_of_column) + column for anchor in range(self.module.na) for column in columns]
+
+    def class_rows(
+        self, classes: Sequence[int | None], with_other_columns: bool = True
+    ) -> list[tuple[Block, list[Any]]]:
+        """Return each layer that scores classes, with the rows of its weight for these classes.
+
+        A class of None gives a row of None. With `with_other_columns`, the rows of all that is not a class, such as
+        the box, are listed too, in their places.
+        """
+        module = self.module
+        if isinstance(self.block, heads.Classify):
+            return [(self.block.output_layer(), list(classes))]
+        if not self.is_anchored:
+            return [(branch[-1], list(classes)) for branch in module.cv3]
+        columns = [None if index is None else FIRST_CLASS_COLUMN + index for index in classes]
+        if with_other_columns:
+            columns = [*range(FIRST_CLASS_COLUMN), *columns, *range(FIRST_CLASS_COLUMN + module.nc, module.no)]
+        rows = [
+            None if column is None else anchor * module.no + column for anchor in range(module.na) for column in columns
+        ]
+        return [(conv, rows) for conv in module.m]
+
+    def class_branches(self) -> list[Block]:
+        """Return the modules that only score classes, which ultralytics can give a learning rate of their own."""
+        return list(self.module.cv3.modules()) if isinstance(self.block, heads.AnchorFreeDetect) else []
 
     def training_outputs(self, features: Sequence[Tensor]) -> list[Tensor]:
-        """What a live head's own code gives its loss. Its parts stay in the mode that they are in."""
+        """Run a live head's own code as in training, and return what its loss would get.
+
+        Its children stay in the mode that they are in. The head itself is left in eval mode.
+        """
+        head_class: Any = type(self.module)
         self.module.training = True
         try:
-            return list(tensors_in(type(self.module).forward(self.module, list(features))))  # type: ignore[attr-defined]
+            return list(tensors_in(head_class.forward(self.module, list(features))))
         finally:
             self.module.training = False
 
-    @property
-    def candidates_per_cell(self) -> int:
-        return self.module.na if self.is_anchored else 1
-
-    @property
-    def input_widths(self) -> list[int]:
-        """The channels that it takes on each level, if its weights say."""
-        branches = self.block.branches() if isinstance(self.block, heads.Detector) else ()
-        return list(map(heads.input_width, branches))
-
-    def class_rows(self, classes: Sequence[int | None], with_the_rest: bool = True) -> list[tuple[Block, list[Any]]]:
-        """Each layer that scores classes, with its rows for these and for all that is no class. None stays None."""
-        head = self.module
-        if isinstance(self.block, heads.Classify):
-            return [(self.block.last(), list(classes))]
-        if not self.is_anchored:
-            return [(branch[-1], list(classes)) for branch in head.cv3]
-        columns = [None if index is None else 5 + index for index in classes]
-        columns = [*range(5), *columns, *range(5 + head.nc, head.no)] if with_the_rest else columns
-        rows = [None if n is None else anchor * head.no + n for anchor in range(head.na) for n in columns]
-        return [(conv, rows) for conv in head.m]
-
-    @property
-    def listed_anchors(self) -> list[list[float]]:
-        """As a yaml gives them."""
-        levels = [] if self.anchors is None else self.anchors.flatten(1).tolist()
-        return [[int(side) if side.is_integer() else side for side in level] for level in levels]
-
-    @property
-    def level_parts(self) -> list[str]:
-        """The names of its lists that have a module or a parameter for each level."""
-        lists = (nn.ModuleList, nn.ParameterList)
-        return [
-            name for name, part in self.module._modules.items() if isinstance(part, lists) and len(part) == self.levels
-        ]
-
-    def class_branches(self) -> list[Block]:
-        """The modules that do nothing but score classes, which ultralytics can train at a rate of their own."""
-        return list(self.module.cv3.modules()) if isinstance(self.block, heads.AnchorFreeDetect) else []
-
-    # What follows changes the head in place.
+    # Changing its classes, levels and anchors, in place.
 
     def set_class_count(self, count: int) -> None:
+        """Update a detector's counts of classes and columns, to match convolutions that were changed."""
         if self.is_detector:
-            self.module.no, self.module.nc = self.module.no - self.module.nc + count, count
+            self.module.no = self.module.no - self.module.nc + count
+            self.module.nc = count
 
     def keep_levels(self, levels: list[int]) -> None:
-        head, count, is_anchored = self.module, self.levels, self.is_anchored
+        """Keep only these levels, in this order."""
+        module = self.module
+        old_count = self.levels
+        is_anchored = self.is_anchored
         for name in self.level_parts:
-            setattr(head, name, type(head._modules[name])([head._modules[name][level] for level in levels]))
-        for name in ("stride", "anchors", "anchor_grid", "grid") if is_anchored else ("stride",):
-            value = getattr(head, name, None)
-            if isinstance(value, Tensor | list) and len(value) == count:
-                setattr(head, name, value[levels] if isinstance(value, Tensor) else [value[n] for n in levels])
-        head.nl = len(levels)
+            container = module._modules[name]
+            setattr(module, name, type(container)([container[level] for level in levels]))
+        per_level_attributes = ("stride", "anchors", "anchor_grid", "grid") if is_anchored else ("stride",)
+        for name in per_level_attributes:
+            value = getattr(module, name, None)
+            if isinstance(value, Tensor) and len(value) == old_count:
+                setattr(module, name, value[levels])
+            elif isinstance(value, list) and len(value) == old_count:
+                setattr(module, name, [value[level] for level in levels])
+        module.nl = len(levels)
         if not is_anchored:
             self.forget_caches()
 
     def recount(self) -> None:
-        """After its convolutions were narrowed."""
+        """Update a segmenter's record of its prototype network's width, after that was pruned."""
         if self.masks:
             self.module.npr = self.module.proto.cv1.conv.out_channels
 
     def set_strides(self, strides: Tensor) -> None:
-        """For a head just built from a yaml, whose anchors are still in pixels."""
+        """Set the strides of a head that was just built from a yaml, and convert its anchors from pixels to cells."""
         self.module.stride = strides
         if self.is_anchored:
             self.module.anchors = self.module.anchors / strides.view(-1, 1, 1)
 
     def set_anchors(self, pixels: Tensor) -> None:
+        """Set the anchors from (levels, anchors, 2) sizes in pixels."""
         self.module.anchors = pixels / self.module.stride.to(pixels).view(-1, 1, 1)
         if self.stores_anchor_grid:
             self.module.anchor_grid = pixels.reshape(self.levels, 1, -1, 1, 1, 2).clone()
 
+    def silence(self, level: int, anchors: Sequence[int]) -> None:
+        """Initialise these anchors of a level so that they detect nothing, but can be trained.
+
+        They get zero weights, YOLOv5's initial class bias, and too little objectness to be counted. An anchor-free
+        head has one candidate, whose class scores are suppressed if `anchors` is not empty.
+        """
+        level_modules = [self.module._modules[name][level] for name in self.level_parts]
+        if not self.is_anchored:
+            if anchors:
+                class_conv = self.module.cv3[level][-1]
+                class_conv.weight.data.zero_()
+                class_conv.bias.data.fill_(QUIET)
+            return
+        anchor_count = self.module.na
+        columns = self.module.no
+        bias = self._suppressed_bias()
+        convs = [conv for part in level_modules if isinstance(part, nn.Module) for conv in part.modules()]
+        for conv in convs:
+            if isinstance(conv, nn.Conv2d) and conv.bias is not None and conv.out_channels == anchor_count * columns:
+                conv.weight.data.unflatten(0, (anchor_count, columns))[list(anchors)] = 0
+                conv.bias.data.view(anchor_count, columns)[list(anchors)] = bias.to(conv.bias)
+
+    def _suppressed_bias(self) -> Tensor:
+        """Return the bias, for each column, of an anchor that detects nothing."""
+        classes = self.module.nc
+        first_class = FIRST_CLASS_COLUMN + (self.extras if self.classes_come_last else 0)
+        bias = torch.zeros(self.module.no)
+        bias[OBJECTNESS_COLUMN] = QUIET
+        bias[first_class : first_class + classes] = math.log(0.6 / (classes - 0.99999))  # as in `_initialize_biases`
+        return bias
+
+    def take_convs(self, convs: Sequence[Any]) -> None:
+        """Move into a v1.0 head the convolutions that were separate layers before it."""
+        self.module.m = nn.ModuleList(convs)
+        for conv in convs:
+            for name in _LAYER_ATTRIBUTES:
+                vars(conv).pop(name, None)
+
+    # Changing what a copy of it returns, in place.
+
+    def stop_decoding(self, original: "Head") -> None:
+        """Make this copy of `original` return each level's raw map and any prototypes, or a classifier's logits."""
+        if original.own:
+            self._state["forward"] = self._run_fork_for_raw_outputs
+            return
+        assert original.block
+        block = type(original.block)(self.module)
+        if isinstance(block, heads.Detector):
+            protos = self._protos()
+            self._state["forward"] = lambda x: [*block.raw_maps(x), *(proto(x[0]) for proto in protos)]
+        else:
+            self._state["forward"] = lambda x: list(tensors_in(block.forward(x)))[-1:]
+
+    def _protos(self) -> list[Block]:
+        """Return a list that holds the prototype network, or is empty if the head does not segment."""
+        return [self.module.proto] if self.masks else []
+
+    def _run_fork_for_raw_outputs(self, features: Sequence[Tensor]) -> list[Tensor]:
+        """Return a fork's raw maps, with their channels in stock's order, and then any prototypes."""
+        outputs = self.training_outputs(features)
+        stock_order = self.channels_of(list(self.columns))
+        maps = [heads.as_map(level) for level in outputs[: self.levels]]
+        if self.classes_come_last:
+            maps = [level[:, stock_order] for level in maps]
+        prototypes = outputs[-1:] if self.masks else []
+        return maps + prototypes
+
+    def end_in_parts(self, original: "Head", groups: Sequence[Sequence[Part]]) -> None:
+        """Make this copy of `original` return, on each level, a raw map for each group, and then any prototypes.
+
+        Each map comes from a convolution of its own. More than one group needs a stock head.
+        """
+        if len(groups) == 1:
+            self.stop_decoding(original)
+            return
+        module = self.module
+        protos = self._protos()
+        branches_by_level: list[Any]
+        if original.is_anchored:
+            group_channels = [original.channels_of(group) for group in groups]
+            branches_by_level = [[_select_filters(conv, channels) for channels in group_channels] for conv in module.m]
+            module.m = nn.ModuleList(map(nn.ModuleList, branches_by_level))
+        else:
+            branches_by_level = list(zip(module.cv2, module.cv3, strict=True))
+
+        def forward(x: Sequence[Tensor]) -> list[Tensor]:
+            levels = zip(branches_by_level, x, strict=True)
+            maps = [branch(features) for branches, features in levels for branch in branches]
+            return maps + [proto(x[0]) for proto in protos]
+
+        self._state["forward"] = forward
+
+    def freeze_constants(self) -> None:
+        """Keep an anchor-free head's DFL bins out of training. Any other module is left alone."""
+        if "dfl" in self.module._modules:
+            self.module.dfl.requires_grad_(False)
+
+    def stop_exporting(self) -> None:
+        """Clear the `export` flag, which torch.hub's wrapper sets to drop the raw maps."""
+        if self._state.get("export") is True:
+            self.module.export = False
+
+    # Fitting its state to the code that will run it, in place.
+
+    def forget_caches(self, device: str = "cpu") -> None:
+        """Clear a head's cached grids, which may be in fp16 or another release's. Any other module is left alone."""
+        if self.stores_anchors and isinstance(self._state.get("grid"), list):
+            self._state["grid"] = _empty_grids(len(self._state["grid"]), device)
+            self._upgrade_state_for_its_class(device)
+        if "dfl" in self.module._modules:
+            self._state["shape"] = None
+
+    def _upgrade_state_for_its_class(self, device: str) -> None:
+        """Do what YOLOv5's loader does for a live head that older code saved. From v6.0, `anchor_grid` is a cache."""
+        make_grid = getattr(type(self.module), "_make_grid", None)
+        make_grid_code = getattr(make_grid, "__code__", None)
+        if not make_grid_code:
+            return
+        self._state.setdefault("inplace", True)
+        if "anchor_grid" in make_grid_code.co_varnames and self.stores_anchor_grid:
+            del self.module.anchor_grid
+            self._state["anchor_grid"] = _empty_grids(len(self._state["grid"]), device)
+
+    def reset_grids(self) -> None:
+        """Reset the cached grids before a file is written.
+
+        Releases disagree on what a cached grid holds, and trust any that has the right size.
+        """
+        if not isinstance(self.block, heads.Detect) or self.is_for_ultralytics:
+            return
+        self.module.grid = _empty_grids(self.levels)
+        if not self.stores_anchor_grid:
+            # Later releases overwrite this list. Earlier ones decode with it, so it holds the real anchors.
+            pixels = self.block.pixel_anchors()
+            self.module.anchor_grid = [level.reshape(1, -1, 1, 1, 2).clone().cpu() for level in pixels]
+
+    def restate(self, anchor_grid_is_buffer: bool, for_ultralytics: bool) -> None:
+        """Give it the state that another release's code expects. Releases up to v5.0 need `anchor_grid_is_buffer`."""
+        module = self.module
+        had_anchor_grid = self.stores_anchor_grid
+        pixels = None
+        if isinstance(self.block, heads.Detect):
+            pixels = self.block.pixel_anchors().to(module.anchors.dtype)
+        for name in ("detect", *heads.CACHED_GRIDS, *heads.EXPORT_STATE):
+            if name in self._state or name in module._buffers:
+                delattr(module, name)
+        if pixels is None:
+            return
+        if had_anchor_grid:  # it, and not `anchors`, is what the old releases decoded with
+            module.anchors = pixels / module.stride.to(pixels).view(-1, 1, 1)
+        if anchor_grid_is_buffer:
+            module.register_buffer("anchor_grid", pixels.reshape(module.nl, 1, module.na, 1, 1, 2).clone())
+        else:
+            self._state.setdefault("inplace", True)
+        if self.masks and not for_ultralytics:
+            module.detect = heads.detect_forward_reference()
+
     def take_form_of(self, other: "Head") -> None:
-        """For a stand-in just built from a yaml: the class and the state that the release of `other` has."""
+        """Give a stand-in that was just built from a yaml the class and state of the release that saved `other`."""
         self.module.__class__ = type(other.module)
         self.restate(other.stores_anchor_grid, other.is_for_ultralytics)
         if other.may_be_of_v4:
             self._state.pop("inplace")
         if "export" in other._state:  # the first releases need it
             self.module.export = other.module.export
-
-    def silence(self, level: int, anchors: Sequence[int]) -> None:
-        """Start these as YOLOv5 does, but with no weights and too little objectness to be counted."""
-        parts = [self.module._modules[name][level] for name in self.level_parts]
-        if not self.is_anchored:
-            for conv in [self.module.cv3[level][-1]] if anchors else ():
-                conv.weight.data.zero_()
-                conv.bias.data.fill_(QUIET)
-            return
-        count, columns, classes = self.module.na, self.module.no, self.module.nc
-        start = torch.zeros(columns)
-        start[4], start[5 + self.extras * self.classes_come_last :][:classes] = (
-            QUIET,
-            math.log(0.6 / (classes - 0.99999)),
-        )
-        convs = (conv for part in parts if isinstance(part, nn.Module) for conv in part.modules())
-        for conv in convs:
-            if isinstance(conv, nn.Conv2d) and conv.bias is not None and conv.out_channels == count * columns:
-                conv.weight.data.unflatten(0, (count, columns))[list(anchors)] = 0
-                conv.bias.data.view(count, columns)[list(anchors)] = start.to(conv.bias)
-
-    def take_convs(self, convs: Sequence[Any]) -> None:
-        self.module.m = nn.ModuleList(convs)
-        for conv, label in product(convs, ("i", "f", "type", "np")):  # they were layers
-            vars(conv).pop(label, None)
-
-    def stop_decoding(self, original: "Head") -> None:
-        """For a copy of `original`: it returns each level's raw map, then any prototypes; or else its logits alone."""
-        if original.own:
-            self._state["forward"] = self._own_raw_outputs
-            return
-        assert original.block
-        block, masks = type(original.block)(self.module), [self.module.proto] if self.masks else []
-        if isinstance(block, heads.Detector):
-            self._state["forward"] = lambda x: [*block.raw_maps(x), *(proto(x[0]) for proto in masks)]
-        else:
-            self._state["forward"] = lambda x: list(tensors_in(block.forward(x)))[-1:]
-
-    def _own_raw_outputs(self, features: Sequence[Tensor]) -> list[Tensor]:
-        outputs, channels = self.training_outputs(features), self.channels_of(list(self.columns))
-        maps = list(map(heads.as_map, outputs[: self.levels]))
-        return [
-            *(level[:, channels] if self.classes_come_last else level for level in maps),
-            *outputs[-1:] * bool(self.masks),
-        ]
-
-    def end_in_parts(self, original: "Head", groups: Sequence[Sequence[Part]]) -> None:
-        """As `stop_decoding`, but each level of a stock head gives a map for each group, from its own convolution."""
-        if len(groups) == 1:
-            return self.stop_decoding(original)
-        head, masks = self.module, [self.module.proto] if self.masks else []
-        if original.is_anchored:
-            rows = list(map(original.channels_of, groups))
-            levels: list[Any] = [[_some_filters(conv, chosen) for chosen in rows] for conv in head.m]
-            head.m = nn.ModuleList(map(nn.ModuleList, levels))
-        else:
-            levels = list(zip(head.cv2, head.cv3, strict=True))
-        self._state["forward"] = lambda x: [
-            *(branch(features) for level, features in zip(levels, x, strict=True) for branch in level),
-            *(proto(x[0]) for proto in masks),
-        ]
-        return None
-
-    def freeze_constants(self) -> None:
-        if "dfl" in self.module._modules:
-            self.module.dfl.requires_grad_(False)
-
-    def stop_exporting(self) -> None:
-        """torch.hub's wrapper sets this flag, to drop the raw maps."""
-        if self._state.get("export") is True:
-            self.module.export = False
-
-    def forget_caches(self, device: str = "cpu") -> None:
-        """A live head's cached grid may be in fp16, or another release's. Any other module is left alone."""
-        if self.stores_anchors and isinstance(self._state.get("grid"), list):
-            self._state["grid"] = [torch.zeros(1, device=device) for _ in self._state["grid"]]
-            self._fit_to_its_code(device)
-        if "dfl" in self.module._modules:
-            self._state["shape"] = None
-
-    def _fit_to_its_code(self, device: str) -> None:
-        """What YOLOv5's own loader does for a head that older code saved. From v6.0, `anchor_grid` is a cache."""
-        make_grid = getattr(getattr(type(self.module), "_make_grid", None), "__code__", None)
-        if make_grid:
-            self._state.setdefault("inplace", True)
-        if make_grid and "anchor_grid" in make_grid.co_varnames and self.stores_anchor_grid:
-            del self.module.anchor_grid
-            self._state["anchor_grid"] = [torch.zeros(1, device=device) for _ in self._state["grid"]]
-
-    def reset_grids(self) -> None:
-        """For a file. Releases disagree on what a cached grid holds, and trust any that has the right size."""
-        if not isinstance(self.block, heads.Detect) or self.is_for_ultralytics:
-            return
-        self.module.grid = [torch.zeros(1) for _ in range(self.levels)]
-        if not self.stores_anchor_grid:
-            # Later releases overwrite this list. Earlier ones decode with it, so it holds the real anchors.
-            self.module.anchor_grid = [n.reshape(1, -1, 1, 1, 2).clone().cpu() for n in self.block.pixel_anchors()]
-
-    def restate(self, anchor_grid_is_buffer: bool, for_ultralytics: bool) -> None:
-        """Give it the state that another release's code expects."""
-        head, block, stored_grid = self.module, self.block, self.stores_anchor_grid
-        pixels = block.pixel_anchors().to(head.anchors.dtype) if isinstance(block, heads.Detect) else None
-        for cache in ("detect", *heads.CACHED_GRIDS, *heads.EXPORT_STATE):
-            if cache in self._state or cache in head._buffers:
-                delattr(head, cache)
-        if pixels is None:
-            return
-        if stored_grid:  # it, and not `anchors`, is what the old releases decoded with
-            head.anchors = pixels / head.stride.to(pixels).view(-1, 1, 1)
-        if anchor_grid_is_buffer:
-            head.register_buffer("anchor_grid", pixels.reshape(head.nl, 1, head.na, 1, 1, 2).clone())
-        else:
-            self._state.setdefault("inplace", True)
-        if self.masks and not for_ultralytics:
-            head.detect = heads.detect_forward()

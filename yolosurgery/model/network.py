@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -21,24 +21,48 @@ from yolosurgery.nn.roots import Model, NormalisingClassifier, imagenet_normalis
 from yolosurgery.nn.standin import StandIn, Unwired
 from yolosurgery.nn.stock import Width, WidthError, as_stock, foreign_parts, kind_of, recognise, stock_kind, through
 
-IMAGE = -1  # where the first layer's input comes from
-LUMA = (0.299, 0.587, 0.114)  # as OpenCV and Pillow make gray
+IMAGE = -1  # the index that stands for the input image, as the source of the first layer
+LUMA = (0.299, 0.587, 0.114)  # the weights of R, G and B with which OpenCV and Pillow make gray
 LEAVE_IT_OUT = "Leave that option out"
-UNKNOWN_HOME = "unknown"  # of the empty block that stands for a yaml row that is not stock
+UNKNOWN_HOME = "unknown"  # the Python module of the empty block that stands for a yaml row that is not stock
+MAX_IMAGE_CHANNELS = 4096
+
+_MAX_STEM_CHANNELS = 4  # a layer that takes no more than this probably reads an image
+_MIN_SIZE_STEP = 32
+_MAX_STRIDE = 1024
+
+
+class LayerWidths(NamedTuple):
+    """The channels of a layer's inputs and of its output. None stands for an unknown number."""
+
+    inputs: list[Width]
+    output: Width
+
+
+class InferredWidth(NamedTuple):
+    """The channels of a layer's output, or why its weights do not fit its inputs."""
+
+    width: Width
+    mismatch: str | None = None  # a phrase whose subject is the layer
 
 
 def absolute(raw: int | Sequence[int], index: int) -> list[int]:
-    """The absolute indices in a `from` entry of layer `index`."""
-    return [source + index if source < 0 else source for source in ([raw] if isinstance(raw, int) else raw)]
+    """Return the absolute indices of the layers that the `from` entry of layer `index` names."""
+    sources = [raw] if isinstance(raw, int) else raw
+    return [source + index if source < 0 else source for source in sources]
 
 
 def saved_layers(layers: Sequence[Block]) -> list[int]:
-    origins = [[layer.f] if isinstance(layer.f, int) else layer.f for layer in layers]
-    return sorted(source % index for index, origin in enumerate(origins) for source in origin if source != -1)
+    """Return a root's `save` list: the layers whose outputs are read by another reference than -1."""
+    saved = []
+    for index, layer in enumerate(layers):
+        sources = [layer.f] if isinstance(layer.f, int) else layer.f
+        saved += [source % index for source in sources if source != -1]
+    return sorted(saved)
 
 
 def listed_names(names: object) -> list[str] | None:
-    """Class names in index order, from the list or the dict that holds them."""
+    """Return class names in index order, from a list or from a dict by index. Return None for anything else."""
     if isinstance(names, dict):
         by_index = {str(index): name for index, name in names.items()}
         if by_index.keys() != set(map(str, range(len(names)))):
@@ -47,68 +71,92 @@ def listed_names(names: object) -> list[str] | None:
     return [str(name) for name in names] if isinstance(names, list | tuple) else None
 
 
-def _width_in(layer: Block) -> Width:
-    block = as_stock(first := members(layer)[0])
+def _input_width(layer: Block) -> Width:
+    """Return the channels that a layer's weights take, if it is stock."""
+    first = members(layer)[0]
+    block = as_stock(first)
     return block.input_width() if block and stock_kind(first, but_activations=True) else None
 
 
-def output_width(layer: Block, inputs: list[Width], is_list: bool | None) -> tuple[Width, str | None]:
-    """The channels that a layer gives, or what does not fit. `is_list` is None where a fork does the wiring."""
+def _dotted_class_path(module: Block) -> str:
+    return ".".join(class_path(module))
+
+
+def infer_output_width(layer: Block, inputs: list[Width], is_list: bool | None) -> InferredWidth:
+    """Work out a layer's output channels from those of its inputs.
+
+    `is_list` says whether the layer is called with a list. It is None where a fork does the wiring, and the layer is
+    then taken to get what its kind expects.
+    """
     if is_list is None:
-        is_list = kind.takes_list if (kind := kind_of(members(layer)[0])) else False
+        kind = kind_of(members(layer)[0])
+        is_list = kind.takes_list if kind else False
     try:
-        return through(inputs if is_list else inputs[0], layer), None
+        return InferredWidth(through(inputs if is_list else inputs[0], layer))
     except WidthError as error:
-        return None, str(error)
+        return InferredWidth(None, mismatch=str(error))
 
 
 @dataclass(frozen=True)
 class Network:
-    """A view of the root module that holds a model's layers. It keeps nothing of its own, so it is never stale."""
+    """A view of the root module that holds a model's layers. It caches nothing, so it is never stale."""
 
     root: Block
 
     @classmethod
     def of(cls, model: Block) -> "Network":
+        """Return the network inside any wrappers round a model. Raises InputError if there is none."""
         return cls(holders(model)[-1])
 
     def clone(self) -> "Network":
+        """Return a copy with new modules around the same tensors."""
         return Network(clone(self.root))
 
     @property
     def layers(self) -> list[Block]:
+        """The top-level modules, one for each row of the yaml."""
         return list(self.root.model._modules.values())
 
     @property
     def head(self) -> Head:
+        """A view of the last layer."""
         return Head(self.layers[-1])
+
+    # Where it comes from, and how far it is stock.
+
+    @property
+    def is_from_file(self) -> bool:
+        """Whether it is made of stand-ins, as when read from a file or built from a yaml, and so is not live."""
+        return isinstance(self.root, StandIn)
+
+    @property
+    def is_ultralytics_own(self) -> bool:
+        """Whether its root is of one of the ultralytics package's classes."""
+        return class_path(self.root)[0].startswith("ultralytics.")
+
+    @property
+    def has_stock_root(self) -> bool:
+        """Whether its root is stock, whatever its layers are."""
+        return isinstance(as_stock(self.root), Model)
 
     @property
     def is_wired(self) -> bool:
-        """Whether the root feeds each layer from its `f`. Its own code may also do more, before or after."""
+        """Whether the root feeds each layer from its `f`. A fork's code may also do more, before or after."""
         return self.has_stock_root or probe_of(self.root).is_wired
 
     @property
     def may_be_renumbered(self) -> bool:
-        """A root class of a fork's own may know its layers by number."""
-        return self.has_stock_root or (self.is_wired and probe_of(self.root).differs)
-
-    @property
-    def has_stock_root(self) -> bool:
-        return isinstance(as_stock(self.root), Model)
+        """Whether layers may be added or removed. A root class that a fork added may refer to them by number."""
+        return self.has_stock_root or (self.is_wired and probe_of(self.root).differs_from_stock)
 
     @property
     def can_run(self) -> bool:
-        """A file's blocks that are not stock run only in their own code."""
+        """Whether it can be run in this process. A file's blocks that are not stock need their own code."""
         return not (self.is_from_file and self.unknown_parts())
 
     @property
-    def is_from_file(self) -> bool:
-        return isinstance(self.root, StandIn)
-
-    @property
     def way_to_run(self) -> str:
-        """What to say after refusing a block that is not stock."""
+        """The advice to give after refusing a block that is not stock, without a full stop."""
         if not self.is_from_file:
             return LEAVE_IT_OUT
         if isinstance(self.root, Unwired):
@@ -120,142 +168,60 @@ class Network:
             return "Load it with ultralytics, and give the live model to our Python API"
         return f"Pass {flag('--repo')} with the folder of its code"
 
-    @property
-    def is_ultralytics_own(self) -> bool:
-        return class_path(self.root)[0].startswith("ultralytics.")
+    def unknown_parts(self, numbers: Sequence[int | str] = ()) -> list[str]:
+        """Return a line for each class in the model that is not stock, with the layers that hold it and the reason.
+
+        `numbers` gives the number to show for each layer, if that is not its index.
+        """
+        lines = []
+        if not self.has_stock_root:
+            block_or_reason = recognise(self.root)
+            reason = block_or_reason if isinstance(block_or_reason, str) else "it is not a root"
+            lines.append(f"{_dotted_class_path(self.root)} (the root): {reason}")
+
+        layers_by_problem: dict[tuple[str, str], list[int | str]] = {}
+        for number, layer in zip(numbers or range(len(self.layers)), self.layers, strict=True):
+            for part, reason in foreign_parts(layer):
+                layers_by_problem.setdefault((_dotted_class_path(part), reason), []).append(number)
+        for (name, reason), layer_numbers in layers_by_problem.items():
+            distinct_numbers = list(dict.fromkeys(layer_numbers))
+            lines.append(f"{name} ({layer_list(distinct_numbers)}): {reason}")
+        return lines
+
+    # What it holds.
 
     @property
     def is_fused(self) -> bool:
+        """Whether any of its Convs has its BatchNorm fused."""
         return any(norm_of(conv) is None for conv in conv_blocks(self.root))
 
     @property
     def yaml_key(self) -> str | None:
-        """The attribute that holds the yaml: v1.0 called it `md`, and classifiers have none."""
+        """The name of the attribute that holds the yaml: v1.0 called it `md`, and classifiers have none."""
         return next((key for key in ("yaml", "md") if isinstance(vars(self.root).get(key), dict)), None)
 
     @property
     def yaml(self) -> dict[Any, Any] | None:
+        """The yaml that is embedded in the model, if any."""
         return vars(self.root).get(self.yaml_key or "")
 
     @property
     def names(self) -> list[str]:
+        """The class names, or the classes' indices as text if it records none."""
         return listed_names(vars(self.root).get("names")) or [str(index) for index in range(self.head.classes or 0)]
 
     @property
-    def strides(self) -> list[float]:
-        stride = vars(self.root).get("stride")
-        return self.head.strides or (stride.flatten().tolist() if isinstance(stride, Tensor) else [])
-
-    @property
-    def largest_stride(self) -> float | None:
-        """The root's may be larger than the head's, where the backbone goes deeper than any level."""
-        stride = vars(self.root).get("stride")
-        of_root = stride.flatten().tolist() if isinstance(stride, Tensor) else []
-        return max([*self.strides, *(stride for stride in of_root if 1 <= stride <= 1024)], default=None)
-
-    @property
-    def size_step(self) -> int:
-        """What the sides of its images are a multiple of."""
-        return int(min(max(32, self.largest_stride or 0), 1024))
-
-    @property
-    def trained_size(self) -> int | None:
-        """The longest side of the images that it was trained on, if it records that."""
-        return trained_size.of_root(self.root)
-
-    @property
-    def stems(self) -> list[int]:
-        """The layers that read the image. In a merged model, an Identity hands it to several."""
-        return (self.is_wired and type(self.layers[0]) is nn.Identity and self.readers(0)) or [0]
-
-    @property
-    def channels(self) -> int:
-        """Of its images."""
-        config = self.yaml or {}
-        written = config.get("ch", config.get("channels"))
-        return _width_in(self.layers[self.stems[0]]) or (written if is_count(written, 1, 4096) else 3)
-
-    @property
-    def has_second_stem(self) -> bool:
-        """Whether a later layer takes as few channels as an image has."""
-        return any((_width_in(layer) or 5) <= 4 for layer in self.layers[1:])
-
-    @property
     def usual_activation(self) -> Activation:
-        found = Counter(Activation.of(conv.act).in_yaml for conv in conv_blocks(self.root) if kind_of(conv.act))
-        del found[IDENTITY]
-        return found.most_common(1)[0][0] if found else SILU
-
-    @property
-    def is_fed_normalised(self) -> bool:
-        return self.head.task == "classify" and kind_of(self.root) is not NormalisingClassifier and self.channels == 3
-
-    def as_fed(self, images: Tensor) -> Tensor:
-        """Images in 0..1, as this model's own pipeline hands them to it."""
-        return imagenet_normalised(images) if self.is_fed_normalised and images.shape[1] == 3 else images
-
-    def check_has_layers(self, numbers: Sequence[int]) -> None:
-        if missing := [number for number in numbers if number >= len(self.layers)]:
-            raise RequestError(f"There is no layer {missing[0]}. `yolosurgery inspect` lists the layers.")
-
-    def sources(self, index: int) -> list[int]:
-        return absolute(self.layers[index].f, index)
-
-    def input_of(self, index: int, outputs: Mapping[int, Any]) -> Any:
-        """What a layer is called with, given the outputs of those before it."""
-        inputs = [outputs[source] for source in self.sources(index)]
-        return inputs[0] if isinstance(self.layers[index].f, int) else inputs
-
-    def readers(self, index: int) -> list[int]:
-        return [later for later in range(index + 1, len(self.layers)) if index in self.sources(later)]
-
-    def _traced(self, as_built: bool) -> Iterator[tuple[list[Width], Width, str | None]]:
-        produced: dict[int, Width] = {IMAGE: self.channels}
-        is_wired, weights_tell = self.is_wired, as_built or not self._unknown_rows()
-        for index, layer in enumerate(self.layers):
-            inputs: list[Width] = [produced[source] for source in absolute(layer.f, index)] if is_wired else [None]
-            if inputs == [None] and weights_tell:
-                inputs = [_width_in(layer)]
-            produced[index], misfit = output_width(layer, inputs, not isinstance(layer.f, int) if is_wired else None)
-            produced[index] = produced[index] or measured_width(layer, inputs)
-            yield inputs, produced[index], misfit
-
-    def widths(self, as_built: bool = False) -> list[tuple[list[Width], Width]]:
-        """For each layer, the channels of each input and of the output.
-
-        After a block that is not stock, the next layer's weights tell. In a yaml, that layer was built for a
-        made-up width, which only `as_built` gives.
-        """
-        return [(inputs, output) for inputs, output, _ in self._traced(as_built)]
-
-    def misfits(self) -> list[str]:
-        """A phrase for each layer whose weights do not fit what it is given."""
-        traced = enumerate(self._traced(as_built=False))
-        return [f"layer {index} does not fit its input (it {misfit})" for index, (_, _, misfit) in traced if misfit]
-
-    def _unknown_rows(self) -> set[int]:
-        return {index for index, layer in enumerate(self.layers) if class_path(layer)[0] == UNKNOWN_HOME}
-
-    def unsized_layers(self) -> set[int]:
-        """Those of a yaml whose sizes are unknown: its rows that are not stock, and the weights that read those."""
-        unknown = self._unknown_rows()
-        each = enumerate(zip(self.layers, self.widths(), strict=True)) if unknown else ()
-        return unknown | {index for index, (layer, (inputs, _)) in each if None in inputs and list(layer.parameters())}
-
-    def unknown_parts(self, numbers: Sequence[int | str] = ()) -> list[str]:
-        """One line for each class in the model that is not stock, with the `numbers` of the layers that hold it."""
-        lines = []
-        if not self.has_stock_root:
-            reason = found if isinstance(found := recognise(self.root), str) else "it is not a root"
-            lines.append(f"{'.'.join(class_path(self.root))} (the root): {reason}")
-        places: dict[tuple[str, str], dict[int | str, None]] = {}
-        for index, layer in zip(numbers or range(len(self.layers)), self.layers, strict=True):
-            for part, reason in foreign_parts(layer):
-                places.setdefault((".".join(class_path(part)), reason), {})[index] = None
-        return lines + [f"{name} ({layer_list(list(layers))}): {reason}" for (name, reason), layers in places.items()]
+        """The activation that most of its Convs have, as a yaml would give it, or SiLU if they have none."""
+        counts = Counter(Activation.of(conv.act).in_yaml for conv in conv_blocks(self.root) if kind_of(conv.act))
+        del counts[IDENTITY]
+        if not counts:
+            return SILU
+        activation, _ = counts.most_common(1)[0]
+        return activation
 
     def broken_tensors(self) -> list[str]:
-        """The names of those that hold NaN or infinity."""
+        """Return the names of the tensors in its state dict that hold NaN or infinity."""
         return [
             name
             for name, tensor in self.root.state_dict().items()
@@ -263,17 +229,158 @@ class Network:
         ]
 
     def anchor_warnings(self) -> list[str]:
+        """Return a note if old and new releases would decode its boxes with different anchors."""
         head = self.head
-        own, later = head.anchors, head.later_anchors
-        if not head.is_anchored or own is None or later is None or own.allclose(later, rtol=2e-3):
+        anchors = head.anchors
+        later_anchors = head.later_anchors
+        if not head.is_anchored or anchors is None or later_anchors is None:
+            return []
+        if anchors.allclose(later_anchors, rtol=2e-3):
             return []
         return [
             "The file has two sets of anchors that disagree. Releases up to v5.0 decode with `anchor_grid`, as we do; "
             "later ones use `anchors`, and give other boxes. --target makes both the same."
         ]
 
+    # The images that it takes.
+
+    def _root_strides(self) -> list[float]:
+        stride = vars(self.root).get("stride")
+        return stride.flatten().tolist() if isinstance(stride, Tensor) else []
+
+    @property
+    def strides(self) -> list[float]:
+        """The stride of each of the head's levels, or else those that the root records."""
+        return self.head.strides or self._root_strides()
+
+    @property
+    def largest_stride(self) -> float | None:
+        """The largest stride of the head or the root. The root's is larger if the backbone goes below every level."""
+        plausible_root_strides = [stride for stride in self._root_strides() if 1 <= stride <= _MAX_STRIDE]
+        return max([*self.strides, *plausible_root_strides], default=None)
+
+    @property
+    def size_step(self) -> int:
+        """The number that the height and width of its images must be a multiple of."""
+        return int(min(max(_MIN_SIZE_STEP, self.largest_stride or 0), _MAX_STRIDE))
+
+    @property
+    def trained_size(self) -> int | None:
+        """The longest side of the images that it was trained on, if it records that."""
+        return trained_size.in_model(self.root)
+
+    @property
+    def stems(self) -> list[int]:
+        """The indices of the layers that read the image. In a merged model, an Identity hands it to several."""
+        if self.is_wired and type(self.layers[0]) is nn.Identity:
+            return self.readers(0) or [0]
+        return [0]
+
+    @property
+    def channels(self) -> int:
+        """The number of channels in its images: as its stem's weights say, or else its yaml, or else 3."""
+        from_weights = _input_width(self.layers[self.stems[0]])
+        if from_weights:
+            return from_weights
+        config = self.yaml or {}
+        from_yaml = config.get("ch", config.get("channels"))
+        return from_yaml if is_count(from_yaml, 1, MAX_IMAGE_CHANNELS) else 3
+
+    @property
+    def has_second_stem(self) -> bool:
+        """Whether a layer after the first takes as few channels as an image has."""
+        widths = map(_input_width, self.layers[1:])
+        return any(width and width <= _MAX_STEM_CHANNELS for width in widths)
+
+    @property
+    def is_fed_normalised(self) -> bool:
+        """Whether it expects images that were normalised by ImageNet's mean and standard deviation."""
+        return self.head.task == "classify" and kind_of(self.root) is not NormalisingClassifier and self.channels == 3
+
+    def as_fed(self, images: Tensor) -> Tensor:
+        """Apply to (batch, channels, height, width) images in 0..1 any normalisation that the model expects."""
+        return imagenet_normalised(images) if self.is_fed_normalised and images.shape[1] == 3 else images
+
+    # Its wiring.
+
+    def check_has_layers(self, numbers: Sequence[int]) -> None:
+        """Raise RequestError if any of these layer numbers is too high."""
+        for number in numbers:
+            if number >= len(self.layers):
+                raise RequestError(f"There is no layer {number}. `yolosurgery inspect` lists the layers.")
+
+    def sources(self, index: int) -> list[int]:
+        """Return the indices of the layers whose outputs this layer takes. `IMAGE` stands for the image."""
+        return absolute(self.layers[index].f, index)
+
+    def readers(self, index: int) -> list[int]:
+        """Return the indices of the layers that take this layer's output."""
+        return [later for later in range(index + 1, len(self.layers)) if index in self.sources(later)]
+
+    def input_of(self, index: int, outputs: Mapping[int, Any]) -> Any:
+        """Return what a layer is called with, given the outputs of the layers before it."""
+        inputs = [outputs[source] for source in self.sources(index)]
+        return inputs[0] if isinstance(self.layers[index].f, int) else inputs
+
+    # Its widths.
+
+    def _infer_widths(self, as_built: bool) -> Iterator[tuple[LayerWidths, str | None]]:
+        """Yield each layer's widths, with the mismatch if its weights do not fit its inputs."""
+        output_widths: dict[int, Width] = {IMAGE: self.channels}
+        is_wired = self.is_wired
+        trusts_weights = as_built or not self._unknown_rows()
+        for index, layer in enumerate(self.layers):
+            inputs: list[Width] = [None]
+            is_list = None
+            if is_wired:
+                inputs = [output_widths[source] for source in absolute(layer.f, index)]
+                is_list = not isinstance(layer.f, int)
+            if inputs == [None] and trusts_weights:
+                inputs = [_input_width(layer)]
+            inferred = infer_output_width(layer, inputs, is_list)
+            output_widths[index] = inferred.width or measured_width(layer, inputs)
+            yield LayerWidths(inputs, output_widths[index]), inferred.mismatch
+
+    def widths(self, as_built: bool = False) -> list[LayerWidths]:
+        """Return, for each layer, the channels of its inputs and of its output.
+
+        After a block that is not stock, the next layer's weights give the width. In a model built from a yaml, that
+        layer was built for a placeholder width, which only `as_built` gives.
+        """
+        return [widths for widths, _ in self._infer_widths(as_built)]
+
+    def misfits(self) -> list[str]:
+        """Return a phrase for each layer whose weights do not fit the width of its input."""
+        return [
+            f"layer {index} does not fit its input (it {mismatch})"
+            for index, (_, mismatch) in enumerate(self._infer_widths(as_built=False))
+            if mismatch
+        ]
+
+    def _unknown_rows(self) -> set[int]:
+        """Return the indices of the empty layers that stand for a yaml's rows that are not stock."""
+        return {index for index, layer in enumerate(self.layers) if class_path(layer)[0] == UNKNOWN_HOME}
+
+    def unsized_layers(self) -> set[int]:
+        """Return the layers of a model built from a yaml whose sizes are unknown.
+
+        Those are its rows that are not stock, and the layers with weights that take an unknown width from them.
+        """
+        unsized = self._unknown_rows()
+        if not unsized:
+            return unsized
+        for index, (layer, widths) in enumerate(zip(self.layers, self.widths(), strict=True)):
+            if None in widths.inputs and list(layer.parameters()):
+                unsized.add(index)
+        return unsized
+
 
 def with_tensors(network: Network, tensors: Mapping[str, Tensor]) -> Network:
-    """Return a copy that has these values in its state dict, rounded as its own are."""
-    new = {tensor: tensors[name] for name, tensor in network.root.state_dict(keep_vars=True).items() if name in tensors}
-    return Network(clone(network.root, lambda t: like(t, new[t].to(t)) if t in new else t))
+    """Return a copy that has these values in its state dict, each cast to the dtype of the tensor that it replaces."""
+    state = network.root.state_dict(keep_vars=True)
+    new_values = {tensor: tensors[name] for name, tensor in state.items() if name in tensors}
+
+    def replace_tensor(tensor: Tensor) -> Tensor:
+        return like(tensor, new_values[tensor].to(tensor)) if tensor in new_values else tensor
+
+    return Network(clone(network.root, replace_tensor))

@@ -9,8 +9,9 @@ from typing import Any
 
 from yolosurgery.nn.block import Block, class_name, is_count
 
-KEY = "trained_imgsz"  # on the root, and in a graph's metadata. None on a root overrides ultralytics' default
-LARGEST = 8192
+# The attribute on a root, and the key in a graph's metadata. None on a root overrides ultralytics' default size.
+KEY = "trained_imgsz"
+LARGEST = 8192  # the largest side that we believe
 
 
 def longest_side(value: object) -> int | None:
@@ -22,41 +23,46 @@ def longest_side(value: object) -> int | None:
 
 
 def _as_mapping(settings: object) -> Mapping[str, Any]:
-    """Training options are saved as a dict, or as the namespace that argparse made."""
+    """Return a dict as it is, or the attributes of an object such as the namespace that argparse made."""
     return settings if isinstance(settings, Mapping) else getattr(settings, "__dict__", {})
 
 
 def in_options(settings: object) -> int | None:
-    """Return the size in a training script's options."""
+    """Return the size in a training script's options, if they have one."""
     options = _as_mapping(settings)
     return longest_side(options.get("imgsz")) or longest_side(options.get("img_size"))
 
 
-def _of_centre_crop(transforms: object) -> int | None:
-    """A classifier keeps its preprocessing, whose crop is YOLOv5's own or torchvision's."""
+def _centre_crop_size(transforms: object) -> int | None:
+    """Return the size of the centre crop in a classifier's preprocessing, which is YOLOv5's or torchvision's."""
     steps = _as_mapping(transforms).get("transforms")
-    for step in steps if isinstance(steps, list) else ():
+    if not isinstance(steps, list):
+        return None
+    for step in steps:
         if class_name(step) == "CenterCrop":
             state = _as_mapping(step)
             return longest_side(state.get("size") or [state.get("h"), state.get("w")])
     return None
 
 
-def of_root(root: Block) -> int | None:
-    """Return the size that the model itself records."""
+def in_model(root: Block) -> int | None:
+    """Return the size that the model itself records, if any."""
     state = vars(root)
     if KEY in state:
         return longest_side(state[KEY])
-    return in_options(state.get("args")) or _of_centre_crop(state.get("transforms"))
+    return in_options(state.get("args")) or _centre_crop_size(state.get("transforms"))
 
 
 def record(root: Block, size: int | None) -> None:
-    """Store the size on the model."""
+    """Store the size on the model's root. None records that it is unknown."""
     vars(root)[KEY] = size
 
 
 def copy_from_checkpoint(entries: Mapping[Any, Any], root: Block) -> None:
-    """Store the checkpoint's record on its model. YOLOv5 writes `opt` from v6.2 on, and ultralytics `train_args`."""
+    """Store on a model the size that its checkpoint records.
+
+    YOLOv5 writes it in `opt` from v6.2 on, and ultralytics in `train_args`.
+    """
     size = in_options(entries.get("opt"))
     if size is None and KEY not in vars(root):  # ultralytics needs a size there, so ours may be only its default
         size = in_options(entries.get("train_args"))

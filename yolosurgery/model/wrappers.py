@@ -1,17 +1,19 @@
 """What people save or pass in place of a model: torch.hub's wrapper, DataParallel, a ModelEMA, an Ensemble."""
 
-from itertools import filterfalse
-from typing import Any
-
 from torch import nn
 
 from yolosurgery.errors import InputError, counted
 from yolosurgery.nn.block import Block, class_name
 
+# Where torch.hub and ultralytics, DataParallel, and torch.compile keep the module that they wrap.
+_INNER_MODULE_NAMES = ("model", "module", "_orig_mod")
+_TRANSPARENT_WRAPPERS = ("AutoShape", "autoShape", "DetectMultiBackend", "AutoBackend", "OptimizedModule", "YOLO")
+
 
 def unwrap(model: object) -> Block:
-    """The module behind a ModelEMA, or the model itself."""
-    model = model if isinstance(model, nn.Module) else getattr(model, "ema", model)
+    """Return the module inside a ModelEMA, or the model itself. Raises InputError if it is neither."""
+    if not isinstance(model, nn.Module):
+        model = getattr(model, "ema", model)
     if not isinstance(model, nn.Module):
         raise InputError(
             f"Expected a YOLOv5 model or its ModelEMA, not a {type(model).__name__}. Pass the module itself."
@@ -19,48 +21,55 @@ def unwrap(model: object) -> Block:
     return model
 
 
-def _no_model(chain: list[Any]) -> InputError:
-    if class_name(chain[-1]) == "Ensemble":
-        members = counted(len(chain[-1]._modules), "model")
+def _no_root_error(outermost: Block, innermost: Block) -> InputError:
+    if class_name(innermost) == "Ensemble":
+        members = counted(len(innermost._modules), "model")
         return InputError(
             f"this is an Ensemble of {members}, whose boxes are pooled. Give each on its own: use the files that it "
             "was loaded from, or in YOLOv5 write torch.save({'model': ensemble[0]}, 'first.pt') and so on."
         )
-    return InputError(f"{class_name(chain[0])} is not a YOLOv5 model: it has no sequence of layers under `.model`.")
+    return InputError(f"{class_name(outermost)} is not a YOLOv5 model: it has no sequence of layers under `.model`.")
 
 
 def holders(model: Block) -> list[Block]:
-    """From a model down to its root: torch.hub and ultralytics wrap it under `.model`, DataParallel under `.module`."""
-    chain: list[Any] = [model]
+    """Return the modules from a model down to its root: any wrappers, outermost first, and then the root.
+
+    The root is the module that holds the Sequential of layers. Raises InputError if there is none.
+    """
+    chain = [model]
     while True:
         children = chain[-1]._modules
-        inner = next((children[key] for key in ("model", "module", "_orig_mod") if key in children), None)
+        inner = next((children[name] for name in _INNER_MODULE_NAMES if name in children), None)
         if not isinstance(inner, nn.Module):
-            raise _no_model(chain)
+            raise _no_root_error(model, chain[-1])
         if type(inner) is nn.Sequential and len(inner) > 0 and None not in inner._modules.values():
             return chain
         chain.append(inner)
 
 
 def refresh_wrappers(model: Block) -> None:
-    """Wrappers keep their own copies of some of the root's attributes."""
+    """Update the copies that a model's wrappers keep of the root's names, class count and yaml."""
     *wrappers, root = holders(model)
     for wrapper in wrappers:
-        for name in {"names", "nc", "yaml"} & vars(wrapper).keys() & vars(root).keys():
-            vars(wrapper)[name] = vars(root)[name]
-
-
-def check_is_all_there(model: Block) -> None:
-    """For whatever runs the root alone."""
-    for wrapper in filterfalse(only_wraps, holders(model)[:-1]):
-        raise InputError(
-            f"The model is inside a {class_name(wrapper)}, whose code may change its inputs or outputs. "
-            "If it does not, save the model that it holds: torch.save({'model': wrapper.model}, 'inner.pt')."
-        )
+        for name in ("names", "nc", "yaml"):
+            if name in vars(wrapper) and name in vars(root):
+                vars(wrapper)[name] = vars(root)[name]
 
 
 def only_wraps(module: Block) -> bool:
-    """A fork's own class round a model may compute something, such as a normalisation, and has to stay."""
-    known = ("AutoShape", "autoShape", "DetectMultiBackend", "AutoBackend", "OptimizedModule", "YOLO")
+    """Return whether a wrapper is of a known class that can be dropped.
+
+    A fork's class round a model may compute something, such as a normalisation, and has to stay.
+    """
     names = [class_name(cls) for cls in type(module).__mro__]
-    return any(name in known or name.endswith("DataParallel") for name in names)
+    return any(name in _TRANSPARENT_WRAPPERS or name.endswith("DataParallel") for name in names)
+
+
+def check_is_all_there(model: Block) -> None:
+    """Raise InputError if running the root alone would leave out a wrapper that may compute something."""
+    for wrapper in holders(model)[:-1]:
+        if not only_wraps(wrapper):
+            raise InputError(
+                f"The model is inside a {class_name(wrapper)}, whose code may change its inputs or outputs. "
+                "If it does not, save the model that it holds: torch.save({'model': wrapper.model}, 'inner.pt')."
+            )

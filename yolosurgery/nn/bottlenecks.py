@@ -6,36 +6,62 @@ import torch
 from torch import nn
 
 from yolosurgery.nn.activations import SILU, Activation
-from yolosurgery.nn.block import COMMON, Block, class_name, pair, sequence
-from yolosurgery.nn.convs import ACT, CONV, CONV2D, NORM, TWO_CONVS, GhostConv, conv
+from yolosurgery.nn.block import COMMON_MODULES, Block, Conv2dLike, ConvLike, class_name, pair, sequence
+from yolosurgery.nn.convs import THREE_CONVS, TWO_CONVS, GhostConv, conv, is_batch_norm, is_conv, is_conv2d
 from yolosurgery.nn.full_bottleneck import FullBottleneck
 from yolosurgery.nn.pools import SPP
-from yolosurgery.nn.rows import Builder, Dialect, Speller, size
-from yolosurgery.nn.stock import NEVER, Flow, Kind, Stock, a, added, flag, kind_of, run_of, stacked, through
+from yolosurgery.nn.row_types import Dialect, PartBuilder, RowBody, RowWriter, to_row_size
+from yolosurgery.nn.stock import (
+    NEVER,
+    Kind,
+    MapOrWidth,
+    Stock,
+    added,
+    flag,
+    is_a,
+    is_module,
+    is_sequence_of,
+    kind_of,
+    stacked,
+    through,
+)
 from yolosurgery.nn.torch_layers import BatchNorm2d, Conv2d
 from yolosurgery.nn.transformers import TransformerBlock
 
-THREE_CONVS = {**TWO_CONVS, "cv3": CONV}
+_YOLOV5_KERNELS = (1, 3)  # of a Bottleneck's two Convs
 
 
-def _expansion(hidden: Block, last: Block) -> float:
-    """A row's `e`. The product is rounded down, so a ratio that floats hold badly could lose a channel."""
-    ratios = (round((hidden.out_channels + slack) / last.out_channels, 5) for slack in (0, 0.5))
-    return next(e for e in ratios if int(last.out_channels * e) == hidden.out_channels)
+def _expansion_ratio(hidden: Conv2dLike, output: Conv2dLike) -> float:
+    """Return the `e` for a row, such that `int(output channels * e)` gives the hidden channels.
+
+    The product is rounded down, so the plain ratio could lose a channel. Half a channel more is then added.
+    """
+    ratios = (round((hidden.out_channels + slack) / output.out_channels, 5) for slack in (0, 0.5))
+    return next(ratio for ratio in ratios if int(output.out_channels * ratio) == hidden.out_channels)
 
 
-def _bottleneck(
-    make: Builder, c1: int, c2: int, add: bool = True, g: int = 1, k: Any = (3, 3), e: float = 0.5
+def _build_bottleneck(
+    make: PartBuilder, c1: int, c2: int, shortcut: bool = True, g: int = 1, k: Any = (3, 3), e: float = 0.5
 ) -> Block:
+    """Build a Bottleneck from the arguments that it takes in ultralytics."""
     hidden = int(c2 * float(e))
-    first, second = conv(make, c1, hidden, k[0]), conv(make, hidden, c2, k[1], g=g)
-    return make.block(Bottleneck, cv1=first, cv2=second, add=bool(add) and c1 == c2)
+    cv1 = conv(make, c1, hidden, k[0])
+    cv2 = conv(make, hidden, c2, k[1], g=g)
+    return make.block(Bottleneck, cv1=cv1, cv2=cv2, add=bool(shortcut) and c1 == c2)
 
 
 class Bottleneck(Stock):
-    parts, settings, row_follows_input = {**TWO_CONVS, "add": flag}, ("add",), True
+    """Two Convs, with a residual if `add` is set."""
 
-    def forward(self, x: Flow) -> Flow:
+    parts = {**TWO_CONVS, "add": flag}
+    settings = ("add",)
+    row_follows_input = True
+
+    cv1: ConvLike
+    cv2: ConvLike
+    add: bool
+
+    def forward(self, x: MapOrWidth) -> MapOrWidth:
         y = through(x, self.cv1, self.cv2)
         return added(x, y) if self.add else y
 
@@ -43,63 +69,109 @@ class Bottleneck(Stock):
         return [[None, self.cv2.conv], [self.cv1.conv]]
 
     @classmethod
-    def build(cls, make: Builder, c1: int, c2: int, add: bool = True, g: int = 1, *rest: Any) -> Block:
-        """ultralytics' rows give the kernels too."""
-        rest = rest if make.dialect.is_ultralytics else ((1, 3), *rest)
-        return _bottleneck(make, c1, c2, add, g, *rest)
+    def build(cls, make: PartBuilder, c1: int, c2: int, shortcut: bool = True, g: int = 1, *rest: Any) -> Block:
+        # Only ultralytics' rows give the kernels, which come before `e`.
+        if not make.dialect.is_ultralytics:
+            rest = (_YOLOV5_KERNELS, *rest)
+        return _build_bottleneck(make, c1, c2, shortcut, g, *rest)
 
-    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
-        first, second = self.cv1.conv, self.cv2.conv
-        kernels = [[size(first.kernel_size), size(second.kernel_size)]] if write.make.dialect.is_ultralytics else []
-        arguments = [write.width(second.out_channels), bool(self.add), second.groups, *kernels]
-        return write.count(follows_depth=True), "Bottleneck", [*arguments, _expansion(first, second)]
+    def to_row(self, writer: RowWriter) -> RowBody:
+        first = self.cv1.conv
+        second = self.cv2.conv
+        arguments: list[Any] = [writer.written_width(second.out_channels), bool(self.add), second.groups]
+        if writer.builder.dialect.is_ultralytics:
+            arguments.append([to_row_size(first.kernel_size), to_row_size(second.kernel_size)])
+        arguments.append(_expansion_ratio(first, second))
+        return RowBody(writer.written_number(follows_depth=True), "Bottleneck", arguments)
 
     def in_yolov5(self) -> Kind:
-        return CrossConv if len(set(pair(self.cv1.conv.kernel_size))) > 1 else type(self)
+        has_oblong_kernel = len(set(pair(self.cv1.conv.kernel_size))) > 1
+        return CrossConv if has_oblong_kernel else type(self)
 
 
 class CrossConv(Bottleneck):
-    homes, experimental_until, same_as, spell = COMMON, 6.2, "Bottleneck", Stock.spell
-    fixes_input, free_widths = True, Stock.free_widths
+    """A Bottleneck of a 1×k and a k×1 Conv."""
+
+    python_modules = COMMON_MODULES
+    fixes_input = True
+    experimental_until = 6.2
+    same_as = "Bottleneck"
+
+    def free_widths(self) -> list[list[Block | None]]:
+        return []
 
     @classmethod
     def build(
-        cls, make: Builder, c1: int, c2: int, k: int = 3, s: int = 1, g: int = 1, e: float = 1.0, add: bool = False
+        cls,
+        make: PartBuilder,
+        c1: int,
+        c2: int,
+        k: int = 3,
+        s: int = 1,
+        g: int = 1,
+        e: float = 1.0,
+        shortcut: bool = False,
     ) -> Block:
         hidden = int(c2 * float(e))
-        across, down = conv(make, c1, hidden, (1, k), (1, s)), conv(make, hidden, c2, (k, 1), (s, 1), g=g)
-        return make.block(cls, cv1=across, cv2=down, add=bool(add) and c1 == c2)
+        horizontal = conv(make, c1, hidden, (1, k), (1, s))
+        vertical = conv(make, hidden, c2, (k, 1), (s, 1), g=g)
+        return make.block(cls, cv1=horizontal, cv2=vertical, add=bool(shortcut) and c1 == c2)
+
+    def to_row(self, writer: RowWriter) -> RowBody:
+        return Stock.to_row(self, writer)  # its arguments are not a Bottleneck's
 
 
 class GhostBottleneck(Stock):
-    parts = {"conv": run_of("GhostConv", "Conv", "DWConv", "Identity"), "shortcut": a("Sequential", "Identity")}
-    since, experimental_until = 5.0, 6.0
+    """GhostNet's bottleneck: two GhostConvs and a residual. At stride 2, each branch has a depthwise Conv too."""
 
-    def forward(self, x: Flow) -> Flow:
+    parts = {
+        "conv": is_sequence_of("GhostConv", "Conv", "DWConv", "Identity"),
+        "shortcut": is_a("Sequential", "Identity"),
+    }
+    since = 5.0
+    experimental_until = 6.0
+
+    conv: Block
+    shortcut: Block
+
+    def forward(self, x: MapOrWidth) -> MapOrWidth:
         return added(through(x, self.shortcut), through(x, self.conv))
 
     @classmethod
-    def build(cls, make: Builder, c1: int, c2: int, k: int = 3, s: int = 1) -> Block:
+    def build(cls, make: PartBuilder, c1: int, c2: int, k: int = 3, s: int = 1) -> Block:
         half = c2 // 2
-        middle: Block = conv(make, half, half, k, s, g=half, act=False) if s == 2 else nn.Identity()
+        downsample: Block = nn.Identity()
         shortcut: Block = nn.Identity()
         if s == 2:
+            downsample = conv(make, half, half, k, s, g=half, act=False)
             shortcut = sequence(conv(make, c1, c1, k, s, g=c1, act=False), conv(make, c1, c2, act=False))
-        main = sequence(GhostConv.build(make, c1, half), middle, GhostConv.build(make, half, c2, act=False))
+        main = sequence(GhostConv.build(make, c1, half), downsample, GhostConv.build(make, half, c2, act=False))
         return make.block(cls, conv=main, shortcut=shortcut)
 
 
+def _is_conv_bn_act(value: Any) -> bool:
+    return list(value._modules) == ["conv", "bn", "act"]
+
+
 class Textbook(Stock):
-    """Our own FullBottleneck."""
+    """The kind of our own `FullBottleneck`."""
 
-    name, homes, settings, scaled_from = "FullBottleneck", ("yolosurgery.nn",), ("add",), NEVER
+    name = "FullBottleneck"
+    python_modules = ("yolosurgery.nn",)
+    parts = {"cv1": _is_conv_bn_act, "cv2": _is_conv_bn_act, "cv3": _is_conv_bn_act, "add": flag}
+    settings = ("add",)
+    scaled_since = NEVER
     fixes_input = True
-    parts = {**dict.fromkeys(THREE_CONVS, lambda unit: list(unit._modules) == ["conv", "bn", "act"]), "add": flag}
 
-    def fits(self) -> bool:
-        return all(CONV2D(unit.conv) and ACT(unit.act) for unit in self.children())
+    cv1: ConvLike
+    cv2: ConvLike
+    cv3: ConvLike
+    add: bool
 
-    def forward(self, x: Flow) -> Flow:
+    def is_consistent(self) -> bool:
+        return all(is_conv2d(child.conv) and is_module(child.act) for child in self.children())
+
+    def forward(self, x: MapOrWidth) -> MapOrWidth:
         y = through(x, self.cv1, self.cv2, self.cv3)
         return added(x, y) if self.add else y
 
@@ -108,118 +180,201 @@ class Textbook(Stock):
         return ["nn.FullBottleneck"]
 
     @classmethod
-    def build(cls, make: Builder, channels: int, *rest: Any) -> Block:
-        make.empty(channels, channels, 11)  # counts its weights against the limits
+    def build(cls, make: PartBuilder, channels: int, *rest: Any) -> Block:
+        kernel_taps = 1 + 9 + 1
+        make.empty_parameter(channels, channels, kernel_taps)  # counts its weights against the limits
         with torch.device("meta"):
             block = FullBottleneck(channels, *rest)
         return block.to_empty(device="cpu")
 
-    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
+    def to_row(self, writer: RowWriter) -> RowBody:
+        arguments: list[Any] = [self.cv1.conv.out_channels, bool(self.add)]
         activation = Activation.of(self.cv1.act)
-        named = [] if activation == SILU else [activation.name.lower()]
-        slope = [activation.slope] if activation.name == "LeakyReLU" else []
-        arguments = [self.cv1.conv.out_channels, bool(self.add), *named, *slope]
-        return write.count(follows_depth=True), "nn.FullBottleneck", arguments
+        if activation != SILU:
+            arguments.append(activation.name.lower())
+        if activation.name == "LeakyReLU":
+            arguments.append(activation.slope)
+        return RowBody(writer.written_number(follows_depth=True), "nn.FullBottleneck", arguments)
 
 
 class CrossStage(Stock, is_base=True):
-    """Half of the channels go through `m`, and half round it."""
+    """A cross-stage partial (CSP) block: half of the channels go through `m`, and half bypass it."""
 
     takes_count = True
 
-    def last(self) -> Block:
-        return (self.cv4 if "cv4" in self._modules else self.cv3).conv
+    cv1: ConvLike
+
+    def output_conv(self) -> Conv2dLike:
+        """Return the convolution that merges the two halves."""
+        last = self.cv4 if "cv4" in self._modules else self.cv3
+        return last.conv
 
     def free_widths(self) -> list[list[Block | None]]:
-        inner = [part for part in self.modules() if kind_of(part) is Conv2d and part is not self.last()]
-        is_plain = run_of("Bottleneck", "CrossConv")(self.m) and len({part.out_channels for part in inner}) == 1
-        return [[self.last()], *([inner] if is_plain else [])] if self.takes_count else []
+        if not self.takes_count:
+            return []
+        output = self.output_conv()
+        hidden = [part for part in self.modules() if kind_of(part) is Conv2d and part is not output]
+        repeats_bottlenecks = is_sequence_of("Bottleneck", "CrossConv")(self.m)
+        if repeats_bottlenecks and len({part.out_channels for part in hidden}) == 1:
+            return [[output], hidden]
+        return [[output]]
 
-    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
-        count, name, (width, *given) = super().spell(write)
-        e = _expansion(self.cv1.conv, self.last())
-        if not self.takes_count or (e == 0.5 and len(given) < 3):
-            return count, name, [width, *given]
-        return count, name, [width, *given[:2], *[True, 1][len(given) :], e]
+    def to_row(self, writer: RowWriter) -> RowBody:
+        row = super().to_row(writer)
+        width, *given = row.arguments  # `given` is as much of [shortcut, g, e] as the old row had
+        expansion = _expansion_ratio(self.cv1.conv, self.output_conv())
+        is_default_expansion = expansion == 0.5 and len(given) < 3
+        if is_default_expansion or not self.takes_count:
+            return row._replace(arguments=[width, *given])
+        shortcut = given[0] if len(given) > 0 else True
+        groups = given[1] if len(given) > 1 else 1
+        return row._replace(arguments=[width, shortcut, groups, expansion])
 
     def label(self) -> str:
         return f"{self.name} n={len(self.m)}" if class_name(self.m) == "Sequential" else self.name
 
 
 class C3(CrossStage):
-    parts = {**THREE_CONVS, "m": lambda inner: run_of("Bottleneck")(inner) or a("SPP")(inner)}
+    """The CSP block with three Convs. In ultralytics, a C3SPP is a C3 too."""
 
-    def forward(self, x: Flow) -> Flow:
-        return through(stacked(through(x, self.cv1, self.m), through(x, self.cv2)), self.cv3)
+    parts = {**THREE_CONVS, "m": lambda value: is_sequence_of("Bottleneck")(value) or is_a("SPP")(value)}
+
+    cv2: ConvLike
+    cv3: ConvLike
+
+    def forward(self, x: MapOrWidth) -> MapOrWidth:
+        main = through(x, self.cv1, self.m)
+        bypass = through(x, self.cv2)
+        return through(stacked(main, bypass), self.cv3)
 
     @classmethod
-    def inner(cls, make: Builder, c: int, n: Any, add: bool, g: int) -> Block:
-        return sequence(*(_bottleneck(make, c, c, add, g, (1, 3), 1.0) for _ in range(n)))
+    def build_inner(cls, make: PartBuilder, channels: int, n: Any, shortcut: bool, g: int) -> Block:
+        """Build `m`, which is all that the variants of C3 change."""
+        bottlenecks = [
+            _build_bottleneck(make, channels, channels, shortcut, g, _YOLOV5_KERNELS, e=1.0) for _ in range(n)
+        ]
+        return sequence(*bottlenecks)
 
     @classmethod
-    def build(cls, make: Builder, c1: int, c2: int, n: Any = 1, add: bool = True, g: int = 1, e: float = 0.5) -> Block:
+    def build(
+        cls, make: PartBuilder, c1: int, c2: int, n: Any = 1, shortcut: bool = True, g: int = 1, e: float = 0.5
+    ) -> Block:
         hidden = int(c2 * float(e))
-        convs = {"cv1": conv(make, c1, hidden), "cv2": conv(make, c1, hidden), "cv3": conv(make, 2 * hidden, c2)}
-        return make.block(cls, **convs, m=cls.inner(make, hidden, n, add, g))
+        return make.block(
+            cls,
+            cv1=conv(make, c1, hidden),
+            cv2=conv(make, c1, hidden),
+            cv3=conv(make, 2 * hidden, c2),
+            m=cls.build_inner(make, hidden, n, shortcut, g),
+        )
 
     def in_yolov5(self) -> Kind:
         return C3SPP if class_name(self.m) == "SPP" else type(self)
 
 
 class C3x(C3):
-    parts, scaled_from, since = {**THREE_CONVS, "m": run_of("CrossConv", "Bottleneck")}, 6.2, 6.2
+    """A C3 of CrossConvs."""
+
+    parts = {**THREE_CONVS, "m": is_sequence_of("CrossConv", "Bottleneck")}
+    scaled_since = 6.2
+    since = 6.2
 
     @classmethod
-    def inner(cls, make: Builder, c: int, n: int, add: bool, g: int) -> Block:
-        return sequence(*(CrossConv.build(make, c, c, 3, 1, g, 1.0, add) for _ in range(n)))
+    def build_inner(cls, make: PartBuilder, channels: int, n: int, shortcut: bool, g: int) -> Block:
+        return sequence(*(CrossConv.build(make, channels, channels, g=g, shortcut=shortcut) for _ in range(n)))
 
 
 class C3Ghost(C3):
-    parts, since = {**THREE_CONVS, "m": run_of("GhostBottleneck")}, 6.0
+    """A C3 of GhostBottlenecks."""
+
+    parts = {**THREE_CONVS, "m": is_sequence_of("GhostBottleneck")}
+    since = 6.0
 
     @classmethod
-    def inner(cls, make: Builder, c: int, n: int, add: bool, g: int) -> Block:
-        return sequence(*(GhostBottleneck.build(make, c, c) for _ in range(n)))
+    def build_inner(cls, make: PartBuilder, channels: int, n: int, shortcut: bool, g: int) -> Block:
+        return sequence(*(GhostBottleneck.build(make, channels, channels) for _ in range(n)))
 
 
 class C3TR(C3):
-    parts, since = {**THREE_CONVS, "m": a("TransformerBlock")}, 5.0
+    """A C3 with a transformer in place of its Bottlenecks."""
+
+    parts = {**THREE_CONVS, "m": is_a("TransformerBlock")}
+    since = 5.0
 
     @classmethod
-    def inner(cls, make: Builder, c: int, n: int, add: bool, g: int) -> Block:
-        return TransformerBlock.build(make, c, n)
+    def build_inner(cls, make: PartBuilder, channels: int, n: int, shortcut: bool, g: int) -> Block:
+        return TransformerBlock.build(make, channels, n)
 
 
 class C3SPP(C3):
-    parts, since, takes_count, same_as = {**THREE_CONVS, "m": a("SPP")}, 6.0, False, "C3"
+    """A C3 with an SPP in place of its Bottlenecks."""
+
+    parts = {**THREE_CONVS, "m": is_a("SPP")}
+    takes_count = False
+    since = 6.0
+    same_as = "C3"
 
     @classmethod
-    def inner(cls, make: Builder, c: int, n: Any, add: bool, g: int) -> Block:
-        return SPP.build(make, c, c, n)
+    def build_inner(cls, make: PartBuilder, channels: int, n: Any, shortcut: bool, g: int) -> Block:
+        return SPP.build(make, channels, channels, k=n)
 
     @classmethod
-    def build(cls, make: Builder, c1: int, c2: int, k: Any = (5, 9, 13), n: int = 1, *rest: Any) -> Block:
+    def build(cls, make: PartBuilder, c1: int, c2: int, k: Any = (5, 9, 13), n: int = 1, *rest: Any) -> Block:
+        # `n` has no effect in YOLOv5, so the pools' sizes take its place on the way to `build_inner`.
         return super().build(make, c1, c2, k, *rest)
 
 
 class BottleneckCSP(CrossStage):
-    parts = {"cv1": CONV, "cv2": CONV2D, "cv3": CONV2D, "cv4": CONV, "bn": NORM, "act": ACT, "m": run_of("Bottleneck")}
+    """The CSP block that C3 replaced. Its two halves end in bare convolutions, and share one BatchNorm."""
 
-    def forward(self, x: Flow) -> Flow:
-        branches = through(x, self.cv1, self.m, self.cv3), through(x, self.cv2)
-        return through(stacked(*branches), self.bn, self.act, self.cv4)
+    parts = {
+        "cv1": is_conv,
+        "cv2": is_conv2d,
+        "cv3": is_conv2d,
+        "cv4": is_conv,
+        "bn": is_batch_norm,
+        "act": is_module,
+        "m": is_sequence_of("Bottleneck"),
+    }
+
+    cv2: Conv2dLike
+    cv3: Conv2dLike
+    cv4: ConvLike
+    bn: Block
+    act: Block
+
+    def forward(self, x: MapOrWidth) -> MapOrWidth:
+        main = through(x, self.cv1, self.m, self.cv3)
+        bypass = through(x, self.cv2)
+        return through(stacked(main, bypass), self.bn, self.act, self.cv4)
 
     @classmethod
-    def build(cls, make: Builder, c1: int, c2: int, n: int = 1, add: bool = True, g: int = 1, e: float = 0.5) -> Block:
+    def build(
+        cls, make: PartBuilder, c1: int, c2: int, n: int = 1, shortcut: bool = True, g: int = 1, e: float = 0.5
+    ) -> Block:
         hidden = int(c2 * float(e))
-        bare = {name: Conv2d.build(make, c, hidden, 1, bias=False) for name, c in (("cv2", c1), ("cv3", hidden))}
-        ending = {"cv4": conv(make, 2 * hidden, c2), "bn": BatchNorm2d.build(make, 2 * hidden), "act": nn.SiLU()}
-        return make.block(cls, cv1=conv(make, c1, hidden), **bare, **ending, m=C3.inner(make, hidden, n, add, g))
+        return make.block(
+            cls,
+            cv1=conv(make, c1, hidden),
+            cv2=Conv2d.build(make, c1, hidden, 1, bias=False),
+            cv3=Conv2d.build(make, hidden, hidden, 1, bias=False),
+            cv4=conv(make, 2 * hidden, c2),
+            bn=BatchNorm2d.build(make, 2 * hidden),
+            act=nn.SiLU(),
+            m=C3.build_inner(make, hidden, n, shortcut, g),
+        )
 
 
 class CrossCSP(BottleneckCSP):
-    name, homes, parts, has_row = "C3", COMMON, {**BottleneckCSP.parts, "m": run_of("CrossConv")}, False
-    label = Stock.label
+    """A BottleneckCSP of CrossConvs, which v2.0 to v3.1 called C3."""
+
+    name = "C3"
+    python_modules = COMMON_MODULES
+    parts = {**BottleneckCSP.parts, "m": is_sequence_of("CrossConv")}
+    has_row = False
+
+    def label(self) -> str:
+        return class_name(self.module)
 
     def missing_from(self, release: float) -> str:
         return "the C3 of v2.0 to v3.1"

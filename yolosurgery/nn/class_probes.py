@@ -1,91 +1,121 @@
-"""What running a live model's own code has shown of its classes (`model.probe_classes`). It holds for one command."""
+"""The results of probing a live model's classes, which hold for the length of one command.
+
+`model/probing.py` runs each class's own code and records here what it computes. Block recognition reads the results.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
 
-from yolosurgery.nn.block import Block, class_name
+import torch
+
+from yolosurgery.nn.block import Block, KindLike, class_name
 from yolosurgery.nn.phases import STOCK_ORDER, Order
-
-if TYPE_CHECKING:
-    from yolosurgery.nn.stock import Kind
 
 
 @dataclass(frozen=True)
 class ForkHead:
-    """A fork's head that keeps YOLOv5's anchors, its maps in training, and its rows of candidates."""
+    """The probe result for a fork's head that keeps YOLOv5's anchors, training maps and rows of candidates."""
 
     classes_come_last: bool | None  # after its extra columns; None if its code treats both alike
-    decodes_as_stock: bool  # its boxes and its objectness
-    inputs: tuple[tuple[int, ...], ...]  # the shapes that it was tried on
+    decodes_as_stock: bool  # whether its boxes and its objectness are stock's
+    inputs: tuple[tuple[int, ...], ...]  # the shapes of the feature maps that it was probed with
 
 
 @dataclass(frozen=True)
 class ClassProbe:
-    kind: "Kind | None" = None  # the stock block whose forward it has
-    differs: bool = False  # from the stock block that its name and state promise
-    is_wired: bool = False  # a root that was seen to feed each layer from its `f`, whatever else it does
-    order: Order = STOCK_ORDER  # of a Focus
+    """The probe result for one class. The defaults say that nothing is known."""
+
+    kind: KindLike | None = None  # the stock block whose forward it computes
+    differs_from_stock: bool = False  # it has a stock block's name and state, and computes something else
+    is_wired: bool = False  # it is a root that feeds each layer from its `f`, whatever else it does
+    order: Order = STOCK_ORDER  # in which a Focus stacks its pixel phases
     head: ForkHead | None = None
-    activations: frozenset[str] = frozenset()  # that its own code calls as functions
+    activations: frozenset[str] = frozenset()  # those that its own code calls as functions, such as "silu"
     in_formulas: frozenset[str] = frozenset()  # its children that activate no feature map, as in relu6(x + 3) / 6
 
 
-_FOUND: ContextVar[dict[object, Any] | None] = ContextVar("findings", default=None)
+# A class, the names of its children, and the classes that its `m` repeats.
+ClassKey = tuple[type, frozenset[str], frozenset[type]]
+# A layer's class, the shapes of its parameters, and the channels of its inputs.
+_LayerKey = tuple[ClassKey, tuple[torch.Size, ...], tuple[int | None, ...]]
 
 
-def key(module: Block) -> object:
-    """One class may be several blocks, by its children and by what its `m` repeats. Fusing takes away `bn`."""
-    repeated = getattr(module._modules.get("m"), "_modules", {}).values()
-    return type(module), frozenset(module._modules.keys() - {"bn"}), frozenset(map(type, repeated))
+@dataclass
+class _ProbeResults:
+    classes: dict[ClassKey, ClassProbe] = field(default_factory=dict)
+    output_widths: dict[_LayerKey, int | None] = field(default_factory=dict)  # None where measurements disagree
 
 
-def probe_of(module: Block) -> ClassProbe:
-    found = _FOUND.get()
-    return (found and found.get(key(module))) or _NOTHING
-
-
-def _current() -> dict[object, Any]:
-    found = _FOUND.get()
-    if found is None:
-        raise RuntimeError("A class probe can only be recorded inside `probe_scope()`.")
-    return found
-
-
-def record(module: Block, finding: ClassProbe) -> None:
-    _current()[key(module)] = finding
-
-
-def _width_key(layer: Block, inputs: Sequence[int | None]) -> object:
-    return key(layer), tuple(parameter.shape for parameter in layer.parameters()), tuple(inputs)
-
-
-def record_width(layer: Block, inputs: Sequence[int | None], width: int) -> None:
-    """Two layers that are alike in all that we see, and give other widths, leave both unknown."""
-    found = _current()
-    if found.setdefault(_width_key(layer, inputs), width) != width:
-        found[_width_key(layer, inputs)] = None
-
-
-def measured_width(layer: Block, inputs: Sequence[int | None]) -> int | None:
-    found = _FOUND.get()
-    return found.get(_width_key(layer, inputs)) if found else None
-
-
-def known_name(module: Block) -> str:
-    """The name of the stock class that it was shown to be, or else its own."""
-    return kind.name if (kind := probe_of(module).kind) else class_name(module)
+_RESULTS: ContextVar[_ProbeResults | None] = ContextVar("probe_results", default=None)
+_NOT_PROBED = ClassProbe()
 
 
 @contextmanager
 def probe_scope() -> Iterator[None]:
-    token = _FOUND.set(dict(_FOUND.get() or {}))
+    """Keep the probe results that are recorded inside this block until it ends. Those of an outer scope still hold."""
+    outer = _RESULTS.get() or _ProbeResults()
+    token = _RESULTS.set(_ProbeResults(dict(outer.classes), dict(outer.output_widths)))
     try:
         yield
     finally:
-        _FOUND.reset(token)
+        _RESULTS.reset(token)
 
 
-_NOTHING = ClassProbe()
+def _results_in_scope() -> _ProbeResults:
+    results = _RESULTS.get()
+    if results is None:
+        raise RuntimeError("A class probe can only be recorded inside `probe_scope()`.")
+    return results
+
+
+def class_key(module: Block) -> ClassKey:
+    """Return the key under which modules share a probe result.
+
+    One class may be several blocks, depending on its children and on what its `m` repeats. `bn` is left out, because
+    fusing removes it.
+    """
+    repeats = getattr(module._modules.get("m"), "_modules", {}).values()
+    child_names = module._modules.keys() - {"bn"}
+    return type(module), frozenset(child_names), frozenset(map(type, repeats))
+
+
+def record_probe(module: Block, probe: ClassProbe) -> None:
+    """Record the probe result for a module's class."""
+    _results_in_scope().classes[class_key(module)] = probe
+
+
+def probe_of(module: Block) -> ClassProbe:
+    """Return the probe result for a module's class, or an empty one if it was not probed."""
+    results = _RESULTS.get()
+    if results is None or not results.classes:
+        return _NOT_PROBED
+    return results.classes.get(class_key(module), _NOT_PROBED)
+
+
+def known_name(module: Block) -> str:
+    """Return the name of the stock block that a probe showed the module to be, or else its own class name."""
+    kind = probe_of(module).kind
+    return kind.name if kind else class_name(module)
+
+
+def _layer_key(layer: Block, input_widths: Sequence[int | None]) -> _LayerKey:
+    shapes = tuple(parameter.shape for parameter in layer.parameters())
+    return class_key(layer), shapes, tuple(input_widths)
+
+
+def record_width(layer: Block, input_widths: Sequence[int | None], width: int) -> None:
+    """Record a layer's output channels. If two layers that we cannot tell apart disagree, both become unknown."""
+    output_widths = _results_in_scope().output_widths
+    key = _layer_key(layer, input_widths)
+    if output_widths.setdefault(key, width) != width:
+        output_widths[key] = None
+
+
+def measured_width(layer: Block, input_widths: Sequence[int | None]) -> int | None:
+    """Return the output channels that such a layer gave for these inputs when it was probed, if known."""
+    results = _RESULTS.get()
+    if results is None or not results.output_widths:
+        return None
+    return results.output_widths.get(_layer_key(layer, input_widths))

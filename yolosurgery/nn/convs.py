@@ -1,4 +1,4 @@
-"""Conv, and the blocks that are little more than a convolution."""
+"""YOLOv5's Conv, and the blocks that are little more than a convolution."""
 
 import math
 from collections.abc import Iterator
@@ -10,70 +10,91 @@ from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_weights
 
 from yolosurgery.nn.activations import IDENTITY, Activation
-from yolosurgery.nn.block import COMMON, Block, ConvBlock, norm_of, pair
+from yolosurgery.nn.block import COMMON_MODULES, Block, Conv2dLike, ConvBlock, ConvLike, norm_of, pair
 from yolosurgery.nn.class_probes import probe_of
 from yolosurgery.nn.phases import Order
 from yolosurgery.nn.precision import in_fp64
-from yolosurgery.nn.rows import Builder, Speller, kernel_label, size
+from yolosurgery.nn.row_types import PartBuilder, RowBody, RowWriter, to_row_size
 from yolosurgery.nn.stock import (
     NEVER,
-    Flow,
+    MapOrWidth,
     Stock,
     Width,
-    a,
     added,
-    any_module,
-    anything,
     as_stock,
-    run_of,
+    is_a,
+    is_anything,
+    is_module,
+    is_sequence_of,
     stacked,
     through,
 )
-from yolosurgery.nn.torch_layers import GEOMETRY, BatchNorm2d, Conv2d, Convolution, ConvTranspose2d
+from yolosurgery.nn.torch_layers import GEOMETRY, BatchNorm2d, Conv2d, Convolution, ConvTranspose2d, kernel_label
 
-CONV, CONV2D, NORM, ACT = a("Conv", "DWConv"), a("Conv2d"), a("BatchNorm2d", "SyncBatchNorm"), any_module
-TWO_CONVS = {"cv1": CONV, "cv2": CONV}
+is_conv = is_a("Conv", "DWConv")
+is_conv2d = is_a("Conv2d")
+is_batch_norm = is_a("BatchNorm2d", "SyncBatchNorm")
+TWO_CONVS = {"cv1": is_conv, "cv2": is_conv}
+THREE_CONVS = {**TWO_CONVS, "cv3": is_conv}
+
+_DILATION_POSITION = 6  # in Conv's arguments: c1, c2, k, s, p, g, d, act
 
 
 def same_padding(kernel: Any, dilation: Any = 1) -> tuple[int, ...]:
+    """Return the padding that keeps a feature map's size at stride 1, as YOLOv5's `autopad` does."""
     return tuple((d * (k - 1) + 1) // 2 for k, d in zip(pair(kernel), pair(dilation), strict=True))
 
 
 def conv(
-    make: Builder, c1: int, c2: int, k: Any = 1, s: Any = 1, p: Any = None, g: int = 1, d: Any = 1, act: Any = True
+    make: PartBuilder, c1: int, c2: int, k: Any = 1, s: Any = 1, p: Any = None, g: int = 1, d: Any = 1, act: Any = True
 ) -> ConvBlock:
-    inner = Conv2d.build(make, c1, c2, k, s, same_padding(k, d) if p is None else p, d, g, bias=False)
-    return make.block(Conv, conv=inner, bn=BatchNorm2d.build(make, c2), act=make.act(act))
+    """Build a Conv with uninitialised weights, from the arguments that it takes in v7.0."""
+    padding = same_padding(k, d) if p is None else p
+    conv2d = Conv2d.build(make, c1, c2, k, s, padding, d=d, g=g, bias=False)
+    return make.block(Conv, conv=conv2d, bn=BatchNorm2d.build(make, c2), act=make.build_activation(act))
 
 
-def folded(inner: Block, norm: Block | None) -> tuple[Tensor, Tensor]:
-    """The weight and bias, in fp64, of one convolution that does the work of `inner` and then `norm`."""
-    weight = in_fp64(inner.weight.detach())
-    bias = weight.new_zeros(len(weight)) if inner.bias is None else in_fp64(inner.bias.detach())
+def folded(conv2d: Block, norm: Block | None) -> tuple[Tensor, Tensor]:
+    """Fuse a convolution with the BatchNorm after it, if any. Return the weight and the bias, in fp64."""
+    weight = in_fp64(conv2d.weight.detach())
+    bias = weight.new_zeros(len(weight)) if conv2d.bias is None else in_fp64(conv2d.bias.detach())
     if norm is None:
         return weight, bias
-    scale, shift = in_fp64(norm.weight.detach()), in_fp64(norm.bias.detach())
-    statistics = in_fp64(norm.running_mean), in_fp64(norm.running_var)
-    return fuse_conv_bn_weights(weight, bias, *statistics, norm.eps, scale, shift)
+    scale = in_fp64(norm.weight.detach())
+    shift = in_fp64(norm.bias.detach())
+    mean = in_fp64(norm.running_mean)
+    variance = in_fp64(norm.running_var)
+    return fuse_conv_bn_weights(weight, bias, mean, variance, norm.eps, scale, shift)
 
 
 class Conv(Stock):
-    parts = {"conv": CONV2D, "act": ACT}
-    optional = {
-        "bn": lambda value: value is None or NORM(value),
+    """A convolution, a BatchNorm and an activation. A fused one has no BatchNorm, and its `forward` is replaced."""
+
+    parts = {"conv": is_conv2d, "act": is_module}
+    optional_parts = {
+        "bn": lambda value: value is None or is_batch_norm(value),
         "forward": lambda value: getattr(value, "__name__", None) in ("fuseforward", "forward_fuse"),
     }
     ultralytics_file = "conv"
 
-    def fits(self) -> bool:
-        return ("forward" in vars(self.module)) == (norm_of(self.module) is None)
+    conv: Conv2dLike
+    act: Block
+
+    def is_consistent(self) -> bool:
+        has_fused_forward = "forward" in vars(self.module)
+        is_fused = norm_of(self.module) is None
+        return has_fused_forward == is_fused
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv(x)
-        return self.act(x if norm_of(self.module) is None else self.bn(x))
+        if norm_of(self.module) is not None:
+            x = self.bn(x)
+        return self.act(x)
 
     def width(self, x: Width) -> Width:
-        return through(x, self.conv, *filter(None, [norm_of(self.module)]))
+        width = through(x, self.conv)
+        norm = norm_of(self.module)
+        return through(width, norm) if norm else width
 
     def free_widths(self) -> list[list[Block | None]]:
         return [[self.conv]]
@@ -82,80 +103,131 @@ class Conv(Stock):
         return f"{self.name} {kernel_label(self.conv)}"
 
     @classmethod
-    def build(cls, make: Builder, *arguments: Any) -> Block:
-        if not make.dialect.has_dilation and len(arguments) > 6:
-            arguments = (*arguments[:6], 1, *arguments[6:])
+    def build(cls, make: PartBuilder, *arguments: Any) -> Block:
+        if not make.dialect.has_dilation and len(arguments) > _DILATION_POSITION:
+            arguments = (*arguments[:_DILATION_POSITION], 1, *arguments[_DILATION_POSITION:])
         return conv(make, *arguments)
 
-    def arguments(self, write: Speller, has_dilation: bool, always: int) -> list[Any]:
-        """Those at their defaults are left off the end, but for the first `always`."""
-        inner, own = self.conv, Activation.of(self.act).in_yaml
-        act = True if own == write.make.activation else False if own == IDENTITY else own.spelling
-        sizes = map(size, (inner.kernel_size, inner.stride, inner.padding))
-        values: list[Any] = [write.width(inner.out_channels), *sizes, inner.groups, size(inner.dilation), act]
-        defaults = [None, 1, 1, size(same_padding(inner.kernel_size, inner.dilation)), 1, 1, True]
-        if not has_dilation:
-            del values[5], defaults[5]
-        while len(values) > always and values[-1] == defaults[len(values) - 1]:
-            values.pop()
-        return values
+    def row_arguments(self, writer: RowWriter, has_dilation: bool, min_length: int) -> list[Any]:
+        """Return the arguments of its row. Trailing defaults are left off, down to `min_length` arguments."""
+        conv2d = self.conv
+        default_padding = same_padding(conv2d.kernel_size, conv2d.dilation)
+        values_and_defaults: list[tuple[Any, Any]] = [
+            (writer.written_width(conv2d.out_channels), None),
+            (to_row_size(conv2d.kernel_size), 1),
+            (to_row_size(conv2d.stride), 1),
+            (to_row_size(conv2d.padding), to_row_size(default_padding)),
+            (conv2d.groups, 1),
+        ]
+        if has_dilation:
+            values_and_defaults.append((to_row_size(conv2d.dilation), 1))
+        values_and_defaults.append((self._act_argument(writer.builder.activation), True))
 
-    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
-        return write.count(), "Conv", self.arguments(write, write.make.dialect.has_dilation, always=3)
+        while len(values_and_defaults) > min_length:
+            value, default = values_and_defaults[-1]
+            if value != default:
+                break
+            values_and_defaults.pop()
+        return [value for value, _ in values_and_defaults]
+
+    def _act_argument(self, yaml_default: Activation) -> bool | str:
+        activation = Activation.of(self.act).in_yaml
+        if activation == yaml_default:
+            return True
+        if activation == IDENTITY:
+            return False
+        return activation.spelling
+
+    def to_row(self, writer: RowWriter) -> RowBody:
+        arguments = self.row_arguments(writer, writer.builder.dialect.has_dilation, min_length=3)
+        return RowBody(writer.written_number(), "Conv", arguments)
 
     def structure(self) -> object:
-        """Fusing is looked through."""
+        """Return a comparable value for all that a row decides. It is the same whether or not the Conv is fused."""
         geometry = [pair(vars(self.conv).get(name)) for name in GEOMETRY]
-        weight = getattr(self.conv, "weight", None)  # a spoiled file may lack it
+        weight = getattr(self.conv, "weight", None)  # a corrupt file may lack it
         return "Conv", geometry, getattr(weight, "shape", None), Activation.of(self.act).in_yaml
 
     def missing_from(self, release: float) -> str | None:
-        loses_it_in_fusing = release < 7 and norm_of(self.module) and pair(self.conv.dilation) != (1, 1)
-        return "a dilated Conv" if loses_it_in_fusing else None
+        # Before v7.0, YOLOv5 drops the dilation when it fuses a Conv.
+        if release < 7 and norm_of(self.module) and pair(self.conv.dilation) != (1, 1):
+            return "a dilated Conv"
+        return None
 
 
 def conv_blocks(module: Block) -> Iterator[ConvBlock]:
+    """Yield every stock Conv and DWConv in a module, including the module itself."""
     return (part for part in module.modules() if "act" in part._modules and isinstance(as_stock(part), Conv))
 
 
 class DWConv(Conv):
-    row_follows_input, fixes_input, free_widths = True, True, Stock.free_widths
+    """A depthwise Conv, whose number of groups is the greatest common divisor of its widths."""
+
+    row_follows_input = True
+    fixes_input = True
+
+    def free_widths(self) -> list[list[Block | None]]:
+        return []
 
     @classmethod
-    def build(cls, make: Builder, c1: int, c2: int, k: Any = 1, s: Any = 1, *rest: Any) -> Block:
-        rest = rest if make.dialect.has_dilation else (1, *rest)
-        return make.block(cls, **conv(make, c1, c2, k, s, None, math.gcd(c1, c2), *rest)._modules)
+    def build(cls, make: PartBuilder, c1: int, c2: int, k: Any = 1, s: Any = 1, *dilation_and_act: Any) -> Block:
+        if not make.dialect.has_dilation:
+            dilation_and_act = (1, *dilation_and_act)
+        groups = math.gcd(c1, c2)
+        as_conv = conv(make, c1, c2, k, s, None, groups, *dilation_and_act)
+        return make.block(cls, **as_conv._modules)
 
     @classmethod
     def path_in(cls, release: float | None) -> tuple[str, str]:
-        return Conv.path_in(release) if release and release < 6 else super().path_in(release)  # it was a function
+        if release and release < 6:  # DWConv was then a function that returned a Conv
+            return Conv.path_in(release)
+        return super().path_in(release)
 
 
 class DWConvTranspose2d(Convolution):
-    parts = {"weight": anything, "bias": anything}
-    optional = dict.fromkeys([*vars(nn.ConvTranspose2d(1, 1, 1, device="meta")), "_padding_repeated_twice"], anything)
-    settings, scaled_from, since, ultralytics_file = GEOMETRY, 6.2, 6.2, "conv"
+    """A depthwise transposed convolution. YOLOv5's class is a subclass of torch's, and so has its attributes."""
+
+    parts = {"weight": is_anything, "bias": is_anything}
+    optional_parts = dict.fromkeys(
+        [*vars(nn.ConvTranspose2d(1, 1, 1, device="meta")), "_padding_repeated_twice"], is_anything
+    )
+    settings = GEOMETRY
+    scaled_since = 6.2
+    since = 6.2
+    ultralytics_file = "conv"
 
     def forward(self, x: Tensor) -> Tensor:
-        geometry = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return functional.conv_transpose2d(x, self.weight, self.bias, *geometry)
+        return functional.conv_transpose2d(
+            x, self.weight, self.bias, self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        )
 
     @classmethod
-    def build(cls, make: Builder, c1: int, c2: int, k: Any = 1, s: Any = 1, p: Any = 0, op: Any = 0) -> Block:
+    def build(
+        cls, make: PartBuilder, c1: int, c2: int, k: Any = 1, s: Any = 1, p: Any = 0, output_padding: Any = 0
+    ) -> Block:
         block = make.block(cls)
-        vars(block).update(vars(ConvTranspose2d.build(make, c1, c2, k, s, p, op, math.gcd(c1, c2))))
+        transposed = ConvTranspose2d.build(make, c1, c2, k, s, p, output_padding, g=math.gcd(c1, c2))
+        vars(block).update(vars(transposed))
         return block
 
 
 class Focus(Stock):
-    parts, ultralytics_file = {"conv": CONV}, "conv"
+    """A space-to-depth with 2×2 blocks, then a Conv. It is the stem of the releases before v6.0."""
+
+    parts = {"conv": is_conv}
+    ultralytics_file = "conv"
+
+    conv: ConvLike
 
     @property
     def order(self) -> Order:
+        """The order in which it stacks its pixel phases: stock's, unless a probe of its class showed another."""
         return probe_of(self.module).order
 
     def forward(self, x: Tensor, order: Order | None = None) -> Tensor:
-        return self.conv((order or self.order).stacked(x))
+        """Compute the block's output, with the phases in `order` if that is given."""
+        order = order or self.order
+        return self.conv(order.stacked(x))
 
     def width(self, x: Width) -> Width:
         return through(x and 4 * x, self.conv)
@@ -171,57 +243,87 @@ class Focus(Stock):
 
     @classmethod
     def build(
-        cls, make: Builder, c1: int, c2: int, k: Any = 1, s: Any = 1, p: Any = None, g: int = 1, act: Any = True
+        cls, make: PartBuilder, c1: int, c2: int, k: Any = 1, s: Any = 1, p: Any = None, g: int = 1, act: Any = True
     ) -> Block:
         return make.block(cls, conv=conv(make, 4 * c1, c2, k, s, p, g, act=act))
 
-    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
-        return write.count(), "Focus", Conv(self.conv).arguments(write, has_dilation=False, always=2)
+    def to_row(self, writer: RowWriter) -> RowBody:
+        arguments = Conv(self.conv).row_arguments(writer, has_dilation=False, min_length=2)
+        return RowBody(writer.written_number(), "Focus", arguments)
 
 
 class GhostConv(Stock):
-    parts, since, experimental_until, ultralytics_file = TWO_CONVS, 5.0, 6.0, "conv"
+    """GhostNet's convolution: a Conv makes half of the output, and a depthwise 5×5 on that half makes the rest."""
 
-    def forward(self, x: Flow) -> Flow:
+    parts = TWO_CONVS
+    since = 5.0
+    experimental_until = 6.0
+    ultralytics_file = "conv"
+
+    cv1: ConvLike
+    cv2: ConvLike
+
+    def forward(self, x: MapOrWidth) -> MapOrWidth:
         half = through(x, self.cv1)
         return stacked(half, through(half, self.cv2))
 
     @classmethod
-    def build(cls, make: Builder, c1: int, c2: int, k: int = 1, s: int = 1, g: int = 1, act: Any = True) -> Block:
+    def build(cls, make: PartBuilder, c1: int, c2: int, k: int = 1, s: int = 1, g: int = 1, act: Any = True) -> Block:
         half = c2 // 2
-        cheap = conv(make, half, half, 5, g=half, act=act)
-        return make.block(cls, cv1=conv(make, c1, half, k, s, g=g, act=act), cv2=cheap)
+        depthwise = conv(make, half, half, 5, g=half, act=act)
+        primary = conv(make, c1, half, k, s, g=g, act=act)
+        return make.block(cls, cv1=primary, cv2=depthwise)
 
 
 class MixConv2d(Stock):
-    homes, parts = COMMON, {"m": run_of("Conv2d"), "bn": NORM, "act": ACT}
-    experimental_until, ultralytics_file, fixes_input = NEVER, None, True
+    """Convolutions of several kernel sizes side by side, then a BatchNorm and an activation."""
+
+    python_modules = COMMON_MODULES
+    parts = {"m": is_sequence_of("Conv2d"), "bn": is_batch_norm, "act": is_module}
+    fixes_input = True
+    experimental_until = NEVER
+    ultralytics_file = None
+
+    bn: Block
+    act: Block
 
     def adds_input(self) -> bool:
-        """The release that dropped the residual also changed the activation, so the state tells."""
+        """Return whether it has a residual. The release that dropped that also replaced its LeakyReLU."""
         return isinstance(self.act, nn.LeakyReLU)
 
-    def forward(self, x: Flow) -> Flow:
-        y = through(stacked(*(through(x, branch) for branch in self.m)), self.bn, self.act)
+    def forward(self, x: MapOrWidth) -> MapOrWidth:
+        branches = [through(x, branch) for branch in self.m]
+        y = through(stacked(*branches), self.bn, self.act)
         return added(x, y) if self.adds_input() else y
 
     @classmethod
-    def build(cls, make: Builder, c1: int, c2: int, k: Any = (1, 3), s: int = 1) -> Block:
+    def build(cls, make: PartBuilder, c1: int, c2: int, k: Any = (1, 3), s: int = 1) -> Block:
         norm = BatchNorm2d.build(make, c2)
-        shares = torch.linspace(0, len(k) - 1e-6, c2).long().bincount().tolist()
+        # The output channels are divided evenly among the kernels, with YOLOv5's rounding.
+        branch_widths = torch.linspace(0, len(k) - 1e-6, c2).long().bincount().tolist()
         branches: list[Any] = [
-            Conv2d.build(make, c1, share, side, s, side // 2, g=math.gcd(c1, share), bias=False)
-            for side, share in zip(k, shares, strict=True)
+            Conv2d.build(make, c1, width, kernel, s, p=kernel // 2, g=math.gcd(c1, width), bias=False)
+            for kernel, width in zip(k, branch_widths, strict=True)
         ]
         return make.block(cls, m=nn.ModuleList(branches), bn=norm, act=nn.SiLU())
 
     def missing_from(self, release: float) -> str | None:
-        is_as_there = self.adds_input() == (release < 6.1)
-        return None if is_as_there else f"a MixConv2d {'with' if self.adds_input() else 'without'} a residual"
+        release_adds_input = release < 6.1
+        if self.adds_input() == release_adds_input:
+            return None
+        return f"a MixConv2d {'with' if self.adds_input() else 'without'} a residual"
 
 
 class ConvPlus(Stock):
-    homes, parts, has_row, since = COMMON, {"cv1": CONV2D, "cv2": CONV2D}, False, NEVER
+    """The sum of a vertical and a horizontal convolution, from the first releases."""
 
-    def forward(self, x: Flow) -> Flow:
+    python_modules = COMMON_MODULES
+    parts = {"cv1": is_conv2d, "cv2": is_conv2d}
+    has_row = False
+    since = NEVER
+
+    cv1: Conv2dLike
+    cv2: Conv2dLike
+
+    def forward(self, x: MapOrWidth) -> MapOrWidth:
         return added(through(x, self.cv1), through(x, self.cv2))

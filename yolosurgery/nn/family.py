@@ -11,12 +11,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError
-from yolosurgery.nn.block import Block, ConvBlock, class_path
+from yolosurgery.nn.block import Block, ConvBlock, KindLike, class_path
 from yolosurgery.nn.standin import Attribute, StandIn, stand_in_class
-from yolosurgery.nn.stock import Kind, Stock
+from yolosurgery.nn.stock import Stock
+
+_CONV2D_ARGUMENTS = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "groups", "dilation")
 
 
 def instance(cls: Any, **parts: Any) -> Block:
+    """Create a module of this class with these children and attributes, without calling its constructor."""
     block = cls.__new__(cls)
     nn.Module.__init__(block)
     for name, part in parts.items():
@@ -24,21 +27,35 @@ def instance(cls: Any, **parts: Any) -> Block:
     return block
 
 
-def _arguments(block: Block) -> list[object]:
-    """Those that a Conv was built with."""
+def _conv_arguments(block: Block) -> list[object]:
+    """Return the values that a Conv's constructor may have been given. Each pair comes again as a scalar."""
     conv = block._modules.get("conv")
-    names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "groups", "dilation")
-    values = [getattr(conv, name) for name in names] if isinstance(conv, nn.Conv2d) else []
-    return [*values, *(value[0] for value in values if isinstance(value, tuple))]
+    if not isinstance(conv, nn.Conv2d):
+        return []
+    values = [getattr(conv, name) for name in _CONV2D_ARGUMENTS]
+    scalars = [value[0] for value in values if isinstance(value, tuple)]
+    return values + scalars
+
+
+def _stores_argument(examples: Sequence[Stock], name: str, position: int) -> bool:
+    """Return whether, in every example, the attribute `name` equals the Conv argument at this position."""
+    stored_values = [vars(example.module).get(name) for example in examples]
+    arguments = [_conv_arguments(example.module)[position] for example in examples]
+    return all(
+        type(stored) is type(argument) and stored == argument
+        for stored, argument in zip(stored_values, arguments, strict=True)
+    )
 
 
 def like(examples: Sequence[Stock], **parts: Any) -> Block:
-    """Of a fork's class, with whatever more that holds. Where it keeps its arguments, it gets its own."""
+    """Create a block of the same fork's class as `examples`, with a copy of the first one's extra attributes.
+
+    An attribute in which the class stores a constructor argument, such as the kernel size, gets the new block's value.
+    """
     block = instance(type(examples[0].module), **parts)
     for name, value in examples[0].extras().items():
-        for place, argument in enumerate(_arguments(block)):
-            kept = [(vars(example.module).get(name), _arguments(example.module)[place]) for example in examples]
-            if all(type(stored) is type(true) and stored == true for stored, true in kept):
+        for position, argument in enumerate(_conv_arguments(block)):
+            if _stores_argument(examples, name, position):
                 value = argument
                 break
         if name != "forward":
@@ -47,7 +64,7 @@ def like(examples: Sequence[Stock], **parts: Any) -> Block:
 
 
 def fuse_forward(conv: ConvBlock, name: str) -> None:
-    """Point a Conv without BatchNorm at its fused forward, as YOLOv5's own `fuse` does."""
+    """Point a Conv without BatchNorm at its fused forward method, `name`, as YOLOv5's `fuse` does."""
     conv.forward = Attribute(conv, name) if isinstance(conv, StandIn) else getattr(conv, name)
 
 
@@ -60,41 +77,67 @@ def convolution(
     dilation: Any = 1,
     transposed: bool = False,
 ) -> Block:
-    """A torch convolution around the given parameters."""
-    widths = (weight.shape[0], weight.shape[1] * groups)
-    inputs, outputs = widths if transposed else reversed(widths)
-    cls: Any = nn.ConvTranspose2d if transposed else nn.Conv2d
+    """Create an `nn.Conv2d`, or an `nn.ConvTranspose2d`, that holds these very parameters."""
+    cls: Any
+    if transposed:
+        cls = nn.ConvTranspose2d
+        in_channels = weight.shape[0]
+        out_channels = weight.shape[1] * groups
+    else:
+        cls = nn.Conv2d
+        in_channels = weight.shape[1] * groups
+        out_channels = weight.shape[0]
     kernel = tuple(weight.shape[2:])
-    conv = cls(inputs, outputs, kernel, stride, padding, groups=groups, dilation=dilation, bias=False, device="meta")
-    conv._parameters.update(weight=weight, bias=bias)  # not assigned: YOLOv5's fusing leaves a bias that is no leaf
+    conv = cls(
+        in_channels, out_channels, kernel, stride, padding, groups=groups, dilation=dilation, bias=False, device="meta"
+    )
+    # Assignment would refuse a bias that is not a leaf tensor, which is what YOLOv5's fusing leaves.
+    conv._parameters.update(weight=weight, bias=bias)
     return conv
 
 
 def batch_norm(weight: nn.Parameter, bias: nn.Parameter, mean: Tensor, variance: Tensor, like: Block) -> Block:
-    """A BatchNorm around the given tensors, with the class and settings of `like`."""
+    """Create a BatchNorm that holds these very tensors, with the class and settings of `like`."""
     cls: Any = type(like)
     norm = cls(len(weight), like.eps, like.momentum, device="meta")
-    norm.weight, norm.bias, norm.running_mean, norm.running_var = weight, bias, mean, variance
-    tracked = like._buffers.get("num_batches_tracked")
-    norm.num_batches_tracked = None if tracked is None else tracked.clone()
+    norm.weight = weight
+    norm.bias = bias
+    norm.running_mean = mean
+    norm.running_var = variance
+    batches_tracked = like._buffers.get("num_batches_tracked")
+    norm.num_batches_tracked = None if batches_tracked is None else batches_tracked.clone()
     if hasattr(like, "process_group"):
         norm.process_group = like.process_group
     return norm
 
 
 class Family:
-    """The package whose classes a model is made of: `models`, `yolov5.models` or `ultralytics.nn`."""
+    """The package whose classes a model is made of: `models`, `yolov5.models` or `ultralytics.nn`.
+
+    `member` is any of those classes, such as the model's Conv.
+    """
 
     def __init__(self, member: type) -> None:
         self._member = member
-        self._home = class_path(member)[0]
+        self._member_module = class_path(member)[0]
 
-    def block(self, kind: Kind, **parts: Any) -> Block:
-        home, name = kind.path_in(None) if self._home.startswith("ultralytics.nn.modules.") else (self._home, kind.name)
+    def block(self, kind: KindLike, **parts: Any) -> Block:
+        """Create a block of this package's class for `kind`, with these children and attributes."""
+        return instance(self._find_class(kind), **parts)
+
+    def _find_class(self, kind: KindLike) -> type:
+        if self._member_module.startswith("ultralytics.nn.modules."):
+            module, name = kind.path_in(None)
+        else:
+            module = self._member_module
+            name = kind.name
         if issubclass(self._member, StandIn):
-            return instance(stand_in_class(home, name), **parts)
-        # torch.hub may have replaced `models` in sys.modules since this model was built.
-        namespace = vars(sys.modules[home]) if home.startswith("ultralytics.") else self._member.__init__.__globals__
+            return stand_in_class(module, name)
+        if module.startswith("ultralytics."):
+            namespace = vars(sys.modules[module])
+        else:
+            # torch.hub may have replaced `models` in sys.modules since this model was built.
+            namespace = self._member.__init__.__globals__
         if name not in namespace:
-            raise RequestError(f"This repo's {home} has no {name}. Use a newer YOLOv5, or leave that option out.")
-        return instance(namespace[name], **parts)
+            raise RequestError(f"This repo's {module} has no {name}. Use a newer YOLOv5, or leave that option out.")
+        return namespace[name]

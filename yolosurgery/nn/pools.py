@@ -1,98 +1,136 @@
-"""Spatial pyramid pooling, side by side (SPP) or in a chain (SPPF)."""
+"""Spatial pyramid pooling, with the pools side by side (SPP) or in a chain (SPPF)."""
 
-from itertools import accumulate
 from typing import Any
 
 from torch import nn
 
-from yolosurgery.nn.block import Block, pair
+from yolosurgery.nn.block import Block, ConvLike, pair
 from yolosurgery.nn.convs import TWO_CONVS, conv
-from yolosurgery.nn.rows import Builder, Speller, size
-from yolosurgery.nn.stock import Flow, Stock, a, added, flag, run_of, small, stacked, through
+from yolosurgery.nn.row_types import PartBuilder, RowBody, RowWriter, to_row_size
+from yolosurgery.nn.stock import MapOrWidth, Stock, added, flag, is_a, is_sequence_of, is_small_count, stacked, through
+
+_SPPF_STAGES = 3  # in YOLOv5, and by default in ultralytics
 
 
 def pool(side: int) -> nn.MaxPool2d:
+    """Create a max pool of stride 1 that keeps the size of its input."""
     return nn.MaxPool2d(side, 1, side // 2)
 
 
 def window(module: Block) -> int | None:
-    """The size of a max pool that is square, odd and keeps the size of its input."""
+    """Return a max pool's kernel size if it is regular: square, odd and size-keeping. Otherwise return None."""
     side = pair(module.kernel_size)[0]
     settings = (module.kernel_size, module.stride, module.padding, module.dilation)
-    is_regular = list(map(pair, settings)) == list(map(pair, (side, 1, side // 2, 1)))
+    regular_settings = (side, 1, side // 2, 1)
+    is_regular = list(map(pair, settings)) == list(map(pair, regular_settings))
     return side if is_regular and side % 2 else None
 
 
 class Pyramid(Stock, is_base=True):
+    """A Conv, max pools of growing windows, and a Conv on the concatenation of all their outputs."""
+
+    cv1: ConvLike
+    cv2: ConvLike
+
     def pools(self) -> list[Block]:
+        """Return its max-pool modules."""
         raise NotImplementedError
 
     def windows(self) -> list[int | None]:
-        """What each pooled branch sees. None for a pool that is not regular."""
+        """Return the receptive field of each pooled branch, or None for one whose pool is not regular."""
         raise NotImplementedError
 
     def adds_input(self) -> bool:
+        """Return whether it has a residual, as only ultralytics' SPPF can."""
         return bool(getattr(self.module, "add", False))
 
     def free_widths(self) -> list[list[Block | None]]:
         return [[self.cv2.conv], [None, self.cv1.conv]]
 
     def label(self) -> str:
-        return f"{self.name} {','.join(str(pair(part.kernel_size)[0]) for part in self.pools())}"
+        sizes = [str(pair(module.kernel_size)[0]) for module in self.pools()]
+        return f"{self.name} {','.join(sizes)}"
 
 
 class SPP(Pyramid):
-    parts = {**TWO_CONVS, "m": run_of("MaxPool2d")}
+    """Spatial pyramid pooling with a pool for each window."""
+
+    parts = {**TWO_CONVS, "m": is_sequence_of("MaxPool2d")}
 
     def pools(self) -> list[Block]:
         return list(self.m)
 
     def windows(self) -> list[int | None]:
-        return list(map(window, self.m))
+        return [window(module) for module in self.m]
 
-    def forward(self, x: Flow) -> Flow:
+    def forward(self, x: MapOrWidth) -> MapOrWidth:
         reduced = through(x, self.cv1)
-        return through(stacked(reduced, *(through(reduced, part) for part in self.m)), self.cv2)
+        pooled = [through(reduced, module) for module in self.m]
+        return through(stacked(reduced, *pooled), self.cv2)
 
     @classmethod
-    def build(cls, make: Builder, c1: int, c2: int, k: Any = (5, 9, 13)) -> Block:
-        convs = {"cv1": conv(make, c1, c1 // 2), "cv2": conv(make, c1 // 2 * (len(k) + 1), c2)}
-        return make.block(cls, **convs, m=nn.ModuleList(map(pool, k)))
+    def build(cls, make: PartBuilder, c1: int, c2: int, k: Any = (5, 9, 13)) -> Block:
+        hidden = c1 // 2
+        cv1 = conv(make, c1, hidden)
+        cv2 = conv(make, hidden * (len(k) + 1), c2)
+        return make.block(cls, cv1=cv1, cv2=cv2, m=nn.ModuleList(map(pool, k)))
 
-    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
-        return write.count(), "SPP", [write.width(self.cv2.conv.out_channels), [size(p.kernel_size) for p in self.m]]
+    def to_row(self, writer: RowWriter) -> RowBody:
+        width = writer.written_width(self.cv2.conv.out_channels)
+        sizes = [to_row_size(module.kernel_size) for module in self.m]
+        return RowBody(writer.written_number(), "SPP", [width, sizes])
 
 
 class SPPF(Pyramid):
-    """ultralytics added a count `n` and a shortcut `add`, and gives cv1 no activation in rows that set them."""
+    """Spatial pyramid pooling that applies one pool several times.
 
-    parts, optional, since = {**TWO_CONVS, "m": a("MaxPool2d")}, {"n": small, "add": flag}, 6.0
+    ultralytics added a count `n` and a shortcut `add`, and gives cv1 no activation in rows that set them.
+    """
+
+    parts = {**TWO_CONVS, "m": is_a("MaxPool2d")}
+    optional_parts = {"n": is_small_count, "add": flag}
+    since = 6.0
+
+    m: Block
+
+    def stage_count(self) -> int:
+        """Return how many times the pool is applied."""
+        return getattr(self.module, "n", _SPPF_STAGES)
 
     def pools(self) -> list[Block]:
         return [self.m]
 
-    def stages(self) -> range:
-        return range(1, getattr(self.module, "n", 3) + 1)
-
     def windows(self) -> list[int | None]:
         side = window(self.m)
-        return [side and stage * (side - 1) + 1 for stage in self.stages()]
+        if side is None:
+            return [None] * self.stage_count()
+        return [stage * (side - 1) + 1 for stage in range(1, self.stage_count() + 1)]
 
-    def forward(self, x: Flow) -> Flow:
-        maps = accumulate(self.stages(), lambda last, _: through(last, self.m), initial=through(x, self.cv1))
-        y = through(stacked(*maps), self.cv2)
+    def forward(self, x: MapOrWidth) -> MapOrWidth:
+        stages = [through(x, self.cv1)]
+        for _ in range(self.stage_count()):
+            stages.append(through(stages[-1], self.m))
+        y = through(stacked(*stages), self.cv2)
         return added(x, y) if self.adds_input() else y
 
     @classmethod
-    def build(cls, make: Builder, c1: int, c2: int, k: int = 5, *later: Any) -> Block:
-        count, shortcut = (*later, False)[:2] if later else (3, False)
-        convs = {"cv1": conv(make, c1, c1 // 2, act=not later), "cv2": conv(make, c1 // 2 * (count + 1), c2)}
-        extras = {"n": count, "add": bool(shortcut) and c1 == c2} if later else {}
-        return make.block(cls, **convs, m=pool(k), **extras)
+    def build(cls, make: PartBuilder, c1: int, c2: int, k: int = 5, *count_and_shortcut: Any) -> Block:
+        count = _SPPF_STAGES
+        ultralytics_parts = {}
+        if count_and_shortcut:
+            count = count_and_shortcut[0]
+            shortcut = count_and_shortcut[1] if len(count_and_shortcut) > 1 else False
+            ultralytics_parts = {"n": count, "add": bool(shortcut) and c1 == c2}
+        hidden = c1 // 2
+        cv1 = conv(make, c1, hidden, act=not count_and_shortcut)
+        cv2 = conv(make, hidden * (count + 1), c2)
+        return make.block(cls, cv1=cv1, cv2=cv2, m=pool(k), **ultralytics_parts)
 
-    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
-        later = write.former[2][2:] if write.former[1] == "SPPF" else []
-        return write.count(), "SPPF", [write.width(self.cv2.conv.out_channels), size(self.m.kernel_size), *later]
+    def to_row(self, writer: RowWriter) -> RowBody:
+        old_row = writer.old_row
+        count_and_shortcut = old_row.arguments[2:] if old_row.module == "SPPF" else []
+        width = writer.written_width(self.cv2.conv.out_channels)
+        return RowBody(writer.written_number(), "SPPF", [width, to_row_size(self.m.kernel_size), *count_and_shortcut])
 
     def structure(self) -> object:
-        return super().structure(), self.stages(), self.adds_input()
+        return super().structure(), self.stage_count(), self.adds_input()

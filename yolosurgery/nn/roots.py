@@ -1,49 +1,59 @@
-"""The classes that hold a model's layers."""
+"""The root modules, which hold a model's layers and run them in turn."""
 
 from typing import Any
 
 from torch import Tensor
 
-from yolosurgery.nn.block import ADAPTERS, YOLO
-from yolosurgery.nn.stock import Stock, a
+from yolosurgery.nn.block import ADAPTERS, YOLO_MODULES
+from yolosurgery.nn.stock import Stock, is_a
 
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and the deviation of each colour
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and the standard deviation of R, G and B
+
+_YOLOV5_ROOT_NAMES = ("Model", "DetectionModel", "SegmentationModel", "ClassificationModel")
 
 
 def imagenet_normalised(images: Tensor) -> Tensor:
-    """What YOLOv5's classifiers are fed, from RGB in 0..1."""
-    mean, deviation = (images.new_tensor(values).view(1, 3, 1, 1) for values in IMAGENET)
-    return (images - mean) / deviation
+    """Normalise (batch, 3, height, width) RGB images in 0..1, as YOLOv5 does for its classifiers."""
+    mean, std = (images.new_tensor(values).view(1, 3, 1, 1) for values in IMAGENET)
+    return (images - mean) / std
 
 
 class Model(Stock):
-    parts, is_root, has_row = {"model": a("Sequential"), "save": lambda value: isinstance(value, list)}, True, False
+    """The root of any YOLOv5 model, under each name that it has had."""
+
+    parts = {"model": is_a("Sequential"), "save": lambda value: isinstance(value, list)}
+    is_root = True
+    has_row = False
+
+    save: list[int]
 
     @classmethod
-    def paths(cls) -> list[tuple[str, str]]:
-        own = [(home, f"{task}Model") for home in YOLO for task in ("", "Detection", "Segmentation", "Classification")]
-        adapted = [(ADAPTERS, "AnchorDetectionModel"), (ADAPTERS, "AnchorSegmentationModel")]
-        return [*own, ("ultralytics.nn.tasks", "DetectionModel"), *adapted]
+    def class_paths(cls) -> list[tuple[str, str]]:
+        in_yolov5 = [(module, name) for module in YOLO_MODULES for name in _YOLOV5_ROOT_NAMES]
+        adapters = [(ADAPTERS, "AnchorDetectionModel"), (ADAPTERS, "AnchorSegmentationModel")]
+        return [*in_yolov5, ("ultralytics.nn.tasks", "DetectionModel"), *adapters]
 
     def width(self, x: Any) -> None:
         return None
 
     def forward(self, x: Any) -> Any:
-        """Feeds each layer from its `f`, and keeps only the outputs that `save` lists."""
-        kept: list[Any] = []
+        """Run each layer on the outputs that its `f` names, keeping only those that `save` lists."""
+        saved_outputs: list[Any] = []
         for layer in self.model:
             if isinstance(layer.f, int):
-                x = x if layer.f == -1 else kept[layer.f]
+                x = x if layer.f == -1 else saved_outputs[layer.f]
             else:
-                x = [x if source == -1 else kept[source] for source in layer.f]
+                x = [x if source == -1 else saved_outputs[source] for source in layer.f]
             x = layer(x)
-            kept.append(x if layer.i in self.save else None)
+            saved_outputs.append(x if layer.i in self.save else None)
         return x
 
 
 class NormalisingClassifier(Model):
+    """The root of a classifier that was written for ultralytics. It normalises its images itself."""
+
     @classmethod
-    def paths(cls) -> list[tuple[str, str]]:
+    def class_paths(cls) -> list[tuple[str, str]]:
         return [(ADAPTERS, cls.name)]
 
     def forward(self, x: Tensor) -> Any:

@@ -7,46 +7,52 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from yolosurgery.errors import InputError
-from yolosurgery.nn.stock import recognise_state
+from yolosurgery.nn.stock import recognise_ignoring_hooks
 
 
 class StandIn(nn.Module):
-    """A module from a file. It runs only if its path and state are those of a stock block."""
+    """A module read from a file. It runs only if its class path and state are those of a stock block."""
 
-    pickled_as: ClassVar[tuple[str, str]]
+    pickled_as: ClassVar[tuple[str, str]]  # the module and name of the class that it stands for
 
     def forward(self, x: Any) -> Any:
-        block = recognise_state(self)
-        if isinstance(block, str):
-            raise InputError(f"{'.'.join(self.pickled_as)} cannot be run without its own code: {block}.")
-        return block.forward(x)
+        """Run the stock block that this module is. Raises InputError if it is none."""
+        block_or_reason = recognise_ignoring_hooks(self)
+        if isinstance(block_or_reason, str):
+            raise InputError(f"{'.'.join(self.pickled_as)} cannot be run without its own code: {block_or_reason}.")
+        return block_or_reason.forward(x)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StandIn":
-        """As in YOLOv5, `.float()` and `.to()` also reach `stride`, which is neither a parameter nor a buffer."""
-        if isinstance(stride := vars(self).get("stride"), Tensor):
+        """Let `.float()` and `.to()` reach `stride`, as YOLOv5 does. It is neither a parameter nor a buffer."""
+        stride = vars(self).get("stride")
+        if isinstance(stride, Tensor):
             vars(self)["stride"] = fn(stride)
         return super()._apply(fn, recurse)
 
 
 class Unwired(StandIn):
-    """A root that has stock's name and state, and layers that stock's forward could not run."""
+    """A root that has stock's name and state, but layers that stock's forward could not run."""
 
     why_not_stock = "its layers do not fit together as stock code wires them, as when a fork takes two images"
 
 
 class Opaque:
-    """Any other object from a file. The class itself stands for a bare name."""
+    """An object from a file that is not a module. The class itself stands for a bare reference to a name."""
 
     pickled_as: ClassVar[tuple[str, str]]
 
 
 @cache
 def stand_in_class(module: str, name: str, base: type = StandIn) -> Any:
+    """Return the subclass of `base` that stands for the class `module.name`, and is pickled under that path."""
     return type(name, (base,), {"pickled_as": (module, name)})
 
 
 class Attribute:
-    """`getattr(owner, name)`, left undone. YOLOv5 pickles a fused Conv's `forward` this way."""
+    """A pickled `getattr(owner, name)` that is never evaluated. YOLOv5 pickles a fused Conv's `forward` this way.
+
+    It looks like a bound method. Calling it runs the owner as the stock block that it is.
+    """
 
     def __init__(self, owner: Any, name: str) -> None:
         self.__self__ = owner
@@ -57,7 +63,7 @@ class Attribute:
 
 
 class RecordedCall:
-    """A harmless call, left undone because its class is not ours to import."""
+    """A harmless pickled call that is never made, because we do not import its class."""
 
     def __init__(self, function: type, arguments: tuple[Any, ...]) -> None:
         self.function = function

@@ -1,4 +1,4 @@
-"""The torch modules that we run, and what makes the stored state of one sound."""
+"""The torch modules that we run, and the checks that the state stored for one is valid."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -6,13 +6,15 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from yolosurgery.nn import activations, family
+from yolosurgery.nn import family
+from yolosurgery.nn.activations import TORCH_NAMES, Activation, default_settings, is_valid_setting
 from yolosurgery.nn.block import Block, class_name, class_path, has_shape, is_count, pair, repeated
-from yolosurgery.nn.rows import MAX_EXTENT, Builder, Dialect, Speller, kernel_label, size
+from yolosurgery.nn.row_types import Dialect, PartBuilder, RowBody, RowWriter, to_row_size
 from yolosurgery.nn.stock import KINDS, NEVER, Stock, Width, WidthError, structure, through
 
+# The attributes of a convolution or pool that a yaml row decides, beside its widths.
 GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "output_padding", "groups", "padding_mode", "ceil_mode")
-# Attributes that today's torch reads and that older versions did not store.
+# Attributes that today's torch reads and that older versions did not store, with their defaults.
 LATER_ATTRIBUTES: dict[type[nn.Module], dict[str, Any]] = {
     nn.Upsample: {"recompute_scale_factor": None},
     nn.Hardswish: {"inplace": False},
@@ -20,28 +22,43 @@ LATER_ATTRIBUTES: dict[type[nn.Module], dict[str, Any]] = {
     nn.GELU: {"approximate": "none"},
     nn.MultiheadAttention: {"batch_first": False},
 }
+_MAX_EXTENT = 255  # of a kernel, stride, padding or scale factor
 
 
-def _extent(value: object, least: int = 1) -> bool:
+def _is_extent(value: object, least: int = 1) -> bool:
+    """Return whether the value is a plausible kernel size, stride, dilation or padding, as one number or two."""
     sides = pair(value)
-    return len(sides) == 2 and is_count(sides[0], least, MAX_EXTENT) and is_count(sides[1], least, MAX_EXTENT)
+    return len(sides) == 2 and is_count(sides[0], least, _MAX_EXTENT) and is_count(sides[1], least, _MAX_EXTENT)
 
 
-def _check_width(given: Width, taken: int, what: str) -> None:
-    if given not in (None, taken):
-        raise WidthError(f"gives {given} channels to {what} that takes {taken}")
+def _check_width(given: Width, expected: int, consumer: str) -> None:
+    if given not in (None, expected):
+        raise WidthError(f"gives {given} channels to {consumer} that takes {expected}")
+
+
+def _check_groups(in_channels: int, out_channels: int, groups: int) -> None:
+    if not is_count(groups) or in_channels % groups or out_channels % groups:
+        raise ValueError("its groups do not divide its widths")
+
+
+def kernel_label(module: Block) -> str:
+    """Return the kernel size of a convolution or pool, with any stride above 1, such as "3×3/2"."""
+    stride = pair(module.stride)[0]
+    kernel = "{}×{}".format(*pair(module.kernel_size))
+    return f"{kernel}/{stride}" if stride > 1 else kernel
 
 
 class TorchLayer(Stock, is_base=True):
-    """One of torch's own classes, which runs its own forward."""
+    """A module of one of torch's classes, which runs torch's own forward."""
 
-    classes: ClassVar[Sequence[type[nn.Module]]]
+    classes: ClassVar[Sequence[type[nn.Module]]]  # those that this kind stands for
     settings: ClassVar[Sequence[str]] = GEOMETRY
-    scaled_from, since = NEVER, 0
+    scaled_since = NEVER
+    since = 0
 
     @classmethod
-    def paths(cls) -> list[tuple[str, str]]:
-        return list(map(class_path, cls.classes))
+    def class_paths(cls) -> list[tuple[str, str]]:
+        return [class_path(torch_class) for torch_class in cls.classes]
 
     @classmethod
     def row_names(cls, dialect: Dialect) -> list[str]:
@@ -53,29 +70,48 @@ class TorchLayer(Stock, is_base=True):
     def extras(self) -> dict[str, Any]:
         return {}
 
-    def misfit(self, by_its_code: bool = False) -> str | None:
-        is_sound = type(self.module) in self.classes and self.fits() and "forward" not in vars(self.module)
-        return None if is_sound else "its settings or tensors are not ones that we run"
+    def find_mismatch(self, is_probed: bool = False) -> str | None:
+        if type(self.module) in self.classes and self.is_consistent() and "forward" not in vars(self.module):
+            return None
+        return "its settings or tensors are not ones that we run"
 
 
 def torch_classes() -> list[type[nn.Module]]:
-    return [cls for kind in KINDS if issubclass(kind, TorchLayer) for cls in kind.classes]
+    """Return all of torch's module classes that we run."""
+    return [torch_class for kind in KINDS if issubclass(kind, TorchLayer) for torch_class in kind.classes]
 
 
 class Convolution(Stock, is_base=True):
-    def fits(self) -> bool:
-        if not (
+    """A module with the state of torch's 2-D convolution, plain or transposed."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    in_channels: int
+    out_channels: int
+    groups: int
+    transposed: bool
+
+    def is_consistent(self) -> bool:
+        return self._has_valid_settings() and self._has_matching_tensors()
+
+    def _has_valid_settings(self) -> bool:
+        return (
             all(map(is_count, (self.in_channels, self.out_channels, self.groups)))
-            and all(map(_extent, (self.kernel_size, self.stride, self.dilation)))
-            and _extent(self.padding, 0)
-            and _extent(self.output_padding, 0)
+            and all(map(_is_extent, (self.kernel_size, self.stride, self.dilation)))
+            and _is_extent(self.padding, least=0)
+            and _is_extent(self.output_padding, least=0)
             and self.padding_mode in ("zeros", "reflect", "replicate", "circular")
             and self.transposed is not isinstance(self.module, nn.Conv2d)
-        ):
+        )
+
+    def _has_matching_tensors(self) -> bool:
+        if self.transposed:
+            channel_dims = (self.in_channels, self.out_channels // self.groups)
+        else:
+            channel_dims = (self.out_channels, self.in_channels // self.groups)
+        if not has_shape(self.weight, *channel_dims, *pair(self.kernel_size)):
             return False
-        first, second = (self.in_channels, self.out_channels)[:: 1 if self.transposed else -1]
-        is_sound = has_shape(self.weight, first, second // self.groups, *pair(self.kernel_size))
-        return is_sound and (self.bias is None or has_shape(self.bias, self.out_channels))
+        return self.bias is None or has_shape(self.bias, self.out_channels)
 
     def width(self, x: Width) -> Width:
         _check_width(x, self.in_channels, "a convolution")
@@ -88,12 +124,9 @@ class Convolution(Stock, is_base=True):
         return f"{self.name} {kernel_label(self.module)}"
 
 
-def _check_groups(inputs: int, outputs: int, groups: int) -> None:
-    if not is_count(groups) or inputs % groups or outputs % groups:
-        raise ValueError("its groups do not divide its widths")
-
-
 class Conv2d(Convolution, TorchLayer):
+    """torch's convolution."""
+
     classes = (nn.Conv2d,)
 
     @classmethod
@@ -102,41 +135,77 @@ class Conv2d(Convolution, TorchLayer):
 
     @classmethod
     def build(
-        cls, make: Builder, c1: int, c2: int, k: Any, s: Any = 1, p: Any = 0, d: Any = 1, g: int = 1, bias: bool = True
+        cls,
+        make: PartBuilder,
+        c1: int,
+        c2: int,
+        k: Any,
+        s: Any = 1,
+        p: Any = 0,
+        d: Any = 1,
+        g: int = 1,
+        bias: bool = True,
     ) -> Block:
         _check_groups(c1, c2, g)
-        if not all(is_count(side, 1, MAX_EXTENT) for side in (*pair(k), *pair(d))):
+        if not all(is_count(side, 1, _MAX_EXTENT) for side in (*pair(k), *pair(d))):
             raise ValueError("its kernel size or dilation is out of range")
-        return family.convolution(make.empty(c2, c1 // g, *pair(k)), make.empty(c2) if bias else None, s, p, g, d)
+        weight = make.empty_parameter(c2, c1 // g, *pair(k))
+        bias_parameter = make.empty_parameter(c2) if bias else None
+        return family.convolution(weight, bias_parameter, stride=s, padding=p, groups=g, dilation=d)
 
 
 class ConvTranspose2d(Convolution, TorchLayer):
-    classes, scaled_from = (nn.ConvTranspose2d,), 6.2
+    """torch's transposed convolution."""
+
+    classes = (nn.ConvTranspose2d,)
+    scaled_since = 6.2
 
     @classmethod
     def build(
-        cls, make: Builder, c1: int, c2: int, k: Any, s: Any = 1, p: Any = 0, op: Any = 0, g: int = 1, bias: bool = True
+        cls,
+        make: PartBuilder,
+        c1: int,
+        c2: int,
+        k: Any,
+        s: Any = 1,
+        p: Any = 0,
+        output_padding: Any = 0,
+        g: int = 1,
+        bias: bool = True,
     ) -> Block:
         _check_groups(c1, c2, g)
-        weight = make.empty(c1, c2 // g, *pair(k))
-        conv = family.convolution(weight, make.empty(c2) if bias else None, s, p, g, transposed=True)
-        conv.output_padding = pair(op)
+        weight = make.empty_parameter(c1, c2 // g, *pair(k))
+        bias_parameter = make.empty_parameter(c2) if bias else None
+        conv = family.convolution(weight, bias_parameter, stride=s, padding=p, groups=g, transposed=True)
+        conv.output_padding = pair(output_padding)
         return conv
 
-    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
-        is_scaled = self.is_scaled(write.make.dialect.release)
-        widths = [write.width(self.out_channels)] if is_scaled else [self.in_channels, self.out_channels]
-        sizes = map(size, (self.kernel_size, self.stride, self.padding, self.output_padding))
-        return write.count(), "nn.ConvTranspose2d", [*widths, *sizes, self.groups, self.bias is not None]
+    def to_row(self, writer: RowWriter) -> RowBody:
+        if self.is_scaled(writer.builder.dialect.release):
+            widths = [writer.written_width(self.out_channels)]
+        else:
+            widths = [self.in_channels, self.out_channels]
+        sizes = map(to_row_size, (self.kernel_size, self.stride, self.padding, self.output_padding))
+        has_bias = self.bias is not None
+        return RowBody(writer.written_number(), "nn.ConvTranspose2d", [*widths, *sizes, self.groups, has_bias])
 
 
 class BatchNorm2d(TorchLayer):
+    """torch's BatchNorm, or the SyncBatchNorm that training on several GPUs leaves."""
+
     classes = (nn.BatchNorm2d, nn.SyncBatchNorm)
 
-    def fits(self) -> bool:
+    num_features: int
+
+    def is_consistent(self) -> bool:
         tensors = (self.weight, self.bias, self.running_mean, self.running_var)
-        is_sound = is_count(self.num_features) and all(has_shape(tensor, self.num_features) for tensor in tensors)
-        return is_sound and isinstance(self.eps, float) and 0 < self.eps < 1 and isinstance(self.momentum, float | None)
+        return (
+            is_count(self.num_features)
+            and all(has_shape(tensor, self.num_features) for tensor in tensors)
+            and isinstance(self.eps, float)
+            and 0 < self.eps < 1
+            and isinstance(self.momentum, float | None)
+        )
 
     def width(self, x: Width) -> Width:
         _check_width(x, self.num_features, "a BatchNorm")
@@ -150,137 +219,184 @@ class BatchNorm2d(TorchLayer):
         return ["nn.BatchNorm2d"]
 
     @classmethod
-    def build(cls, make: Builder, channels: int) -> Block:
-        return nn.BatchNorm2d(len(make.empty(channels)), eps=1e-3, momentum=0.03, device="cpu")
+    def build(cls, make: PartBuilder, channels: int) -> Block:
+        make.empty_parameter(channels)  # checks the width, and counts it against the limits
+        return nn.BatchNorm2d(channels, eps=1e-3, momentum=0.03, device="cpu")
 
     @classmethod
-    def from_row(cls, make: Builder, name: str, count: int, arguments: list[Any], widths: list[int]) -> Block:
-        return super().from_row(make, name, count, widths, widths)
+    def from_row(cls, make: PartBuilder, name: str, count: int, arguments: list[Any], widths: list[int]) -> Block:
+        # YOLOv5's parser replaces this row's arguments with the width of its input.
+        return super().from_row(make, name, count, arguments=widths, widths=widths)
 
 
 def norms(module: Block) -> list[Block]:
-    """Every BatchNorm in a module, even one that we do not run."""
+    """Return every BatchNorm in a module, even one that we do not run."""
     return [part for part in module.modules() if "running_var" in part._buffers and hasattr(part, "eps")]
 
 
 class Linear(TorchLayer):
-    classes, has_row = (nn.Linear, NonDynamicallyQuantizableLinear), False
+    """torch's linear layer. We build only square ones, for transformers."""
 
-    def fits(self) -> bool:
-        is_sound = has_shape(self.weight, self.out_features, self.in_features)
-        return is_sound and (self.bias is None or has_shape(self.bias, self.out_features))
+    classes = (nn.Linear, NonDynamicallyQuantizableLinear)
+    has_row = False
+
+    in_features: int
+    out_features: int
+
+    def is_consistent(self) -> bool:
+        if not has_shape(self.weight, self.out_features, self.in_features):
+            return False
+        return self.bias is None or has_shape(self.bias, self.out_features)
 
     def width(self, x: Width) -> Width:
         _check_width(x, self.in_features, "a Linear")
         return self.out_features
 
     @classmethod
-    def build(cls, make: Builder, width: int, bias: bool) -> Block:
+    def build(cls, make: PartBuilder, width: int, bias: bool) -> Block:
         linear = nn.Linear(width, width, bias=False, device="meta")
-        linear._parameters.update(weight=make.empty(width, width), bias=make.empty(width) if bias else None)
+        weight = make.empty_parameter(width, width)
+        bias_parameter = make.empty_parameter(width) if bias else None
+        linear._parameters.update(weight=weight, bias=bias_parameter)
         return linear
 
 
 class MultiheadAttention(TorchLayer):
-    classes, has_row, settings = (nn.MultiheadAttention,), False, ("num_heads",)
+    """torch's attention layer."""
 
-    def fits(self) -> bool:
+    classes = (nn.MultiheadAttention,)
+    has_row = False
+    settings = ("num_heads",)
+
+    def is_consistent(self) -> bool:
         return is_count(self.embed_dim) and is_count(self.num_heads)
 
 
 class Container(TorchLayer):
-    classes, has_row, takes_list = (nn.Sequential, nn.ModuleList), False, None
+    """A Sequential or a ModuleList."""
 
-    def fits(self) -> bool:
+    classes = (nn.Sequential, nn.ModuleList)
+    has_row = False
+    takes_list = None
+
+    def is_consistent(self) -> bool:
         return None not in self._modules.values()
 
     def width(self, x: Any) -> Width:
         return through(x, *self._modules.values())
 
     def structure(self) -> object:
-        return class_name(self.module), {key: structure(part) for key, part in self._modules.items()}
+        return class_name(self.module), {name: structure(child) for name, child in self._modules.items()}
 
 
 class Weightless(TorchLayer):
-    """These keep their input's width, and their rows give torch's own arguments."""
+    """A torch module without weights, whose row gives torch's own arguments. By default it keeps its input's width."""
 
     classes: ClassVar[Sequence[type[nn.Module]]] = (nn.AvgPool2d, nn.ZeroPad2d, nn.Dropout)
 
-    def fits(self) -> bool:
+    def is_consistent(self) -> bool:
         return not self._modules and not self._parameters
 
     @classmethod
-    def from_row(cls, make: Builder, name: str, count: int, arguments: list[Any], widths: list[int]) -> Block:
-        return repeated([getattr(nn, name.removeprefix("nn."))(*arguments) for _ in range(max(count, 1))])
+    def from_row(cls, make: PartBuilder, name: str, count: int, arguments: list[Any], widths: list[int]) -> Block:
+        torch_class = getattr(nn, name.removeprefix("nn."))
+        return repeated([torch_class(*arguments) for _ in range(max(count, 1))])
 
     def structure(self) -> object:
         return class_name(self.module), super().structure()
 
 
-class InsideBlocks(Weightless):
-    classes, has_row = (nn.AdaptiveAvgPool2d, nn.Dropout2d), False
+class WeightlessWithoutRow(Weightless):
+    """A weightless module that we know only inside other blocks."""
+
+    classes = (nn.AdaptiveAvgPool2d, nn.Dropout2d)
+    has_row = False
 
 
 class TorchFlatten(Weightless):
-    classes, has_row = (nn.Flatten,), False
+    """torch's Flatten, whose output is no feature map."""
+
+    classes = (nn.Flatten,)
+    has_row = False
 
     def width(self, x: Width) -> Width:
         return None
 
 
 class PixelShuffle(Weightless):
+    """torch's depth-to-space."""
+
     classes = (nn.PixelShuffle,)
 
-    def fits(self) -> bool:
-        return super().fits() and is_count(self.upscale_factor)
+    upscale_factor: int
+
+    def is_consistent(self) -> bool:
+        return super().is_consistent() and is_count(self.upscale_factor)
 
     def width(self, x: Width) -> Width:
         return x and x // self.upscale_factor**2
 
 
-class Act(Weightless):
-    classes = tuple(getattr(nn, name) for name in (*activations.NAMES, *activations.ACROSS_CHANNELS))
+class TorchActivation(Weightless):
+    """One of torch's activations. Only PReLU has weights."""
 
-    def fits(self) -> bool:
-        settings = (getattr(self.module, name) for name in activations.defaults(class_name(self.module)))
-        if not all(not isinstance(value, Tensor) and activations.is_setting(value) for value in settings):
-            return False
+    classes = tuple(getattr(nn, name) for name in TORCH_NAMES)
+
+    def is_consistent(self) -> bool:
+        for name in default_settings(class_name(self.module)):
+            value = getattr(self.module, name)
+            if isinstance(value, Tensor) or not is_valid_setting(value):
+                return False
         if isinstance(self.module, nn.PReLU):
             return has_shape(self.weight, self.num_parameters) and not self._modules
-        return super().fits()
+        return super().is_consistent()
 
-    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
-        activation = activations.Activation.of(self.module)
-        return write.count(), f"nn.{activation.name}", list(activation.settings)
+    def to_row(self, writer: RowWriter) -> RowBody:
+        activation = Activation.of(self.module)
+        return RowBody(writer.written_number(), f"nn.{activation.name}", list(activation.settings))
 
     def structure(self) -> object:
-        return activations.Activation.of(self.module)
+        return Activation.of(self.module)
 
 
 class GLU(Weightless):
+    """torch's gated linear unit, which halves one dimension."""
+
     classes = (nn.GLU,)
 
     def width(self, x: Width) -> Width:
-        return x and x // 2 if self.dim in (1, -3) else x
+        halves_channels = self.dim in (1, -3)
+        return x // 2 if x and halves_channels else x
 
 
 class MaxPool2d(Weightless):
+    """torch's max pool."""
+
     classes = (nn.MaxPool2d,)
 
-    def fits(self) -> bool:
-        sides = self.kernel_size, self.stride, self.dilation
-        return all(map(_extent, sides)) and _extent(self.padding, 0) and not self.return_indices
+    def is_consistent(self) -> bool:
+        return (
+            all(map(_is_extent, (self.kernel_size, self.stride, self.dilation)))
+            and _is_extent(self.padding, least=0)
+            and not self.return_indices
+        )
 
     def label(self) -> str:
         return f"MaxPool2d {kernel_label(self.module)}"
 
-    def spell(self, write: Speller) -> tuple[int, str, list[Any]]:
-        return write.count(), "nn.MaxPool2d", [size(self.kernel_size), size(self.stride), size(self.padding)]
+    def to_row(self, writer: RowWriter) -> RowBody:
+        arguments = [to_row_size(self.kernel_size), to_row_size(self.stride), to_row_size(self.padding)]
+        return RowBody(writer.written_number(), "nn.MaxPool2d", arguments)
 
 
 class Upsample(Weightless):
-    classes, settings = (nn.Upsample,), ("scale_factor", "mode", "size")
+    """torch's interpolation, by a scale factor or to a fixed size."""
 
-    def fits(self) -> bool:
-        factors = pair(self.scale_factor) if self.size is None else (1,)
-        return isinstance(self.mode, str) and all(isinstance(f, int | float) and 0 < f <= MAX_EXTENT for f in factors)
+    classes = (nn.Upsample,)
+    settings = ("scale_factor", "mode", "size")
+
+    def is_consistent(self) -> bool:
+        factors = pair(self.scale_factor) if self.size is None else ()
+        if not isinstance(self.mode, str):
+            return False
+        return all(isinstance(factor, int | float) and 0 < factor <= _MAX_EXTENT for factor in factors)

@@ -1,4 +1,4 @@
-"""A whole model from a yaml, with its weights left empty."""
+"""Building a whole model from a yaml, with its weights left uninitialised."""
 
 import math
 import re
@@ -11,129 +11,172 @@ import torch
 from yolosurgery.errors import InputError
 from yolosurgery.model.copies import ShapesOnly, eval_copy
 from yolosurgery.model.head import Head
-from yolosurgery.model.network import IMAGE, UNKNOWN_HOME, Network, absolute, output_width, saved_layers
+from yolosurgery.model.network import (
+    IMAGE,
+    MAX_IMAGE_CHANNELS,
+    UNKNOWN_HOME,
+    Network,
+    absolute,
+    infer_output_width,
+    saved_layers,
+)
 from yolosurgery.nn import family
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block, class_path, is_count, running, sequence
-from yolosurgery.nn.rows import NEWEST_FIRST, ULTRALYTICS_PARSER, V1, Dialect
+from yolosurgery.nn.row_types import Dialect
+from yolosurgery.nn.rows import NEWEST_FIRST, ULTRALYTICS_PARSER, V1
 from yolosurgery.nn.standin import stand_in_class
 from yolosurgery.nn.stock import Width
 from yolosurgery.yamls import text
 from yolosurgery.yamls.parser import BadRow, Parser, Row, module_name, rows_of
 
 # What a layer is built for when a block that is not stock hides its input. `Network.widths` never passes it on.
-_MADE_UP_WIDTH = 16
+_PLACEHOLDER_WIDTH = 16
+_MAX_GROUPS = 4096
+_STRIDE_PROBE_SIZE = 1024  # the side of the image on which strides are measured
 
 
 def read(path: Path) -> Network:
+    """Read a model yaml, and build its model."""
     return build(read_config(path))
 
 
 def read_config(path: Path) -> dict[Any, Any]:
+    """Read a model yaml. As in ultralytics, a file name such as yolov5s.yaml chooses among its `scales`."""
     config = text.read(path)
-    # ultralytics takes the scale from the file's name.
-    scale = re.search(r"yolov?\d+([nslmx])", path.stem)
-    if scale and isinstance(config.get("scales"), dict) and scale[1] in config["scales"]:
-        config["scale"] = scale[1]
+    match = re.search(r"yolov?\d+([nslmx])", path.stem)
+    if match and isinstance(config.get("scales"), dict) and match[1] in config["scales"]:
+        config["scale"] = match[1]
     return config
 
 
 def dialects_for(config: dict[Any, Any]) -> tuple[Dialect, ...]:
-    """The parsers that this yaml could be meant for, newest first."""
+    """Return the dialects that a yaml could be written in, newest first. Its head's row shows which."""
     rows = rows_of(config)
-    if "anchors" not in config and rows and module_name(rows[-1]) in ("Detect", "Segment") and len(rows[-1][3]) != 2:
+    if not rows:
+        return NEWEST_FIRST
+    head_source, _, _, head_arguments = rows[-1]
+    head_name = module_name(rows[-1])
+    is_anchor_free = "anchors" not in config and len(head_arguments) != 2
+    if head_name in ("Detect", "Segment") and is_anchor_free:
         return (ULTRALYTICS_PARSER,)
-    if rows and module_name(rows[-1]) == "Detect" and (rows[-1][0] == [] or _feeds_head_itself(rows)):
+    # In v1.0, the head's convolutions are rows of their own, and its `from` may be empty.
+    follows_bare_conv = len(rows) > 1 and module_name(rows[-2]) == "nn.Conv2d"
+    if head_name == "Detect" and (head_source == [] or follows_bare_conv):
         return (V1,)
     return NEWEST_FIRST
 
 
-def _feeds_head_itself(rows: list[Row]) -> bool:
-    return len(rows) > 1 and module_name(rows[-2]) == "nn.Conv2d"
-
-
 def build(config: dict[Any, Any]) -> Network:
+    """Build a yaml's model of stand-ins, in the newest dialect that can. Raises InputError if none can.
+
+    A row that is not stock becomes an empty layer.
+    """
     text.refuse_code(config)
     if config.get("activation") and Activation.parse(config["activation"]) is None:
         raise InputError(f"its activation {str(config['activation'])[:40]!r} is not one that we know. Use nn.SiLU().")
     errors = []
     for dialect in dialects_for(config):
         try:
-            return _build_in(config, dialect)
+            return _build_in_dialect(config, dialect)
         except BadRow as error:
             errors.append(error)
     raise InputError(f"{errors[0]}. Correct that row.")
 
 
-def _build_in(config: dict[Any, Any], dialect: Dialect) -> Network:
-    parser, rows = Parser(config, dialect), rows_of(config)
+def _build_in_dialect(config: dict[Any, Any], dialect: Dialect) -> Network:
+    parser = Parser(config, dialect)
+    rows = rows_of(config)
     channels = config.get("ch", config.get("channels", 3))
-    if not rows or not is_count(channels, 1, 4096):
+    if not rows or not is_count(channels, 1, MAX_IMAGE_CHANNELS):
         raise InputError("the yaml needs at least one row, and `ch`, if given, must be the number of input channels.")
-    if not dialect.is_ultralytics and (absent := sorted({"depth_multiple", "width_multiple"} - config.keys())):
-        raise InputError(f"the yaml has no `{absent[0]}`, which YOLOv5 needs. Add it.")
-    produced: dict[int, Width] = {IMAGE: channels}
-    layers: list[Block] = []
-    for index, row in enumerate(rows):
-        origin = list(row[0]) if isinstance(row[0], tuple) else row[0]
-        if origin == []:  # v1.0's head finds its own convolutions
-            origin = [i for i in reversed(range(index)) if module_name(rows[i]) == "nn.Conv2d"]
-        inputs = absolute(origin, index)
-        if not inputs or not all(0 <= source < index or origin == -1 for source in inputs):
-            raise InputError(f"row {index} reads from {origin}, which is not an earlier layer. Correct its `from`.")
-        widths = [produced[source] for source in inputs]
-        try:
-            layer = _layer(parser, row, widths)
-        except BadRow as error:
-            raise BadRow(f"row {index}: {error}") from error
-        produced[index], _ = output_width(layer, widths, not isinstance(origin, int))
-        layers.append(label(layer, index, origin))
+    if not dialect.is_ultralytics:
+        for key in ("depth_multiple", "width_multiple"):
+            if key not in config:
+                raise InputError(f"the yaml has no `{key}`, which YOLOv5 needs. Add it.")
 
-    network = around(layers, config, dialect)
+    network = around(_build_layers(parser, rows, channels), config, dialect)
     if network.head.is_detector and not network.unknown_parts():
         _measure_strides(network)
     return network
 
 
-def around(layers: Sequence[Block], config: dict[Any, Any], dialect: Dialect) -> Network:
-    """The model of these layers, which have their numbers and their `from`."""
-    if dialect.is_ultralytics:
-        root = stand_in_class("ultralytics.nn.tasks", "DetectionModel")
-    else:
-        root = stand_in_class("models.yolo", "SegmentationModel" if Head(layers[-1]).masks else "Model")
-    model = family.instance(root, yaml=config, model=sequence(*layers), save=saved_layers(layers), inplace=True)
-    network = Network(model.eval())
-    if network.head.is_detector:
-        model.nc = network.head.classes
-        model.names = config.get("names") or [str(index) for index in range(model.nc)]
-    return network
+def _build_layers(parser: Parser, rows: list[Row], channels: int) -> list[Block]:
+    output_widths: dict[int, Width] = {IMAGE: channels}
+    layers = []
+    for index, row in enumerate(rows):
+        source = _read_source(rows, index)
+        widths = [output_widths[earlier] for earlier in absolute(source, index)]
+        try:
+            layer = _build_layer(parser, row, widths)
+        except BadRow as error:
+            raise BadRow(f"row {index}: {error}") from error
+        output_widths[index] = infer_output_width(layer, widths, is_list=not isinstance(source, int)).width
+        layers.append(label(layer, index, source))
+    return layers
+
+
+def _read_source(rows: list[Row], index: int) -> int | list[int]:
+    """Return a row's `from` as its layer's `f`. Raises InputError unless it names earlier layers."""
+    source = rows[index][0]
+    if isinstance(source, tuple):
+        source = list(source)
+    if source == []:  # v1.0's head finds its own convolutions
+        source = [earlier for earlier in reversed(range(index)) if module_name(rows[earlier]) == "nn.Conv2d"]
+    indices = absolute(source, index)
+    names_earlier_layers = bool(indices) and all(0 <= earlier < index for earlier in indices)
+    if source != -1 and not names_earlier_layers:  # in the first row, -1 is the image
+        raise InputError(f"row {index} reads from {source}, which is not an earlier layer. Correct its `from`.")
+    return source
+
+
+def _build_layer(parser: Parser, row: Row, widths: list[Width]) -> Block:
+    """Build a row's layer, with a placeholder for each unknown input width."""
+    if parser.kind(row) is None:
+        return family.instance(stand_in_class(UNKNOWN_HOME, module_name(row)))
+    try:
+        return parser.layer(row, [width or _PLACEHOLDER_WIDTH for width in widths])
+    except BadRow:
+        if None not in widths:
+            raise
+        # The row's groups are among these numbers, and must divide its input.
+        possible_groups = [argument for argument in row[3][1:] if is_count(argument, 1, _MAX_GROUPS)]
+        divisible_width = math.lcm(_PLACEHOLDER_WIDTH, *possible_groups)
+        return parser.layer(row, [width or divisible_width for width in widths])
 
 
 def label(layer: Block, index: int, origin: Any) -> Block:
-    """As YOLOv5's parser marks each layer."""
-    layer.i, layer.f, layer.type = index, origin, ".".join(class_path(layer))
+    """Set the attributes that YOLOv5's parser gives each layer, with `origin` as its `from`, and return the layer."""
+    layer.i = index
+    layer.f = origin
+    layer.type = ".".join(class_path(layer))
     layer.np = sum(parameter.numel() for parameter in layer.parameters())
     return layer
 
 
-def _layer(parser: Parser, row: Row, widths: list[Width]) -> Block:
-    if parser.kind(row) is None:
-        return family.instance(stand_in_class(UNKNOWN_HOME, module_name(row)))
-    # The row's groups are among these numbers, and must divide its input.
-    small = [argument for argument in row[3][1:] if is_count(argument, 1, 4096)]
-    try:
-        return parser.layer(row, [width or _MADE_UP_WIDTH for width in widths])
-    except BadRow:
-        if None not in widths:
-            raise
-        return parser.layer(row, [width or math.lcm(_MADE_UP_WIDTH, *small) for width in widths])
+def around(layers: Sequence[Block], config: dict[Any, Any], dialect: Dialect) -> Network:
+    """Put layers, which already have their index and their `from`, in a new root that embeds this yaml."""
+    if dialect.is_ultralytics:
+        root_class = stand_in_class("ultralytics.nn.tasks", "DetectionModel")
+    else:
+        root_class = stand_in_class("models.yolo", "SegmentationModel" if Head(layers[-1]).masks else "Model")
+    root = family.instance(root_class, yaml=config, model=sequence(*layers), save=saved_layers(layers), inplace=True)
+    network = Network(root.eval())
+    if network.head.is_detector:
+        root.nc = network.head.classes
+        root.names = config.get("names") or [str(index) for index in range(root.nc)]
+    return network
 
 
 def _measure_strides(network: Network) -> None:
-    size, problem, advice = 1024, "its layers do not fit together", "Check the `from` column."
-    if misfits := network.misfits():
-        raise InputError(f"{problem}: {misfits[0]}. {advice}")
+    """Set a detector's strides from the sizes of its raw maps. Raises InputError if it cannot run."""
+    problem = "its layers do not fit together"
+    advice = "Check the `from` column."
+    mismatches = network.misfits()
+    if mismatches:
+        raise InputError(f"{problem}: {mismatches[0]}. {advice}")
     with running(problem, advice, InputError), ShapesOnly():
-        maps = eval_copy(network.root)(torch.empty(0, network.channels, size, size))[-1]  # an empty batch costs nothing
-    network.root.stride = torch.tensor([size / level.shape[2] for level in maps])
+        empty_batch = torch.empty(0, network.channels, _STRIDE_PROBE_SIZE, _STRIDE_PROBE_SIZE)  # costs nothing to run
+        maps = eval_copy(network.root)(empty_batch)[-1]
+    network.root.stride = torch.tensor([_STRIDE_PROBE_SIZE / level.shape[2] for level in maps])
     network.head.set_strides(network.root.stride)

@@ -1,43 +1,57 @@
-"""The row that would build a given layer. It is a proposal: the caller builds it to find out."""
+"""Writing the row that would build a given layer. The row is a proposal: the caller builds it to find out."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from yolosurgery.nn.block import Block, is_count, members
+from yolosurgery.nn.row_types import RowBody, RowWriter
 from yolosurgery.nn.stock import as_stock
 from yolosurgery.yamls.parser import Parser, Row, module_name
 
+_ANCHORS_PER_LEVEL = 3
 
-class Speller:
-    """Chooses the numbers for `layer`'s row. It prefers those of `former`, the row that stood in its place."""
 
-    def __init__(self, parser: Parser, former: Row, layer: Block) -> None:
-        self.make, self.former = parser.make, (former[1], module_name(former), former[3])
-        self._parser, self._origin = parser, former[0]
-        self._former_kind, self._blocks = parser.kind(former), members(layer)
+class LayerRowWriter(RowWriter):
+    """Writes a layer's row for one parser, preferring the numbers of `old_row`, which stood in the layer's place."""
 
-    def width(self, channels: int, former: Sequence[Any] = ()) -> int:
-        """A written width that scales to `channels`."""
-        make = self.make
-        if self._former_kind and self._former_kind.is_scaled(make.dialect.release):
-            former = former or self.former[2][:1]
-        exact = math.floor(channels / make.width_multiple + 1e-9)
+    def __init__(self, parser: Parser, old_row: Row, layer: Block) -> None:
+        self.builder = parser.make
+        self.old_row = RowBody(number=old_row[1], module=module_name(old_row), arguments=old_row[3])
+        self._parser = parser
+        self._source = old_row[0]
+        self._old_kind = parser.kind(old_row)
+        self._blocks = members(layer)
+
+    def written_width(self, channels: int, preferred: Sequence[Any] = ()) -> int:
+        builder = self._parser.make
+        candidates = list(preferred)
+        if not preferred and self._old_kind and self._old_kind.is_scaled(builder.dialect.release):
+            candidates = self.old_row.arguments[:1]
+        exact = math.floor(channels / builder.width_multiple + 1e-9)
         # A multiple of the anchor count would stay unscaled for some number of classes, and fine-tuning
         # may choose that number. Widths round up, so one less gives the same layer.
-        is_risky = make.width_multiple != 1 and not make.dialect.is_ultralytics and exact % 3 == 0
-        candidates = [*former, *([exact - 1] if is_risky else []), exact, exact - 1, channels]
-        return next((w for w in candidates if is_count(w) and make.scaled_width(w) == channels), exact)
+        may_stay_unscaled = not builder.dialect.is_ultralytics and exact % _ANCHORS_PER_LEVEL == 0
+        if may_stay_unscaled and builder.width_multiple != 1:
+            candidates.append(exact - 1)
+        candidates += [exact, exact - 1, channels]
+        return next(
+            (width for width in candidates if is_count(width) and builder.scaled_width(width) == channels), exact
+        )
 
-    def count(self, follows_depth: bool = False) -> int:
-        """With `follows_depth`, one block keeps the number of a row that held such blocks, for deeper models' sake."""
+    def written_number(self, follows_depth: bool = False) -> int:
         repeats = len(self._blocks)
-        if repeats == 1 and not (follows_depth and self._former_kind and self._former_kind.takes_count):
+        keeps_old_number = follows_depth and self._old_kind and self._old_kind.takes_count
+        if repeats == 1 and not keeps_old_number:
             return 1
-        guess = round(repeats / self._parser.depth)
-        candidates = (self.former[0], guess, guess + 1, guess - 1)
-        return next((n for n in candidates if n > 0 and self._parser.scaled_count(n) == repeats), repeats)
+        estimate = round(repeats / self._parser.depth_multiple)
+        for number in (self.old_row.number, estimate, estimate + 1, estimate - 1):
+            if number > 0 and self._parser.scaled_count(number) == repeats:
+                return number
+        return repeats
 
-    def row(self) -> Row:
+    def write_row(self) -> Row:
+        """Return the layer's row, with the old row's `from`. A layer that is not stock keeps the old row."""
         block = as_stock(self._blocks[0])
-        return [self._origin, *(block.spell(self) if block else self.former)]
+        body = block.to_row(self) if block else self.old_row
+        return [self._source, *body]
