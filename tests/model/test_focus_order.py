@@ -9,46 +9,55 @@ import yolosurgery
 from tests import forks, material, tiny
 from tests.tiny import stem_of
 from yolosurgery import RequestError
-from yolosurgery.model.focus_order import focus_order_doubt, roughness, weigh
+from yolosurgery.model.focus_order import assess_order, focus_order_doubt, roughness_by_order
 from yolosurgery.model.network import Network
 from yolosurgery.nn.phases import STOCK_ORDER, Order
 
-ROWS_FIRST = Order(((0, 0), (0, 1), (1, 0), (1, 1)), False)
+ROWS_FIRST = Order(((0, 0), (0, 1), (1, 0), (1, 1)), by_channel=False)
 TRAINED = [material.YOLOV5S, material.HELMET, material.YOLOV5N, material.CLASSIFIER, "crops_n", "user_windows_n"]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def trained_as(shared):
-    """A small model with the stem of a model that was not trained on COCO, learned in the given order."""
+    """Give a function that makes a small model whose stem was trained, not on COCO, in a given order."""
+    stem = stem_of(shared("crops_n"))
 
     def make(order):
         model = tiny.model()
-        model.model[0].conv.conv.weight.data = tiny.restacked(stem_of(shared("crops_n")), order)
+        model.model[0].conv.conv.weight.data = tiny.restacked(stem, order)
         return model
 
     return make
 
 
 @pytest.mark.parametrize("name", TRAINED)
-def test_a_trained_stem_gives_away_each_of_the_48_orders(shared, name):
+def test_a_trained_stem_identifies_each_of_the_48_orders(shared, name):
     weight = stem_of(shared(name))
-    orders = roughness(weight)
+    orders = roughness_by_order(weight)
     assert len(orders) == 48
     for order in orders:
-        rival, lead, is_telling = weigh(tiny.restacked(weight, order))
-        assert is_telling and (lead > 0.09 if order == STOCK_ORDER else lead < -0.09 and rival == order)
+        evidence = assess_order(tiny.restacked(weight, order))
+        assert evidence.is_conclusive
+        if order == STOCK_ORDER:
+            assert evidence.margin > 0.09
+        else:
+            assert evidence.margin < -0.09
+            assert evidence.alternative == order
 
 
-def test_the_real_fork(shared):
-    rival, lead, is_telling = weigh(stem_of(shared("focus_ghost_pose")))
-    assert is_telling and rival == ROWS_FIRST and lead == pytest.approx(-0.27, abs=0.01)
+def test_the_order_of_a_real_fork_is_identified(shared):
+    evidence = assess_order(stem_of(shared("focus_ghost_pose")))
+    assert evidence.is_conclusive
+    assert evidence.alternative == ROWS_FIRST
+    assert evidence.margin == pytest.approx(-0.27, abs=0.01)
 
 
 @pytest.mark.parametrize("shape", [(8, 12, 3, 3), (16, 12, 3, 3), (8, 4, 3, 3), (16, 12, 1, 1)])
-def test_random_zero_and_nan_weights_say_nothing(shape):
+def test_random_zero_and_nan_weights_are_inconclusive(shape):
     generator = torch.Generator().manual_seed(0)
     weights = [torch.randn(shape, generator=generator) for _ in range(25)]
-    assert not any(weigh(w).is_telling for w in [*weights, torch.zeros(shape), torch.full(shape, torch.nan)])
+    weights += [torch.zeros(shape), torch.full(shape, torch.nan)]
+    assert not any(assess_order(weight).is_conclusive for weight in weights)
 
 
 def test_no_stock_file_is_in_doubt(shared):
@@ -68,9 +77,9 @@ def test_what_relies_on_the_order_is_refused(trained_as, saved, converted, optio
         converted(saved(trained_as(ROWS_FIRST)), **options)
 
 
-def test_the_rest_is_not(trained_as, saved, converted):
-    converted(saved(trained_as(ROWS_FIRST)), spp="sppf", stem="focus", strip=True)
-    assert [change.option for change in converted.report.changes] == ["--spp sppf"]
+def test_other_rewrites_are_not_refused(trained_as, saved, convert):
+    _, report = convert(saved(trained_as(ROWS_FIRST)), spp="sppf", stem="focus", strip=True)
+    assert [change.option for change in report.changes] == ["--spp sppf"]
 
 
 def test_a_loaded_model_runs_our_focus_and_so_is_refused_too(trained_as):
@@ -80,14 +89,19 @@ def test_a_loaded_model_runs_our_focus_and_so_is_refused_too(trained_as):
     assert type(model.model[0]).__name__ == "Focus"
 
 
-def test_inspect_says_so(trained_as, saved):
-    for order, status, remedy in ((ROWS_FIRST, "no", "--stem conv --repo"), (STOCK_ORDER, "applies", "--stem conv")):
-        report = yolosurgery.inspect(saved(trained_as(order)))
-        assert (report.rewrites[0].status, report.deployment[0].remedy) == (status, remedy)
-        assert any("another order" in note for note in report.notes) == (order != STOCK_ORDER)
+@pytest.mark.parametrize(
+    ("order", "status", "remedy"),
+    [(ROWS_FIRST, "no", "--stem conv --repo"), (STOCK_ORDER, "applies", "--stem conv")],
+    ids=["rows first", "stock"],
+)
+def test_inspect_reports_another_order(trained_as, saved, order, status, remedy):
+    report = yolosurgery.inspect(saved(trained_as(order)))
+    assert report.rewrites[0].status == status
+    assert report.deployment[0].remedy == remedy
+    assert any("another order" in note for note in report.notes) == (order != STOCK_ORDER)
 
 
-def test_a_deep_focus_is_weighed_too(sample):
+def test_a_deep_focus_is_assessed_too(sample):
     model = tiny.model([-1, 1, "Conv", [16, 3, 2]], {1: [-1, 1, "Focus", [16, 3]]})
     assert focus_order_doubt(Network(model)) is None
     weight = tiny.restacked(stem_of(sample("crops_n")), ROWS_FIRST).unflatten(1, (4, 3))
@@ -106,11 +120,13 @@ SIGNS = {
 
 
 @pytest.mark.parametrize("sign", SIGNS)
-def test_signs_of_a_fork_count_only_where_the_weights_are_silent(trained_as, sign):
-    silent, trained = tiny.model(), trained_as(STOCK_ORDER)
-    for model in (silent, trained):
+def test_signs_of_a_fork_count_only_where_the_weights_are_inconclusive(trained_as, sign):
+    untrained = tiny.model()
+    trained = trained_as(STOCK_ORDER)
+    for model in (untrained, trained):
         SIGNS[sign](model)
-    assert sign in focus_order_doubt(Network(silent)) and focus_order_doubt(Network(trained)) is None
+    assert sign in focus_order_doubt(Network(untrained))
+    assert focus_order_doubt(Network(trained)) is None
 
 
 def test_code_that_did_not_train_the_weights_is_refused(shared, converted, tmp_path):

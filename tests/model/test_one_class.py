@@ -13,14 +13,19 @@ SEGMENT = {9: [[8, 5], 1, "Segment", ["nc", "anchors", 8, 16]]}
 
 
 def dog_columns(model):
-    rows, *rest = material.our_outputs(model, IMAGES)
-    return [rows[..., [0, 1, 2, 3, 4, 6, *range(8, rows.shape[2])]], *rest]
+    """Return a three-class model's outputs without the scores of its first and third class."""
+    candidates, *prototypes = material.our_outputs(model, IMAGES)
+    mask_columns = range(8, candidates.shape[2])
+    return [candidates[..., [0, 1, 2, 3, 4, 6, *mask_columns]], *prototypes]
 
 
 def assert_predicts_and_trains(in_release, path, expected):
+    """Check that a release predicts `expected`, and trains from a model that differs only in scoring its class 1."""
     material.assert_agree(in_release.predict(path, [IMAGES])[0], expected)
     left_out, outputs = in_release.rebuild(path, IMAGES)
-    assert not left_out and outputs[0][..., 5].min() > 0.9999 > expected[0][..., 5].max()
+    assert not left_out
+    assert outputs[0][..., 5].min() > 0.9999
+    assert expected[0][..., 5].max() < 0.9999
     outputs[0][..., 5] = expected[0][..., 5]
     material.assert_agree(outputs, expected)
 
@@ -38,32 +43,38 @@ def test_a_segmenter(saved, converted, yolov5):
     assert_predicts_and_trains(yolov5(), converted(saved(model), classes="dog"), dog_columns(model))
 
 
-def test_converting_again_keeps_both(small, converted, yolov5):
-    path = converted(small, classes="dog")
-    assert yolosurgery.inspect(path).training_state == [] and "train.py starts from" in converted.report.notes[-1]
+def test_converting_again_keeps_both(small, convert, converted, yolov5):
+    path, report = convert(small, classes="dog")
+    assert yolosurgery.inspect(path).training_state == []
+    assert "train.py starts from" in report.notes[-1]
+    expected = dog_columns(small)
     for options in ({"strip": True}, {"c3": "full", "stem": "conv"}, {"target": "v7.0"}, {"classes": "dog"}):
         path = converted(path, **options)
-        assert_predicts_and_trains(yolov5(), path, dog_columns(small))
+        assert_predicts_and_trains(yolov5(), path, expected)
 
 
 @pytest.mark.parametrize("target", ["v4.0", "ultralytics"])
-def test_where_one_model_is_all_there_is_room_for(small, converted, yolov5, target):
-    there = converted(converted(converted(small, classes="dog"), target=target), stem="conv")
-    assert "do not train from it" in converted.report.notes[-1] and list(yolosurgery.load(there).models) == ["model"]
+def test_a_target_that_holds_one_model_gets_the_exact_one(small, convert, converted, yolov5, target):
+    retargeted = converted(converted(small, classes="dog"), target=target)
+    there, report = convert(retargeted, stem="conv")
+    assert "do not train from it" in report.notes[-1]
+    assert list(yolosurgery.load(there).models) == ["model"]
     back = converted(there, target="v7.0")
     assert_predicts_and_trains(yolov5(), back, dog_columns(small))
 
 
-def test_files_that_may_be_for_v4_stay_exact(sample, converted):
-    new = converted(sample("v4.0"), classes=[1])
-    assert "--target v7.0" in converted.report.notes[-1] and list(yolosurgery.load(new).models) == ["model"]
+def test_files_that_may_be_for_v4_stay_exact(sample, convert, converted):
+    new, report = convert(sample("v4.0"), classes=[1])
+    assert "--target v7.0" in report.notes[-1]
+    assert list(yolosurgery.load(new).models) == ["model"]
     assert yolosurgery.load(converted(new, target="v5.0")).has_training_copy
 
 
 def test_a_live_model_stays_exact_and_is_saved_with_its_copy(yolov5, tmp_path):
     model = tiny.model()
     expected = dog_columns(model)
-    assert "yolosurgery.save" in yolosurgery.rewrite(model, classes="dog").notes[-1]
+    report = yolosurgery.rewrite(model, classes="dog")
+    assert "yolosurgery.save" in report.notes[-1]
     yolosurgery.save(model, tmp_path / "dog.pt")
     material.assert_agree(material.our_outputs(model, IMAGES), expected)
     assert_predicts_and_trains(yolov5(), tmp_path / "dog.pt", expected)
@@ -72,7 +83,8 @@ def test_a_live_model_stays_exact_and_is_saved_with_its_copy(yolov5, tmp_path):
 def test_a_copy_that_was_trained_is_not_thrown_away(small, converted, saved):
     checkpoint = yolosurgery.load(converted(small, classes="dog"))
     checkpoint.content["model"].model[1].bn.bias = torch.nn.Parameter(torch.ones(16).half())
-    assert yolosurgery.load(converted(saved(checkpoint))).content["model"].model[1].bn.bias.eq(1).all()
+    training_copy = yolosurgery.load(converted(saved(checkpoint))).content["model"]
+    assert training_copy.model[1].bn.bias.eq(1).all()
 
 
 def test_other_models_get_no_copy(saved, converted, small):

@@ -12,7 +12,8 @@ from yolosurgery.nn.class_probes import ClassProbe
 from yolosurgery.nn.phases import ORDERS
 
 
-def rewritten(live, **options):
+def rewrite_exactly(live, **options):
+    """Rewrite a live model, check that its own code gives the same candidates as before, and return the report."""
     before = forks.rows(live)
     report = yolosurgery.rewrite(live, **options)
     material.assert_agree([forks.rows(live)], [before])
@@ -20,7 +21,7 @@ def rewritten(live, **options):
     return report
 
 
-def names(live):
+def layer_names(live):
     return [type(layer).__name__ for layer in live.model]
 
 
@@ -29,7 +30,9 @@ def test_inspect_tells_which_blocks_are_stock_and_counts_the_rest():
     assert [layer.index for layer in report.layers if not layer.stock] == [5, 7, 8, 9]
     assert [layer.block.channels_out for layer in report.layers[5:9]] == [16] * 4
     attention = 2 * (16 * 4 + 4 * 16) + 16 * 16 * 40  # the shared network twice, and a convolution on each row
-    assert [report.layers[n].multiply_adds for n in (0, 5, 8)] == [16 * 12 * 9 * 320**2, attention, 16 * 16 * 9 * 80**2]
+    assert report.layers[0].multiply_adds == 16 * 12 * 9 * 320**2
+    assert report.layers[5].multiply_adds == attention
+    assert report.layers[8].multiply_adds == 16 * 16 * 9 * 80**2
     assert str(forks.ORDER) in " ".join(report.notes)
 
 
@@ -39,30 +42,36 @@ def test_a_hook_on_one_block_says_nothing_of_its_class():
     assert [layer.index for layer in yolosurgery.inspect(live).layers if not layer.stock] == [3]
 
 
-@pytest.mark.parametrize("form", ["conv", "conv7", "conv2-3"])
-def test_a_reordered_focus_converts_and_comes_back(form):
+@pytest.mark.parametrize(("form", "kernel"), [("conv", 6), ("conv7", 7), ("conv2-3", 2)])
+def test_a_reordered_focus_converts_and_comes_back(form, kernel):
     live = forks.model()
     weight = live.model[0].conv.conv.weight.clone()
-    assert str(forks.ORDER) in rewritten(live, stem=form).notes[0] and "Focus" not in names(live)
-    assert (live.model[0].inputs, live.model[0].kernel) == (3, {"conv": 6, "conv7": 7, "conv2-3": 2}[form])
-    rewritten(live, stem="focus")
+    report = rewrite_exactly(live, stem=form)
+    assert str(forks.ORDER) in report.notes[0]
+    assert "Focus" not in layer_names(live)
+    assert live.model[0].inputs == 3
+    assert live.model[0].kernel == kernel
+    rewrite_exactly(live, stem="focus")
     assert torch.equal(live.model[0].conv.conv.weight, weight)
 
 
 @pytest.mark.parametrize("order", ORDERS[::7], ids=str)
 def test_any_order_is_found(order, monkeypatch):
     monkeypatch.setattr(forks.cls("Focus"), "forward", lambda self, x: self.conv(order.stacked(x)))
-    rewritten(forks.model(), stem="conv")
+    rewrite_exactly(forks.model(), stem="conv")
 
 
 def test_a_renamed_c3_of_irregular_widths():
     live = forks.model(replace=forks.AS_STOCK)
-    assert [change.layers for change in rewritten(live, c3="full").changes] == [[3], [8]]
-    assert "Stage" not in names(live) and names(live).count("Bottleneck") == 2
+    report = rewrite_exactly(live, c3="full")
+    assert [change.layers for change in report.changes] == [[3], [8]]
+    assert "Stage" not in layer_names(live)
+    assert layer_names(live).count("Bottleneck") == 2
 
 
 def test_the_width_after_a_forks_block_is_measured():
-    assert rewritten(forks.model(), upsample="deconv").changes[0].layers == [6]
+    report = rewrite_exactly(forks.model(), upsample="deconv")
+    assert report.changes[0].layers == [6]
 
 
 @pytest.mark.parametrize("name", ["Clamped", "Dropping", "Skipping"])
@@ -77,9 +86,9 @@ def test_a_stock_name_with_another_function_is_refused(monkeypatch):
         yolosurgery.rewrite(forks.model(), stem="conv")
 
 
-def test_the_judge_catches_a_wrong_finding(sample, monkeypatch):
+def test_the_judge_catches_a_wrong_probe_result(sample, monkeypatch):
     live = forks.of_trained(sample("crops_n"))
-    monkeypatch.setattr(probing, "_trial", lambda block, shapes: ClassProbe(type(block)))
+    monkeypatch.setattr(probing, "_probe_module", lambda block, shapes: ClassProbe(type(block)))
     with pytest.raises(ParityError, match=r"layer 0 \(Focus\)"):
         yolosurgery.rewrite(live, stem="conv")
 
@@ -89,15 +98,18 @@ def test_a_root_that_does_more_is_still_rewritten_and_its_other_output_checked()
     with pytest.raises(RequestError, match="may depend on their numbers"):
         yolosurgery.rewrite(live, c3="full")
     report = yolosurgery.rewrite(live, stem="conv")
-    assert report.parity.whole_model and "further outputs: output 0" in [m.name for m in report.parity.outputs]
+    assert report.parity.whole_model
+    assert "further outputs: output 0" in [output.name for output in report.parity.outputs]
 
 
-def test_studying_leaves_the_model_and_the_random_state_alone():
+def test_probing_leaves_the_model_and_the_random_state_alone():
     live = forks.model(replace={3: [-1, 1, "Dropping", [16]]}).train()
-    state, random = {key: value.clone() for key, value in live.state_dict().items()}, torch.get_rng_state()
+    state = {key: value.clone() for key, value in live.state_dict().items()}
+    random_state = torch.get_rng_state()
     yolosurgery.inspect(live)
     assert all(torch.equal(value, state[key]) for key, value in live.state_dict().items())
-    assert torch.equal(torch.get_rng_state(), random) and all(part.training for part in live.modules())
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(part.training for part in live.modules())
 
 
 @pytest.mark.parametrize(
@@ -108,13 +120,14 @@ def test_classes_in_a_forks_head(head, columns):
     before = forks.rows(live)
     yolosurgery.rewrite(live, classes="bird,cat")
     material.assert_agree([forks.rows(live)], [before[..., columns]])
-    assert (live.names, live.model[-1].no) == (["bird", "cat"], 11)
+    assert live.names == ["bird", "cat"]
+    assert live.model[-1].no == 11
 
 
 @pytest.mark.parametrize(
     ("head", "why"), [("Alike", "does not show which come first"), ("Counting", "once it is narrowed")]
 )
-def test_a_head_that_does_not_allow_it(head, why):
+def test_classes_are_refused_in_a_forks_head_that_cannot_be_cut(head, why):
     with pytest.raises(RequestError, match=why):
         yolosurgery.rewrite(forks.model(head), classes="bird,cat")
 
@@ -122,10 +135,12 @@ def test_a_head_that_does_not_allow_it(head, why):
 def test_act_swaps_what_it_knows_and_lists_the_rest():
     live = forks.model(replace={3: [-1, 1, "Branches", []], 8: [-1, 1, "Tokens", []]})
     report = yolosurgery.rewrite(live, act="relu", allow_lossy=True)
-    attention, branches = live.model[5], live.model[3]
+    branches = live.model[3]
+    attention = live.model[5]
     assert {type(act) for act in (attention.shared[1], branches.wide[2], branches.nonlinearity)} == {nn.ReLU}
     assert nn.SiLU not in map(type, live.modules())
-    assert (type(attention.gate), type(attention.hard.clip)) == (nn.Sigmoid, nn.ReLU6)
+    assert type(attention.gate) is nn.Sigmoid
+    assert type(attention.hard.clip) is nn.ReLU6
     assert [note for note in report.notes if note.startswith("--act left")] == [
         "--act left Sigmoid, as it gates or weighs (layer 5).",
         "--act left HardGate, as it is the fork's own (layer 5).",
@@ -147,12 +162,11 @@ def test_recovery_fits_a_forks_blocks(quick):
 
 
 def test_a_trained_fork_recovers_its_landmarks_too(shared):
-    live, photos = (
-        forks.of_trained(shared("crops_n")),
-        sorted((material.SHARED / "crops/train/images").iterdir())[::130],
-    )
+    live = forks.of_trained(shared("crops_n"))
+    photos = sorted((material.SHARED / "crops/train/images").iterdir())[::130]
     images = tiny.images(size=(128, 128))
     landmarks = live(images)[0][..., -4:]
     recovery = yolosurgery.rewrite(live, act="relu", recover=photos, imgsz=128, steps=0, device="cpu").recovery
-    assert recovery.before.score < 0.2 and recovery.after.score > 0.5
+    assert recovery.before.score < 0.2
+    assert recovery.after.score > 0.5
     assert (live(images)[0][..., -4:] - landmarks).abs().mean() < 2

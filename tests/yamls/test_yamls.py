@@ -1,3 +1,5 @@
+"""Building models from yamls, and keeping a yaml true to its model through the rewrites."""
+
 import pytest
 import yaml
 
@@ -5,14 +7,24 @@ import yolosurgery
 from tests import material, stock, tiny
 from yolosurgery import InputError, RequestError
 from yolosurgery.commands.demo import model_yamls
+from yolosurgery.model.network import Network
+from yolosurgery.nn.rows import NEWEST_FIRST
 from yolosurgery.yamls import build, to_row
+from yolosurgery.yamls.model_yaml import ModelYaml
 
-READY = {"conv": {"stem": "conv"}, "full": {"stem": "conv", "c3": "full"}}
-READY["full-fresh"] = {"stem": "conv", "c3": "full-fresh", "allow_lossy": True}
+# The options that make each of the shipped yamls from the one with a Focus.
+SHIPPED = {
+    "conv": {"stem": "conv"},
+    "full": {"stem": "conv", "c3": "full"},
+    "full-fresh": {"stem": "conv", "c3": "full-fresh", "allow_lossy": True},
+}
+ATTENTION = [-1, 1, "SE", [32]]  # a row that is not stock, and so hides its output width
 
 
 @pytest.fixture
 def written(tmp_path):
+    """Give a function that writes a config as a yaml file, and returns its path."""
+
     def write(config):
         (tmp_path / "model.yaml").write_text(yaml.safe_dump(config))
         return tmp_path / "model.yaml"
@@ -21,16 +33,16 @@ def written(tmp_path):
 
 
 @pytest.mark.parametrize("size", ["n", "s"])
-def test_the_ready_yamls_are_what_the_product_writes(converted, size):
+def test_the_shipped_yamls_are_what_the_product_writes(converted, size):
     source = model_yamls() / f"yolov5{size}_focus.yaml"
     assert converted(source, stem="focus").read_text() == source.read_text()
-    for form, options in READY.items():
+    for form, options in SHIPPED.items():
         assert converted(source, **options).read_text() == (model_yamls() / f"yolov5{size}_{form}.yaml").read_text()
     assert len(list(model_yamls().glob("*.yaml"))) == 8
 
 
-@pytest.mark.parametrize("form", ["focus", *READY])
-def test_stock_builds_the_ready_yamls_as_we_do(yolov5, form):
+@pytest.mark.parametrize("form", ["focus", *SHIPPED])
+def test_stock_builds_the_shipped_yamls_as_we_do(yolov5, form):
     path = model_yamls() / f"yolov5n_{form}.yaml"
     yolov5().register()
     ours = build.read(path).root.state_dict()
@@ -49,7 +61,9 @@ def test_every_stock_yaml_is_understood(release):
     for path in paths:
         if "x" not in path.stem and "l6" not in path.stem:
             report = yolosurgery.inspect(path)
-            assert not report.unknown_blocks and not report.notes and report.cost.multiply_adds, path
+            assert not report.unknown_blocks, path
+            assert not report.notes, path
+            assert report.cost.multiply_adds, path
 
 
 def test_a_yaml_gets_the_rows_that_its_checkpoint_would(written, small, converted):
@@ -66,23 +80,21 @@ def test_a_yaml_gets_the_rows_that_its_checkpoint_would(written, small, converte
     assert "\n  - [-1, 1, Conv, [16, 2, 2, 0, 1, False]]  # 0\n" in text
 
 
-def test_new_widths_survive_another_class_count(written, converted, yolov5, tmp_path):
-    """3h is a multiple of 3, and with 11 classes a written 48 would stay unscaled."""
+def test_new_widths_survive_another_class_count(written, converted, yolov5):
+    """The full form is three times as wide as the hidden layer, and with 11 classes a written 48 stays unscaled."""
     anchors = [[10, 13, 16, 30, 33, 23]] * 2
-    new = converted(
-        written(tiny.config(replace={8: [-1, 1, "C3", [32, False]]}, anchors=anchors, width_multiple=0.5)), c3="full"
-    )
-    shapes = [yolov5().shapes_of_yaml(written({**yaml.safe_load(new.read_text()), "nc": nc})) for nc in (3, 11)]
-    assert shapes[0]["model.10.conv.weight"] == shapes[1]["model.10.conv.weight"] == (24, 24, 1, 1)
+    config = tiny.config(replace={8: [-1, 1, "C3", [32, False]]}, anchors=anchors, width_multiple=0.5)
+    new = yaml.safe_load(converted(written(config), c3="full").read_text())
+    for classes in (3, 11):
+        shapes = yolov5().shapes_of_yaml(written({**new, "nc": classes}))
+        assert shapes["model.10.conv.weight"] == (24, 24, 1, 1)
 
 
 def test_rows_of_unknown_blocks_are_carried(written, converted):
     config = tiny.config(replace={4: [-1, 1, "CBAM", [32, "spatial"]]}, notes="kept")
     new = yaml.safe_load(converted(written(config), c3="full").read_text())
-    assert new["backbone"][6] == [-1, 1, "CBAM", [32, "spatial"]] and new["notes"] == "kept"
-
-
-ATTENTION = [-1, 1, "SE", [32]]
+    assert new["backbone"][6] == [-1, 1, "CBAM", [32, "spatial"]]
+    assert new["notes"] == "kept"
 
 
 @pytest.mark.parametrize(
@@ -99,11 +111,12 @@ def test_what_needs_an_unknown_width_is_refused(written, converted, rows, option
     path = written(tiny.config(replace=rows))
     with pytest.raises(RequestError, match="number of input channels is unknown"):
         converted(path, **options)
-    option = "--{} {}".format(*next(iter(options.items())))
+    name, form = next(iter(options.items()))
+    option = f"--{name} {form}"
     assert [entry.status for entry in yolosurgery.inspect(path).rewrites if entry.option == option] == ["no"]
 
 
-def test_a_row_that_depends_on_an_unknown_width_is_not_respelled(written, converted):
+def test_a_row_that_depends_on_an_unknown_width_is_not_rewritten(written, converted):
     rows = {3: ATTENTION, 4: [-1, 1, "DWConv", [32, 3, 2, 1, "nn.Hardswish()"]]}
     with pytest.raises(RequestError, match=r"DWConv at layer 4 cannot be written"):
         converted(written(tiny.config(replace=rows)), act="relu", allow_lossy=True)
@@ -126,16 +139,18 @@ def test_the_rows_that_are_written_do_not_depend_on_the_unknown_width(written, c
     assert other_rows(ATTENTION) == other_rows([-1, 1, "Conv", [40, 1]])
 
 
-def test_no_count_is_guessed(written, converted, cli):
+def test_no_count_is_guessed(written, convert, cli):
     path = written(tiny.config(replace={3: ATTENTION}))
     report = yolosurgery.inspect(path).to_json()
     assert set(report["cost"].values()) == {None}
     blocks = [layer["block"] for layer in report["layers"]]
     assert [index for index, block in enumerate(blocks) if block["parameters"] is None] == [3, 4, 8]
     assert [index for index, block in enumerate(blocks) if block["channels_in"] is None] == [4, 7, 8]
-    assert cli("inspect", path).stdout.partition("total, at 640 px")[2].split()[:2] == ["?", "?"]
-    converted(path, c3="full")
-    assert converted.report.cost_after.parameters is None and converted.report.changes[0].cost_before.parameters is None
+    _, _, totals = cli("inspect", path).stdout.partition("total, at 640 px")
+    assert totals.split()[:2] == ["?", "?"]
+    _, conversion = convert(path, c3="full")
+    assert conversion.cost_after.parameters is None
+    assert conversion.changes[0].cost_before.parameters is None
     assert yolosurgery.inspect(written(tiny.config(ATTENTION, ch=1))).input_channels == 1
 
 
@@ -148,16 +163,38 @@ def test_a_checkpoints_weights_give_the_width_that_its_yaml_hides(saved, convert
 
 
 def test_a_row_that_would_not_rebuild_its_layer_is_never_saved(small, converted, monkeypatch):
-    monkeypatch.setattr(to_row.Speller, "width", lambda self, channels: channels + 8)
+    monkeypatch.setattr(to_row.LayerRowWriter, "written_width", lambda self, channels: channels + 8)
     with pytest.raises(RequestError, match="at layer 0 cannot be written as a yaml row"):
         converted(small)
 
 
-def test_a_yaml_that_was_already_wrong_is_reported(saved, converted):
+def test_a_yaml_that_was_already_wrong_is_reported(saved, convert):
     model = tiny.model()
     model.yaml = tiny.config(replace={4: [-1, 1, "Conv", [32, 5, 2]]})
-    assert yolosurgery.load(converted(saved(model))).model.yaml["backbone"][0][2] == "Conv"
-    assert "does not describe layer 4" in converted.report.notes[0]
+    path, report = convert(saved(model))
+    assert yolosurgery.load(path).model.yaml["backbone"][0][2] == "Conv"
+    assert "does not describe layer 4" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"nc": 3}, "this is not a model yaml: it needs `backbone` and `head` lists"),
+        (tiny.config(replace={2: [-1, 1, "Conv"]}), "row 2 is not of the form [from, number, module, args]"),
+        (tiny.config(head=[]), "it has 6 rows for 10 layers"),
+        (
+            tiny.config(width_multiple="half"),
+            "`depth_multiple` and `width_multiple` (or `scales`) must be positive, unquoted numbers",
+        ),
+    ],
+    ids=["no rows", "malformed row", "too few rows", "bad multiple"],
+)
+def test_an_embedded_yaml_that_cannot_be_parsed_is_reported_with_the_cause(config, cause):
+    model = tiny.model()
+    model.yaml = config
+    model_yaml, notes = ModelYaml.read(Network(model), NEWEST_FIRST)
+    assert model_yaml is None
+    assert notes == [f"The embedded yaml does not describe this model ({cause})."]
 
 
 @pytest.mark.parametrize(
