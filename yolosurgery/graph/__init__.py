@@ -1,1 +1,1 @@
-"""Layers and wiring: the engine that applies Edits to model, EMA, optimizer and yaml, and the lint."""
+"""The layer graph: the engine that applies edits to a model, its EMA, optimizer and yaml; lint, costs and tracing."""

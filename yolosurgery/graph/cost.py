@@ -1,10 +1,9 @@
-"""Parameters and multiply-adds. Shapes come from running an empty batch, which computes nothing."""
+"""Parameter counts and MACs (multiply-adds). Shapes come from running an empty batch, which computes nothing."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,81 +22,107 @@ from yolosurgery.nn.torch_layers import BatchNorm2d
 from yolosurgery.results import Cost
 from yolosurgery.safety import limits
 
-COST_SIZE = 640
-_MAKE_MAPS = (torch.conv2d, torch.conv_transpose2d, torch.cat, functional.interpolate, functional.pad)
+COST_SIZE = 640  # the side of the image that MACs are counted for
+_ALLOCATING_FUNCTIONS = (torch.conv2d, torch.conv_transpose2d, torch.cat, functional.interpolate, functional.pad)
 
 
 def parameters(module: Block) -> int:
+    """Count a module's parameters."""
     return sum(parameter.numel() for parameter in module.parameters())
 
 
 def fused_parameters(module: Block) -> int:
-    """As after fusing, which turns the two vectors of a convolution's BatchNorm into one bias."""
-    units = [part for part in module.modules() if "conv" in part._modules and norm_of(part) is not None]
-    return parameters(module) - sum(unit.bn.num_features for unit in units if kind_of(unit.bn) is BatchNorm2d)
+    """Count a module's parameters after Conv-BatchNorm fusion, which turns each BatchNorm's two vectors into a bias."""
+    unfused = [part for part in module.modules() if "conv" in part._modules and norm_of(part) is not None]
+    saved = sum(block.bn.num_features for block in unfused if kind_of(block.bn) is BatchNorm2d)
+    return parameters(module) - saved
 
 
-class _Counter(TorchFunctionMode):
-    """Counts, for one image, the work of the calls that multiply and the size of the maps that they make."""
+class MacCounter(TorchFunctionMode):
+    """Counts the MACs of the torch calls made inside it, for one image, and enforces the limit on feature maps."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.work = self.elements = 0
+        self.macs = 0
+        self._activation_elements = 0
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         result = function(*arguments, **(options or {}))
         if function in (torch.conv2d, torch.conv_transpose2d):
-            cells = result if function is torch.conv2d else arguments[0]
-            self.work += arguments[1].numel() * math.prod(cells.shape[2:])
+            x, weight = arguments[:2]
+            # A kernel is applied once for each output position, or for each input position if it is transposed.
+            positions = result.shape[2:] if function is torch.conv2d else x.shape[2:]
+            self.macs += weight.numel() * math.prod(positions)
         elif function is functional.linear:
-            self.work += arguments[1].numel() * (arguments[0].shape[0] if arguments[0].ndim == 3 else 1)
+            x, weight = arguments[:2]
+            tokens = x.shape[0] if x.ndim == 3 else 1
+            self.macs += weight.numel() * tokens
         elif function is functional.multi_head_attention_forward:
             tokens, _, width = arguments[0].shape
-            self.work += tokens * width * (4 * width + 2 * tokens)
-            self.elements += tokens * tokens
-        if function in _MAKE_MAPS and result.ndim == 4:
-            self.elements += math.prod(result.shape[1:])
-            limits.enforce(self.elements, limits.ACTIVATION_ELEMENTS, "the size of its feature maps")
+            self.macs += tokens * width * (4 * width + 2 * tokens)  # four projections, then QKᵀ and its product with V
+            self._activation_elements += tokens * tokens
+        if function in _ALLOCATING_FUNCTIONS and result.ndim == 4:
+            self._activation_elements += math.prod(result.shape[1:])
+            limits.enforce(self._activation_elements, limits.ACTIVATION_ELEMENTS, "the size of its feature maps")
         return result
 
 
-def empty_batch(network: Network) -> Tensor:
+def make_empty_batch(network: Network) -> Tensor:
+    """Return a batch of zero images, of the size that MACs are counted for."""
     size = round_up(COST_SIZE, network.size_step) if network.head.is_detector else COST_SIZE
     return torch.empty(0, network.channels, size, size, dtype=torch.float32)
 
 
-def _work_in_own_code(network: Network) -> list[int | None]:
-    """A fork's code may not take an empty batch, so this runs a real image and counts what torch multiplies."""
+def _count_fork_macs(network: Network) -> Sequence[int | None]:
+    """Count each layer's MACs on a real image, since a fork's code may not take an empty batch.
+
+    All are None if it cannot run that image.
+    """
     from torch.utils.flop_counter import FlopCounterMode  # it loads Triton, which takes 70 MiB
 
-    copy, counter = Network(eval_copy(network.root)), FlopCounterMode(display=False)
-    work = [0] * len(copy.layers)
+    copy = Network(eval_copy(network.root))
+    counter = FlopCounterMode(display=False)
+    macs = [0] * len(copy.layers)
 
-    def count(index: int, sign: int, *_: Any) -> None:
-        work[index] += sign * counter.get_total_flops() // 2
+    def add_running_total(index: int, sign: int, *_: Any) -> None:
+        macs[index] += sign * counter.get_total_flops() // 2
 
     for index, layer in enumerate(copy.layers):
-        layer.register_forward_pre_hook(partial(count, index, -1))
-        layer.register_forward_hook(partial(count, index, 1))
+        layer.register_forward_pre_hook(partial(add_running_total, index, -1))
+        layer.register_forward_hook(partial(add_running_total, index, 1))
     try:
         with running("it takes no such image"), undisturbed(), sdpa_kernel(SDPBackend.MATH), counter:
-            copy.root(torch.zeros(1, *empty_batch(network).shape[1:]))
+            image_shape = make_empty_batch(network).shape[1:]
+            copy.root(torch.zeros(1, *image_shape))
     except RunError:
-        return [None] * len(work)
-    return [*work]
+        return [None] * len(macs)
+    return macs
 
 
-def _traced(network: Network, with_shapes: bool) -> Iterator[tuple[Any, int | None]]:
-    """Yield each layer's output for an empty batch, and its multiply-adds. Both are None where they are unknown."""
-    outputs: dict[int, Any] = {IMAGE: empty_batch(network)}
-    is_wired, counter = network.is_wired, _Counter()
+class _LayerRun(NamedTuple):
+    """A layer's output for an empty batch, and its MACs. Both are None if the layer could not be run."""
+
+    output: Any = None
+    macs: int | None = None
+
+
+def _run_layers(network: Network) -> Iterator[_LayerRun]:
+    """Run each stock layer whose inputs are known on an empty batch."""
+    outputs: dict[int, Any] = {IMAGE: make_empty_batch(network)}
+    is_wired = network.is_wired
+    counter = MacCounter()
     for index, layer in enumerate(network.layers):
-        inputs = network.sources(index) if is_wired else [IMAGE if index == 0 else index]
-        if not (with_shapes and stock_kind(layer) and all(source in outputs for source in inputs)):
-            yield None, None
+        if is_wired:
+            sources = network.sources(index)
+            has_inputs = all(source in outputs for source in sources)
+        else:
+            has_inputs = index == 0  # a fork's forward may give the other layers anything
+        if not (has_inputs and stock_kind(layer)):
+            yield _LayerRun()
             continue
-        copy, before = shape_only_copy(layer), counter.work
-        x = network.input_of(index, outputs) if is_wired else outputs[inputs[0]]
+        copy = shape_only_copy(layer)
+        x = network.input_of(index, outputs) if is_wired else outputs[IMAGE]
+        macs_before = counter.macs
         with (
             running(f"layer {index} does not fit its input", unrunnable_advice(), InputError),
             torch.no_grad(),
@@ -105,28 +130,46 @@ def _traced(network: Network, with_shapes: bool) -> Iterator[tuple[Any, int | No
             counter,
         ):
             outputs[index] = copy(x)
-        yield outputs[index], counter.work - before
+        yield _LayerRun(outputs[index], counter.macs - macs_before)
 
 
-def layer_strides(network: Network) -> list[float]:
-    """Return the stride of each feature map whose shape is known."""
-    side = empty_batch(network).shape[2]
-    outputs = (output for output, _ in _traced(network, with_shapes=True))
-    return [side / output.shape[2] for output in outputs if isinstance(output, Tensor) and output.ndim == 4]
+def measure_strides(network: Network) -> list[float]:
+    """Return the stride of each layer's feature map, leaving out those whose shape is unknown."""
+    image_height = make_empty_batch(network).shape[2]
+    outputs = (run.output for run in _run_layers(network))
+    return [image_height / output.shape[2] for output in outputs if isinstance(output, Tensor) and output.ndim == 4]
 
 
 def layer_costs(network: Network, with_shapes: bool = True) -> list[Cost]:
-    """Multiply-adds are for a 640-pixel image. In a file, they are unknown from the first block that is not stock."""
+    """Return each layer's parameter counts, and its MACs for one 640-pixel image.
+
+    In a file, MACs are None from the first block that is not stock. Without `with_shapes`, nothing is run and all are.
+    """
+    layers = network.layers
     if with_shapes and not network.is_from_file and network.unknown_parts():
-        each = zip(network.layers, _work_in_own_code(network), strict=True)
-        return [Cost(parameters(layer), fused_parameters(layer), work) for layer, work in each]
-    unsized, costs = network.unsized_layers(), []
-    for index, (layer, (_, work)) in enumerate(zip(network.layers, _traced(network, with_shapes), strict=True)):
-        counts = (None, None, None) if index in unsized else (parameters(layer), fused_parameters(layer), work)
-        costs.append(Cost(*counts))
-    return costs
+        fork_macs = _count_fork_macs(network)
+        return [_cost_of(layer, macs) for layer, macs in zip(layers, fork_macs, strict=True)]
+    unsized = network.unsized_layers()
+    runs = list(_run_layers(network)) if with_shapes else [_LayerRun()] * len(layers)
+    return [
+        Cost(None, None, None) if index in unsized else _cost_of(layer, runs[index].macs)
+        for index, layer in enumerate(layers)
+    ]
+
+
+def _cost_of(layer: Block, macs: int | None) -> Cost:
+    return Cost(parameters(layer), fused_parameters(layer), macs)
 
 
 def total(costs: Sequence[Cost]) -> Cost:
-    columns = zip((0, 0, 0), *map(astuple, costs), strict=True)
-    return Cost(*(None if None in column else sum(column) for column in columns))
+    """Sum some costs. A figure is None if it is None in any of them."""
+    return Cost(
+        parameters=_sum_if_known([cost.parameters for cost in costs]),
+        fused_parameters=_sum_if_known([cost.fused_parameters for cost in costs]),
+        multiply_adds=_sum_if_known([cost.multiply_adds for cost in costs]),
+    )
+
+
+def _sum_if_known(counts: Sequence[int | None]) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if len(known) == len(counts) else None

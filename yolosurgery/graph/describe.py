@@ -1,4 +1,4 @@
-"""Short descriptions of layers, for reports."""
+"""Short descriptions of layers and of the changes made to them, for reports."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
@@ -7,25 +7,57 @@ from yolosurgery.graph.cost import parameters
 from yolosurgery.graph.edit import Edit
 from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import class_name, members
+from yolosurgery.nn.block import Block, class_name, members
 from yolosurgery.nn.stock import stacked, stock_kind
 from yolosurgery.results import BlockInfo, Change
 
+_MOST_BLOCKS_IN_FULL = 2  # a longer list leaves out 1×1 kernel sizes
+
+
+def _label(layer: Block) -> str:
+    """Return a layer's name in a report, with the number of its repeats."""
+    repeats = members(layer)
+    first = repeats[0]
+    kind = stock_kind(first)
+    name = kind(first).label() if kind else class_name(first)
+    return f"{name} ×{len(repeats)}" if len(repeats) > 1 else name
+
 
 def block_infos(network: Network) -> list[BlockInfo]:
-    infos, unsized = [], network.unsized_layers()
-    for index, (layer, (inputs, output)) in enumerate(zip(network.layers, network.widths(), strict=True)):
-        first, *repeats = members(layer)
-        name = kind(first).label() if (kind := stock_kind(first)) else class_name(first)
-        name += f" ×{len(repeats) + 1}" if repeats else ""
-        infos.append(BlockInfo(name, stacked(*inputs), output, None if index in unsized else parameters(layer)))
+    """Describe each layer by its name, its input and output channels and its parameter count."""
+    unsized = network.unsized_layers()
+    infos = []
+    for index, (layer, widths) in enumerate(zip(network.layers, network.widths(), strict=True)):
+        input_widths, output_width = widths
+        info = BlockInfo(
+            name=_label(layer),
+            channels_in=stacked(*input_widths),
+            channels_out=output_width,
+            parameters=None if index in unsized else parameters(layer),
+        )
+        infos.append(info)
     return infos
 
 
 def in_a_line(blocks: Sequence[BlockInfo]) -> str:
-    names = [block.name if len(blocks) < 3 else block.name.removesuffix(" 1×1") for block in blocks]
-    runs = [(name, len(list(run))) for name, run in groupby(names)]
-    return ", ".join(name if count == 1 else f"{count} {name}" for name, count in runs)
+    """Join the blocks' names into one line, counting neighbours that have the same name."""
+    names = [block.name for block in blocks]
+    if len(names) > _MOST_BLOCKS_IN_FULL:
+        names = [name.removesuffix(" 1×1") for name in names]
+    counted_names = [(name, len(list(run))) for name, run in groupby(names)]
+    return ", ".join(name if count == 1 else f"{count} {name}" for name, count in counted_names)
+
+
+def _group_edits(edits: Mapping[int, Edit]) -> Iterator[list[int]]:
+    """Yield the layer indices of the edits that make each change: one edit, or consecutive ones with one summary."""
+
+    def change_key(index: int) -> str | int:
+        summary = edits[index].summary
+        return summary[1] if summary else index
+
+    reported = [index for index, edit in edits.items() if edit.becomes or edit.summary]
+    for _, indices in groupby(reported, change_key):
+        yield list(indices)
 
 
 def changes(
@@ -35,14 +67,27 @@ def changes(
     before: Sequence[tuple[BlockInfo, LayerOrigin]],
     after: Sequence[tuple[BlockInfo, LayerOrigin]],
 ) -> Iterator[Change]:
-    """One for each edit, or for each run of edits with one summary. `after`'s places are among `before`."""
-    shown = [(index, edit) for index, edit in edits.items() if edit.becomes or edit.summary]
-    for _, run in groupby(shown, lambda item: item[1].summary[1] if item[1].summary else item[0]):
-        alike = list(run)
-        indices = [n for index, edit in alike for n in (*range(index, index + edit.replaces), *edit.readers)]
-        numbers = sorted({number for index in indices for number in before[index][1].origin})
-        old, new = [before[n][0] for n in indices], [info for info, place in after if place.origin.start in indices]
-        if summary := alike[0][1].summary:
+    """Describe the edits of one rewrite, as a change for each edit or for each run of edits with one summary.
+
+    `before` has each layer before the edits, with its origin among the input's layers. `after` has each layer after
+    them, with its origin among `before`.
+    """
+    old_blocks = [block for block, _ in before]
+    input_numbers = [layer_origin.origin for _, layer_origin in before]
+    for group in _group_edits(edits):
+        touched = [layer for index in group for layer in edits[index].touched_layers(index)]
+        numbers = sorted({number for layer in touched for number in input_numbers[layer]})
+        if summary := edits[group[0]].summary:
             yield Change(label, is_exact, numbers, *summary)
-        else:
-            yield Change(label, is_exact, numbers, in_a_line(old), in_a_line(new), old, new)
+            continue
+        old = [old_blocks[layer] for layer in touched]
+        new = [block for block, layer_origin in after if layer_origin.origin.start in touched]
+        yield Change(
+            option=label,
+            exact=is_exact,
+            layers=numbers,
+            before=in_a_line(old),
+            after=in_a_line(new),
+            blocks_before=old,
+            blocks_after=new,
+        )

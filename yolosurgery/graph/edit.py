@@ -24,62 +24,43 @@ class Site:
     weights: Weights
     index: int = 0
     original_index: int = 0  # its number in the input, which is what users know it by
-    width: Width = None  # of its input
+    width: Width = None  # the channels of its input, or None if they are unknown
     has_weights: bool = True  # False for a yaml
-    original_names: Sequence[str] = ()  # the input's classes, which the options speak of
-    interface: Interface = Interface()  # so far
+    original_names: Sequence[str] = ()  # the input's classes, which the options refer to
+    interface: Interface = Interface()  # how earlier rewrites changed the images, classes and anchors
 
     @property
     def network(self) -> Network:
+        """The model that the rewrite is planned on."""
         return self.weights.trained
 
     @cached_property
     def layer(self) -> Block:
+        """The layer's module."""
         return self.network.layers[self.index]
 
     @property
     def versions(self) -> list[Block]:
-        """The layer in the model and in its EMA. A condition on values must hold for both."""
+        """The layer in the model and in its EMA. A condition on weights must hold for both."""
         return [network.layers[self.index] for network in self.weights]
 
     @cached_property
     def kind(self) -> Kind | None:
-        """None unless the layer is stock throughout. A Conv may have any activation."""
+        """The layer's stock kind, or None unless it is stock throughout. A Conv may have any activation."""
         return stock_kind(self.layer, but_activations=True)
 
     @property
     def is_head(self) -> bool:
+        """Whether this is the model's last layer."""
         return self.index == len(self.network.layers) - 1
 
     @property
-    def sole_reader(self) -> Block | None:
-        """The next layer, if it reads this one and nothing else does."""
+    def sole_consumer(self) -> Block | None:
+        """The next layer, if this one is its only input and nothing else reads this one."""
         if not self.network.is_wired or self.network.readers(self.index) != [self.index + 1]:
             return None
         following = self.network.layers[self.index + 1]
         return following if isinstance(following.f, int) else None
-
-    @property
-    def way_out(self) -> str:
-        """What to say after refusing a block that is not stock."""
-        if not self.has_weights:
-            return LEAVE_IT_OUT
-        return (
-            self.network.way_to_run + f". {flag('--strip', True)} alone saves it as it is" * self.network.is_from_file
-        )
-
-    def unreachable(self, *kinds: Kind) -> "Refusal | None":
-        """A refusal if the layer has the name of one of these kinds, in a way that no rewrite can handle."""
-        first = members(self.layer)[0]
-        if known_name(first) not in [kind.name for kind in kinds]:
-            return None
-        for part, reason in foreign_parts(self.layer, but_activations=True):
-            where = "it" if part is first else f"the {class_name(part)} in it"
-            return Refusal(
-                f"{where} is not stock ({'.'.join(class_path(part))}: {reason}), "
-                f"so the stock rule could give a wrong model. {self.way_out}"
-            )
-        return Refusal("its row repeats it; give each repeat a row of its own") if first is not self.layer else None
 
 
 @dataclass(frozen=True)
@@ -93,24 +74,29 @@ class Edit:
     build: Build
     replaces: int = 1
     becomes: int = 1
-    wiring: Mapping[int, list[int]] = field(default_factory=dict)  # new layers that read other than the one before
-    kept_inputs: Sequence[int] | None = None  # by position, if it no longer reads all of them
-    rows: Sequence[Sequence[Any]] = ()  # [number, module, args] for each new layer, where we cannot spell them
-    # If it gives other channels than before: by index, the later layers that take them in, each rebuilt as one layer.
+    # The inputs of each new layer that does not just read the one before. All are positions among the new layers.
+    wiring: Mapping[int, list[int]] = field(default_factory=dict)
+    kept_inputs: Sequence[int] | None = None  # positions in the layer's `from`, if it no longer reads them all
+    rows: Sequence[Sequence[Any]] = ()  # [number, module, args] for each new layer, where we cannot write its yaml row
+    # If the layer's output channels change: a build for each later layer that consumes them, by index.
     readers: Mapping[int, Build] = field(default_factory=dict)
     root: Mapping[str, Any] = field(default_factory=dict)  # attributes to set on the model
-    yaml: Mapping[str, Any] = field(default_factory=dict)
+    yaml: Mapping[str, Any] = field(default_factory=dict)  # keys to set in its yaml
     interface: Interface = Interface()
-    summary: tuple[str, str] | None = None  # before and after, where the layers' own descriptions do not show it
+    summary: tuple[str, str] | None = None  # before and after, where the layers' descriptions do not show the change
     note: str | None = None
+
+    def touched_layers(self, index: int) -> list[int]:
+        """Return the layers that this edit replaces or rebuilds when it is made at layer `index`."""
+        return [*range(index, index + self.replaces), *self.readers]
 
 
 @dataclass(frozen=True)
 class Already:
-    """The layer has the form asked for."""
+    """The layer already has the form asked for."""
 
-    how: str
-    covers: int = 1  # layers
+    description: str
+    layer_count: int = 1  # of the layers that make up that form
 
 
 @dataclass(frozen=True)
@@ -122,17 +108,64 @@ class LeftAlone:
 
 @dataclass(frozen=True)
 class Refusal:
-    """The layer cannot take the form asked for, so the whole request fails."""
+    """The layer cannot take the form asked for, so the whole request fails.
+
+    `reason` is the cause alone, as a clause. `advice` is the next step, as a sentence. Neither ends in a full stop.
+    """
 
     reason: str
+    advice: str | None = None
+
+    @property
+    def message(self) -> str:
+        """The reason followed by any advice."""
+        return f"{self.reason}. {self.advice}" if self.advice else self.reason
 
 
-SEPARATE_CONVS = f"v1.0 keeps the head's convolutions as separate layers. Add {flag('--target')} to bring them in"
+class NonStockRefusal(Refusal):
+    """A refusal because some block is not stock.
 
-
-def unknown_width(site: Site) -> Refusal:
-    return Refusal(f"it follows a block that is not stock, so its number of input channels is unknown. {site.way_out}")
+    For a checkpoint, its advice is how to run that block's code. For a yaml or a live model, it can only be to leave
+    the option out.
+    """
 
 
 Outcome = Edit | Already | LeftAlone | Refusal | None
 Plan = Callable[[Site], Outcome]
+
+
+def refuse_non_stock(site: Site, reason: str) -> Refusal:
+    """Return a refusal that is due to a block that is not stock, with the advice that suits this model."""
+    if not site.has_weights:
+        return NonStockRefusal(reason, LEAVE_IT_OUT)
+    advice = site.network.way_to_run
+    if site.network.is_from_file:
+        advice += f". {flag('--strip', True)} alone saves it as it is"
+    return NonStockRefusal(reason, advice)
+
+
+def refuse_lookalike(site: Site, *kinds: Kind) -> Refusal | None:
+    """Return a refusal if the layer has the class name of one of these kinds, but is not stock or is repeated."""
+    first = members(site.layer)[0]
+    if known_name(first) not in [kind.name for kind in kinds]:
+        return None
+    if foreign := next(foreign_parts(site.layer, but_activations=True), None):
+        part, difference = foreign
+        subject = "it" if part is first else f"the {class_name(part)} in it"
+        path = ".".join(class_path(part))
+        return refuse_non_stock(
+            site, f"{subject} is not stock ({path}: {difference}), so the stock rule could give a wrong model"
+        )
+    if first is not site.layer:
+        return Refusal("its row repeats it", "Give each repeat a row of its own")
+    return None
+
+
+def refuse_unknown_width(site: Site) -> Refusal:
+    """Return the refusal of a rewrite that needs `site.width` where that is None."""
+    return refuse_non_stock(site, "it follows a block that is not stock, so its number of input channels is unknown")
+
+
+def refuse_separate_head_convs() -> Refusal:
+    """Return the refusal of a rewrite that needs the output convolutions inside the head."""
+    return Refusal("v1.0 keeps the head's convolutions as separate layers", f"Add {flag('--target')} to bring them in")

@@ -1,6 +1,6 @@
-"""Applies a rewrite's edits: to the model and its EMA, their wiring, the optimizer and the yaml."""
+"""The rewrite engine: it applies edits to the model and its EMA, their wiring, the optimizer and the yaml."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,11 +9,12 @@ import torch
 
 from yolosurgery.errors import ParityError, RequestError
 from yolosurgery.flags import Label, flag
-from yolosurgery.graph.edit import Already, Edit, Outcome, Plan, Refusal, Site
+from yolosurgery.graph.edit import Already, Edit, Outcome, Plan, Refusal, Site, refuse_non_stock
 from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.lint import check_wiring
 from yolosurgery.graph.optimizer import TrainingState
-from yolosurgery.graph.splice import LayerOrigin, Position, lay_out, splice, untouched
+from yolosurgery.graph.splice import LayerOrigin, Position, replace_all_layers, splice, untouched
+from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import class_path, layer_name
 from yolosurgery.nn.rows import Dialect
@@ -26,76 +27,113 @@ class Draft:
     """A model on its way through the rewrites. Its layers are swapped in place; no tensor is ever altered."""
 
     weights: Weights
-    places: Sequence[LayerOrigin]  # of its layers, among the input's
-    original_names: Sequence[str]
-    misfits: int  # layers whose widths do not fit in the input, as in some forks
+    places: Sequence[LayerOrigin]  # each layer's origin among the input's layers
+    original_names: Sequence[str]  # the input's class names
+    known_misfits: int  # how many layers did not fit the width of their input to begin with, as in some forks
     model_yaml: ModelYaml | None = None
     training: TrainingState | None = None
     has_weights: bool = True  # False for a yaml
-    exact_dtype: torch.dtype | None = torch.float32
+    exact_dtype: torch.dtype | None = torch.float32  # for constants that fp16 cannot hold; None keeps the model's
     interface: Interface = Interface()
 
     @classmethod
     def of(cls, weights: Weights, has_weights: bool = True) -> "Draft":
-        model = weights.trained
-        return cls(weights, untouched(len(model.layers)), model.names, len(model.misfits()), has_weights=has_weights)
+        """Start a draft from a model that no rewrite has touched."""
+        network = weights.trained
+        return cls(
+            weights,
+            untouched(len(network.layers)),
+            original_names=network.names,
+            known_misfits=len(network.misfits()),
+            has_weights=has_weights,
+        )
 
     @property
     def numbers(self) -> list[int]:
-        """Those that the user knows its layers by."""
-        return [place.origin.start for place in self.places]
+        """Each layer's number in the input, which is what the user knows it by."""
+        return [layer_origin.origin.start for layer_origin in self.places]
 
     @property
     def labels(self) -> list[int | str]:
-        """Those numbers, for a report. A layer that was added has none in the input."""
-        return [place.origin.start if place.origin else f"{n} of the yaml" for n, place in enumerate(self.places)]
+        """Each layer's number for a report: that in the input or, if --cfg added the layer, that in the yaml."""
+        return [
+            layer_origin.origin.start if layer_origin.origin else f"{index} of the yaml"
+            for index, layer_origin in enumerate(self.places)
+        ]
 
     def layer_map(self, count: int) -> list[list[int]]:
-        """For each of the input's `count` layers, those that it has become."""
-        return [[new for new, place in enumerate(self.places) if old in place.origin] for old in range(count)]
+        """Return, for each of the input's `count` layers, the indices of the layers that it has become."""
+        return [
+            [new for new, layer_origin in enumerate(self.places) if old in layer_origin.origin] for old in range(count)
+        ]
 
     def describe(self, index: int) -> str:
+        """Name a layer for a message, as in "layer 3 (C3)"."""
         return f"layer {self.labels[index]} ({layer_name(self.weights.trained.layers[index])})"
+
+    def training_state_of(self, network: Network) -> TrainingState | None:
+        """Return the optimizer's state if it steps this network. An EMA has none."""
+        return self.training if network is self.weights.trained else None
 
 
 def survey(draft: Draft, plan: Plan) -> dict[int, Outcome]:
-    """What a rewrite says of each layer. Nothing is built or changed."""
-    network, numbers, next_free = draft.weights.trained, draft.numbers, 0
+    """Offer each layer to a rewrite's `plan`, and return the outcomes by layer index. Nothing is built or changed."""
+    network = draft.weights.trained
+    input_numbers = draft.numbers
     outcomes: dict[int, Outcome] = {}
-    for index, (inputs, _) in enumerate(network.widths()):
-        if index < next_free:
+    next_uncovered = 0  # an outcome may cover several layers
+    for index, (input_widths, _) in enumerate(network.widths()):
+        if index < next_uncovered:
             continue
-        classes = draft.original_names, draft.interface
-        outcome = plan(site := Site(draft.weights, index, numbers[index], inputs[0], draft.has_weights, *classes))
+        site = Site(
+            draft.weights,
+            index,
+            original_index=input_numbers[index],
+            width=input_widths[0],
+            has_weights=draft.has_weights,
+            original_names=draft.original_names,
+            interface=draft.interface,
+        )
+        outcome = plan(site)
         if isinstance(outcome, Already):
-            next_free = index + outcome.covers
+            next_uncovered = index + outcome.layer_count
         if isinstance(outcome, Edit):
-            next_free = index + outcome.replaces
+            next_uncovered = index + outcome.replaces
             if outcome.replaces != outcome.becomes and not network.may_be_renumbered:
-                outcome = Refusal(
-                    f"the layers would be renumbered, and the model's root class {'.'.join(class_path(network.root))} "
-                    f"is not stock, so its forward may depend on their numbers. {site.way_out}"
-                )
+                outcome = _refuse_renumbering(site)
         if outcome is not None:
             outcomes[index] = outcome
     return outcomes
 
 
-def _fits_both(weights: Weights, index: int, outcome: Outcome) -> bool:
-    """Whether the layers that an outcome speaks of are the same blocks in the EMA, for which nobody planned."""
-    indices = [*range(index, index + outcome.replaces), *outcome.readers] if isinstance(outcome, Edit) else [index]
-    return not weights.raw or all(
-        (stock_kind(one), structure(one)) == (stock_kind(other), structure(other))
-        for one, other in ((weights.raw.layers[n], weights.predicting.layers[n]) for n in indices)
+def _refuse_renumbering(site: Site) -> Refusal:
+    root_class = ".".join(class_path(site.network.root))
+    return refuse_non_stock(
+        site,
+        f"the layers would be renumbered, and the model's root class {root_class} is not stock, so its forward may "
+        "depend on their numbers",
     )
 
 
+def _are_alike_in_ema(weights: Weights, indices: Iterable[int]) -> bool:
+    """Return whether these layers are the same blocks in the EMA, which no plan looked at, as in the model."""
+    if not weights.raw:
+        return True
+    for index in indices:
+        in_model = weights.raw.layers[index]
+        in_ema = weights.predicting.layers[index]
+        if stock_kind(in_model) != stock_kind(in_ema) or structure(in_model) != structure(in_ema):
+            return False
+    return True
+
+
 def accepted(draft: Draft, outcomes: dict[int, Outcome], label: Label) -> dict[int, Edit]:
-    """The edits of a survey. Raises if any layer refuses."""
+    """Return the edits among a survey's outcomes. Raise RequestError if a layer refused, or differs in the EMA."""
     for index, outcome in outcomes.items():
         if isinstance(outcome, Refusal):
-            raise RequestError(f"{label.for_error} cannot be applied to {draft.describe(index)}: {outcome.reason}.")
-        if not _fits_both(draft.weights, index, outcome):
+            raise RequestError(f"{label.for_error} cannot be applied to {draft.describe(index)}: {outcome.message}.")
+        indices = outcome.touched_layers(index) if isinstance(outcome, Edit) else [index]
+        if not _are_alike_in_ema(draft.weights, indices):
             raise RequestError(
                 f"{label.for_error} fits the model and its EMA differently. Pass {flag('--strip', True)} to keep the "
                 "EMA alone."
@@ -104,23 +142,40 @@ def accepted(draft: Draft, outcomes: dict[int, Outcome], label: Label) -> dict[i
 
 
 def apply(draft: Draft, edits: dict[int, Edit], label: Label) -> tuple[Draft, list[LayerOrigin]]:
-    """Also gives the new layers' places among those just before."""
+    """Make the edits in the draft's networks, in place.
+
+    Return the new draft, and each layer's origin among the layers just before these edits.
+    """
     for network in draft.weights:
-        training = draft.training if network is draft.weights.trained else None
-        places = splice(network, edits, draft.numbers, draft.exact_dtype, training, draft.has_weights)
-        check_wiring(network)
-        if len(misfits := network.misfits()) > draft.misfits:
-            raise ParityError(f"After {label.for_error}, {misfits[-1]}. Nothing was written or changed.")
-    model_yaml = draft.model_yaml and draft.model_yaml.following([(place.origin[-1], place.is_new) for place in places])
-    interface = draft.interface
-    for index, edit in edits.items():
-        made = (number for number, place in enumerate(places) if place.origin.start == index)
-        model_yaml = model_yaml and model_yaml.with_settings(edit.yaml).with_rows(
-            dict(zip(made, edit.rows, strict=False))
+        layer_origins = splice(
+            network,
+            edits,
+            input_numbers=draft.numbers,
+            exact_dtype=draft.exact_dtype,
+            training=draft.training_state_of(network),
+            has_weights=draft.has_weights,
         )
+        check_wiring(network)
+        misfits = network.misfits()
+        if len(misfits) > draft.known_misfits:
+            raise ParityError(f"After {label.for_error}, {misfits[-1]}. Nothing was written or changed.")
+    model_yaml = draft.model_yaml and _edit_yaml(draft.model_yaml, edits, layer_origins)
+    interface = draft.interface
+    for edit in edits.values():
         interface = interface.then(edit.interface)
-    overall = [place.through(draft.places) for place in places]
-    return replace(draft, places=overall, model_yaml=model_yaml, interface=interface), places
+    origins_in_input = [layer_origin.through(draft.places) for layer_origin in layer_origins]
+    return replace(draft, places=origins_in_input, model_yaml=model_yaml, interface=interface), layer_origins
+
+
+def _edit_yaml(model_yaml: ModelYaml, edits: Mapping[int, Edit], layer_origins: Sequence[LayerOrigin]) -> ModelYaml:
+    """Return the yaml with a row for each layer after the edits, and with the settings and rows that they give."""
+    inherited_rows = [(layer_origin.origin[-1], layer_origin.is_new) for layer_origin in layer_origins]
+    model_yaml = model_yaml.following(inherited_rows)
+    for index, edit in edits.items():
+        new_layers = [new for new, layer_origin in enumerate(layer_origins) if layer_origin.origin.start == index]
+        given_rows = dict(zip(new_layers, edit.rows, strict=False))
+        model_yaml = model_yaml.with_settings(edit.yaml).with_rows(given_rows)
+    return model_yaml
 
 
 def rearrange(
@@ -130,24 +185,28 @@ def rearrange(
     interface: Interface,
     parsers: Sequence[Dialect],
 ) -> tuple[Draft, list[str]]:
-    """Give a draft that is as it was read a whole other architecture. Also gives notes on its yaml."""
-    if not all(_fits_both(draft.weights, index, None) for index in range(len(draft.places))):
+    """Give a draft that no rewrite has touched another architecture, in place, with `config` as its yaml.
+
+    Return the new draft, and notes on any rows that do not describe their layers.
+    """
+    if not _are_alike_in_ema(draft.weights, range(len(draft.places))):
         raise RequestError(
             f"The model and its EMA have different blocks. Pass {flag('--strip', True)} to keep the EMA alone."
         )
     for network in draft.weights:
-        lay_out(network, positions, draft.exact_dtype, draft.training if network is draft.weights.trained else None)
+        replace_all_layers(network, positions, draft.exact_dtype, draft.training_state_of(network))
         check_wiring(network)
         network.root.yaml = deepcopy(dict(config))
-    draft = replace(draft, places=[position.place for position in positions], interface=interface)
+    draft = replace(draft, places=[planned.place for planned in positions], interface=interface)
     model_yaml, notes = ModelYaml.read(draft.weights.trained, parsers, draft.numbers)
-    return replace(draft, model_yaml=model_yaml, misfits=len(draft.weights.trained.misfits())), notes
+    return replace(draft, model_yaml=model_yaml, known_misfits=len(draft.weights.trained.misfits())), notes
 
 
 def write_yaml(draft: Draft) -> None:
-    """Bring the embedded yaml up to date. Raises if a row that was true can no longer be."""
-    if draft.model_yaml:
-        config = draft.model_yaml.written(draft.weights.trained)
-        for network in draft.weights:
-            if key := network.yaml_key:
-                setattr(network.root, key, deepcopy(config))
+    """Update the yaml that the networks embed. Raise if a row that described its layer no longer can."""
+    if not draft.model_yaml:
+        return
+    config = draft.model_yaml.written(draft.weights.trained)
+    for network in draft.weights:
+        if key := network.yaml_key:
+            setattr(network.root, key, deepcopy(config))

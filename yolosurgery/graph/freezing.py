@@ -4,7 +4,7 @@ train.py records `--freeze` before the model is rewritten, and on `--resume` app
 layers. The embedded yaml is all that it carries over from the model, so that is where we record what they meant.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from yolosurgery.errors import ranges
@@ -12,83 +12,114 @@ from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 
-# Three lists of layer numbers: those that the run `asks` to freeze, those that it may or may not (`weightless` when
-# it started, so we could not tell), and those that it `means`, as they are numbered now.
-KEY = "freeze_renumbered"
-Record = dict[str, list[int]]
+KEY = "freeze_renumbered"  # in the yaml
+
+# Three lists of layer numbers, under keys that checkpoints store:
+# - "asks": those that the run asks to freeze, as it numbers them;
+# - "weightless": those that had no parameters when it started, so we could not tell whether it asks for them;
+# - "means": the layers that it means, as they are numbered now.
+FreezeRecord = dict[str, list[int]]
+_RECORD_KEYS = ("asks", "weightless", "means")
 
 
-def _weighted_layers(network: Network) -> set[int]:
+def _layers_with_parameters(network: Network) -> set[int]:
     return {index for index, layer in enumerate(network.layers) if list(layer.parameters())}
 
 
-def frozen_layers(network: Network) -> set[int]:
-    return {n for n in _weighted_layers(network) if not any(p.requires_grad for p in network.layers[n].parameters())}
+def _frozen_layers(network: Network) -> set[int]:
+    """Return the layers that have parameters, none of which is trained."""
+    layers = network.layers
+    return {
+        index
+        for index in _layers_with_parameters(network)
+        if not any(parameter.requires_grad for parameter in layers[index].parameters())
+    }
 
 
-def _record_of(network: Network) -> Record | None:
-    record: Any = (network.yaml or {}).get(KEY)
-    parts = [record.get(name) for name in ("asks", "weightless", "means")] if isinstance(record, dict) else [None]
-    return record if all(isinstance(p, list) and all(type(n) is int for n in p) for p in parts) else None
+def _is_list_of_ints(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
 
 
-def _store(weights: Weights, record: Record) -> None:
+def _read_record(network: Network) -> FreezeRecord | None:
+    """Return the record in a model's yaml, or None if it is absent or malformed."""
+    stored = (network.yaml or {}).get(KEY)
+    if isinstance(stored, dict) and all(_is_list_of_ints(stored.get(key)) for key in _RECORD_KEYS):
+        return stored
+    return None
+
+
+def _write_record(weights: Weights, freeze_record: FreezeRecord) -> None:
     for network in weights:
         if network.yaml_key == "yaml":
-            network.root.yaml = {**network.root.yaml, KEY: record}
+            network.root.yaml = {**network.root.yaml, KEY: freeze_record}
 
 
-def _meant_by(network: Network, numbers: set[int]) -> set[int]:
-    """The present layers that a run means when it freezes these `numbers`."""
-    if (record := _record_of(network)) is None:
+def _layers_meant_by(network: Network, numbers: set[int]) -> set[int]:
+    """Return the present layers that a run means when it freezes these numbers."""
+    freeze_record = _read_record(network)
+    if freeze_record is None or not numbers:
         return numbers
-    telling = _weighted_layers(network) - set(record["weightless"])
-    is_that_run = bool(numbers) and numbers & telling == set(record["asks"]) & telling
-    return set(record["means"]) if is_that_run else numbers
+    comparable = _layers_with_parameters(network) - set(freeze_record["weightless"])
+    is_recorded_run = numbers & comparable == set(freeze_record["asks"]) & comparable
+    return set(freeze_record["means"]) if is_recorded_run else numbers
+
+
+def _layers_made_from(old_layers: Collection[int], layer_origins: Sequence[LayerOrigin]) -> list[int]:
+    return [index for index, layer_origin in enumerate(layer_origins) if layer_origin.origin.start in old_layers]
 
 
 def restore(network: Network) -> list[str]:
-    """If the model was frozen by its old numbers, freeze the layers that they meant instead, and say so."""
-    frozen = frozen_layers(network)
-    meant = _meant_by(network, frozen)
-    changed = (meant ^ frozen) & _weighted_layers(network)
-    for index in changed:
+    """If the model was frozen by its old numbers, freeze the layers that they meant instead, and return a note."""
+    frozen = _frozen_layers(network)
+    meant = _layers_meant_by(network, frozen)
+    wrongly_set = (meant ^ frozen) & _layers_with_parameters(network)
+    if not wrongly_set:
+        return []
+    for index in wrongly_set:
         network.layers[index].requires_grad_(index not in meant)
-    note = f"The run's --freeze has the old numbers of layers {ranges(meant)}, which are now frozen."
-    return [note] if changed else []
+    return [f"The run's --freeze has the old numbers of layers {ranges(meant)}, which are now frozen."]
 
 
-def follow(weights: Weights, places: Sequence[LayerOrigin]) -> None:
-    """Renumber the record, if there is one."""
-    if record := _record_of(weights.trained):
-        means = [index for index, place in enumerate(places) if place.origin.start in record["means"]]
-        _store(weights, {**record, "means": means})
+def follow(weights: Weights, layer_origins: Sequence[LayerOrigin]) -> None:
+    """Renumber the layers in the model's freeze record, if it has one."""
+    if freeze_record := _read_record(weights.trained):
+        meant = _layers_made_from(freeze_record["means"], layer_origins)
+        _write_record(weights, {**freeze_record, "means": meant})
 
 
-def record(weights: Weights, original: Network, places: Sequence[LayerOrigin]) -> list[str]:
-    """Record what the numbers of the `original` model's frozen layers now mean, and say so, if that is new."""
-    asks, weighted, earlier = frozen_layers(original), _weighted_layers(original), _record_of(original)
-    if not asks or asks == weighted or (earlier and set(earlier["means"]) & weighted == asks):
+def record(weights: Weights, original: Network, layer_origins: Sequence[LayerOrigin]) -> list[str]:
+    """Record which layers the `original` model's frozen ones have become, and return a note if that is news."""
+    asked = _frozen_layers(original)
+    with_parameters = _layers_with_parameters(original)
+    if not asked or asked == with_parameters:
         return []
-    frozen = frozen_layers(weights.trained)
-    means = [index for index, place in enumerate(places) if index in frozen or place.origin.start in asks]
-    if set(means) == asks:
+    earlier_record = _read_record(original)
+    if earlier_record and set(earlier_record["means"]) & with_parameters == asked:
         return []
-    weightless = sorted(set(range(len(original.layers))) - weighted)
-    _store(weights, {"asks": sorted(asks), "weightless": weightless, "means": means})
+    meant = sorted(_frozen_layers(weights.trained).union(_layers_made_from(asked, layer_origins)))
+    if set(meant) == asked:
+        return []
+    weightless = sorted(set(range(len(original.layers))) - with_parameters)
+    _write_record(weights, {"asks": sorted(asked), "weightless": weightless, "means": meant})
     return [
-        f"The frozen layers are now {ranges(means)}, and the run's --freeze has their old numbers. "
+        f"The frozen layers are now {ranges(meant)}, and the run's --freeze has their old numbers. "
         "Keep this call in place for --resume, and it will freeze the same layers again."
     ]
 
 
-def renumbered(frozen: Any, list_of_one_counts: bool, original: Network, places: Sequence[LayerOrigin]) -> Any:
-    """A run's stored `freeze` option for the new layers. It is a count of leading layers, or a list of them."""
-    numbers = frozen if isinstance(frozen, list) else [frozen]
-    if not all(type(number) is int for number in numbers):
-        return frozen
-    is_count = type(frozen) is int or (list_of_one_counts and len(numbers) == 1)
-    meant = _meant_by(original, set(range(min(numbers[0], len(original.layers))) if is_count else numbers))
-    layers = [index for index, place in enumerate(places) if place.origin.start in meant]
+def renumbered(freeze: Any, list_of_one_is_count: bool, original: Network, layer_origins: Sequence[LayerOrigin]) -> Any:
+    """Return a run's stored `freeze` option, renumbered for the new layers and in the form that it had.
+
+    The option is a count of leading layers, or a list of layers. YOLOv5's train.py takes a list of one number for a
+    count, which `list_of_one_is_count` says. Any other value is returned as it is.
+    """
+    numbers = freeze if isinstance(freeze, list) else [freeze]
+    if not _is_list_of_ints(numbers):
+        return freeze
+    is_count = type(freeze) is int or (list_of_one_is_count and len(numbers) == 1)
+    asked = set(range(min(numbers[0], len(original.layers)))) if is_count else set(numbers)
+    layers = _layers_made_from(_layers_meant_by(original, asked), layer_origins)
+    if not is_count:
+        return layers
     count = max(layers, default=-1) + 1
-    return layers if not is_count else [count] if isinstance(frozen, list) else count
+    return [count] if isinstance(freeze, list) else count

@@ -1,41 +1,59 @@
-"""How a rewritten model's images and outputs stand to the original's. By default they are the same."""
+"""How a rewritten model's images, classes and anchors correspond to the original's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-Anchors = Mapping[float, Sequence[int]]  # for each stride, some of that level's anchors
-ClassSelection = Sequence[int] | None  # some of a model's classes, or all
+Anchors = Mapping[float, Sequence[int]]  # for each stride, the indices of some of that level's anchors
+ClassSelection = Sequence[int] | None  # the indices of some of a model's classes, or None for all
 
 
 @dataclass(frozen=True)
 class Interface:
-    classes: Sequence[int | None] | None = None  # for each new class the old one, or None where it has to be silent
-    anchors: tuple[Anchors, Anchors] | None = None  # those of the old head and of the new, in step
-    silent_anchors: Anchors | None = None  # of the new head
+    """The changes to a model's inputs and outputs that the parity check has to follow. None means no change.
+
+    A class or an anchor that the original lacks must be silent: its scores must be too low to give a detection.
+    """
+
+    classes: Sequence[int | None] | None = None  # for each new class, the old one, or None if it was added
+    anchors: tuple[Anchors, Anchors] | None = None  # the old head's, and the new head's that match them one by one
+    silent_anchors: Anchors | None = None  # those added to the new head
     mixing: Tensor | None = None  # (old channels, new channels): makes the old model's image from the new one's
 
     def then(self, later: "Interface") -> "Interface":
-        classes = later.classes or self.classes
+        """Return the combined change of this rewrite and a later one."""
         if later.classes and self.classes:
-            classes = [None if index is None else self.classes[index] for index in later.classes]
-        mixing = self.mixing if later.mixing is None else later.mixing
-        return Interface(classes, later.anchors or self.anchors, later.silent_anchors or self.silent_anchors, mixing)
+            classes: Sequence[int | None] | None = [
+                None if index is None else self.classes[index] for index in later.classes
+            ]
+        else:
+            classes = later.classes or self.classes
+        return Interface(
+            classes,
+            later.anchors or self.anchors,
+            later.silent_anchors or self.silent_anchors,
+            self.mixing if later.mixing is None else later.mixing,
+        )
 
     @property
     def kept(self) -> tuple[ClassSelection, ClassSelection]:
-        """The classes that both models have: the old one's and the new one's, in step."""
+        """The classes that both models have: their indices in the old model, and the matching ones in the new."""
         if self.classes is None:
             return None, None
-        pairs = {new: old for new, old in enumerate(self.classes) if old is not None}
-        return list(pairs.values()), list(pairs) if self.added else None
+        in_old = [old for old in self.classes if old is not None]
+        in_new = [new for new, old in enumerate(self.classes) if old is not None]
+        return in_old, (in_new if self.added else None)
 
     @property
     def added(self) -> list[int]:
+        """The indices of the classes that only the new model has."""
         return [new for new, old in enumerate(self.classes or ()) if old is None]
 
     def old_images(self, images: Tensor) -> Tensor:
+        """Convert a batch for the new model, (N, C, H, W), to the equivalent batch for the old one."""
         if self.mixing is None:
             return images
-        return (images.movedim(1, -1) @ self.mixing.to(images).T).movedim(-1, 1).contiguous()
+        channels_last = images.movedim(1, -1)
+        mixed = channels_last @ self.mixing.to(images).T
+        return mixed.movedim(-1, 1).contiguous()

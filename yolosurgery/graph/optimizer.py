@@ -15,78 +15,117 @@ _SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "exp_inf", "sum
 
 
 def is_norm(module: Block) -> bool:
-    home, name = class_path(module)
-    return home.startswith("torch.nn.") and "Norm" in name
+    """Return whether a module is any of torch's normalisation layers."""
+    python_module, name = class_path(module)
+    return python_module.startswith("torch.nn.") and "Norm" in name
 
 
-def roles(network: Block) -> dict[Tensor, str]:
-    """Each parameter, in registration order, as "bias", "norm" or "weight"."""
+def _role_of(module: Block, parameter_name: str) -> str:
+    if parameter_name == "bias":
+        return "bias"
+    return "norm" if is_norm(module) else "weight"
+
+
+def roles(model: Block) -> dict[Tensor, str]:
+    """Classify each parameter as "bias", "norm" or "weight", as YOLOv5 groups them, in registration order."""
     return {
-        parameter: "bias" if name == "bias" else "norm" if is_norm(module) else "weight"
-        for module in network.modules()
+        parameter: _role_of(module, name)
+        for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
     }
 
 
-def carried_state(derived: Derived, state: Mapping[Tensor, dict[str, Any]]) -> dict[str, Any]:
-    """The optimizer state of a new parameter: that of its sources, moved as their weights were."""
-    known = [state.get(source) or {} for source in derived.sources]
-    result = {}
-    for key, example in next((entry for entry in known if entry), {}).items():
-        if not isinstance(example, Tensor) or example.ndim == 0:
-            result[key] = example.clone() if isinstance(example, Tensor) else example
-            continue
-        parts = [
-            example.new_zeros(source.shape) if entry.get(key) is None else entry[key]
-            for source, entry in zip(derived.sources, known, strict=True)
-        ]
-        value = derived.arrange(*parts).clone(memory_format=torch.contiguous_format)
-        if key in _SECOND_MOMENTS:
-            # A new element with no history, under a step count that has some, would take huge first steps.
-            is_moved = derived.arrange(*map(torch.ones_like, parts)) != 0
-            value = torch.where(is_moved, value.abs(), value[is_moved].abs().float().mean().to(value.dtype))
-        result[key] = value
-    return result
+def _derive_state(derived: Derived, state: Mapping[Tensor, dict[str, Any]]) -> dict[str, Any]:
+    """Return the optimizer state of a new parameter: that of its sources, moved as their weights were."""
+    source_states = [state.get(source) or {} for source in derived.sources]
+    first_state = next((source_state for source_state in source_states if source_state), {})
+    new_state = {}
+    for key, example in first_state.items():
+        if not isinstance(example, Tensor):
+            new_state[key] = example
+        elif example.ndim == 0:  # such as a step count
+            new_state[key] = example.clone()
+        else:
+            buffers = [
+                example.new_zeros(source.shape) if source_state.get(key) is None else source_state[key]
+                for source, source_state in zip(derived.sources, source_states, strict=True)
+            ]
+            new_state[key] = _move_buffers(derived, buffers, is_second_moment=key in _SECOND_MOMENTS)
+    return new_state
+
+
+def _move_buffers(derived: Derived, buffers: Sequence[Tensor], is_second_moment: bool) -> Tensor:
+    """Arrange one element-wise buffer of each source, such as its momentum, into the new parameter's."""
+    moved = derived.arrange(*buffers).clone(memory_format=torch.contiguous_format)
+    if not is_second_moment:
+        return moved
+    # A new element with no history, under a step count that has some, would take huge first steps.
+    has_source = derived.arrange(*map(torch.ones_like, buffers)) != 0
+    mean = moved[has_source].abs().float().mean().to(moved.dtype)
+    return torch.where(has_source, moved.abs(), mean)
+
+
+def _choose_group(peers: Sequence[Tensor], group_of: Mapping[Tensor, int | None], are_sources: bool) -> int | None:
+    """Return the optimizer group of a new parameter's peers, or None if the optimizer holds none of them."""
+    groups = {group_of.get(peer) for peer in peers}
+    if len(groups) > 1 and not are_sources:
+        groups.discard(None)
+    if len(groups) > 1:
+        raise RequestError(
+            "The optimizer keeps like parameters of one block in different groups, so we cannot tell "
+            "where a new one belongs. Rewrite the model before you build the optimizer."
+        )
+    return groups.pop() if groups else None
 
 
 @dataclass
 class TrainingState:
-    """An optimizer's groups and per-parameter state. For a live optimizer these are its own objects."""
+    """An optimizer's groups and per-parameter state. For a live optimizer these are its very objects, not copies."""
 
     groups: list[dict[str, Any]]
     state: MutableMapping[Tensor, dict[str, Any]]
 
     def follow(
         self,
-        former: Mapping[Tensor, str],
-        network: Block,
+        old_roles: Mapping[Tensor, str],
+        model: Block,
         lineage: Mapping[Tensor, Derived | None],
         neighbours: Mapping[Tensor, Sequence[Tensor]],
     ) -> None:
-        """Swap the parameters that `network` no longer has (of those in `former`) for its new ones."""
-        present = roles(network)
-        group_of: dict[Tensor, int | None] = {p: n for n, group in enumerate(self.groups) for p in group["params"]}
+        """Swap the parameters that a rewritten model no longer has for its new ones, in place.
+
+        Args:
+            old_roles: The role of each parameter that the model had before.
+            model: The rewritten model.
+            lineage: Each new parameter, with how it derives from old ones. It joins their group and gets their state.
+            neighbours: For a new parameter with no sources, those of the layer that it replaces. It joins the group of
+                the ones with its role.
+        """
+        new_roles = roles(model)
+        group_of: dict[Tensor, int | None] = {
+            parameter: number for number, group in enumerate(self.groups) for parameter in group["params"]
+        }
         for parameter, derived in lineage.items():
-            role = present.get(parameter)  # None if a later edit of the same step has replaced it again
-            peers = derived.sources if derived else [p for p in neighbours[parameter] if former.get(p) == role]
-            peers = peers or [p for p in former if former[p] == role]
-            found = {group_of.get(peer) for peer in peers}
-            if len(found) > 1 and not derived:
-                found.discard(None)
-            if len(found) > 1:
-                raise RequestError(
-                    "The optimizer keeps like parameters of one block in different groups, so we cannot tell "
-                    "where a new one belongs. Rewrite the model before you build the optimizer."
-                )
-            group_of[parameter] = found.pop() if found else None
-            if derived and (state := carried_state(derived, self.state)):
+            role = new_roles.get(parameter)  # None if a later edit of the same step has replaced it again
+            if derived:
+                peers = list(derived.sources)
+            else:
+                peers = [neighbour for neighbour in neighbours[parameter] if old_roles.get(neighbour) == role]
+            if not peers:
+                peers = [old for old, old_role in old_roles.items() if old_role == role]
+            group_of[parameter] = _choose_group(peers, group_of, are_sources=derived is not None)
+            if derived and (state := _derive_state(derived, self.state)):
                 self.state[parameter] = state
-        for parameter in {*former, *lineage} - present.keys():
+        for parameter in {*old_roles, *lineage} - new_roles.keys():
             self.state.pop(parameter, None)
-        names = {parameter: name for name, parameter in network.named_parameters()}
+
+        model_names = {parameter: name for name, parameter in model.named_parameters()}
         for number, group in enumerate(self.groups):
-            foreign = [parameter for parameter in group["params"] if parameter not in former]
-            named = dict(zip(group["params"], group.get("param_names", ()), strict=False))
-            group["params"][:] = [parameter for parameter in present if group_of.get(parameter) == number] + foreign
+            old_names = dict(zip(group["params"], group.get("param_names", ()), strict=False))
+            in_model = [parameter for parameter in new_roles if group_of.get(parameter) == number]
+            outside_model = [parameter for parameter in group["params"] if parameter not in old_roles]
+            group["params"][:] = in_model + outside_model
             if "param_names" in group:
-                group["param_names"] = [names.get(parameter) or named[parameter] for parameter in group["params"]]
+                group["param_names"] = [
+                    model_names.get(parameter) or old_names[parameter] for parameter in group["params"]
+                ]

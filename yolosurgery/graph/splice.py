@@ -1,4 +1,4 @@
-"""Putting new layers into one network: their tensors' history, their numbers and their wiring."""
+"""Putting new layers into one network: building them, renumbering and rewiring, and updating the optimizer."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -25,165 +25,225 @@ class LayerOrigin:
     A layer that was added has an empty range, which starts at the next earlier layer.
     """
 
-    origin: range
-    is_new: bool = False
-    is_comparable: bool = True  # False if it gives other channels than before, which its readers were rebuilt for
+    origin: range  # the indices of those earlier layers
+    is_new: bool = False  # True if it was rebuilt
+    is_comparable: bool = True  # False if its output channels changed, and its consumers were rebuilt for them
 
     def through(self, earlier: Sequence["LayerOrigin"]) -> "LayerOrigin":
-        parts = earlier[self.origin.start : self.origin.stop]
-        origin, is_new = range(parts[0].origin.start, parts[-1].origin.stop), any(part.is_new for part in parts)
-        return LayerOrigin(origin, self.is_new or is_new, self.is_comparable and parts[-1].is_comparable)
+        """Return this layer's origin one step further back, given the origin of each earlier layer."""
+        parents = earlier[self.origin.start : self.origin.stop]
+        return LayerOrigin(
+            range(parents[0].origin.start, parents[-1].origin.stop),
+            is_new=self.is_new or any(parent.is_new for parent in parents),
+            is_comparable=self.is_comparable and parents[-1].is_comparable,
+        )
 
 
 def untouched(count: int) -> list[LayerOrigin]:
+    """Return the origins of `count` layers that are all as they were."""
     return [LayerOrigin(range(index, index + 1)) for index in range(count)]
 
 
-def _rewired(raw: Any, old_index: int, new_index: int, output_of: dict[int, int]) -> Any:
-    """A `from` entry after renumbering. Relative stays relative, since old parsers misread the other kind."""
-    if not isinstance(raw, int):
-        return [_rewired(source, old_index, new_index, output_of) for source in raw]
-    source = output_of[absolute(raw, old_index)[0]]
-    return source - new_index if raw < 0 else source
+class Position(NamedTuple):
+    """The plan for one layer of another architecture."""
 
-
-def _stamp(layer: Block, like: Block, existing: set[int]) -> None:
-    """Give a new layer the labels and the mode that YOLOv5's own layers have."""
-    layer.type = ".".join(class_path(members(layer)[0]))
-    layer.np = sum(parameter.numel() for parameter in layer.parameters())
-    for part in layer.modules():
-        if id(part) not in existing:
-            part.training = next(iter(norms(like)), like).training if "running_mean" in part._buffers else like.training
-
-
-def _with_other_channels(network: Network, edits: Mapping[int, Edit]) -> set[int]:
-    """The layers of edits that have readers, and those such as Concat that hand their channels on."""
-    found: set[int] = set()
-    for index, edit in edits.items():
-        reached = {index + edit.replaces - 1} if edit.readers else set()
-        for later in range(index + edit.replaces, len(network.layers)) if reached else ():
-            if later not in edit.readers and reached.intersection(network.sources(later)):
-                reached.add(later)
-        found |= reached
-    return found
-
-
-def _install(network: Network, layers: Sequence[Block]) -> None:
-    network.root.model._modules.clear()
-    network.root.model._modules.update((str(number), layer) for number, layer in enumerate(layers))
-
-
-def _renumber(network: Network, edits: Mapping[int, Edit], built: Mapping[int, list[Block]]) -> list[LayerOrigin]:
-    old_layers, existing = network.layers, {id(module) for module in network.root.modules()}
-    is_renumbered = any(edit.replaces != edit.becomes or edit.kept_inputs for edit in edits.values())
-    altered = _with_other_channels(network, edits)
-    layers: list[Block] = []
-    places: list[LayerOrigin] = []
-    output_of = {IMAGE: IMAGE}
-    index = 0
-    while index < len(old_layers):
-        old, edit, first = old_layers[index], edits.get(index), len(layers)
-        origin = range(index, index + (edit.replaces if edit else 1))
-        raw = vars(old).get("f", -1)
-        raw = [raw[position] for position in edit.kept_inputs] if edit and edit.kept_inputs else raw
-        for position, layer in enumerate(built.get(index, [old])):
-            if layer is not old:
-                _stamp(layer, old, existing)
-            if position == 0 and (is_renumbered or layer is not old):
-                layer.i, layer.f = first, _rewired(raw, index, first, output_of) if is_renumbered else raw
-            elif position > 0 and edit:
-                inputs = [-1 if n == position - 1 else first + n for n in edit.wiring.get(position, ())]
-                layer.i, layer.f = first + position, inputs or -1
-            layers.append(layer)
-            places.append(LayerOrigin(origin, layer is not old, origin[-1] not in altered))
-        # Readers of a removed layer get that layer's input.
-        output_of[origin[-1]] = len(layers) - 1 if len(layers) > first else output_of[absolute(raw, index)[0]]
-        index = origin.stop
-    _install(network, layers)
-    if is_renumbered:
-        network.root.save = saved_layers(layers)
-    return places
+    place: LayerOrigin  # among the present layers
+    reads: Any  # its `from` field
+    build: Build  # used only if its origin says that it is new
 
 
 class _LayerBuilder:
-    """Runs the builds for one network, and then lets its optimizer follow."""
+    """Runs the builds for one network, and collects what its optimizer needs to follow them."""
 
     def __init__(self, network: Network, exact_dtype: torch.dtype | None, has_weights: bool = True) -> None:
-        self._network, self._settings, self._former = network, (exact_dtype, has_weights), roles(network.root)
-        self._uses = Counter(parameter for _, parameter in network.root.named_parameters(remove_duplicate=False))
+        self._network = network
+        self._exact_dtype = exact_dtype
+        self._has_weights = has_weights
+        self._old_roles = roles(network.root)
+        self._use_counts = Counter(parameter for _, parameter in network.root.named_parameters(remove_duplicate=False))
         self._lineage: dict[Tensor, Derived | None] = {}
         self._neighbours: dict[Tensor, Sequence[Tensor]] = {}
 
-    def run(self, build: Build, layers: Sequence[Block], number: int) -> list[Block]:
-        maker = Maker(self._network, layers, number, *self._settings)
-        built = build(maker)
+    def run(self, build: Build, layers: Sequence[Block], input_number: int) -> list[Block]:
+        """Build the replacement of `layers`. The first one's number in the input seeds any random weights."""
+        maker = Maker(
+            self._network, layers, seed=input_number, exact_dtype=self._exact_dtype, has_weights=self._has_weights
+        )
+        new_layers = build(maker)
         for parameter, derived in maker.lineage.items():
-            if derived and any(self._uses[source] > 1 for source in derived.sources):
-                name = f"layer {number} ({layer_name(layers[0])})"
+            if derived is None:
+                continue
+            if any(self._use_counts[source] > 1 for source in derived.sources):
+                name = f"layer {input_number} ({layer_name(layers[0])})"
                 raise RequestError(f"{name} shares weights with another block. Untie them first.")
-            if derived and all(source.is_leaf and source.grad is not None for source in derived.sources):
+            if all(source.is_leaf and source.grad is not None for source in derived.sources):
                 gradient = derived.arrange(*(source.grad for source in derived.sources))
                 parameter.grad = gradient.to(parameter.dtype).clone(memory_format=torch.contiguous_format)
         self._lineage.update(maker.lineage)
         self._neighbours.update(dict.fromkeys(maker.lineage, maker.neighbours))
-        return built
+        return new_layers
 
-    def finish(self, training: TrainingState | None) -> None:
+    def update_optimizer(self, training: TrainingState | None) -> None:
+        """Give the optimizer the new parameters, once the new layers are in the network."""
         if training:
-            training.follow(self._former, self._network.root, self._lineage, self._neighbours)
+            training.follow(self._old_roles, self._network.root, self._lineage, self._neighbours)
+
+
+def _module_ids(network: Network) -> set[int]:
+    return {id(module) for module in network.root.modules()}
+
+
+def _label_new_layer(layer: Block, replaced: Block, existing_ids: set[int]) -> None:
+    """Give a new layer YOLOv5's `type` and `np`, and give its new modules the mode of the layer that it replaces."""
+    layer.type = ".".join(class_path(members(layer)[0]))
+    layer.np = sum(parameter.numel() for parameter in layer.parameters())
+    replaced_norm = next(iter(norms(replaced)), replaced)  # a frozen BatchNorm may be in eval mode alone
+    for module in layer.modules():
+        if id(module) not in existing_ids:
+            module.training = replaced_norm.training if "running_mean" in module._buffers else replaced.training
+
+
+def _install_layers(network: Network, layers: Sequence[Block]) -> None:
+    network.root.model._modules.clear()
+    network.root.model._modules.update((str(index), layer) for index, layer in enumerate(layers))
+
+
+def _rewired(from_field: Any, old_index: int, new_index: int, new_index_of: dict[int, int]) -> Any:
+    """Return a layer's `from` after renumbering. Relative stays relative, since old parsers misread the other kind."""
+    if not isinstance(from_field, int):
+        return [_rewired(entry, old_index, new_index, new_index_of) for entry in from_field]
+    source = new_index_of[absolute(from_field, old_index)[0]]
+    return source - new_index if from_field < 0 else source
+
+
+def _inner_from_field(edit: Edit, position: int, first_index: int) -> Any:
+    """Return the `from` of an edit's new layer at `position`, which is not the first and so reads only its fellows."""
+    sources = edit.wiring.get(position)
+    if not sources:
+        return -1
+    return [-1 if source == position - 1 else first_index + source for source in sources]
+
+
+def _layers_with_changed_channels(network: Network, edits: Mapping[int, Edit]) -> set[int]:
+    """Return the layers whose edits rebuild their consumers, and those such as Concat that pass their channels on."""
+    changed: set[int] = set()
+    for index, edit in edits.items():
+        if not edit.readers:
+            continue
+        reached = {index + edit.replaces - 1}
+        for later in range(index + edit.replaces, len(network.layers)):
+            if later not in edit.readers and reached.intersection(network.sources(later)):
+                reached.add(later)
+        changed |= reached
+    return changed
+
+
+def _insert_built_layers(
+    network: Network, edits: Mapping[int, Edit], built: Mapping[int, list[Block]]
+) -> list[LayerOrigin]:
+    """Put the built layers in place of the old ones, renumber and rewire all, and return each one's origin."""
+    old_layers = network.layers
+    existing_ids = _module_ids(network)
+    is_renumbered = any(edit.replaces != edit.becomes or edit.kept_inputs for edit in edits.values())
+    with_changed_channels = _layers_with_changed_channels(network, edits)
+    layers: list[Block] = []
+    layer_origins: list[LayerOrigin] = []
+    new_index_of = {IMAGE: IMAGE}  # for each old layer, the new one that gives its output
+    index = 0
+    while index < len(old_layers):
+        old = old_layers[index]
+        edit = edits.get(index)
+        replaced = range(index, index + (edit.replaces if edit else 1))
+        is_comparable = replaced[-1] not in with_changed_channels
+        from_field = vars(old).get("f", -1)
+        if edit and edit.kept_inputs:
+            from_field = [from_field[position] for position in edit.kept_inputs]
+
+        first_index = len(layers)
+        replacements = built.get(index, [old])
+        for position, layer in enumerate(replacements):
+            is_new = layer is not old
+            if is_new:
+                _label_new_layer(layer, old, existing_ids)
+            if position == 0 and (is_renumbered or is_new):
+                layer.i = first_index
+                layer.f = _rewired(from_field, index, first_index, new_index_of) if is_renumbered else from_field
+            elif position > 0 and edit:
+                layer.i = first_index + position
+                layer.f = _inner_from_field(edit, position, first_index)
+            layers.append(layer)
+            layer_origins.append(LayerOrigin(replaced, is_new, is_comparable))
+
+        if replacements:
+            new_index_of[replaced[-1]] = len(layers) - 1
+        else:  # the consumers of a removed layer get that layer's input
+            new_index_of[replaced[-1]] = new_index_of[absolute(from_field, index)[0]]
+        index = replaced.stop
+    _install_layers(network, layers)
+    if is_renumbered:
+        network.root.save = saved_layers(layers)
+    return layer_origins
 
 
 def splice(
     network: Network,
     edits: Mapping[int, Edit],
-    numbers: Sequence[int],
+    input_numbers: Sequence[int],
     exact_dtype: torch.dtype | None,
     training: TrainingState | None,
     has_weights: bool,
 ) -> list[LayerOrigin]:
-    """Make the edits, in place. `numbers` are those that the user knows the layers by."""
-    workshop = _LayerBuilder(network, exact_dtype, has_weights)
+    """Make the edits in place, and return each layer's origin among the layers before them.
+
+    `input_numbers` are the numbers that the user knows the present layers by.
+    """
+    builder = _LayerBuilder(network, exact_dtype, has_weights)
     built: dict[int, list[Block]] = {}
 
+    def current_layer(index: int) -> Block:
+        """Return a layer as any earlier edit rebuilt it to consume other channels, so that edits add up."""
+        return built[index][0] if index in built else network.layers[index]
+
     def run(build: Build, index: int, replaces: int = 1, becomes: int = 1) -> None:
-        # A layer that an earlier edit rebuilt as its reader is taken as it is now, so that edits add up.
-        layers = [built.get(n, [network.layers[n]])[0] for n in range(index, index + replaces)]
-        built[index] = workshop.run(build, layers, numbers[index])
+        layers = [current_layer(replaced) for replaced in range(index, index + replaces)]
+        built[index] = builder.run(build, layers, input_numbers[index])
         assert len(built[index]) == becomes, "a rewrite built another number of layers than it announced"
 
     for index, edit in edits.items():
         run(edit.build, index, edit.replaces, edit.becomes)
-        for reader, build in edit.readers.items():
-            run(build, reader)
-    places = _renumber(network, edits, built)
+        for consumer, build in edit.readers.items():
+            run(build, consumer)
+    layer_origins = _insert_built_layers(network, edits, built)
     for edit in edits.values():
         for name, value in edit.root.items():
             setattr(network.root, name, value)
-    workshop.finish(training)
-    return places
+    builder.update_optimizer(training)
+    return layer_origins
 
 
-class Position(NamedTuple):
-    """One layer of another architecture."""
-
-    place: LayerOrigin
-    reads: Any  # its `from`
-    build: Build  # of a layer that `place` calls new
-
-
-def lay_out(
-    network: Network, positions: Sequence[Position], exact_dtype: torch.dtype | None, training: TrainingState | None
+def replace_all_layers(
+    network: Network,
+    planned_layers: Sequence[Position],
+    exact_dtype: torch.dtype | None,
+    training: TrainingState | None,
 ) -> None:
-    """Give it these layers in place of its own."""
-    workshop, existing = _LayerBuilder(network, exact_dtype), {id(module) for module in network.root.modules()}
+    """Give a network the planned layers in place of all its present ones."""
+    builder = _LayerBuilder(network, exact_dtype)
+    existing_ids = _module_ids(network)
     layers: list[Block] = []
-    for place, _, build in positions:
-        old = network.layers[place.origin.start] if place.origin else nn.Identity().train(network.root.training)
-        layers += workshop.run(build, [old], place.origin.start) if place.is_new else [old]
-        if place.is_new:
-            _stamp(layers[-1], old, existing)
-    for index, (layer, position) in enumerate(zip(layers, positions, strict=True)):
-        layer.i, layer.f = index, copy(position.reads)
-    _install(network, layers)
+    for layer_origin, _, build in planned_layers:
+        old_index = layer_origin.origin.start
+        # An added layer replaces nothing, and takes the model's mode.
+        old = network.layers[old_index] if layer_origin.origin else nn.Identity().train(network.root.training)
+        if layer_origin.is_new:
+            (layer,) = builder.run(build, [old], old_index)
+            _label_new_layer(layer, old, existing_ids)
+            layers.append(layer)
+        else:
+            layers.append(old)
+    for index, (layer, planned) in enumerate(zip(layers, planned_layers, strict=True)):
+        layer.i = index
+        layer.f = copy(planned.reads)
+    _install_layers(network, layers)
     network.root.save = saved_layers(layers)
-    workshop.finish(training)
+    builder.update_optimizer(training)

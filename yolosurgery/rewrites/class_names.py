@@ -1,105 +1,167 @@
-"""Renaming classes, and finding the class that a user means. Only labels change."""
+"""--rename-class, and finding the class that a user means. Only labels change."""
 
 import difflib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from yolosurgery.errors import RequestError, some_of
 from yolosurgery.flags import flag
 from yolosurgery.graph.edit import Already, Edit, Outcome, Site
 from yolosurgery.options import RewriteOptions, comma_separated
 
-_FEW = 12
+_MOST_NAMES_LISTED = 12
+_MOST_SUGGESTIONS = 4
 
 
 def find_class(wanted: str | int, names: list[str]) -> int:
-    """The index of a class given by name or by number."""
-    named = [index for index, name in enumerate(names) if name == wanted]
-    numbered = [int(wanted)] if str(wanted).isdecimal() and int(wanted) < len(names) else []
-    if isinstance(wanted, str) and wanted[:1] == "#" and wanted[1:].isdecimal() and not named:
+    """Return the index of a class given by name, by index, or as "#index". Raise unless exactly one fits."""
+    matches = {index for index, name in enumerate(names) if name == wanted}
+    if not matches and isinstance(wanted, str) and wanted.startswith("#") and wanted[1:].isdecimal():
         return find_class(int(wanted[1:]), names)
-    found = sorted({*named, *numbered})
-    if len(found) == 1:
-        return found[0]
-    if found:
-        choices = " or ".join(f"#{index} ({names[index]!r})" for index in found)
+    if str(wanted).isdecimal() and int(wanted) < len(names):
+        matches.add(int(wanted))
+    if len(matches) == 1:
+        return matches.pop()
+    if matches:
+        choices = " or ".join(f"#{index} ({names[index]!r})" for index in sorted(matches))
         raise RequestError(f"The class {wanted!r} is ambiguous. Write its index with a '#': {choices}.")
     if str(wanted).lstrip("-").isdecimal():
         raise RequestError(f"There is no class {wanted}: the indices run from 0 to {len(names) - 1}.")
-    folded = {name.casefold(): name for name in names}
-    key = str(wanted).casefold()
-    near = [name for name in folded if key in name][:3] + difflib.get_close_matches(key, folded, 3, 0.4)
-    hint = f"The nearest are {', '.join(repr(folded[name]) for name in list(dict.fromkeys(near))[:4])}."
-    listed = f"It has {some_of(names, _FEW)}." if len(names) <= _FEW else "`yolosurgery inspect` lists them."
-    raise RequestError(" ".join([f"There is no class {wanted!r}.", *[hint] * bool(near), listed]))
+
+    sentences = [f"There is no class {wanted!r}."]
+    if suggestions := _find_similar_names(str(wanted), names):
+        sentences.append(f"The nearest are {', '.join(map(repr, suggestions))}.")
+    if len(names) <= _MOST_NAMES_LISTED:
+        sentences.append(f"It has {some_of(names, _MOST_NAMES_LISTED)}.")
+    else:
+        sentences.append("`yolosurgery inspect` lists them.")
+    raise RequestError(" ".join(sentences))
 
 
-def listed_classes(wanted: str | Sequence[str | int], names: list[str]) -> list[str | int]:
-    """A text is split at its commas, but for those inside a name."""
+def _find_similar_names(wanted: str, names: list[str]) -> list[str]:
+    """Return a few names that contain `wanted` or are spelled much like it, ignoring case."""
+    by_key = {name.casefold(): name for name in names}
+    wanted_key = wanted.casefold()
+    containing = [key for key in by_key if wanted_key in key][:3]
+    close = difflib.get_close_matches(wanted_key, by_key, n=3, cutoff=0.4)
+    return [by_key[key] for key in dict.fromkeys(containing + close)][:_MOST_SUGGESTIONS]
+
+
+def split_class_list(wanted: str | Sequence[str | int], names: list[str]) -> list[str | int]:
+    """Return the classes that --classes lists. A text is split at its commas, but for those inside a class's name."""
     if not isinstance(wanted, str):
         return list(wanted)
-    pieces, listed = comma_separated(wanted), []
-    with_commas = {tuple(comma_separated(name)): name for name in names if "," in name}
-    while pieces:
-        whole = max((key for key in with_commas if key == tuple(pieces[: len(key)])), key=len, default=())
-        if whole and set(whole) <= set(names):
-            index = names.index(with_commas[whole])
+    names_with_commas = {tuple(comma_separated(name)): name for name in names if "," in name}
+    remaining = comma_separated(wanted)
+    listed: list[str | int] = []
+    while remaining:
+        prefixes = [items for items in names_with_commas if items == tuple(remaining[: len(items)])]
+        longest = max(prefixes, key=len, default=())
+        if not longest:
+            listed.append(remaining[0])
+            remaining = remaining[1:]
+            continue
+        name = names_with_commas[longest]
+        if set(longest) <= set(names):
             raise RequestError(
-                f"{with_commas[whole]!r} is one class, and also a list of others. Write #{index} for the one, "
+                f"{name!r} is one class, and also a list of others. Write #{names.index(name)} for the one, "
                 "or the indices of the others."
             )
-        listed.append(with_commas[whole] if whole else pieces[0])
-        pieces = pieces[max(len(whole), 1) :]
-    return [*listed]
+        listed.append(name)
+        remaining = remaining[len(longest) :]
+    return listed
 
 
-def name_updates(site: Site, names: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What to set on the model and in its yaml, each in the container that it already uses."""
+class NameUpdates(NamedTuple):
+    """The attributes to set on a model, and the keys to set in its yaml."""
+
+    root: dict[str, Any]
+    yaml: dict[str, Any]
+
+
+def plan_name_updates(site: Site, names: list[str]) -> NameUpdates:
+    """Return what gives a model these class names, as a list or a dict according to what each place has now."""
     network = site.network
     # A ModelEMA has only numbers for names until its first epoch ends.
-    if site.weights.predicting.names not in (network.names, list(map(str, range(len(network.names))))):
+    placeholders = [str(index) for index in range(len(network.names))]
+    if site.weights.predicting.names not in (network.names, placeholders):
         raise RequestError(
             f"The model and its EMA name their classes differently. Pass {flag('--strip', True)} to keep the EMA alone."
         )
 
-    def like(container: Any) -> Any:
+    def in_form_of(container: Any) -> Any:
         return dict(enumerate(names)) if isinstance(container, dict) else list(names)
 
-    in_yaml = {"names": like(network.yaml["names"])} if network.yaml and "names" in network.yaml else {}
-    return {"names": like(vars(network.root).get("names"))}, in_yaml
+    updates = NameUpdates(root={"names": in_form_of(vars(network.root).get("names"))}, yaml={})
+    if network.yaml and "names" in network.yaml:
+        updates.yaml["names"] = in_form_of(network.yaml["names"])
+    return updates
+
+
+def _was_renamed_before(old: str, new: str, original_names: list[str]) -> bool:
+    """Return whether a rename from a name that no class has seems to have been made by an earlier run.
+
+    It does not if `old` is an index, or looks like a misspelling of another class.
+    """
+    if new not in original_names or str(old).lstrip("#").isdecimal():
+        return False
+    return difflib.get_close_matches(str(old), original_names, n=1, cutoff=0.8) in ([], [new])
+
+
+def _apply_renames(site: Site, renames: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """Return the class names after the renames, and a phrase for each rename that had been made before.
+
+    The renames refer to the input's classes, which --classes and --add-classes may have changed since.
+    """
+    names = list(site.network.names)
+    original_names = list(site.original_names)
+    original_indices = list(site.interface.classes or range(len(original_names)))
+    known_names = original_names + [names[index] for index in site.interface.added]
+    skipped = []
+    for old, new in renames.items():
+        if not isinstance(new, str) or not new.strip():
+            raise RequestError(f"The new name for {old!r} is empty. Write {flag('--rename-class')} old=new.")
+        if old not in known_names and _was_renamed_before(old, new, original_names):
+            skipped.append(f"there is a class {new!r} and none called {old!r}")
+            continue
+        index = find_class(old, known_names)
+        if index >= len(original_names):
+            raise RequestError(
+                f"{flag('--rename-class')} names {known_names[index]!r}, which is new. Name it so in "
+                f"{flag('--add-classes')}."
+            )
+        if index not in original_indices:
+            raise RequestError(
+                f"{flag('--rename-class')} names {original_names[index]!r}, which {flag('--classes')} drops. "
+                "Leave one out."
+            )
+        names[original_indices.index(index)] = new
+    return names, skipped
 
 
 def plan(site: Site, options: RewriteOptions) -> Outcome:
-    present = site.network.names
-    if not site.is_head or not present:
+    """Plan to rename classes, as an edit of the head that changes no layer."""
+    old_names = site.network.names
+    if not site.is_head or not old_names:
         return None
     if not site.has_weights and "names" not in (site.network.yaml or {}):
         raise RequestError("This yaml has no `names` to rename. Class names belong to the data yaml or a checkpoint.")
-    names, original, done = list(present), list(site.original_names), []
-    kept = list(site.interface.classes or range(len(original)))
-    known = original + [present[index] for index in site.interface.added]
-    for old, new in (options.rename_class or {}).items():
-        if not isinstance(new, str) or not new.strip():
-            raise RequestError(f"The new name for {old!r} is empty. Write {flag('--rename-class')} old=new.")
-        is_near_a_name = difflib.get_close_matches(str(old), original, 1, 0.8) not in ([], [new])
-        if old not in known and new in original and not is_near_a_name and not str(old).lstrip("#").isdecimal():
-            done.append(f"there is a class {new!r} and none called {old!r}")
-            continue
-        if (index := find_class(old, known)) >= len(original):
+    names, skipped = _apply_renames(site, options.rename_class or {})
+    changed = [index for index, name in enumerate(names) if name != old_names[index]]
+    if not changed:
+        return Already("; ".join(skipped) or "the classes have those names")
+    for index in changed:
+        if names.count(names[index]) > 1:
             raise RequestError(
-                f"{flag('--rename-class')} names {known[index]!r}, which is new. Name it so in {flag('--add-classes')}."
+                f"Two classes would be called {names[index]!r}. Renaming does not merge classes: choose another."
             )
-        if index not in kept:
-            raise RequestError(
-                f"{flag('--rename-class')} names {original[index]!r}, which {flag('--classes')} drops. Leave one out."
-            )
-        names[kept.index(index)] = new
-    renamed = [(old, new) for old, new in zip(present, names, strict=True) if old != new]
-    if not renamed:
-        return Already("; ".join(done) or "the classes have those names")
-    if clash := next((new for _, new in renamed if names.count(new) > 1), None):
-        raise RequestError(f"Two classes would be called {clash!r}. Renaming does not merge classes: choose another.")
-    root, yaml = name_updates(site, names)
-    summary = ", ".join(old for old, _ in renamed), ", ".join(new for _, new in renamed)
-    note = f"--rename-class passed over some: {'; '.join(done)}." if done else None
-    return Edit(lambda make: [make.layer], root=root, yaml=yaml, summary=summary, note=note)
+    updates = plan_name_updates(site, names)
+    before = ", ".join(old_names[index] for index in changed)
+    after = ", ".join(names[index] for index in changed)
+    return Edit(
+        lambda make: [make.layer],
+        root=updates.root,
+        yaml=updates.yaml,
+        summary=(before, after),
+        note=f"--rename-class passed over some: {'; '.join(skipped)}." if skipped else None,
+    )

@@ -1,4 +1,4 @@
-"""Keeping some classes in a given order, and adding new ones: rows of the head are dropped, moved or put in.
+"""--classes and --add-classes: the rows of the head's output layers are dropped, reordered or added.
 
 Boxes, objectness, mask coefficients and the kept class scores do not depend on the other rows. A new class has zero
 weights and a low bias, so it is silent, and its gradient is not zero. A classifier's kept logits are unchanged, and its
@@ -8,26 +8,36 @@ softmax is taken over other classes.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from yolosurgery.errors import RequestError, counted, some_of
 from yolosurgery.flags import flag
-from yolosurgery.graph.edit import SEPARATE_CONVS, Already, Edit, Outcome, Refusal, Site
+from yolosurgery.graph.edit import (
+    Already,
+    Build,
+    Edit,
+    Outcome,
+    Refusal,
+    Site,
+    refuse_non_stock,
+    refuse_separate_head_convs,
+)
 from yolosurgery.graph.interface import Interface
-from yolosurgery.graph.maker import Maker, picked
+from yolosurgery.graph.maker import Maker, select_entries
 from yolosurgery.model import one_class
 from yolosurgery.model.copies import clone
 from yolosurgery.model.head import QUIET, Head
+from yolosurgery.model.network import LEAVE_IT_OUT
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.stock import recognise
 from yolosurgery.options import RewriteOptions
-from yolosurgery.rewrites.class_names import find_class, listed_classes, name_updates
-from yolosurgery.rewrites.own_head_classes import with_classes
+from yolosurgery.rewrites.class_names import find_class, plan_name_updates, split_class_list
+from yolosurgery.rewrites.fork_head_classes import plan_fork_head
 
-_NOTE = (
+_DETECTOR_NOTE = (
     "An object of a dropped class can now take a kept label: a truck that also scored as a car is reported as one. "
     "Check on images that hold the dropped classes."
 )
@@ -36,101 +46,156 @@ _TRAINING_NOTE = (
     "A new class finds nothing until it is trained. Train on images that are labelled for the old classes too, "
     "or the model learns that those are background."
 )
-_BELOW_THE_MEAN = 10.0  # a classifier's new logit, which gives it a share under 5e-5
+_LOGIT_MARGIN = 10.0  # of a classifier's new logit below the mean, which gives it a probability under 5e-5
+_MOST_NAMES_SHOWN = 4
+_MOST_CASE_NOTES = 3
 
 
-def _silent_row(name: str, trained: Tensor, head: Head, count: int) -> Tensor:
+def _new_class_row(name: str, trained: Tensor, head: Head, class_count: int) -> Tensor:
+    """Return the values of a new class in the output layer's parameter `name`, "weight" or "bias"."""
     if head.task == "classify":  # its logits have no fixed level
-        return trained.detach().float().mean(0) - _BELOW_THE_MEAN * (name == "bias")
-    prior = math.log(0.6 / (count - 0.99))  # where YOLOv5 starts each class
+        mean_row = trained.detach().float().mean(0)
+        return mean_row - _LOGIT_MARGIN if name == "bias" else mean_row
+    prior = math.log(0.6 / (class_count - 0.99))  # where YOLOv5 starts each class
     return torch.tensor(min(prior, QUIET) if name == "bias" else 0.0)
 
 
-def _build(make: Maker, sources: Sequence[int | None]) -> list[Block]:
+def _build(make: Maker, old_classes: Sequence[int | None]) -> list[Block]:
+    """Build a stock head with other classes. `old_classes` has the present index of each, or None if it is new."""
     head = Head(clone(make.layer))
-    for module, rows in head.class_rows(sources):
-        for name, old in list(module.named_parameters()):
-            setattr(module, name, make.parameter(picked(old, rows, _silent_row(name, old, head, len(sources)))))
-        setattr(module, "out_channels" if hasattr(module, "out_channels") else "out_features", len(rows))
-    head.set_class_count(len(sources))
+    for module, rows in head.class_rows(old_classes):
+        for name, trained in list(module.named_parameters()):
+            filler = _new_class_row(name, trained, head, len(old_classes))
+            setattr(module, name, make.parameter(select_entries(trained, rows, filler)))
+        width_attribute = "out_channels" if hasattr(module, "out_channels") else "out_features"
+        setattr(module, width_attribute, len(rows))
+    head.set_class_count(len(old_classes))
     return [head.module]
 
 
-def _names(site: Site) -> list[str] | Refusal:
-    """One for each of the head's classes, if those can be changed."""
-    head, count, names = site.network.head, site.network.head.classes, site.network.names
-    if (site.kind is None and not head.own) or count is None:
-        reason = found if isinstance(found := recognise(site.layer), str) else "a part of it is not stock"
-        return Refusal(f"it is not a stock head ({reason}). {site.way_out}")
+def _refuse_head(site: Site) -> Refusal | None:
+    """Return a refusal if this head's classes cannot be changed."""
+    head = site.network.head
+    if (site.kind is None and not head.own) or head.classes is None:
+        recognised = recognise(site.layer)
+        difference = recognised if isinstance(recognised, str) else "a part of it is not stock"
+        return refuse_non_stock(site, f"it is not a stock head ({difference})")
     if not head.has_own_convs:
-        return Refusal(SEPARATE_CONVS)
-    if len(names) != count and count != 1:
-        return Refusal(
-            f"it has {counted(count, 'class')} but the model lists {len(names)} names. Leave that option out"
-        )
-    return names[:count]  # after --single-cls, YOLOv5 labels every box with the first
+        return refuse_separate_head_convs()
+    name_count = len(site.network.names)
+    if head.classes not in (name_count, 1):
+        return Refusal(f"it has {counted(head.classes, 'class')} but the model lists {name_count} names", LEAVE_IT_OUT)
+    return None
 
 
-def _edit(site: Site, sources: Sequence[int | None], names: list[str]) -> Edit | Refusal:
-    head, count = site.network.head, site.network.head.classes
-    root, yaml = name_updates(site, names)
-    root["nc"] = yaml["nc"] = len(sources)
-    build = with_classes(head, sources) if head.own else partial(_build, sources=sources)
+def _head_class_names(site: Site) -> list[str]:
+    """Return one name for each of the head's classes. After --single-cls, YOLOv5 labels every box with the first."""
+    return site.network.names[: site.network.head.classes]
+
+
+def _one_class_marks(site: Site, class_count: int) -> dict[str, Any]:
+    """Return the attributes that record whether the model now has one class, or was trained with one."""
+    head = site.network.head
+    is_stock_anchored = head.is_anchored and site.has_weights and not head.own
+    needs_training_copy = class_count == 1 and is_stock_anchored
+    marks = {}
+    if needs_training_copy or one_class.MARK in vars(site.network.root):
+        marks[one_class.MARK] = needs_training_copy
+    if head.classes == 1 and class_count > 1 and is_stock_anchored:
+        marks[one_class.WAS_ALONE] = True
+    return marks
+
+
+def _plan_build(head: Head, old_classes: Sequence[int | None]) -> Build | Refusal:
+    if head.own:
+        return plan_fork_head(head, old_classes)
+    return lambda make: _build(make, old_classes)
+
+
+def _plan_new_classes(site: Site, old_classes: Sequence[int | None], names: list[str]) -> Edit | Refusal:
+    """Plan to give the model these classes. `old_classes` has the present index of each, or None if it is new."""
+    head = site.network.head
+    root, yaml = plan_name_updates(site, names)
+    build = _plan_build(head, old_classes)
     if isinstance(build, Refusal):
         return build
-    needs_copy = len(sources) == 1 and head.is_anchored and site.has_weights and not head.own
-    if needs_copy or one_class.MARK in vars(site.network.root):
-        root[one_class.MARK] = needs_copy
-    if count == 1 < len(sources) and head.is_anchored and site.has_weights and not head.own:
-        root[one_class.WAS_ALONE] = True
-    weights = vars(site.network.root).get("class_weights")
-    if isinstance(weights, Tensor) and weights.shape == (count,):
-        root["class_weights"] = picked(weights, sources, weights.mean()).value()
-    shown = ", ".join(names) if len(names) <= 4 else f"{len(names)} classes"
-    return Edit(
-        build, root=root, yaml=yaml, interface=Interface(sources), summary=(counted(count or 0, "class"), shown)
-    )
+    root["nc"] = yaml["nc"] = len(old_classes)
+    root.update(_one_class_marks(site, len(old_classes)))
+    class_weights = vars(site.network.root).get("class_weights")
+    if isinstance(class_weights, Tensor) and class_weights.shape == (head.classes,):
+        root["class_weights"] = select_entries(class_weights, old_classes, class_weights.mean()).value()
+    before = counted(head.classes or 0, "class")
+    after = ", ".join(names) if len(names) <= _MOST_NAMES_SHOWN else f"{len(names)} classes"
+    return Edit(build, root=root, yaml=yaml, interface=Interface(old_classes), summary=(before, after))
 
 
-def plan(site: Site, options: RewriteOptions) -> Outcome:
+def plan_selection(site: Site, options: RewriteOptions) -> Outcome:
+    """Plan --classes: keep the listed classes in that order, and then any that --add-classes has just added."""
     if not site.is_head:
         return None
-    if isinstance(names := _names(site), Refusal):
-        return names
-    head, kept = site.network.head, [find_class(one, names) for one in listed_classes(options.classes or (), names)]
-    if twice := next((names[index] for index in kept if kept.count(index) > 1), None):
-        raise RequestError(f"{flag('--classes')} names {twice!r} twice. Name each class once.")
+    if refusal := _refuse_head(site):
+        return refusal
+    head = site.network.head
+    names = _head_class_names(site)
+    kept = [find_class(wanted, names) for wanted in split_class_list(options.classes or (), names)]
+    if repeated := next((names[index] for index in kept if kept.count(index) > 1), None):
+        raise RequestError(f"{flag('--classes')} names {repeated!r} twice. Name each class once.")
     kept += [index for index in site.interface.added if index not in kept]
     if kept == list(range(len(names))):
         return Already("those are its classes")
     if set(kept) == set(site.interface.added) and (options.recover or not head.is_anchored):
-        return Refusal("it would keep no trained class, and leave nothing to compare. Keep at least one")
-    if isinstance(edit := _edit(site, kept, [names[index] for index in kept]), Refusal):
+        return Refusal("it would keep no trained class, and leave nothing to compare", "Keep at least one")
+
+    edit = _plan_new_classes(site, kept, [names[index] for index in kept])
+    if isinstance(edit, Refusal):
         return edit
-    drops_some = site.has_weights and len(kept) < len(names)
-    note = (_CLASSIFIER_NOTE if head.task == "classify" else _NOTE) if drops_some else None
-    return replace(edit, note=f"{note} {one_class.IN_A_FORKS_HEAD}" if len(kept) == 1 and head.own else note)
+    note = None
+    if site.has_weights and len(kept) < len(names):
+        note = _CLASSIFIER_NOTE if head.task == "classify" else _DETECTOR_NOTE
+    if len(kept) == 1 and head.own:
+        note = f"{note} {one_class.IN_A_FORKS_HEAD}"
+    return replace(edit, note=note)
 
 
-def plan_added(site: Site, options: RewriteOptions) -> Outcome:
-    if not site.is_head:
-        return None
-    if isinstance(names := _names(site), Refusal):
-        return names
-    added = list(options.add_classes or ())
-    if names[-len(added) :] == added and options.classes is None:
-        return Already("its classes end with those")
+def _check_names_are_new(added: list[str], names: list[str], options: RewriteOptions) -> None:
     for name in added:
         if name in names:
             advice = "Leave it out" if options.classes is None else f"List it in {flag('--classes')} instead"
             raise RequestError(f"{flag('--add-classes')} names {name!r}, which is class {names.index(name)}. {advice}.")
         if added.count(name) > 1:
             raise RequestError(f"{flag('--add-classes')} names {name!r} twice. Name each class once.")
-    if isinstance(edit := _edit(site, [*range(len(names)), *[None] * len(added)], names + added), Refusal):
+
+
+def _notes_on_added(site: Site, added: list[str], names: list[str]) -> list[str]:
+    notes = [
+        f"The new class {new!r} is another than the trained {old!r}."
+        for new in added
+        for old in names
+        if new.casefold() == old.casefold()
+    ][:_MOST_CASE_NOTES]
+    if site.has_weights:
+        if len(names) == 1 and site.network.head.own:
+            notes.append(one_class.LOWER_IT_YOURSELF)
+        notes.append(_TRAINING_NOTE)
+    return notes
+
+
+def plan_addition(site: Site, options: RewriteOptions) -> Outcome:
+    """Plan --add-classes: append silent classes to the head."""
+    if not site.is_head:
+        return None
+    if refusal := _refuse_head(site):
+        return refusal
+    names = _head_class_names(site)
+    added = list(options.add_classes or ())
+    if names[-len(added) :] == added and options.classes is None:
+        return Already("its classes end with those")
+    _check_names_are_new(added, names, options)
+
+    old_classes = [*range(len(names)), *[None] * len(added)]
+    edit = _plan_new_classes(site, old_classes, names + added)
+    if isinstance(edit, Refusal):
         return edit
-    summary = counted(len(names), "class"), f"{len(names) + len(added)}, ending with {some_of(added, 4)}"
-    alike = [(new, old) for new in added for old in names if new.casefold() == old.casefold()]
-    notes = [f"The new class {new!r} is another than the trained {old!r}." for new, old in alike[:3]]
-    if len(names) == 1 and site.network.head.own and site.has_weights:
-        notes.append(one_class.LOWER_IT_YOURSELF)
-    return replace(edit, summary=summary, note=" ".join(notes + [_TRAINING_NOTE] * site.has_weights) or None)
+    before = counted(len(names), "class")
+    after = f"{len(old_classes)}, ending with {some_of(added, _MOST_NAMES_SHOWN)}"
+    return replace(edit, summary=(before, after), note=" ".join(_notes_on_added(site, added, names)) or None)

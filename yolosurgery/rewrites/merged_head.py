@@ -1,4 +1,4 @@
-"""v1.0's output convolutions, moved from layers of their own into Detect, where every later release has them."""
+"""Moving v1.0's output convolutions from separate layers into Detect, where every later release has them."""
 
 from yolosurgery.graph.edit import Edit, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Maker
@@ -14,18 +14,22 @@ _NOTE = (
 
 
 def _build(make: Maker) -> list[Block]:
-    merged, network = Head(clone(make.layer)), make.network
-    merged.take_convs([clone(network.layers[index]) for index in network.sources(make.layer.i)])
-    return [merged.module]
+    network = make.network
+    head = Head(clone(make.layer))
+    head.take_convs([clone(network.layers[index]) for index in network.sources(make.layer.i)])
+    return [head.module]
 
 
 def plan(site: Site) -> Outcome:
-    network, last = site.network, len(site.network.layers) - 1
+    """Plan to remove a layer that is an output convolution of a v1.0 head, or to give that head all of those."""
+    network = site.network
     if network.head.has_own_convs:
         return None
-    if site.index in network.sources(last):
-        if site.kind is not Conv2d or network.readers(site.index) != [last] or not isinstance(site.layer.f, int):
-            return Refusal("it feeds a v1.0 head, but is not a convolution that only the head reads")
-        return Edit(lambda make: [], becomes=0)
-    summary = "Detect after separate convolutions", "Detect with its own"
-    return Edit(_build, summary=summary, note=_NOTE) if site.is_head else None
+    head_index = len(network.layers) - 1
+    if site.index in network.sources(head_index):
+        if site.kind is Conv2d and network.readers(site.index) == [head_index] and isinstance(site.layer.f, int):
+            return Edit(lambda make: [], becomes=0)
+        return Refusal("it feeds a v1.0 head, but is not a convolution that only the head reads")
+    if site.is_head:
+        return Edit(_build, summary=("Detect after separate convolutions", "Detect with its own"), note=_NOTE)
+    return None

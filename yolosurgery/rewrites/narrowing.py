@@ -1,150 +1,226 @@
-"""Choosing what --prune keeps: widths that stock rows can spell, and within each width, the best channels.
+"""Choosing what --prune keeps: widths that stock yaml rows can express, and within each width, the best channels.
 
-A row sets one width for several convolutions. Each of those keeps channels of its own, but for the ones that a
-shortcut sums, which keep the same. Widths fall in steps of 8, always where that costs least for the work saved.
+A row sets one width for several convolutions. Each of those keeps its own choice of channels, but for the ones that a
+shortcut sums, which keep the same. Widths fall in steps of 8, always where that loses the least importance per MAC.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from yolosurgery.graph import cost
-from yolosurgery.graph.channels import trace
+from yolosurgery.graph.channels import trace_stock_model
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import members, round_up
-from yolosurgery.nn.stock import as_stock
+from yolosurgery.nn.block import Block, members, round_up
+from yolosurgery.nn.stock import Stock, as_stock
 
-STEP = 8
-_LEAST_SHARE = 0.25  # of any width
+_WIDTH_STEP = 8
+_LEAST_FRACTION_KEPT = 0.25  # of any width
+
+Widths = Mapping[str, int]  # output channels, by the name of the convolution
+ConvGroup = tuple[str, ...]  # the names of convolutions that are pruned together
 
 
 class Tap(NamedTuple):
-    """Where some channels lie in the input of a convolution."""
+    """Where a producer's channels lie in the input of one convolution that consumes them."""
 
-    reader: str
-    lanes: slice
+    reader: str  # the consumer's name
+    lanes: slice  # of its input channels
 
 
 class Ranking(NamedTuple):
-    order: Tensor  # the channels, the most dispensable first
-    harm: Tensor  # of dropping each, once those before it are gone
+    """The order in which to prune a producer's channels."""
+
+    order: Tensor  # the channels, the least important first
+    importance: Tensor  # of each in that order: the cost of dropping it once those before it are gone
 
 
-Rank = Callable[[Sequence[str], Sequence[Tap]], Ranking]  # for the channels that these convolutions make together
+# Ranks the channels that these producers sum into, given all their consumers.
+Rank = Callable[[Sequence[str], Sequence[Tap]], Ranking]
 
 
 class Selection(NamedTuple):
-    """By module name, the channels that stay. A module that loses none is left out."""
+    """The indices of the channels that stay, by module name. A module that loses none is left out."""
 
     outputs: Mapping[str, Tensor]  # of convolutions and BatchNorms
     inputs: Mapping[str, Tensor]  # of convolutions
 
 
-def _joined(names: Iterable[str], links: Iterable[Sequence[str]]) -> list[tuple[str, ...]]:
-    """The names, in the sets that the links connect."""
-    sets: dict[str, tuple[str, ...]] = {name: (name,) for name in names}
+def _connected_components(names: Iterable[str], links: Iterable[Sequence[str]]) -> list[ConvGroup]:
+    """Partition the names into the groups that the links connect."""
+    group_of: dict[str, ConvGroup] = {name: (name,) for name in names}
     for link in links:
-        merged = tuple(dict.fromkeys(other for name in link for other in sets[name]))
-        sets.update(dict.fromkeys(merged, merged))
-    return list(dict.fromkeys(sets.values()))
+        merged = tuple(dict.fromkeys(member for name in link for member in group_of[name]))
+        group_of.update(dict.fromkeys(merged, merged))
+    return list(dict.fromkeys(group_of.values()))
 
 
 class PruningPlanner:
+    """Finds how far a stock model can be pruned, and which channels to keep for a given saving in MACs."""
+
     def __init__(self, network: Network) -> None:
-        self.network, self.channels = network, trace(network)
-        self.total = cost.total(cost.layer_costs(network)).multiply_adds or 1
+        self._network = network
+        self._trace, total_macs = trace_stock_model(network)
+        self._total_macs = total_macs or 1
+        self._full_widths = self._trace.widths
 
     @cached_property
-    def groups(self) -> list[tuple[str, ...]]:
-        """The sets of convolutions that can narrow, each set in step."""
-        reads, widths, links = self.channels.reads, self.channels.widths, list(self.channels.summed)
-        names = {module: name for name, module in self.network.root.named_modules()}
-        free, fixed = set(), set(self.channels.fixed)
-        for layer in self.network.layers:
-            own = {names[part] for part in layer.modules()}
-            inputs = [run.maker or "" for run in next((runs for name, runs in reads.items() if name in own), [])]
-            blocks = list(filter(None, map(as_stock, members(layer))))
-            fixed.update(inputs if any(block.fixes_input for block in blocks) else ())
-            for in_each_repeat in zip(*(block.free_widths() for block in blocks), strict=False):
-                convs = [conv for in_one in in_each_repeat for conv in in_one]
+    def width_groups(self) -> list[ConvGroup]:
+        """The groups of convolutions that can be narrowed. Within a group, the widths must keep their proportions."""
+        names = {module: name for name, module in self._network.root.named_modules()}
+        links = list(self._trace.summed_producers)
+        fixed = set(self._trace.fixed_producers)
+        set_by_rows = set()
+        for layer in self._network.layers:
+            producers = self._find_input_producers({names[module] for module in layer.modules()})
+            blocks = [block for block in map(as_stock, members(layer)) if block]
+            if any(block.fixes_input for block in blocks):
+                fixed.update(producers)
+            for convs in _convs_by_row_width(blocks):
                 tied = [names[conv] for conv in convs if conv is not None]
-                free.update(tied)
-                tied += inputs if None in convs else []
-                if set(tied) <= widths.keys() and (None not in convs or len(inputs) == 1):
+                set_by_rows.update(tied)
+                follows_input = None in convs
+                if follows_input:
+                    tied += producers
+                can_be_tied = set(tied) <= self._full_widths.keys() and (not follows_input or len(producers) == 1)
+                if can_be_tied:
                     links += pairwise(tied)
                 else:
                     fixed.update(tied)
-        groups = (group for group in _joined(widths, links) if set(group) <= free - fixed)
-        return [group for group in groups if all(widths[name] % self._full(group) == 0 for name in group)]
+        free = set_by_rows - fixed
+        groups = _connected_components(self._full_widths, links)
+        return [group for group in groups if set(group) <= free and self._are_whole_multiples(group)]
 
-    def _full(self, group: Sequence[str]) -> int:
-        return min(self.channels.widths[name] for name in group)
+    def _find_input_producers(self, layer_modules: set[str]) -> list[str]:
+        """Return the producers of a layer's input, as the first consumer among its modules sees them."""
+        for name, segments in self._trace.consumers.items():
+            if name in layer_modules:
+                return [segment.producer for segment in segments]
+        return []
 
-    def _steps(self, group: Sequence[str]) -> Iterator[dict[str, int]]:
-        """The widths of its convolutions after each step down."""
-        full = self._full(group)
-        for width in range(round_up(full, STEP) - STEP, round_up(full * _LEAST_SHARE, STEP) - 1, -STEP):
-            yield {name: self.channels.widths[name] // full * width for name in group}
+    def _base_width(self, group: ConvGroup) -> int:
+        return min(self._full_widths[name] for name in group)
 
-    def _work(self, widths: Mapping[str, int], convs: Iterable[str]) -> int:
-        reads, work = self.channels.reads, self.channels.work
-        return sum(work[c] * widths[c] * sum(widths.get(r.maker or "", r.width) for r in reads[c]) for c in convs)
+    def _are_whole_multiples(self, group: ConvGroup) -> bool:
+        return all(self._full_widths[name] % self._base_width(group) == 0 for name in group)
 
-    def _share_saved(self, widths: Mapping[str, int]) -> float:
-        return (self._work(self.channels.widths, widths) - self._work(widths, widths)) / self.total
+    def _narrowing_steps(self, group: ConvGroup) -> list[dict[str, int]]:
+        """Return the widths of a group's convolutions after each step down."""
+        base = self._base_width(group)
+        widest = round_up(base, _WIDTH_STEP) - _WIDTH_STEP
+        narrowest = round_up(base * _LEAST_FRACTION_KEPT, _WIDTH_STEP)
+        return [
+            {name: self._full_widths[name] // base * width for name in group}
+            for width in range(widest, narrowest - 1, -_WIDTH_STEP)
+        ]
+
+    def _count_macs(self, widths: Widths, convs: Iterable[str]) -> int:
+        """Count the MACs of some convolutions if the model had these widths."""
+        macs = 0
+        for name in convs:
+            in_channels = sum(widths.get(segment.producer, segment.width) for segment in self._trace.consumers[name])
+            macs += self._trace.macs_per_channel_pair[name] * widths[name] * in_channels
+        return macs
+
+    def _fraction_saved(self, widths: Widths) -> float:
+        convs = widths.keys()
+        return (self._count_macs(self._full_widths, convs) - self._count_macs(widths, convs)) / self._total_macs
 
     @property
-    def most(self) -> float:
-        """The largest share of the multiply-adds that can go."""
-        narrowest = {name: n for group in self.groups for step in self._steps(group) for name, n in step.items()}
-        return self._share_saved(self.channels.widths | narrowest)
+    def max_fraction(self) -> float:
+        """The largest fraction of the model's MACs that pruning can remove."""
+        widths = dict(self._full_widths)
+        for group in self.width_groups:
+            if steps := self._narrowing_steps(group):
+                widths.update(steps[-1])
+        return self._fraction_saved(widths)
 
-    def _taps(self) -> dict[str | None, list[Tap]]:
-        taps = defaultdict(list)
-        for reader in self.channels.widths:
-            runs = self.channels.reads[reader]
-            for run, end in zip(runs, accumulate(run.width for run in runs), strict=True):
-                taps[run.maker].append(Tap(reader, slice(end - run.width, end)))
-        return taps
+    @cached_property
+    def _consumers_of(self) -> dict[str, list[Tap]]:
+        """For each producer, the convolutions that consume its channels."""
+        consumers = defaultdict(list)
+        for name in self._full_widths:
+            start = 0
+            for segment in self._trace.consumers[name]:
+                consumers[segment.producer].append(Tap(name, slice(start, start + segment.width)))
+                start += segment.width
+        return consumers
 
-    def choose(self, share: float, rank: Rank) -> Selection:
-        """`share` is no more than `most`."""
-        full, taps = self.channels.widths, self._taps()
-        free = {name for group in self.groups for name in group}
-        bundles = [bundle for bundle in _joined(full, self.channels.summed) if bundle[0] in free]
-        rankings = {bundle: rank(bundle, [tap for name in bundle for tap in taps[name]]) for bundle in bundles}
-        harm = {bundle[0]: ranking.harm.tolist() for bundle, ranking in rankings.items()}
-        widths = dict(full)
+    def select_channels(self, fraction: float, rank: Rank) -> Selection:
+        """Choose the channels to keep so that `fraction` of the MACs goes, which is at most `max_fraction`."""
+        rankings = self._rank_channels(rank)
+        widths = self._choose_widths(fraction, rankings)
+        outputs = {}
+        for summed, ranking in rankings.items():
+            for name in summed:
+                if dropped := self._full_widths[name] - widths[name]:
+                    outputs[name] = ranking.order[dropped:].sort().values
+        conv_inputs = {}
+        norm_channels = {}
+        for name, kept in self._find_kept_inputs(outputs):
+            if name in self._full_widths:
+                conv_inputs[name] = kept
+            else:  # a BatchNorm, whose outputs are its inputs
+                norm_channels[name] = kept
+        return Selection(outputs | norm_channels, conv_inputs)
 
-        def price(needed: float, step: dict[str, int]) -> float:
-            touched = {*step, *(tap.reader for name in step for tap in taps[name])}
-            lost = sum(sum(harm[n][full[n] - widths[n] : full[n] - step[n]]) for n in step if n in harm)
-            return lost / min(self._work(widths, touched) - self._work(widths | step, touched), needed)
+    def _rank_channels(self, rank: Rank) -> dict[ConvGroup, Ranking]:
+        """Rank the channels of each prunable convolution, together with any that it is summed with."""
+        prunable = {name for group in self.width_groups for name in group}
+        rankings = {}
+        for summed in _connected_components(self._full_widths, self._trace.summed_producers):
+            if summed[0] in prunable:
+                consumers = [consumer for name in summed for consumer in self._consumers_of[name]]
+                rankings[summed] = rank(summed, consumers)
+        return rankings
 
-        ladders = [list(self._steps(group)) for group in self.groups]
-        while any(ladders) and (needed := (share - self._share_saved(widths)) * self.total) > 0:
-            prices = {number: price(needed, ladder[0]) for number, ladder in enumerate(ladders) if ladder}
-            widths.update(ladders[min(prices, key=prices.__getitem__)].pop(0))
-        outputs = {
-            name: ranking.order[full[name] - widths[name] :].sort().values
-            for bundle, ranking in rankings.items()
-            for name in bundle
-            if widths[name] < full[name]
-        }
-        inputs = self._inputs(outputs)
-        norms = {name: inputs.pop(name) for name in list(inputs) if name not in full}
-        return Selection(outputs | norms, inputs)
+    def _choose_widths(self, fraction: float, rankings: Mapping[ConvGroup, Ranking]) -> Widths:
+        """Greedily take the step that loses the least importance per MAC, until `fraction` of the MACs is saved."""
+        # Summed convolutions lose the same channels, which are counted once, for the first of them.
+        importances = {summed[0]: ranking.importance.tolist() for summed, ranking in rankings.items()}
+        widths = dict(self._full_widths)
 
-    def _inputs(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        inputs = {}
-        for reader, runs in self.channels.reads.items():
-            if any(run.maker in outputs for run in runs):
-                starts = accumulate((run.width for run in runs), initial=0)
-                kept = [outputs.get(run.maker or "", torch.arange(run.width)) for run in runs]
-                inputs[reader] = torch.cat([start + lanes for start, lanes in zip(starts, kept, strict=False)])
-        return inputs
+        def loss_per_mac(step: dict[str, int], macs_needed: float) -> float:
+            loss = sum(
+                sum(importances[name][self._full_widths[name] - widths[name] : self._full_widths[name] - step[name]])
+                for name in step
+                if name in importances
+            )
+            affected = {*step, *(consumer.reader for name in step for consumer in self._consumers_of[name])}
+            macs_saved = self._count_macs(widths, affected) - self._count_macs(widths | step, affected)
+            return loss / min(macs_saved, macs_needed)  # saving more than is needed counts for nothing
+
+        steps_left = [self._narrowing_steps(group) for group in self.width_groups]
+        while any(steps_left):
+            macs_needed = (fraction - self._fraction_saved(widths)) * self._total_macs
+            if macs_needed <= 0:
+                break
+            losses = {index: loss_per_mac(steps[0], macs_needed) for index, steps in enumerate(steps_left) if steps}
+            cheapest = min(losses, key=losses.__getitem__)
+            widths.update(steps_left[cheapest].pop(0))
+        return widths
+
+    def _find_kept_inputs(self, kept_outputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Yield each consumer of a pruned producer, with the indices of the input channels that it keeps."""
+        for name, segments in self._trace.consumers.items():
+            if not any(segment.producer in kept_outputs for segment in segments):
+                continue
+            kept = []
+            start = 0
+            for segment in segments:
+                kept.append(start + kept_outputs.get(segment.producer, torch.arange(segment.width)))
+                start += segment.width
+            yield name, torch.cat(kept)
+
+
+def _convs_by_row_width(repeats: Sequence[Stock]) -> Iterator[list[Block | None]]:
+    """Yield, for each width that a layer's row sets, the convolutions that follow it in all the layer's repeats.
+
+    None among them stands for the layer's input.
+    """
+    for in_each_repeat in zip(*(block.free_widths() for block in repeats), strict=False):
+        yield [conv for convs in in_each_repeat for conv in convs]

@@ -1,4 +1,4 @@
-"""BatchNorm with the eps that train.py gives it when it rebuilds a model, since no yaml or state dict holds one.
+"""Giving each BatchNorm the eps that train.py sets when it rebuilds a model, since no yaml or state dict holds one.
 
 γ' = γ·sqrt((var + eps') / (var + eps)) keeps the function. Moving the difference into the variance would keep it
 too, but only until training measured the variance again.
@@ -16,25 +16,33 @@ REBUILT_EPS = 1e-3  # in every release after v1.0
 
 
 def other_norms(module: Block) -> list[Block]:
-    """The BatchNorms whose eps a rebuild would change."""
+    """Return the BatchNorms in a module whose eps a rebuild would change."""
     return [norm for norm in norms(module) if kind_of(norm) and norm.eps != REBUILT_EPS]
 
 
 def _build(make: Maker) -> list[Block]:
     layer = clone(make.layer)
     for norm in other_norms(layer):
-        variance, weight = in_fp64(norm.running_var), in_fp64(norm.weight.detach())
-        growth = weight * ((variance + REBUILT_EPS) / (variance + norm.eps)).sqrt() - weight
-        # fp16 cannot hold the new γ, and a BatchNorm's tensors share one dtype.
-        growth, mean, variance = (make.tensor(t, make.exact_dtype) for t in (growth, norm.running_mean, variance))
-        norm.weight = make.parameter(Derived((norm.weight,), lambda tensor: tensor, growth))
-        norm.bias = make.parameter(Derived((norm.bias,), lambda tensor: tensor, growth.new_zeros(growth.shape)))
-        norm.running_mean, norm.running_var, norm.eps = mean, variance, REBUILT_EPS
+        variance = in_fp64(norm.running_var)
+        gamma = in_fp64(norm.weight.detach())
+        new_gamma = gamma * ((variance + REBUILT_EPS) / (variance + norm.eps)).sqrt()
+        # fp16 cannot hold the new γ, and a BatchNorm's tensors share one dtype. So all four are widened.
+        increment = make.tensor(new_gamma - gamma, make.exact_dtype)
+        norm.weight = make.parameter(Derived((norm.weight,), lambda same: same, increment))
+        norm.bias = make.parameter(Derived((norm.bias,), lambda same: same, increment.new_zeros(increment.shape)))
+        norm.running_mean = make.tensor(norm.running_mean, make.exact_dtype)
+        norm.running_var = make.tensor(variance, make.exact_dtype)
+        norm.eps = REBUILT_EPS
     return [layer]
 
 
 def plan(site: Site) -> Outcome:
-    if not site.has_weights or not (found := [norm for layer in site.versions for norm in other_norms(layer)]):
+    """Plan to change the eps of a layer's BatchNorms, if any in the model or its EMA has another."""
+    if not site.has_weights:
         return None
-    summary = f"BatchNorm eps {found[0].eps:g}", f"eps {REBUILT_EPS:g}, as training rebuilds it, with γ rescaled"
-    return Edit(_build, summary=summary)
+    affected = [norm for layer in site.versions for norm in other_norms(layer)]
+    if not affected:
+        return None
+    before = f"BatchNorm eps {affected[0].eps:g}"
+    after = f"eps {REBUILT_EPS:g}, as training rebuilds it, with γ rescaled"
+    return Edit(_build, summary=(before, after))

@@ -1,19 +1,18 @@
-"""Whole channels removed, so that the model does less work and its yaml is still a stock one.
+"""--prune: remove whole channels, so that the model needs fewer MACs and its yaml is still a stock one.
 
-No identity holds. Every layer that makes or reads a dropped channel changes, all in one edit.
+No identity holds. Every layer that produces or consumes a dropped channel changes, all in one edit.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
-from yolosurgery.graph.edit import Edit, Outcome, Site
+from yolosurgery.graph.edit import Edit, NonStockRefusal, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.model.copies import clone
 from yolosurgery.model.head import Head
@@ -21,97 +20,130 @@ from yolosurgery.model.network import Network
 from yolosurgery.nn.block import Block, layer_name, members, norm_of
 from yolosurgery.nn.convs import folded
 from yolosurgery.nn.stock import as_stock
+from yolosurgery.nn.torch_layers import norms
 from yolosurgery.results import LayerWidths
 from yolosurgery.rewrites.narrowing import PruningPlanner, Rank, Ranking, Selection, Tap
 
 
-def why_not(network: Network, has_weights: bool) -> str | None:
+def refuse_model(network: Network, has_weights: bool) -> Refusal | None:
+    """Return a refusal if this model cannot be pruned at all."""
     if not has_weights:
-        return "it chooses channels by their weights, and a yaml has none. Lower its width_multiple instead"
+        return Refusal("it chooses channels by their weights, and a yaml has none", "Lower its width_multiple instead")
     if unknown := network.unknown_parts():
-        return f"we cannot follow the channels through {unknown[0]}. {network.way_to_run}"
+        return NonStockRefusal(f"we cannot follow the channels through {unknown[0]}", network.way_to_run)
     return None
 
 
-def rounded_down(share: float) -> float:
-    return math.floor(share * 100) / 100
+def floor_to_percent(fraction: float) -> float:
+    """Round a fraction down to two decimals, so that a limit that we print can be reached."""
+    return math.floor(fraction * 100) / 100
 
 
-def layers_of(modules: Iterable[str]) -> list[int]:
-    return sorted({int(name.split(".")[1]) for name in modules})
+def find_layers(module_names: Iterable[str]) -> list[int]:
+    """Return the sorted indices of the layers that hold these modules, whose names start with "model.INDEX"."""
+    return sorted({int(name.split(".")[1]) for name in module_names})
 
 
-def by_weights(network: Network, makers: Sequence[str], taps: Sequence[Tap]) -> Ranking:
-    """With no photos: a channel's BatchNorm scale, times its share of each kernel that reads it."""
-
-    def with_norm(name: str) -> tuple[Block, Block | None]:
-        holder, _, child = name.rpartition(".")
-        return network.root.get_submodule(name), norm_of(
-            network.root.get_submodule(holder)
-        ) if child == "conv" else None
-
-    norms = filter(None, (with_norm(name)[1] for name in makers))
-    spread = sum(norm.weight.detach().cpu().double().square() for norm in norms) + torch.tensor(1e-6)
-    harm = torch.zeros(with_norm(makers[0])[0].out_channels, dtype=torch.float64)
-    for tap in taps:
-        energy = spread * folded(*with_norm(tap.reader))[0].cpu().square().sum((0, 2, 3))[tap.lanes]
-        harm += energy / energy.sum().clamp(min=1e-30)
-    return Ranking(*reversed(harm.sort(stable=True)))
+def _norm_after(network: Network, conv_name: str) -> Block | None:
+    """Return the BatchNorm that follows a convolution in its Conv block, if there is one."""
+    parent_name, _, attribute = conv_name.rpartition(".")
+    return norm_of(network.root.get_submodule(parent_name)) if attribute == "conv" else None
 
 
-def select(network: Network, share: float, has_weights: bool, rank: Rank | None = None) -> Selection:
-    if reason := why_not(network, has_weights):
-        raise RequestError(f"{flag('--prune')} cannot be applied: {reason}.")
-    narrowing = PruningPlanner(network)
-    if share > (most := narrowing.most):
-        advice = f"The most is {flag('--prune', rounded_down(most))}" if most >= 0.01 else "It has nothing to prune"
+def _rank_by_weights(network: Network, producers: Sequence[str], consumers: Sequence[Tap]) -> Ranking:
+    """Rank channels with no images: by their BatchNorm scale, times their fraction of each consumer's kernel."""
+    producer_norms = [norm for name in producers if (norm := _norm_after(network, name)) is not None]
+    variances = sum(norm.weight.detach().cpu().double().square() for norm in producer_norms) + torch.tensor(1e-6)
+    width = network.root.get_submodule(producers[0]).out_channels
+    importance = torch.zeros(width, dtype=torch.float64)
+    for name, channels in consumers:
+        fused_weight, _ = folded(network.root.get_submodule(name), _norm_after(network, name))
+        energy = variances * fused_weight.cpu().square().sum((0, 2, 3))[channels]
+        importance += energy / energy.sum().clamp(min=1e-30)
+    ascending = importance.sort(stable=True)
+    return Ranking(order=ascending.indices, importance=ascending.values)
+
+
+def select(network: Network, fraction: float, has_weights: bool, rank: Rank | None = None) -> Selection:
+    """Choose the channels to keep so that `fraction` of the MACs goes. Without `rank`, the weights alone decide."""
+    if refusal := refuse_model(network, has_weights):
+        raise RequestError(f"{flag('--prune')} cannot be applied: {refusal.message}.")
+    planner = PruningPlanner(network)
+    limit = planner.max_fraction
+    if fraction > limit:
+        advice = (
+            f"The most is {flag('--prune', floor_to_percent(limit))}" if limit >= 0.01 else "It has nothing to prune"
+        )
         raise RequestError(
-            f"{flag('--prune', share)} cannot be reached: a stock yaml can only narrow some of this model's "
+            f"{flag('--prune', fraction)} cannot be reached: a stock yaml can only narrow some of this model's "
             f"widths, to a multiple of 8, and none is cut below a quarter. {advice}."
         )
-    return narrowing.choose(share, rank or partial(by_weights, network))
+    return planner.select_channels(fraction, rank or partial(_rank_by_weights, network))
 
 
-def _narrowed(selection: Selection, index: int, make: Maker) -> list[Block]:
+def _keep_channels(kept_outputs: Tensor | None, kept_inputs: Tensor | None, tensor: Tensor) -> Tensor:
+    """Index a kernel (outputs, inputs, height, width) or a vector (outputs). None keeps all."""
+    if kept_outputs is not None:
+        tensor = tensor[kept_outputs]
+    if kept_inputs is not None and tensor.ndim > 1:
+        tensor = tensor[:, kept_inputs]
+    return tensor
+
+
+def _build(selection: Selection, index: int, make: Maker) -> list[Block]:
     layer = clone(make.layer)
-    for name, part in layer.named_modules(prefix=f"model.{index}"):
-        rows, columns = selection.outputs.get(name), selection.inputs.get(name)
-        if rows is None and columns is None:
+    batch_norms = set(norms(layer))
+    for module_name, module in layer.named_modules(prefix=f"model.{index}"):
+        kept_outputs = selection.outputs.get(module_name)
+        kept_inputs = selection.inputs.get(module_name)
+        if kept_outputs is None and kept_inputs is None:
             continue
-
-        def cut(tensor: Tensor, rows: Tensor | None = rows, columns: Tensor | None = columns) -> Tensor:
-            tensor = tensor if rows is None else tensor[rows]
-            return tensor if columns is None or tensor.ndim == 1 else tensor[:, columns]
-
-        for key, parameter in list(part.named_parameters()):
-            setattr(part, key, make.parameter(Derived((parameter,), cut)))
-        if "running_var" in part._buffers:
-            part.running_mean, part.running_var = cut(part.running_mean), cut(part.running_var)
-            part.num_features = len(part.weight)
+        narrow = partial(_keep_channels, kept_outputs, kept_inputs)
+        for name, parameter in list(module.named_parameters()):
+            setattr(module, name, make.parameter(Derived((parameter,), narrow)))
+        if module in batch_norms:
+            module.running_mean = narrow(module.running_mean)
+            module.running_var = narrow(module.running_var)
+            module.num_features = len(module.weight)
         else:
-            part.out_channels, part.in_channels = part.weight.shape[:2]
+            module.out_channels, module.in_channels = module.weight.shape[:2]
     Head(layer).recount()
     return [layer]
 
 
+def _summarise(network: Network, selection: Selection) -> tuple[str, str]:
+    """Describe the number of all convolutions' output channels, before and after."""
+    convs = {name: module for name, module in network.root.named_modules() if isinstance(module, nn.Conv2d)}
+    before = sum(conv.out_channels for conv in convs.values())
+    dropped = sum(convs[name].out_channels - len(kept) for name, kept in selection.outputs.items() if name in convs)
+    return f"{before:,} channels", f"{before - dropped:,}"
+
+
 def plan(site: Site, selection: Selection) -> Outcome:
-    first, *others = layers_of(chain(*selection))
+    """Plan to keep only the selected channels, as one edit of the first layer that changes."""
+    first, *later = find_layers([*selection.outputs, *selection.inputs])
     if site.index != first:
         return None
-    narrowed = ((site.network.root.get_submodule(name), kept) for name, kept in selection.outputs.items())
-    dropped = sum(part.out_channels - len(kept) for part, kept in narrowed if isinstance(part, nn.Conv2d))
-    before = sum(part.out_channels for part in site.network.root.modules() if isinstance(part, nn.Conv2d))
-    summary = f"{before:,} channels", f"{before - dropped:,}"
-    readers = {index: partial(_narrowed, selection, index) for index in others}
-    return Edit(partial(_narrowed, selection, first), readers=readers, summary=summary)
+    return Edit(
+        partial(_build, selection, first),
+        readers={index: partial(_build, selection, index) for index in later},
+        summary=_summarise(site.network, selection),
+    )
+
+
+def _row_widths(layer: Block) -> list[int]:
+    """Return the present value of each width that a layer's yaml row sets."""
+    block = as_stock(members(layer)[0])
+    if block is None:
+        return []
+    last_convs = [convs[-1] for convs in block.free_widths()]
+    return [conv.out_channels for conv in last_convs if conv is not None]
 
 
 def widths(before: Network, after: Network) -> list[LayerWidths]:
-    """Of each layer that has any to prune."""
-
-    def of(layer: Block) -> list[int]:
-        block = as_stock(members(layer)[0])
-        return [convs[-1].out_channels for convs in (block.free_widths() if block else ()) if convs[-1] is not None]
-
-    each = enumerate(zip(before.layers, after.layers, strict=True))
-    return [LayerWidths(index, layer_name(old), of(old), of(new)) for index, (old, new) in each if of(old)]
+    """List the widths before and after pruning, for each layer whose row sets any."""
+    return [
+        LayerWidths(index, layer_name(old), _row_widths(old), _row_widths(new))
+        for index, (old, new) in enumerate(zip(before.layers, after.layers, strict=True))
+        if _row_widths(old)
+    ]

@@ -1,4 +1,4 @@
-"""The four forms of one stem.
+"""--stem: the four forms of one stem.
 
 Focus stacks the pixel phases (dy, dx) = (0,0), (1,0), (0,1), (1,1) as groups g of C channels, then
 convolves with kernel k, stride s and padding p.
@@ -17,7 +17,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from yolosurgery.graph.edit import Already, Edit, LeftAlone, Outcome, Refusal, Site, unknown_width
+from yolosurgery.graph.edit import (
+    Already,
+    Edit,
+    LeftAlone,
+    Outcome,
+    Refusal,
+    Site,
+    refuse_lookalike,
+    refuse_non_stock,
+    refuse_unknown_width,
+)
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.model.probing import probe_new_focus
 from yolosurgery.nn.activations import IDENTITY, Activation
@@ -26,15 +36,20 @@ from yolosurgery.nn.convs import Conv, Focus, folded
 from yolosurgery.nn.phases import PHASES, STOCK_ORDER, Order
 from yolosurgery.nn.stock import stock_kind
 from yolosurgery.options import RewriteOptions, StemForm
-from yolosurgery.rewrites.lanes import Lanes, span
+from yolosurgery.rewrites.conv_builder import ConvBuilder, Moments, SignedInput, channel_slice
 
-_SHAPES = {
+_FORM_DESCRIPTIONS = {
     "focus": "a Focus",
     "conv": "one convolution",
     "conv7": "one convolution with an odd kernel",
     "conv2-3": "a 2×2 convolution that slices for the second",
 }
-_PIXEL_STATISTICS = (0.45, 0.06)  # the rough mean and variance of photos scaled to 0..1
+# Roughly, for photos scaled to 0..1.
+_PIXEL_MEAN = 0.45
+_PIXEL_VARIANCE = 0.06
+_SLICER_TOLERANCE = 2e-5  # of its fused weights and biases, from one-hot and zero
+
+KernelTransform = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -42,176 +57,231 @@ class Stem:
     """A stem in any form, described by its `conv` form."""
 
     form: StemForm
-    trained: ConvBlock  # the Conv block that holds the learned weights
-    merged: Callable[[Tensor], Tensor]  # from those weights to the `conv` form's
+    trained: ConvBlock  # the Conv block that holds the learned kernel
+    merged: KernelTransform  # from that kernel to the `conv` form's
     stride: tuple[int, ...]
     padding: tuple[int, ...]
-    channels: int
-    problem: str | None = None  # why it cannot change form
+    channels: int  # of its input
+    obstacle: str | None = None  # why it cannot change form
 
-    def trained_in(self, layers: Sequence[Block]) -> ConvBlock:
+    def find_trained_block(self, layers: Sequence[Block]) -> ConvBlock:
+        """Return the block with the learned kernel among the same stem's layers in the model or its EMA."""
         return layers[0].conv if self.form == "focus" else layers[-1]
 
-    @property
-    def layers(self) -> int:
-        return 2 if self.form == "conv2-3" else 1
+
+def _layer_count(form: StemForm | None) -> int:
+    return 2 if form == "conv2-3" else 1
 
 
-def _scaled(sides: tuple[int, ...], factor: float) -> tuple[int, ...]:
+def _scale_sides(sides: tuple[int, ...], factor: float) -> tuple[int, ...]:
     return tuple(int(side * factor) for side in pair(sides))
 
 
-def _irregularity(conv: Block) -> str | None:
+def _find_obstacle(conv: Block) -> str | None:
+    """Return why the identity does not hold for a convolution, or None if it does."""
     for name, value in (("groups", 1), ("dilation", (1, 1)), ("padding_mode", "zeros")):
         if getattr(conv, name) != value:
             return f"its convolution has {name} {getattr(conv, name)}, and the identity needs {value}"
     return None
 
 
-def _after_slicing(form: StemForm, trained: ConvBlock, channels: int, order: Order, problem: str | None = None) -> Stem:
-    conv = trained.conv
-    stride, padding = _scaled(conv.stride, 2), _scaled(conv.padding, 2)
+def _describe_sliced_stem(form: StemForm, trained: ConvBlock, channels: int, order: Order) -> Stem:
+    """Describe a stem whose trained Conv reads the four pixel phases, stacked in `order`."""
 
-    def merged(weight: Tensor) -> Tensor:
-        return order.interleaved(weight[:, : 4 * channels])
+    def to_conv_kernel(weight: Tensor) -> Tensor:
+        return order.interleaved(weight[:, : 4 * channels])  # any further inputs only pad the width
 
-    return Stem(form, trained, merged, stride, padding, channels, problem or _irregularity(conv))
-
-
-def _two_layer_stem(site: Site) -> Stem | None:
-    if site.width is None and site.index > 0:
-        return None
-    slicer, conv, following = site.layer, site.layer.conv, None
-    shape = (pair(conv.kernel_size), pair(conv.stride), pair(conv.padding), conv.out_channels)
-    if shape == ((2, 2), (2, 2), (0, 0), round_up(4 * conv.in_channels)) and Activation.of(slicer.act) == IDENTITY:
-        following = site.sole_reader
-    if following is None or stock_kind(following, but_activations=True) is not Conv or _irregularity(conv):
-        return None
-    problem = None
-    for version in site.versions if site.has_weights else ():
-        weight, bias = (tensor.cpu() for tensor in folded(version.conv, norm_of(version)))
-        one_hot = torch.eye(conv.out_channels, 4 * conv.in_channels, dtype=torch.float64)[..., None, None]
-        if not ((weight - STOCK_ORDER.interleaved(one_hot)).abs().max() < 2e-5 and bias.abs().max() < 2e-5):
-            problem = "training has changed the fixed weights of its 2×2 convolution, so it no longer only slices"
-    return _after_slicing("conv2-3", following, conv.in_channels, STOCK_ORDER, problem)
+    stride = _scale_sides(trained.conv.stride, 2)
+    padding = _scale_sides(trained.conv.padding, 2)
+    return Stem(form, trained, to_conv_kernel, stride, padding, channels, obstacle=_find_obstacle(trained.conv))
 
 
-def _one_layer_stem(site: Site) -> Stem | str:
-    """The layer as a stem, or why it is none."""
-    conv = site.layer.conv
-    kernel, stride, padding = pair(conv.kernel_size), pair(conv.stride), pair(conv.padding)
-    parities = {side % 2 for side in (*kernel, *padding)}
-    found = f"it is a {kernel[0]}×{kernel[1]} convolution with stride {stride[0]} and padding {padding[0]}"
-    if reason := _irregularity(conv):
-        return reason
-    if all(side % 2 == 0 for side in stride) and parities == {0}:
-        return Stem("conv", site.layer, lambda weight: weight, stride, padding, conv.in_channels)
-    if all(side % 2 == 0 for side in stride) and parities == {1} and min(kernel) > 1:
-        borders = (v.conv.weight[..., 0, :].any() or v.conv.weight[..., 0].any() for v in site.versions)
-        is_padded = not any(borders) if site.has_weights else min(kernel) >= 7
-        if is_padded or (site.index == 0 and kernel == (7, 7)):
-            problem = None if is_padded else "the top row and left column of its 7×7 kernel are not zero"
-            inner = tuple(side - 1 for side in padding)
-            return Stem("conv7", site.layer, lambda w: w[..., 1:, 1:], stride, inner, conv.in_channels, problem)
-    return f"{found}, and a Focus equals one whose kernel, stride and padding are all even"
-
-
-def recognise(site: Site) -> Stem | str:
-    if site.kind is Focus:
-        return _after_slicing("focus", site.layer.conv, site.layer.conv.conv.in_channels // 4, Focus(site.layer).order)
-    if site.kind is Conv:
-        return _two_layer_stem(site) or _one_layer_stem(site)
-    return "it is neither a stock Focus nor a stock Conv"
-
-
-def _slicer(make: Maker, stem: Stem) -> Block:
-    """Its width is padded to a multiple of 8, the only widths that a yaml can give."""
-    lanes = Lanes(make, stem.trained, round_up(4 * stem.channels), stem.channels, kernel=2)
-    sees_pixels = make.layer is make.network.layers[0] and make.network.head.task != "classify"
-    statistics = _PIXEL_STATISTICS if sees_pixels else (0, 1)
-    mean, variance = (torch.full((stem.channels,), value, dtype=torch.float64) for value in statistics)
-    lanes.weight.zero_()
-    for group, tap in enumerate(PHASES):
-        where = span(group * stem.channels, stem.channels)
-        lanes.pass_through(where, [(0, 1)], (mean, variance), tap=tap)
-    return lanes.build(stride=2, padding=0, act=nn.Identity())
-
-
-def _build(make: Maker, stem: Stem, form: StemForm | None) -> list[Block]:
-    stem = replace(stem, trained=stem.trained_in(make.layers))
-
-    def conv(reshape: Callable[[Tensor], Tensor], stride: tuple[int, ...], padding: tuple[int, ...]) -> Block:
-        weight = Derived((stem.trained.conv.weight,), lambda stored: reshape(stem.merged(stored)))
-        return make.with_weight(stem.trained, weight, stride, padding)
-
-    if form == "conv":
-        return [conv(lambda weight: weight, stem.stride, stem.padding)]
-    if form == "conv7":
-        return [conv(lambda w: functional.pad(w, (1, 0, 1, 0)), stem.stride, tuple(p + 1 for p in stem.padding))]
-    halves = _scaled(stem.stride, 0.5), _scaled(stem.padding, 0.5)
-    if form == "focus":
-        focus = make.block(Focus, conv=conv(STOCK_ORDER.stacked, *halves))
-        if not make.network.is_from_file:
-            probe_new_focus(focus, stem.channels)
-        if (order := Focus(focus).order) != STOCK_ORDER:
-            focus.conv = conv(order.stacked, *halves)
-        return [focus]
-    spare = round_up(4 * stem.channels) - 4 * stem.channels
-    return [
-        _slicer(make, stem),
-        conv(lambda w: functional.pad(STOCK_ORDER.stacked(w), (0, 0, 0, 0, 0, spare)), *halves),
-    ]
-
-
-def _may_be_a_focus(site: Site) -> bool:
-    """Under another name, and as far as its state shows."""
-    first = next((part for part in site.layer.modules() if isinstance(part, nn.Conv2d)), None)
-    return "focus" in layer_name(site.layer).lower() or (
-        first is not None and first.in_channels == 4 * site.network.channels
+def _has_slicer_shape(block: ConvBlock) -> bool:
+    """Return whether a Conv block has the settings of the first layer of `conv2-3`."""
+    conv = block.conv
+    return (
+        pair(conv.kernel_size) == (2, 2)
+        and pair(conv.stride) == (2, 2)
+        and pair(conv.padding) == (0, 0)
+        and conv.out_channels == round_up(4 * conv.in_channels)
+        and Activation.of(block.act) == IDENTITY
+        and _find_obstacle(conv) is None
     )
 
 
-def _of_a_forks_stem(site: Site, options: RewriteOptions) -> Outcome:
+def _has_slicer_weights(block: ConvBlock) -> bool:
+    """Return whether a Conv block with that shape does nothing but stack the pixel phases."""
+    conv = block.conv
+    weight, bias = folded(conv, norm_of(block))
+    one_hot = torch.eye(conv.out_channels, 4 * conv.in_channels, dtype=torch.float64)[..., None, None]
+    weight_error = (weight.cpu() - STOCK_ORDER.interleaved(one_hot)).abs().max()
+    bias_error = bias.cpu().abs().max()
+    return bool(weight_error < _SLICER_TOLERANCE and bias_error < _SLICER_TOLERANCE)
+
+
+def _recognise_two_convs(site: Site) -> Stem | None:
+    """Return a Conv layer and the next one as a `conv2-3` stem, or None if they are not one."""
+    if site.width is None and site.index > 0:
+        return None
+    trained = site.sole_consumer if _has_slicer_shape(site.layer) else None
+    if trained is None or stock_kind(trained, but_activations=True) is not Conv:
+        return None
+    stem = _describe_sliced_stem("conv2-3", trained, site.layer.conv.in_channels, STOCK_ORDER)
+    if site.has_weights and not all(map(_has_slicer_weights, site.versions)):
+        return replace(
+            stem, obstacle="training has changed the fixed weights of its 2×2 convolution, so it no longer only slices"
+        )
+    return stem
+
+
+def _has_zero_border(site: Site) -> bool:
+    """Return whether the top row and left column of a Conv's kernel are zero. For a yaml, its size has to tell."""
+    if not site.has_weights:
+        return min(pair(site.layer.conv.kernel_size)) >= 7
+    kernels = [version.conv.weight for version in site.versions]
+    return not any(kernel[..., 0, :].any() or kernel[..., 0].any() for kernel in kernels)
+
+
+def _recognise_one_conv(site: Site) -> Stem | str:
+    """Return a Conv layer as a `conv` or `conv7` stem, or why it is neither."""
+    conv = site.layer.conv
+    if obstacle := _find_obstacle(conv):
+        return obstacle
+    kernel = pair(conv.kernel_size)
+    stride = pair(conv.stride)
+    padding = pair(conv.padding)
+    has_even_stride = all(side % 2 == 0 for side in stride)
+    parities = {side % 2 for side in (*kernel, *padding)}
+    if has_even_stride and parities == {0}:
+        return Stem("conv", site.layer, lambda weight: weight, stride, padding, conv.in_channels)
+    if has_even_stride and parities == {1} and min(kernel) > 1:
+        inner_padding = tuple(side - 1 for side in padding)
+        stem = Stem("conv7", site.layer, lambda weight: weight[..., 1:, 1:], stride, inner_padding, conv.in_channels)
+        if _has_zero_border(site):
+            return stem
+        if site.index == 0 and kernel == (7, 7):
+            return replace(stem, obstacle="the top row and left column of its 7×7 kernel are not zero")
+    return (
+        f"it is a {kernel[0]}×{kernel[1]} convolution with stride {stride[0]} and padding {padding[0]}, and a Focus "
+        "equals one whose kernel, stride and padding are all even"
+    )
+
+
+def recognise(site: Site) -> Stem | str:
+    """Return the stem that starts at this layer, or why there is none."""
+    if site.kind is Focus:
+        trained = site.layer.conv
+        return _describe_sliced_stem("focus", trained, trained.conv.in_channels // 4, Focus(site.layer).order)
+    if site.kind is Conv:
+        return _recognise_two_convs(site) or _recognise_one_conv(site)
+    return "it is neither a stock Focus nor a stock Conv"
+
+
+def _build_slicer(make: Maker, stem: Stem) -> Block:
+    """Build the first layer of `conv2-3`. Its width is padded to a multiple of 8, which a yaml row can give."""
+    # A classifier's images are normalised, as is roughly the input of a deeper layer.
+    sees_raw_pixels = make.layer is make.network.layers[0] and make.network.head.task != "classify"
+    moments = Moments(
+        mean=torch.full((stem.channels,), _PIXEL_MEAN if sees_raw_pixels else 0, dtype=torch.float64),
+        variance=torch.full((stem.channels,), _PIXEL_VARIANCE if sees_raw_pixels else 1, dtype=torch.float64),
+    )
+    builder = ConvBuilder(make, stem.trained, round_up(4 * stem.channels), stem.channels, kernel=2)
+    builder.zero_kernel()
+    for group, phase in enumerate(PHASES):
+        outputs = channel_slice(group * stem.channels, stem.channels)
+        builder.pass_through(outputs, [SignedInput(start=0)], moments, kernel_position=phase)
+    return builder.build(stride=2, padding=0, act=nn.Identity())
+
+
+def _build(make: Maker, stem: Stem, form: StemForm | None) -> list[Block]:
+    stem = replace(stem, trained=stem.find_trained_block(make.layers))
+
+    def build_conv(from_conv_kernel: KernelTransform, stride: tuple[int, ...], padding: tuple[int, ...]) -> Block:
+        weight = Derived((stem.trained.conv.weight,), lambda stored: from_conv_kernel(stem.merged(stored)))
+        return make.conv_with_weight(stem.trained, weight, stride, padding)
+
+    if form == "conv":
+        return [build_conv(lambda kernel: kernel, stem.stride, stem.padding)]
+    if form == "conv7":
+        padding = tuple(side + 1 for side in stem.padding)
+        return [build_conv(lambda kernel: functional.pad(kernel, (1, 0, 1, 0)), stem.stride, padding)]
+
+    half_stride = _scale_sides(stem.stride, 0.5)
+    half_padding = _scale_sides(stem.padding, 0.5)
+    if form == "focus":
+        focus = make.block(Focus, conv=build_conv(STOCK_ORDER.stacked, half_stride, half_padding))
+        if not make.network.is_from_file:  # only running a live repo's Focus shows its order of phases
+            probe_new_focus(focus, stem.channels)
+        order = Focus(focus).order
+        if order != STOCK_ORDER:
+            focus.conv = build_conv(order.stacked, half_stride, half_padding)
+        return [focus]
+
+    unused_inputs = round_up(4 * stem.channels) - 4 * stem.channels
+
+    def to_padded_phases(kernel: Tensor) -> Tensor:
+        return functional.pad(STOCK_ORDER.stacked(kernel), (0, 0, 0, 0, 0, unused_inputs))
+
+    return [_build_slicer(make, stem), build_conv(to_padded_phases, half_stride, half_padding)]
+
+
+def _may_be_a_focus(site: Site) -> bool:
+    """Return whether a fork's layer looks like a Focus, by its name or by the width of its first convolution."""
+    if "focus" in layer_name(site.layer).lower():
+        return True
+    first_conv = next((module for module in site.layer.modules() if isinstance(module, nn.Conv2d)), None)
+    return first_conv is not None and first_conv.in_channels == 4 * site.network.channels
+
+
+def _plan_fork_stem(site: Site, options: RewriteOptions) -> Outcome:
     if options.stem == "conv" and not _may_be_a_focus(site):
         return Already(f"there is no Focus: the stem is the fork's own {layer_name(site.layer)}")
-    return Refusal(f"it is not known to compute what a stock Focus or Conv does. {site.way_out}")
+    return refuse_non_stock(site, "it is not known to compute what a stock Focus or Conv does")
+
+
+def _note_on_phase_order(site: Site) -> str | None:
+    if not _is_reordered_focus(site):
+        return None
+    order = Focus(site.layer).order
+    return f"This fork's Focus stacks its pixel phases in the order {order}, and the new kernel follows that."
+
+
+def _is_reordered_focus(site: Site) -> bool:
+    return site.kind is Focus and Focus(site.layer).order != STOCK_ORDER
 
 
 def plan(site: Site, options: RewriteOptions) -> Outcome:
-    if refusal := site.unreachable(Focus):
+    """Plan to give a stem another form. A deeper layer that has the shape of a stem counts as one."""
+    if refusal := refuse_lookalike(site, Focus):
         return refusal
     if site.index == 0 and site.kind is None:
-        return _of_a_forks_stem(site, options)
+        return _plan_fork_stem(site, options)
+    form = options.stem
     stem = recognise(site)
     if isinstance(stem, str):
         if site.index > 0:
             return None
-        if options.stem == "conv" and site.kind is Conv and max(site.layer.conv.kernel_size) <= 3:
+        if form == "conv" and site.kind is Conv and max(site.layer.conv.kernel_size) <= 3:
             return Already("the first layer is a plain convolution")
         return LeftAlone(stem)
-    if stem.form == options.stem:
-        return Already(f"the first layer is {_SHAPES[stem.form]}", covers=stem.layers)
-    if stem.problem:
-        return Refusal(stem.problem)
-    if options.stem == "conv2-3" and site.width is None:
-        return unknown_width(site)
-    becomes = 2 if options.stem == "conv2-3" else 1
-    if (
-        options.stem == "focus"
-        and site.has_weights
-        and not site.network.can_run
-        and not site.network.is_ultralytics_own
-    ):
-        return Refusal(
-            f"it is a fork's model, and that fork's Focus may stack the pixels in another order. {site.way_out}"
+    if stem.form == form:
+        return Already(f"the first layer is {_FORM_DESCRIPTIONS[stem.form]}", _layer_count(form))
+    if stem.obstacle:
+        return Refusal(stem.obstacle)
+    if form == "conv2-3" and site.width is None:
+        return refuse_unknown_width(site)
+    if form == "focus" and site.has_weights and not (site.network.can_run or site.network.is_ultralytics_own):
+        return refuse_non_stock(
+            site, "it is a fork's model, and that fork's Focus may stack the pixels in another order"
         )
-    note = None
-    if site.kind is Focus and (order := Focus(site.layer).order) != STOCK_ORDER:
-        note = f"This fork's Focus stacks its pixel phases in the order {order}, and the new kernel follows that."
-    return Edit(lambda make: _build(make, stem, options.stem), stem.layers, becomes, note=note)
+    return Edit(
+        lambda make: _build(make, stem, form),
+        replaces=_layer_count(stem.form),
+        becomes=_layer_count(form),
+        note=_note_on_phase_order(site),
+    )
 
 
 def plan_for_stock(site: Site) -> Outcome:
-    """A Focus in a fork's own order becomes a convolution, which means the same in every release."""
-    is_reordered = site.kind is Focus and Focus(site.layer).order != STOCK_ORDER
-    return plan(site, RewriteOptions(stem="conv")) if is_reordered else None
+    """Plan to turn a Focus with a fork's order of phases into a convolution, which every release runs alike."""
+    return plan(site, RewriteOptions(stem="conv")) if _is_reordered_focus(site) else None

@@ -1,10 +1,12 @@
-"""Nearest-neighbour upsampling by s is a transposed s×s convolution of stride s that copies each channel.
+"""--upsample deconv: nearest-neighbour upsampling by s is a transposed s×s convolution of stride s that copies.
 
-The convolution is dense, with ones on its diagonal and no bias. A depthwise one would be less work, but converters
+The convolution is dense, with ones on its diagonal and no bias. A depthwise one would need fewer MACs, but converters
 take that apart into an operator for each channel, and quantisers leave it in floats.
 """
 
-from yolosurgery.graph.edit import Edit, LeftAlone, Outcome, Refusal, Site, unknown_width
+from functools import partial
+
+from yolosurgery.graph.edit import Edit, LeftAlone, Outcome, Refusal, Site, refuse_unknown_width
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn import family
 from yolosurgery.nn.block import Block, class_name, pair
@@ -13,26 +15,27 @@ from yolosurgery.options import RewriteOptions
 
 
 def _has_upsample(layer: Block) -> bool:
-    return any(class_name(part) == Upsample.name for part in layer.modules())
+    return any(class_name(module) == Upsample.name for module in layer.modules())
+
+
+def _build(width: int, factors: tuple[int, ...], make: Maker) -> list[Block]:
+    weight = make.zeros(width, width, *factors)
+    weight.diagonal().fill_(1)
+    return [family.convolution(make.parameter(weight), stride=factors, transposed=True)]
 
 
 def plan(site: Site, options: RewriteOptions) -> Outcome:
-    layer, width = site.layer, site.width
+    """Plan to replace an Upsample layer with a ConvTranspose2d."""
+    layer = site.layer
     if site.kind is not Upsample:
-        if not _has_upsample(layer):
-            return None
-        return LeftAlone("the Upsample inside it has no yaml row, so training would put it back")
+        if _has_upsample(layer):
+            return LeftAlone("the Upsample inside it has no yaml row, so training would put it back")
+        return None
     if layer.mode not in ("nearest", "nearest-exact"):
         return Refusal(f"its mode is {layer.mode!r}, and only nearest-neighbour upsampling is a copy")
-    if layer.size is not None or any(factor != int(factor) for factor in pair(layer.scale_factor)):
+    factors = pair(layer.scale_factor)
+    if layer.size is not None or any(factor != int(factor) for factor in factors):
         return Refusal("it does not scale by a whole number")
-    if width is None:
-        return unknown_width(site)
-    factors = tuple(map(int, pair(layer.scale_factor)))
-
-    def build(make: Maker) -> list[Block]:
-        weight = make.zeros(width, width, *factors)
-        weight.diagonal().fill_(1)
-        return [family.convolution(make.parameter(weight), stride=factors, transposed=True)]
-
-    return Edit(build)
+    if site.width is None:
+        return refuse_unknown_width(site)
+    return Edit(partial(_build, site.width, tuple(map(int, factors))))

@@ -1,1 +1,1 @@
-"""Models put together from other models' tensors: --cfg, a state dict with its yaml, and `merge`."""
+"""Weight transfer into another architecture: --cfg, a state dict with its yaml, and `merge`."""

@@ -9,32 +9,40 @@ from yolosurgery.options import SharedClasses
 
 
 class MergedClasses(NamedTuple):
+    """The merged model's class names, and where each source's classes are among them."""
+
     names: list[str]
     of_sources: list[list[int | None]]  # for each class of each source, the merged model's, or None if it is dropped
     shared: list[str]  # the names that a later source repeats, as the first spells them
 
 
-def _unused_name(name: str, number: int, taken: set[str]) -> str:
-    candidates = (f"{name}_{suffix}" for suffix in count(number))
+def _add_unused_suffix(name: str, first_suffix: int, taken: set[str]) -> str:
+    candidates = (f"{name}_{suffix}" for suffix in count(first_suffix))
     return next(candidate for candidate in candidates if folded(candidate) not in taken)
 
 
 def merged_classes(sources: Sequence[Sequence[str]], choice: SharedClasses) -> MergedClasses:
-    """List the sources' classes in order. `separate` appends the source's number to a name that is taken."""
+    """Concatenate the sources' class names.
+
+    A name that an earlier source has is the same class under `join`, and is dropped under `first`. Under `separate`,
+    it gets the source's number as a suffix.
+    """
     names: list[str] = []
-    shared: dict[str, None] = {}
+    shared: dict[str, None] = {}  # as an ordered set
     taken = {folded(name) for source in sources for name in source}
-    of_sources = []
-    for number, source in enumerate(sources, 1):
-        known = pair_names(source, names)
-        shared.update(dict.fromkeys(names[index] for index in known.values()))
-        places: list[int | None] = []
+    class_maps = []
+    for source_number, source in enumerate(sources, 1):
+        earlier_index_of = pair_names(source, names)
+        shared.update(dict.fromkeys(names[index] for index in earlier_index_of.values()))
+        class_map: list[int | None] = []
         for index, name in enumerate(source):
-            if index in known and choice != "separate":
-                places.append(known[index] if choice == "join" else None)
+            is_shared = index in earlier_index_of
+            if is_shared and choice != "separate":
+                class_map.append(earlier_index_of[index] if choice == "join" else None)
                 continue
-            places.append(len(names))
-            names.append(_unused_name(name, number, taken) if index in known else name)
-            taken.add(folded(names[-1]))
-        of_sources.append(places)
-    return MergedClasses(names, of_sources, list(shared))
+            merged_name = _add_unused_suffix(name, source_number, taken) if is_shared else name
+            class_map.append(len(names))
+            names.append(merged_name)
+            taken.add(folded(merged_name))
+        class_maps.append(class_map)
+    return MergedClasses(names, class_maps, list(shared))

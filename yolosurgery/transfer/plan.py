@@ -1,14 +1,14 @@
-"""--cfg: a plan for a trained model's tensors in an architecture that its user edited. The engine carries it out."""
+"""--cfg: the plan for a trained model's tensors in an architecture that its user edited. The engine carries it out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
+from yolosurgery.graph.channels import has_running_stats, trace_any_model
 from yolosurgery.graph.cost import parameters
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.graph.splice import LayerOrigin, Position
@@ -24,189 +24,266 @@ from yolosurgery.nn.stock import kind_of, stock_kind, structure
 from yolosurgery.results import LayerTransfer, Transfer
 from yolosurgery.transfer import architecture, identity_init
 from yolosurgery.transfer.architecture import Config
-from yolosurgery.transfer.flows import trace_flows
-from yolosurgery.transfer.levels import interface_of, match_levels
+from yolosurgery.transfer.levels import describe_interface, match_levels
 from yolosurgery.transfer.matching import match_layers
-from yolosurgery.transfer.sources import Sources, find_twins, lanes_in_step
+from yolosurgery.transfer.sources import ModulePair, TensorMatcher, align_channels, pair_modules
 
-_LABELS = ("i", "f", "type", "np", "training", "inplace")
+_INCIDENTAL_ATTRIBUTES = ("i", "f", "type", "np", "training", "inplace")  # these do not change what a module computes
+_PLAIN_TYPES = (bool, int, float, str, tuple)
 
 
-def _check_source(network: Network) -> None:
+def _check_trained_model(network: Network) -> None:
+    """Raise unless --cfg can take this model's weights."""
     head = network.head
-    reasons = {
-        f"cannot run {next(iter(network.unknown_parts()), '')}. {network.way_to_run}": not network.can_run,
-        "is for detectors with YOLOv5's levels, and this model has another head. Leave it out": not head.is_detector,
-        "follows the layers' `from`, and this model's own code wires them. Leave it out": not network.is_wired,
-        "needs the BatchNorms, and this model is fused. Use the file that training saved": network.is_fused,
-        f"needs the head as v2.0 and later have it. First convert with {flag('--target', 'v7.0')}": (
-            not head.has_own_convs or (head.is_anchored and head.is_for_ultralytics)
-        ),
-    }
-    if reason := next((reason for reason, holds in reasons.items() if holds), None):
-        raise RequestError(f"{flag('--cfg')} {reason}.")
+    cfg = flag("--cfg")
+    if not network.can_run:
+        raise RequestError(f"{cfg} cannot run {network.unknown_parts()[0]}. {network.way_to_run}.")
+    if not head.is_detector:
+        raise RequestError(
+            f"{cfg} is for detectors with YOLOv5's levels, and this model has another head. Leave it out."
+        )
+    if not network.is_wired:
+        raise RequestError(f"{cfg} follows the layers' `from`, and this model's own code wires them. Leave it out.")
+    if network.is_fused:
+        raise RequestError(f"{cfg} needs the BatchNorms, and this model is fused. Use the file that training saved.")
+    if not head.has_own_convs or (head.is_anchored and head.is_for_ultralytics):
+        raise RequestError(
+            f"{cfg} needs the head as v2.0 and later have it. First convert with {flag('--target', 'v7.0')}."
+        )
     if broken := network.broken_tensors():
         raise InputError(f"The model's {broken[0]} holds NaN or infinity. Use an earlier epoch.")
 
 
 def _check_heads(old: Head, new: Head) -> None:
-    if not new.is_detector or (old.columns, old.classes_come_last) != (new.columns, new.classes_come_last):
+    """Raise unless both heads predict the same columns in the same order."""
+    if not new.is_detector or old.columns != new.columns or old.classes_come_last != new.classes_come_last:
         raise RequestError(
             f"The yaml's {class_name(new.module)} predicts other things than the model's {class_name(old.module)}. "
             "Keep the model's head in the yaml. train.py --weights can then change it, as no layer is renumbered."
         )
 
 
-def _settings(layer: Block) -> object:
-    """All but its tensors."""
-    if stock_kind(layer, but_activations=True):
-        return stock_kind(layer, but_activations=True), structure(layer)
-    plain = (bool, int, float, str, tuple)
-    each = ((part, vars(part).items()) for part in layer.modules())
-    return [(type(part), {k: v for k, v in state if type(v) in plain and k not in _LABELS}) for part, state in each]
+def _complete_config(wanted: Config, old: Network) -> Config:
+    """Return the user's yaml with the model's classes and input channels, and its activation unless it names one."""
+    config = dict(wanted)
+    if old.usual_activation != SILU:
+        config.setdefault("activation", old.usual_activation.spelling)
+    config["nc"] = old.head.classes
+    config["ch"] = old.channels
+    config.pop("channels", None)
+    if "names" in config:
+        config["names"] = old.root.names
+    return config
+
+
+def _settings_of(layer: Block) -> object:
+    """Return a value that is equal for two layers that differ in nothing but the values of their tensors."""
+    if kind := stock_kind(layer, but_activations=True):
+        return kind, structure(layer)
+    settings = []
+    for module in layer.modules():
+        attributes = {
+            name: value
+            for name, value in vars(module).items()
+            if type(value) in _PLAIN_TYPES and name not in _INCIDENTAL_ATTRIBUTES
+        }
+        settings.append((type(module), attributes))
+    return settings
+
+
+def _copy_unlisted_settings(pair: ModulePair) -> None:
+    """Give a new module those settings of the old one that no yaml row gives."""
+    if has_running_stats(pair.new) and has_running_stats(pair.old):
+        pair.new.eps = pair.old.eps
+        pair.new.momentum = pair.old.momentum
+    if kind_of(pair.new) is kind_of(pair.old) is BottleneckCSP:
+        pair.new.act = clone(pair.old.act)
 
 
 class TransferPlan:
-    """Planning changes nothing of `weights`. `config` ends as the yaml of the result."""
+    """Where each layer and tensor of an edited architecture comes from. Planning changes nothing of `weights`.
+
+    Attributes:
+        config: The yaml of the result.
+        levels: What each of the new head's levels takes from the old head.
+        interface: The same, as the parity check follows it.
+        layers: The old index of each new layer that has one.
+        has_plain_newcomers: Whether a new block has no shortcut, so that it can only copy through its activations.
+    """
 
     def __init__(self, weights: Weights, wanted: Config) -> None:
-        self._old = old = weights.predicting.clone()
-        _check_source(old)
-        activation = {} if old.usual_activation == SILU else {"activation": old.usual_activation.spelling}
-        self.config = {**wanted, **activation, **wanted, "nc": old.head.classes, "ch": old.channels}
-        self.config.pop("channels", None)
-        self.config.update({"names": old.root.names} if "names" in wanted else {})
-        self._new = new = architecture.untrained(self.config, architecture.parser_of(old))
+        old = self._old = weights.predicting.clone()
+        _check_trained_model(old)
+        self.config = _complete_config(wanted, old)
+        new = self._new = architecture.build_untrained(self.config, architecture.find_repo_parser(old))
         _check_heads(old.head, new.head)
         self.levels = match_levels(old, new, wanted.get("anchors"))
-        self.interface, side = interface_of(self.levels, old.head), 2 * max(old.size_step, new.size_step)
-        flows = trace_flows(old, side), trace_flows(new, side)
-        self.layers = match_layers(old, new, flows)
-        twins = find_twins(old, new, self.layers, self.levels)
+        self.interface = describe_interface(self.levels, old.head)
+
+        image_size = 2 * max(old.size_step, new.size_step)
+        self._old_trace = trace_any_model(old, image_size)
+        untrained_trace = trace_any_model(new, image_size)
+        self.layers = match_layers(old, new, self._old_trace, untrained_trace)
+        pairs = pair_modules(old, new, self.layers, self.levels)
         with undisturbed():
             self._prepare_head()
-            for pair in twins:
-                self._take_settings(pair.new, pair.old)
-            gains, transparent = identity_init.settle(new, Sources(weights, twins, flows).found, flows[1])
-            self._flows = flows[0], trace_flows(new, side, gains)
-            self._sources = Sources(weights, twins, self._flows)
-            self._fill(transparent)
-        self.has_plain_newcomers = bool(transparent)
+            for pair in pairs:
+                _copy_unlisted_settings(pair)
+            # Matching tensors once shows which modules are new. Their gains then change what their consumers need.
+            transferred = TensorMatcher(weights, pairs, self._old_trace, untrained_trace).sources
+            gains, identity_norms = identity_init.initialise_new_modules(new, transferred, untrained_trace)
+            self._new_trace = trace_any_model(new, image_size, gains)
+            matcher = TensorMatcher(weights, pairs, self._old_trace, self._new_trace)
+            self._sources = matcher.sources
+            self._old_name_of = matcher.old_name_of
+            self._calibrate_new_channels(identity_norms)
+        self.has_plain_newcomers = bool(identity_norms)
 
     def _prepare_head(self) -> None:
+        """Give the untrained head its anchors, silence the added ones, and give it the old head's release."""
         head = self._new.head
         for index, level in enumerate(self.levels):
-            head.silence(index, level.new_anchors)
-        if head.is_anchored:
-            head.set_anchors(torch.stack([level.sizes for level in self.levels if level.sizes is not None]))
-            self.config["anchors"] = head.listed_anchors
-        if head.is_anchored and self._old.is_from_file:
+            head.silence(index, level.added_anchors)
+        if not head.is_anchored:
+            return
+        head.set_anchors(torch.stack([level.anchor_sizes for level in self.levels if level.anchor_sizes is not None]))
+        self.config["anchors"] = head.listed_anchors
+        if self._old.is_from_file:
             head.take_form_of(self._old.head)
 
-    @staticmethod
-    def _take_settings(new: Block, old: Block) -> None:
-        """Those that no yaml gives."""
-        if "running_mean" in new._buffers and "running_mean" in old._buffers:
-            new.eps, new.momentum = old.eps, old.momentum
-        if kind_of(new) is kind_of(old) is BottleneckCSP:
-            new.act = clone(old.act)
-
-    def _fill(self, transparent: set[str]) -> None:
-        """The new channels' statistics depend on the carried weights before them."""
-        olds, news = self._old.root.state_dict(), self._new.root.state_dict()
-        for name, source in self._sources.found.items():
-            news[name].copy_(source.arrange(olds[source.name].cpu().to(news[name])) + source.rest_of(news[name]))
-        means = {name: source for name, source in self._sources.found.items() if name.endswith(".running_mean")}
-        known = {name.rpartition(".")[0]: source.axes[0].new for name, source in means.items()}
-        identity_init.calibrate(self._new, known, transparent)
+    def _calibrate_new_channels(self, identity_norms: set[str]) -> None:
+        """Measure the new channels' BatchNorm statistics, once the weights before them are transferred."""
+        old_state = self._old.root.state_dict()
+        new_state = self._new.root.state_dict()
+        transferred_channels = {}
+        for name, source in self._sources.items():
+            tensor = new_state[name]
+            old_tensor = old_state[source.old_name].cpu().to(tensor)
+            tensor.copy_(source.arrange(old_tensor) + source.fresh_part(tensor))
+            module_name, _, attribute = name.rpartition(".")
+            if attribute == "running_mean":
+                transferred_channels[module_name] = source.index_maps[0].new
+        identity_init.calibrate_norms(self._new, transferred_channels, identity_norms)
 
     def _is_unchanged(self, index: int) -> bool:
+        """Return whether an old layer can serve as this new one just as it is."""
         if index not in self.layers:
             return False
-        old, new = self._old.layers[self.layers[index]], self._new.layers[index]
+        old = self._old.layers[self.layers[index]]
+        new = self._new.layers[index]
         if new is self._new.head.module and (self.interface.anchors or self.has_resized_anchors):
             return False
-        sources = [
-            self._sources.found.get(f"model.{index}.{name}") for name in new.state_dict() if "anchor" not in name
-        ]
-        is_alike = layer_name(old) == layer_name(new) and _settings(old) == _settings(new)
-        return is_alike and all(source and source.is_unchanged for source in sources)
+        if layer_name(old) != layer_name(new) or _settings_of(old) != _settings_of(new):
+            return False
+        sources = [self._sources.get(f"model.{index}.{name}") for name in new.state_dict() if "anchor" not in name]
+        return all(source and source.is_unchanged for source in sources)
 
     @property
     def has_resized_anchors(self) -> bool:
+        """Whether any trained anchor gets another size."""
         return any(level.is_resized for level in self.levels)
 
-    def _gives_the_same_channels(self, index: int) -> bool:
-        old, new = self._flows[0].gives.get(f"model.{self.layers[index]}"), self._flows[1].gives.get(f"model.{index}")
-        if not old or not new:
+    def _has_same_output_channels(self, index: int) -> bool:
+        """Return whether a matched layer gives the old one's channels, in their order and at their scale."""
+        old = self._old_trace.outputs.get(f"model.{self.layers[index]}")
+        new = self._new_trace.outputs.get(f"model.{index}")
+        if not old or not new:  # as for the head, which gives no single feature map
             return True
-        axis, widths = (
-            lanes_in_step(new, old, self._sources.makers),
-            [sum(n.width for n in side) for side in (old, new)],
-        )
-        return axis.new == axis.old and widths == [len(axis.new)] * 2 and set(axis.gains or ()) == {1}
+        channels = align_channels(new, old, self._old_name_of)
+        old_width = sum(segment.width for segment in old)
+        new_width = sum(segment.width for segment in new)
+        are_all_matched = old_width == new_width == len(channels.new)
+        return are_all_matched and channels.new == channels.old and set(channels.gains or ()) == {1}
 
-    def _carried(self, make: Maker, name: str, fresh: Tensor, olds: dict[str, Any]) -> Tensor:
-        is_learned = isinstance(fresh, nn.Parameter)
-        if (source := self._sources.found.get(name)) is None:
-            values = fresh.detach().clone()
+    def _make_tensor(self, make: Maker, name: str, untrained: Tensor, old_state: Mapping[str, Tensor]) -> Tensor:
+        """Make the new model's parameter or buffer `name`, from the state of the model or of its EMA."""
+        is_parameter = isinstance(untrained, nn.Parameter)
+        source = self._sources.get(name)
+        if source is None:
+            values = untrained.detach().clone()
             values = make.tensor(values, make.exact_dtype) if values.is_floating_point() else make.tensor(values).long()
-            return make.parameter(values) if is_learned else values
+            return make.parameter(values) if is_parameter else values
+        old = old_state[source.old_name]
         if source.is_unchanged:
-            return olds[source.name]
-        old = olds[source.name]
-        if is_learned:
-            return make.parameter(Derived((old,), source.arrange, source.rest_of(fresh).to(old)))
-        old = make.tensor(old, make.exact_dtype) if source.offset else old
-        return source.arrange(old) + source.rest_of(fresh).to(old)
+            return old
+        if is_parameter:
+            return make.parameter(Derived((old,), source.arrange, source.fresh_part(untrained).to(old)))
+        if source.offset:  # fp16 would round the sum
+            old = make.tensor(old, make.exact_dtype)
+        return source.arrange(old) + source.fresh_part(untrained).to(old)
 
-    def _build(self, index: int, make: Maker) -> list[Block]:
-        layer, olds = clone(self._new.layers[index]), make.network.root.state_dict(keep_vars=True)
-        for prefix, part in layer.named_modules(prefix=f"model.{index}"):
-            for name, fresh in [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]:
-                setattr(part, name, self._carried(make, f"{prefix}.{name}", fresh, olds))
-        if index == len(self._new.layers) - 1:
+    def _build_layer(self, index: int, make: Maker) -> list[Block]:
+        layer = clone(self._new.layers[index])
+        old_state = make.network.root.state_dict(keep_vars=True)
+        for prefix, module in layer.named_modules(prefix=f"model.{index}"):
+            for name, untrained in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+                setattr(module, name, self._make_tensor(make, f"{prefix}.{name}", untrained, old_state))
+        is_head = index == len(self._new.layers) - 1
+        if is_head:
             layer.stride = layer.stride.to(make.network.head.stride_tensor)
             Head(layer).forget_caches(str(layer.stride.device))
         return [layer]
 
     @property
     def root_stride(self) -> Tensor:
-        """With the depth that the backbone goes to, which images have to be a multiple of."""
+        """The new model's `stride`: the head's, then any deeper one of the backbone, which images must be padded to."""
         strides = self._new.head.strides
-        seen = (self._flows[1].strides.get(f"model.{index}", ()) for index in range(len(self._new.layers)))
-        deepest = max(stride for found in seen for stride in found[:1])
-        return torch.tensor([*strides, *([float(deepest)] if deepest > max(strides) else [])]).to(
-            self._old.head.stride_tensor
-        )
+        layer_names = {f"model.{index}" for index in range(len(self._new.layers))}
+        deepest = max(stride for name, stride in self._new_trace.input_strides.items() if name in layer_names)
+        if deepest > max(strides):
+            strides = [*strides, float(deepest)]
+        return torch.tensor(strides).to(self._old.head.stride_tensor)
 
     def positions(self) -> Iterator[Position]:
+        """Yield the plan for each new layer, for the engine."""
         for index, layer in enumerate(self._new.layers):
-            start = next(old for new, old in self.layers.items() if new >= index)
-            is_old = index in self.layers
-            is_comparable = not is_old or self._gives_the_same_channels(index)
-            place = LayerOrigin(range(start, start + is_old), not self._is_unchanged(index), is_comparable)
-            yield Position(place, layer.f, partial(self._build, index))
+            if index in self.layers:
+                old_index = self.layers[index]
+                layer_origin = LayerOrigin(
+                    range(old_index, old_index + 1),
+                    is_new=not self._is_unchanged(index),
+                    is_comparable=self._has_same_output_channels(index),
+                )
+            else:
+                next_old_index = next(old for new, old in self.layers.items() if new > index)
+                layer_origin = LayerOrigin(range(next_old_index, next_old_index), is_new=True)
+            yield Position(layer_origin, layer.f, partial(self._build_layer, index))
 
     @property
     def substitutes(self) -> dict[int, int]:
-        """The added layers that are read where an old one was, with that one."""
-        last, found = len(self._new.layers) - 1, {}
-        for index, origin in self.layers.items():
-            news, olds = self._new.sources(index), self._old.sources(origin)
-            places = [level.old for level in self.levels] if index == last else list(range(len(olds)))
-            pairs = [(new, olds[n]) for new, n in zip(news, places, strict=False) if n is not None]
-            found.update({new: old for new, old in pairs if new >= 0 <= old and new not in self.layers})
-        return found
+        """For each added layer that is read where an old layer was, the index of that old layer."""
+        head_index = len(self._new.layers) - 1
+        substitutes = {}
+        for new_index, old_index in self.layers.items():
+            old_inputs = self._old.sources(old_index)
+            old_positions: Sequence[int | None] = range(len(old_inputs))
+            if new_index == head_index:  # its inputs are matched by stride, not by position
+                old_positions = [level.old_level for level in self.levels]
+            for new_input, position in zip(self._new.sources(new_index), old_positions, strict=False):
+                is_added_layer = new_input >= 0 and new_input not in self.layers
+                if is_added_layer and position is not None and old_inputs[position] >= 0:
+                    substitutes[new_input] = old_inputs[position]
+        return substitutes
+
+    def _count_transfer(self, index: int) -> LayerTransfer:
+        layer = self._new.layers[index]
+        old_index = self.layers.get(index)
+        names = [name for name, _ in layer.named_parameters(prefix=f"model.{index}")]
+        kept = sum(self._sources[name].element_count for name in names if name in self._sources)
+        old_count = 0 if old_index is None else parameters(self._old.layers[old_index])
+        return LayerTransfer(
+            old_index, index, layer_name(layer), kept=kept, new=parameters(layer) - kept, dropped=old_count - kept
+        )
 
     def transfer(self) -> Transfer:
-        rows = []
-        for index, layer in enumerate(self._new.layers):
-            sources = (self._sources.found.get(name) for name, _ in layer.named_parameters(prefix=f"model.{index}"))
-            kept, origin = sum(source.count for source in sources if source), self.layers.get(index)
-            had = 0 if origin is None else parameters(self._old.layers[origin])
-            rows.append(LayerTransfer(origin, index, layer_name(layer), kept, parameters(layer) - kept, had - kept))
-        for origin, layer in enumerate(self._old.layers):
-            if origin not in self.layers.values():
-                rows.append(LayerTransfer(origin, None, layer_name(layer), 0, 0, parameters(layer)))
-        return Transfer(sum(r.kept for r in rows), sum(r.new for r in rows), sum(r.dropped for r in rows), rows)
+        """Count the parameters that are kept, new and dropped, in each layer and in all."""
+        rows = [self._count_transfer(index) for index in range(len(self._new.layers))]
+        for old_index, layer in enumerate(self._old.layers):
+            if old_index not in self.layers.values():
+                rows.append(LayerTransfer(old_index, None, layer_name(layer), kept=0, new=0, dropped=parameters(layer)))
+        return Transfer(
+            kept=sum(row.kept for row in rows),
+            new=sum(row.new for row in rows),
+            dropped=sum(row.dropped for row in rows),
+            layers=rows,
+        )

@@ -14,222 +14,339 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from yolosurgery.graph.channels import (
+    NO_PRODUCER,
+    ChannelSegment,
+    ChannelTrace,
+    has_running_stats,
+    is_convolution,
+    is_depthwise,
+)
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import Block, members
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.heads import CACHED_GRIDS
 from yolosurgery.nn.stock import as_stock
-from yolosurgery.transfer.flows import Flows, Lane, is_convolution, is_depthwise
-from yolosurgery.transfer.levels import Level
-from yolosurgery.transfer.matching import parts_of
+from yolosurgery.transfer.levels import LevelMatch
+from yolosurgery.transfer.matching import key_modules
+
+StemConversion = Callable[[Tensor], Tensor]  # between a Focus's kernel and a plain convolution's
 
 
-class Axis(NamedTuple):
-    """Places along one dimension, in step."""
+class IndexMap(NamedTuple):
+    """The entries that are copied along one dimension: `new[i]` of the new tensor takes `old[i]` of the old one."""
 
     new: list[int]
     old: list[int]
-    gains: list[float] | None = None  # of the channels at those places
+    gains: list[float] | None = None  # if they are input channels, the factor by which new modules have scaled each
 
     @classmethod
-    def common(cls, new: int, old: int, is_centred: bool = False) -> "Axis":
-        shift = (new - old + 1) // 2 if is_centred else 0
-        olds = [index for index in range(old) if 0 <= index + shift < new]
-        return cls([index + shift for index in olds], olds)
+    def by_position(cls, new_size: int, old_size: int, is_centred: bool = False) -> "IndexMap":
+        """Map as many entries as both sizes have, aligned at the start or, as for a kernel's sides, at the centre."""
+        shift = (new_size - old_size + 1) // 2 if is_centred else 0
+        old = [index for index in range(old_size) if 0 <= index + shift < new_size]
+        return cls([index + shift for index in old], old)
 
 
-def _grid(places: Sequence[list[int]], device: torch.device) -> tuple[Tensor, ...]:
-    each = (torch.tensor(indices, dtype=torch.long, device=device) for indices in places)
-    return tuple(indices.view(-1, *[1] * (len(places) - 1 - n)) for n, indices in enumerate(each))
+def _outer_index(indices: Sequence[list[int]], device: torch.device) -> tuple[Tensor, ...]:
+    """Return the index that selects every combination of these indices, as `numpy.ix_` does."""
+    index = []
+    for dimension, along in enumerate(indices):
+        trailing_ones = [1] * (len(indices) - 1 - dimension)
+        index.append(torch.tensor(along, dtype=torch.long, device=device).view(-1, *trailing_ones))
+    return tuple(index)
 
 
 @dataclass(frozen=True)
-class Source:
-    """Of one tensor: `scale * restacked(old) + offset`, at the places in `axes`."""
+class TensorSource:
+    """How one new tensor is made: `scale * convert_stem(old) + offset`, at the entries that `index_maps` give."""
 
-    name: str  # of the old tensor
-    shapes: tuple[torch.Size, torch.Size]  # the old one's and the new one's
-    axes: Sequence[Axis]
-    filters: int | None = None  # the dimension along which each entry is wholly old or wholly new
+    old_name: str
+    old_shape: torch.Size
+    new_shape: torch.Size
+    index_maps: Sequence[IndexMap]  # one for each dimension
+    filter_dimension: int | None = None  # of a weight: the one along which each entry is wholly old or wholly new
     scale: Tensor | float = 1.0
     offset: float = 0.0
-    restacked: Callable[[Tensor], Tensor] | None = None
+    convert_stem: StemConversion | None = None
 
     @property
-    def count(self) -> int:
-        return math.prod(len(axis.new) for axis in self.axes)
+    def element_count(self) -> int:
+        """The number of elements that come from the old tensor."""
+        return math.prod(len(index_map.new) for index_map in self.index_maps)
 
     @property
     def is_unchanged(self) -> bool:
-        is_in_place = all(axis.new == axis.old for axis in self.axes) and self.count == math.prod(self.shapes[0])
-        is_plain = isinstance(self.scale, float) and (self.scale, self.offset, self.restacked) == (1, 0, None)
-        return is_in_place and is_plain and self.shapes[0] == self.shapes[1]
+        """Whether the new tensor is the old one."""
+        is_whole = self.old_shape == self.new_shape and self.element_count == math.prod(self.old_shape)
+        is_in_place = all(index_map.new == index_map.old for index_map in self.index_maps)
+        is_unscaled = isinstance(self.scale, float) and self.scale == 1 and self.offset == 0
+        return is_whole and is_in_place and is_unscaled and self.convert_stem is None
+
+    def _new_index(self, device: torch.device) -> tuple[Tensor, ...]:
+        return _outer_index([index_map.new for index_map in self.index_maps], device)
 
     def arrange(self, old: Tensor) -> Tensor:
+        """Return the old tensor's elements, scaled and in their new places, with zeros elsewhere."""
         if self.is_unchanged:
             return old
-        old, result = self.restacked(old) if self.restacked else old, old.new_zeros(self.shapes[1])
-        taken = old[_grid([axis.old for axis in self.axes], old.device)]
-        result[_grid([axis.new for axis in self.axes], old.device)] = taken * torch.as_tensor(self.scale).to(old)
+        result = old.new_zeros(self.new_shape)
+        if self.convert_stem:
+            old = self.convert_stem(old)
+        old_index = _outer_index([index_map.old for index_map in self.index_maps], old.device)
+        result[self._new_index(old.device)] = old[old_index] * torch.as_tensor(self.scale).to(old)
         return result
 
-    def rest_of(self, fresh: Tensor) -> Tensor:
-        """What is added to the arranged tensor: `fresh` wherever that has nothing to say."""
-        rest = fresh.detach().clone()
-        if self.filters is None:
-            rest[_grid([axis.new for axis in self.axes], rest.device)] = self.offset
+    def fresh_part(self, untrained: Tensor) -> Tensor:
+        """Return what is added to the arranged tensor: the offset where that has values, and `untrained` elsewhere.
+
+        An old filter gets nothing at all, so that its weights for new inputs are zero.
+        """
+        fresh = untrained.detach().clone()
+        if self.filter_dimension is None:
+            fresh[self._new_index(fresh.device)] = self.offset
         else:
-            rest.movedim(self.filters, 0)[self.axes[self.filters].new] = 0
-        return rest
+            old_filters = self.index_maps[self.filter_dimension].new
+            fresh.movedim(self.filter_dimension, 0)[old_filters] = 0
+        return fresh
 
 
 class ModulePair(NamedTuple):
-    """A module of the new model, and the one that it takes after."""
+    """A module of the new model, and the module of the old one whose tensors it takes."""
 
     new_name: str
     old_name: str
     new: Block
     old: Block
-    level: Level | None = None  # if it serves one of a head's
-    restacked: Callable[[Tensor], Tensor] | None = None  # between a Focus's kernel and a plain convolution's
-    levels: Sequence[Level] = ()  # if it has a parameter for each
+    convert_stem: StemConversion | None = None  # if just one of their layers is a Focus
+    level: LevelMatch | None = None  # if it serves one level of a head
+    listed_levels: Sequence[LevelMatch] = ()  # if it is a list with an entry for each level of a head
 
 
-def _restacking(old: Block, new: Block) -> Callable[[Tensor], Tensor] | None:
-    before, after = (as_stock(members(layer)[0]) for layer in (old, new))
-    if isinstance(before, Focus) == isinstance(after, Focus):
+def _find_stem_conversion(old_layer: Block, new_layer: Block) -> StemConversion | None:
+    """Return what converts the old layer's kernel to the new one's form, if just one of them is a Focus."""
+    old = as_stock(members(old_layer)[0])
+    new = as_stock(members(new_layer)[0])
+    if isinstance(old, Focus):
+        return None if isinstance(new, Focus) else old.order.interleaved
+    if not isinstance(new, Focus):
         return None
-    if isinstance(before, Focus):
-        return before.order.interleaved
-    assert isinstance(after, Focus)
-    order = after.order
-    return lambda kernel: order.stacked(functional.pad(kernel, (0, kernel.shape[3] % 2, 0, kernel.shape[2] % 2)))
+    order = new.order
+
+    def to_focus_kernel(kernel: Tensor) -> Tensor:
+        padding_to_even = (0, kernel.shape[3] % 2, 0, kernel.shape[2] % 2)
+        return order.stacked(functional.pad(kernel, padding_to_even))
+
+    return to_focus_kernel
 
 
-def _in_heads(old: Network, new: Network, levels: Sequence[Level]) -> Iterator[ModulePair]:
-    prefixes = [f"model.{len(network.layers) - 1}" for network in (new, old)]
-    olds = dict(old.head.module.named_modules())
-    for key, part in new.head.module.named_modules():
-        first, _, rest = key.partition(".")
-        number, dot, inner = rest.partition(".")
-        level = levels[int(number)] if first in new.head.level_parts and rest else None
-        old_key = f"{first}.{level.old}{dot}{inner}" if level else key
-        if old_key in olds:
-            names = (f"{prefix}.{k}".rstrip(".") for prefix, k in zip(prefixes, (key, old_key), strict=True))
-            listed = levels if key in new.head.level_parts else ()
-            yield ModulePair(next(names), next(names), part, olds[old_key], level, levels=listed)
+def _pair_layer_modules(old: Network, new: Network, old_index: int, new_index: int) -> Iterator[ModulePair]:
+    old_layer = old.layers[old_index]
+    new_layer = new.layers[new_index]
+    old_modules = key_modules(old_layer, f"model.{old_index}")
+    convert_stem = _find_stem_conversion(old_layer, new_layer)
+    for key, (new_name, new_module) in key_modules(new_layer, f"model.{new_index}").items():
+        if key in old_modules:
+            old_name, old_module = old_modules[key]
+            yield ModulePair(new_name, old_name, new_module, old_module, convert_stem)
 
 
-def find_twins(old: Network, new: Network, layers: Mapping[int, int], levels: Sequence[Level]) -> list[ModulePair]:
-    twins = []
-    for index, origin in list(layers.items())[:-1]:
-        olds = {key: (name, part) for key, name, part in parts_of(old.layers[origin], f"model.{origin}")}
-        restacked = _restacking(old.layers[origin], new.layers[index])
-        for key, name, part in parts_of(new.layers[index], f"model.{index}"):
-            if key in olds:
-                twins.append(ModulePair(name, olds[key][0], part, olds[key][1], restacked=restacked))
-    return [*twins, *_in_heads(old, new, levels)]
+def _pair_head_modules(old: Network, new: Network, levels: Sequence[LevelMatch]) -> Iterator[ModulePair]:
+    """Pair the heads' modules by name, but those in a list with an entry for each level by their strides."""
+    old_modules = dict(old.head.module.named_modules())
+    level_lists = new.head.level_parts
+    for key, module in new.head.module.named_modules():
+        path = key.split(".")
+        level = None
+        old_key = key
+        if len(path) > 1 and path[0] in level_lists:
+            level = levels[int(path[1])]
+            old_key = ".".join([path[0], str(level.old_level), *path[2:]])
+        if old_key in old_modules:
+            yield ModulePair(
+                new_name=f"model.{len(new.layers) - 1}.{key}".rstrip("."),
+                old_name=f"model.{len(old.layers) - 1}.{old_key}".rstrip("."),
+                new=module,
+                old=old_modules[old_key],
+                level=level,
+                listed_levels=levels if key in level_lists else (),
+            )
 
 
-def lanes_in_step(new: Sequence[Lane], old: Sequence[Lane], makers: Mapping[str | None, str | None]) -> Axis:
-    """A lane follows its maker. One that now comes from elsewhere takes the place of one that is gone."""
-    tests: list[Callable[[Lane, Lane], bool]] = [
-        lambda a, b: makers.get(a.maker, "") == b.maker,
-        lambda a, b: a.width == b.width,
-        lambda a, b: True,
+def pair_modules(
+    old: Network, new: Network, old_layer_of: Mapping[int, int], levels: Sequence[LevelMatch]
+) -> list[ModulePair]:
+    """Pair the modules inside each two matched layers. `old_layer_of` has the old index of each, the head's last."""
+    pairs: list[ModulePair] = []
+    for new_index, old_index in list(old_layer_of.items())[:-1]:
+        pairs += _pair_layer_modules(old, new, old_index, new_index)
+    pairs += _pair_head_modules(old, new, levels)
+    return pairs
+
+
+def align_channels(
+    new: Sequence[ChannelSegment], old: Sequence[ChannelSegment], old_name_of: Mapping[str, str]
+) -> IndexMap:
+    """Map the channels of a new feature map to those of the old one. `old_name_of` pairs their producers.
+
+    A segment follows its producer. One that now comes from elsewhere takes the place of one that is gone, by
+    preference of the same width.
+    """
+    criteria: list[Callable[[ChannelSegment, ChannelSegment], bool]] = [
+        lambda new_segment, old_segment: old_name_of.get(new_segment.producer) == old_segment.producer,
+        lambda new_segment, old_segment: new_segment.width == old_segment.width,
+        lambda new_segment, old_segment: True,
     ]
-    pairs: dict[int, int] = {}
-    for test, (n, lane), (o, former) in product(tests, enumerate(new), enumerate(old)):
-        if n not in pairs and o not in pairs.values() and test(lane, former):
-            pairs[n] = o
-    starts = [[0, *accumulate(lane.width for lane in side)] for side in (new, old)]
-    places = [(n, o, step) for n, o in sorted(pairs.items()) for step in range(min(new[n].width, old[o].width))]
-    news, olds = [starts[0][n] + step for n, _, step in places], [starts[1][o] + step for _, o, step in places]
-    return Axis(news, olds, [new[n].gain for n, _, _ in places])
+    matches: dict[int, int] = {}
+    for is_match, new_index, old_index in product(criteria, range(len(new)), range(len(old))):
+        are_unmatched = new_index not in matches and old_index not in matches.values()
+        if are_unmatched and is_match(new[new_index], old[old_index]):
+            matches[new_index] = old_index
+
+    new_starts = list(accumulate((segment.width for segment in new), initial=0))
+    old_starts = list(accumulate((segment.width for segment in old), initial=0))
+    new_channels: list[int] = []
+    old_channels: list[int] = []
+    gains: list[float] = []
+    for new_index, old_index in sorted(matches.items()):
+        width = min(new[new_index].width, old[old_index].width)
+        new_channels += range(new_starts[new_index], new_starts[new_index] + width)
+        old_channels += range(old_starts[old_index], old_starts[old_index] + width)
+        gains += [new[new_index].gain] * width
+    return IndexMap(new_channels, old_channels, gains)
 
 
-def _tensors(module: Block) -> dict[str, Tensor]:
-    own = {**module._parameters, **module._buffers}
-    return {name: t for name, t in own.items() if t is not None and name not in ("anchors", *CACHED_GRIDS)}
+def _transferable_tensors(module: Block) -> dict[str, Tensor]:
+    """Return a module's direct parameters and buffers, but for anchors and grids, which the plan sets itself."""
+    tensors = {**module._parameters, **module._buffers}
+    skipped = ("anchors", *CACHED_GRIDS)
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None and name not in skipped}
 
 
-class Sources:
-    """By the name of each new tensor that has one."""
+def _find_filter_dimension(module: Block, name: str, tensor: Tensor) -> int | None:
+    """Return the dimension of a module's tensor that has its outputs, or None unless it is the weight."""
+    if name != "weight" or tensor.ndim == 0:
+        return None
+    is_ungrouped_transposed = is_convolution(module) and module.transposed and module.groups == 1
+    return 1 if is_ungrouped_transposed else 0
 
-    def __init__(self, weights: Weights, twins: Sequence[ModulePair], flows: tuple[Flows, Flows]) -> None:
-        self._weights, self._flows, self._twins = weights, flows, {pair.new_name: pair for pair in twins}
-        self.makers: dict[str | None, str | None] = {None: None, **{pair.new_name: pair.old_name for pair in twins}}
-        self.found = {name: source for pair in twins for name, source in self._of(pair)}
-        for pair in twins:
-            self._undo_gains(pair)
 
-    def _channels(self, pair: ModulePair) -> Axis | None:
-        old, new = self._flows[0].reads.get(pair.old_name), self._flows[1].reads.get(pair.new_name)
-        return lanes_in_step(new, old, self.makers) if old and new and not pair.restacked else None
+class TensorMatcher:
+    """Finds the source of each tensor of the paired modules.
 
-    def _of_anchors(self, level: Level, new: int, old: int) -> Axis | None:
-        """For a dimension that has so many columns for each anchor."""
-        columns = new // len(level.anchors)
-        if (new, old) != (len(level.anchors) * columns, self._weights.trained.head.candidates_per_cell * columns):
-            return None
-        kept = [(n, o, column) for n, o in enumerate(level.anchors) if o is not None for column in range(columns)]
-        return Axis([n * columns + c for n, _, c in kept], [o * columns + c for _, o, c in kept])
+    Attributes:
+        sources: The source of each new tensor that has one, by that tensor's name.
+        old_name_of: The name of the old module for each paired new one.
+    """
 
-    def _source(self, pair: ModulePair, name: str, new: Tensor, old: Tensor) -> Source | None:
-        module, is_kernel = pair.new, is_convolution(pair.new) and name == "weight"
-        restacked = pair.restacked if is_kernel else None
-        shape = restacked(old).shape if restacked else old.shape
-        sides = enumerate(zip(new.shape, shape, strict=True))
-        axes = [Axis.common(a, b, is_centred=is_kernel and dimension > 1) for dimension, (a, b) in sides]
-        filters = (
-            int(module.transposed and module.groups == 1) if is_kernel else 0 if name == "weight" and axes else None
-        )
-        if is_kernel and not (is_depthwise(module) and is_depthwise(pair.old)):
-            is_grouped = max(module.groups, pair.old.groups) > 1
-            if is_grouped and (module.groups, new.shape[:2]) != (pair.old.groups, shape[:2]):
-                return None
-            if not is_grouped:
-                axes[1 - module.transposed] = self._channels(pair) or axes[1 - module.transposed]
-        elif axes and (is_depthwise(module) or "running_mean" in module._buffers):
-            axes[0] = (self._channels(pair) or axes[0])._replace(gains=None)
-        if pair.level and is_convolution(module) and self._weights.trained.head.is_anchored:
-            axes[0] = self._of_anchors(pair.level, len(new), len(old)) or axes[0]
-        return Source(f"{pair.old_name}.{name}", (old.shape, new.shape), axes, filters, restacked=restacked)
+    def __init__(
+        self, weights: Weights, pairs: Sequence[ModulePair], old_trace: ChannelTrace, new_trace: ChannelTrace
+    ) -> None:
+        self._weights = weights
+        self._old_trace = old_trace
+        self._new_trace = new_trace
+        self._pairs = {pair.new_name: pair for pair in pairs}
+        self.old_name_of = {NO_PRODUCER: NO_PRODUCER} | {pair.new_name: pair.old_name for pair in pairs}
+        self.sources = {name: source for pair in pairs for name, source in self._match_tensors(pair)}
+        for pair in pairs:
+            self._undo_input_gains(pair)
 
-    def _of(self, pair: ModulePair) -> Iterator[tuple[str, Source]]:
-        olds = _tensors(pair.old)
+    def _match_tensors(self, pair: ModulePair) -> Iterator[tuple[str, TensorSource]]:
         if is_convolution(pair.new) != is_convolution(pair.old):
             return
-        for name, new in _tensors(pair.new).items():
-            old_name = str(pair.levels[int(name)].old) if pair.levels else name
-            old = olds.get(old_name)
-            if old is not None and old.ndim == new.ndim and (source := self._source(pair, old_name, new, old)):
+        old_tensors = _transferable_tensors(pair.old)
+        for name, new in _transferable_tensors(pair.new).items():
+            old_name = str(pair.listed_levels[int(name)].old_level) if pair.listed_levels else name
+            old = old_tensors.get(old_name)
+            if old is None or old.ndim != new.ndim:
+                continue
+            if source := self._match_tensor(pair, old_name, new, old):
                 yield f"{pair.new_name}.{name}", source
 
-    def _undo_gains(self, pair: ModulePair) -> None:
-        """A gate that starts half open halves its channels. Their readers make up for that."""
-        kernel = self.found.get(f"{pair.new_name}.weight")
-        scaled = [
-            (n, axis.gains) for n, axis in enumerate(kernel.axes if kernel else ()) if set(axis.gains or [1]) != {1}
+    def _match_tensor(self, pair: ModulePair, name: str, new: Tensor, old: Tensor) -> TensorSource | None:
+        """Return how `new` is made from the old module's tensor `name`, or None if their groups do not allow it."""
+        module = pair.new
+        is_kernel = is_convolution(module) and name == "weight"
+        convert_stem = pair.convert_stem if is_kernel else None
+        old_shape = convert_stem(old).shape if convert_stem else old.shape
+        index_maps = [
+            IndexMap.by_position(new_size, old_size, is_centred=is_kernel and dimension > 1)
+            for dimension, (new_size, old_size) in enumerate(zip(new.shape, old_shape, strict=True))
         ]
-        for dimension, gains in scaled:
-            assert kernel and gains
-            if len(set(gains)) > 1 or not self._in_its_norm(pair, gains[0]):
-                scale = 1 / torch.tensor(gains).view(-1, *[1] * (3 - dimension))
-                self.found[f"{pair.new_name}.weight"] = replace(kernel, scale=scale)
 
-    def _in_its_norm(self, conv: ModulePair, gain: float) -> bool:
-        """If its BatchNorm's statistics can do it, no parameter has to change."""
-        holder, _, key = conv.new_name.rpartition(".")
-        norm = self._twins.get(f"{holder}.bn")
-        if key != "conv" or not norm or conv.new.bias is not None or f"{norm.new_name}.running_var" not in self.found:
+        if is_kernel and not (is_depthwise(module) and is_depthwise(pair.old)):
+            if module.groups == pair.old.groups == 1:
+                input_dimension = 0 if module.transposed else 1
+                index_maps[input_dimension] = self._align_inputs(pair) or index_maps[input_dimension]
+            elif module.groups != pair.old.groups or new.shape[:2] != old_shape[:2]:
+                return None
+        elif index_maps and (is_depthwise(module) or has_running_stats(module)):
+            # Such a module has an entry for each of its input channels. It leaves their gains to its consumers.
+            channels = self._align_inputs(pair) or index_maps[0]
+            index_maps[0] = channels._replace(gains=None)
+        if pair.level and is_convolution(module) and self._weights.trained.head.is_anchored:
+            index_maps[0] = self._align_anchor_rows(pair.level, len(new), len(old)) or index_maps[0]
+
+        return TensorSource(
+            old_name=f"{pair.old_name}.{name}",
+            old_shape=old.shape,
+            new_shape=new.shape,
+            index_maps=index_maps,
+            filter_dimension=_find_filter_dimension(module, name, new),
+            convert_stem=convert_stem,
+        )
+
+    def _align_inputs(self, pair: ModulePair) -> IndexMap | None:
+        """Map the input channels of the two modules by their producers, if both were traced."""
+        old = self._old_trace.inputs.get(pair.old_name)
+        new = self._new_trace.inputs.get(pair.new_name)
+        if not old or not new or pair.convert_stem:
+            return None
+        return align_channels(new, old, self.old_name_of)
+
+    def _align_anchor_rows(self, level: LevelMatch, new_size: int, old_size: int) -> IndexMap | None:
+        """Map a dimension that has the same number of rows for each anchor, or return None if this one does not."""
+        rows_per_anchor, remainder = divmod(new_size, len(level.old_anchors))
+        if remainder or old_size != self._weights.trained.head.candidates_per_cell * rows_per_anchor:
+            return None
+        rows = IndexMap([], [])
+        for new_anchor, old_anchor in level.kept_anchors.items():
+            rows.new.extend(range(new_anchor * rows_per_anchor, (new_anchor + 1) * rows_per_anchor))
+            rows.old.extend(range(old_anchor * rows_per_anchor, (old_anchor + 1) * rows_per_anchor))
+        return rows
+
+    def _undo_input_gains(self, pair: ModulePair) -> None:
+        """Make a consumer compensate for the gains of its inputs, as where a new gate starts half open."""
+        kernel_name = f"{pair.new_name}.weight"
+        kernel = self.sources.get(kernel_name)
+        if kernel is None:
+            return
+        for dimension, index_map in enumerate(kernel.index_maps):
+            gains = index_map.gains
+            if not gains or set(gains) == {1}:
+                continue
+            is_uniform = len(set(gains)) == 1
+            if is_uniform and self._try_rescaling_norm(pair, gains[0]):
+                continue
+            trailing_ones = [1] * (3 - dimension)
+            self.sources[kernel_name] = replace(kernel, scale=1 / torch.tensor(gains).view(-1, *trailing_ones))
+
+    def _try_rescaling_norm(self, conv: ModulePair, gain: float) -> bool:
+        """Absorb a gain in a Conv's BatchNorm statistics, so that no parameter changes. Return whether it can."""
+        block_name, _, attribute = conv.new_name.rpartition(".")
+        norm = self._pairs.get(f"{block_name}.bn")
+        if attribute != "conv" or norm is None or conv.new.bias is not None:
             return False
-        offset = norm.old.eps * (gain**2 - 1)
-        variances = (network.root.get_submodule(norm.old_name).running_var for network in self._weights)
-        if any(gain**2 * float(variance.min()) + offset < 0 for variance in variances):
+        mean_name = f"{norm.new_name}.running_mean"
+        variance_name = f"{norm.new_name}.running_var"
+        if variance_name not in self.sources:
             return False
-        mean, variance = (f"{norm.new_name}.running_{name}" for name in ("mean", "var"))
-        self.found[mean] = replace(self.found[mean], scale=gain)
-        self.found[variance] = replace(self.found[variance], scale=gain**2, offset=offset)
+        offset = norm.old.eps * (gain**2 - 1)  # so that new variance + eps = gain² · (old variance + eps)
+        for network in self._weights:
+            least_variance = float(network.root.get_submodule(norm.old_name).running_var.min())
+            if gain**2 * least_variance + offset < 0:
+                return False
+        self.sources[mean_name] = replace(self.sources[mean_name], scale=gain)
+        self.sources[variance_name] = replace(self.sources[variance_name], scale=gain**2, offset=offset)
         return True

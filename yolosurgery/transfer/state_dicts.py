@@ -1,4 +1,4 @@
-"""A bare state dict and the yaml that it was trained with, as a checkpoint."""
+"""Making a checkpoint from a bare state dict and the yaml that it was trained with."""
 
 import math
 import re
@@ -25,9 +25,11 @@ from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.torch_layers import norms
 from yolosurgery.transfer import architecture
-from yolosurgery.transfer.architecture import Config, OwnParser
+from yolosurgery.transfer.architecture import Config, RepoParser
 
-State = Mapping[str, Tensor]
+StateDict = Mapping[str, Tensor]
+
+_FROM_LAYER_INDEX = re.compile(r"(?:^|\.)(\d+\..*)")
 _NOT_WEIGHTS = ("num_batches_tracked", "anchor_grid", "total_ops", "total_params")
 _USUAL_ACTIVATIONS = (
     SILU,
@@ -36,43 +38,57 @@ _USUAL_ACTIVATIONS = (
     Activation.named("Hardswish"),
     Activation.named("Mish"),
 )
-_CLEARLY_WORSE = 1.5
+_CLEARLY_WORSE = 1.5  # times the best activation's mismatch with the BatchNorm statistics
+_LONGEST_NAME_SHOWN = 80
 
 
-def _unprefixed(state: State) -> dict[str, Tensor]:
-    """Wrappers such as DataParallel put their own names before `model.0`."""
-    found = (re.search(r"(?:^|\.)(\d+\..*)", str(name)) for name in state)
-    return {f"model.{match[1]}" if match else name: t for match, (name, t) in zip(found, state.items(), strict=True)}
+def _normalise_prefixes(state: StateDict) -> dict[str, Tensor]:
+    """Make each name start with `model.INDEX`. Wrappers such as DataParallel put their names before that."""
+    normalised = {}
+    for name, tensor in state.items():
+        match = _FROM_LAYER_INDEX.search(str(name))
+        normalised[f"model.{match[1]}" if match else name] = tensor
+    return normalised
 
 
-def _classes(network: Network, state: State) -> int | None:
-    """train.py takes their number from the data set, so the yaml's is often another."""
+def _infer_class_count(network: Network, state: StateDict) -> int | None:
+    """Return the number of classes that the head's stored biases imply, or None if this head does not show it.
+
+    train.py takes that number from the data set, so the yaml's is often another.
+    """
     head = network.head
     if not head.is_detector or not head.has_own_convs or head.classes is None:
         return None
-    biases = head.module.named_parameters(prefix=f"model.{len(network.layers) - 1}")
-    surplus = (state[name].numel() - len(p) for name, p in biases if name.endswith("bias") and name in state)
-    return head.classes + next(filter(None, surplus), 0) // head.candidates_per_cell
+    for name, parameter in head.module.named_parameters(prefix=f"model.{len(network.layers) - 1}"):
+        if name.endswith("bias") and name in state and state[name].numel() != len(parameter):
+            surplus_rows = state[name].numel() - len(parameter)
+            return head.classes + surplus_rows // head.candidates_per_cell
+    return head.classes
 
 
-def _fuse_as(network: Network, state: State) -> None:
+def _fuse_as_stored(network: Network, state: StateDict) -> None:
+    """Give the fused form to each Conv block that is fused in the state dict."""
     convs = set(conv_blocks(network.root))
-    for name, unit in list(network.root.named_modules()):
-        if unit in convs and f"{name}.conv.bias" in state and f"{name}.bn.weight" not in state:
-            unit.conv.bias = nn.Parameter(torch.zeros(unit.conv.out_channels))
-            del unit.bn
-            family.fuse_forward(unit, "fuseforward" if hasattr(type(unit), "fuseforward") else "forward_fuse")
+    for name, block in list(network.root.named_modules()):
+        if block in convs and f"{name}.conv.bias" in state and f"{name}.bn.weight" not in state:
+            block.conv.bias = nn.Parameter(torch.zeros(block.conv.out_channels))
+            del block.bn
+            family.fuse_forward(block, "fuseforward" if hasattr(type(block), "fuseforward") else "forward_fuse")
 
 
-def _load(network: Network, state: State) -> None:
-    wanted, stored = (
-        {n: t for n, t in s.items() if not n.endswith(_NOT_WEIGHTS)} for s in (network.root.state_dict(), state)
-    )
-    problems = [f"{name} is missing" for name in wanted if name not in stored]
-    problems += [f"the yaml has no place for {name[:80]}" for name in stored if name not in wanted]
+def _only_weights(state: StateDict) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in state.items() if not name.endswith(_NOT_WEIGHTS)}
+
+
+def _load_strictly(network: Network, state: StateDict) -> None:
+    """Load the state dict, or raise InputError if any weight is missing, left over or of another shape."""
+    expected = _only_weights(network.root.state_dict())
+    stored = _only_weights(state)
+    problems = [f"{name} is missing" for name in expected if name not in stored]
+    problems += [f"the yaml has no place for {name[:_LONGEST_NAME_SHOWN]}" for name in stored if name not in expected]
     problems += [
         f"{name} is {list(stored[name].shape)}, and the yaml's is {list(tensor.shape)}"
-        for name, tensor in wanted.items()
+        for name, tensor in expected.items()
         if name in stored and stored[name].shape != tensor.shape
     ]
     if problems:
@@ -81,43 +97,60 @@ def _load(network: Network, state: State) -> None:
             f"{flag('--cfg')} has to be the yaml that it was trained with. Carry the result into an edited one in a "
             "second run."
         )
-    counts = {name: t for name, t in state.items() if name.endswith("num_batches_tracked") and not t.ndim}
-    network.root.load_state_dict({**stored, **counts}, strict=False, assign=True)
+    batch_counts = {
+        name: tensor for name, tensor in state.items() if name.endswith("num_batches_tracked") and tensor.ndim == 0
+    }
+    network.root.load_state_dict({**stored, **batch_counts}, strict=False, assign=True)
     network.root.requires_grad_(False)
 
 
-def _surprise(network: Network, activation: Activation | None = None) -> float:
-    """How far the sample photos are from what its BatchNorms recorded in training."""
-    copy, distances = eval_copy(network.root), []
-    for conv in list(conv_blocks(copy)) if activation else ():
-        conv.act = activation.build() if activation and Activation.of(conv.act) != IDENTITY else conv.act
+def _measure_norm_mismatch(network: Network, activation: Activation | None = None) -> float:
+    """Return how far the sample photos' statistics are from those that the BatchNorms recorded in training.
+
+    If an `activation` is given, the model is run with that one in its Convs.
+    """
+    copy = eval_copy(network.root)
+    if activation:
+        for conv in list(conv_blocks(copy)):
+            if Activation.of(conv.act) != IDENTITY:
+                conv.act = activation.build()
+    mismatches = []
 
     def measure(norm: Block, inputs: tuple[Tensor, ...]) -> None:
-        variance, mean = torch.var_mean(inputs[0].movedim(1, 0).flatten(1), 1, correction=0)
-        spread = (norm.running_var + norm.eps).sqrt()
-        apart = ((mean - norm.running_mean) / spread).abs() + ((variance + norm.eps).sqrt() / spread).log().abs()
-        distances.append(float(apart.mean().nan_to_num(math.inf)))
+        by_channel = inputs[0].movedim(1, 0).flatten(1)
+        variance, mean = torch.var_mean(by_channel, 1, correction=0)
+        recorded_deviation = (norm.running_var + norm.eps).sqrt()
+        mean_error = ((mean - norm.running_mean) / recorded_deviation).abs()
+        scale_error = ((variance + norm.eps).sqrt() / recorded_deviation).log().abs()
+        mismatches.append(float((mean_error + scale_error).mean().nan_to_num(math.inf)))
 
     with undisturbed(), ExitStack() as hooks, running("The model of this yaml cannot be run"):
         for norm in norms(copy):
             hooks.enter_context(norm.register_forward_pre_hook(measure))
         copy(probes.photo_batch(network.channels, network.size_step))
-    return sum(distances)
+    return sum(mismatches)
 
 
 def _check_activation(network: Network) -> None:
-    """No tensor says which it is, and many change it in their code. The wrong one shows in the statistics."""
-    own, others = _surprise(network), {each: _surprise(network, each) for each in _USUAL_ACTIVATIONS}
-    best = min(others, key=others.__getitem__)
-    if own > _CLEARLY_WORSE * others[best]:
+    """Raise InputError if another activation than the yaml's fits the BatchNorm statistics far better.
+
+    No tensor says which activation a model had, and many users change it in their code.
+    """
+    mismatch = _measure_norm_mismatch(network)
+    mismatch_with = {activation: _measure_norm_mismatch(network, activation) for activation in _USUAL_ACTIVATIONS}
+    best = min(mismatch_with, key=mismatch_with.__getitem__)
+    if mismatch > _CLEARLY_WORSE * mismatch_with[best]:
         raise InputError(
             f"The yaml gives it {network.usual_activation}, but its BatchNorm statistics fit {best} far better. "
             f"Add the activation that it was trained with to the yaml, such as `activation: {best.spelling}`."
         )
 
 
-def _restore_old_activations(network: Network, config: Config) -> None:
-    blocks = [block for block in network.root.modules() if kind_of(block) is BottleneckCSP and network.is_from_file]
+def _restore_csp_activations(network: Network, config: Config) -> None:
+    """Give each BottleneckCSP that our parser built the LeakyReLU that it had before v6.0."""
+    if not network.is_from_file:
+        return
+    blocks = [block for block in network.root.modules() if kind_of(block) is BottleneckCSP]
     if blocks and "activation" not in config:
         raise InputError(
             "These weights seem to be from v3.1 or earlier, and nothing in them says which activation they had. Add it "
@@ -127,26 +160,46 @@ def _restore_old_activations(network: Network, config: Config) -> None:
         block.act = OLD_LEAKY.build()
 
 
-def checkpoint_of(content: Any, state: State, config: Config, parser: OwnParser | None) -> Checkpoint:
-    """`content` is all that the file holds, of which `state` is the weights."""
-    state = _unprefixed(state)
-    network = architecture.untrained(config, parser)
-    if (classes := _classes(network, state)) and classes > 0 and classes != network.head.classes:
-        network = architecture.untrained({**config, "nc": classes}, parser)
-    _fuse_as(network, state)
-    _load(network, state)
-    head, grid = network.head, state.get(f"model.{len(network.layers) - 1}.anchor_grid")
-    if grid is not None and head.anchors is not None and grid.numel() == head.anchors.numel():  # from before v6.0
-        head.set_anchors(grid.reshape(head.anchors.shape))
-        _restore_old_activations(network, config)
+def _set_root_attributes(network: Network, stored_names: object) -> None:
+    """Give the model the class names, class count and yaml anchors that train.py would have saved with it."""
+    head = network.head
+    class_count = head.classes or 0
+    names = listed_names(stored_names) or network.names
+    if len(names) != class_count:
+        names = [str(index) for index in range(class_count)]
+    network.root.names = names
+    network.root.nc = class_count
+    config = dict(network.root.yaml)
+    if head.is_anchored:
+        config["anchors"] = head.listed_anchors
+    network.root.yaml = config
+
+
+def checkpoint_of(content: Any, state: StateDict, config: Config, parser: RepoParser | None) -> Checkpoint:
+    """Build a yaml's model, load a state dict into it, and return it as a finished checkpoint.
+
+    `content` is all that the file holds, of which `state` is the weights. Without a `parser`, ours builds the model.
+    """
+    state = _normalise_prefixes(state)
+    network = architecture.build_untrained(config, parser)
+    class_count = _infer_class_count(network, state)
+    if class_count is not None and class_count > 0 and class_count != network.head.classes:
+        network = architecture.build_untrained({**config, "nc": class_count}, parser)
+    _fuse_as_stored(network, state)
+    _load_strictly(network, state)
+
+    head = network.head
+    anchor_grid = state.get(f"model.{len(network.layers) - 1}.anchor_grid")
+    if anchor_grid is not None and head.anchors is not None and anchor_grid.numel() == head.anchors.numel():
+        # Only releases before v6.0 store this, and they decode with it.
+        head.set_anchors(anchor_grid.reshape(head.anchors.shape))
+        _restore_csp_activations(network, config)
     if "activation" not in config and not network.unknown_parts():
         _check_activation(network)
-    names, count = listed_names(content.get("names")) or network.names, head.classes or 0
-    network.root.names = names if len(names) == count else [str(index) for index in range(count)]
-    network.root.nc = count
-    network.root.yaml = {**network.root.yaml, **({"anchors": head.listed_anchors} if head.is_anchored else {})}
-    note = "A state dict has no architecture to check against: the wiring and the activations are the yaml's."
-    unnamed = ["It has no class names either. --rename-class 0=name gives them."] * are_placeholders(network.names)
-    return Checkpoint(
-        {"epoch": -1, "best_fitness": None, "model": network.root, "optimizer": None}, notes=(note, *unnamed)
-    )
+    _set_root_attributes(network, content.get("names"))
+
+    notes = ["A state dict has no architecture to check against: the wiring and the activations are the yaml's."]
+    if are_placeholders(network.names):
+        notes.append("It has no class names either. --rename-class 0=name gives them.")
+    entries = {"epoch": -1, "best_fitness": None, "model": network.root, "optimizer": None}
+    return Checkpoint(entries, notes=tuple(notes))
