@@ -222,7 +222,8 @@ def trace_stock_model(network: Network) -> StockTrace:
 def trace_any_model(network: Network, image_size: int, gains: Mapping[str, float] | None = None) -> ChannelTrace:
     """Trace a model on one square image, since a fork's code may not take an empty batch.
 
-    `gains` names the modules that only scale their input, each with its factor.
+    `gains` names the modules that only scale their input, each with its factor. Activations count as unknown calls
+    here, so this trace is of no use for pruning.
     """
     model = eval_copy(network.root)
     with undisturbed(), running(f"It cannot be run on a {image_size}×{image_size} image"):
