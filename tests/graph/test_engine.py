@@ -1,4 +1,4 @@
-"""What the engine offers beyond today's rewrites, tried with rewrites of the tests' own."""
+"""What the engine offers beyond today's rewrites, tried with rewrites written for these tests."""
 
 import pytest
 import torch
@@ -14,8 +14,8 @@ from yolosurgery.rewrites import table
 
 
 @pytest.fixture
-def using(monkeypatch):
-    """Gives the options under which `plan` runs."""
+def install_rewrite(monkeypatch):
+    """Give a function that makes `plan` the only rewrite, and returns the options that ask for it."""
 
     def install(plan):
         monkeypatch.setattr(table, "REWRITES", [table.Rewrite("upsample", ("deconv",), plan, "none")])
@@ -24,23 +24,24 @@ def using(monkeypatch):
     return install
 
 
-def giving(channels):
-    """A Conv with only these outputs, in this order."""
+def with_outputs(channels):
+    """Return the build of a Conv with only these outputs, in this order."""
 
     def build(make):
         layer = clone(make.layer)
         for module in (layer.conv, layer.bn):
             for name, parameter in list(module.named_parameters()):
                 setattr(module, name, make.parameter(Derived((parameter,), lambda tensor: tensor[channels])))
-        layer.bn.running_mean, layer.bn.running_var = layer.bn.running_mean[channels], layer.bn.running_var[channels]
+        layer.bn.running_mean = layer.bn.running_mean[channels]
+        layer.bn.running_var = layer.bn.running_var[channels]
         layer.conv.out_channels = layer.bn.num_features = len(channels)
         return [layer]
 
     return build
 
 
-def taking(channels):
-    """A Conv or a C3 that reads only these inputs, in this order."""
+def with_inputs(channels):
+    """Return the build of a Conv or a C3 that reads only these inputs, in this order."""
 
     def build(make):
         layer = clone(make.layer)
@@ -52,70 +53,85 @@ def taking(channels):
     return build
 
 
-def reversing(readers, width=16):
-    """`readers` maps a Conv's number to its readers, each with its number of channels. The Conv's come first."""
-    order = list(reversed(range(width)))
+def only_at(index, edit):
+    """Return a plan that makes one edit."""
+    return lambda site, options: edit if site.index == index else None
 
-    def plan(site, request):
-        if site.index in readers:
-            rebuilt = {n: taking([*order, *range(width, total)]) for n, total in readers[site.index].items()}
-            return Edit(giving(order), readers=rebuilt)
-        return None
+
+def reversing_outputs(*indices):
+    """Return a plan that reverses the 16 outputs of these Convs, each of which only the next layer consumes."""
+    order = list(reversed(range(16)))
+
+    def plan(site, options):
+        if site.index not in indices:
+            return None
+        return Edit(with_outputs(order), readers={site.index + 1: with_inputs(order)})
 
     return plan
 
 
-def test_a_block_and_its_readers_change_together_through_a_concat(sample, converted, using):
+def test_a_producer_and_its_consumers_change_together_through_a_concat(sample, convert, install_rewrite):
     """Layer 14 of crops_n reaches layer 17 through an Upsample and a Concat, and layer 20 second in another."""
     order = list(reversed(range(64)))
-    readers = {17: taking([*order, *range(64, 128)]), 20: taking([*range(64), *(64 + n for n in order)])}
-    old = sample("crops_n")
-    converted(old, **using(lambda site, request: Edit(giving(order), readers=readers) if site.index == 14 else None))
-    report = converted.report
-    assert report.parity.whole_model and report.changes[0].layers == [14, 17, 20]
+    consumers = {
+        17: with_inputs([*order, *range(64, 128)]),
+        20: with_inputs([*range(64), *(64 + channel for channel in order)]),
+    }
+    options = install_rewrite(only_at(14, Edit(with_outputs(order), readers=consumers)))
+    _, report = convert(sample("crops_n"), **options)
+    assert report.parity.whole_model
+    assert report.changes[0].layers == [14, 17, 20]
     assert {14, 15, 16, 19}.isdisjoint(layer.layer for layer in report.parity.layers)
 
-    readers[20] = taking(list(range(128)))
+    consumers[20] = with_inputs(list(range(128)))
     with pytest.raises(ParityError, match="layer 20"):
-        converted(old, upsample="deconv")
+        convert(sample("crops_n"), **options)
 
 
-def test_edits_of_one_layer_add_up_and_the_optimizer_follows(using):
-    model, ema = tiny.model(), tiny.model(seed=1)
+def test_edits_of_one_layer_add_up_and_the_optimizer_follows(install_rewrite):
+    model = tiny.model()
+    ema = tiny.model(seed=1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    optimizer.state.update({p: {"momentum_buffer": p.detach().clone()} for p in model.parameters()})
-    before = [network.model[2].conv.weight for network in (model, ema)]
-    report = yolosurgery.rewrite(model, ema=ema, optimizer=optimizer, **using(reversing({1: {2: 16}, 2: {3: 16}})))
+    for parameter in model.parameters():
+        optimizer.state[parameter] = {"momentum_buffer": parameter.detach().clone()}
+    model_kernel = model.model[2].conv.weight
+    ema_kernel = ema.model[2].conv.weight
+
+    report = yolosurgery.rewrite(model, ema=ema, optimizer=optimizer, **install_rewrite(reversing_outputs(1, 2)))
     assert report.parity.whole_model
-    assert all(torch.equal(n.model[2].conv.weight, old.flip(0, 1)) for n, old in zip((model, ema), before, strict=True))
+    assert torch.equal(model.model[2].conv.weight, model_kernel.flip(0, 1))
+    assert torch.equal(ema.model[2].conv.weight, ema_kernel.flip(0, 1))
     assert [*map(id, optimizer.param_groups[0]["params"])] == [*map(id, model.parameters())]
     assert set(optimizer.state) == set(model.parameters())
-    assert all(torch.equal(optimizer.state[p]["momentum_buffer"], p) for p in model.parameters())
+    for parameter in model.parameters():
+        assert torch.equal(optimizer.state[parameter]["momentum_buffer"], parameter)
 
 
-def test_dead_channels_can_be_dropped_and_the_yaml_follows(saved, converted, using):
-    model, kept = tiny.model(), list(range(8))
-    model.model[1].bn.weight.data[8:] = model.model[1].bn.bias.data[8:] = 0
-    edit = Edit(giving(kept), readers={2: taking(kept)})
-    new = yolosurgery.load(converted(saved(model), **using(lambda site, request: edit if site.index == 1 else None)))
-    assert new.model.yaml["backbone"][1] == [-1, 1, "Conv", [8, 3, 2]] and converted.report.parity.whole_model
+def test_dead_channels_can_be_dropped_and_the_yaml_follows(saved, convert, install_rewrite):
+    model = tiny.model()
+    model.model[1].bn.weight.data[8:] = 0
+    model.model[1].bn.bias.data[8:] = 0
+    kept = list(range(8))
+    edit = Edit(with_outputs(kept), readers={2: with_inputs(kept)})
+    new, report = convert(saved(model), **install_rewrite(only_at(1, edit)))
+    assert yolosurgery.load(new).model.yaml["backbone"][1] == [-1, 1, "Conv", [8, 3, 2]]
+    assert report.parity.whole_model
 
 
-def test_a_reader_that_is_left_behind_is_caught_by_its_width(using):
+def test_a_consumer_that_is_left_behind_is_caught_by_its_width(install_rewrite):
     model = tiny.model()
     layers = list(model.model)
+    options = install_rewrite(only_at(1, Edit(with_outputs([*range(8)]))))
     with pytest.raises(ParityError, match="layer 2 does not fit its input .it gives 8 channels to a convolution that"):
-        yolosurgery.rewrite(
-            model, **using(lambda site, request: Edit(giving([*range(8)])) if site.index == 1 else None)
-        )
+        yolosurgery.rewrite(model, **options)
     assert list(model.model) == layers
 
 
-def test_a_joint_edit_is_not_passed_on_its_blocks_alone(saved, converted, using):
+def test_a_joint_edit_is_not_passed_on_its_blocks_alone(saved, converted, install_rewrite):
     model = tiny.model()
     tiny.make_foreign(model.model[5], "Attention")
     with pytest.raises(UndecidedError, match="only as a whole"):
-        converted(saved(model), **using(reversing({1: {2: 16}})))
+        converted(saved(model), **install_rewrite(reversing_outputs(1)))
 
 
 def test_a_file_whose_widths_do_not_fit_is_refused_on_reading(tmp_path):
@@ -131,12 +147,15 @@ def test_a_repeated_concat_is_no_model():
         tiny.model(replace={7: [[-1, 3], 2, "Concat", [1]]})
 
 
-def test_a_rewrite_is_planned_once_and_built_from_each_networks_own_weights(using):
-    model, ema, planned = tiny.model(), tiny.model(seed=1), []
-    plan = reversing({1: {2: 16}})
-    yolosurgery.rewrite(
-        model, ema=ema, **using(lambda site, request: planned.append(site.index) or plan(site, request))
-    )
+def test_a_rewrite_is_planned_once_and_built_from_each_networks_weights(install_rewrite):
+    planned = []
+
+    def recording_plan(site, options):
+        planned.append(site.index)
+        return reversing_outputs(1)(site, options)
+
+    ema = tiny.model(seed=1)
+    yolosurgery.rewrite(tiny.model(), ema=ema, **install_rewrite(recording_plan))
     assert planned == list(range(10))
     assert torch.equal(ema.model[1].conv.weight, tiny.model(seed=1).model[1].conv.weight.flip(0))
 
@@ -157,7 +176,8 @@ def test_an_ema_that_the_plan_does_not_fit_is_refused(spoil, options, message):
 
 
 def test_a_condition_on_weights_is_asked_of_the_ema_too():
-    model, ema = tiny.model(), tiny.model(seed=1)
+    model = tiny.model()
+    ema = tiny.model(seed=1)
     yolosurgery.rewrite(model, ema=ema, stem="conv7")
     ema.model[0].conv.weight.data[..., 0, 3] = 0.1
     with pytest.raises(RequestError, match="top row and left column"):

@@ -10,7 +10,7 @@ from yolosurgery.checkpoint.equality import first_difference
 
 @pytest.fixture
 def fork(shared, saved):
-    """Its trained stem shows that its Focus is stock's."""
+    """A file with one unknown block. Its trained stem shows that its Focus is stock's."""
     model = tiny.model()
     model.model[0].conv.conv.weight.data = stem_of(shared("crops_n"))
     tiny.make_foreign(model.model[4], "Attention")
@@ -21,9 +21,11 @@ def fork(shared, saved):
 def test_a_stock_focus_among_unknown_blocks(fork, cli, tmp_path):
     result = cli("convert", fork, tmp_path / "new.pt")
     assert result.exit_code == 0
-    assert "The whole model was not run" in result.stdout and "models.common.Attention (layer 4)" in result.stdout
+    assert "The whole model was not run" in result.stdout
+    assert "models.common.Attention (layer 4)" in result.stdout
     old, new = (yolosurgery.load(path).model.model for path in (fork, tmp_path / "new.pt"))
-    assert type(new[0]).__name__ == "Conv" and first_difference(old[4], new[4]) is None
+    assert type(new[0]).__name__ == "Conv"
+    assert first_difference(old[4], new[4]) is None
 
 
 def test_the_block_check_can_fail(fork, converted, monkeypatch):
@@ -42,9 +44,10 @@ def test_a_focus_that_is_not_stock_is_refused(shared, converted):
         converted(shared("focus_ghost_pose"))
 
 
-def test_the_rest_of_that_fork_can_still_be_rewritten(shared, converted):
-    converted(shared("focus_ghost_pose"), upsample="deconv")
-    assert len(converted.report.changes) == 2 and not converted.report.parity.whole_model
+def test_the_rest_of_that_fork_can_still_be_rewritten(shared, convert):
+    _, report = convert(shared("focus_ghost_pose"), upsample="deconv")
+    assert len(report.changes) == 2
+    assert not report.parity.whole_model
 
 
 @pytest.mark.parametrize(

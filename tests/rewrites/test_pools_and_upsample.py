@@ -5,12 +5,21 @@ from tests import material, tiny
 from yolosurgery import RequestError
 
 
-def test_spp_there_and_back(sample, converted):
-    there = converted(sample("v5.0"), spp="sppf")
-    assert "SPPF" in tiny.classes(there) and all(measure.worst == 0 for measure in converted.report.parity.outputs)
-    back = converted(there, spp="spp")
-    tiny.assert_same_tensors(sample("v5.0"), back)
-    assert yolosurgery.load(back).model.yaml == yolosurgery.load(sample("v5.0")).model.yaml
+def assert_spp_round_trips(original, convert):
+    there, report = convert(original, spp="sppf")
+    assert "SPPF" in tiny.classes(there)
+    assert all(measure.worst == 0 for measure in report.parity.outputs)
+    back, _ = convert(there, spp="spp")
+    tiny.assert_same_tensors(original, back)
+    assert yolosurgery.load(back).model.yaml == yolosurgery.load(original).model.yaml
+
+
+def test_spp_there_and_back(small, convert):
+    assert_spp_round_trips(small, convert)
+
+
+def test_the_spp_of_a_release_there_and_back(sample, convert):
+    assert_spp_round_trips(sample("v5.0"), convert)
 
 
 def test_windows_that_no_sppf_computes(saved, converted):
@@ -28,21 +37,23 @@ def test_windows_that_no_sppf_computes(saved, converted):
         ({5: [-1, 1, "nn.MaxPool2d", [5, 1, 2]]}, 2),
     ],
 )
-def test_pool3(saved, converted, yolov5, rows, pools):
+def test_pool3(saved, convert, converted, yolov5, rows, pools):
     old = saved(tiny.model(replace=rows))
     new = converted(old, spp="pool3")
     modules = yolosurgery.load(new).model.modules()
     assert [module.kernel_size for module in modules if type(module).__name__ == "MaxPool2d"] == [3] * pools
-    left_out, outputs = yolov5().rebuild(new, tiny.images(size=(256, 224)).numpy())
+    images = tiny.images(size=(256, 224))  # so that the maps are larger than the windows
+    left_out, outputs = yolov5().rebuild(new, images.numpy())
     assert not left_out
-    material.assert_agree(outputs, material.our_outputs(old, tiny.images(size=(256, 224))))
-    converted(new, spp="pool3")
-    assert not converted.report.changes
+    material.assert_agree(outputs, material.our_outputs(old, images))
+    _, report = convert(new, spp="pool3")
+    assert not report.changes
 
 
-def test_deconv(small, converted):
-    new = converted(small, upsample="deconv")
-    assert tiny.classes(new)[6] == "ConvTranspose2d" and converted.report.parity.layers[6].error == 0
+def test_deconv(small, convert):
+    new, report = convert(small, upsample="deconv")
+    assert tiny.classes(new)[6] == "ConvTranspose2d"
+    assert report.parity.layers[6].error == 0
     assert yolosurgery.load(new).model.model[6].groups == 1
 
 
@@ -51,6 +62,6 @@ def test_only_nearest_upsampling_is_a_copy(saved, converted):
         converted(saved(tiny.model(replace={6: [-1, 1, "nn.Upsample", ["None", 2, "bilinear"]]})), upsample="deconv")
 
 
-def test_the_upsample_in_a_mask_head_is_reported(sample, converted):
-    converted(sample("v7.0_seg"), upsample="deconv")
-    assert any("left alone layer 24 (Segment)" in note for note in converted.report.notes)
+def test_the_upsample_in_a_mask_head_is_reported(sample, convert):
+    _, report = convert(sample("v7.0_seg"), upsample="deconv")
+    assert any("left alone layer 24 (Segment)" in note for note in report.notes)

@@ -1,6 +1,8 @@
 """--prune without photos: which channels go, and the yaml that is left."""
 
 import re
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -25,17 +27,18 @@ BLOCKS = {
 }
 
 
-def most_of(path):
+def max_fraction_of(path):
+    """Return the limit that `inspect` shows for --prune."""
     (status,) = (status for status in yolosurgery.inspect(path).rewrites if status.option == "--prune")
     return float(re.search(r"up to ([\d.]+)", status.detail)[1])
 
 
-def removed(report):
+def fraction_removed(report):
     return 1 - report.cost_after.multiply_adds / report.cost_before.multiply_adds
 
 
 def with_dropped_channels_unread(model, selection):
-    """The original, whose convolutions give no weight to the channels that go."""
+    """Return a copy of the original whose convolutions give no weight to the channels that go."""
     copy = eval_copy(model)
     for name, kept in selection.inputs.items():
         conv = copy.get_submodule(name)
@@ -44,17 +47,35 @@ def with_dropped_channels_unread(model, selection):
     return copy
 
 
-@pytest.mark.parametrize("blocks", BLOCKS)
-@pytest.mark.parametrize("of_the_most", [0.4, 1])
-def test_stock_rebuilds_it_and_only_the_dropped_channels_are_missed(saved, converted, yolov5, blocks, of_the_most):
-    model, images = tiny.model(replace=BLOCKS[blocks], **WIDE), tiny.images()
-    share = most_of(old := saved(model)) * of_the_most
-    new = converted(old, prune=share, allow_lossy=True)
-    assert 0.05 < share <= removed(converted.report) < share + 0.1  # one step of 8 is much of so narrow a model
-    assert all(width % 8 == 0 for layer in converted.report.widths for width in layer.after)
-    selection = prune.select(Network(model), share, has_weights=True)
-    expected = material.our_outputs(with_dropped_channels_unread(model, selection), images)
-    assert material.errors(expected, material.our_outputs(model, images))[0] > 1
+class Prunable(NamedTuple):
+    model: torch.nn.Module
+    path: Path
+    max_fraction: float
+    outputs: list
+
+
+@pytest.fixture(scope="module", params=BLOCKS)
+def prunable(request, tmp_path_factory):
+    """A model with each set of blocks."""
+    model = tiny.model(replace=BLOCKS[request.param], **WIDE)
+    path = tmp_path_factory.mktemp("prune") / "old.pt"
+    yolosurgery.save({"epoch": -1, "model": model, "optimizer": None}, path)
+    return Prunable(model, path, max_fraction_of(path), material.our_outputs(model, tiny.images()))
+
+
+@pytest.mark.parametrize("of_the_limit", [0.4, 1])
+def test_stock_rebuilds_it_and_only_the_dropped_channels_are_missed(prunable, convert, yolov5, of_the_limit):
+    fraction = prunable.max_fraction * of_the_limit
+    assert fraction > 0.05
+    new, report = convert(prunable.path, prune=fraction, allow_lossy=True)
+    assert fraction <= fraction_removed(report) < fraction + 0.1  # one step of 8 is much of so narrow a model
+    assert all(width % 8 == 0 for layer in report.widths for width in layer.after)
+
+    images = tiny.images()
+    selection = prune.select(Network(prunable.model), fraction, has_weights=True)
+    expected = material.our_outputs(with_dropped_channels_unread(prunable.model, selection), images)
+    box_error, _ = material.errors(expected, prunable.outputs)
+    assert box_error > 1
     left_out, rebuilt = yolov5().rebuild(new, images.numpy())
     assert not left_out
     material.assert_agree(rebuilt, expected)
@@ -64,26 +85,27 @@ def test_stock_rebuilds_it_and_only_the_dropped_channels_are_missed(saved, conve
     ("name", "target"),
     [(material.YOLOV5N, None), (material.YOLOV5S, "v5.0"), (material.HELMET, None), ("c3x_dwconv_coco_n", None)],
 )
-def test_trained_models(shared, converted, yolov5, name, target):
-    new, images = converted(shared(name), prune=0.35, allow_lossy=True, target=target), tiny.images().numpy()
-    assert 0.35 <= removed(converted.report) < 0.37
+def test_trained_models(shared, convert, yolov5, name, target):
+    new, report = convert(shared(name), prune=0.35, allow_lossy=True, target=target)
+    images = tiny.images().numpy()
+    assert 0.35 <= fraction_removed(report) < 0.37
     assert not yolov5(target).rebuild(new, images)[0]
     material.assert_agree(yolov5(target).predict(new, [images])[0], material.our_outputs(new, images))
 
 
-def test_channels_that_nothing_reads_go_first(saved, converted):
+def test_channels_that_nothing_reads_go_first(saved, convert):
     model = tiny.model(**WIDE)
     model.model[2].conv.weight.data[:, 1::4] = 0
-    new = converted(saved(model), prune=0.05, allow_lossy=True)
-    assert [(layer.layer, layer.after) for layer in converted.report.widths if layer.after != layer.before] == [
-        (1, [24])
-    ]
+    new, report = convert(saved(model), prune=0.05, allow_lossy=True)
+    narrowed = {layer.layer: layer.after for layer in report.widths if layer.after != layer.before}
+    assert narrowed == {1: [24]}
     material.assert_agree(material.our_outputs(new, tiny.images()), material.our_outputs(model, tiny.images()))
 
 
-def test_a_share_out_of_reach_is_refused_with_the_most(small, converted):
-    with pytest.raises(RequestError, match=f"cannot be reached.* The most is prune={most_of(small)}\\.$"):
-        converted(small, prune=most_of(small) + 0.01, allow_lossy=True)
+def test_a_fraction_out_of_reach_is_refused_with_the_limit(small, converted):
+    limit = max_fraction_of(small)
+    with pytest.raises(RequestError, match=f"cannot be reached.* The most is prune={limit}\\.$"):
+        converted(small, prune=limit + 0.01, allow_lossy=True)
 
 
 def test_the_optimizer_state_follows_the_kept_channels(saved, converted, yolov5, tmp_path):
@@ -95,8 +117,10 @@ def test_the_optimizer_state_follows_the_kept_channels(saved, converted, yolov5,
 
 
 def test_refusals(saved, converted, small, tmp_path):
-    tiny.make_foreign((model := tiny.model()).model[3], "Attention")
-    (config := tmp_path / "model.yaml").write_text(yaml.safe_dump(tiny.config()))
+    model = tiny.model()
+    tiny.make_foreign(model.model[3], "Attention")
+    config = tmp_path / "model.yaml"
+    config.write_text(yaml.safe_dump(tiny.config()))
     for source, reason in ((saved(model), "cannot follow the channels.*Attention"), (config, "width_multiple")):
         with pytest.raises(RequestError, match=reason):
             converted(source, prune=0.3, allow_lossy=True)

@@ -22,7 +22,7 @@ EXACT = {
     "another Concat": edits.with_rows(TINY, {7: [[2, 3, -1], 1, "Concat", [1]]}),
     "an anchor": {**TINY, "anchors": [[4, 5, 10, 13, 16, 30], [30, 61, 62, 45, 90, 90]]},
     "a level": edits.with_rows(TINY, {9: [[1, 8, 5], 1, "Detect", ["nc", "anchors"]]}, anchors=2),
-    "a twin before": edits.with_rows(
+    "an equal layer before": edits.with_rows(
         edits.inserted(TINY, 4, [-1, 1, "Conv", [32, 3, 2]]),
         {5: [-2, 1, "Conv", [32, 3, 2]], 6: [-1, 1, "SPP", [32, [5, 9, 13]]], 8: [[-1, 3], 1, "Concat", [1]]},
     ),
@@ -41,15 +41,17 @@ LOSSY = {
 
 
 @pytest.mark.parametrize("name", EXACT)
-def test_exact_edits_in_stock(small, converted, yolov5, name):
-    new = converted(small, cfg=EXACT[name])
-    report, (left_out, (found,)) = converted.report, yolov5().rebuild(new, IMAGES)
-    assert report.changes[0].exact and report.transfer.kept == report.cost_before.parameters and not left_out
+def test_exact_edits_in_stock(small, convert, yolov5, name):
+    new, report = convert(small, cfg=EXACT[name])
+    assert report.changes[0].exact
+    assert report.transfer.kept == report.cost_before.parameters
     assert report.transfer.kept + report.transfer.new == report.cost_after.parameters
-    material.assert_agree(
-        [found[:, found[0, :, 4] != found[0, :, 4].min()] if name.startswith(("an ", "a le")) else found],
-        material.our_outputs(small, IMAGES),
-    )
+    left_out, (found,) = yolov5().rebuild(new, IMAGES)
+    assert not left_out
+    if name in ("an anchor", "a level"):  # the added candidates all have the same, lowest objectness
+        objectness = found[0, :, 4]
+        found = found[:, objectness != objectness.min()]
+    material.assert_agree([found], material.our_outputs(small, IMAGES))
 
 
 @pytest.mark.parametrize("activation", ["nn.SiLU()", "nn.ReLU()"])
@@ -58,89 +60,107 @@ def test_all_that_is_new_learns(saved, converted, activation):
     old = saved(tiny.model(activation=activation).half())
     model = trainable_copy(yolosurgery.load(converted(old, cfg=config)).model)
     start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
-    optimizer, images = torch.optim.SGD(model.parameters(), 0.5), torch.cat([tiny.images(), tiny.images().flip(3)])
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    images = torch.cat([tiny.images(), tiny.images().flip(3)])
     for _ in range(4):
         optimizer.zero_grad()
         sum((level - 1).square().mean() for level in model(images)[1]).backward()
         optimizer.step()
-    kernels = [(name, p) for name, p in model.named_parameters() if p.ndim == 4]
-    assert [name for name, p in kernels if (p != start[name]).flatten(1).any(1).float().mean() < 0.9] == []
-    assert [
-        name for name, p in kernels if (p != start[name]).transpose(0, 1).flatten(1).any(1).float().mean() < 0.9
-    ] == []
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 4:
+            has_changed = (parameter != start[name]).flatten(2).any(2)  # (outputs, inputs)
+            assert has_changed.any(1).float().mean() >= 0.9, f"the outputs of {name}"
+            assert has_changed.any(0).float().mean() >= 0.9, f"the inputs of {name}"
 
 
-def test_under_relu_a_plain_block_is_exact_too(saved, converted):
-    config = edits.inserted(LOSSY["no shortcut"][0], 4, [-1, 1, "Conv", [16, 3]], [-1, 1, "C3", [16]])
-    converted(old := saved(tiny.model(activation="nn.ReLU()").half()), cfg=config)
-    assert converted.report.changes[0].exact
+def test_under_relu_a_plain_block_is_exact_too(saved, convert):
+    without_shortcut, _ = LOSSY["no shortcut"]
+    config = edits.inserted(without_shortcut, 4, [-1, 1, "Conv", [16, 3]], [-1, 1, "C3", [16]])
+    old = saved(tiny.model(activation="nn.ReLU()").half())
+    _, report = convert(old, cfg=config)
+    assert report.changes[0].exact
     with pytest.raises(RequestError, match="changes what the model computes"):
-        converted(old, cfg={**TINY, "activation": "nn.ReLU6()"})
+        convert(old, cfg={**TINY, "activation": "nn.ReLU6()"})
 
 
 @pytest.mark.parametrize("name", LOSSY)
-def test_a_change_needs_permission_and_recovers(small, converted, yolov5, quick, name):
+def test_a_change_needs_permission_and_recovers(small, convert, yolov5, quick, name):
     config, reason = LOSSY[name]
     with pytest.raises(RequestError, match=f"{reason}.*allow_lossy=True"):
-        converted(small, cfg=config)
-    new = converted(small, cfg=config, **quick)
-    recovery = converted.report.recovery
-    assert not converted.report.changes[0].exact and yolov5().rebuild(new, IMAGES)[0] == []
-    assert recovery.after.score >= recovery.before.score * 0.999 and recovery.curve[-1].score > 0.3
+        convert(small, cfg=config)
+    new, report = convert(small, cfg=config, **quick)
+    assert not report.changes[0].exact
+    assert yolov5().rebuild(new, IMAGES)[0] == []
+    assert report.recovery.after.score >= report.recovery.before.score * 0.999
+    assert report.recovery.curve[-1].score > 0.3
 
 
-def test_p2_keeps_every_tensor_of_a_trained_model(shared, converted, yolov5):
+def test_p2_keeps_every_tensor_of_a_trained_model(shared, convert, yolov5):
     old = yolosurgery.load(shared("crops_n")).model
-    new = converted(shared("crops_n"), cfg=edits.with_p2(old.yaml), allow_lossy=True)
-    model, places = yolosurgery.load(new).model, converted.report.layer_map
-    assert places == [[n] for n in (*range(18), *range(25, 32))] and yolov5().rebuild(new, IMAGES)[0] == []
-    pairs = [*((old.model[n], model.model[places[n][0]]) for n in range(24)), (old.model[24].m, model.model[31].m[1:])]
-    assert all(torch.equal(a, b) for x, y in pairs for a, b in zip(x.parameters(), y.parameters(), strict=True))
+    path, report = convert(shared("crops_n"), cfg=edits.with_p2(old.yaml), allow_lossy=True)
+    assert report.layer_map == [[index] for index in (*range(18), *range(25, 32))]
+    assert yolov5().rebuild(path, IMAGES)[0] == []
+    new = yolosurgery.load(path).model
+    pairs = [(old.model[index], new.model[report.layer_map[index][0]]) for index in range(24)]
+    pairs.append((old.model[24].m, new.model[31].m[1:]))
+    for before, after in pairs:
+        assert all(torch.equal(a, b) for a, b in zip(before.parameters(), after.parameters(), strict=True))
 
 
 def test_a_misplaced_channel_is_not_called_exact(shared, converted, monkeypatch):
     config = {**yolosurgery.load(shared("crops_n")).model.yaml, "width_multiple": 0.375}
     converted(shared("crops_n"), cfg=config)
 
-    def by_position(new, old, makers):
-        return sources.Axis.common(*(sum(lane.width for lane in side) for side in (new, old)))
+    def by_position(new, old, old_name_of):
+        new_width = sum(segment.width for segment in new)
+        old_width = sum(segment.width for segment in old)
+        return sources.IndexMap.by_position(new_width, old_width)
 
-    monkeypatch.setattr(sources, "lanes_in_step", by_position)
+    monkeypatch.setattr(sources, "align_channels", by_position)
     with pytest.raises(RequestError, match="changes what the model computes"):
         converted(shared("crops_n"), cfg=config)
 
 
-def test_a_forks_row_through_its_repo(shared, converted, release, tmp_path):
+def test_a_forks_row_through_its_repo(shared, convert, converted, release, tmp_path):
     old = yolosurgery.load(shared("crops_n")).model
     config = edits.written(edits.inserted(old.yaml, 7, [-1, 1, "SE", [128]]), tmp_path / "se.yaml")
     with pytest.raises(RequestError, match="Row 7 of the yaml is SE.*repo="):
         converted(shared("crops_n"), cfg=config)
     repo = stock.root_of(edits.release_with_se(release(), tmp_path / "repo"))
-    converted(shared("crops_n"), cfg=config, repo=repo)
-    report = converted.report
-    assert report.changes[0].exact and report.repo_parity.whole_model and report.transfer.new == 2048
+    _, report = convert(shared("crops_n"), cfg=config, repo=repo)
+    assert report.changes[0].exact
+    assert report.repo_parity.whole_model
+    assert report.transfer.new == 2048
     assert "SE (layer 7 of the yaml)" in report.unknown_blocks[0]
 
 
 @pytest.mark.parametrize("head", ["Detect", "Pose"])
 def test_a_live_fork(head):
     model = forks.model(head)
-    before, config = forks.rows(model), edits.inserted(model.yaml, 3, [-1, 1, "Attention", []])
+    before = forks.rows(model)
+    config = edits.inserted(model.yaml, 3, [-1, 1, "Attention", []])
     report = yolosurgery.rewrite(model, cfg=edits.with_rows(config, {1: [-1, 1, "Conv", [24, 3, 2]]}))
-    assert report.changes[0].exact and type(model.model[3]) is forks.cls("Attention")
+    assert report.changes[0].exact
+    assert type(model.model[3]) is forks.cls("Attention")
     assert torch.allclose(forks.rows(model), before, atol=1e-3)
 
 
-def test_anchors_follow_reversed_levels_as_in_stock(small, converted, yolov5):
-    new = converted(small, cfg=edits.with_rows(TINY, {9: [[5, 8], 1, "Detect", ["nc", "anchors"]]}))
-    assert converted.report.changes[0].exact and yolosurgery.inspect(new).anchors == TINY["anchors"][::-1]
-    (found,), (expected,) = yolov5().predict(new, [IMAGES])[0], material.our_outputs(small, IMAGES)
-    material.assert_agree([np.roll(found, -found.shape[1] // 5, 1)], [expected])
+def test_anchors_follow_reversed_levels_as_in_stock(small, convert, yolov5):
+    new, report = convert(small, cfg=edits.with_rows(TINY, {9: [[5, 8], 1, "Detect", ["nc", "anchors"]]}))
+    assert report.changes[0].exact
+    assert yolosurgery.inspect(new).anchors == TINY["anchors"][::-1]
+    (found,) = yolov5().predict(new, [IMAGES])[0]
+    in_old_order = np.roll(found, -found.shape[1] // 5, 1)  # the coarse level has a fifth of the candidates
+    material.assert_agree([in_old_order], material.our_outputs(small, IMAGES))
 
 
-def test_other_heads(saved, converted):
-    converted(saved(tiny.segmenter()), cfg={**tiny.segmenter().yaml, "width_multiple": 2.0})
-    assert converted.report.changes[0].exact
+def test_a_segmentation_head(saved, convert):
+    model = tiny.segmenter()
+    _, report = convert(saved(model), cfg={**model.yaml, "width_multiple": 2.0})
+    assert report.changes[0].exact
+
+
+def test_an_anchor_free_head():
     model = tiny.anchor_free()
     config = edits.with_rows(model.yaml, {3: [-1, 3, "C3", [16]]})
     assert yolosurgery.rewrite(model, cfg=config, optimizer=None).changes[0].exact
@@ -155,22 +175,24 @@ def test_a_run_resumes(shared, converted, yolov5, tmp_path):
     config = yolosurgery.load(shared(material.MIDRUN)).model.yaml
     new = converted(shared(material.MIDRUN), cfg=edits.inserted(config, 2, [-1, 1, "Bottleneck", [128]]))
     before, after = (yolov5().training_state(path) for path in (shared(material.MIDRUN), new))
-    assert np.array_equal(*(s[f"model.{n}.conv.weight"]["momentum_buffer"] for s, n in ((before, 3), (after, 4))))
+    momentum = before["model.3.conv.weight"]["momentum_buffer"]
+    assert np.array_equal(after["model.4.conv.weight"]["momentum_buffer"], momentum)
     yolov5().resume_and_step(new, tmp_path / "stepped.pt")
 
 
-def test_a_barely_trained_model_is_judged_by_its_faint_response(shared, converted):
+def test_a_barely_trained_model_gets_the_low_sensitivity_check(shared, converted):
     config = yolosurgery.load(shared(material.MIDRUN)).model.yaml
     with pytest.raises(RequestError, match="changes what the model computes"):
         converted(shared(material.MIDRUN), cfg=edits.with_rows(config, {17: [-1, 6, "C3", [256, False]]}))
 
 
-def test_trained_anchors_and_classes_outlive_a_stale_yaml(shared, converted, yolov5):
+def test_trained_anchors_and_classes_outlive_a_stale_yaml(shared, saved, converted, yolov5):
     checkpoint = yolosurgery.load(shared("v5.0"))
-    head, config = checkpoint.model.model[-1], {**checkpoint.model.yaml, "nc": 80}
+    head = checkpoint.model.model[-1]
+    config = {**checkpoint.model.yaml, "nc": 80}
     head.anchors *= 1.5
     head.anchor_grid *= 1.5
-    yolosurgery.save(checkpoint, old := converted(shared("v5.0")), force=True)
+    old = saved(checkpoint)
     new = converted(old, cfg={**config, "width_multiple": 2 * config["width_multiple"]}, add_classes="new")
     found = yolov5("v5.0").predict(new, [IMAGES])[0][0]
     material.assert_agree([found[..., :-1]], material.our_outputs(old, IMAGES))
@@ -192,16 +214,19 @@ def test_refusals(shared, converted, name, options, reason):
 
 
 @pytest.mark.parametrize("name", ["crops_n", material.HELMET, "v7.0_seg", "v7.0_fused"])
-def test_a_state_dict_with_the_yaml_that_convert_writes(shared, converted, yolov5, tmp_path, name):
-    yolosurgery.convert(shared(name), tmp_path / "model.yaml")
-    model, config = yolosurgery.load(shared(name)).model, yaml.safe_load((tmp_path / "model.yaml").read_text())
-    assert config["anchors"] == yolosurgery.inspect(shared(name)).anchors and yolov5().shapes_of_yaml(
-        tmp_path / "model.yaml"
-    )
+def test_a_state_dict_with_the_yaml_that_convert_writes(shared, convert, yolov5, tmp_path, name):
+    yaml_path = tmp_path / "model.yaml"
+    yolosurgery.convert(shared(name), yaml_path)
+    config = yaml.safe_load(yaml_path.read_text())
+    assert config["anchors"] == yolosurgery.inspect(shared(name)).anchors
+    assert yolov5().shapes_of_yaml(yaml_path)
+
+    model = yolosurgery.load(shared(name)).model
     torch.save({"state_dict": {f"module.{k}": v for k, v in model.state_dict().items()}}, tmp_path / "bare.pt")
-    new = converted(tmp_path / "bare.pt", cfg={**config, "nc": 80})
-    assert converted.report.parity is None and "DONE  Every tensor" in str(converted.report)
-    material.assert_agree(yolov5().predict(new, [IMAGES], "torch.load")[0], material.our_outputs(shared(name), IMAGES))
+    new, report = convert(tmp_path / "bare.pt", cfg={**config, "nc": 80})
+    assert report.parity is None
+    assert "DONE  Every tensor" in str(report)
+    material.assert_agree(yolov5().predict(new, [IMAGES], "torch.load")[0], material.our_outputs(model, IMAGES))
 
 
 def test_a_state_dict_with_another_yaml(shared, converted, tmp_path):
@@ -218,10 +243,13 @@ def test_a_state_dict_with_another_yaml(shared, converted, tmp_path):
             converted(tmp_path / name, cfg=config)
 
 
-def test_a_state_dict_never_passes(converted, tmp_path):
+def test_a_state_dict_never_passes(convert, tmp_path):
     torch.save(tiny.model().state_dict(), tmp_path / "bare.pt")
-    converted(tmp_path / "bare.pt", cfg={**TINY, "activation": "nn.SiLU()"}, add_classes="fox", target="v7.0")
-    assert converted.report.parity.passed and "DONE" in str(converted.report) and "PASS" not in str(converted.report)
+    config = {**TINY, "activation": "nn.SiLU()"}
+    _, report = convert(tmp_path / "bare.pt", cfg=config, add_classes="fox", target="v7.0")
+    assert report.parity.passed
+    assert "DONE" in str(report)
+    assert "PASS" not in str(report)
 
 
 def test_a_row_of_a_subclass_gets_that_class():
@@ -231,13 +259,15 @@ def test_a_row_of_a_subclass_gets_that_class():
     report = yolosurgery.rewrite(
         model, cfg=edits.with_rows(model.yaml, {number: [source, count, "Renamed", arguments]})
     )
-    assert report.changes[0].exact and type(model.model[number]) is forks.cls("Renamed")
+    assert report.changes[0].exact
+    assert type(model.model[number]) is forks.cls("Renamed")
 
 
 def test_a_stock_layer_under_a_forks_row_gets_a_stock_row(saved, converted, yolov5, tmp_path):
     model = tiny.model([-1, 1, "Conv", [8, 6, 2, 2]])
     model.yaml = edits.with_rows(model.yaml, {3: [-1, 2, "MyC3", [16]]})
-    yolosurgery.merge(old := saved(model), tiny.model(nc=2, seed=1), tmp_path / "both.pt")
+    old = saved(model)
+    yolosurgery.merge(old, tiny.model(nc=2, seed=1), tmp_path / "both.pt")
     for new in (converted(old, target="v7.0"), tmp_path / "both.pt"):
         assert not yolov5().rebuild(new, IMAGES)[0]
 

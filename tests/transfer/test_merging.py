@@ -14,10 +14,12 @@ IMAGES = tiny.images(size=(128, 192)).numpy()
 
 @pytest.fixture
 def both(tmp_path):
+    """The path for the merged model."""
     return tmp_path / "both.pt"
 
 
 def other(**settings):
+    """Return a tiny model with other weights and other classes."""
     model = tiny.model(seed=1, **settings)
     model.names = ["wolf", "fox", "owl"]
     return model
@@ -25,36 +27,37 @@ def other(**settings):
 
 def assert_has_the_rows_of(merged, source, classes):
     """The source's rows, of every level and anchor, are among the merged model's, with nothing in its other classes."""
-    own = material.our_outputs(source, IMAGES)[0][0][::-11]
-    scores = np.zeros((len(own), merged.shape[2] - 5), np.float32)
-    scores[:, classes] = own[:, 5:]
-    scale = torch.tensor([0.002] * 4 + [1.0] * (merged.shape[2] - 4))
-    expected, found = torch.tensor(np.concatenate([own[:, :5], scores], 1)) * scale, torch.tensor(merged[0]) * scale
+    source_rows = material.our_outputs(source, IMAGES)[0][0][::-11]
+    column_count = merged.shape[2]
+    scores = np.zeros((len(source_rows), column_count - 5), np.float32)
+    scores[:, classes] = source_rows[:, 5:]
+    scale = torch.tensor([0.002] * 4 + [1.0] * (column_count - 4))  # boxes may differ by 0.05 px
+    expected = torch.tensor(np.concatenate([source_rows[:, :5], scores], 1)) * scale
+    found = torch.tensor(merged[0]) * scale
     assert torch.cdist(expected, found, torch.inf).amin(1).max() < 1e-4
 
 
 @pytest.mark.parametrize(
-    ("names", "code"),
+    ("names", "version"),
     [
         ((material.YOLOV5N, "crops_n", "user_tiny_sign"), None),
         (("v5.0_p6", "crops_n"), "v6.0"),
         (("user_windows_n", "v4.0"), "v5.0"),
     ],
 )
-def test_stock_predicts_with_it_and_rebuilds_it(shared, converted, yolov5, both, names, code):
-    report = yolosurgery.merge(*map(shared, names), both, target=code, shared_classes="join")
-    left_out, (rebuilt,) = yolov5(code).rebuild(both, IMAGES)
-    ((found,),) = yolov5(code).predict(both, [IMAGES])
+def test_stock_predicts_with_it_and_rebuilds_it(shared, converted, yolov5, both, names, version):
+    report = yolosurgery.merge(*map(shared, names), both, target=version, shared_classes="join")
+    left_out, (rebuilt,) = yolov5(version).rebuild(both, IMAGES)
+    ((found,),) = yolov5(version).predict(both, [IMAGES])
     assert not left_out
-    ((stored,),) = yolov5(code).predict(both, [IMAGES], "torch.load")
+    ((stored,),) = yolov5(version).predict(both, [IMAGES], "torch.load")
     # A class that was trained alone has a lower bias in the copy that train.py rebuilds.
     alone = [5 + source.classes[0] for source in report.sources if len(source.classes) == 1]
     material.assert_agree([np.delete(rebuilt, alone, 2)], [np.delete(stored, alone, 2)])
     for name, source in zip(names, report.sources, strict=True):
-        assert_has_the_rows_of(found if code is None else stored, converted(shared(name)), source.classes)
-        assert [report.names[n].lower() for n in source.classes] == [
-            n.lower() for n in yolosurgery.inspect(shared(name)).names
-        ]
+        assert_has_the_rows_of(found if version is None else stored, converted(shared(name)), source.classes)
+        source_names = yolosurgery.load(shared(name)).weights.predicting.names
+        assert [report.names[index].lower() for index in source.classes] == [name.lower() for name in source_names]
 
 
 def test_other_activations_and_the_first_release(shared, yolov5, both):
@@ -76,59 +79,83 @@ def test_a_shared_class_needs_a_choice(saved, cli, both, choice, names, of_secon
     second.names[0] = "Dog"
     sources = saved(tiny.model()), saved(second)
     refusal = cli("merge", *sources, both)
-    assert refusal.exit_code == 2 and "'dog'" in refusal.stderr and not both.exists()
+    assert refusal.exit_code == 2
+    assert "'dog'" in refusal.stderr
+    assert not both.exists()
     report = yolosurgery.merge(*sources, both, shared_classes=choice)
-    assert report.names == ["cat", "dog", "bird", *names] and report.sources[1].classes == of_second
+    assert report.names == ["cat", "dog", "bird", *names]
+    assert report.sources[1].classes == of_second
     rows = material.our_outputs(both, IMAGES)[0][0]
-    is_seconds = rows[:, -1] > 1e-4
-    assert (rows[is_seconds, 6].max() > 0.001) == (choice == "join"), "whether the second model's anchors score 'dog'"
+    is_from_second = rows[:, -1] > 1e-4
+    assert (rows[is_from_second, 6].max() > 0.001) == (choice == "join"), (
+        "whether the second model's anchors score 'dog'"
+    )
 
 
 def test_verify_takes_a_source_against_its_merge(saved, both):
-    first, second = saved(tiny.model()), saved(other())
+    first = saved(tiny.model())
+    second = saved(other())
     yolosurgery.merge(first, second, both)
     for source in (first, second):
         report = yolosurgery.verify(source, both, imgsz=64)
-        assert report.passed and "anchors in both" in str(report)
+        assert report.passed
+        assert "anchors in both" in str(report)
     damaged = yolosurgery.load(both).model
     damaged.model[-1].m[0].bias.data += 0.1
     assert not any(yolosurgery.verify(source, damaged, imgsz=64).passed for source in (first, second))
 
 
 def test_identical_layers_are_shared(both):
-    first, second = tiny.model(), other()
+    first = tiny.model()
+    second = other()
     for index in range(6):
         second.model[index].load_state_dict(first.model[index].state_dict())
     report = yolosurgery.merge(first, second, both)
-    assert report.names == ["cat", "dog", "bird", "wolf", "fox", "owl"] and report.sources[1].shared_layers == list(
-        range(8)
-    )
-    assert report.saved.parameters == sum(
-        p.numel() for p in first.model[:6].parameters()
-    ) and "saved by sharing" in str(report)
-    assert len(first.model) == 10 and type(first.model[0]).__name__ == "Focus"
+    assert report.names == ["cat", "dog", "bird", "wolf", "fox", "owl"]
+    assert report.sources[1].shared_layers == list(range(8))
+    assert report.saved.parameters == sum(parameter.numel() for parameter in first.model[:6].parameters())
+    assert "saved by sharing" in str(report)
+    assert len(first.model) == 10
+    assert type(first.model[0]).__name__ == "Focus"
+
     second.model[2].bn.running_mean += 0.1  # as train.py's --freeze leaves it
     report = yolosurgery.merge([first, second], output=both, force=True)
-    assert report.sources[1].shared_layers == [0, 1] and "Layer 2–5 of live Model" in report.notes[0]
+    assert report.sources[1].shared_layers == [0, 1]
+    assert "Layer 2–5 of live Model" in report.notes[0]
 
 
-def test_a_merged_model_takes_every_other_command(converted, cli, both, tmp_path):
-    yolosurgery.merge(tiny.model(), other(), both)
-    for options in ({"channels": 1}, {"strides": 16, "classes": "owl,cat"}, {"c3": "full", "stem": "focus"}):
-        converted(both, **options)
-        assert converted.report.parity.whole_model and converted.report.changes
-    converted(both, cfg={**yolosurgery.load(both).model.yaml, "width_multiple": 1.5})
-    assert yolosurgery.export(both, tmp_path / "both.onnx", imgsz=64, input="bgr", raw_heads=True).passed
-    result = cli(
-        "merge",
-        both,
-        converted(both, rename_class={"cat": "lynx"}),
-        tmp_path / "again.pt",
-        "--shared-classes",
-        "join",
-        "--json",
-    )
-    assert json.loads(result.stdout)["saved"]["parameters"] > 0 and json.loads(result.stdout)["kind"] == "merge"
+@pytest.fixture(scope="module")
+def merged_file(tmp_path_factory):
+    """The merge of two tiny models."""
+    path = tmp_path_factory.mktemp("merged") / "both.pt"
+    yolosurgery.merge(tiny.model(), other(), path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "options", [{"channels": 1}, {"strides": 16, "classes": "owl,cat"}, {"c3": "full", "stem": "focus"}]
+)
+def test_a_merged_model_can_be_rewritten(merged_file, convert, options):
+    _, report = convert(merged_file, **options)
+    assert report.parity.whole_model
+    assert report.changes
+
+
+def test_a_merged_model_can_be_widened(merged_file, convert):
+    _, report = convert(merged_file, cfg={**yolosurgery.load(merged_file).model.yaml, "width_multiple": 1.5})
+    assert report.changes[0].exact
+
+
+def test_a_merged_model_can_be_exported(merged_file, tmp_path):
+    assert yolosurgery.export(merged_file, tmp_path / "both.onnx", imgsz=64, input="bgr", raw_heads=True).passed
+
+
+def test_a_merged_model_can_be_merged_again(merged_file, converted, cli, both):
+    renamed = converted(merged_file, rename_class={"cat": "lynx"})
+    result = cli("merge", merged_file, renamed, both, "--shared-classes", "join", "--json")
+    report = json.loads(result.stdout)
+    assert report["saved"]["parameters"] > 0
+    assert report["kind"] == "merge"
 
 
 def test_a_live_fork_of_stock_blocks(yolov5, both):
@@ -140,16 +167,26 @@ def test_a_live_fork_of_stock_blocks(yolov5, both):
     )
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("_ABSENT", "must be silent"), ("_fill", "crops_n.pt: .*differ")])
-def test_faults_fail(shared, both, monkeypatch, fault, reason):
-    def swapped(merger, conv, stride, count, fill=merged_model._Merger._fill):
-        fill(merger, conv, stride, count)
-        rows = conv.bias.data.view(count, -1)
-        rows[:, [-1, -2]] = rows[:, [-2, -1]]
+def raise_absent_classes(monkeypatch):
+    monkeypatch.setattr(merged_model, "_ABSENT_CLASS_LOGIT", -5.0)
 
-    monkeypatch.setattr(
-        *((merged_model, fault, -5.0) if fault == "_ABSENT" else (merged_model._Merger, fault, swapped))
-    )
+
+def swap_last_classes(monkeypatch):
+    fill = merged_model._Merger._fill_output_conv
+
+    def fill_and_swap(merger, conv, stride, anchor_count):
+        fill(merger, conv, stride, anchor_count)
+        biases = conv.bias.data.view(anchor_count, -1)
+        biases[:, [-1, -2]] = biases[:, [-2, -1]]
+
+    monkeypatch.setattr(merged_model._Merger, "_fill_output_conv", fill_and_swap)
+
+
+@pytest.mark.parametrize(
+    ("inject_fault", "reason"), [(raise_absent_classes, "must be silent"), (swap_last_classes, "crops_n.pt: .*differ")]
+)
+def test_faults_fail(shared, both, monkeypatch, inject_fault, reason):
+    inject_fault(monkeypatch)
     with pytest.raises(ParityError, match=reason):
         yolosurgery.merge(shared("user_tiny_sign"), shared("crops_n"), both)
     assert not both.exists()
