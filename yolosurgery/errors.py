@@ -1,12 +1,13 @@
 """The errors that we raise on purpose, and phrases for their messages. Any other exception is a bug."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from typing import Any
+
+_MAX_QUOTED_CHARACTERS = 200
 
 
 class YolosurgeryError(Exception):
-    """Base class. The message names the cause and the next step."""
+    """The base class of our errors. The message names the cause and the next step."""
 
 
 class InputError(YolosurgeryError):
@@ -34,7 +35,10 @@ class OutputError(YolosurgeryError):
 
 
 class ParityError(YolosurgeryError):
-    """The result does not compute what the original did. Nothing was written or changed."""
+    """The result does not compute what the original did. Nothing was written or changed.
+
+    `report` holds the measurements, if any were made.
+    """
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
@@ -42,29 +46,43 @@ class ParityError(YolosurgeryError):
 
 
 def first_line(error: BaseException) -> str:
-    """A foreign exception, short enough to quote inside one of our messages."""
+    """Return the first line of another library's exception, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()
-    return lines[0][:200] if lines else type(error).__name__
+    return lines[0][:_MAX_QUOTED_CHARACTERS] if lines else type(error).__name__
 
 
 def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}{'es' if noun.endswith('s') else 's'}"
+    """Return a count with its noun: "1 class" or "3 classes"."""
+    if count == 1:
+        return f"1 {noun}"
+    plural_suffix = "es" if noun.endswith("s") else "s"
+    return f"{count} {noun}{plural_suffix}"
 
 
-def some_of(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def some_of(names: Sequence[str], limit: int = 8) -> str:
+    """Join up to `limit` names, and count the rest: "cat, dog and 3 more"."""
+    shown = ", ".join(names[:limit])
+    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 
 def size_text(size: Sequence[int]) -> str:
-    """Return a height and a width as a message shows them."""
+    """Return a (height, width) as a message shows it: "640 px" for a square, or else "640×384", width first."""
     height, width = size
     return f"{width} px" if height == width else f"{width}×{height}"
 
 
 def layer_list(indices: Sequence[int | str]) -> str:
-    return f"{'layers' if len(indices) > 1 else 'layer'} {', '.join(map(str, indices))}"
+    """Return layer numbers with their noun: "layer 2" or "layers 2, 4"."""
+    noun = "layers" if len(indices) > 1 else "layer"
+    return f"{noun} {', '.join(map(str, indices))}"
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])]
+    """Return the distinct numbers in order, with each run of three or more shortened: "0–3, 5, 6"."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)

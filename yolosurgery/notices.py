@@ -15,7 +15,9 @@ def announce(message: str) -> None:
     _LOGGER.warning("%s", message)
 
 
-class _Forwarder(logging.Handler):
+class _CallbackHandler(logging.Handler):
+    """A logging handler that passes the text of each record to a function."""
+
     def __init__(self, show: Callable[[str], None]) -> None:
         super().__init__()
         self._show = show
@@ -26,13 +28,16 @@ class _Forwarder(logging.Handler):
 
 @contextmanager
 def redirected(show: Callable[[str], None]) -> Iterator[None]:
-    """Send notices to `show` alone, in a process that is ours."""
-    handler = _Forwarder(show)
-    propagated = _LOGGER.propagate
+    """Send notices to `show` inside this block, and not on to the root logger.
+
+    This changes logging for the whole process, so it is only for one that we started, and never for a library call.
+    """
+    handler = _CallbackHandler(show)
+    was_propagating = _LOGGER.propagate
     _LOGGER.addHandler(handler)
     _LOGGER.propagate = False
     try:
         yield
     finally:
-        _LOGGER.propagate = propagated
+        _LOGGER.propagate = was_propagating
         _LOGGER.removeHandler(handler)

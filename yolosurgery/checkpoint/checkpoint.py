@@ -1,14 +1,16 @@
-"""A checkpoint as an object, and loading and saving one."""
+"""The `Checkpoint` class, and loading and saving one."""
 
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from yolosurgery.checkpoint import container, contents, pickler
+from yolosurgery.checkpoint import container, pickler
+from yolosurgery.checkpoint.allowlist import GlobalName
+from yolosurgery.checkpoint.content_checks import check_content
 from yolosurgery.checkpoint.equality import first_difference
 from yolosurgery.errors import InputError, OutputError, RequestError, UnsafeFileError
 from yolosurgery.flags import flag
@@ -29,105 +31,140 @@ from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 from yolosurgery.yamls.text import refuse_code
 
-MADE_FOR = "made_for"  # a key: a file written for v4.0 may otherwise look like a later one
-_LABELS = {"model": "model", "ema": "EMA"}
-_ENDINGS = (".pt", ".pth", ".ckpt", ".pkl", "")
+# Names the target release in a file written for v4.0, which may otherwise look like a later one.
+MADE_FOR_KEY = "made_for"
+_MODEL_LABELS = {"model": "model", "ema": "EMA"}  # by the key of the checkpoint dict
+_TRAINING_OPTION_KEYS = ("opt", "train_args")  # YOLOv5's, and ultralytics'
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", "")
 
 
 @dataclass
 class Checkpoint:
-    """`content` is all that the file holds, as YOLOv5's checkpoint dict."""
+    """A loaded checkpoint. `content` is all that the file holds, as YOLOv5's checkpoint dict."""
 
     content: Any
-    legacy_container: bool = False
-    notes: tuple[str, ...] = ()  # on how that differs from what was stored
-    named: frozenset[tuple[str, str]] = frozenset()  # the classes and functions that the file names
+    legacy_container: bool = False  # torch's format from before 1.6
+    notes: tuple[str, ...] = ()  # on how `content` differs from what was stored
+    named: frozenset[GlobalName] = frozenset()  # the classes and functions that the file's pickle names
 
     @property
     def entries(self) -> dict[Any, Any]:
+        """The checkpoint dict. A model that was saved alone appears under "model"."""
         return self.content if isinstance(self.content, dict) else {"model": self.content}
 
     @property
     def models(self) -> dict[str, nn.Module]:
-        """Under "model" and "EMA", whichever are there."""
-        found = {label: self.entries.get(key) for key, label in _LABELS.items()}
+        """The modules that the file holds, under the labels "model" and "EMA". Either may be absent."""
+        found = {label: self.entries.get(key) for key, label in _MODEL_LABELS.items()}
         return {label: module for label, module in found.items() if isinstance(module, nn.Module)}
 
     @property
     def model(self) -> nn.Module:
-        """The weights that YOLOv5 predicts with: the EMA if there is one."""
+        """The module that YOLOv5 predicts with: the EMA if there is one."""
         return self.models["EMA" if "EMA" in self.models else "model"]
 
     @property
     def weights(self) -> Weights:
-        """`models`, without an EMA that is the model itself."""
-        model, ema = (Network.of(self.models[label]) if label in self.models else None for label in _LABELS.values())
+        """The model and its EMA as networks. An EMA that is the model itself is left out."""
+        networks = {label: Network.of(module) for label, module in self.models.items()}
+        model = networks.get("model")
+        ema = networks.get("EMA")
         return Weights(model, None if ema == model else ema)
 
     @property
-    def is_loaded_with_ema(self) -> bool:
-        """Whether the code that this file is for is v5.0 or later, which predicts with `ema` if there is one."""
-        return MADE_FOR not in self.entries and ("ema" in self.entries or not self.weights.predicting.head.may_be_of_v4)
+    def has_optimizer(self) -> bool:
+        """Whether the file holds an optimizer's state."""
+        return self.entries.get("optimizer") is not None
 
     @property
     def training_state(self) -> list[str]:
-        """What the file holds that only a resumed run needs."""
-        epoch = self.entries.get("epoch")
-        found = {
-            f"epoch {epoch}": type(epoch) is int and epoch >= 0,
-            "EMA": "EMA" in self.models and not self.has_training_copy,
-            "optimizer": self.entries.get("optimizer") is not None,
-        }
-        return [name for name, is_there in found.items() if is_there]
+        """A description of each thing in the file that only a resumed run needs: "epoch 3", "EMA", "optimizer"."""
+        return self._describe_training_state(include_epoch=True)
 
     @property
     def has_training_copy(self) -> bool:
-        """Whether `model` is no more than the copy of `ema` for training (see `one_class`)."""
-        model, ema = self.models.get("model"), self.weights.ema
-        if model is None or ema is None or self.entries.get("optimizer") is not None:
+        """Whether `model` is only the copy of `ema` that a one-class model needs for training (see `one_class`)."""
+        model = self.models.get("model")
+        ema = self.weights.ema
+        if model is None or ema is None or self.has_optimizer:
             return False
         if ema.root is not self.model or not one_class.needs_training_copy(ema):
             return False
-        return first_difference(one_class.training_copy(ema).root.state_dict(), model.state_dict()) is None
+        expected = one_class.training_copy(ema).root.state_dict()
+        return first_difference(expected, model.state_dict()) is None
+
+    @property
+    def _loader_prefers_ema(self) -> bool:
+        """Whether the code that this file is for is v5.0 or later, which predicts with `ema` if there is one."""
+        if MADE_FOR_KEY in self.entries:
+            return False
+        return "ema" in self.entries or not self.weights.predicting.head.may_be_of_v4
+
+    def _describe_training_state(self, include_epoch: bool) -> list[str]:
+        parts = []
+        epoch = self.entries.get("epoch")
+        if include_epoch and type(epoch) is int and epoch >= 0:
+            parts.append(f"epoch {epoch}")
+        if "EMA" in self.models and not self.has_training_copy:
+            parts.append("EMA")
+        if self.has_optimizer:
+            parts.append("optimizer")
+        return parts
+
+    def _add_notes(self, notes: Sequence[str]) -> None:
+        self.notes = tuple(dict.fromkeys([*self.notes, *notes]))
 
     def standardise(self) -> None:
-        """Make it what YOLOv5's loader reads: a dict of models with no wrapper and no pruning masks."""
+        """Make `content` what YOLOv5's loader reads: a dict of models with no wrapper and no pruning masks.
+
+        The trained image size is also copied from the training options to each model.
+        """
         notes = []
         if not isinstance(self.content, dict):
-            self.content = {"epoch": -1, "best_fitness": None, "model": self.content, "optimizer": None}
+            self.content = _finished_checkpoint_dict(self.content)
             notes.append("The file is a model alone. It is read as the checkpoint dict that YOLOv5 loads.")
-        for key, model in list(self.content.items()):
-            if isinstance(model, nn.Module) and (key in _LABELS or only_wraps(model)):
-                self.content[key] = _unwrapped(model)
-                notes += [f"The model was taken out of its {class_name(model)}."] * (self.content[key] is not model)
-                notes += [prune_masks.NOTE] * bool(prune_masks.fold_masks(self.content[key]))
-        self.notes = tuple(dict.fromkeys([*self.notes, *notes]))
+        for key, value in list(self.content.items()):
+            if not (isinstance(value, nn.Module) and (key in _MODEL_LABELS or only_wraps(value))):
+                continue
+            model = _remove_wrappers(value)
+            self.content[key] = model
+            if model is not value:
+                notes.append(f"The model was taken out of its {class_name(value)}.")
+            had_masks = prune_masks.fold_masks(model)
+            if had_masks:
+                notes.append(prune_masks.NOTE)
+        self._add_notes(notes)
         for model in self.models.values():
-            for root in holders(model)[-1:]:
-                trained_size.copy_from_checkpoint(self.content, root)
+            root = holders(model)[-1]
+            trained_size.copy_from_checkpoint(self.content, root)
 
     def update_trained_size(self) -> None:
         """Make the training options give the size that the model records, after a recovery has changed that."""
         size = self.weights.predicting.trained_size
-        for key in ("opt", "train_args"):
+        for key in _TRAINING_OPTION_KEYS:
             options = self.entries.get(key)
             if trained_size.in_options(options) not in (None, size):
-                (options if isinstance(options, dict) else vars(options))["imgsz"] = size
+                fields = options if isinstance(options, dict) else vars(options)  # a dict, or a namespace
+                fields["imgsz"] = size
 
     def drop_training_copy(self) -> None:
+        """Undo `add_training_copy`, leaving only the model that predicts."""
         if self.has_training_copy:
             self.content.update(model=self.model, ema=None, updates=None)
 
     def add_training_copy(self) -> bool:
-        """Give a model its copy for training, if it needs one and the code that loads this file keeps the two apart.
+        """Give a one-class model its copy for training if it needs one, and return whether it got one.
 
-        From v5.0 on, YOLOv5 predicts with `ema`, and `train.py --weights` starts from `model`.
+        The code that loads the file must keep the two apart: from v5.0 on, YOLOv5 predicts with `ema`, and
+        `train.py --weights` starts from `model`.
         """
         network = self.weights.predicting
-        is_plain = network.root is self.model and not self.training_state
-        if not (is_plain and one_class.needs_training_copy(network)) or network.head.is_for_ultralytics:
+        is_wrapped = network.root is not self.model
+        if is_wrapped or self.training_state:
             return False
-        if not self.is_loaded_with_ema:
+        if not one_class.needs_training_copy(network) or network.head.is_for_ultralytics:
+            return False
+        if not self._loader_prefers_ema:
             return False
         # v5.0 to v6.1 restore the EMA even with --weights. At no updates, the first step overwrites it.
         self.content.update(
@@ -136,21 +173,27 @@ class Checkpoint:
         return True
 
     def strip(self, option: str = "--strip") -> list[str]:
-        """Drop the training state as YOLOv5's `strip_optimizer` does, but round no weights. Gives a note on it."""
-        model, dropped = self.model, self.training_state
+        """Drop the training state as YOLOv5's `strip_optimizer` does, but round no weights to fp16.
+
+        Returns a note on what was dropped, which names `option` as the cause.
+        """
+        model = self.model
+        dropped = self.training_state
         for parameter in model.parameters():
             parameter.requires_grad_(False)
-        emptied = {key: None for key in ("ema", "updates", "best_fitness", "scaler") if key in self.content}
-        self.content.update(emptied, model=model, optimizer=None, epoch=-1)
+        for key in ("ema", "updates", "best_fitness", "scaler"):
+            if key in self.content:
+                self.content[key] = None
+        self.content.update(model=model, optimizer=None, epoch=-1)
         if not dropped:
             return [f"{option} found no training state to drop."]
         return [f"{option} kept the weights that YOLOv5 predicts with, and dropped: {', '.join(dropped)}."]
 
     def check_run_is_over(self) -> None:
-        state = self.training_state
-        # A classifier records its epoch for good, and its train.py cannot resume.
-        if self.weights.predicting.head.task == "classify":
-            state = [part for part in state if not part.startswith("epoch")]
+        """Refuse a change of classes if the file's training run could still be resumed."""
+        # A classifier keeps its epoch after training ends, and its train.py cannot resume.
+        is_classifier = self.weights.predicting.head.task == "classify"
+        state = self._describe_training_state(include_epoch=not is_classifier)
         if state:
             raise RequestError(
                 f"The classes change, and this file is from the middle of a run ({', '.join(state)}): --resume would "
@@ -158,40 +201,93 @@ class Checkpoint:
                 "fine-tune with --weights on labels in the new order."
             )
 
-    def renumber_frozen_layers(self, original: Network, places: Sequence[LayerOrigin]) -> list[str]:
-        """A resumed run freezes layers by number. Gives a note if the user has to follow suit."""
+    def renumber_frozen_layers(self, original: Network, origins: Sequence[LayerOrigin]) -> list[str]:
+        """Update `freeze` in the training options, since a resumed run freezes layers by number.
+
+        `origins` says which layers of `original` each present layer comes from. Returns a note if the user has to make
+        the same change in the run's opt.yaml.
+        """
         notes = []
-        for key in ("opt", "train_args"):  # YOLOv5's, and ultralytics'
+        for key in _TRAINING_OPTION_KEYS:
             options = self.entries.get(key)
-            if isinstance(options, dict) and (frozen := options.get("freeze")) is not None:
-                options["freeze"] = freezing.renumbered(frozen, key == "opt", original, places)
-                is_renumbered = options["freeze"] is not frozen and options["freeze"] != frozen
-                if key == "opt" and is_renumbered and self.training_state:
-                    notes.append(
-                        "The run's frozen layers are renumbered. --resume prefers an opt.yaml in the run's folder to "
-                        f"the file's own options, so set `freeze: {options['freeze']}` there."
-                    )
+            if not isinstance(options, dict) or options.get("freeze") is None:
+                continue
+            is_yolov5 = key == "opt"
+            old_freeze = options["freeze"]
+            new_freeze = freezing.renumbered(old_freeze, is_yolov5, original, origins)
+            options["freeze"] = new_freeze
+            has_changed = new_freeze is not old_freeze and new_freeze != old_freeze
+            if is_yolov5 and has_changed and self.training_state:
+                notes.append(
+                    "The run's frozen layers are renumbered. --resume prefers an opt.yaml in the run's folder to "
+                    f"the file's own options, so set `freeze: {new_freeze}` there."
+                )
         return notes
 
 
-def _state_dict_in(content: Any) -> dict[str, Tensor] | None:
-    """The whole of it, or what it holds. An EMA's comes first, as YOLOv5 predicts with that."""
-    keys = sorted(content, key=lambda key: "ema" not in str(key)) if isinstance(content, dict) else []
-    dicts = (d for d in (content, *(content[key] for key in keys)) if isinstance(d, dict) and d)
-    return next((d for d in dicts if all(isinstance(k, str) and isinstance(v, Tensor) for k, v in d.items())), None)
+class StateDictFile(NamedTuple):
+    """A file that holds weights, but no model."""
+
+    content: dict[Any, Any]  # all that it holds
+    state_dict: dict[str, Tensor]
 
 
-def read_state_dict(path: PathLike) -> tuple[dict[Any, Any], dict[str, Tensor]] | None:
-    """All that the file holds, and its weights. None unless it has those without a model."""
+def _finished_checkpoint_dict(model: Any) -> dict[str, Any]:
+    """Return the dict that YOLOv5 saves for a model whose training is over."""
+    return {"epoch": -1, "best_fitness": None, "model": model, "optimizer": None}
+
+
+def _remove_wrappers(model: Block) -> Block:
+    """Return the root module inside wrappers such as AutoShape, or `model` itself if a wrapper may compute."""
+    *wrappers, root = holders(model)
+    if not wrappers or not all(map(only_wraps, wrappers)):
+        return model
+    network = Network(root)
+    network.head.stop_exporting()
+    wrapper_names = vars(wrappers[0]).get("names")  # those that its user sees, and may have set
+    names = listed_names(wrapper_names)
+    if names and len(names) == network.head.classes and names[0] not in ("0", "class0"):  # not placeholders
+        root.names = wrapper_names
+    return root
+
+
+def _unpickle_and_check(path: Path) -> container.UnpickledFile:
+    unpickled = container.unpickle_file(path)
+    check_content(unpickled.content, unpickled.stored_bytes)
+    return unpickled
+
+
+def _is_state_dict(value: Any) -> bool:
+    if not isinstance(value, dict) or not value:
+        return False
+    return all(isinstance(key, str) and isinstance(tensor, Tensor) for key, tensor in value.items())
+
+
+def _find_state_dict(content: Any) -> dict[str, Tensor] | None:
+    """Return `content` if it is a state dict, or else one that it holds, or None.
+
+    An EMA's is preferred, as YOLOv5 predicts with that.
+    """
+    if not isinstance(content, dict):
+        return None
+    if _is_state_dict(content):
+        return content
+    ema_keys_first = sorted(content, key=lambda key: "ema" not in str(key))
+    return next((content[key] for key in ema_keys_first if _is_state_dict(content[key])), None)
+
+
+def read_state_dict(path: PathLike) -> StateDictFile | None:
+    """Read a file that holds a state dict. Returns None if it holds a model, or no state dict."""
     with files.reading(path) as readable:
-        stored = container.read(readable)
-        contents.check(stored.content, stored.size)
-    state = None if Checkpoint(stored.content).models else _state_dict_in(stored.content)
-    return (stored.content, state) if state else None
+        content = _unpickle_and_check(readable).content
+    if Checkpoint(content).models:
+        return None
+    state_dict = _find_state_dict(content)
+    return StateDictFile(content, state_dict) if state_dict else None
 
 
-def _without_model(content: Any) -> str:
-    if _state_dict_in(content):
+def _explain_missing_model(content: Any) -> str:
+    if _find_state_dict(content):
         return (
             "this is a bare state dict: weights with no architecture. Make a checkpoint of it with the yaml that it "
             "was trained with: `yolosurgery convert weights.pt model.pt --cfg model.yaml`."
@@ -199,41 +295,33 @@ def _without_model(content: Any) -> str:
     return "it holds no model under `model` or `ema`. Use a .pt file that YOLOv5's training saved."
 
 
-def _unwrapped(model: Block) -> Block:
-    *wrappers, root = holders(model)
-    if not wrappers or not all(map(only_wraps, wrappers)):
-        return model
-    network = Network(root)
-    network.head.stop_exporting()
-    names = vars(wrappers[0]).get("names")  # those that its user sees, and may have set
-    if (listed := listed_names(names)) and len(listed) == network.head.classes and listed[0] not in ("0", "class0"):
-        root.names = names
-    return root
+def _check_wiring(network: Network, is_fork: bool) -> None:
+    """Lint a loaded network. A fork that fails is marked as `Unwired`, and not refused.
 
-
-def _admit(network: Network, is_fork: bool) -> None:
-    """A fork's root may wire its layers in any way, so in a fork's file what does not fit is no fault."""
+    A fork's root may wire its layers in any way, so layers that do not fit together are no fault in its file.
+    """
     try:
         lint(network)
         if network.is_wired and sign_of_a_fork(network):
-            layer_costs(network)
+            layer_costs(network)  # raises if the feature maps do not fit together
     except UnsafeFileError:
         raise
     except InputError:
-        if not (network.is_wired and (is_fork or sign_of_a_fork(network) or network.has_second_stem)):
+        may_be_wired_by_a_fork = network.is_wired and (is_fork or sign_of_a_fork(network) or network.has_second_stem)
+        if not may_be_wired_by_a_fork:
             raise
         network.root.__class__ = stand_in_class(*class_path(network.root), Unwired)
 
 
-def _read(path: Path, is_fork: bool) -> Checkpoint:
-    stored = container.read(path)
-    contents.check(stored.content, stored.size)
-    checkpoint = Checkpoint(stored.content, stored.is_legacy, named=stored.named)
+def _read_and_validate(path: Path, is_fork: bool) -> Checkpoint:
+    """Unpickle a checkpoint, standardise it, and check the wiring and the yaml of its models."""
+    unpickled = _unpickle_and_check(path)
+    checkpoint = Checkpoint(unpickled.content, legacy_container=unpickled.is_legacy, named=unpickled.pickle_globals)
     if not checkpoint.models:
-        raise InputError(_without_model(stored.content))
+        raise InputError(_explain_missing_model(unpickled.content))
     checkpoint.standardise()
     for network in checkpoint.weights:
-        _admit(network, is_fork)
+        _check_wiring(network, is_fork)
         refuse_code(network.yaml or {})
     fitness = checkpoint.entries.get("best_fitness")
     if isinstance(fitness, list) and len(fitness) == 1:  # was a numpy array, which compared like a number
@@ -242,10 +330,11 @@ def _read(path: Path, is_fork: bool) -> Checkpoint:
 
 
 def read(path: PathLike, is_fork: bool) -> Checkpoint:
+    """Read a checkpoint as `load` does. With `is_fork`, its layers need not fit together as stock code wires them."""
     with files.reading(path) as readable:
-        checkpoint = _read(readable, is_fork)
+        checkpoint = _read_and_validate(readable, is_fork)
     for network in checkpoint.weights:
-        checkpoint.notes = tuple(dict.fromkeys([*checkpoint.notes, *restore_deepest_stride(network)]))
+        checkpoint._add_notes(restore_deepest_stride(network))
     return checkpoint
 
 
@@ -260,49 +349,55 @@ def write_and_reread(checkpoint: Checkpoint, path: Path, is_fork: bool = False) 
         network.head.reset_grids()
     pickler.write(checkpoint.content, path, checkpoint.legacy_container)
     try:
-        written = _read(path, is_fork)
+        written = _read_and_validate(path, is_fork)
     except InputError as error:
         raise OutputError(f"The checkpoint would not load again, so it was not saved: {error}") from error
-    if (place := first_difference(checkpoint.content, written.content)) is not None:
-        raise OutputError(f"The file read back differently at `{place.lstrip('.')}`, so it was not saved.")
+    difference = first_difference(checkpoint.content, written.content)
+    if difference is not None:
+        raise OutputError(f"The file read back differently at `{difference.lstrip('.')}`, so it was not saved.")
     return written
 
 
 def check_ending(path: PathLike) -> None:
-    """Loaders choose by the ending, so a checkpoint under another format's would fail far from its cause."""
+    """Refuse to write a checkpoint under another format's suffix.
+
+    Loaders choose by the suffix, so such a file would fail far from the cause.
+    """
     name = Path(path).name.lower()
-    if Path(name).suffix not in _ENDINGS or name.endswith(".torchscript.pt"):
-        export = " For ONNX, run `yolosurgery export` on it afterwards." if files.is_onnx(path) else ""
+    if Path(name).suffix not in _CHECKPOINT_SUFFIXES or name.endswith(".torchscript.pt"):
+        export_hint = " For ONNX, run `yolosurgery export` on it afterwards." if files.is_onnx(path) else ""
         raise RequestError(
             f"A checkpoint is torch's pickle format, which {Path(path).name} does not promise. "
-            f"Give it the ending .pt.{export}"
+            f"Give it the ending .pt.{export_hint}"
         )
 
 
-def _around(model: Any) -> Checkpoint:
-    """The checkpoint that YOLOv5 would have written for a finished model, whatever wraps it."""
+def _checkpoint_from_model(model: Any) -> Checkpoint:
+    """Return the checkpoint that YOLOv5 would have written for a finished model, whatever wraps it."""
     *wrappers, root = holders(unwrap(model))
     network = Network(root).clone()
     if "nc" not in vars(root) and network.head.classes:  # train.py sets it, and val.py reads it
         network.root.nc = network.head.classes
     if wrappers:
         network.head.stop_exporting()
-    checkpoint = Checkpoint({"epoch": -1, "best_fitness": None, "model": network.root, "optimizer": None})
+    checkpoint = Checkpoint(_finished_checkpoint_dict(network.root))
     checkpoint.add_training_copy()
     return checkpoint
 
 
-def _on_cpu(value: Any) -> Any:
-    """A copy of every module and plain container, around tensors that are all on the CPU."""
+def _copy_to_cpu(value: Any) -> Any:
+    """Copy every module and plain container, with all tensors on the CPU. Those that are there already are shared."""
     if isinstance(value, nn.Module):
-        return clone(value, _on_cpu)
+        return clone(value, _copy_to_cpu)
     if isinstance(value, Tensor):
         return value if value.is_cpu else like(value, value.detach().cpu(), value.requires_grad)
     if isinstance(value, dict):
-        moved = copy(value)
-        moved.update({key: _on_cpu(item) for key, item in value.items()})
-        return moved
-    return type(value)(map(_on_cpu, value)) if type(value) in (list, tuple) else value
+        copied = copy(value)
+        copied.update({key: _copy_to_cpu(item) for key, item in value.items()})
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_to_cpu, value))
+    return value
 
 
 def save(checkpoint: Checkpoint | dict[str, Any] | nn.Module, path: PathLike, *, force: bool = False) -> None:
@@ -310,12 +405,14 @@ def save(checkpoint: Checkpoint | dict[str, Any] | nn.Module, path: PathLike, *,
     check_ending(path)
     if isinstance(checkpoint, Checkpoint):
         source = checkpoint
+    elif isinstance(checkpoint, dict):
+        source = Checkpoint(checkpoint)
     else:
-        source = Checkpoint(checkpoint) if isinstance(checkpoint, dict) else _around(checkpoint)
+        source = _checkpoint_from_model(checkpoint)
     if not source.models:
-        raise InputError(f"Nothing was saved: {_without_model(source.content)}")
+        raise InputError(f"Nothing was saved: {_explain_missing_model(source.content)}")
 
-    standard = Checkpoint(_on_cpu(source.content), source.legacy_container)
-    standard.standardise()
+    standardised = Checkpoint(_copy_to_cpu(source.content), source.legacy_container)
+    standardised.standardise()
     with files.staged(path, force) as temporary:
-        write_and_reread(standard, temporary)
+        write_and_reread(standardised, temporary)

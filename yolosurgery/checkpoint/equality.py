@@ -6,47 +6,76 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.checkpoint.pickler import portable
+from yolosurgery.checkpoint.pickler import to_portable
 from yolosurgery.nn.block import class_path
 from yolosurgery.nn.standin import Attribute, Opaque, RecordedCall
 
+_HERE = ""  # the path to a difference in the values themselves
+_OMITTED_FROM_PATHS = ("_modules", "_parameters", "_buffers")  # as they are from a state dict's keys
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten().contiguous().view(torch.uint8)
+
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Return whether two tensors have the same dtype, shape and values. NaNs with the same bits count as equal."""
     if a.dtype != b.dtype or a.shape != b.shape:
         return False
-    return torch.equal(a, b) or torch.equal(*(t.detach().flatten().contiguous().view(torch.uint8) for t in (a, b)))
+    return torch.equal(a, b) or torch.equal(_as_bytes(a), _as_bytes(b))
+
+
+def _here_unless(is_same: bool) -> str | None:
+    return None if is_same else _HERE
+
+
+def _attributes(instance: Any, ignore: frozenset[str]) -> dict[str, Any]:
+    return {name: value for name, value in vars(instance).items() if name not in ignore}
+
+
+def _first_item_difference(a: dict[Any, Any], b: dict[Any, Any], ignore: frozenset[str]) -> str | None:
+    """Return the path to the first difference between two dicts, or None."""
+    if a.keys() != b.keys():
+        return _HERE
+    for key, item_a in a.items():
+        item_b = b[key]
+        if item_a is item_b:
+            continue
+        if type(item_a) is type(item_b) and isinstance(item_a, dict | set) and not item_a and not item_b:
+            continue  # a shortcut for a module's many empty hook tables
+        path = first_difference(item_a, item_b, ignore)
+        if path is not None:
+            return path if key in _OMITTED_FROM_PATHS else f".{key}{path}"
+    return None
 
 
 def first_difference(a: Any, b: Any, ignore: frozenset[str] = frozenset()) -> str | None:
-    """The path to the first place where `a` and `b` differ. Attributes named in `ignore` are passed over.
+    """Return the path to the first place where `a` and `b` differ, such as ".model.0.conv.weight", or None.
 
-    `b` comes from a file. `a` may hold the live objects that were written to it.
+    The path is empty if they differ at the top. `b` comes from a file, and `a` may hold the live objects that were
+    written to it. Attributes named in `ignore` are skipped.
     """
-    a, b = portable(a), portable(b)
+    a = to_portable(a)
+    b = to_portable(b)
     if isinstance(a, Tensor):
-        return None if isinstance(b, Tensor) and same_bits(a, b) else ""
+        return _here_unless(isinstance(b, Tensor) and same_bits(a, b))
+
+    # Methods, calls, classes and functions are read back as inert records, so only their names can be compared.
     if isinstance(b, Attribute):
-        return None if b.__name__ == getattr(a, "__name__", None) else ""
+        return _here_unless(b.__name__ == getattr(a, "__name__", None))
     if isinstance(b, RecordedCall) and not isinstance(a, RecordedCall):
         return None
     if isinstance(a, type):
-        return None if isinstance(b, type) and class_path(a) == class_path(b) else ""
+        return _here_unless(isinstance(b, type) and class_path(a) == class_path(b))
     if isroutine(a):  # a live block's `self.act = F.relu`
-        return None if isinstance(b, type) and class_path(b)[1] == a.__name__ else ""
+        return _here_unless(isinstance(b, type) and class_path(b)[1] == a.__name__)
+
     if class_path(a) != class_path(b) and not (isinstance(a, str) and isinstance(b, str)):
-        return ""
+        return _HERE
     if isinstance(b, nn.Module | Opaque | RecordedCall):
-        a, b = ({key: value for key, value in vars(side).items() if key not in ignore} for side in (a, b))
-    elif isinstance(a, list | tuple):
-        a, b = dict(enumerate(a)), dict(enumerate(b))
-    elif not isinstance(a, dict):
-        return None if a == b or (a != a and b != b) else ""  # NaN is unequal to itself
-    if a.keys() != b.keys():
-        return ""
-    for key, value in a.items():
-        other = b[key]
-        if value is other or (type(value) is type(other) and isinstance(value, dict | set) and not value and not other):
-            continue
-        if (rest := first_difference(value, other, ignore)) is not None:
-            return rest if key in ("_modules", "_parameters", "_buffers") else f".{key}{rest}"
-    return None
+        return _first_item_difference(_attributes(a, ignore), _attributes(b, ignore), ignore)
+    if isinstance(a, list | tuple):
+        return _first_item_difference(dict(enumerate(a)), dict(enumerate(b)), ignore)
+    if isinstance(a, dict):
+        return _first_item_difference(a, b, ignore)
+    return _here_unless(a == b or (a != a and b != b))  # NaN is unequal to itself

@@ -1,6 +1,10 @@
-"""A saved optimizer names its parameters only by position. This works out which is which, and numbers them anew."""
+"""Matching an optimizer's state dict to a model's parameters, and renumbering it after a rewrite.
+
+A state dict identifies parameters only by position, and each release builds its parameter groups in its own way.
+"""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,68 +16,87 @@ from yolosurgery.model.network import Network
 from yolosurgery.nn.block import Block, class_name
 
 
-class Slot(NamedTuple):
-    path: str
-    name: str
+class ParameterInfo(NamedTuple):
+    """A parameter, with all that any release looks at to choose its group."""
+
+    path: str  # such as "model.0.bn.weight"
+    name: str  # the last part of the path
     module: Block
     parameter: Tensor
-    in_class_branch: bool
+    in_class_branch: bool  # of an anchor-free head
 
 
-class Layout(NamedTuple):
-    order: tuple[str, ...]
-    role: Callable[[Slot], str | None]  # None for a parameter that this release does not train
+class ParamGroupLayout(NamedTuple):
+    """How one release divides a model's parameters into the optimizer's groups."""
+
+    roles: tuple[str, ...]  # one for each group, in the optimizer's order
+    role_of: Callable[[ParameterInfo], str | None]  # None for a parameter that the release does not train
 
 
-def _by_path(slot: Slot) -> str:
-    if ".bias" in slot.path:
+def _role_by_path(info: ParameterInfo) -> str:
+    """Choose by substrings of the parameter's path."""
+    if ".bias" in info.path:
         return "bias"
-    return "weight" if ".weight" in slot.path and ".bn" not in slot.path else "norm"
+    return "weight" if ".weight" in info.path and ".bn" not in info.path else "norm"
 
 
-def _by_attribute(slot: Slot) -> str | None:
-    if slot.name == "weight":
-        return "norm" if class_name(slot.module) in ("BatchNorm2d", "SyncBatchNorm") else "weight"
-    return "bias" if slot.name == "bias" else None
+def _role_by_attribute(info: ParameterInfo) -> str | None:
+    """Take only each module's `weight` and `bias`. That misses others, such as attention's input projection."""
+    if info.name == "weight":
+        return "norm" if class_name(info.module) in ("BatchNorm2d", "SyncBatchNorm") else "weight"
+    return "bias" if info.name == "bias" else None
 
 
-def _by_module(slot: Slot) -> str:
-    return "bias" if slot.name == "bias" else "norm" if slot.name == "weight" and is_norm(slot.module) else "weight"
+def _role_by_module(info: ParameterInfo) -> str:
+    """Take every parameter, and recognise any kind of normalisation layer."""
+    if info.name == "bias":
+        return "bias"
+    return "norm" if info.name == "weight" and is_norm(info.module) else "weight"
 
 
-def _ultralytics(slot: Slot) -> str:
-    return "bias" if "bias" in slot.path else "norm" if is_norm(slot.module) else "weight"
+def _role_in_ultralytics(info: ParameterInfo) -> str:
+    if "bias" in info.path:
+        return "bias"
+    return "norm" if is_norm(info.module) else "weight"
 
 
-def _muon(slot: Slot) -> str:
-    role = "muon" if slot.parameter.ndim in (2, 4) else _ultralytics(slot)
-    return f"{role}+" if slot.in_class_branch else role
+def _role_in_musgd(info: ParameterInfo) -> str:
+    """Give matrices and kernels to Muon. A "+" marks the class branches, which have a learning rate of their own."""
+    role = "muon" if info.parameter.ndim in (2, 4) else _role_in_ultralytics(info)
+    return f"{role}+" if info.in_class_branch else role
 
 
+_MUSGD_ROLES = ("weight+", "weight", "norm+", "norm", "bias+", "bias", "muon+", "muon")
 LAYOUTS = {
-    "norm first": Layout(("norm", "weight", "bias"), _by_attribute),  # v4.0 to v6.1
-    "bias first": Layout(("bias", "weight", "norm"), _by_module),  # v7.0 and later
-    "norm first, by path": Layout(("norm", "weight", "bias"), _by_path),  # through v3.1
-    "bias first, by attribute": Layout(("bias", "weight", "norm"), _by_attribute),  # v6.2
-    "ultralytics": Layout(("weight", "norm", "bias"), _ultralytics),
-    "ultralytics MuSGD": Layout(tuple(r + b for r in ("weight", "norm", "bias", "muon") for b in ("+", "")), _muon),
-    "one group": Layout(("all",), lambda slot: "all"),
+    "norm first": ParamGroupLayout(("norm", "weight", "bias"), _role_by_attribute),  # v4.0 to v6.1
+    "bias first": ParamGroupLayout(("bias", "weight", "norm"), _role_by_module),  # v7.0 and later
+    "norm first, by path": ParamGroupLayout(("norm", "weight", "bias"), _role_by_path),  # through v3.1
+    "bias first, by attribute": ParamGroupLayout(("bias", "weight", "norm"), _role_by_attribute),  # v6.2
+    "ultralytics": ParamGroupLayout(("weight", "norm", "bias"), _role_in_ultralytics),
+    "ultralytics MuSGD": ParamGroupLayout(_MUSGD_ROLES, _role_in_musgd),
+    "one group": ParamGroupLayout(("all",), lambda info: "all"),
 }
 
 
-def _slots(network: Network) -> Iterator[Slot]:
-    class_branch = set(network.head.class_branches())
+def _iterate_parameters(network: Network) -> Iterator[ParameterInfo]:
+    class_branches = set(network.head.class_branches())
     for prefix, module in network.root.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
-            yield Slot(f"{prefix}.{name}", name, module, parameter, module in class_branch)
+            yield ParameterInfo(f"{prefix}.{name}", name, module, parameter, in_class_branch=module in class_branches)
 
 
-def _grouped(network: Network, layout: Layout) -> list[list[Tensor]]:
-    roles = [(layout.role(slot), slot.parameter) for slot in _slots(network)]
-    return [[parameter for role, parameter in roles if role == wanted] for wanted in layout.order]
+def _grouped(network: Network, layout: ParamGroupLayout) -> list[list[Tensor]]:
+    """Return the network's parameters in the groups, and in the order, that `layout` gives them."""
+    groups: dict[str, list[Tensor]] = {role: [] for role in layout.roles}
+    for info in _iterate_parameters(network):
+        role = layout.role_of(info)
+        if role is not None:
+            groups[role].append(info.parameter)
+    return list(groups.values())
 
 
 def _is_well_formed(saved: Any) -> bool:
+    """Return whether `saved` has the structure of an optimizer's state dict."""
     return (
         isinstance(saved, dict)
         and isinstance(saved.get("state"), dict)
@@ -84,55 +107,81 @@ def _is_well_formed(saved: Any) -> bool:
     )
 
 
-def _fits(saved: dict[str, Any], groups: list[list[Tensor]]) -> bool:
-    if not _is_well_formed(saved) or [len(g["params"]) for g in saved["param_groups"]] != list(map(len, groups)):
+def _pair_keys_with_parameters(saved: dict[str, Any], groups: list[list[Tensor]]) -> Iterator[tuple[int, Tensor]]:
+    """Yield each key of the saved state, with the parameter at the same position in `groups`."""
+    for saved_group, parameters in zip(saved["param_groups"], groups, strict=True):
+        yield from zip(saved_group["params"], parameters, strict=True)
+
+
+def _matches_groups(saved: Any, groups: list[list[Tensor]]) -> bool:
+    """Return whether the saved groups have these sizes, and each state tensor has its parameter's shape."""
+    if not _is_well_formed(saved):
         return False
-    return all(
-        not isinstance(value, Tensor) or value.ndim == 0 or value.shape == parameter.shape
-        for group, parameters in zip(saved["param_groups"], groups, strict=True)
-        for key, parameter in zip(group["params"], parameters, strict=True)
-        for value in saved["state"].get(key, {}).values()
-    )
+    if [len(group["params"]) for group in saved["param_groups"]] != [len(group) for group in groups]:
+        return False
+    for key, parameter in _pair_keys_with_parameters(saved, groups):
+        for value in saved["state"].get(key, {}).values():
+            if isinstance(value, Tensor) and value.ndim > 0 and value.shape != parameter.shape:
+                return False
+    return True
 
 
 class SavedOptimizer:
-    """An optimizer's state dict, bound to the parameters of `network`."""
+    """An optimizer's state dict, bound to the parameters of a network.
+
+    `training` holds the groups and the state by parameter. The rewrite engine updates it as it replaces parameters.
+    """
+
+    def __init__(self, saved: Any, layout_name: str, groups: list[list[Tensor]]) -> None:
+        self._saved = saved
+        self._layout_name = layout_name
+        bound_groups = [
+            {**saved_group, "params": parameters}
+            for saved_group, parameters in zip(saved["param_groups"], groups, strict=True)
+        ]
+        state = {
+            parameter: saved["state"][key]
+            for key, parameter in _pair_keys_with_parameters(saved, groups)
+            if key in saved["state"]
+        }
+        self.training = TrainingState(bound_groups, state)
 
     @classmethod
     def of(cls, saved: Any, network: Network) -> "SavedOptimizer | None":
-        """None unless it is laid out as some release lays it out."""
-        candidates = {name: _grouped(network, layout) for name, layout in LAYOUTS.items()} if saved is not None else {}
-        fitting = {name: groups for name, groups in candidates.items() if _fits(saved, groups)}
-        readings = {tuple(id(parameter) for group in groups for parameter in group) for groups in fitting.values()}
-        return cls(saved, *next(iter(fitting.items()))) if len(readings) == 1 else None
+        """Bind a state dict to the network's parameters.
 
-    def __init__(self, saved: Any, layout: str, groups: list[list[Tensor]]) -> None:
-        self.saved, self.layout = saved, layout
-        bound = list(zip(saved["param_groups"], groups, strict=True))
-        state = {
-            parameter: saved["state"][key]
-            for group, parameters in bound
-            for key, parameter in zip(group["params"], parameters, strict=True)
-            if key in saved["state"]
-        }
-        self.training = TrainingState([{**group, "params": parameters} for group, parameters in bound], state)
+        Returns None if no release's layout fits it, or if those that fit disagree on which parameter is which.
+        """
+        if saved is None:
+            return None
+        candidates = {name: _grouped(network, layout) for name, layout in LAYOUTS.items()}
+        matching = {name: groups for name, groups in candidates.items() if _matches_groups(saved, groups)}
+        parameter_orders = {tuple(map(id, chain.from_iterable(groups))) for groups in matching.values()}
+        if len(parameter_orders) != 1:
+            return None
+        layout_name = next(iter(matching))
+        return cls(saved, layout_name, matching[layout_name])
 
     def state_dict(self, network: Network, layout_name: str | None = None) -> dict[str, Any]:
-        """Numbered as the optimizer that a release builds for `network` will be."""
-        layout, state = LAYOUTS[layout_name or self.layout], self.training.state
-        settings = dict(zip(LAYOUTS[self.layout].order, self.training.groups, strict=True))
+        """Return the state dict, numbered for the optimizer that a release will build for `network`.
+
+        `layout_name` names that release's layout. The default is the one that the state was saved in.
+        """
+        layout = LAYOUTS[layout_name or self._layout_name]
+        state = self.training.state
+        settings_by_role = dict(zip(LAYOUTS[self._layout_name].roles, self.training.groups, strict=True))
         groups = _grouped(network, layout)
-        numbers = {parameter: n for n, parameter in enumerate(p for group in groups for p in group)}
-        if settings.keys() != set(layout.order) or not state.keys() <= numbers.keys():
+        keys = {parameter: key for key, parameter in enumerate(chain.from_iterable(groups))}
+        if settings_by_role.keys() != set(layout.roles) or not state.keys() <= keys.keys():
             raise RequestError(
                 "The target's optimizer has no place for part of this training state. "
                 f"Pass {flag('--strip', True)} to keep the EMA weights and drop the rest."
             )
         return {
-            **self.saved,
-            "state": {number: state[parameter] for parameter, number in numbers.items() if parameter in state},
+            **self._saved,
+            "state": {key: state[parameter] for parameter, key in keys.items() if parameter in state},
             "param_groups": [
-                {**settings[role], "params": [numbers[parameter] for parameter in group]}
-                for role, group in zip(layout.order, groups, strict=True)
+                {**settings_by_role[role], "params": [keys[parameter] for parameter in group]}
+                for role, group in zip(layout.roles, groups, strict=True)
             ],
         }

@@ -1,1 +1,1 @@
-"""Guards that every part needs: size limits, checked input and atomic output, and optional imports."""
+"""Guards that every package needs: size limits, checked input and atomic output, and optional imports."""

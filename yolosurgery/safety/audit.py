@@ -1,4 +1,4 @@
-"""A walk over everything that a file produced, so that later code can recurse and copy without fear."""
+"""Measuring the object graph that a file produced, so that later code can safely recurse into it and copy it."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 from yolosurgery.errors import UnsafeFileError
 from yolosurgery.safety import limits
 
-_SCALARS = {type(None), bool, float}
+_FIXED_SIZE_SCALARS = {type(None), bool, float}
+_CHARACTERS_PER_VALUE = 64  # a long string counts as several values
 
 
 class Size(NamedTuple):
-    """A value's extent with sharing undone: what a copy, a print or a forward pass would visit."""
+    """The size of a value, counting a shared part once for each reference to it.
+
+    That is how much a copy, a print or a forward pass would visit.
+    """
 
     values: int = 1
     depth: int = 0
@@ -18,51 +22,63 @@ class Size(NamedTuple):
     tensor_bytes: int = 0
 
 
-# For anything but plain data: its own size, and the values that it holds.
-Opener = Callable[[Any], tuple[Size, Iterable[Any]]]
+# Given a value that is not plain data, returns its size without its children, and those children.
+Expander = Callable[[Any], tuple[Size, Iterable[Any]]]
 
 
-def measure(root: Any, max_values: int, open_other: Opener = lambda value: (Size(), ())) -> Size:
-    """Raise if `root` is cyclic, too deep or too large once its shared parts are written out."""
-    done: dict[int, Size | None] = {}
+def _expand_as_leaf(value: Any) -> tuple[Size, Iterable[Any]]:
+    return Size(), ()
+
+
+def measure(root: Any, max_values: int, expand_other: Expander = _expand_as_leaf) -> Size:
+    """Return the size of `root`. Raises UnsafeFileError if it is cyclic, too deep, or has over `max_values` values.
+
+    Each object is visited once, however often it is shared. `expand_other` handles all but scalars and built-in
+    containers.
+    """
+    sizes: dict[int, Size | None] = {}  # by id; None while the object's children are being visited
+
+    def expand(value: Any) -> tuple[Size, Iterable[Any]]:
+        if isinstance(value, dict):
+            return Size(), (*value.keys(), *value.values())
+        if isinstance(value, list | tuple | set | frozenset):
+            return Size(), value
+        return expand_other(value)
 
     def visit(value: Any, level: int) -> Size:
-        if id(value) in done:
-            known = done[id(value)]
-            if known is None:
+        if id(value) in sizes:
+            known_size = sizes[id(value)]
+            if known_size is None:
                 raise UnsafeFileError(
                     "it contains itself, as no stock model does. If a fork's block keeps a reference to its parent, "
                     "delete that attribute where the file was made, and save it again."
                 )
-            return known
+            return known_size
         limits.enforce(level, limits.NESTING, "its nesting depth")
-        done[id(value)] = None
-        inside: Iterable[Any]
-        if isinstance(value, dict):
-            own, inside = Size(), (*value.keys(), *value.values())
-        elif isinstance(value, list | tuple | set | frozenset):
-            own, inside = Size(), value
-        else:
-            own, inside = open_other(value)
-        values, depth, modules, tensor_bytes = own
-        for item in inside:
-            cls = type(item)
+        sizes[id(value)] = None
+
+        shallow_size, children = expand(value)
+        values, depth, modules, tensor_bytes = shallow_size
+        for child in children:
+            cls = type(child)
             if cls is str or cls is bytes:
-                values += 1 + len(item) // 64
+                values += 1 + len(child) // _CHARACTERS_PER_VALUE
             elif cls is int:
-                limits.enforce(item.bit_length(), 128, "the length in bits of one number")
+                limits.enforce(child.bit_length(), limits.INTEGER_BITS, "the length in bits of one number")
                 values += 1
-            elif cls in _SCALARS:
+            elif cls in _FIXED_SIZE_SCALARS:
                 values += 1
             else:
-                size = visit(item, level + 1)
-                values += size.values
-                depth = max(depth, size.depth + 1)
-                modules += size.modules
-                tensor_bytes += size.tensor_bytes
+                child_size = visit(child, level + 1)
+                values += child_size.values
+                depth = max(depth, child_size.depth + 1)
+                modules += child_size.modules
+                tensor_bytes += child_size.tensor_bytes
         limits.enforce(values, max_values, "the number of values it expands to")
+        # `level` alone misses a shared object that was first met nearer the top.
         limits.enforce(depth, limits.NESTING, "its nesting depth")
-        size = done[id(value)] = Size(values, depth, modules, tensor_bytes)
+        size = Size(values, depth, modules, tensor_bytes)
+        sizes[id(value)] = size
         return size
 
-    return visit([root], 0)
+    return visit([root], 0)  # in a list, so that a scalar root is checked too

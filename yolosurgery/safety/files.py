@@ -14,21 +14,33 @@ from yolosurgery.safety import limits
 
 PathLike = str | os.PathLike[str]
 
-
-PICKLE = "data.pkl"  # in a checkpoint's archive
-RUNTIMES = {".onnx": "onnxruntime", ".tflite": "litert", ".xml": "openvino", ".param": "ncnn"}
+PICKLE_NAME = "data.pkl"  # in a checkpoint's archive
+RUNTIMES = {".onnx": "onnxruntime", ".tflite": "litert", ".xml": "openvino", ".param": "ncnn"}  # by suffix
+_UNZIPPED_SEARCH_DEPTH = 2  # how many folders above data.pkl a user may name
+_TORCH_ARCHIVE_ENTRY = re.compile(r"\.?data/.*|data\.pkl|constants\.pkl|version|byteorder")
 
 
 def is_yaml(path: PathLike) -> bool:
+    """Return whether `path` has a yaml suffix."""
     return Path(path).suffix.lower() in (".yaml", ".yml")
 
 
 def is_onnx(path: PathLike) -> bool:
+    """Return whether `path` has the suffix .onnx."""
     return Path(path).suffix.lower() == ".onnx"
 
 
 def is_graph(path: PathLike) -> bool:
+    """Return whether `path` has the suffix of an exported graph: ONNX, LiteRT, OpenVINO or ncnn."""
     return Path(path).suffix.lower() in RUNTIMES
+
+
+def _is_exported_model(path: Path) -> bool:
+    """Return whether a file in an exporter's folder is the model, and not a by-product with the same suffix."""
+    if not is_graph(path) or path.name.endswith((".pnnx.param", ".pnnx.onnx")):
+        return False
+    # Labels and manifests end in .xml too, and have no weights beside them.
+    return path.suffix.lower() != ".xml" or path.with_suffix(".bin").exists()
 
 
 def graph_in_folder(path: PathLike) -> PathLike:
@@ -36,51 +48,61 @@ def graph_in_folder(path: PathLike) -> PathLike:
     if not os.path.isdir(path):
         return path
     try:
-        inside = sorted(Path(path).iterdir())
+        children = sorted(Path(path).iterdir())
     except OSError:
         return path
-    if any(each.suffix.lower() == ".npz" for each in inside):  # a device's outputs, perhaps beside its model
+    if any(child.suffix.lower() == ".npz" for child in children):  # a device's outputs, perhaps beside its model
         return path
-    graphs = [each for each in inside if is_graph(each) and not each.name.endswith((".pnnx.param", ".pnnx.onnx"))]
-    # Labels and manifests end in .xml too, and have no weights beside them.
-    graphs = [each for each in graphs if each.suffix.lower() != ".xml" or each.with_suffix(".bin").exists()]
-    if graphs[1:]:
-        raise InputError(f"{path} holds several models: {some_of([each.name for each in graphs], 4)}. Name one.")
+    graphs = [child for child in children if _is_exported_model(child)]
+    if len(graphs) > 1:
+        raise InputError(f"{path} holds several models: {some_of([graph.name for graph in graphs], 4)}. Name one.")
     return graphs[0] if graphs else path
 
 
 def unzipped_checkpoint(path: PathLike) -> Path | None:
-    """The folder that holds the pickle, if `path` is what a browser or an archiver made of a checkpoint."""
+    """Return the folder that holds data.pkl if `path` is a checkpoint that was unzipped, or else None.
+
+    Browsers and archivers do that. `path` may be data.pkl, its folder, or a folder up to two levels above that.
+    """
     path = Path(path)
-    patterns = ("*/" * depth + PICKLE for depth in range(3))
-    found = [path] if path.name == PICKLE else [each for pattern in patterns for each in sorted(path.glob(pattern))]
-    folders = [pickle.parent for pickle in found if os.path.isfile(pickle) and os.path.isdir(pickle.parent / "data")]
-    if folders[1:]:
+    if path.name == PICKLE_NAME:
+        pickles = [path]
+    else:
+        pickles = []
+        for depth in range(_UNZIPPED_SEARCH_DEPTH + 1):
+            pickles += sorted(path.glob("*/" * depth + PICKLE_NAME))
+    folders = [file.parent for file in pickles if os.path.isfile(file) and os.path.isdir(file.parent / "data")]
+    if len(folders) > 1:
         raise InputError(f"it holds several unzipped checkpoints, such as {folders[0]} and {folders[1]}. Name one.")
     return folders[0] if folders else None
 
 
-def under(folder: Path) -> dict[str, Path]:
-    """The files of an unzipped checkpoint, by the names that they had in its archive."""
-    found = sorted([*folder.iterdir(), *folder.glob("data/*"), *folder.glob(".data/*")])
-    limits.enforce(len(found), limits.ARCHIVE_ENTRIES, "the number of files in it")
-    is_torchs = re.compile(r"\.?data/.*|data\.pkl|constants\.pkl|version|byteorder").fullmatch
-    names = {path.relative_to(folder).as_posix(): path for path in found if path.is_file()}
-    return {name: path for name, path in names.items() if is_torchs(name)}
+def list_checkpoint_files(folder: Path) -> dict[str, Path]:
+    """Return the files of an unzipped checkpoint, by the names that they had in its archive."""
+    paths = sorted([*folder.iterdir(), *folder.glob("data/*"), *folder.glob(".data/*")])
+    limits.enforce(len(paths), limits.ARCHIVE_ENTRIES, "the number of files in it")
+    by_name = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
+    return {name: path for name, path in by_name.items() if _TORCH_ARCHIVE_ENTRY.fullmatch(name)}
+
+
+def _check_input(path: Path) -> None:
+    """Refuse anything but an unzipped checkpoint, or a file that is neither empty nor too large."""
+    if not path.exists():
+        raise InputError("there is no such file. Check the path.")
+    if path.is_file():
+        if path.stat().st_size == 0:
+            raise InputError("the file is empty. Copy or download it again.")
+    elif is_yaml(path) or is_graph(path) or not unzipped_checkpoint(path):
+        raise InputError("this is a folder or a device. Name a file.")
+    limits.enforce(path.stat().st_size, limits.FILE_BYTES, "the file's size in bytes")
 
 
 @contextmanager
 def reading(path: PathLike) -> Iterator[Path]:
-    """Check that `path` is a file with something in it, and put its name on any error in reading it."""
+    """Check an input file, and prefix its path to any error in reading it inside this block."""
     path = Path(path)
     try:
-        if not path.exists():
-            raise InputError("there is no such file. Check the path.")
-        if not path.is_file() and (is_yaml(path) or is_graph(path) or not unzipped_checkpoint(path)):
-            raise InputError("this is a folder or a device. Name a file.")
-        if path.is_file() and path.stat().st_size == 0:
-            raise InputError("the file is empty. Copy or download it again.")
-        limits.enforce(path.stat().st_size, limits.FILE_BYTES, "the file's size in bytes")
+        _check_input(path)
         yield path
     except InputError as error:
         raise type(error)(f"{path}: {error}") from error
@@ -91,41 +113,49 @@ def reading(path: PathLike) -> Iterator[Path]:
 
 
 def sha256(path: PathLike) -> str:
-    """For an unzipped checkpoint, of its files one after another."""
-    digest, folder = hashlib.sha256(), unzipped_checkpoint(path)
-    for each in under(folder).values() if folder else [path]:
-        with open(each, "rb") as stream:
+    """Return the hex SHA-256 of a file, or of an unzipped checkpoint's files one after another."""
+    folder = unzipped_checkpoint(path)
+    parts: Iterable[PathLike] = list_checkpoint_files(folder).values() if folder else [path]
+    digest = hashlib.sha256()
+    for part in parts:
+        with open(part, "rb") as stream:
             while chunk := stream.read(limits.MIB):
                 digest.update(chunk)
     return digest.hexdigest()
 
 
 def for_runtime(path: PathLike) -> str:
-    """C++ libraries take a name as UTF-8, whatever the locale has made of it."""
+    """Return a path as a C++ runtime takes it: its bytes read as UTF-8, whatever the locale has made of them."""
     return os.fsencode(path).decode(errors="replace")
 
 
-def _temporary_beside(path: Path) -> Path:
+def _temporary_path_beside(path: Path) -> Path:
     return path.with_name(f".yolosurgery-{secrets.token_hex(6)}.tmp")
 
 
-def check_destination(path: PathLike, force: bool, inputs: Iterable[PathLike] = ()) -> None:
-    """Refuse an output path before any work is done."""
-    path = Path(path)
-    for source in inputs:
-        both_exist = os.path.exists(path) and os.path.exists(source)
-        if os.path.realpath(path) == os.path.realpath(source) or (both_exist and os.path.samefile(path, source)):
-            raise OutputError(f"{path} and {source} are the same file. Choose another name for the output.")
-    if not os.path.isdir(path.parent):
-        raise OutputError(f"The folder {path.parent} does not exist. Create it, or choose another path.")
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise OutputError(f"{path} is a folder or a device. Name a file to write.")
-    if os.path.lexists(path) and not force:
-        raise OutputError(f"{path} already exists. Pass {flag('--force', True)} to replace it, or choose another name.")
-    try:  # permissions alone do not tell, on Windows or for root
+def _is_same_file(a: PathLike, b: PathLike) -> bool:
+    """Return whether two paths lead to one file, through symbolic or hard links too. Neither has to exist."""
+    if os.path.realpath(a) == os.path.realpath(b):
+        return True
+    return os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)
+
+
+def _already_exists_error(names: Sequence[str]) -> OutputError:
+    force = flag("--force", True)
+    if len(names) == 1:
+        return OutputError(f"{names[0]} already exists. Pass {force} to replace it, or choose another name.")
+    return OutputError(
+        f"{', '.join(names[:-1])} and {names[-1]} already exist. "
+        f"Pass {force} to replace all of them, or choose another name."
+    )
+
+
+def _check_writable(path: Path) -> None:
+    """Create and delete a file beside `path`. Permissions alone do not tell, on Windows or for root."""
+    try:
         with suppress(FileNotFoundError):
-            path.lstat()
-        trial = _temporary_beside(path)
+            path.lstat()  # fails on a name that the file system cannot have, such as one that is too long
+        trial = _temporary_path_beside(path)
         try:
             trial.touch(exist_ok=False)
         finally:
@@ -135,35 +165,51 @@ def check_destination(path: PathLike, force: bool, inputs: Iterable[PathLike] = 
         raise OutputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
+def check_destination(path: PathLike, force: bool, inputs: Iterable[PathLike] = ()) -> None:
+    """Refuse an output path that is one of `inputs`, cannot be written, or exists without `force`.
+
+    Commands call this before they do any work.
+    """
+    path = Path(path)
+    for source in inputs:
+        if _is_same_file(path, source):
+            raise OutputError(f"{path} and {source} are the same file. Choose another name for the output.")
+    if not os.path.isdir(path.parent):
+        raise OutputError(f"The folder {path.parent} does not exist. Create it, or choose another path.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OutputError(f"{path} is a folder or a device. Name a file to write.")
+    if os.path.lexists(path) and not force:
+        raise _already_exists_error([str(path)])
+    _check_writable(path)
+
+
 def check_destinations(
     paths: Sequence[PathLike], force: bool, inputs: Sequence[PathLike], also_replaced: Sequence[str] = ()
 ) -> None:
-    """Check several outputs. A refusal lists everything that --force would replace, with `also_replaced`."""
-    for number, path in enumerate(paths):
-        check_destination(path, True, [*inputs, *paths[:number]])
-    replaced = [*(str(path) for path in paths if os.path.lexists(path)), *also_replaced]
+    """Check several output paths, which must also differ from each other.
+
+    A refusal lists everything that --force would replace: those of `paths` that exist, and `also_replaced`.
+    """
+    for index, path in enumerate(paths):
+        check_destination(path, force=True, inputs=[*inputs, *paths[:index]])
+    existing = [str(path) for path in paths if os.path.lexists(path)]
+    replaced = [*existing, *also_replaced]
     if replaced and not force:
-        if not replaced[1:]:
-            raise OutputError(
-                f"{replaced[0]} already exists. Pass {flag('--force', True)} to replace it, or choose another name."
-            )
-        raise OutputError(
-            f"{', '.join(replaced[:-1])} and {replaced[-1]} already exist. "
-            f"Pass {flag('--force', True)} to replace all of them, or choose another name."
-        )
+        raise _already_exists_error(replaced)
 
 
 def check_page_name(path: PathLike) -> None:
+    """Refuse a path for --report that does not have an HTML suffix."""
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise OutputError(f"{flag('--report')} writes a web page, so {path} must end in .html.")
 
 
 @contextmanager
 def staged(path: PathLike, force: bool) -> Iterator[Path]:
-    """Yield a temporary name beside `path`. It becomes `path` only if the block ends without an error."""
+    """Write a file atomically: yield a temporary path, which becomes `path` only if the block ends without an error."""
     path = Path(path)
     check_destination(path, force)
-    temporary = _temporary_beside(path)
+    temporary = _temporary_path_beside(path)
     try:
         temporary.touch(exist_ok=False)
         try:
