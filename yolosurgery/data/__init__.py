@@ -1,1 +1,1 @@
-"""What models are run on: images, built-in probes and labelled data sets."""
+"""The inputs that models are run on: image files, built-in probe images and labelled data sets."""

@@ -1,9 +1,9 @@
-"""Data yamls as YOLOv5, ultralytics and Roboflow write them. Nothing is downloaded, cached or written."""
+"""Reading data yamls as YOLOv5, ultralytics and Roboflow write them. Nothing is downloaded, cached or written."""
 
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,20 +16,65 @@ from yolosurgery.nn.block import is_count
 from yolosurgery.safety import files, limits
 from yolosurgery.yamls import text
 
-_SPLITS = {"val": "validation", "train": "training"}
+_SPLIT_NAMES = {"val": "validation", "train": "training"}
+_MAX_COUNT_DIGITS = 8  # of an `nc` that is written as a string
+# Labels are normalised to 0..1, with some slack for rounding.
+_MIN_COORDINATE = -0.01
+_MAX_COORDINATE = 1.01
 
 
-def _portable(path: Any) -> str:
+def _use_forward_slashes(path: Any) -> str:
     return str(path).replace("\\", "/")
 
 
-def _locate(entry: str, base: str, yaml_path: Path, split: str) -> Path:
-    """YOLOv5 starts a relative path from its own folder, usually the current one. Other tools start beside the yaml."""
-    folder, here = yaml_path.absolute().parent, Path.cwd()
-    entries = (entry, entry.removeprefix("../"))  # Roboflow's "../" is spurious
-    likely = [root / base / e for root in (folder, yaml_path.resolve().parent) for e in entries] + [here / base / entry]
-    others = [root / base / entry for root in (folder.parent, here / "datasets", here.parent / "datasets")]
-    for candidates in (likely, others):
+def _read_lines(path: Path) -> list[str]:
+    """Return the lines of a text file that are not blank, stripped."""
+    content = path.read_text(encoding="utf-8-sig", errors="replace")
+    return [line.strip() for line in content.splitlines() if line.strip()]
+
+
+def _validation_entry(config: dict[Any, Any]) -> Any:
+    return config.get("val") or config.get("valid") or config.get("validation")
+
+
+def _parse_split_entry(entry: Any, split: str) -> list[str]:
+    """Return the paths in a data yaml's `train` or `val`, which is one path or a list of them."""
+    paths = entry if isinstance(entry, list) and entry else [entry]
+    if not all(isinstance(path, str) and "\0" not in path for path in paths):
+        raise InputError(f"it has no `{split}` entry that names the {_SPLIT_NAMES[split]} images. Is it a data yaml?")
+    return [_use_forward_slashes(path) for path in paths]
+
+
+def _parse_class_names(config: dict[Any, Any]) -> list[str]:
+    """Return a data yaml's class names. As in val.py, `nc` counts only where there are no `names`."""
+    names = listed_names(config.get("names"))
+    if names is None and config.get("names") is None:
+        count = config.get("nc")
+        if isinstance(count, str) and count.strip().isdecimal() and len(count) <= _MAX_COUNT_DIGITS:
+            count = int(count)
+        if is_count(count, 1, limits.CLASSES):
+            names = [str(index) for index in range(count or 0)]
+    if not names:
+        raise InputError("its `names` must list the classes from 0 on. Correct it.")
+    return names
+
+
+def _resolve_split_path(split_path: str, config: dict[Any, Any], yaml_path: Path, split: str) -> Path:
+    """Return the folder or list file that a path in `train` or `val` refers to. Refuse one that could mean two.
+
+    YOLOv5 starts a relative path from its own folder, usually the current one. Other tools start beside the yaml.
+    """
+    base = os.path.expanduser(_use_forward_slashes(config.get("path") or "").replace("\0", ""))
+    yaml_folder = yaml_path.absolute().parent
+    current_folder = Path.cwd()
+
+    variants = (split_path, split_path.removeprefix("../"))  # Roboflow's "../" is spurious
+    likely = [root / base / variant for root in (yaml_folder, yaml_path.resolve().parent) for variant in variants]
+    likely.append(current_folder / base / split_path)
+    fallback_roots = (yaml_folder.parent, current_folder / "datasets", current_folder.parent / "datasets")
+    fallbacks = [root / base / split_path for root in fallback_roots]
+
+    for candidates in (likely, fallbacks):
         # Links are followed before "..", as the system and YOLOv5 do.
         found = sorted({Path(os.path.realpath(path)) for path in candidates if os.path.exists(path)})
         if len(found) > 1:
@@ -37,126 +82,154 @@ def _locate(entry: str, base: str, yaml_path: Path, split: str) -> Path:
         if found:
             return found[0]
     raise InputError(
-        f"its {_SPLITS[split]} images are not at {os.path.realpath(likely[0])}. "
+        f"its {_SPLIT_NAMES[split]} images are not at {os.path.realpath(likely[0])}. "
         "Write the data set's folder as an absolute `path` in it; `download` is never run."
     )
 
 
-def _lines(path: Path) -> list[str]:
-    content = path.read_text(encoding="utf-8-sig", errors="replace")
-    return [line.strip() for line in content.splitlines() if line.strip()]
+def list_images(source: Path) -> list[Path]:
+    """Return the images under a folder, or those that a text file lists.
+
+    A relative path in the list starts beside that file if it begins with "./", or is not in the current folder.
+    """
+    if source.is_dir():
+        return images_under(source)
+    images = []
+    for line in map(_use_forward_slashes, _read_lines(source)):
+        is_usable_as_written = not line.startswith("./") and os.path.exists(line)
+        images.append(Path(line) if is_usable_as_written else source.parent / line)
+    return images
 
 
-def listed_images(place: Path) -> list[Path]:
-    if place.is_dir():
-        return images_under(place)
-    entries = [_portable(line) for line in _lines(place)]
-    return [Path(e) if not e.startswith("./") and os.path.exists(e) else place.parent / e for e in entries]
-
-
-def _entries(written: Any, split: str) -> list[str]:
-    entries = written if isinstance(written, list) and written else [written]
-    if not all(isinstance(entry, str) and "\0" not in entry for entry in entries):
-        raise InputError(f"it has no `{split}` entry that names the {_SPLITS[split]} images. Is it a data yaml?")
-    return list(map(_portable, entries))
-
-
-def _base(config: dict[Any, Any]) -> str:
-    return os.path.expanduser(_portable(config.get("path") or "").replace("\0", ""))
-
-
-def _validation_entry(config: dict[Any, Any]) -> Any:
-    return config.get("val") or config.get("valid") or config.get("validation")
-
-
-def unlabelled_images(path: files.PathLike) -> list[Path]:
-    """Return a data yaml's training images, or its validation images if it names no others."""
-    with files.reading(path) as readable:
-        config = text.read(readable)
-        split, written = "train", config.get("train")
-        if not written and _validation_entry(config):
-            split, written = "val", _validation_entry(config)
-        places = [_locate(entry, _base(config), readable, split) for entry in _entries(written, split)]
-        return [image for place in places for image in listed_images(place)]
+def list_training_images(path: files.PathLike) -> list[Path]:
+    """Return a data yaml's training images, or its validation images if it names no others. No labels are needed."""
+    with files.reading(path) as yaml_path:
+        config = text.read(yaml_path)
+        split = "train"
+        entry = config.get("train")
+        if not entry and _validation_entry(config):
+            split = "val"
+            entry = _validation_entry(config)
+        split_paths = _parse_split_entry(entry, split)
+        sources = [_resolve_split_path(split_path, config, yaml_path, split) for split_path in split_paths]
+        return [image for source in sources for image in list_images(source)]
 
 
 def label_path(image: Path) -> Path:
+    """Return the path of an image's label file: the last `images` folder becomes `labels`, and the suffix .txt."""
     parts = list(image.with_suffix(".txt").parts)
-    if "images" in parts[:-1]:
-        parts[len(parts) - 2 - parts[-2::-1].index("images")] = "labels"
+    for index in reversed(range(len(parts) - 1)):
+        if parts[index] == "images":
+            parts[index] = "labels"
+            break
     return Path(*parts)
+
+
+class _Label(NamedTuple):
+    """One labelled object: its class, and its box in normalised coordinates."""
+
+    class_index: float
+    left: float
+    top: float
+    right: float
+    bottom: float
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """The validation split of a labelled data set."""
+
     images: list[Path]
-    names: list[str]
-    places: list[Path]  # the folders or lists that `val` was taken to mean
+    names: list[str]  # of its classes
+    places: list[Path]  # the folders or list files that `val` was taken to mean
     is_one_class: bool = False  # every label counts as class 0
 
     @classmethod
     def read(cls, path: files.PathLike) -> "Dataset":
-        with files.reading(path) as readable:
-            config = text.read(readable)
-            entries = _entries(_validation_entry(config), "val")
-            count, names = config.get("nc"), listed_names(config.get("names"))  # val.py, too, counts the names
-            count = int(count) if isinstance(count, str) and count.strip().isdecimal() and len(count) < 9 else count
-            if names is None and config.get("names") is None and is_count(count, 1, limits.CLASSES):
-                names = [str(index) for index in range(count or 0)]
-            if not names:
-                raise InputError("its `names` must list the classes from 0 on. Correct it.")
-            places = [_locate(entry, _base(config), readable, "val") for entry in entries]
-            images = [image for place in places for image in listed_images(place)]
+        """Read a data yaml, and list its validation images. At least one of them must have a label file."""
+        with files.reading(path) as yaml_path:
+            config = text.read(yaml_path)
+            split_paths = _parse_split_entry(_validation_entry(config), "val")
+            names = _parse_class_names(config)
+            sources = [_resolve_split_path(split_path, config, yaml_path, "val") for split_path in split_paths]
+            images = [image for source in sources for image in list_images(source)]
             if not any(os.path.isfile(label_path(image)) for image in images):
                 raise InputError(
-                    f"there are no labelled images at {places[0]}. Labels belong in `labels`, beside `images`."
+                    f"there are no labelled images at {sources[0]}. Labels belong in `labels`, beside `images`."
                 )
-        return cls(images, names, places)
+        return cls(images, names, sources)
+
+    def _parse_label(self, line: str) -> _Label | None:
+        """Parse `class x y width height`, or a class and the points of a polygon. Returns None for a bad line."""
+        try:
+            class_index, *coordinates = map(float, line.split())
+        except ValueError:
+            return None
+        if self.is_one_class and class_index >= 0 and class_index.is_integer():
+            class_index = 0
+        if class_index not in range(len(self.names)):
+            return None
+        if len(coordinates) < 4 or len(coordinates) % 2:
+            return None
+        if not all(_MIN_COORDINATE <= value <= _MAX_COORDINATE for value in coordinates):
+            return None
+        if len(coordinates) == 4:
+            centre_x, centre_y, width, height = coordinates
+            xs = [centre_x - width / 2, centre_x + width / 2]
+            ys = [centre_y - height / 2, centre_y + height / 2]
+        else:
+            xs = coordinates[::2]
+            ys = coordinates[1::2]
+        return _Label(class_index, min(xs), min(ys), max(xs), max(ys))
 
     def labels(self, image: Path) -> Tensor:
-        """(objects, 5): the class, then corners as shares of the image. A polygon gives its bounding box."""
+        """Read an image's labels as (objects, 5): the class, then left, top, right, bottom in normalised coordinates.
+
+        A polygon gives its bounding box, and duplicates count once. Raises UnusableImage for a bad label file.
+        """
         path = label_path(image)
-        rows = set()
         try:
-            lines = _lines(path) if os.path.exists(path) else []
+            lines = _read_lines(path) if os.path.exists(path) else []
         except OSError as error:
             raise UnusableImage(f"its label file cannot be read ({error.strerror})") from error
+        labels = set()
         for number, line in enumerate(lines, 1):
-            try:
-                index, *values = map(float, line.split())
-            except ValueError:
-                index, values = -1.0, []
-            index = 0 if self.is_one_class and index >= 0 and index.is_integer() else index
-            is_sound = index in range(len(self.names)) and all(-0.01 <= value <= 1.01 for value in values)
-            if not is_sound or len(values) < 4 or len(values) % 2:
+            label = self._parse_label(line)
+            if label is None:
                 raise UnusableImage(f"entry {number} of {path.name} is not a class index and coordinates from 0 to 1")
-            xs, ys = values[::2], values[1::2]
-            if len(values) == 4:
-                xs, ys = ([centre - size / 2, centre + size / 2] for centre, size in (xs, ys))
-            rows.add((index, min(xs), min(ys), max(xs), max(ys)))
-        return torch.tensor(sorted(rows), dtype=torch.float32).view(-1, 5)
+            labels.add(label)
+        return torch.tensor(sorted(labels), dtype=torch.float32).view(-1, 5)
 
-    def for_model(self, names: list[str], classes: int | None) -> "Dataset":
-        """As val.py's --single-cls, for a model whose one class is none of several here."""
-        if classes != 1 or (len(names) == 1 < len(self.names) and pair_names(self.names, names)):
+    def for_model(self, model_names: list[str], class_count: int | None) -> "Dataset":
+        """Return the data set to score a model on, which is this one unless the model has a single class.
+
+        Every label then counts as that class, as with val.py's --single-cls, unless it is one of several here by name.
+        """
+        if class_count != 1:
             return self
-        return replace(self, names=names[:1] or ["0"], is_one_class=True)
+        if len(model_names) == 1 and len(self.names) > 1 and pair_names(self.names, model_names):
+            return self
+        return replace(self, names=model_names[:1] or ["0"], is_one_class=True)
 
-    def model_indices(self, names: list[str]) -> Tensor:
-        """For each class here, its index in a model with these names, or -1 if the model lacks it."""
+    def model_indices(self, model_names: list[str]) -> Tensor:
+        """Return the index in the model of each of the data set's classes, or -1 where the model lacks it."""
         if self.is_one_class:
             return torch.zeros(1, dtype=torch.long)
-        if len(names) == len(self.names) and (are_placeholders(names) or are_placeholders(self.names)):
-            return torch.arange(len(names))
-        pairs = pair_names(self.names, names)
+        if len(model_names) == len(self.names) and (are_placeholders(model_names) or are_placeholders(self.names)):
+            return torch.arange(len(model_names))
+        pairs = pair_names(self.names, model_names)
         if not pairs:
             raise InputError(
-                f"The model has {len(names)} classes and the data set {len(self.names)}, and no name is in both "
-                f"(the first are {names[0]!r} and {self.names[0]!r}). Use a data yaml with the model's class names."
+                f"The model has {len(model_names)} classes and the data set {len(self.names)}, and no name is in both "
+                f"(the first are {model_names[0]!r} and {self.names[0]!r}). "
+                "Use a data yaml with the model's class names."
             )
         return torch.tensor([pairs.get(index, -1) for index in range(len(self.names))])
 
-    def notes_on_unscored(self, names: list[str]) -> list[str]:
-        indices = self.model_indices(names)
-        unscored = [name for index, name in enumerate(names) if index not in indices and not self.is_one_class]
+    def notes_on_unscored(self, model_names: list[str]) -> list[str]:
+        """Return a note that names the model's classes that the data set lacks, if there are any."""
+        if self.is_one_class:
+            return []
+        scored = self.model_indices(model_names)
+        unscored = [name for index, name in enumerate(model_names) if index not in scored]
         return [f"The data set has no class called {some_of(unscored)}: not scored."] if unscored else []

@@ -1,4 +1,4 @@
-"""Decoding images, and turning one into the tensor that a model gets."""
+"""Decoding image files, and preprocessing them into the tensor that a model takes."""
 
 import glob
 import math
@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from io import BytesIO
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -23,159 +22,207 @@ from yolosurgery.model.network import LUMA
 from yolosurgery.nn.block import round_up
 from yolosurgery.safety import dependencies
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".mpo", ".dng", ".pfm", ".avif", ".jp2")
-GRAY = 114  # what YOLOv5 pads with
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
-_MOST_JPEG_PIXELS = 1 << 30
-_TOO_LARGE = "it has too many pixels to decode safely; scale it down"
 Size = tuple[int, int]  # height, width
-ImageSize = int | Size
+ImageSize = int | Size  # one number for a square
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".mpo", ".dng", ".pfm", ".avif", ".jp2")
+GRAY = 114  # what YOLOv5 pads a letterboxed image with
+_JPEG_START_MARKER = b"\xff\xd8"
+_JPEG_END_MARKER = b"\xff\xd9"
+_JPEG_FILLER = b"\x5a" * 256  # arbitrary data, with no marker in it
+_MAX_JPEG_PIXELS = 1 << 30
+_MAX_JPEG_REDUCTION = 8  # libjpeg can decode at down to 1/8 of each side
+_TOO_LARGE = "it has too many pixels to decode safely; scale it down"
+_EXTRA_CHANNEL_SHIFT = 17  # pixels
 
 
 class UnusableImage(InputError):
-    """One image, or its labels. A comparison skips it and names it."""
+    """One image or its labels cannot be used. A comparison skips that image and names it."""
 
 
 def images_under(folder: Path) -> list[Path]:
-    found = (Path(name) for name in glob.iglob(os.path.join(glob.escape(str(folder)), "**", "*"), recursive=True))
-    return sorted(path for path in found if path.suffix.lower() in SUFFIXES and not path.is_dir())
+    """Return the image files in a folder and its subfolders, sorted. Hidden ones are left out."""
+    pattern = os.path.join(glob.escape(str(folder)), "**", "*")
+    paths = map(Path, glob.iglob(pattern, recursive=True))
+    return sorted(path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir())
 
 
 def calibration_names(paths: Sequence[Path]) -> dict[Path, str]:
-    """Each image's own name with no ending, made unique and without the spaces that end a path in RKNN's lists."""
+    """Return a name for each image in a calibration set: its file's stem, made unique even without case.
+
+    Whitespace becomes "_", since it ends a path in RKNN's lists.
+    """
     names: dict[Path, str] = {}
     taken: set[str] = set()
     for path in dict.fromkeys(paths):
         stem = re.sub(r"\s", "_", path.stem)
-        choices = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
-        names[path] = next(name for name in choices if name.casefold() not in taken)
-        taken.add(names[path].casefold())
+        name = stem
+        number = 1
+        while name.casefold() in taken:
+            number += 1
+            name = f"{stem}-{number}"
+        names[path] = name
+        taken.add(name.casefold())
     return names
 
 
-def _opened(source: Path | BytesIO) -> Image.Image:
-    """Open an image without decoding it. A JPEG that is past Pillow's limit is set to decode at a fraction."""
+def _open_image(source: Path | BytesIO) -> Image.Image:
+    """Open an image without decoding it. A JPEG that is past Pillow's limit is set to decode at a reduced size."""
     # Once imported, ultralytics has replaced `open` with one that runs pip when it meets a file that is no image.
-    pillows_own = getattr(sys.modules.get("ultralytics.utils.patches"), "_image_open", Image.open)
+    unpatched_open = getattr(sys.modules.get("ultralytics.utils.patches"), "_image_open", Image.open)
     try:
-        return pillows_own(source)
+        return unpatched_open(source)
     except Image.DecompressionBombError as error:
+        rewound = source if isinstance(source, Path) else BytesIO(source.getvalue())
         try:
-            jpeg = JpegImagePlugin.JpegImageFile(source if isinstance(source, Path) else BytesIO(source.getvalue()))
-        except SyntaxError:
+            jpeg = JpegImagePlugin.JpegImageFile(rewound)
+        except SyntaxError:  # it is no JPEG
             raise UnusableImage(_TOO_LARGE) from error
-    if jpeg.width * jpeg.height > _MOST_JPEG_PIXELS:
+    if jpeg.width * jpeg.height > _MAX_JPEG_PIXELS:
         jpeg.close()
         raise UnusableImage(_TOO_LARGE)
-    jpeg.draft("RGB", (jpeg.width // 8, jpeg.height // 8))
+    jpeg.draft("RGB", (jpeg.width // _MAX_JPEG_REDUCTION, jpeg.height // _MAX_JPEG_REDUCTION))
     return jpeg
 
 
-def _decoded(source: Path | BytesIO, at_least: Size | None) -> Image.Image:
-    with _opened(source) as opened:
-        opened.draft("RGB", at_least and at_least[::-1])
-        return ImageOps.exif_transpose(opened) or opened
+def _decode(source: Path | BytesIO, at_least: Size | None) -> Image.Image:
+    with _open_image(source) as image:
+        image.draft("RGB", at_least[::-1] if at_least else None)  # Pillow's sizes are (width, height)
+        return ImageOps.exif_transpose(image) or image
 
 
-def _whole(path: Path, at_least: Size | None) -> Image.Image:
-    """A JPEG that lacks only its end marker reads the same whatever is put before one. One cut short does not."""
+def _decode_file(path: Path, at_least: Size | None) -> Image.Image:
+    """Decode an image file. A JPEG may lack its end marker, but none of its data.
+
+    One that lacks only the marker decodes the same whatever is put before a new one. One that is cut short does not.
+    """
     try:
-        return _decoded(path, at_least)
+        return _decode(path, at_least)
     except OSError:
-        if not (stored := path.read_bytes()).startswith(_JPEG_START):
+        data = path.read_bytes()
+        if not data.startswith(_JPEG_START_MARKER):
             raise
-        image, other = (_decoded(BytesIO(stored + filling + _JPEG_END), at_least) for filling in (b"", b"\x5a" * 256))
-        if image != other:
+        repaired = _decode(BytesIO(data + _JPEG_END_MARKER), at_least)
+        with_filler = _decode(BytesIO(data + _JPEG_FILLER + _JPEG_END_MARKER), at_least)
+        if repaired != with_filler:
             raise
-        return image
+        return repaired
 
 
 def read_image(path: Path, at_least: Size | None = None) -> Image.Image:
-    """RGB, turned as its EXIF says. With `at_least`, a JPEG may be decoded at a fraction of its size."""
+    """Decode an image to 8-bit RGB, with its EXIF orientation applied. Raises UnusableImage.
+
+    With `at_least`, a JPEG may be decoded at a fraction of its size that is no smaller than that, which is faster.
+    """
     try:
-        image = _whole(path, at_least)
+        image = _decode_file(path, at_least)
     except FileNotFoundError as error:
         raise UnusableImage("there is no such file") from error
     except UnidentifiedImageError as error:
         is_tiff = path.suffix.lower() in (".tif", ".tiff", ".dng")
-        what = "a TIFF of 8 or 16 unsigned bits" if is_tiff else "an image in a format that Pillow reads"
-        raise UnusableImage(f"it is not {what}") from error
+        expected = "a TIFF of 8 or 16 unsigned bits" if is_tiff else "an image in a format that Pillow reads"
+        raise UnusableImage(f"it is not {expected}") from error
     except (OSError, ValueError, SyntaxError) as error:
-        raise UnusableImage(f"it cannot be read ({getattr(error, 'strerror', None) or first_line(error)})") from error
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise UnusableImage(f"it cannot be read ({reason})") from error
     if image.mode in ("I", "F"):
         raise UnusableImage("its pixels are signed or floating-point, so white is not defined; save it with 8 bits")
     if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        high_bytes = np.asarray(image) >> 8
+        image = Image.fromarray(high_bytes.astype(np.uint8))
     return image.convert("RGB")
 
 
 def as_tensor(pixels: Image.Image | np.ndarray) -> Tensor:
-    """(3, height, width) in 0..1."""
+    """Convert 8-bit pixels of shape (height, width, 3) to a float tensor of shape (3, height, width) in 0..1."""
     return torch.from_numpy(np.array(pixels)).permute(2, 0, 1).float() / 255
 
 
 def with_channels(rgb: Tensor, channels: int) -> Tensor:
-    """An RGB image (channels third from last) as gray, or with further channels that differ from the first three."""
+    """Convert RGB of shape (..., 3, height, width) to a model's number of input channels.
+
+    One channel is the luma, rounded to 8 bits. Channels past the third are copies that are shifted sideways, so that no
+    two are the same.
+    """
     if channels == 1:
-        return ((rgb * rgb.new_tensor(LUMA).view(3, 1, 1)).sum(-3, keepdim=True) * 255).round() / 255
-    copies = [rgb.roll(17 * turn, -1) for turn in range(-(-channels // 3))]
+        luma = (rgb * rgb.new_tensor(LUMA).view(3, 1, 1)).sum(-3, keepdim=True)
+        return (luma * 255).round() / 255
+    copies = [rgb.roll(_EXTRA_CHANNEL_SHIFT * index, -1) for index in range(math.ceil(channels / 3))]
     return torch.cat(copies, -3)[..., :channels, :, :]
 
 
 @dataclass(frozen=True)
 class InputFormat:
+    """How an image is preprocessed for a model."""
+
     size: Size
     channels: int
     stride: int | None  # pad only to a multiple of this; None where a model needs exactly `size`
-    crops: bool  # as classifiers do, in place of padding
-    is_gray: bool = False  # with its three colours equal
+    crops: bool  # centre-crop as classifiers do, in place of letterboxing
+    is_gray: bool = False  # convert to gray, and repeat that in all three colour channels
 
 
 @dataclass(frozen=True)
 class PreprocessedImage:
+    """An image that has been letterboxed or centre-cropped to an input format."""
+
     rgb: Tensor  # (3, height, width) in 0..1
-    content: Tensor  # left, top, right and bottom of the image within its padding
-    channels: int = 3
-    in_colour: Tensor | None = None  # if `rgb` was made gray
+    content: Tensor  # left, top, right and bottom of the image within its padding, in pixels
+    channels: int = 3  # that the model takes
+    in_colour: Tensor | None = None  # `rgb` as it was before, if it was converted to gray
 
     @cached_property
     def tensor(self) -> Tensor:
-        """(1, channels, height, width), for the models."""
+        """The image as a batch of shape (1, channels, height, width), which both models of a comparison get."""
         return with_channels(self.rgb, self.channels)[None].contiguous()
 
     def as_seen_by(self, channels: int, is_gray: bool) -> Tensor:
-        """For one model on its own, which keeps the colours if it takes them."""
+        """Return the batch for one model that is run on its own. Unless `is_gray`, it gets the original colours."""
         rgb = self.rgb if is_gray or self.in_colour is None else self.in_colour
         return with_channels(rgb, channels)[None].contiguous()
 
     @property
     def unpadded(self) -> Tensor:
+        """The part of `rgb` that is not letterbox padding."""
         left, top, right, bottom = map(int, self.content)
         return self.rgb[:, top:bottom, left:right]
 
 
-def _centre_crop(image: np.ndarray, form: InputFormat) -> PreprocessedImage:
-    scale = min(have / side for have, side in zip(image.shape, form.size, strict=False))
-    rows, columns = (max(round(side * scale), 1) for side in form.size)
-    middle = image[(image.shape[0] - rows) // 2 :, (image.shape[1] - columns) // 2 :][:rows, :columns]
-    pixels = dependencies.opencv().resize(middle, form.size[::-1])
-    return PreprocessedImage(as_tensor(pixels), torch.tensor([0, 0, *form.size[::-1]]), form.channels)
+def _centre_crop(pixels: np.ndarray, input_format: InputFormat) -> PreprocessedImage:
+    """Cut out the largest centred region that has the input's aspect ratio, and resize it to the input's size."""
+    image_height, image_width = pixels.shape[:2]
+    input_height, input_width = input_format.size
+    scale = min(image_height / input_height, image_width / input_width)
+    crop_height = max(round(input_height * scale), 1)
+    crop_width = max(round(input_width * scale), 1)
+    top = (image_height - crop_height) // 2
+    left = (image_width - crop_width) // 2
+    crop = pixels[top : top + crop_height, left : left + crop_width]
+    resized = dependencies.opencv().resize(crop, (input_width, input_height))
+    content_box = torch.tensor([0, 0, input_width, input_height])
+    return PreprocessedImage(as_tensor(resized), content_box, input_format.channels)
 
 
-def _letterboxed(image: np.ndarray, form: InputFormat) -> PreprocessedImage:
-    """Scaled as val.py scales, and centred on gray."""
+def _letterbox(pixels: np.ndarray, input_format: InputFormat) -> PreprocessedImage:
+    """Resize to fit the input's size exactly as val.py does, and centre the result on gray padding."""
     cv2 = dependencies.opencv()
-    scale = min(side / have for side, have in zip(form.size, image.shape, strict=False))
-    height, width = (min(math.ceil(have * scale), side) for side, have in zip(form.size, image.shape, strict=False))
-    pixels = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
-    rows, columns = form.size
-    if form.stride:
-        rows, columns = round_up(height, form.stride), round_up(width, form.stride)
-    top, left = (rows - height) // 2, (columns - width) // 2
-    rgb = functional.pad(as_tensor(pixels), (left, columns - width - left, top, rows - height - top), value=GRAY / 255)
-    return PreprocessedImage(
-        rgb, torch.tensor([left, top, left + width, top + height], dtype=torch.float32), form.channels
-    )
+    image_height, image_width = pixels.shape[:2]
+    input_height, input_width = input_format.size
+    scale = min(input_height / image_height, input_width / image_width)
+    height = min(math.ceil(image_height * scale), input_height)
+    width = min(math.ceil(image_width * scale), input_width)
+    interpolation = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
+    resized = cv2.resize(pixels, (width, height), interpolation=interpolation)
+
+    stride = input_format.stride
+    padded_height = round_up(height, stride) if stride else input_height
+    padded_width = round_up(width, stride) if stride else input_width
+    top = (padded_height - height) // 2
+    left = (padded_width - width) // 2
+    padding = (left, padded_width - width - left, top, padded_height - height - top)
+    rgb = functional.pad(as_tensor(resized), padding, value=GRAY / 255)
+    content_box = torch.tensor([left, top, left + width, top + height], dtype=torch.float32)
+    return PreprocessedImage(rgb, content_box, input_format.channels)
 
 
 class ImageFile:
@@ -189,10 +236,11 @@ class ImageFile:
     def preprocessed(self, input_format: InputFormat) -> PreprocessedImage:
         """Return the image letterboxed, or centre-cropped for a classifier."""
         if input_format not in self._preprocessed:
-            resize = _centre_crop if input_format.crops else _letterboxed
+            resize = _centre_crop if input_format.crops else _letterbox
             image = resize(self._pixels, input_format)
             if input_format.is_gray:
-                image = replace(image, rgb=with_channels(image.rgb, 1).repeat(3, 1, 1), in_colour=image.rgb)
+                gray = with_channels(image.rgb, 1).repeat(3, 1, 1)
+                image = replace(image, rgb=gray, in_colour=image.rgb)
             self._preprocessed[input_format] = image
         return self._preprocessed[input_format]
 
@@ -202,10 +250,10 @@ def load_image(path: Path, input_format: InputFormat) -> PreprocessedImage:
     return ImageFile(path).preprocessed(input_format)
 
 
-def usable_images(paths: Iterable[Path], form: InputFormat) -> Iterator[tuple[Path, PreprocessedImage]]:
-    """Yield each image that can be read, with its path."""
+def usable_images(paths: Iterable[Path], input_format: InputFormat) -> Iterator[tuple[Path, PreprocessedImage]]:
+    """Yield the path and the preprocessed image of each file that can be read. The others are skipped."""
     for path in paths:
         try:
-            yield path, load_image(path, form)
+            yield path, load_image(path, input_format)
         except UnusableImage:
             continue

@@ -1,4 +1,4 @@
-"""The inputs that need no files of the user's: seeded noise, two photos, and further views of any picture."""
+"""Test inputs that need no files of the user's: seeded noise, two sample photos, and augmented crops of any image."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -13,62 +13,93 @@ from yolosurgery.data.images import PreprocessedImage, as_tensor, read_image, wi
 from yolosurgery.errors import InputError
 from yolosurgery.nn.block import round_up
 
-SHAPES = ((192, 192), (128, 224))
-_FOR_STATISTICS = 320
+# Each size is rounded up to the model's stride.
+_SQUARE_SIDE = 192
+_RECTANGLE_SIZE = (128, 224)  # height, width
+_STATISTICS_SIDE = 320
+_MIN_STRIDE = 32
+# The sides of an augmented crop are 40% to 100% of the image's.
+_MIN_CROP_FRACTION = 0.4
+_CROP_FRACTION_RANGE = 0.6
 
 
 def sample_photos() -> list[Path]:
-    """The photos that ship with ultralytics, found without importing it."""
+    """Return the photos that ship with ultralytics, found without importing it."""
     spec = find_spec("ultralytics")
-    photos = sorted((Path(spec.origin).parent / "assets").glob("*.jpg")) if spec and spec.origin else []
+    photos = []
+    if spec and spec.origin:
+        photos = sorted((Path(spec.origin).parent / "assets").glob("*.jpg"))
     if not photos:
         raise InputError("The sample photos of the ultralytics package are missing. Run `pip install ultralytics`.")
     return photos
 
 
 @cache
-def _photo(path: Path, height: int, width: int) -> Tensor:
+def _load_stretched(path: Path, height: int, width: int) -> Tensor:
+    """Return a photo as (3, height, width) in 0..1, without regard to its aspect ratio."""
     return as_tensor(read_image(path, at_least=(height, width)).resize((width, height)))
 
 
 def noise(*shape: int, signed: bool = False) -> Tensor:
+    """Return noise that is seeded by its shape: uniform in 0..1, or standard normal if `signed`."""
     generator = torch.Generator().manual_seed(sum(shape))
     draw = torch.randn if signed else torch.rand
     return draw(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
 def batches(channels: int, stride: float) -> list[Tensor]:
-    """A square batch and an oblong one, each of one noise image and one photo, in 0..1."""
+    """Return a square batch and a rectangular one, each of one noise image and one photo, in 0..1."""
     photos = sample_photos()
+    multiple = max(int(stride), _MIN_STRIDE)
+    square_side = round_up(_SQUARE_SIDE, multiple)
+    rectangle_height, rectangle_width = (round_up(side, multiple) for side in _RECTANGLE_SIZE)
+    if rectangle_width == rectangle_height:  # a large stride has rounded it to a square
+        rectangle_width *= 2
+
     result = []
-    for number, sides in enumerate(SHAPES):
-        height, width = (round_up(side, max(int(stride), 32)) for side in sides)
-        width *= 2 if number and width == height else 1
-        photo = with_channels(_photo(photos[number % len(photos)], height, width), channels)
-        result.append(torch.stack([noise(channels, height, width), photo]))
+    for index, (height, width) in enumerate([(square_side, square_side), (rectangle_height, rectangle_width)]):
+        photo = _load_stretched(photos[index % len(photos)], height, width)
+        result.append(torch.stack([noise(channels, height, width), with_channels(photo, channels)]))
     return result
 
 
 def photo_batch(channels: int, stride: int) -> Tensor:
-    side = round_up(_FOR_STATISTICS, stride)
-    return torch.stack([with_channels(_photo(path, side, side), channels) for path in sample_photos()])
+    """Return the sample photos as one square batch in 0..1, for measuring a model's activation statistics."""
+    side = round_up(_STATISTICS_SIDE, stride)
+    return torch.stack([with_channels(_load_stretched(path, side, side), channels) for path in sample_photos()])
 
 
-def views(pictures: Sequence[PreprocessedImage], count: int) -> Iterator[Tensor]:
-    """`count` more inputs: seeded crops of the pictures, enlarged to their size, and every other one mirrored."""
+def _crop_randomly(rgb: Tensor, generator: torch.Generator) -> Tensor:
+    """Return a random crop of a (3, height, width) image, with the same aspect ratio."""
+    size_draw, top_draw, left_draw = torch.rand(3, generator=generator, device="cpu").tolist()
+    height, width = rgb.shape[1:]
+    fraction = _MIN_CROP_FRACTION + _CROP_FRACTION_RANGE * size_draw
+    crop_height = max(int(height * fraction), 1)
+    crop_width = max(int(width * fraction), 1)
+    top = int(top_draw * (height - crop_height))
+    left = int(left_draw * (width - crop_width))
+    return rgb[:, top : top + crop_height, left : left + crop_width]
+
+
+def views(images: Sequence[PreprocessedImage], count: int) -> Iterator[Tensor]:
+    """Yield `count` augmented crops of the images, each as a batch of shape (1, channels, height, width).
+
+    The crops are seeded, and enlarged to their image's padded size. The images take turns, and are mirrored in every
+    other round, starting with the first.
+    """
     generator = torch.Generator().manual_seed(0)
     for number in range(count):
-        picture = pictures[number % len(pictures)]
-        zoom, down, across = torch.rand(3, generator=generator, device="cpu").tolist()
-        source = picture.unpadded
-        rows, columns = (max(int(side * (0.4 + 0.6 * zoom)), 1) for side in source.shape[1:])
-        top, left = int(down * (source.shape[1] - rows)), int(across * (source.shape[2] - columns))
-        crop = source[None, :, top : top + rows, left : left + columns]
-        view = functional.interpolate(crop, picture.rgb.shape[1:], mode="bilinear")
-        view = view.flip(3) if number // len(pictures) % 2 == 0 else view
-        yield with_channels((view * 255).round() / 255, picture.channels)  # whole levels, for a uint8 input
+        round_index, image_index = divmod(number, len(images))
+        image = images[image_index]
+        crop = _crop_randomly(image.unpadded, generator)
+        enlarged = functional.interpolate(crop[None], image.rgb.shape[1:], mode="bilinear")
+        if round_index % 2 == 0:
+            enlarged = enlarged.flip(3)
+        rounded = (enlarged * 255).round() / 255  # to 8 bits, so that a model with a uint8 input sees the same
+        yield with_channels(rounded, image.channels)
 
 
 def describe(inputs: list[Tensor]) -> str:
+    """Describe the probe batches for a report."""
     sizes = " and ".join(f"{batch.shape[3]}×{batch.shape[2]}" for batch in inputs)
     return f"seeded noise and photos at {sizes}"

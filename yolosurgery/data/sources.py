@@ -1,32 +1,32 @@
-"""The images that --images and --recover name."""
+"""Finding the images that --images and --recover name."""
 
 import glob
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from yolosurgery.data.dataset import listed_images, unlabelled_images
-from yolosurgery.data.images import SUFFIXES, images_under
+from yolosurgery.data.dataset import list_images, list_training_images
+from yolosurgery.data.images import IMAGE_SUFFIXES, images_under
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 
 
 def find_images(source: PathLike) -> list[Path]:
-    """Return the images of a folder and its subfolders, a glob, a text file that lists them, or a data yaml."""
+    """Return the images at `source`: a folder with its subfolders, a data yaml, a .txt list, one image, or a glob."""
     path = Path(source)
     if os.path.isdir(path):
         found = images_under(path)
     elif files.is_yaml(path):
-        found = unlabelled_images(path)
+        found = list_training_images(path)
     elif os.path.isfile(path) and path.suffix.lower() == ".txt":
         with files.reading(path):
-            found = listed_images(path)
+            found = list_images(path)
     elif os.path.isfile(path):
         found = [path]
     else:
         matches = map(Path, glob.iglob(str(source), recursive=True))
-        found = sorted(match for match in matches if match.suffix.lower() in SUFFIXES)
+        found = sorted(match for match in matches if match.suffix.lower() in IMAGE_SUFFIXES)
     if not found:
         raise InputError(
             f"There are no images at {source}. Name a folder, an image, a quoted glob, a .txt list or a data yaml."
@@ -35,8 +35,8 @@ def find_images(source: PathLike) -> list[Path]:
 
 
 def named_images(given: PathLike | Sequence[PathLike]) -> list[Path]:
-    """Return each image that --images names, once."""
-    places = [given] if isinstance(given, str | os.PathLike) else given
-    if not places:
+    """Return the images at one source or several, as --images gives them, without duplicates."""
+    sources = [given] if isinstance(given, str | os.PathLike) else given
+    if not sources:
         raise RequestError("`images` is empty. Name some, or leave it out to use the sample photos.")
-    return list(dict.fromkeys(path for place in places for path in find_images(place)))
+    return list(dict.fromkeys(path for source in sources for path in find_images(source)))

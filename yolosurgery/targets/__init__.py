@@ -1,1 +1,1 @@
-"""What each YOLOv5 release and each toolchain expects, and making a model into that."""
+"""What each YOLOv5 release and each deployment toolchain expects, and adapting a model to that."""

@@ -5,6 +5,7 @@ Which blocks a release has is in each block's entry, in `nn/`.
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from yolosurgery.model.network import Network
 from yolosurgery.model.origin import later_yolo
@@ -18,22 +19,25 @@ from yolosurgery.options import Target
 
 @dataclass(frozen=True)
 class Release:
+    """What one `--target` expects of a checkpoint. The defaults are those of v4.0."""
+
     name: Target
-    number: float
-    dialect: Dialect = V2
-    optimizer_layout: str | None = "norm first"  # None if it cannot train the model
-    fused_forward: str = "fuseforward"
-    detection_root: str = "Model"
-    anchor_grid_is_buffer: bool = True
-    predicts_with_ema: bool = False
-    names_are_dict: bool = False
-    reads_yaml_activation: bool = False
-    csp_activation: Activation = OLD_LEAKY
-    has_transform_classes: bool = False
+    number: float  # for comparing releases
+    dialect: Dialect = V2  # how its parser reads a yaml's rows
+    optimizer_layout: str | None = "norm first"  # as `saved_optimizer` names it; None if it cannot train the model
+    fused_forward: str = "fuseforward"  # the name of Conv's forward method once its BatchNorm is fused
+    detection_root: str = "Model"  # the class of a detector's root module, in models/yolo.py
+    anchor_grid_is_buffer: bool = True  # in Detect; later releases compute it from `anchors`
+    predicts_with_ema: bool = False  # its loader prefers the checkpoint's `ema` to its `model`
+    names_are_dict: bool = False  # `model.names` is {index: name}, and not a list
+    reads_yaml_activation: bool = False  # its parser obeys the yaml's `activation` key
+    csp_activation: Activation = OLD_LEAKY  # the one that it builds a BottleneckCSP with
+    has_transform_classes: bool = False  # those that a classifier's pickled `transforms` name
     oldest_torch: tuple[int, int] = (1, 7)  # that its requirements allow
 
     @property
     def is_ultralytics(self) -> bool:
+        """Whether this is the ultralytics package, and no release of YOLOv5's repository."""
         return self.name == "ultralytics"
 
 
@@ -64,37 +68,63 @@ _ULTRALYTICS = replace(_V7, name="ultralytics", optimizer_layout=None, has_trans
 RELEASES = {release.name: release for release in (_V4, _V5, _V6, _V6_1, _V6_2, _V7, _ULTRALYTICS)}
 
 
-def likely_release(network: Network, keys: Collection[str] = ()) -> tuple[str, Dialect]:
-    """A label and a parser, from the marks that each release leaves. `keys` are those of the checkpoint dict."""
-    head, (home, root), activation = network.head, class_path(network.root), network.usual_activation
-    later = later_yolo(network)
-    if network.is_ultralytics_own:
-        return f"{later}, of the ultralytics package" if later else "the ultralytics package", ULTRALYTICS_PARSER
-    if later:
-        return f"{later}, or a fork with its head", V2
-    if home == ADAPTERS:
-        return "made for ultralytics by yolosurgery", V7
-    if network.yaml_key == "md" or (head.stores_anchor_grid and not head.has_own_convs):
-        return "v1.0", V1
-    if head.stores_anchor_grid:
-        if not head.may_be_of_v4:
-            return "between v5.0 and v6.0", V2
-        if activation.name == "Hardswish":
-            return "v3.1", V2
-        if activation == OLD_LEAKY and C3.name not in map(class_name, network.layers):
-            return "v2.0 or v3.0", V2
-        return "v5.0" if "ema" in keys else "v4.0 or v5.0", V2
+class ReleaseGuess(NamedTuple):
+    """The release that a model most likely came from."""
+
+    description: str  # for the user, such as "v6.0 or v6.1"
+    dialect: Dialect
+
+
+def _describe_release_before_v6(network: Network, checkpoint_keys: Collection[str]) -> str:
+    """Tell apart the releases from v2.0 on whose Detect keeps `anchor_grid` as a buffer."""
+    if not network.head.may_be_of_v4:
+        return "between v5.0 and v6.0"
+    activation = network.usual_activation
+    if activation.name == "Hardswish":
+        return "v3.1"
+    if activation == OLD_LEAKY and C3.name not in map(class_name, network.layers):
+        return "v2.0 or v3.0"
+    return "v5.0" if "ema" in checkpoint_keys else "v4.0 or v5.0"
+
+
+def _has_default_activation(network: Network) -> bool:
+    """Return whether the Convs show v7.0's `default_act`: by that name, or by sharing one activation module."""
     convs = list(conv_blocks(network.root))
     activations = [conv.act for conv in convs]
-    if "git" in keys or len(set(activations)) < len(activations) or any(hasattr(conv, "default_act") for conv in convs):
-        return "v7.0 or later", V7
-    if root in ("DetectionModel", "ClassificationModel") or "opt" in keys:
-        return "v6.2", V6_2
-    return "v6.1" if "date" in keys else "v6.0 or v6.1", V2
+    return len(set(activations)) < len(activations) or any(hasattr(conv, "default_act") for conv in convs)
 
 
-def candidate_dialects(own: Dialect, trains_where_it_is: bool) -> list[Dialect]:
-    """The parsers to write new rows for, best first. A finished model is most likely fine-tuned in today's code."""
-    if own not in NEWEST_FIRST:
-        return [own]
-    return list(dict.fromkeys([*([own] if trains_where_it_is else []), *NEWEST_FIRST]))
+def likely_release(network: Network, checkpoint_keys: Collection[str] = ()) -> ReleaseGuess:
+    """Guess the release that saved a model, from the traces that each leaves in it and in the checkpoint dict."""
+    head = network.head
+    root_module, root_class = class_path(network.root)
+    later_generation = later_yolo(network)
+    if network.is_ultralytics_own:
+        if later_generation:
+            return ReleaseGuess(f"{later_generation}, of the ultralytics package", ULTRALYTICS_PARSER)
+        return ReleaseGuess("the ultralytics package", ULTRALYTICS_PARSER)
+    if later_generation:
+        return ReleaseGuess(f"{later_generation}, or a fork with its head", V2)
+    if root_module == ADAPTERS:
+        return ReleaseGuess("made for ultralytics by yolosurgery", V7)
+    if network.yaml_key == "md" or (head.stores_anchor_grid and not head.has_own_convs):
+        return ReleaseGuess("v1.0", V1)
+    if head.stores_anchor_grid:
+        return ReleaseGuess(_describe_release_before_v6(network, checkpoint_keys), V2)
+    if "git" in checkpoint_keys or _has_default_activation(network):
+        return ReleaseGuess("v7.0 or later", V7)
+    if root_class in ("DetectionModel", "ClassificationModel") or "opt" in checkpoint_keys:
+        return ReleaseGuess("v6.2", V6_2)
+    return ReleaseGuess("v6.1" if "date" in checkpoint_keys else "v6.0 or v6.1", V2)
+
+
+def candidate_dialects(source_dialect: Dialect, trains_where_it_is: bool) -> list[Dialect]:
+    """Return the yaml dialects to write new rows in, best first.
+
+    A model that goes on training in the release that it came from prefers that release's dialect. A finished model is
+    most likely fine-tuned in today's code. v1.0's and ultralytics' dialects have no alternative.
+    """
+    if source_dialect not in NEWEST_FIRST:
+        return [source_dialect]
+    preferred = [source_dialect] if trains_where_it_is else []
+    return list(dict.fromkeys([*preferred, *NEWEST_FIRST]))

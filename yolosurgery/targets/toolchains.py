@@ -1,4 +1,7 @@
-"""What measures best in each toolchain, and what each rejects or is slow at. docs/deployment.md has the figures."""
+"""The export preset of each toolchain, and the operators that toolchains reject or run slowly.
+
+Each preset holds the choices that measured best. docs/deployment.md has the figures.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,84 +21,120 @@ from yolosurgery.results import Obstacle, RewriteStatus
 class DeviceInput(NamedTuple):
     """How the input of a toolchain's compiled model differs from the ONNX graph's."""
 
-    words: tuple[InputWord, ...] = ()
-    remark: str = ""
+    words: tuple[InputWord, ...] = ()  # as --input takes them
+    remark: str = ""  # appended to the generated decoder's description of the input, so it starts with a space
 
 
 @dataclass(frozen=True)
 class Preset:
-    """Each choice comes with its reason. A rewrite that does not apply to a model is left out."""
+    """What `export --for TOOLCHAIN` chooses and refuses. Each choice comes with the reason that the report prints."""
 
+    # The toolchain's name in messages.
     title: str
-    rewrites: Mapping[tuple[str, str], str]  # by the option and form of `convert`
+    # The exact rewrites to apply, as {(option of `convert`, its value): reason}. One that does not fit is left out.
+    rewrites: Mapping[tuple[str, str], str]
+    # The format of a detector's outputs, as (flag of `export`, reason). The user's own choice overrides it.
     heads: tuple[str, str]
+    # The ONNX opset, as (number, reason). The user's own choice overrides it.
     opset: tuple[int, str]
-    refuses: Mapping[str, str] = field(default_factory=dict)  # options, and words of --input
-    paired_stem: str | None = None  # in place of the stem's rewrite, where it can be had
+    # What the toolchain cannot take, as {flag of `export` or word of --input: reason}. The reason follows `title` in a
+    # sentence.
+    refuses: Mapping[str, str] = field(default_factory=dict)
+    # The reason to use the paired stem in place of the stem's rewrite, where the model allows it. None for never.
+    paired_stem: str | None = None
+    # Whether to skip the stem's rewrite with --int8.
     keeps_stem_in_int8: bool = False
-    keeps_narrow_stem: bool = False  # a 6×6 one that could be paired
+    # Whether to skip the stem's rewrite for a 6×6 stem that is narrow enough to be paired.
+    keeps_narrow_stem: bool = False
+    # The reason to suggest ReLU for a model with SiLU. None for no such note.
     relu_pays: str | None = None
+    # Whether the compiled model's outputs are NHWC. The generated decoder needs this and the next two.
     gives_channels_last: bool = False
-    channel_alignment: int = 1  # each channel of an output map starts at a multiple of this many bytes
+    # Each channel of an output map starts at a multiple of this many bytes.
+    channel_alignment: int = 1
+    # The compiled model's input.
     device_input: DeviceInput = DeviceInput()
 
 
-_ONE_CONV = {("stem", "conv"): "one convolution is faster than slicing"}
-_SPPF = {("spp", "sppf"): "three 5×5 pools are less work than 5×5, 9×9 and 13×13"}
-_RAW = "--raw-heads", "only the few likely candidates then need decoding"
-_USUAL_OPSET = 17, "it reads them all"
-_STATIC = {"--dynamic": "compiles for one size"}
-_CONVERTS_ITSELF = {
-    **_STATIC,
-    "--half": "starts from fp32, and narrows the weights itself",
-    "--int8": "quantises by itself, from the folder that --calibration writes",
+_CONV_STEM = {("stem", "conv"): "one convolution is faster than Focus's slicing"}
+_SPPF = {("spp", "sppf"): "three 5×5 pools take fewer operations than 5×5, 9×9 and 13×13"}
+_RAW_HEADS = ("--raw-heads", "only the few candidates above the confidence threshold then need decoding")
+_DEFAULT_OPSET = (17, "the default; this runtime supports every opset that we write")
+# A toolchain with a converter of its own needs a plain fp32 graph of fixed size.
+_REFUSED_BY_CONVERTERS = {
+    "--dynamic": "compiles for one input size",
+    "--half": "takes an fp32 graph, and lowers the weights' precision itself",
+    "--int8": "quantises the model itself, from the folder that --calibration writes",
     "nhwc": "chooses the layout of its input itself",
-    "uint8": "chooses the type of its input itself",
+    "uint8": "chooses the data type of its input itself",
 }
 
 PRESETS: dict[Toolchain, Preset] = {
-    "onnxruntime": Preset("ONNX Runtime", {**_ONE_CONV, **_SPPF}, _RAW, _USUAL_OPSET, keeps_stem_in_int8=True),
+    "onnxruntime": Preset(
+        title="ONNX Runtime",
+        rewrites={**_CONV_STEM, **_SPPF},
+        heads=_RAW_HEADS,
+        opset=_DEFAULT_OPSET,
+        keeps_stem_in_int8=True,
+    ),
     "opencv": Preset(
-        "OpenCV",
-        {("stem", "conv2-3"): "OpenCV is slower at slicing, and at a wide 6×6 kernel on three channels", **_SPPF},
-        _RAW,
-        (12, "from 13 on, operators take as inputs what old OpenCV looks for in their attributes"),
-        {
-            "--dynamic": "4.7 to 4.11 cannot load a graph of no fixed size",
-            "--half": "before 4.7 reads no fp16 tensors",
-            "--int8": "before 4.7 reads no graph that is quantised this way",
-            "nhwc": "makes its blobs with channels first",
-            "uint8": "makes its blobs of floats",
+        title="OpenCV",
+        rewrites={
+            ("stem", "conv2-3"): "OpenCV is slower at slicing, and at a wide 6×6 convolution on three input channels",
+            **_SPPF,
+        },
+        heads=_RAW_HEADS,
+        opset=(12, "opset 13 turned some operators' attributes into inputs, which old OpenCV versions cannot read"),
+        refuses={
+            "--dynamic": "4.7 to 4.11 cannot load a graph with dynamic shapes",
+            "--half": "before 4.7 cannot read fp16 tensors",
+            "--int8": "before 4.7 cannot read a graph that is quantised this way",
+            "nhwc": "makes its input blobs in NCHW layout",
+            "uint8": "makes its input blobs as floats",
         },
         keeps_narrow_stem=True,  # the others are faster only in OpenCV 5, and slower in 4.5
     ),
-    "openvino": Preset("OpenVINO", {**_ONE_CONV, **_SPPF}, _RAW, _USUAL_OPSET),
+    "openvino": Preset(
+        title="OpenVINO",
+        rewrites={**_CONV_STEM, **_SPPF},
+        heads=_RAW_HEADS,
+        opset=_DEFAULT_OPSET,
+    ),
     "ncnn": Preset(
-        "ncnn",
-        {("stem", "conv2-3"): "pnnx rejects a Focus, and ncnn has faster kernels for 3×3 than for 6×6", **_SPPF},
-        _RAW,
-        _USUAL_OPSET,
-        {**_CONVERTS_ITSELF, "--batch": "runs one image at a time"},
+        title="ncnn",
+        rewrites={
+            ("stem", "conv2-3"): "pnnx rejects a Focus, and ncnn has faster kernels for 3×3 than for 6×6",
+            **_SPPF,
+        },
+        heads=_RAW_HEADS,
+        opset=_DEFAULT_OPSET,
+        refuses={**_REFUSED_BY_CONVERTERS, "--batch": "runs one image at a time"},
         channel_alignment=16,
     ),
     "rknn": Preset(
-        "RKNN",
-        {("stem", "conv2-3"): "the NPU spends a cycle on each tap however few the channels: 13 for 36", **_SPPF},
-        ("--sigmoid-heads", "RKNN fuses the Sigmoid, so the INT8 steps go where the scores and boxes are"),
-        _USUAL_OPSET,
-        _CONVERTS_ITSELF,
-        paired_stem="two columns side by side fill the NPU's 32 channels, at half the pixels",
+        title="RKNN",
+        rewrites={
+            ("stem", "conv2-3"): (
+                "the NPU takes a cycle for each kernel position, however few the channels: 2×2 and 3×3 have 13, "
+                "and 6×6 has 36"
+            ),
+            **_SPPF,
+        },
+        heads=("--sigmoid-heads", "RKNN fuses the Sigmoid, so the INT8 range covers 0 to 1 and not the wider logits"),
+        opset=_DEFAULT_OPSET,
+        refuses=_REFUSED_BY_CONVERTERS,
+        paired_stem="packing each two neighbouring columns into the channels fills the NPU's 32, at half the pixels",
         device_input=DeviceInput(("uint8", "nhwc"), " The compiled model scales the pixels itself."),
     ),
     "litert": Preset(
-        "LiteRT",
-        {
+        title="LiteRT",
+        rewrites={
             ("stem", "conv2-3"): "it is the fastest stem on Ethos-U and on the CPU, and needs no slicing",
-            ("spp", "pool3"): "3×3 pools take Ethos-U the fewest cycles",
+            ("spp", "pool3"): "3×3 pools take the fewest cycles on Ethos-U",
         },
-        ("--split-heads", "boxes then have an INT8 scale of their own, and not the far wider one of the scores"),
-        _USUAL_OPSET,
-        _CONVERTS_ITSELF,
+        heads=("--split-heads", "boxes then get their own INT8 scale, and not the much coarser one of the scores"),
+        opset=_DEFAULT_OPSET,
+        refuses=_REFUSED_BY_CONVERTERS,
         relu_pays="Ethos-U runs each SiLU as two more operators, which are about 40% of its cycles",
         gives_channels_last=True,
         device_input=DeviceInput(
@@ -106,36 +145,76 @@ PRESETS: dict[Toolchain, Preset] = {
 }
 
 
-def _has(name: str) -> Callable[[Block], bool]:
-    return lambda layer: name in map(known_name, layer.modules())
+def _contains_focus(block: Block) -> bool:
+    return Focus.name in map(known_name, block.modules())
 
 
-def _has_wide_first_kernel(layer: Block) -> bool:
-    convs = (part for part in layer.modules() if kind_of(part) is Conv2d)
+def _contains_silu(block: Block) -> bool:
+    return SILU.name in map(known_name, block.modules())
+
+
+def _contains_large_first_kernel(block: Block) -> bool:
+    """Return whether the block has a kernel of 6×6 or more on an input with as few channels as an image."""
+    convs = (module for module in block.modules() if kind_of(module) is Conv2d)
     return any(conv.in_channels <= 4 and conv.groups == 1 and min(pair(conv.kernel_size)) >= 6 for conv in convs)
 
 
 class _Construct(NamedTuple):
+    """Something in a model that some toolchains reject or run slowly, and the rewrite that removes it."""
+
     name: str
     is_in: Callable[[Block], bool]
-    option: str
+    option: str  # the rewrite, as `RewriteStatus.option` names it
     rejected_by: list[str]
     slows: list[str]
+    changes_stem: bool = False
+    needs_recovery: bool = False  # the rewrite is lossy
+
+    def format_remedy(self, stem_needs_repo: bool) -> str:
+        """Return the arguments of `convert` that remove the construct."""
+        arguments = [self.option]
+        if self.needs_recovery:
+            arguments.append("--recover PHOTOS")
+        if self.changes_stem and stem_needs_repo:
+            arguments.append("--repo")
+        return " ".join(arguments)
 
 
 _CONSTRUCTS = (
-    _Construct("strided Slice", _has(Focus.name), "--stem conv", ["pnnx", "onnx2tf without onnxsim"], ["Ethos-U"]),
-    _Construct("large first kernel", _has_wide_first_kernel, "--stem conv2-3", [], ["RKNN", "OpenCV", "ncnn"]),
-    _Construct("SiLU", _has(SILU.name), "--act relu", [], ["Ethos-U"]),
+    _Construct(
+        name="strided Slice",
+        is_in=_contains_focus,
+        option="--stem conv",
+        rejected_by=["pnnx", "onnx2tf without onnxsim"],
+        slows=["Ethos-U"],
+        changes_stem=True,
+    ),
+    _Construct(
+        name="large first kernel",
+        is_in=_contains_large_first_kernel,
+        option="--stem conv2-3",
+        rejected_by=[],
+        slows=["RKNN", "OpenCV", "ncnn"],
+        changes_stem=True,
+    ),
+    _Construct(
+        name="SiLU",
+        is_in=_contains_silu,
+        option="--act relu",
+        rejected_by=[],
+        slows=["Ethos-U"],
+        needs_recovery=True,
+    ),
 )
 
 
 def has_silu(network: Network) -> bool:
-    return _has(SILU.name)(network.root)
+    """Return whether any of the model's activations is a SiLU."""
+    return _contains_silu(network.root)
 
 
 def rejections(network: Network) -> list[str]:
-    """For a graph that was exported as the model is."""
+    """Return a note on each construct that some converters will reject, if the model is exported with no preset."""
     return [
         f"{' and '.join(construct.rejected_by)} reject its {construct.name}. For those, export with --for ncnn or "
         f"--for litert, or first run `yolosurgery convert {construct.option}`."
@@ -144,18 +223,31 @@ def rejections(network: Network) -> list[str]:
     ]
 
 
-def obstacles(network: Network, statuses: Sequence[RewriteStatus]) -> list[Obstacle]:
-    reach = {status.option: status.layers if status.status == "applies" else [] for status in statuses}
+def obstacles(network: Network, statuses: Sequence[RewriteStatus], stem_needs_repo: bool = False) -> list[Obstacle]:
+    """List what stands in the way of deploying the model, with the layers concerned and the remedy.
+
+    `statuses` says which layers each rewrite applies to; in any other layer, the construct has no remedy. With
+    `stem_needs_repo`, a remedy that changes the stem also asks for --repo.
+    """
+    rewritable_layers = {status.option: status.layers if status.status == "applies" else [] for status in statuses}
     found = []
-    for name, is_in, option, rejected_by, slows in _CONSTRUCTS:
-        layers = [index for index, layer in enumerate(network.layers) if is_in(layer)]
-        remedy = f"{option} --recover PHOTOS" if option.startswith("--act") else option
-        removable = [index for index in layers if index in reach[option]]
-        stuck = [index for index in layers if index not in reach[option]]
-        each = ((removable, remedy), (stuck, "none"))
-        found += [Obstacle(name, where, how, rejected_by, slows) for where, how in each if where]
+    for construct in _CONSTRUCTS:
+        layers = [index for index, layer in enumerate(network.layers) if construct.is_in(layer)]
+        removable = [index for index in layers if index in rewritable_layers[construct.option]]
+        remaining = [index for index in layers if index not in removable]
+        if removable:
+            remedy = construct.format_remedy(stem_needs_repo)
+            found.append(Obstacle(construct.name, removable, remedy, construct.rejected_by, construct.slows))
+        if remaining:
+            found.append(Obstacle(construct.name, remaining, "none", construct.rejected_by, construct.slows))
     if network.head.is_detector and network.can_run:
-        last = [len(network.layers) - 1]
-        quantisers = ["INT8 in RKNN, LiteRT and ONNX Runtime's own quantiser"]
-        found.append(Obstacle("decoded output", last, "export --for or --int8", quantisers, ["Ethos-U"]))
+        found.append(
+            Obstacle(
+                construct="decoded output",
+                layers=[len(network.layers) - 1],
+                remedy="export --for or --int8",
+                rejected_by=["INT8 in RKNN, LiteRT and ONNX Runtime's own quantiser"],
+                slows=["Ethos-U"],
+            )
+        )
     return found

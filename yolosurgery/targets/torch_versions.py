@@ -1,4 +1,4 @@
-"""The oldest torch that loads a file, from the classes and functions that it names."""
+"""What `torch.load` needs to read a file, worked out from the classes and functions that its pickle names."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,9 @@ from torch import nn
 
 from yolosurgery.checkpoint.checkpoint import Checkpoint
 
-_MODULES = "torch.nn.modules."
+_LAYER_PREFIX = "torch.nn.modules."  # left off the names below
 # What came after torch 1.4, the oldest that any YOLOv5 runs on: names, and whole packages.
-_SINCE = {
+_INTRODUCED_IN = {
     (1, 5): ["activation.Hardsigmoid"],
     (1, 6): ["activation.Hardswish", "linear._LinearWithBias"],
     (1, 7): ["activation.SiLU", "flatten.Unflatten"],
@@ -22,34 +22,55 @@ _SINCE = {
 }
 
 
-class Need(NamedTuple):
+class TorchRequirement(NamedTuple):
+    """A minimum version of torch, and the reason for it."""
+
     version: tuple[int, int]
-    why: str
+    needed_for: str
 
     @property
     def number(self) -> str:
-        return "{}.{}".format(*self.version)
+        """The version as text, such as "1.9"."""
+        return format_version(self.version)
 
 
-def oldest_torch(checkpoint: Checkpoint) -> Need:
-    needs = [Need((1, 4), "any YOLOv5") if checkpoint.legacy_container else Need((1, 6), "its zip container")]
-    for module, name in sorted(checkpoint.named):
-        path = f"{module}.{name}".removeprefix(_MODULES)
-        needs += [Need(version, name) for version, starts in _SINCE.items() if path.startswith(tuple(starts))]
-    for part in (part for model in checkpoint.models.values() for part in model.modules()):
-        if isinstance(part, nn.GELU) and part.approximate == "tanh":  # older ones load it, and compute the exact one
-            needs.append(Need((1, 12), "GELU(tanh)"))
-        if isinstance(part, nn.Upsample) and part.mode == "nearest-exact":
-            needs.append(Need((1, 11), "Upsample's nearest-exact"))
-    return max(needs, key=lambda need: need.version)
+def format_version(version: tuple[int, int]) -> str:
+    """Return a version as "major.minor"."""
+    major, minor = version
+    return f"{major}.{minor}"
+
+
+def oldest_torch(checkpoint: Checkpoint) -> TorchRequirement:
+    """Return the oldest torch that loads the file and computes the same with it."""
+    if checkpoint.legacy_container:
+        requirements = [TorchRequirement((1, 4), "any YOLOv5")]
+    else:
+        requirements = [TorchRequirement((1, 6), "its zip container")]
+    for python_module, name in sorted(checkpoint.named):
+        path = f"{python_module}.{name}".removeprefix(_LAYER_PREFIX)
+        for version, prefixes in _INTRODUCED_IN.items():
+            if path.startswith(tuple(prefixes)):
+                requirements.append(TorchRequirement(version, name))
+    for model in checkpoint.models.values():
+        for module in model.modules():
+            # Older versions load this, and compute the exact GELU.
+            if isinstance(module, nn.GELU) and module.approximate == "tanh":
+                requirements.append(TorchRequirement((1, 12), "GELU(tanh)"))
+            if isinstance(module, nn.Upsample) and module.mode == "nearest-exact":
+                requirements.append(TorchRequirement((1, 11), "Upsample's nearest-exact"))
+    return max(requirements, key=lambda requirement: requirement.version)
 
 
 def portability_notes(checkpoint: Checkpoint) -> list[str]:
-    modules = {module for module, _ in checkpoint.named}
-    ties = {
-        "Windows": any(name == "WindowsPath" for _, name in checkpoint.named),
-        "Python 3.13": "pathlib._local" in modules,
-        "a recent numpy": any(module.startswith("numpy._core") for module in modules),
-    }
-    needed = " and ".join(tie for tie, is_so in ties.items() if is_so)
-    return [f"torch loads this file only with {needed}. Any conversion cures that, such as --strip."] if needed else []
+    """Return a note if `torch.load` reads the file only on one operating system, or with a recent Python or numpy."""
+    python_modules = {module for module, _ in checkpoint.named}
+    needs = []
+    if any(name == "WindowsPath" for _, name in checkpoint.named):
+        needs.append("Windows")
+    if "pathlib._local" in python_modules:
+        needs.append("Python 3.13")
+    if any(module.startswith("numpy._core") for module in python_modules):
+        needs.append("a recent numpy")
+    if not needs:
+        return []
+    return [f"torch loads this file only with {' and '.join(needs)}. Any conversion cures that, such as --strip."]

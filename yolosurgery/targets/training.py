@@ -1,4 +1,8 @@
-"""Where train.py, which rebuilds a model from its yaml, would get another function than the one in the file."""
+"""Notes for the user on fine-tuning or exporting a converted file with YOLOv5's own scripts.
+
+train.py rebuilds a model from its yaml. Most of these notes say where it would then get another function than the one
+in the file.
+"""
 
 import os
 import shlex
@@ -16,115 +20,140 @@ from yolosurgery.options import RewriteOptions
 from yolosurgery.rewrites import norm_eps
 from yolosurgery.safety.files import PathLike
 from yolosurgery.targets.releases import Release
-from yolosurgery.targets.torch_versions import oldest_torch
+from yolosurgery.targets.torch_versions import format_version, oldest_torch
 
 _TRAINING_STRIDE = 32  # train.py pads images to at least this, whatever the head's strides
 
 
-def notes_for(release: Release, network: Network) -> list[str]:
-    if release.optimizer_layout is None:
-        return ["ultralytics can predict, validate, track and export with this file. To train it, use --target v7.0."]
+def _notes_on_rebuilt_activations(release: Release, network: Network) -> list[str]:
+    """Return a note on each kind of activation that the release's train.py would replace."""
     notes = []
-    if (activation := network.usual_activation) != SILU and not release.reads_yaml_activation:
+    usual_activation = network.usual_activation
+    if usual_activation != SILU and not release.reads_yaml_activation:
         notes.append(
-            f"{release.name} predicts with the file's {activation}, but fine-tuning there rebuilds it with SiLU, "
+            f"{release.name} predicts with the file's {usual_activation}, but fine-tuning there rebuilds it with SiLU, "
             "and no yaml can prevent it. --target v7.0 keeps the activation."
         )
-    own = {Activation.of(part.act) for part in network.root.modules() if kind_of(part) is BottleneckCSP}
-    if others := own - {release.csp_activation}:
+
+    csp_activations = {Activation.of(block.act) for block in network.root.modules() if kind_of(block) is BottleneckCSP}
+    replaced = csp_activations - {release.csp_activation}
+    if replaced:
         notes.append(
             f"Fine-tuning in {release.name} gives each BottleneckCSP {release.csp_activation} in place of its own "
-            f"{others.pop()}, and no yaml can prevent it. Prediction is not affected."
+            f"{replaced.pop()}, and no yaml can prevent it. Prediction is not affected."
         )
-    acts = {Activation.of(conv.act) for conv in conv_blocks(network.root)}
-    if unspelled := sorted(str(activation) for activation in acts if activation.in_yaml != activation):
+
+    conv_activations = {Activation.of(conv.act) for conv in conv_blocks(network.root)}
+    inexpressible = [str(activation) for activation in conv_activations if activation.in_yaml != activation]
+    if inexpressible:
         notes.append(
-            f"No yaml can name {unspelled[0]}, so stock train.py rebuilds the model without it. To fine-tune, "
+            f"No yaml can name {min(inexpressible)}, so stock train.py rebuilds the model without it. To fine-tune, "
             "give Conv that activation in models/common.py, as for the first training. Prediction is not affected."
         )
+    return notes
+
+
+def notes_for(release: Release, network: Network) -> list[str]:
+    """Return notes on what fine-tuning the model in `release` would lose."""
+    if release.optimizer_layout is None:
+        return ["ultralytics can predict, validate, track and export with this file. To train it, use --target v7.0."]
+    notes = _notes_on_rebuilt_activations(release, network)
     if network.is_fused:
         notes.append("The model is fused, so train.py would take few of its tensors. Fine-tune from the unfused file.")
     return notes
 
 
 def notes_on_dropped_levels(network: Network, path: PathLike) -> list[str]:
-    """Return how to fine-tune the file at `path`, which --strides has written."""
-    head, deepest = network.head, network.largest_stride or 0
+    """Return a note on how to fine-tune the file at `path`, from which --strides has dropped detection levels."""
+    head = network.head
+    deepest_stride = network.largest_stride or 0  # the backbone's, which may now exceed the head's
     if not head.is_anchored or head.is_for_ultralytics:
         return []
-    if deepest > max(*head.strides, _TRAINING_STRIDE):
+    if deepest_stride > max(*head.strides, _TRAINING_STRIDE):
         return [
-            f"Its images must be a multiple of {deepest:g} px, and train.py validates on multiples of "
+            f"Its images must be a multiple of {deepest_stride:g} px, and train.py validates on multiples of "
             f"{_TRAINING_STRIDE}, which crashes in a Concat. Fine-tune the original, and drop the levels afterwards."
         ]
     script = "segment/train.py" if head.masks else "train.py"
-    size = f" --img {network.trained_size}" if network.trained_size else ""
-    note = (
-        f"To fine-tune it, run `python {script} --weights {shlex.quote(os.fspath(path))} --data data.yaml{size} "
-        "--noautoanchor`. Without the last flag, AutoAnchor replaces the trained anchors."
-    )
-    if deepest > max(head.strides):
+    size_argument = f" --img {network.trained_size}" if network.trained_size else ""
+    command = f"python {script} --weights {shlex.quote(os.fspath(path))} --data data.yaml{size_argument} --noautoanchor"
+    note = f"To fine-tune it, run `{command}`. Without the last flag, AutoAnchor replaces the trained anchors."
+    if deepest_stride > max(head.strides):
         note += (
-            f" train.py forgets that images must be a multiple of {deepest:g} px, so detect.py can crash in a Concat "
-            "with its result. `yolosurgery convert best.pt tuned.pt --strip` restores that."
+            f" train.py forgets that images must be a multiple of {deepest_stride:g} px, so detect.py can crash in a "
+            "Concat with its result. `yolosurgery convert best.pt tuned.pt --strip` restores that."
         )
     return [note]
 
 
 def notes_on_tensorflow(options: RewriteOptions) -> list[str]:
-    """Return a note if stock's TensorFlow exports cannot rebuild the activation that --act has put in."""
-    ours = "`yolosurgery export --for litert` takes it."
-    lead = (
-        "YOLOv5's own export.py knows only SiLU, Hardswish and LeakyReLU(0.1) for TensorFlow, TFLite and the Edge TPU"
-    )
+    """Return a note if stock YOLOv5's TensorFlow exports cannot rebuild the activation that --act has put in."""
     if options.act in ("relu", "relu6"):
-        return [f"{lead}, and refuses ReLU. {ours}"]
-    if options.act == "leaky" and options.slope not in (None, 0.1):
-        return [f"{lead}, and would silently use that slope. {ours}"]
-    return []
+        consequence = "refuses ReLU"
+    elif options.act == "leaky" and options.slope not in (None, 0.1):
+        consequence = "would silently use that slope"
+    else:
+        return []
+    return [
+        "YOLOv5's own export.py knows only SiLU, Hardswish and LeakyReLU(0.1) for TensorFlow, TFLite and the Edge TPU, "
+        f"and {consequence}. `yolosurgery export --for litert` takes it."
+    ]
 
 
 def notes_on_torch(release: Release, written: Checkpoint) -> list[str]:
-    if (need := oldest_torch(written)).version <= release.oldest_torch:
+    """Return a note if the written file needs a newer torch than the oldest that `release` allows."""
+    requirement = oldest_torch(written)
+    if requirement.version <= release.oldest_torch:
         return []
-    allowed = "{}.{}".format(*release.oldest_torch)
     return [
-        f"{release.name} came with torch {allowed} or later, and this file needs torch {need.number}, for {need.why}."
+        f"{release.name} came with torch {format_version(release.oldest_torch)} or later, and this file needs torch "
+        f"{requirement.number}, for {requirement.needed_for}."
     ]
 
 
 def notes_on_rows(draft: Draft, options: RewriteOptions) -> list[str]:
-    """For a changed model that is for no release in particular."""
-    model_yaml, notes = draft.model_yaml, []
-    if model_yaml and model_yaml.dialect is V1:
+    """Return notes on which releases can train from the new yaml, for a model that was changed with no --target."""
+    model_yaml = draft.model_yaml
+    if not model_yaml:
+        return []
+    network = draft.weights.trained
+    notes = []
+    if model_yaml.dialect is V1:
         notes.append("v1.0 loads this model, but its yaml parser may not read the new rows. To train, add --target.")
-    if model_yaml and model_yaml.dialect in NEWEST_FIRST:
-        if layers := model_yaml.unportable_layers(draft.weights.trained, NEWEST_FIRST):
+    if model_yaml.dialect in NEWEST_FIRST:
+        if layers := model_yaml.unportable_layers(network, NEWEST_FIRST):
             notes.append(
-                f"Releases spell the new yaml row of {layer_list(sorted(set(layers)))} differently. It is for "
+                f"Releases write the new yaml row of {layer_list(sorted(set(layers)))} differently. It is for "
                 f"{model_yaml.dialect.name}; to train in another release, add --target."
             )
-        if options.act and not draft.weights.trained.unknown_parts():
+        if options.act and not network.unknown_parts():
             notes.append("Training keeps the new activation in v7.0 and later; earlier releases ignore it.")
     return notes
 
 
 def notes_on_activations(draft: Draft) -> list[str]:
+    """Return a note if the model mixes activations in a way that its yaml cannot express."""
     layers = draft.model_yaml.with_lost_activations(draft.weights.trained) if draft.model_yaml else []
-    note = (
-        f"A yaml has one activation for all blocks but plain Convs, so train.py would rebuild layer {ranges(layers)} "
-        "with another than it has now. Prediction and export are not affected. To fine-tune, first give every layer "
-        "the same one, with --act and --recover."
-    )
-    return [note] if layers else []
-
-
-def notes_on_eps(network: Network, own: Dialect) -> list[str]:
-    """v1.0 rebuilds with the eps that its files have, and a fork may too."""
-    if own not in NEWEST_FIRST or network.yaml is None or network.unknown_parts():
+    if not layers:
         return []
     return [
-        f"The model has BatchNorm eps {norm.eps:g}, and stock train.py rebuilds it with {norm_eps.REBUILT_EPS:g}, "
+        f"A yaml has one activation for all blocks but plain Convs, so train.py would rebuild layer {ranges(layers)} "
+        "with another activation than it has now. Prediction and export are not affected. To fine-tune, first give "
+        "every layer the same one, with --act and --recover."
+    ]
+
+
+def notes_on_eps(network: Network, source_dialect: Dialect) -> list[str]:
+    """Return a note if stock train.py would rebuild the model's BatchNorms with another eps.
+
+    v1.0 rebuilds with the eps that its files have, and a fork may too, so those get no note.
+    """
+    if source_dialect not in NEWEST_FIRST or network.yaml is None or network.unknown_parts():
+        return []
+    norms = norm_eps.other_norms(network.root)
+    if not norms:
+        return []
+    return [
+        f"The model has BatchNorm eps {norms[0].eps:g}, and stock train.py rebuilds it with {norm_eps.REBUILT_EPS:g}, "
         "which changes what it computes. --target rescales the weights so that it does not."
-        for norm in norm_eps.other_norms(network.root)[:1]
     ]
