@@ -1,3 +1,5 @@
+"""Hostile and damaged files are refused with one of our errors, and run nothing."""
+
 import json
 import subprocess
 import sys
@@ -10,9 +12,10 @@ from tests import fuzz_exports, tiny
 from tests.fuzz import Fuzzer
 from tests.hostile import FILES
 
-CAPPED = """
+# Converts each file that it is given, with 1 GiB of spare address space, and prints the error messages.
+CONVERT_UNDER_CAPS = """
 import json, resource, signal, sys, pathlib, yolosurgery
-yolosurgery.convert
+yolosurgery.convert  # imports torch, before the cap is set
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + (1 << 30),) * 2)
 messages = {}
@@ -29,10 +32,12 @@ print(json.dumps(messages))
 def test_each_hostile_file_is_refused_under_a_cap_on_memory_and_time(tmp_path):
     for name, (write, _) in FILES.items():
         write(tmp_path / name)
-    result = subprocess.run([sys.executable, "-c", CAPPED, *FILES], cwd=tmp_path, capture_output=True, text=True)
+    command = [sys.executable, "-c", CONVERT_UNDER_CAPS, *FILES]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     messages = json.loads(result.stdout)
-    assert {name: messages.get(name) for name, (_, words) in FILES.items() if words not in messages.get(name, "")} == {}
+    wrong = {name: messages.get(name) for name, (_, phrase) in FILES.items() if phrase not in messages.get(name, "")}
+    assert wrong == {}
     assert {path.name for path in tmp_path.iterdir()} == set(FILES)
 
 
@@ -46,23 +51,28 @@ def test_escapes_and_markup_in_names_stay_text(saved, cli, tmp_path):
         ["convert", path, tmp_path / "x.pt", "--classes", "cat"],
     ):
         printed = cli(*arguments).output
-        assert "[red]cat[/bold]" in printed and not {"\x1b", "\x07", "\u202e"} & set(printed)
+        assert "[red]cat[/bold]" in printed
+        assert not {"\x1b", "\x07", "\u202e"} & set(printed)
 
 
 def test_a_seeded_slice_of_the_fuzzer(tmp_path):
-    fuzzer, rare = Fuzzer(tmp_path), (2416, 8769, 10729, 12827, 15546, 15709)
-    outcomes = Counter(map(fuzzer.run, [*range(200), *rare]))
-    assert outcomes["ok"] > 10 and outcomes["InputError"] > 10
+    fuzzer = Fuzzer(tmp_path)
+    rare_seeds = (2416, 8769, 10729, 12827, 15546, 15709)
+    outcomes = Counter(map(fuzzer.run, [*range(200), *rare_seeds]))
+    assert outcomes["ok"] > 10
+    assert outcomes["InputError"] > 10
 
 
-def test_a_graph_with_a_name_that_is_no_text(small, tmp_path):
-    yolosurgery.export(small, graph := tmp_path / "model.onnx", imgsz=64)
+def test_a_graph_with_a_name_that_is_not_utf8(small, tmp_path):
+    graph = tmp_path / "model.onnx"
+    yolosurgery.export(small, graph, imgsz=64)
     graph.write_bytes(graph.read_bytes().replace(b"/model.1/", b"/model.\xff/"))
     with pytest.raises(yolosurgery.InputError, match="not UTF-8"):
         yolosurgery.verify(small, graph)
 
 
-def test_a_seeded_slice_of_spoiled_exports(tmp_path):
-    fuzz_exports.write_seeds(tmp_path, kinds := ("tensors", "onnx"))
+def test_a_seeded_slice_of_corrupted_exports(tmp_path):
+    kinds = ("tensors", "onnx")
+    fuzz_exports.write_seeds(tmp_path, kinds)
     outcomes = {fuzz_exports.run(tmp_path, seed, kinds) for seed in range(30)}
     assert {"tensors: InputError", "onnx: InputError", "onnx: ok"} <= outcomes

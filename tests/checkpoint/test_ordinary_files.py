@@ -17,16 +17,24 @@ SAVED_AS = {
 }
 
 
-@pytest.mark.parametrize("form", SAVED_AS)
-def test_yamls(tmp_path, converted, few_images, form):
-    model = yaml.safe_dump(tiny.config(names=NAMES), allow_unicode=True)
-    (tmp_path / "clean.yaml").write_bytes(model.encode())
-    (tmp_path / "mein Modell é.YML").write_bytes(SAVED_AS[form](model))
-    clean, other = (converted(tmp_path / name, c3="full") for name in ("clean.yaml", "mein Modell é.YML"))
-    assert clean.read_bytes() == other.read_bytes() and yolosurgery.inspect(other).names == NAMES
-    (tmp_path / "data.yml").write_bytes(SAVED_AS[form](few_images.read_text().replace("person", NAMES[0])))
+@pytest.mark.parametrize("variant", SAVED_AS)
+def test_a_model_yaml_as_editors_save_it(tmp_path, converted, variant):
+    text = yaml.safe_dump(tiny.config(names=NAMES), allow_unicode=True)
+    (tmp_path / "clean.yaml").write_bytes(text.encode())
+    (tmp_path / "mein Modell é.YML").write_bytes(SAVED_AS[variant](text))
+    expected = converted(tmp_path / "clean.yaml", c3="full")
+    found = converted(tmp_path / "mein Modell é.YML", c3="full")
+    assert found.read_bytes() == expected.read_bytes()
+    assert yolosurgery.inspect(found).names == NAMES
+
+
+@pytest.mark.parametrize("variant", SAVED_AS)
+def test_a_data_yaml_as_editors_save_it(tmp_path, few_images, variant):
+    text = few_images.read_text().replace("person", NAMES[0])
+    (tmp_path / "data.yml").write_bytes(SAVED_AS[variant](text))
     dataset = Dataset.read(tmp_path / "data.yml")
-    assert dataset.images == Dataset.read(few_images).images and dataset.names[0] == NAMES[0]
+    assert dataset.images == Dataset.read(few_images).images
+    assert dataset.names[0] == NAMES[0]
 
 
 def test_another_encoding_is_named(tmp_path):
@@ -35,7 +43,7 @@ def test_another_encoding_is_named(tmp_path):
         yolosurgery.inspect(tmp_path / "model.yaml")
 
 
-def test_paths(small, converted, tmp_path):
+def test_paths_with_spaces_accents_and_capital_suffixes(small, converted, tmp_path):
     folder = tmp_path / "meine Modelle 模型"
     folder.mkdir()
     (folder / "best (1) é.PT").write_bytes(small.read_bytes())

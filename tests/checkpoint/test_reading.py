@@ -2,6 +2,7 @@
 
 import pathlib
 import sys
+import types
 import zipfile
 
 import numpy as np
@@ -58,16 +59,18 @@ def test_the_pypi_package_keeps_its_class_paths(saved, converted):
     model = tiny.model()
     for module in model.modules():
         if isinstance(module, StandIn):
-            tiny.make_foreign(module, class_path(module)[1], f"yolov5.{class_path(module)[0]}")
+            python_module, name = class_path(module)
+            tiny.make_foreign(module, name, f"yolov5.{python_module}")
     new = yolosurgery.load(converted(saved(model), c3="full", stem="conv")).model
-    homes = {class_path(module)[0] for module in new.modules() if isinstance(module, StandIn)}
-    assert homes == {"yolov5.models.common", "yolov5.models.yolo"}
+    python_modules = {class_path(module)[0] for module in new.modules() if isinstance(module, StandIn)}
+    assert python_modules == {"yolov5.models.common", "yolov5.models.yolo"}
 
 
-def test_the_old_container_stays_old(saved, converted, yolov5):
+def test_the_legacy_container_is_kept(saved, converted, yolov5):
     old = saved(yolosurgery.Checkpoint({"model": tiny.model()}, legacy_container=True))
     new = converted(old)
-    assert not zipfile.is_zipfile(old) and not zipfile.is_zipfile(new)
+    assert not zipfile.is_zipfile(old)
+    assert not zipfile.is_zipfile(new)
     images = tiny.images().numpy()
     material.assert_agree(yolov5().predict(new, [images], "torch.load")[0], material.our_outputs(old, images))
 
@@ -96,22 +99,31 @@ def test_mixed_dtypes_stay(saved, converted):
     model = tiny.model().half()
     model.model[0].conv.bn.float()
     new = yolosurgery.load(converted(saved(model))).model
-    assert (new.model[0].conv.weight.dtype, new.model[0].bn.weight.dtype) == (torch.float16, torch.float32)
+    assert new.model[0].conv.weight.dtype == torch.float16
+    assert new.model[0].bn.weight.dtype == torch.float32
 
 
-def test_paths_and_numpy_values_become_plain(shared, converted, saved):
+def test_paths_and_numpy_values_become_plain(shared, converted):
     for name in ("user_windows_n", material.MIDRUN, material.YOLOV5S):
         with zipfile.ZipFile(converted(shared(name))) as archive:
             pickled = archive.read("archive/data.pkl")
-        assert b"pathlib" not in pickled and b"numpy" not in pickled
+        assert b"pathlib" not in pickled
+        assert b"numpy" not in pickled
     assert isinstance(yolosurgery.load(shared(material.YOLOV5S)).content["best_fitness"], float)
-    content = yolosurgery.load(saved(tiny.model(), folder=pathlib.Path("a/b"), score=np.float32(0.5))).content
-    assert (content["folder"], content["score"]) == ("a/b", 0.5)
+
+
+def test_save_makes_paths_and_numpy_values_plain(saved):
+    path = saved(tiny.model(), folder=pathlib.Path("a/b"), score=np.float32(0.5))
+    content = yolosurgery.load(path).content
+    assert content["folder"] == "a/b"
+    assert content["score"] == 0.5
 
 
 def test_attributes_that_old_torch_lacked_are_filled(tmp_path, converted):
     model = tiny.model(activation="nn.Hardswish()")
-    del model.model[6].recompute_scale_factor, model.model[1].act.inplace, model.model[1]._non_persistent_buffers_set
+    del model.model[6].recompute_scale_factor
+    del model.model[1].act.inplace
+    del model.model[1]._non_persistent_buffers_set
     pickler.write({"model": model}, tmp_path / "old.pt", legacy=False)
     with zipfile.ZipFile(converted(tmp_path / "old.pt")) as archive:
         assert b"recompute_scale_factor" in archive.read("archive/data.pkl")
@@ -119,11 +131,13 @@ def test_attributes_that_old_torch_lacked_are_filled(tmp_path, converted):
 
 
 def test_loading_leaves_the_host_alone(shared, monkeypatch):
-    own = type(sys)("models")
-    monkeypatch.setitem(sys.modules, "models", own)
-    path, allowed = list(sys.path), torch.serialization.get_safe_globals()
+    hosts_models = types.ModuleType("models")
+    monkeypatch.setitem(sys.modules, "models", hosts_models)
+    search_path = list(sys.path)
+    safe_globals = torch.serialization.get_safe_globals()
     yolosurgery.load(shared(material.CLASSIFIER))
-    assert (
-        sys.modules["models"] is own and "models.yolo" not in sys.modules and "utils.augmentations" not in sys.modules
-    )
-    assert (sys.path, torch.serialization.get_safe_globals()) == (path, allowed)
+    assert sys.modules["models"] is hosts_models
+    assert "models.yolo" not in sys.modules
+    assert "utils.augmentations" not in sys.modules
+    assert sys.path == search_path
+    assert torch.serialization.get_safe_globals() == safe_globals

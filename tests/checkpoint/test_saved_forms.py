@@ -22,15 +22,16 @@ IMAGES = tiny.images().numpy()
 
 @pytest.fixture
 def case(shared):
+    """Gives the path of one of the shared files that were saved in an unusual way, by name."""
     return lambda name: material.SHARED / "cases" / f"{name}.pt"
 
 
 @pytest.mark.parametrize(
     "name", ["hub_v70", "pruned_backend", "bare_model", "rezip_flat", "prune_mask", "act_gelu", "act_utils_silu"]
 )
-def test_yolov5s_own_loader_reads_what_we_write(case, converted, yolov5, name, tmp_path):
-    new = converted(case(name))
-    assert converted.report.parity.whole_model
+def test_yolov5s_own_loader_reads_what_we_write(case, convert, yolov5, name, tmp_path):
+    new, report = convert(case(name))
+    assert report.parity.whole_model
     material.assert_agree(yolov5().predict(new, [IMAGES])[0], material.our_outputs(case(name), IMAGES))
     assert yolosurgery.export(case(name), tmp_path / "m.onnx", imgsz=64).passed
 
@@ -42,7 +43,8 @@ def test_masks_fold_to_what_torch_computes(case, yolov5):
 
 def test_a_live_models_masks_fold_and_its_optimizer_follows():
     live = forks.model().requires_grad_(True)
-    optimizer, conv = torch.optim.SGD(live.parameters(), 0.1), live.model[0].conv.conv
+    optimizer = torch.optim.SGD(live.parameters(), 0.1)
+    conv = live.model[0].conv.conv
     prune.l1_unstructured(conv, "weight", 0.3)
     prune.random_unstructured(conv, "weight", 0.3)
     before = forks.rows(live)
@@ -51,39 +53,41 @@ def test_a_live_models_masks_fold_and_its_optimizer_follows():
     assert set(optimizer.param_groups[0]["params"]) == set(live.parameters())
 
 
-def wrapped(path, name, **state):
+def save_wrapped(path, name, **state):
+    """Save a tiny model inside a wrapper of the class `name`, with `state` as further attributes of the wrapper."""
     model = tiny.model()
-    outer = (
-        torch.nn.DataParallel(model)
-        if name == "DataParallel"
-        else family.instance(stand_in_class("models.common", name), model=model)
-    )
-    vars(outer).update(state)
-    pickler.write({"model": outer}, path, legacy=False)
+    if name == "DataParallel":
+        wrapper = torch.nn.DataParallel(model)
+    else:
+        wrapper = family.instance(stand_in_class("models.common", name), model=model)
+    vars(wrapper).update(state)
+    pickler.write({"model": wrapper}, path, legacy=False)
     return path
 
 
 def test_data_parallel(tmp_path, converted, yolov5):
-    old = wrapped(tmp_path / "old.pt", "DataParallel")
+    old = save_wrapped(tmp_path / "old.pt", "DataParallel")
     material.assert_agree(yolov5().predict(converted(old), [IMAGES])[0], material.our_outputs(tiny.model(), IMAGES))
 
 
 def test_nothing_of_a_backends_state_is_passed_on(tmp_path, converted):
     evil = stand_in_class("evil", "run", Opaque)
-    old = wrapped(tmp_path / "old.pt", "DetectMultiBackend", forward=evil, float=evil, _forward_hooks={0: evil})
-    assert b"evil" in old.read_bytes() and b"evil" not in converted(old).read_bytes()
+    old = save_wrapped(tmp_path / "old.pt", "DetectMultiBackend", forward=evil, float=evil, _forward_hooks={0: evil})
+    assert b"evil" in old.read_bytes()
+    assert b"evil" not in converted(old).read_bytes()
     with pytest.raises(UnsafeFileError, match="replaces the method float"):
-        yolosurgery.load(wrapped(tmp_path / "other.pt", "AutoShape", float=evil))
+        yolosurgery.load(save_wrapped(tmp_path / "other.pt", "AutoShape", float=evil))
 
 
-def test_a_wrapper_that_may_compute_is_not_looked_through(tmp_path):
+def test_a_wrapper_that_may_compute_is_not_removed(tmp_path):
     with pytest.raises(InputError, match="inside a Normalised, whose code may change"):
-        yolosurgery.export(wrapped(tmp_path / "old.pt", "Normalised"), tmp_path / "m.onnx")
+        yolosurgery.export(save_wrapped(tmp_path / "old.pt", "Normalised"), tmp_path / "m.onnx")
 
 
-def zipped_again(source, path, rename, more=()):
+def zip_again(source, path, rename, extra_names=()):
+    """Copy an archive's entries in reverse order, compressed and renamed, after some empty extra ones."""
     with zipfile.ZipFile(source) as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
-        for name in more:
+        for name in extra_names:
             new.writestr(name, b"")
         for name in reversed(old.namelist()):
             new.writestr(rename(name), old.read(name))
@@ -97,15 +101,16 @@ def zipped_again(source, path, rename, more=()):
 )
 def test_zipped_again(small, tmp_path, rename):
     junk = ["my/", "__MACOSX/my/._data.pkl", ".DS_Store"]
-    tiny.assert_same_content(small, zipped_again(small, tmp_path / "best.pt.zip", rename, junk))
+    tiny.assert_same_content(small, zip_again(small, tmp_path / "best.pt.zip", rename, junk))
 
 
 @pytest.mark.parametrize("named", ["", "archive", "archive/data.pkl"])
 def test_unzipped(small, tmp_path, converted, named):
     zipfile.ZipFile(small).extractall(tmp_path / "best")
-    assert yolosurgery.convert(tmp_path / "best" / named, tmp_path / "new.pt").passed
+    unzipped = tmp_path / "best" / named
+    assert yolosurgery.convert(unzipped, tmp_path / "new.pt").passed
     tiny.assert_same_content(tmp_path / "new.pt", converted(small))
-    assert yolosurgery.verify(*[tmp_path / "best" / named] * 2, imgsz=64).b.format == "checkpoint"
+    assert yolosurgery.verify(unzipped, unzipped, imgsz=64).b.format == "checkpoint"
 
 
 def test_an_unzipped_file_that_is_incomplete_or_not_alone(small, tmp_path):
@@ -119,7 +124,7 @@ def test_an_unzipped_file_that_is_incomplete_or_not_alone(small, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(torch.serialization, "set_crc32_options"), reason="this torch always writes checksums")
-def test_checksums_that_are_off_and_one_that_is_wrong(small, tmp_path):
+def test_a_file_without_checksums_is_read(small, tmp_path):
     torch.serialization.set_crc32_options(False)
     try:
         pickler.write(yolosurgery.load(small).content, tmp_path / "off.pt", legacy=False)
@@ -127,6 +132,9 @@ def test_checksums_that_are_off_and_one_that_is_wrong(small, tmp_path):
         torch.serialization.set_crc32_options(True)
     assert not any(entry.CRC for entry in zipfile.ZipFile(tmp_path / "off.pt").infolist())
     tiny.assert_same_content(small, tmp_path / "off.pt")
+
+
+def test_a_wrong_checksum_is_refused(small, tmp_path):
     weight = yolosurgery.load(small).model.model[1].conv.weight.detach().numpy().tobytes()
     (tmp_path / "bad.pt").write_bytes(small.read_bytes().replace(weight, weight[::-1]))
     with pytest.raises(InputError, match="damaged .*CRC"):
@@ -134,19 +142,16 @@ def test_checksums_that_are_off_and_one_that_is_wrong(small, tmp_path):
 
 
 def test_a_fork_is_saved_again_with_all_that_its_blocks_hold(tmp_path, converted):
-    live, held = (
-        forks.model(),
-        {"table": np.eye(2, dtype="f4"), "part": slice(1, None), "squash": torch.tanh, "g": torch.nn.functional.gelu},
-    )
+    live = forks.model()
+    held = {"table": np.eye(2, dtype="f4"), "part": slice(1, None), "squash": torch.tanh, "g": torch.nn.functional.gelu}
     vars(live.model[5]).update(held)
     groups = [{"params": [0, 1], "lr": np.float64(0.1)}] * 5  # as no release lays them out
     entries = {"optimizer": {"state": {}, "param_groups": groups}, "opt": {"data": pathlib.PureWindowsPath("a")}}
     new = converted(forks.save(live, tmp_path / "old.pt", **entries), rename_class={"cat": "lion"})
     assert not any(word in new.read_bytes() for word in (b"pathlib", b"numpy._core", b"numpy.core"))
     again = forks.load(new)
-    assert again.names[0] == "lion" and pickle.dumps(yolosurgery.load(new).content["optimizer"]["param_groups"]).count(
-        b"lr"
-    )
+    assert again.names[0] == "lion"
+    assert b"lr" in pickle.dumps(yolosurgery.load(new).content["optimizer"]["param_groups"])
     assert repr([vars(again.model[5])[name] for name in held]) == repr(list(held.values()))
     assert torch.equal(forks.rows(again), forks.rows(live))
 
@@ -167,11 +172,13 @@ def test_every_fork_can_be_stripped_and_renamed(shared, case, converted, options
         ("nan", "model.1.conv.weight holds NaN"),
     ],
 )
-def test_true_messages(case, cli, tmp_path, name, message):
+def test_an_unusable_file_is_named_for_what_it_is(case, cli, tmp_path, name, message):
     for command, output in (("convert", "new.pt"), ("export", "new.onnx")):
         result = cli(command, case(name), tmp_path / output)
-        said = " ".join(result.output.split())
-        assert result.exit_code and re.search(message, said) and not re.search("damaged|fresh copy|PASS", said)
+        printed = " ".join(result.output.split())
+        assert result.exit_code
+        assert re.search(message, printed)
+        assert not re.search("damaged|fresh copy|PASS", printed)
 
 
 def test_the_advice_on_an_ensemble_works(case, converted, yolov5, tmp_path):
@@ -187,9 +194,12 @@ def test_what_inspect_finds(case, shared):
     assert [yolosurgery.inspect(path).oldest_torch for path in paths] == ["1.6", "1.7", "1.9"]
 
 
-def test_a_target_says_when_its_torch_is_too_old(case, converted):
+def test_a_target_says_when_its_torch_is_too_old(case, convert):
     for name, count in (("mish", 1), ("tiny", 0)):
-        converted(case(name), target="v5.0")
-        assert sum("needs torch 1.9, for Mish" in note for note in converted.report.notes) == count
+        _, report = convert(case(name), target="v5.0")
+        assert sum("needs torch 1.9, for Mish" in note for note in report.notes) == count
+
+
+def test_a_target_refuses_yolov8(case, converted):
     with pytest.raises(RequestError, match="this is YOLOv8 of the ultralytics package"):
         converted(case("yolov8"), target="v7.0")

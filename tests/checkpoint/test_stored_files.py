@@ -15,32 +15,42 @@ from tests.store import STORED, documents
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("*.pt")), ids=lambda path: path.stem)
-def test_it_opens_here_and_in_ultralytics(path, converted):
+def test_it_opens_here_and_in_ultralytics(path, convert):
     recorded = np.load(path.with_suffix(".npz"))
     images = torch.from_numpy(recorded["input"]) / 255
-    output = YOLO(path).model(images)[0]
-    for found in (material.our_outputs(path, images)[0], output[0] if isinstance(output, tuple) else output):
+    here = material.our_outputs(path, images)[0]
+    in_ultralytics = YOLO(path).model(images)[0]
+    if isinstance(in_ultralytics, tuple):
+        in_ultralytics = in_ultralytics[0]
+    for found in (here, in_ultralytics):
         assert np.allclose(torch.as_tensor(found).detach(), recorded["output"], rtol=1e-4, atol=1e-4)
-    converted(path, target="v7.0")
-    assert converted.report.parity.whole_model
+    _, report = convert(path, target="v7.0")
+    assert report.parity.whole_model
 
 
 def keys_and_types(value, path=""):
-    if isinstance(value, dict) and not path.endswith(("operators", "metadata")):
+    """Return the schema of a JSON value, as a set of (path, type). Integers count as floats, and nulls are left out."""
+    has_free_keys = path.endswith(("operators", "metadata"))
+    if isinstance(value, dict) and not has_free_keys:
         return {found for key, item in value.items() for found in keys_and_types(item, f"{path}.{key}")}
     if isinstance(value, list):
         return {(path, list), *(found for item in value for found in keys_and_types(item, f"{path}[]"))}
-    return set() if value is None else {(path, float if type(value) is int else type(value))}
+    if value is None:
+        return set()
+    return {(path, float if type(value) is int else type(value))}
+
+
+def format_versions(reports):
+    return {report["format_version"] for report in reports.values()}
 
 
 def test_todays_reports_have_all_that_stored_ones_had(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    today, versions = documents(), sorted(STORED.glob("*_reports.json"))
-    assert len(versions) > 1
-    for path in versions:
+    today = documents()
+    paths = sorted(STORED.glob("*_reports.json"))
+    assert len(paths) > 1
+    for path in paths:
         stored = json.loads(path.read_text())
         assert keys_and_types(stored) - keys_and_types(today) == set(), path.name
-        assert {report["format_version"] for report in stored.values()} == {
-            report["format_version"] for report in today.values()
-        }
+        assert format_versions(stored) == format_versions(today)
         assert stored["sidecar"]["anchors"] == today["sidecar"]["anchors"]

@@ -1,4 +1,4 @@
-"""NEW is whole or absent, and OLD is never touched."""
+"""The output file is either complete or absent, and the input file is never changed."""
 
 import errno
 import os
@@ -19,7 +19,8 @@ from yolosurgery.checkpoint.equality import first_difference
 
 def test_metadata_is_kept(shared, converted):
     for name in (material.MIDRUN, material.CLASSIFIER):
-        old, new = yolosurgery.load(shared(name)), yolosurgery.load(converted(shared(name), stem="conv"))
+        old = yolosurgery.load(shared(name))
+        new = yolosurgery.load(converted(shared(name), stem="conv"))
         assert list(old.content) == list(new.content)
         for key in old.content.keys() - {"model", "ema", "optimizer"}:
             assert old.content[key] == new.content[key]
@@ -44,8 +45,9 @@ def test_an_existing_file_needs_force(small, tmp_path):
 
 
 @pytest.mark.parametrize("link", [None, os.symlink, os.link])
-def test_old_and_new_may_not_be_one_file(small, tmp_path, link):
-    new, content = tmp_path / "link.pt" if link else small, small.read_bytes()
+def test_input_and_output_may_not_be_one_file(small, tmp_path, link):
+    content = small.read_bytes()
+    new = tmp_path / "link.pt" if link else small
     if link:
         link(small, new)
     with pytest.raises(OutputError, match="same file"):
@@ -63,7 +65,7 @@ def test_unusable_destinations(small, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["b.safetensors", "b.ONNX", "b.engine", "b.tflite", "b.npz", "b.torchscript.pt"])
-def test_an_ending_that_promises_another_format(small, tmp_path, name):
+def test_the_suffix_of_another_format_is_refused(small, tmp_path, name):
     with pytest.raises(RequestError, match="ending .pt"):
         yolosurgery.convert(small, tmp_path / name)
     with pytest.raises(RequestError, match="ending .pt"):
@@ -73,7 +75,8 @@ def test_an_ending_that_promises_another_format(small, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["v5.0", "v6.0", None])
 def test_stock_loads_and_trains_a_saved_model(yolov5, tmp_path, name):
-    model, images = tiny.model(), tiny.images().numpy()
+    model = tiny.model()
+    images = tiny.images().numpy()
     yolosurgery.save(model, tmp_path / "model.pt")
     material.assert_agree(yolov5(name).predict(tmp_path / "model.pt", [images])[0], material.our_outputs(model, images))
     yolov5(name).resume_and_step(tmp_path / "model.pt", tmp_path / "stepped.pt")
@@ -81,13 +84,14 @@ def test_stock_loads_and_trains_a_saved_model(yolov5, tmp_path, name):
 
 
 def test_a_full_disk_leaves_nothing(small, tmp_path):
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (small.stat().st_size // 2, limits[1]))
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (small.stat().st_size // 2, hard_limit))
     try:
         with pytest.raises(OutputError, match=os.strerror(errno.EFBIG)):
             yolosurgery.convert(small, tmp_path / "new.pt")
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft_limit, hard_limit))
         signal.signal(signal.SIGXFSZ, handler)
     assert list(tmp_path.iterdir()) == [small]
 
@@ -101,7 +105,8 @@ def test_ctrl_c_keeps_the_file_that_force_would_replace(cli, small, tmp_path, mo
     new.write_text("precious")
     monkeypatch.setattr(pickler, "write", interrupted)
     assert cli("convert", small, new, "--force").exit_code == 130
-    assert set(tmp_path.iterdir()) == {small, new} and new.read_text() == "precious"
+    assert set(tmp_path.iterdir()) == {small, new}
+    assert new.read_text() == "precious"
 
 
 def test_a_file_that_reads_back_differently_is_not_published(small, tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+"""Data yamls, labels and image files, as real tools write them."""
+
 import json
 import shutil
 
@@ -19,7 +21,7 @@ NAMES = "names: [cat, dog, bird]\n"
 
 @pytest.fixture
 def root(tmp_path):
-    """datasets/pets/valid, beside a yolov5 folder."""
+    """The folder datasets/pets, with one labelled validation image. `datasets` is beside a `yolov5` folder."""
     folder = tmp_path / "datasets" / "pets"
     for kind in ("images", "labels"):
         (folder / "valid" / kind).mkdir(parents=True)
@@ -31,7 +33,7 @@ def root(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("place", "text"),
+    ("yaml_path", "text"),
     [
         ("data.yaml", f"train: ../train/images\nval: ../valid/images\nnc: 3\n{NAMES}roboflow:\n  version: 1\n"),
         ("data.yaml", "path: .\nval: [valid/images]\nnames:\n  0: cat\n  2: bird\n  1: dog\n"),
@@ -40,11 +42,12 @@ def root(tmp_path):
         ("../../yolov5/data/pets.yaml", f"path: ../datasets/pets\nval: valid/images\n{NAMES}"),
     ],
 )
-def test_as_each_tool_writes_it(root, place, text):
-    path = (root / place).resolve()
+def test_a_data_yaml_as_each_tool_writes_it(root, yaml_path, text):
+    path = (root / yaml_path).resolve()
     path.write_text(text)
     dataset = Dataset.read(path)
-    assert dataset.names == ["cat", "dog", "bird"] and [image.name for image in dataset.images] == ["a.b.jpg"]
+    assert dataset.names == ["cat", "dog", "bird"]
+    assert [image.name for image in dataset.images] == ["a.b.jpg"]
     assert torch.allclose(dataset.labels(dataset.images[0]), torch.tensor([[1, 0.4, 0.3, 0.6, 0.7]]))
 
 
@@ -81,7 +84,7 @@ def test_a_linked_folder_leads_where_yolov5_goes(root, small, cli, tmp_path):
     assert json.loads(cli(*arguments, "--json").stdout)["accuracy"]["overall"]["instances"] == 1
 
 
-def test_the_current_folder_is_not_passed_over_in_silence(root, tmp_path, monkeypatch):
+def test_a_path_that_also_exists_in_the_current_folder_is_refused(root, tmp_path, monkeypatch):
     (root / "data.yaml").write_text(f"val: valid/images\n{NAMES}")
     shutil.copytree(root / "valid", tmp_path / "yolov5" / "valid")
     monkeypatch.chdir(tmp_path / "yolov5")
@@ -91,15 +94,21 @@ def test_the_current_folder_is_not_passed_over_in_silence(root, tmp_path, monkey
 
 def test_images_are_scaled_as_val_py_scales_them(yolov5):
     photo = sample_photos()[0]
-    picture = load_image(photo, InputFormat((320, 320), 3, 32, False))
-    assert np.array_equal((picture.unpadded * 255).round().permute(1, 2, 0), yolov5().validation_image(photo, 320))
+    image = load_image(photo, InputFormat((320, 320), channels=3, stride=32, crops=False))
+    pixels = (image.unpadded * 255).round().permute(1, 2, 0)
+    assert np.array_equal(pixels, yolov5().validation_image(photo, 320))
 
 
 @pytest.mark.parametrize("channels", [slice(None), 1], ids=["colour", "gray"])
-def test_tiffs_give_the_same_picture_or_a_reason(tmp_path, channels):
+def test_tiffs_give_the_same_pixels_or_a_reason(tmp_path, channels):
     pixels = cv2.imread(str(sample_photos()[1]))[:64, 800:896, channels]
-    kinds = {"8": pixels, "16": pixels.astype(np.uint16) * 257, "signed": pixels.astype(np.int16) * 128}
-    for name, values in {**kinds, "float": (pixels / 255).astype(np.float32)}.items():
+    encodings = {
+        "8": pixels,
+        "16": pixels.astype(np.uint16) * 257,
+        "signed": pixels.astype(np.int16) * 128,
+        "float": (pixels / 255).astype(np.float32),
+    }
+    for name, values in encodings.items():
         cv2.imwrite(str(tmp_path / f"{name}.tif"), values)
     assert np.array_equal(read_image(tmp_path / "8.tif"), read_image(tmp_path / "16.tif"))
     for name in ("signed", "float"):
@@ -107,9 +116,9 @@ def test_tiffs_give_the_same_picture_or_a_reason(tmp_path, channels):
             read_image(tmp_path / f"{name}.tif")
 
 
-@pytest.mark.parametrize("more", [b"nc: 80", b"nc: '3'", "# 数据集 路径".encode("gbk"), "# café".encode("cp1252")])
-def test_what_val_py_passes_over(root, more):
-    (root / "data.yaml").write_bytes(more + f"\nval: valid/images\n{NAMES}".encode())
+@pytest.mark.parametrize("line", [b"nc: 80", b"nc: '3'", "# 数据集 路径".encode("gbk"), "# café".encode("cp1252")])
+def test_a_line_that_val_py_ignores_is_ignored(root, line):
+    (root / "data.yaml").write_bytes(line + f"\nval: valid/images\n{NAMES}".encode())
     assert Dataset.read(root / "data.yaml").names == ["cat", "dog", "bird"]
 
 
@@ -122,14 +131,17 @@ def test_a_model_of_one_class(root, saved, names, data, instances):
     (root / "valid" / "labels" / "a.b.txt").write_text("1 0.5 0.5 0.2 0.4\n2 0.2 0.2 0.1 0.1\n")
     model = tiny.model(nc=1)
     model.names = names
-    report = yolosurgery.verify(*[saved(model)] * 2, data=root / "data.yaml", imgsz=64)
+    path = saved(model)
+    report = yolosurgery.verify(path, path, data=root / "data.yaml", imgsz=64)
     assert report.accuracy.overall.instances == instances
 
 
 @pytest.mark.parametrize("is_progressive", [False, True])
 def test_a_jpeg_may_lack_its_end_marker_and_no_more(tmp_path, is_progressive):
-    read_image(sample_photos()[0]).reduce(8).save(path := tmp_path / "a.jpg", progressive=is_progressive)
-    whole, stored = read_image(path), path.read_bytes()
+    path = tmp_path / "a.jpg"
+    read_image(sample_photos()[0]).reduce(8).save(path, progressive=is_progressive)
+    whole = read_image(path)
+    stored = path.read_bytes()
     path.write_bytes(stored[:-2])
     assert np.array_equal(read_image(path), whole)
     path.write_bytes(stored[:-200])
@@ -144,7 +156,8 @@ def test_download_is_never_run_and_nothing_is_written(root, small):
     before = {path: path.stat().st_mtime_ns for path in root.rglob("*")}
     report = yolosurgery.verify(small, small, data=root / "data.yaml", imgsz=64)
     assert {path: path.stat().st_mtime_ns for path in root.rglob("*")} == before
-    assert report.accuracy.overall.instances == 1 and "bad.txt" in report.skipped_images[0].reason
+    assert report.accuracy.overall.instances == 1
+    assert "bad.txt" in report.skipped_images[0].reason
 
 
 @pytest.mark.parametrize(
@@ -157,7 +170,7 @@ def test_download_is_never_run_and_nothing_is_written(root, small):
         ("val: [unclosed", "not valid yaml"),
     ],
 )
-def test_mistakes(root, text, message):
+def test_a_mistake_in_the_yaml_is_named(root, text, message):
     (root / "data.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         Dataset.read(root / "data.yaml")

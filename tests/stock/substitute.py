@@ -1,4 +1,4 @@
-"""For a checkout with no YOLOv5 install: our own parser and forward answer what they can. CI never uses this."""
+"""A substitute for `Session` where no YOLOv5 release is installed. CI never uses it."""
 
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from yolosurgery.yamls.build import build
 
 
 class Substitute:
+    """Answers three of `inside.py`'s functions with our own parser and forward pass. Any other skips the test."""
+
     def __init__(self, release):
         self.release = release
 
@@ -20,10 +22,11 @@ class Substitute:
     def rebuild(self, path, images):
         stored = yolosurgery.load(path).weights.trained.root
         model = build(stored.yaml).root
-        have, want = stored.state_dict(), model.state_dict()
-        fitting = {key: value for key, value in have.items() if key in want and value.shape == want[key].shape}
+        saved = stored.state_dict()
+        needed = model.state_dict()
+        fitting = {key: value for key, value in saved.items() if key in needed and value.shape == needed[key].shape}
         model.load_state_dict(fitting, strict=False)
-        left_out = sorted(key for key in {*have, *want} - set(fitting) if "anchor_grid" not in key)
+        left_out = sorted(key for key in {*saved, *needed} - set(fitting) if "anchor_grid" not in key)
         return left_out, material.our_outputs(model, images)
 
     def shapes_of_yaml(self, path):
