@@ -1,10 +1,13 @@
-"""What a graph's metadata, and the files beside it, say of it."""
+"""Read what a graph's metadata, and the files beside it, say of the model.
+
+"Raw metadata" is a dict of strings, as ONNX stores it. The entries of other formats are brought to that form first.
+"""
 
 import ast
 import json
 import re
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -21,11 +24,22 @@ from yolosurgery.safety import files, limits
 from yolosurgery.yamls import text
 
 # What pnnx, onnx2tf and the commands that `export --for` prints add to a graph's name.
-_ADDED_TO_NAMES = re.compile(r"(\.ncnn|_float32|_float16|_int8|_dynamic_range_quant|(_full)?_integer_quant\w*)$")
+_CONVERTER_SUFFIX = re.compile(r"(\.ncnn|_float32|_float16|_int8|_dynamic_range_quant|(_full)?_integer_quant\w*)$")
+_EXPORT_JSON_KEYS = {"format_version", "strides", "inputs", "outputs"}  # a JSON file with all of these is an export's
+_NUMBER_LIMIT = 1e6  # above any real stride, anchor or count
+_MAX_IMGSZ_LENGTH = 100  # characters
+_BOOLEANS = {"true": True, "false": False}
 
 
-def _literal(raw_metadata: dict[str, str], key: str) -> Any:
-    """YOLOv5 writes metadata as Python literals."""
+class ExportJson(NamedTuple):
+    """The JSON file that an export wrote beside its graph."""
+
+    path: Path
+    content: dict[str, Any]
+
+
+def _parse_literal(raw_metadata: dict[str, str], key: str) -> Any:
+    """Return an entry's value, or None if it is absent. YOLOv5 writes its metadata as Python literals."""
     if key not in raw_metadata:
         return None
     limits.enforce(len(raw_metadata[key]), limits.YAML_BYTES * 4, f"the length of its `{key}` metadata")
@@ -35,104 +49,124 @@ def _literal(raw_metadata: dict[str, str], key: str) -> Any:
         raise InputError(f"its `{key}` metadata is not a plain value. Export it again.") from error
 
 
-def _numbers(raw_metadata: dict[str, str], key: str) -> Tensor | None:
-    value = _literal(raw_metadata, key)
+def _parse_numbers(raw_metadata: dict[str, str], key: str) -> Tensor | None:
+    """Return an entry that holds a number, or nested lists of them, as a tensor; or None if it is absent."""
+    value = _parse_literal(raw_metadata, key)
+    if value is None:
+        return None
     try:
-        numbers = None if value is None else torch.tensor(value, dtype=torch.float32)
+        numbers = torch.tensor(value, dtype=torch.float32)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"its `{key}` metadata does not hold numbers. Export it again.") from error
-    if numbers is not None and not (numbers.numel() and ((numbers >= 0) & (numbers < 1e6)).all()):
+    is_in_range = (numbers >= 0) & (numbers < _NUMBER_LIMIT)
+    if not numbers.numel() or not is_in_range.all():
         raise InputError(f"its `{key}` metadata is empty or out of range. Export it again.")
     return numbers
 
 
-def exported_size(raw_metadata: dict[str, str]) -> Size | None:
+def _reshape_anchors(anchors: Tensor, strides: Tensor | None) -> Tensor:
+    """Return the anchors as (levels, anchors, 2). Raises InputError unless each stride has a list of pairs."""
+    has_pairs = anchors.ndim >= 2 and anchors[0].numel() % 2 == 0
+    if not has_pairs or (strides is not None and len(anchors) != strides.numel()):
+        raise InputError("its `anchors` metadata is not a list of sizes for each level. Export it again.")
+    return anchors.reshape(len(anchors), -1, 2)
+
+
+def parse_exported_size(raw_metadata: dict[str, str]) -> Size | None:
     """Return the height and width in the `imgsz` entry, which ultralytics writes."""
-    sides = [int(side) for side in re.findall(r"\d{1,5}", raw_metadata.get("imgsz", "")[:100])]
+    entry = raw_metadata.get("imgsz", "")[:_MAX_IMGSZ_LENGTH]
+    sides = [int(side) for side in re.findall(r"\d{1,5}", entry)]
     if len(sides) > 2 or trained_size.longest_side(sides) is None:
         return None
     return sides[0], sides[-1]
 
 
-def recorded_facts(raw_metadata: dict[str, str], task: Task, channels: int) -> ModelMetadata:
-    keys = ("anchors", "strides", "stride", "bins", "masks", "extras")
-    anchors, strides, largest, bins, masks, extras = (_numbers(raw_metadata, key) for key in keys)
+def parse_metadata(raw_metadata: dict[str, str], task: Task, channels: int) -> ModelMetadata:
+    """Interpret the entries that YOLOv5, ultralytics and our export write. Raises InputError for a malformed one."""
+    anchors = _parse_numbers(raw_metadata, "anchors")
+    strides = _parse_numbers(raw_metadata, "strides")
+    largest_stride = _parse_numbers(raw_metadata, "stride")
+    bins = _parse_numbers(raw_metadata, "bins")
+    masks = _parse_numbers(raw_metadata, "masks")
+    extras = _parse_numbers(raw_metadata, "extras")
     if anchors is not None:
-        has_other_levels = strides is not None and anchors.ndim and len(anchors) != strides.numel()
-        if anchors.ndim < 2 or anchors[0].numel() % 2 or has_other_levels:
-            raise InputError("its `anchors` metadata is not a list of sizes for each level. Export it again.")
-    names, values = listed_names(_literal(raw_metadata, "names")), raw_metadata.get("values")
+        anchors = _reshape_anchors(anchors, strides)
+    names = listed_names(_parse_literal(raw_metadata, "names"))
+    values: Any = raw_metadata.get("values")
     return ModelMetadata(
-        channels,
-        task,
-        names,
-        len(names) if names else None,
-        None if strides is None else strides.flatten().tolist(),
-        None if largest is None or task == "classify" else float(largest.max()),
-        None if anchors is None else anchors.reshape(len(anchors), -1, 2),
+        channels=channels,
+        task=task,
+        names=names,
+        classes=len(names) if names else None,
+        strides=None if strides is None else strides.flatten().tolist(),
+        largest_stride=None if largest_stride is None or task == "classify" else float(largest_stride.max()),
+        anchors=anchors,
         bins=None if bins is None else bins.flatten(),
         masks=0 if masks is None else int(masks.max()),
         extras=0 if extras is None else int(extras.max()),
-        classes_come_last={"true": True, "false": False}.get(raw_metadata.get("classes_come_last", "").lower()),
-        values=next((known for known in get_args(Values) if known == values), None),
-        trained_size=trained_size.longest_side(_literal(raw_metadata, trained_size.KEY)),
-        exported_size=exported_size(raw_metadata),
+        classes_come_last=_BOOLEANS.get(raw_metadata.get("classes_come_last", "").lower()),
+        values=values if values in get_args(Values) else None,
+        trained_size=trained_size.longest_side(_parse_literal(raw_metadata, trained_size.KEY)),
+        exported_size=parse_exported_size(raw_metadata),
         has_nms="'nms': True" in raw_metadata.get("args", "") or raw_metadata.get("end2end") == "True",
     )
 
 
-def recorded_pixels(words: Any) -> PixelFormat:
+def parse_pixel_format(recorded: Any) -> PixelFormat:
+    """Parse the `input` entry of a graph's metadata or of an export's JSON. Raises InputError if it is malformed."""
     try:
-        return PixelFormat.parse(words or None)
+        return PixelFormat.parse(recorded or None)
     except RequestError as error:
         raise InputError(f"its recorded `input` is not one that {flag('--input')} writes. Export it again.") from error
 
 
-def as_metadata(entries: object) -> dict[str, str]:
-    """In the form of ONNX's, whose values are all text."""
-    return {str(key): str(value) for key, value in entries.items()} if isinstance(entries, dict) else {}
+def to_raw_metadata(entries: object) -> dict[str, str]:
+    """Return a dict with its keys and values as strings. Anything but a dict gives no entries."""
+    if not isinstance(entries, dict):
+        return {}
+    return {str(key): str(value) for key, value in entries.items()}
 
 
-def yaml_beside(graph: Path) -> dict[str, str]:
-    """YOLOv5 names it after the graph, and ultralytics `raw_metadata.yaml`."""
+def read_yaml_metadata(graph: Path) -> dict[str, str]:
+    """Return the raw metadata in a yaml beside a graph: YOLOv5's, named after it, or ultralytics' `metadata.yaml`."""
     for path in (graph.with_suffix(".yaml"), graph.with_name("metadata.yaml")):
         if path.is_file():
             with files.reading(path):
-                entries = as_metadata(text.read(path))
-            if {"stride", "names"} <= entries.keys():
+                entries = to_raw_metadata(text.read(path))
+            if "stride" in entries and "names" in entries:
                 return entries
     return {}
 
 
-def export_json(path: Path) -> dict[str, Any] | None:
-    """Its content, if an export wrote it. Any other file of that name is the user's own."""
+def read_export_json(path: Path) -> dict[str, Any] | None:
+    """Return a JSON file's content if an export wrote it, and None for any other file, which is the user's."""
     try:
-        content = path.is_file() and path.stat().st_size < limits.PICKLE_BYTES and json.loads(path.read_bytes())
+        if not path.is_file() or path.stat().st_size >= limits.PICKLE_BYTES:
+            return None
+        content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-    keys = {"format_version", "strides", "inputs", "outputs"}
-    return content if isinstance(content, dict) and content.keys() >= keys else None
+    return content if isinstance(content, dict) and content.keys() >= _EXPORT_JSON_KEYS else None
 
 
-def export_json_beside(graph: Path) -> tuple[Path, dict[str, Any]] | None:
-    """Converters drop the metadata, but keep the name, and the export's JSON has that too."""
-    stems = dict.fromkeys((graph.stem, _ADDED_TO_NAMES.sub("", graph.stem)))
-    folders = [graph.parent, *([graph.absolute().parent.parent] if graph.with_name("saved_model.pb").exists() else [])]
-    for path in (folder / f"{stem}.json" for folder in folders for stem in stems):
-        if content := export_json(path):
-            return path, content
+def find_export_json(graph: Path) -> ExportJson | None:
+    """Find the JSON of the export that a graph came from. Converters drop the metadata, but keep the file's name."""
+    stems = dict.fromkeys((graph.stem, _CONVERTER_SUFFIX.sub("", graph.stem)))
+    folders = [graph.parent]
+    if graph.with_name("saved_model.pb").exists():  # onnx2tf writes into a folder of its own
+        folders.append(graph.absolute().parent.parent)
+    for folder in folders:
+        for stem in stems:
+            path = folder / f"{stem}.json"
+            if content := read_export_json(path):
+                return ExportJson(path, content)
     return None
 
 
-def pixels_beside(graph: Path) -> tuple[PixelFormat, Path | None]:
-    """Return the words of --input that the export's JSON records, and the path of that file."""
-    if found := export_json_beside(graph):
-        return recorded_pixels(found[1].get("input")), found[0]
-    return PixelFormat(), None
-
-
-def sizes_beside(graph: Path) -> dict[str, str]:
-    """Return the trained and the exported size that the export's JSON records, as metadata."""
-    found = export_json_beside(graph)
-    content = found[1] if found else {}
-    return as_metadata({key: content[key] for key in (trained_size.KEY, "imgsz") if key in content})
+def read_export_sizes(graph: Path) -> dict[str, str]:
+    """Return the trained and the exported image size that the export's JSON records, as raw metadata."""
+    export_json = find_export_json(graph)
+    if export_json is None:
+        return {}
+    content = export_json.content
+    return to_raw_metadata({key: content[key] for key in (trained_size.KEY, "imgsz") if key in content})

@@ -1,7 +1,7 @@
-"""What an ONNX file says of itself, and which of its tensors show the work inside it."""
+"""Inspect an ONNX graph: its opset and precision, its intermediate tensors, and its quantised weights."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,33 @@ from yolosurgery.errors import InputError
 from yolosurgery.results import Precision
 from yolosurgery.safety import dependencies
 
-_LAYER = re.compile(r"(?:^|[/.'])model\.(\d{1,4})(?:[/.']|$)")
+_LAYER_NUMBER = re.compile(r"(?:^|[/.'])model\.(\d{1,4})(?:[/.']|$)")  # as in "/model.4/cv1/conv/Conv"
+_DYNAMO_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 _INTEGER_OPERATORS = re.compile(r"QuantizeLinear|Integer|QLinear|QGemm|MatMulNBits")
+_DEQUANTISED_SUFFIX = "/as_float"
 
 
-def read_graph(path: Path) -> Any:
+def read_model(path: Path) -> Any:
+    """Load an `onnx.ModelProto` without its external data. Raises InputError if the file is damaged."""
     onnx = dependencies.onnx()
     try:
         model = onnx.load_model(str(path), format="protobuf", load_external_data=False)
     except Exception as error:  # protobuf's errors share no useful base class
         raise InputError("this is not an ONNX model, or it is truncated. Export or download it again.") from error
     names = (name for node in model.graph.node for name in (node.name, node.op_type, *node.input, *node.output))
-    if any(isinstance(name, bytes) for name in names):  # as protobuf gives what it cannot decode
+    if any(isinstance(name, bytes) for name in names):  # protobuf gives bytes for a string that it cannot decode
         raise InputError("a name in it is not UTF-8. Export or download it again.")
     return model
+
+
+def index_producers(graph: Any) -> dict[str, Any]:
+    """Return the node that produces each tensor, by the tensor's name."""
+    return {name: node for node in graph.node for name in node.output}
+
+
+def index_initializers(graph: Any) -> dict[str, Any]:
+    """Return the graph's initializers by name."""
+    return {tensor.name: tensor for tensor in graph.initializer}
 
 
 def opset_of(model: Any) -> int | None:
@@ -33,74 +46,138 @@ def opset_of(model: Any) -> int | None:
     return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
 
 
-def precision_of(model: Any) -> Precision:
-    graph, half = model.graph, dependencies.onnx().TensorProto.FLOAT16
-    stored = {tensor.name for tensor in graph.initializer}
+def _is_quantised(graph: Any) -> bool:
+    """Return whether a graph has integer operators, or weights that are stored as integers."""
+    initializers = index_initializers(graph)
     for node in graph.node:
         # A DequantizeLinear that only scales a uint8 image rounds nothing.
-        if _INTEGER_OPERATORS.search(node.op_type) or (node.op_type == "DequantizeLinear" and node.input[0] in stored):
-            return "int8"
-    types = [tensor.data_type for tensor in graph.initializer]
-    types += [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
-    types += [a.i if node.op_type == "Cast" else a.t.data_type for node in graph.node for a in node.attribute]
-    return "fp16" if half in types else "fp32"
+        dequantises_weights = node.op_type == "DequantizeLinear" and node.input[0] in initializers
+        if dequantises_weights or _INTEGER_OPERATORS.search(node.op_type):
+            return True
+    return False
+
+
+def _find_data_types(graph: Any) -> set[int]:
+    """Return the types of a graph's initializers, inputs, outputs and constants, and those that it casts to."""
+    data_types = {tensor.data_type for tensor in graph.initializer}
+    data_types.update(value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
+    for node in graph.node:
+        for attribute in node.attribute:
+            data_types.add(attribute.i if node.op_type == "Cast" else attribute.t.data_type)
+    return data_types
+
+
+def detect_precision(model: Any) -> Precision:
+    """Return the lowest precision that any part of the graph uses."""
+    if _is_quantised(model.graph):
+        return "int8"
+    return "fp16" if dependencies.onnx().TensorProto.FLOAT16 in _find_data_types(model.graph) else "fp32"
 
 
 def layer_of(node: Any) -> int | None:
-    """torch marks each node with its module: the tracing exporter in the node's name, its successor in metadata."""
-    scopes = [entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"]
-    found = _LAYER.search(scopes[0] if scopes else node.name)
-    return int(found[1]) if found and (scopes or node.name.startswith("/")) else None
+    """Return the number of the YOLOv5 layer that a node was traced from, or None if that is not recorded.
+
+    torch marks each node with its module: the TorchScript exporter in its name, and the dynamo one in its metadata.
+    """
+    scopes = [entry.value for entry in node.metadata_props if entry.key == _DYNAMO_SCOPES_KEY]
+    if scopes:
+        module_path = scopes[0]
+    elif node.name.startswith("/"):
+        module_path = node.name
+    else:
+        return None
+    match = _LAYER_NUMBER.search(module_path)
+    return int(match[1]) if match else None
 
 
-def layer_outputs(model: Any) -> dict[int, str]:
-    nodes = (node for node in model.graph.node if node.op_type != "Constant")
-    ends = {layer: node.output[0] for node in nodes if (layer := layer_of(node)) is not None}
-    ends.pop(max(ends, default=0), None)  # the head, whose outputs are compared anyway
-    return ends
+def find_layer_outputs(model: Any) -> dict[int, str]:
+    """Return the name of each layer's output, by layer number. The head's is left out, as it is compared anyway."""
+    outputs = {}
+    for node in model.graph.node:
+        layer = None if node.op_type == "Constant" else layer_of(node)
+        if layer is not None:
+            outputs[layer] = node.output[0]  # the layer's last node wins
+    if outputs:
+        del outputs[max(outputs)]
+    return outputs
 
 
-def convolution_inputs(model: Any) -> dict[int, str]:
-    """As floats, in any of ONNX's three ways to quantise. This may add nodes to `model`."""
-    graph, helper = model.graph, dependencies.onnx().helper
-    makers = {name: node for node in graph.node for name in node.output}
-    names: dict[str, None] = {}
+def expose_conv_inputs(model: Any) -> dict[int, str]:
+    """Return the names of the convolutions' inputs as floats, numbered in the order that they run.
+
+    This covers ONNX's three ways to quantise: QDQ, ConvInteger and QLinearConv. For the last it adds a
+    DequantizeLinear to `model`. The graph's own input is left out, unless it is read through such a node.
+    """
+    graph = model.graph
+    producers = index_producers(graph)
+    names: dict[str, None] = {}  # an ordered set
     for node in list(graph.node):
-        source = makers.get(node.input[0]) if node.input else None
-        if source is None:
+        producer = producers.get(node.input[0]) if node.input else None
+        if producer is None:
             continue
         if node.op_type == "Conv":
             names[node.input[0]] = None
-        elif node.op_type == "ConvInteger" and source.op_type in ("DynamicQuantizeLinear", "QuantizeLinear"):
-            names[source.input[0]] = None
-        elif node.op_type == "QLinearConv" and (name := f"{node.input[0]}/as_float") not in names:
-            graph.node.append(helper.make_node("DequantizeLinear", node.input[:3], [name]))
-            names[name] = None
-    return dict(enumerate(name for name in names if name in makers or name.endswith("/as_float")))
+        elif node.op_type == "ConvInteger" and producer.op_type in ("DynamicQuantizeLinear", "QuantizeLinear"):
+            names[producer.input[0]] = None
+        elif node.op_type == "QLinearConv":
+            name = node.input[0] + _DEQUANTISED_SUFFIX
+            if name not in names:
+                graph.node.append(dependencies.onnx().helper.make_node("DequantizeLinear", node.input[:3], [name]))
+                names[name] = None
+    computed = [name for name in names if name in producers or name.endswith(_DEQUANTISED_SUFFIX)]
+    return dict(enumerate(computed))
 
 
-def _integer_kernel(node: Any, makers: dict[str, Any], readers: dict[str, Any]) -> Sequence[str]:
-    """The names of a quantised convolution's weights, their scale and their zero point."""
+def _find_conv_integer_scale(conv: Any, producers: Mapping[str, Any], consumers: Mapping[str, Any]) -> str | None:
+    """Return the name of a ConvInteger's weight scale, from `Mul(Cast(conv), Mul(input scale, weight scale))`."""
+    cast = consumers.get(conv.output[0])
+    if cast is None:
+        return None
+    rescaling = consumers.get(cast.output[0])
+    if rescaling is None:
+        return None
+    scale_product = producers.get(rescaling.input[-1])
+    if scale_product is None or scale_product.op_type != "Mul":
+        return None
+    return scale_product.input[-1]
+
+
+def _find_quantised_weights(node: Any, producers: Mapping[str, Any], consumers: Mapping[str, Any]) -> Sequence[str]:
+    """Return the names of a quantised convolution's weights, scale and any zero point. Any other node gives none."""
     if node.op_type == "QLinearConv":
         return node.input[3:6]
-    source = makers.get(node.input[1]) if node.op_type == "Conv" else None
-    if source is not None and source.op_type == "DequantizeLinear":
-        return source.input
-    cast = readers.get(node.output[0]) if node.op_type == "ConvInteger" else None
-    scaling = cast and readers.get(cast.output[0])  # by the product of the input's scale and the weights'
-    product = scaling and makers.get(scaling.input[-1])
-    return [node.input[1], product.input[-1], *node.input[3:]] if product and product.op_type == "Mul" else ()
+    if node.op_type == "Conv":
+        producer = producers.get(node.input[1])
+        if producer is not None and producer.op_type == "DequantizeLinear":
+            return producer.input
+    if node.op_type == "ConvInteger":
+        scale_name = _find_conv_integer_scale(node, producers, consumers)
+        if scale_name is not None:
+            return [node.input[1], scale_name, *node.input[3:]]
+    return ()
 
 
-def quantised_kernels(model: Any, folder: Path) -> Iterator[Kernel]:
-    graph, to_array = model.graph, dependencies.onnx().numpy_helper.to_array
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    makers = {name: node for node in graph.node for name in node.output}
-    readers = {name: node for node in graph.node for name in node.input}
+def read_quantised_kernels(model: Any, folder: Path) -> Iterator[Kernel]:
+    """Yield the weights of each 2-D convolution that is quantised per tensor or per filter.
+
+    `folder` holds the model's external data, if it has any.
+    """
+    graph = model.graph
+    initializers = index_initializers(graph)
+    producers = index_producers(graph)
+    consumers = {name: node for node in graph.node for name in node.input}
+
+    def read(name: str) -> torch.Tensor:
+        array = dependencies.onnx().numpy_helper.to_array(initializers[name], str(folder))
+        return torch.tensor(array.astype("float32"))
+
     for node in graph.node:
-        names = _integer_kernel(node, makers, readers)
-        if names and all(name in stored for name in names):
-            levels, scale, *zero = (torch.tensor(to_array(stored[n], str(folder)).astype("float32")) for n in names)
-            if levels.ndim == 4 and all(part.numel() in (1, len(levels)) for part in (scale, *zero)):
-                step = scale.view(-1, 1, 1, 1)
-                yield Kernel((levels - sum(part.view(-1, 1, 1, 1) for part in zero)) * step, step)
+        names = _find_quantised_weights(node, producers, consumers)
+        if not names or not all(name in initializers for name in names):
+            continue
+        quantised, scale, *zero_points = map(read, names)  # the zero point is optional
+        if quantised.ndim != 4 or any(tensor.numel() not in (1, len(quantised)) for tensor in (scale, *zero_points)):
+            continue
+        scale = scale.view(-1, 1, 1, 1)
+        zero_point = sum(tensor.view(-1, 1, 1, 1) for tensor in zero_points)
+        yield Kernel((quantised - zero_point) * scale, scale)

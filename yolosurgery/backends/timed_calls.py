@@ -1,4 +1,4 @@
-"""One forward pass of a model on each runtime, as a call that can be timed."""
+"""Prepare one forward pass of a model, on any runtime, as a call that `bench` can time."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from yolosurgery.backends import openvino
 from yolosurgery.backends.graph_runner import GraphRunner
-from yolosurgery.backends.onnx_runtime import open_session
+from yolosurgery.backends.onnx_runtime import open_session, runs_on_cpu_only
 from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
 from yolosurgery.model.copies import for_inference
@@ -26,34 +26,19 @@ ForwardPass = Callable[[], Any]
 @contextmanager
 def same_arithmetic(device: str) -> Iterator[None]:
     """Give torch what our ONNX Runtime sessions have on CUDA: no TF32, and a search for the fastest convolution."""
-    searched = torch.backends.cudnn.benchmark
-    torch.backends.cudnn.benchmark = searched or device.startswith("cuda")
+    previous_benchmark = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = previous_benchmark or device.startswith("cuda")
     try:
         with true_fp32():
             yield
     finally:
-        torch.backends.cudnn.benchmark = searched
-
-
-def _with_resident_data(session: Any, name: str, batch: np.ndarray, device: str) -> ForwardPass:
-    """Keep the input and the outputs on the device, as torch does, so that no copy is timed."""
-    place = torch.device(device)
-    binding = session.io_binding()
-    resident = dependencies.onnxruntime().OrtValue.ortvalue_from_numpy(batch, place.type, place.index or 0)
-
-    def forward() -> list[Any]:
-        binding.bind_ortvalue_input(name, resident)
-        for output in session.get_outputs():  # again, since the size of an output may change from run to run
-            binding.bind_output(output.name, place.type, place.index or 0)
-        session.run_with_iobinding(binding)
-        binding.synchronize_outputs()
-        return list(binding.get_outputs())
-
-    return forward
+        torch.backends.cudnn.benchmark = previous_benchmark
 
 
 def on_torch(network: Network, images: Tensor, device: str) -> ForwardPass:
-    model, batch = for_inference(network.root, device), images.to(device)
+    """Return a call that runs a fused copy of the network, and waits for the device. It is tried once here."""
+    model = for_inference(network.root, device)
+    batch = images.to(device)
 
     def forward() -> Any:
         with torch.inference_mode():
@@ -64,32 +49,65 @@ def on_torch(network: Network, images: Tensor, device: str) -> ForwardPass:
             torch.cuda.synchronize(device)
         return output
 
-    with running(
-        f"The model cannot be run at {images.shape[3]}×{images.shape[2]}", f"Pass the {flag('--imgsz')} that it takes."
-    ):
+    height, width = images.shape[2:]
+    with running(f"The model cannot be run at {width}×{height}", f"Pass the {flag('--imgsz')} that it takes."):
         forward()
     return forward
 
 
+def _make_io_binding_forward(session: Any, input_name: str, batch: np.ndarray, device: str) -> ForwardPass:
+    """Return a call that keeps a session's input and outputs on the device, as torch does, so that no copy is timed."""
+    torch_device = torch.device(device)
+    device_type = torch_device.type
+    device_index = torch_device.index or 0
+    binding = session.io_binding()
+    batch_on_device = dependencies.onnxruntime().OrtValue.ortvalue_from_numpy(batch, device_type, device_index)
+
+    def forward() -> list[Any]:
+        binding.bind_ortvalue_input(input_name, batch_on_device)
+        for output in session.get_outputs():  # bound each time, since an output's size may change from run to run
+            binding.bind_output(output.name, device_type, device_index)
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        return list(binding.get_outputs())
+
+    return forward
+
+
+def _open_timed_session(path: Path, device: str) -> Any:
+    """Return an ONNX Runtime session with its fastest settings. Raises RequestError if it cannot use the device."""
+    session = open_session(path, device, threads=torch.get_num_threads(), use_memory_arena=True)
+    if device == "mps":
+        raise RequestError(f"ONNX Runtime is timed on the CPU or on CUDA. Use {flag('--device', 'cpu')}.")
+    if device != "cpu" and runs_on_cpu_only(session):
+        raise RequestError(
+            f"This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu, or use {flag('--device', 'cpu')}."
+        )
+    return session
+
+
+def _make_openvino_forward(onnx_path: Path, batch: np.ndarray) -> ForwardPass:
+    """Return a call that runs an ONNX file on OpenVINO, compiled for the shape of `batch`."""
+    model = openvino.read_model(onnx_path)
+    model.reshape(list(batch.shape))
+    request = openvino.create_infer_request(model)
+    return lambda: request.infer([batch], share_outputs=True)
+
+
 def on_runtime(graph: GraphRunner, runtime: str, images: Tensor, device: str) -> ForwardPass:
-    """An ONNX file gets ONNX Runtime's or OpenVINO's fastest kernels. Any other runs as it is verified."""
-    batch, path = graph.batch_of(images), Path(graph.info.path)
+    """Return a call that runs a graph on a runtime, without the preprocessing.
+
+    An ONNX file gets ONNX Runtime's or OpenVINO's fastest kernels. Any other file runs just as `verify` runs it.
+    """
+    batch = graph.batch_of(images)
+    path = Path(graph.info.path)
     if runtime == "onnxruntime":
-        session = open_session(path, device, torch.get_num_threads(), hoards_memory=True)
-        if device == "mps":
-            raise RequestError(f"ONNX Runtime is timed on the CPU or on CUDA. Use {flag('--device', 'cpu')}.")
-        if device != "cpu" and len(session.get_providers()) == 1:
-            raise RequestError(
-                f"This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu, or use {flag('--device', 'cpu')}."
-            )
-        graph.run(images)  # for its errors
-        return _with_resident_data(session, graph.input.tensor.name, batch, device)
+        session = _open_timed_session(path, device)
+        graph.run(images)  # so that a failure is reported as a RunError
+        return _make_io_binding_forward(session, graph.input.tensor.name, batch, device)
     if device != "cpu":
         raise RequestError(f"{runtime} is timed on the CPU only. Use {flag('--device', 'cpu')}.")
-    if graph.info.format != "onnx":
-        graph.run(images)  # for its errors
-        return lambda: graph.infer(batch)
-    model = openvino.read_model(path)
-    model.reshape(list(batch.shape))
-    request = openvino.request_for(model)
-    return lambda: request.infer([batch], share_outputs=True)
+    if graph.info.format == "onnx":
+        return _make_openvino_forward(path, batch)
+    graph.run(images)  # so that a failure is reported as a RunError
+    return lambda: graph.infer(batch)

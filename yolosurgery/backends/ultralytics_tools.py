@@ -1,11 +1,11 @@
-"""NMS and accuracy metrics, from ultralytics. Every call into it that is no public API of its own is here."""
+"""NMS and accuracy metrics, taken from ultralytics. Every use of its non-public API is in this file."""
 
 import os
 import sys
 from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,66 +14,100 @@ from torch import Tensor
 
 from yolosurgery.safety import dependencies
 
-_OFFLINE = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
-MOST_FOUND = 300  # in one image, as in val.py
+MOST_FOUND = 300  # detections in one image, as in val.py
 IOU_THRESHOLDS = torch.linspace(0.5, 0.95, 10)
+_OFFLINE_ENVIRONMENT = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+# ultralytics' NMS takes an input with six boxes for the output of an end-to-end model, so there must always be more.
+_PADDING_BOXES = 7
+_NO_TIME_LIMIT = 1e9  # seconds
+_AP_POSITION = 5  # among the results of `ap_per_class`
+
+
+class _UltralyticsParts(NamedTuple):
+    """The modules and the one method that we use."""
+
+    metrics: Any
+    nms: Any
+    ops: Any
+    match_predictions: Any
 
 
 @cache
-def _ultralytics() -> Any:
-    """Left to itself, importing ultralytics looks up DNS names and changes the environment.
+def _ultralytics() -> _UltralyticsParts:
+    """Import ultralytics without its side effects.
 
-    It also replaces Pillow's `open` with one that runs pip when it meets a damaged image.
+    Left to itself, the import looks up DNS names and changes the environment. It also replaces Pillow's `open` with
+    one that runs pip when it meets a damaged image.
     """
-    environment, open_image = dict(os.environ), Image.open
+    original_environment = dict(os.environ)
+    original_open = Image.open
     dependencies.opencv()
     if "ultralytics" not in sys.modules:
-        os.environ.update(_OFFLINE)
+        os.environ.update(_OFFLINE_ENVIRONMENT)
     try:
         from ultralytics.engine.validator import BaseValidator
         from ultralytics.utils import metrics, nms, ops
     finally:
-        Image.open = open_image
-        for name in (*_OFFLINE, "OMP_NUM_THREADS"):
+        Image.open = original_open
+        for name in (*_OFFLINE_ENVIRONMENT, "OMP_NUM_THREADS"):
             os.environ.pop(name, None)
-        os.environ.update(environment)
-    match = BaseValidator.match_predictions
-    return SimpleNamespace(match=match, metrics=metrics, nms=nms, ops=ops)
+        os.environ.update(original_environment)
+    return _UltralyticsParts(metrics, nms, ops, BaseValidator.match_predictions)
 
 
 def prepare_for_many_boxes() -> None:
-    """ultralytics uses torchvision's compiled NMS only if that is imported, which takes a second or two."""
+    """Import torchvision, which takes a second or two. Only then does ultralytics use its compiled NMS."""
     import_module("torchvision")
 
 
 def suppress(boxes: Tensor, scores: Tensor, confidence: float, iou: float, every_label: bool) -> tuple[Tensor, Tensor]:
-    """One image's detections (corners, score, class) after NMS, and the row that each came from."""
-    # NMS takes an input with six boxes for the output of an end-to-end model, so there are always more.
-    columns = torch.cat([torch.cat([boxes, scores], 1), boxes.new_zeros(7, 4 + scores.shape[1])]).T[None]
-    columns = columns.double()  # NMS shifts each box by its class, which in fp32 would round it by its class's number
-    found, kept = _ultralytics().nms.non_max_suppression(
-        columns, confidence, iou, multi_label=every_label, max_det=MOST_FOUND, max_time_img=1e9, return_idxs=True
+    """Run NMS on one image's candidates: `boxes` as (candidates, 4) in xywh, and `scores` as (candidates, classes).
+
+    A box may be kept for several classes, or only for its best one, as the last argument says. Returns the detections
+    as rows of (x1, y1, x2, y2, score, class), and the index of the candidate that each came from.
+    """
+    rows = torch.cat([boxes, scores], 1)
+    padding = boxes.new_zeros(_PADDING_BOXES, rows.shape[1])
+    # NMS shifts each box by its class. In fp32, that would round a box according to its class's number.
+    prediction = torch.cat([rows, padding]).T[None].double()
+    detections, indices = _ultralytics().nms.non_max_suppression(
+        prediction,
+        confidence,
+        iou,
+        multi_label=every_label,
+        max_det=MOST_FOUND,
+        max_time_img=_NO_TIME_LIMIT,
+        return_idxs=True,
     )
-    return found[0].to(boxes), kept[0].flatten().long()
+    return detections[0].to(boxes), indices[0].flatten().long()
 
 
 def corners(centred: Tensor) -> Tensor:
+    """Convert boxes from centre and size (xywh) to corners (xyxy)."""
     return _ultralytics().ops.xywh2xyxy(centred)
 
 
 def box_iou(first: Tensor, second: Tensor) -> Tensor:
+    """Return the IoU of every pair of xyxy boxes, as (len(first), len(second))."""
     return _ultralytics().metrics.box_iou(first, second)
 
 
 def correct_detections(detections: Tensor, labels: Tensor) -> Tensor:
-    """For each detection and IoU threshold, whether it finds one of `labels` (class, corners)."""
-    overlaps = box_iou(labels[:, 1:], detections[:, :4])
-    if not overlaps.numel():
+    """Match detections to labels, and return which are true positives, as (detections, IoU thresholds).
+
+    `detections` are rows of (x1, y1, x2, y2, score, class), and `labels` are rows of (class, x1, y1, x2, y2).
+    """
+    ious = box_iou(labels[:, 1:], detections[:, :4])
+    if not ious.numel():
         return torch.zeros(len(detections), len(IOU_THRESHOLDS), dtype=torch.bool)
     # The method reads only `iouv` from its validator, and a real one would want a data set and a folder to save in.
-    return _ultralytics().match(SimpleNamespace(iouv=IOU_THRESHOLDS), detections[:, 5], labels[:, 0], overlaps)
+    validator = SimpleNamespace(iouv=IOU_THRESHOLDS)
+    return _ultralytics().match_predictions(validator, detections[:, 5], labels[:, 0], ious)
 
 
 def average_precision(correct: np.ndarray, scores: np.ndarray, classes: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """(classes in `truth`, IoU thresholds), in class order."""
-    return _ultralytics().metrics.ap_per_class(correct, scores, classes, truth)[5]
+    """Return the AP of each labelled class, in class order, as (classes, IoU thresholds).
+
+    The first three arguments give each detection's true positives, score and class. `truth` is each label's class.
+    """
+    return _ultralytics().metrics.ap_per_class(correct, scores, classes, truth)[_AP_POSITION]
