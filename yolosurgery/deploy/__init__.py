@@ -1,1 +1,1 @@
-"""From a model to what a toolchain takes: the graph, its calibration, and the code that decodes it."""
+"""Turn a model into what a deployment toolchain takes: an ONNX graph, a calibration set and decoding code."""

@@ -1,4 +1,4 @@
-"""The shape of an exported graph: what it takes, and where it ends."""
+"""The settings that decide an exported graph's input, outputs and precision."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,8 +8,8 @@ from yolosurgery.model.head import Head, Part
 from yolosurgery.options import DEFAULT_OPSET, PixelFormat
 
 
-class Map(NamedTuple):
-    """One output of each level."""
+class OutputMap(NamedTuple):
+    """One of the maps that each detection level gives: the columns that it holds, and whether a Sigmoid ends it."""
 
     parts: tuple[Part, ...]
     has_sigmoid: bool
@@ -17,33 +17,42 @@ class Map(NamedTuple):
 
 @dataclass(frozen=True)
 class ExportConfig:
+    """What an exported graph takes, and where it ends."""
+
     size: Size
     opset: int = DEFAULT_OPSET
     batch: int = 1
     dynamic: bool = False
     half: bool = False
     pixels: PixelFormat = PixelFormat()
-    raw: bool = False  # it ends before the decoding
-    split: bool = False  # raw, with a convolution each for boxes, scores and mask coefficients
-    sigmoid: bool = False  # raw, after a Sigmoid
-    paired_stem: bool = False
+    raw: bool = False  # the graph ends before the box decoding
+    split: bool = False  # raw, with one convolution each for boxes, scores and mask coefficients
+    sigmoid: bool = False  # raw, with a Sigmoid at the end
+    paired_stem: bool = False  # see paired_stem.py
 
-    def maps(self, head: Head) -> list[Map]:
-        """Mask coefficients, extra columns and an anchor-free head's distances take no Sigmoid, so they go apart."""
+    def output_maps(self, head: Head) -> list[OutputMap]:
+        """Return the maps that each level of a detector gives, in order.
+
+        Mask coefficients, extra columns and an anchor-free head's distances take no Sigmoid, so `sigmoid` also puts
+        them in maps of their own.
+        """
         parts = tuple(head.columns)
         if not (self.split or self.sigmoid):
-            return [Map(parts, False)]
-        squashed: tuple[Part, ...] = ("box", "score") if head.is_anchored else ("score",)
+            return [OutputMap(parts, has_sigmoid=False)]
+        sigmoid_parts: tuple[Part, ...] = ("box", "score") if head.is_anchored else ("score",)
         groups: list[tuple[Part, ...]] = [(part,) for part in parts]
         if head.is_anchored and not self.split:
-            groups[:2] = [squashed]
-        return [Map(group, self.sigmoid and group[0] in squashed) for group in groups]
+            groups = [sigmoid_parts, *groups[2:]]  # boxes and scores stay in one map
+        return [OutputMap(group, has_sigmoid=self.sigmoid and group[0] in sigmoid_parts) for group in groups]
 
     def has_classes_last(self, head: Head) -> bool:
-        """One output keeps a fork's own order of columns."""
-        return head.classes_come_last and len(self.maps(head)) == 1
+        """Return whether the class scores follow a fork's extra columns. Only an unsplit output keeps that order."""
+        return head.classes_come_last and len(self.output_maps(head)) == 1
 
-    def values(self, head: Head) -> Literal["decoded", "logits", "sigmoids", "probabilities"]:
+    def output_values(self, head: Head) -> Literal["decoded", "logits", "sigmoids", "probabilities"]:
+        """Return what the graph's outputs hold, as the `values` entry of its metadata names it."""
         if not head.is_detector:
             return "probabilities" if head.is_for_ultralytics else "logits"
-        return "sigmoids" if self.sigmoid else "logits" if self.raw else "decoded"
+        if self.sigmoid:
+            return "sigmoids"
+        return "logits" if self.raw else "decoded"

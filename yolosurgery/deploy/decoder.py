@@ -1,134 +1,221 @@
-"""--decoder: Python and C that turn this graph's outputs into detections. Both are driven by the same tables."""
+"""--decoder: generate Python and C that turn one graph's outputs into detections.
+
+Both templates are filled from the same tables, which say where each level's boxes, scores and masks are.
+"""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.rendering import render
-from yolosurgery.deploy.side_files import CHECKSUM, decoder_paths
+from yolosurgery.deploy.side_files import CHECKSUM_PREFIX, decoder_paths
 from yolosurgery.model.head import Head, Part
 from yolosurgery.model.network import Network
 from yolosurgery.options import PixelFormat
 from yolosurgery.targets.toolchains import DeviceInput, Preset
 
+_NO_ANCHORS = [[0.0, 0.0]]  # one placeholder, since the decoders loop over a level's anchors
 
-class _Place(NamedTuple):
-    """Where one part of a level's candidates is."""
+
+class _OutputColumns(NamedTuple):
+    """What one output holds for each anchor."""
+
+    counts: Mapping[Part, int]
+    holds_logits: bool
+
+
+class _PartLocation(NamedTuple):
+    """Where one part of a level's candidates is. The templates write the fields in this order."""
 
     output: int
-    first: int  # among an anchor's columns
-    columns: int  # that each anchor has in that output
-    is_logit: bool
+    first: int  # its first column, among one anchor's
+    columns: int  # how many each anchor has in that output, of all parts
+    is_logit: bool  # so the decoder applies a sigmoid
 
 
-class _Level(NamedTuple):
+_ABSENT = _PartLocation(output=0, first=0, columns=0, is_logit=False)
+
+
+class _LevelTable(NamedTuple):
+    """What a decoder knows of one detection level."""
+
     stride: float
-    width: int
+    width: int  # of its grid
     cells: int
     anchors: list[list[float]]
-    box: _Place
-    score: _Place
-    mask: _Place  # or a fork's extra columns
+    box: _PartLocation
+    score: _PartLocation
+    mask: _PartLocation  # or a fork's extra columns
 
 
-def _places(groups: list[tuple[dict[Part, int], bool]], first_output: int) -> list[_Place]:
-    """Each group is one output's columns, and whether they are logits."""
-    found: dict[Part, _Place] = {}
-    for output, (columns, is_logit) in enumerate(groups, first_output):
+class _OutputTables(NamedTuple):
+    """A graph's levels, and the shapes of the outputs that hold them, with channels first and no batch."""
+
+    levels: list[_LevelTable]
+    shapes: list[tuple[int, ...]]
+
+
+def _describe_level(
+    outputs: Sequence[_OutputColumns],
+    first_output: int,
+    *,
+    stride: float,
+    width: int,
+    cells: int,
+    anchors: list[list[float]],
+) -> _LevelTable:
+    """Return the table of a level whose `outputs` are numbered from `first_output`."""
+    locations: dict[Part, _PartLocation] = {}
+    for number, output in enumerate(outputs, first_output):
+        columns = sum(output.counts.values())
         first = 0
-        for part, count in columns.items():
-            found[part] = _Place(output, first, sum(columns.values()), is_logit and part in ("box", "score"))
+        for part, count in output.counts.items():
+            is_logit = output.holds_logits and part in ("box", "score")
+            locations[part] = _PartLocation(number, first, columns, is_logit)
             first += count
-    return [found["box"], found["score"], found.get("mask") or found.get("extra", _Place(0, 0, 0, False))]
+    mask = locations.get("mask") or locations.get("extra", _ABSENT)
+    return _LevelTable(stride, width, cells, anchors, box=locations["box"], score=locations["score"], mask=mask)
 
 
-def _raw_levels(head: Head, form: ExportConfig) -> tuple[list[_Level], list[tuple[int, ...]]]:
-    """Also gives each output's shape."""
-    groups = [({part: head.columns[part] for part in kind.parts}, not kind.has_sigmoid) for kind in form.maps(head)]
-    levels: list[_Level] = []
+def _describe_raw_outputs(head: Head, config: ExportConfig) -> _OutputTables:
+    """Return the tables of a graph that ends before the decoding."""
+    outputs = []
+    for output_map in config.output_maps(head):
+        counts = {part: head.columns[part] for part in output_map.parts}
+        outputs.append(_OutputColumns(counts, holds_logits=not output_map.has_sigmoid))
+    levels: list[_LevelTable] = []
     shapes: list[tuple[int, ...]] = []
     for index, stride in enumerate(head.strides):
-        height, width = (int(side // stride) for side in form.size)
-        anchors = [[0.0, 0.0]] if head.anchors is None else head.anchors[index].tolist()
-        levels.append(_Level(stride, width, height * width, anchors, *_places(groups, len(shapes))))
-        shapes += [(len(anchors) * sum(columns.values()), height, width) for columns, _ in groups]
-    return levels, shapes
+        height, width = (int(side // stride) for side in config.size)
+        anchors = _NO_ANCHORS if head.anchors is None else head.anchors[index].tolist()
+        level = _describe_level(outputs, len(shapes), stride=stride, width=width, cells=height * width, anchors=anchors)
+        levels.append(level)
+        shapes += [(len(anchors) * sum(output.counts.values()), height, width) for output in outputs]
+    return _OutputTables(levels, shapes)
 
 
-def _tables(network: Network, form: ExportConfig) -> dict[str, Any]:
-    head = network.head
-    levels, shapes = _raw_levels(head, form)
-    has_objectness = head.is_anchored and (form.raw or not head.is_for_ultralytics)
-    if not form.raw:  # one level, of boxes that need no more decoding
-        count = sum(level.cells * len(level.anchors) for level in levels)
-        columns: dict[Part, int] = {**head.columns, "box": 4, "score": has_objectness + (head.classes or 0)}
-        levels = [_Level(1.0, count, count, [[0.0, 0.0]], *_places([(columns, False)], 0))]
-        shapes = [(sum(columns.values()), count)]
-    skipped = head.extras * form.has_classes_last(head)
-    if skipped:  # they follow the objectness
-        levels = [level._replace(mask=level.mask._replace(first=level.score.first + 1)) for level in levels]
-    return {
-        "levels": levels,
-        "first_class": has_objectness + skipped,
-        "extras": head.extras,
-        "shapes": shapes,
-        "boxes": "pixels" if not form.raw else "anchors" if head.is_anchored else "distances",
-        "rows": not form.raw and not head.is_for_ultralytics,
-        "objectness": int(has_objectness),
-        "classes": head.classes,
-        "names": [*network.names, *map(str, range(len(network.names), head.classes or 0))][: head.classes],
-        "masks": head.masks,
-        "bins": [0.0] if head.bins is None else head.bins.tolist(),
-    }
+def _describe_decoded_output(head: Head, config: ExportConfig) -> _OutputTables:
+    """Return the tables of a graph that decodes its boxes, as a single level with one cell for each candidate."""
+    raw_levels = _describe_raw_outputs(head, config).levels
+    candidates = sum(level.cells * len(level.anchors) for level in raw_levels)
+    score_columns = int(_has_objectness(head, config)) + (head.classes or 0)
+    counts: dict[Part, int] = {**head.columns, "box": 4, "score": score_columns}
+    outputs = [_OutputColumns(counts, holds_logits=False)]
+    level = _describe_level(outputs, 0, stride=1.0, width=candidates, cells=candidates, anchors=_NO_ANCHORS)
+    return _OutputTables([level], [(sum(counts.values()), candidates)])
 
 
-def _input(form: ExportConfig, preset: Preset | None) -> tuple[PixelFormat, str]:
-    """Return what the deployed model takes, as words of --input and in a phrase. A converter may change it."""
-    device = preset.device_input if preset else DeviceInput()
-    pixels = PixelFormat.parse([*form.pixels.words, *device.words] or None)
-    kind = "uint8" if "uint8" in pixels else "float16" if form.half and "0-255" not in pixels else "float32"
-    colours = "gray" if "gray" in pixels else "BGR" if "bgr" in pixels else "RGB"
-    values = "0..255" if "0-255" in pixels else "0..1"
-    layout = "last" if "nhwc" in pixels else "first"
-    return pixels, f"{kind} {colours} in {values}, channels {layout}.{device.remark}"
+def _has_objectness(head: Head, config: ExportConfig) -> bool:
+    """Return whether the scores start with an objectness. ultralytics' decoded layout has it multiplied in."""
+    return head.is_anchored and (config.raw or not head.is_for_ultralytics)
+
+
+def _box_encoding(head: Head, config: ExportConfig) -> Literal["pixels", "anchors", "distances"]:
+    """Return what the box columns hold, which selects the decoders' formula."""
+    if not config.raw:
+        return "pixels"
+    return "anchors" if head.is_anchored else "distances"
+
+
+def _class_names(network: Network) -> list[str]:
+    """Return exactly one name for each class. A class without one gets its number."""
+    classes = network.head.classes
+    numbers = map(str, range(len(network.names), classes or 0))
+    return [*network.names, *numbers][:classes]
 
 
 def _channel_means(sample: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> dict[int, list[float]]:
-    """Return the usual values of each output that has as many as another, so that a decoder can tell them apart."""
-    counts = Counter(map(math.prod, shapes))
+    """Return the channel means of each map that is as large as another output, so that a decoder can detect a swap."""
+    outputs_by_size = Counter(map(math.prod, shapes))
+    means = {}
+    for index, shape in enumerate(shapes):
+        if outputs_by_size[math.prod(shape)] > 1 and len(shape) == 3:
+            by_channel = sample[index][0].flatten(1).mean(1)
+            means[index] = [round(mean, 3) for mean in by_channel.tolist()]
+    return means
+
+
+def _output_variables(network: Network, config: ExportConfig, sample: Sequence[Tensor]) -> dict[str, Any]:
+    """Return the template variables that describe the graph's outputs."""
+    head = network.head
+    levels, shapes = _describe_raw_outputs(head, config) if config.raw else _describe_decoded_output(head, config)
+    if head.masks:  # a dynamic graph does not declare the prototypes' size, so it is taken from the sample
+        shapes.append(tuple(sample[-1].shape[1:]))
+    has_objectness = _has_objectness(head, config)
+    first_class = int(has_objectness)
+    if head.extras and config.has_classes_last(head):  # the extra columns lie between the objectness and the classes
+        first_class += head.extras
+        levels = [level._replace(mask=level.mask._replace(first=level.score.first + 1)) for level in levels]
     return {
-        index: [round(mean, 3) for mean in sample[index][0].flatten(1).mean(1).tolist()]
-        for index, shape in enumerate(shapes)
-        if counts[math.prod(shape)] > 1 and len(shape) == 3
+        "levels": levels,
+        "shapes": shapes,
+        "box_encoding": _box_encoding(head, config),
+        "gives_rows": not config.raw and not head.is_for_ultralytics,
+        "has_objectness": has_objectness,
+        "first_class": first_class,
+        "classes": head.classes,
+        "names": _class_names(network),
+        "extras": head.extras,
+        "masks": head.masks,
+        "bins": [0.0] if head.bins is None else head.bins.tolist(),
+        "channel_means": _channel_means(sample, shapes),
     }
+
+
+def _describe_pixels(pixels: PixelFormat, is_half: bool) -> str:
+    """Return a phrase such as "float32 RGB in 0..1, channels first"."""
+    if "uint8" in pixels:
+        dtype = "uint8"
+    elif is_half and "0-255" not in pixels:  # a stem that has the division by 255 folded in stays in fp32
+        dtype = "float16"
+    else:
+        dtype = "float32"
+    if "gray" in pixels:
+        colours = "gray"
+    elif "bgr" in pixels:
+        colours = "BGR"
+    else:
+        colours = "RGB"
+    value_range = "0..255" if "0-255" in pixels else "0..1"
+    channel_order = "last" if "nhwc" in pixels else "first"
+    return f"{dtype} {colours} in {value_range}, channels {channel_order}"
+
+
+def _device_variables(config: ExportConfig, preset: Preset | None) -> dict[str, Any]:
+    """Return the template variables for the deployed model's input and memory layout, which a converter may change."""
+    device_input = preset.device_input if preset else DeviceInput()
+    pixels = PixelFormat.parse([*config.pixels.words, *device_input.words] or None)
+    return {
+        "input_words": pixels.words,
+        "input_description": f"{_describe_pixels(pixels, config.half)}.{device_input.remark}",
+        "channels_last": bool(preset and preset.gives_channels_last),
+        "alignment": preset.channel_alignment if preset else 1,
+    }
+
+
+def _c_prefix(graph: Path) -> str:
+    """Return a C identifier, made from the graph's name, that starts every name in the header."""
+    prefix = re.sub(r"\W", "_", graph.stem, flags=re.ASCII)
+    return prefix if prefix[:1].isalpha() else f"model_{prefix}"
 
 
 def decoder_sources(
-    network: Network, form: ExportConfig, preset: Preset | None, graph: Path, sample: Sequence[Tensor]
+    network: Network, config: ExportConfig, preset: Preset | None, graph: Path, sample: Sequence[Tensor]
 ) -> dict[Path, str]:
-    """Return the text of each decoder. `sample` is what the graph gives for a photo."""
-    tables = _tables(network, form)
-    if network.head.masks:  # a dynamic graph does not declare the prototypes' size
-        tables["shapes"].append(tuple(sample[-1].shape[1:]))
-    prefix = re.sub(r"\W", "_", graph.stem, flags=re.ASCII)
-    prefix = prefix if prefix[:1].isalpha() else f"model_{prefix}"
-    pixels, input_phrase = _input(form, preset)
-    values = {
-        **tables,
-        "form": form,
-        "p": prefix,
-        "P": prefix.upper(),
-        "checksum": CHECKSUM,
-        "input_words": pixels.words,
-        "input_phrase": input_phrase,
-        "channels_last": bool(preset and preset.gives_channels_last),
-        "alignment": preset.channel_alignment if preset else 1,
-        "means": _channel_means(sample, tables["shapes"]),
+    """Return the source code of each decoder, by its path. `sample` holds the graph's outputs for one photo."""
+    prefix = _c_prefix(graph)
+    variables = {
+        **_output_variables(network, config, sample),
+        **_device_variables(config, preset),
+        "config": config,
+        "prefix": prefix,
+        "PREFIX": prefix.upper(),
+        "checksum": CHECKSUM_PREFIX,
     }
-    return {path: render(f"decode{path.suffix}.jinja", **values) for path in decoder_paths(graph)}
+    return {path: render(f"decode{path.suffix}.jinja", **variables) for path in decoder_paths(graph)}

@@ -1,6 +1,7 @@
-"""Changes to a traced graph, in place."""
+"""Passes that change a traced ONNX graph in place."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,92 +9,151 @@ import numpy as np
 from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.safety import dependencies
 
+# A Pad lists the starts of (batch, channels, height, width), and then their ends.
+_BATCH_AND_CHANNEL_PADS = [0, 1, 4, 5]
+_SPATIAL_PADS = [2, 3, 6, 7]
 
-def keep_nodes(graph: Any, nodes: list[Any]) -> None:
-    """These and no others, without the stored tensors that none of them reads."""
-    read = {name for node in nodes for name in node.input}
-    stored = [tensor for tensor in graph.initializer if tensor.name in read]
-    del graph.node[:], graph.initializer[:], graph.value_info[:]
+
+def _replace_nodes(graph: Any, nodes: list[Any]) -> None:
+    """Make `nodes` the graph's only nodes. Drop the initializers that none of them reads, and all inferred shapes."""
+    used_names = {name for node in nodes for name in node.input}
+    initializers = [tensor for tensor in graph.initializer if tensor.name in used_names]
+    del graph.node[:]
+    del graph.initializer[:]
+    del graph.value_info[:]
     graph.node.extend(nodes)
-    graph.initializer.extend(stored)
+    graph.initializer.extend(initializers)
+
+
+def _evaluate(model: Any, names: list[str], images: np.ndarray) -> list[np.ndarray]:
+    """Run the model on `images`, and return the intermediate tensors with these names."""
+    graph = model.graph
+    output_count = len(graph.output)
+    graph.output.extend(dependencies.onnx().ValueInfoProto(name=name) for name in names)
+    session = open_session(model.SerializeToString(), optimise=False)
+    del graph.output[output_count:]
+    return session.run(names, {graph.input[0].name: images})
 
 
 def fold_constants(model: Any, images: np.ndarray) -> None:
-    """In a static graph, whatever does not depend on the pixels becomes a stored tensor: shapes, grids and sizes."""
-    onnx, graph = dependencies.onnx(), model.graph
-    varying, nodes = {graph.input[0].name}, []
+    """Turn whatever does not depend on the pixel values into an initializer: shapes, grids and sizes.
+
+    This is only for a static graph. `images` is any batch of its input's shape and type.
+
+    onnxslim folds to the same operators, but it would be a new dependency and adds over half a second to an export.
+    """
+    graph = model.graph
+    pixel_dependent = {graph.input[0].name}
+    kept_nodes = []
     for node in graph.node:
-        if node.op_type != "Shape" and not varying.isdisjoint(node.input):
-            varying.update(node.output)
-            nodes.append(node)
-    known = {*varying, *(tensor.name for tensor in graph.initializer), ""}
-    names = list(dict.fromkeys(name for node in nodes for name in node.input if name not in known))
-    if names:
-        own = len(graph.output)
-        graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        session = open_session(model.SerializeToString(), optimised=False)
-        values = session.run(names, {graph.input[0].name: images})
-        graph.initializer.extend(map(onnx.numpy_helper.from_array, values, names))
-        del graph.output[own:]
-    keep_nodes(graph, nodes)
+        if node.op_type != "Shape" and not pixel_dependent.isdisjoint(node.input):
+            pixel_dependent.update(node.output)
+            kept_nodes.append(node)
+    available = {*pixel_dependent, *(tensor.name for tensor in graph.initializer), ""}  # "" is an omitted input
+    constant_names = list(dict.fromkeys(name for node in kept_nodes for name in node.input if name not in available))
+    if constant_names:
+        values = _evaluate(model, constant_names, images)
+        graph.initializer.extend(map(dependencies.onnx().numpy_helper.from_array, values, constant_names))
+    _replace_nodes(graph, kept_nodes)
 
 
-def pad_in_convolutions(model: Any) -> None:
-    """A convolution can add its own zero border, on one side too. RKNN crashes on a Pad that it has to move there."""
-    graph, to_array = model.graph, dependencies.onnx().numpy_helper.to_array
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    readers = Counter(name for node in graph.node for name in node.input)
-    pads = {node.output[0]: node for node in graph.node if node.op_type == "Pad" and readers[node.output[0]] == 1}
-    moved = set()
+def _zero_border(pad: Any, initializers: Mapping[str, Any]) -> np.ndarray | None:
+    """Return a Pad's top, left, bottom and right, or None if it does anything but add zeros round the image."""
+    if any(attribute.s != b"constant" for attribute in pad.attribute):
+        return None
+    to_array = dependencies.onnx().numpy_helper.to_array
+    amounts, *fill_value = (to_array(initializers[name]) for name in pad.input[1:] if name)
+    if np.any(fill_value) or amounts.min() < 0 or amounts[_BATCH_AND_CHANNEL_PADS].any():
+        return None
+    return amounts[_SPATIAL_PADS]
+
+
+def fuse_pads_into_convs(model: Any) -> None:
+    """Move each zero Pad that only a Conv reads into that Conv's `pads`, which may be asymmetric.
+
+    RKNN crashes on a Pad that it has to move there itself. The constants must have been folded already.
+    """
+    graph = model.graph
+    initializers = {tensor.name: tensor for tensor in graph.initializer}
+    consumer_counts = Counter(name for node in graph.node for name in node.input)
+    pads = {node.output[0]: node for node in graph.node if node.op_type == "Pad"}
+    fused_outputs = set()
     for conv in graph.node:
-        pad = pads.get(conv.input[0]) if conv.op_type == "Conv" else None
-        if pad is None or any(attribute.s != b"constant" for attribute in pad.attribute):
+        if conv.op_type != "Conv" or conv.input[0] not in pads or consumer_counts[conv.input[0]] != 1:
             continue
-        sides, *fill = (to_array(stored[name]) for name in pad.input[1:] if name)
-        if not np.any(fill) and sides.min() >= 0 and not sides[[0, 1, 4, 5]].any():
-            own = next(attribute.ints for attribute in conv.attribute if attribute.name == "pads")
-            own[:], conv.input[0] = (sides[[2, 3, 6, 7]] + own).tolist(), pad.input[0]
-            moved.add(pad.output[0])
-    keep_nodes(graph, [node for node in graph.node if node.output[0] not in moved])
+        pad = pads[conv.input[0]]
+        border = _zero_border(pad, initializers)
+        if border is None:
+            continue
+        conv_pads = next(attribute.ints for attribute in conv.attribute if attribute.name == "pads")
+        conv_pads[:] = (border + conv_pads).tolist()
+        conv.input[0] = pad.input[0]
+        fused_outputs.add(pad.output[0])
+    _replace_nodes(graph, [node for node in graph.node if node.output[0] not in fused_outputs])
 
 
-def up_to_first_convolution(graph: Any) -> set[str]:
-    last = next(index for index, node in enumerate(graph.node) if node.op_type == "Conv")
-    names = {*graph.node[last].input, *graph.node[last].output}
-    for node in reversed(graph.node[:last]):
-        names.update(node.input if names.intersection(node.output) else ())
+def find_stem_tensors(graph: Any) -> set[str]:
+    """Return the names of the first Conv's output and of every tensor that it is computed from."""
+    conv_index = next(index for index, node in enumerate(graph.node) if node.op_type == "Conv")
+    conv = graph.node[conv_index]
+    names = {*conv.input, *conv.output}
+    for node in reversed(graph.node[:conv_index]):
+        if names.intersection(node.output):
+            names.update(node.input)
     return names
 
 
-def to_fp16(model: Any, keeps_stem: bool) -> None:
-    """fp16 throughout, but for a Resize's scales, and for the first convolution if `keeps_stem`."""
-    onnx, graph = dependencies.onnx(), model.graph
-    single, half = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
-    stem = up_to_first_convolution(graph) if keeps_stem else set()
-    kept = stem | {name for node in graph.node if node.op_type == "Resize" for name in node.input[1:]}
+def _tensor_to_fp16(tensor: Any) -> None:
+    """Convert a TensorProto, if it is in fp32."""
+    onnx = dependencies.onnx()
+    if tensor.data_type == onnx.TensorProto.FLOAT:
+        values = onnx.numpy_helper.to_array(tensor).astype(np.float16)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
 
-    def narrow(tensor: Any) -> None:
-        if tensor.data_type == single:
-            values = onnx.numpy_helper.to_array(tensor).astype(np.float16)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+
+def _attributes_to_fp16(node: Any) -> None:
+    """Convert a node's fp32 constants, and make a Cast to fp32 one to fp16."""
+    types = dependencies.onnx().TensorProto
+    for attribute in node.attribute:
+        _tensor_to_fp16(attribute.t)
+        if node.op_type == "Cast" and attribute.name == "to" and attribute.i == types.FLOAT:
+            attribute.i = types.FLOAT16
+
+
+def to_fp16(model: Any, keep_fp32_stem: bool) -> None:
+    """Convert a graph to fp16, with its inputs and outputs.
+
+    A Resize's scales stay in fp32, as ONNX requires. With `keep_fp32_stem`, so does all up to the first Conv's output.
+
+    ONNX Runtime's `convert_float_to_float16` is slower, and for a dynamic graph or an fp32 stem it appends extra Casts
+    out of topological order, which onnx.checker rejects and which misplaces the ends of the layers.
+    """
+    onnx = dependencies.onnx()
+    fp16 = onnx.TensorProto.FLOAT16
+    graph = model.graph
+    stem_names = find_stem_tensors(graph) if keep_fp32_stem else set()
+    resize_settings = {name for node in graph.node if node.op_type == "Resize" for name in node.input[1:]}
+    fp32_names = stem_names | resize_settings
 
     for tensor in graph.initializer:
-        if tensor.name not in kept:
-            narrow(tensor)
+        if tensor.name not in fp32_names:
+            _tensor_to_fp16(tensor)
     for value in (*graph.input, *graph.output):
-        if value.name not in kept and value.type.tensor_type.elem_type == single:
-            value.type.tensor_type.elem_type = half
-    nodes, casts = [], set()
+        if value.name not in fp32_names and value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+            value.type.tensor_type.elem_type = fp16
+
+    nodes = []
+    already_cast = set()
     for node in graph.node:
-        if kept.isdisjoint(node.output):
-            for attribute in node.attribute:
-                narrow(attribute.t)
-                if node.op_type == "Cast" and attribute.name == "to" and attribute.i == single:
-                    attribute.i = half
+        if fp32_names.isdisjoint(node.output):
+            _attributes_to_fp16(node)
             for slot, name in enumerate(node.input):
-                if name in stem:
-                    nodes += [] if name in casts else [onnx.helper.make_node("Cast", [name], [f"{name}/half"], to=half)]
-                    casts.add(name)
-                    node.input[slot] = f"{name}/half"
+                if name not in stem_names:
+                    continue
+                fp16_name = f"{name}/half"
+                if name not in already_cast:
+                    nodes.append(onnx.helper.make_node("Cast", [name], [fp16_name], to=fp16))
+                    already_cast.add(name)
+                node.input[slot] = fp16_name
         nodes.append(node)
-    keep_nodes(graph, nodes)
+    _replace_nodes(graph, nodes)

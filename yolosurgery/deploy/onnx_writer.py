@@ -1,10 +1,10 @@
-"""A model as an ONNX graph, with YOLOv5's names and metadata."""
+"""Export a model as an ONNX graph, with YOLOv5's tensor names and metadata."""
 
 import io
 import json
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.deploy import onnx_passes
 from yolosurgery.deploy.config import ExportConfig
-from yolosurgery.deploy.preprocessing import example
+from yolosurgery.deploy.preprocessing import make_example_input
 from yolosurgery.deploy.request import OPSETS
 from yolosurgery.deploy.traced_model import TracedModel
 from yolosurgery.errors import InputError, RequestError, first_line
@@ -23,116 +23,172 @@ from yolosurgery.nn.block import running
 from yolosurgery.options import DEFAULT_OPSET
 from yolosurgery.safety import dependencies
 
+_INPUT_NAME = "images"
+_DEFAULT_STRIDE = 32
+_LOGITS_RANK = 2  # (batch, classes)
+_ROWS_RANK = 3  # (batch, candidates, columns), or ultralytics' transpose of that
+_MAP_RANK = 4  # (batch, channels, height, width)
 
-def _output_ranks(network: Network, form: ExportConfig, images: Tensor) -> list[int]:
+_DynamicAxes = dict[str, dict[int, str]]  # by tensor, the name of each free axis
+
+
+class _Trace(NamedTuple):
+    """What torch's exporter wrote, and the shapes that the outputs had while it ran."""
+
+    serialised: bytes
+    output_shapes: list[list[int]]
+
+
+def decoding_metadata(network: Network, config: ExportConfig) -> dict[str, Any]:
+    """Return what a program needs to turn the graph's outputs into boxes, as JSON values."""
     head = network.head
-    if form.raw:
-        return [4] * (head.levels * len(form.maps(head)) + bool(head.masks))
-    if not network.unknown_parts():
-        return [3 if head.is_detector else 2, *[4] * bool(head.masks)]
-    with running(
-        f"The model cannot be run at {form.size[1]}×{form.size[0]}", f"Pass the {flag('--imgsz')} that it takes."
-    ):
-        return [output.ndim for output in TracedModel(network, form).eval()(images)]
+    entries: dict[str, Any] = {"strides": [int(stride) if stride.is_integer() else stride for stride in head.strides]}
+    if head.anchors is not None:
+        entries["anchors"] = head.anchors.tolist()
+    if head.bins is not None:
+        entries["bins"] = head.bins.tolist()
+    if head.masks:
+        entries["masks"] = head.masks
+    if head.extras:
+        is_column_order_known = head.own is not None and head.own.classes_come_last is not None
+        entries["extras"] = head.extras
+        entries["classes_come_last"] = config.has_classes_last(head) if is_column_order_known else None
+    if config.raw and head.own and not head.own.decodes_as_stock:
+        entries["decoding"] = "own"
+    if config.raw:
+        entries["maps"] = [list(output_map.parts) for output_map in config.output_maps(head)]
+    return entries
 
 
-def decoding_facts(network: Network, form: ExportConfig) -> dict[str, Any]:
-    """What a consumer of the outputs needs to turn them into boxes."""
+def _metadata_props(network: Network, config: ExportConfig) -> dict[str, str]:
+    """Return the graph's metadata: YOLOv5's two entries, then ours."""
     head = network.head
-    is_shown = head.own is not None and head.own.classes_come_last is not None
-    known = {"anchors": head.anchors, "bins": head.bins}
-    return {
-        "strides": [int(stride) if stride.is_integer() else stride for stride in head.strides],
-        **{name: tensor.tolist() for name, tensor in known.items() if tensor is not None},
-        **({"masks": head.masks} if head.masks else {}),
-        **(
-            {"extras": head.extras, "classes_come_last": form.has_classes_last(head) if is_shown else None}
-            if head.extras
-            else {}
-        ),
-        **({"decoding": "own"} if form.raw and head.own and not head.own.decodes_as_stock else {}),
-        **({"maps": [list(kind.parts) for kind in form.maps(head)]} if form.raw else {}),
+    entries = {
+        "stride": str(int(network.largest_stride or _DEFAULT_STRIDE)),
+        "names": str(dict(enumerate(network.names))),
     }
-
-
-def _metadata(network: Network, form: ExportConfig) -> dict[str, str]:
-    entries = {"stride": str(int(network.largest_stride or 32)), "names": str(dict(enumerate(network.names)))}
     if network.trained_size:
         entries[trained_size.KEY] = str(network.trained_size)
-    if network.head.task != "unknown":
-        entries["values"] = form.values(network.head)
-    if form.pixels:
-        entries["input"] = str(form.pixels)
-    if network.head.is_detector:
-        entries.update((key, json.dumps(value)) for key, value in decoding_facts(network, form).items())
-    if network.head.is_for_ultralytics and not (form.raw or form.pixels):  # so that ultralytics opens it too
-        entries.update(task=network.head.task, batch=str(form.batch), imgsz=str(list(form.size)))
+    if head.task != "unknown":
+        entries["values"] = config.output_values(head)
+    if config.pixels:
+        entries["input"] = str(config.pixels)
+    if head.is_detector:
+        for key, value in decoding_metadata(network, config).items():
+            entries[key] = json.dumps(value)
+    if head.is_for_ultralytics and not (config.raw or config.pixels):  # so that ultralytics opens it too
+        entries["task"] = head.task
+        entries["batch"] = str(config.batch)
+        entries["imgsz"] = str(list(config.size))
         entries["channels"] = str(network.channels)
     return entries
 
 
-def _dynamic_axes(network: Network, ranks: Mapping[str, int], form: ExportConfig) -> dict[str, dict[int, str]]:
-    height = 1 if "nhwc" in form.pixels else 2
-    axes = {"images": {0: "batch", height: "height", height + 1: "width"}, **{name: {0: "batch"} for name in ranks}}
-    for name, rank in ranks.items():
-        label = "mask" if network.head.masks and name == list(ranks)[-1] else name
-        if rank == 3:
-            axes[name][2 if network.head.is_for_ultralytics else 1] = "anchors" if name == "output0" else f"{name}_rows"
-        elif rank > 3:
+def _find_output_ranks(network: Network, config: ExportConfig, images: Tensor) -> list[int]:
+    """Return the number of dimensions of each output. A fork that does its own decoding is run to find out."""
+    head = network.head
+    prototypes = [_MAP_RANK] if head.masks else []
+    if config.raw:
+        map_count = head.levels * len(config.output_maps(head))
+        return [_MAP_RANK] * map_count + prototypes
+    if not network.unknown_parts():
+        return [_ROWS_RANK if head.is_detector else _LOGITS_RANK, *prototypes]
+    height, width = config.size
+    with running(f"The model cannot be run at {width}×{height}", f"Pass the {flag('--imgsz')} that it takes."):
+        module = TracedModel(network, config).eval()
+        return [output.ndim for output in module(images)]
+
+
+def _name_dynamic_axes(network: Network, config: ExportConfig, output_ranks: Mapping[str, int]) -> _DynamicAxes:
+    """Return `dynamic_axes` for torch's exporter: the batch, and every axis that follows the image size."""
+    head = network.head
+    height_axis = 1 if "nhwc" in config.pixels else 2
+    candidate_axis = 2 if head.is_for_ultralytics else 1
+    prototypes_name = list(output_ranks)[-1] if head.masks and output_ranks else None
+    axes = {_INPUT_NAME: {0: "batch", height_axis: "height", height_axis + 1: "width"}}
+    for name, rank in output_ranks.items():
+        axes[name] = {0: "batch"}
+        if rank == _ROWS_RANK:
+            axes[name][candidate_axis] = "anchors" if name == "output0" else f"{name}_rows"
+        elif rank >= _MAP_RANK:
+            label = "mask" if name == prototypes_name else name
             axes[name].update({2: f"{label}_height", 3: f"{label}_width"})
     return axes
 
 
-def _untraceable(error: BaseException, network: Network, form: ExportConfig) -> RequestError:
-    ways = {
-        f"{flag('--opset', OPSETS[-1] if form.opset >= DEFAULT_OPSET else DEFAULT_OPSET)}": form.opset < OPSETS[-1],
-        f"{flag('--raw-heads', True)}, which leaves out the fork's own decoding": network.head.own and not form.raw,
-        f"a fixed size in place of {flag('--dynamic', True)}": form.dynamic,
-    }
-    advice = f"Try {'; or '.join(filter(ways.get, ways))}." if any(ways.values()) else "Write that call in another way."
-    return RequestError(f"The model cannot be written in opset {form.opset} ({first_line(error)}). {advice}")
+def _export_error(cause: BaseException, network: Network, config: ExportConfig) -> RequestError:
+    """Return the error for a model that torch cannot export, with the options that may help."""
+    remedies = []
+    if config.opset < OPSETS[-1]:
+        remedies.append(flag("--opset", OPSETS[-1] if config.opset >= DEFAULT_OPSET else DEFAULT_OPSET))
+    if network.head.own and not config.raw:
+        remedies.append(f"{flag('--raw-heads', True)}, which leaves out the fork's own decoding")
+    if config.dynamic:
+        remedies.append(f"a fixed size in place of {flag('--dynamic', True)}")
+    advice = f"Try {'; or '.join(remedies)}." if remedies else "Write that call in another way."
+    return RequestError(f"The model cannot be written in opset {config.opset} ({first_line(cause)}). {advice}")
 
 
-@torch.no_grad()
-def onnx_model(network: Network, form: ExportConfig) -> Any:
-    onnx = dependencies.onnx()
-    images = example(form.pixels, form.batch, network.channels, form.size)
-    ranks = {f"output{number}": rank for number, rank in enumerate(_output_ranks(network, form, images))}
-    module, names = TracedModel(network, form).eval(), list(ranks)
-    axes = _dynamic_axes(network, ranks, form) if form.dynamic else {}
+def _trace(
+    network: Network, config: ExportConfig, images: Tensor, output_names: list[str], dynamic_axes: _DynamicAxes
+) -> _Trace:
+    """Run torch's exporter. Raises RequestError if it cannot write a valid graph."""
+    module = TracedModel(network, config).eval()
+    output_shapes: list[list[int]] = []
+
+    def record_shapes(_module: Any, _inputs: Any, outputs: Sequence[Tensor]) -> None:
+        output_shapes.extend(list(map(int, output.shape)) for output in outputs)
+
+    module.register_forward_hook(record_shapes)
     buffer: Any = io.BytesIO()
-    shapes: list[list[int]] = []
-    module.register_forward_hook(lambda _, __, outputs: shapes.extend(list(map(int, o.shape)) for o in outputs))
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the tracer's doubts are settled by verifying the result
+        warnings.simplefilter("ignore")  # verifying the result settles what the tracer warns of
         try:
-            # The tracing exporter: unlike its successor, it writes the old opsets that NPU toolchains take.
+            # The TorchScript exporter: unlike the dynamo one, it writes the old opsets that NPU toolchains take.
             torch.onnx.export(
                 module,
                 (images,),
                 buffer,
-                input_names=["images"],
-                output_names=names,
-                dynamic_axes=axes or None,
-                opset_version=form.opset,
+                input_names=[_INPUT_NAME],
+                output_names=output_names,
+                dynamic_axes=dynamic_axes or None,
+                opset_version=config.opset,
                 dynamo=False,
             )
         except (RuntimeError, ValueError, TypeError) as error:
-            raise _untraceable(error, network, form) from error
-    model = onnx.load_model_from_string(buffer.getvalue())
-    try:
-        if network.unknown_parts():  # torch can write a fork's code as a graph that is not valid
-            open_session(buffer.getvalue(), optimised=False)
-    except InputError as error:
-        raise _untraceable(error.__cause__ or error, network, form) from error
-    for output, shape in zip(model.graph.output, shapes, strict=True):  # the exporter leaves some fixed sizes unnamed
+            raise _export_error(error, network, config) from error
+    serialised = buffer.getvalue()
+    if network.unknown_parts():  # torch can write a fork's code as a graph that is not valid
+        try:
+            open_session(serialised, optimise=False)
+        except InputError as error:
+            raise _export_error(error.__cause__ or error, network, config) from error
+    return _Trace(serialised, output_shapes)
+
+
+def _declare_static_sizes(graph: Any, output_shapes: Sequence[Sequence[int]], dynamic_axes: _DynamicAxes) -> None:
+    """Give every output axis that is not dynamic its size. The exporter leaves some of them symbolic."""
+    for output, shape in zip(graph.output, output_shapes, strict=True):
         for axis, dimension in enumerate(output.type.tensor_type.shape.dim):
-            if axis not in axes.get(output.name, ()):
+            if axis not in dynamic_axes.get(output.name, ()):
                 dimension.dim_value = shape[axis]
-    if not form.dynamic:
+
+
+@torch.no_grad()
+def onnx_model(network: Network, config: ExportConfig) -> Any:
+    """Trace a copy of the network, and return it as an `onnx.ModelProto` that is not yet verified."""
+    onnx = dependencies.onnx()
+    images = make_example_input(config.pixels, config.batch, network.channels, config.size)
+    ranks = _find_output_ranks(network, config, images)
+    output_ranks = {f"output{number}": rank for number, rank in enumerate(ranks)}
+    dynamic_axes = _name_dynamic_axes(network, config, output_ranks) if config.dynamic else {}
+    trace = _trace(network, config, images, list(output_ranks), dynamic_axes)
+    model = onnx.load_model_from_string(trace.serialised)
+    _declare_static_sizes(model.graph, trace.output_shapes, dynamic_axes)
+    if not config.dynamic:
         onnx_passes.fold_constants(model, images.numpy())
-        onnx_passes.pad_in_convolutions(model)
-    if form.half:  # weights that were divided by 255 are too small for fp16
-        onnx_passes.to_fp16(model, keeps_stem="0-255" in form.pixels)
-    onnx.helper.set_model_props(model, _metadata(network, form))
+        onnx_passes.fuse_pads_into_convs(model)
+    if config.half:  # stem weights that were divided by 255 are too small for fp16
+        onnx_passes.to_fp16(model, keep_fp32_stem="0-255" in config.pixels)
+    onnx.helper.set_model_props(model, _metadata_props(network, config))
     return model

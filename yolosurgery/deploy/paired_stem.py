@@ -1,9 +1,13 @@
-"""The first two layers at half the width, with each two neighbouring columns side by side in the channels.
+"""Compute the first two layers at half the width, with each pair of neighbouring columns stacked in the channels.
 
-An NPU such as Rockchip's spends a cycle on each tap of each output pixel, with 32 channels in and 32 out whether
-they are used or not. The 6×6 stem uses 3 of them in 36 taps. Here a one-hot 2×4 convolution packs 24 pixels' worth
-into the channels, a 3×2 one gives two of the stem's outputs at once, and the next layer's 3×3 reads those as 3×2.
-No weight changes its value. No yaml row can pad on one side, so this is for exported graphs only.
+An NPU such as Rockchip's spends a cycle on each kernel tap of each output pixel, with 32 channels in and 32 out
+whether they are used or not. The 6×6 stem uses 3 input channels in 36 taps. The paired stem has three steps:
+
+1. A one-hot 2×4 convolution does a space-to-depth, which packs 8 pixels into 24 channels.
+2. A 3×2 convolution on those gives two neighbouring outputs of the stem at once.
+3. The next layer's 3×3 kernel reads those pairs as a 3×2 kernel.
+
+No weight changes its value. No yaml row can pad on one side only, so this is just for exported graphs.
 """
 
 import torch
@@ -17,45 +21,70 @@ from yolosurgery.nn.block import Block, pair, sequence
 from yolosurgery.nn.convs import Conv
 from yolosurgery.nn.stock import stock_kind
 
+_NPU_CHANNELS = 32
+_BLOCK_ROWS = 2  # the block of pixels that moves into the channels
+_BLOCK_COLUMNS = 4
+_BLOCK_PIXELS = _BLOCK_ROWS * _BLOCK_COLUMNS
 
-def _is_plain(layer: Block, kernel: int, padding: int) -> bool:
+
+def _is_stride_2_conv(layer: Block, kernel: int, padding: int) -> bool:
+    """Return whether a layer is a stock, ungrouped Conv of this geometry, with a pointwise activation."""
     if stock_kind(layer) is not Conv or not Activation.of(layer.act).is_pointwise:
         return False
     conv = layer.conv
-    sides = list(map(pair, (conv.kernel_size, conv.stride, conv.padding, conv.dilation)))
-    return sides == list(map(pair, (kernel, 2, padding, 1))) and conv.groups == 1 and conv.padding_mode == "zeros"
+    return (
+        pair(conv.kernel_size) == pair(kernel)
+        and pair(conv.stride) == pair(2)
+        and pair(conv.padding) == pair(padding)
+        and pair(conv.dilation) == pair(1)
+        and conv.groups == 1
+        and conv.padding_mode == "zeros"
+    )
 
 
 def can_pair(network: Network) -> bool:
-    """And whether that pays: a wider stem fills the channels by itself."""
+    """Return whether the stem can be paired, and gains from it. A wider stem fills the NPU's channels by itself."""
     layers = network.layers
-    fits = (
-        network.has_stock_root
-        and network.readers(0) == [1]
-        and _is_plain(layers[0], 6, 2)
-        and _is_plain(layers[1], 3, 1)
-    )
-    return fits and layers[0].conv.out_channels <= 16 and layers[0].conv.in_channels <= 4
+    if not network.has_stock_root or network.readers(0) != [1]:
+        return False
+    if not (_is_stride_2_conv(layers[0], kernel=6, padding=2) and _is_stride_2_conv(layers[1], kernel=3, padding=1)):
+        return False
+    stem = layers[0].conv
+    return 2 * stem.out_channels <= _NPU_CHANNELS and _BLOCK_PIXELS * stem.in_channels <= _NPU_CHANNELS
 
 
-def _conv(weight: Tensor, bias: Tensor | None, stride: tuple[int, int], padding: tuple[int, int]) -> Block:
-    offsets = None if bias is None else nn.Parameter(bias, False)
-    return family.convolution(nn.Parameter(weight.contiguous(), False), offsets, stride, padding)
+def _make_conv(weight: Tensor, bias: Tensor | None, stride: tuple[int, int], padding: tuple[int, int]) -> Block:
+    weight_parameter = nn.Parameter(weight.contiguous(), requires_grad=False)
+    bias_parameter = None if bias is None else nn.Parameter(bias, requires_grad=False)
+    return family.convolution(weight_parameter, bias_parameter, stride, padding)
 
 
-def _in_blocks(weight: Tensor, rows: int, columns: int) -> Tensor:
-    """The kernel that does the same to an input whose blocks of this size have moved into the channels."""
+def _space_to_depth_kernel(weight: Tensor, rows: int, columns: int) -> Tensor:
+    """Return the kernel that computes the same on an input whose rows × columns blocks have moved into the channels.
+
+    (filters, channels, height, width) becomes (filters, rows × columns × channels, height / rows, width / columns).
+    """
     blocks = weight.unflatten(3, (-1, columns)).unflatten(2, (-1, rows))
     return blocks.permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
 
 
-def pair_columns(fused: Network) -> None:
-    stem, following = (layer.conv for layer in fused.layers[:2])
+def pair_stem(fused: Network) -> None:
+    """Replace the first two convolutions, in place. BatchNorm must be fused, and the stem must be pairable."""
+    stem = fused.layers[0].conv
+    second = fused.layers[1].conv
+
     channels = stem.weight.shape[1]
-    packing = torch.eye(8 * channels).view(-1, 2, 4, channels).permute(0, 3, 1, 2)
-    both = torch.cat([functional.pad(stem.weight, padding) for padding in ((0, 2), (2, 0))])
-    fused.layers[0].conv = sequence(
-        _conv(packing, None, (2, 4), (0, 2)), _conv(_in_blocks(both, 2, 4), stem.bias.repeat(2), (1, 1), (1, 0))
-    )
-    reading = _in_blocks(functional.pad(following.weight, (1, 0)), 1, 2)
-    fused.layers[1].conv = sequence(nn.ZeroPad2d((1, 0, 0, 0)), _conv(reading, following.bias, (2, 1), (1, 0)))
+    one_hot = torch.eye(_BLOCK_PIXELS * channels).view(-1, _BLOCK_ROWS, _BLOCK_COLUMNS, channels).permute(0, 3, 1, 2)
+    space_to_depth = _make_conv(one_hot, None, stride=(_BLOCK_ROWS, _BLOCK_COLUMNS), padding=(0, 2))
+
+    # Two neighbouring outputs see 6×6 windows that are 2 pixels apart, so both lie in one 6×8 window.
+    left_kernel = functional.pad(stem.weight, (0, 2))
+    right_kernel = functional.pad(stem.weight, (2, 0))
+    paired_kernel = _space_to_depth_kernel(torch.cat([left_kernel, right_kernel]), _BLOCK_ROWS, _BLOCK_COLUMNS)
+    paired_conv = _make_conv(paired_kernel, stem.bias.repeat(2), stride=(1, 1), padding=(1, 0))
+    fused.layers[0].conv = sequence(space_to_depth, paired_conv)
+
+    # With a column of zeros on its left, the 3×3 kernel covers two whole pairs.
+    second_kernel = _space_to_depth_kernel(functional.pad(second.weight, (1, 0)), 1, 2)
+    second_conv = _make_conv(second_kernel, second.bias, stride=(2, 1), padding=(1, 0))
+    fused.layers[1].conv = sequence(nn.ZeroPad2d((1, 0, 0, 0)), second_conv)

@@ -1,7 +1,7 @@
-"""--input: a graph that takes the camera's own pixels.
+"""--input: build the preprocessing into the graph, so that it takes pixels as a camera gives them.
 
-Reordering, scaling and repeating the colours are linear and keep a zero border zero, so they move into the first
-convolution's weights, exactly. Where that layer is of another kind, or a mean is subtracted, they stay as operators.
+Reordering, scaling and repeating the colours are linear and keep a zero border zero, so they fold exactly into the
+first convolution's weights. Where that layer is of another kind, or a mean is subtracted, they stay as operators.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from yolosurgery.options import PixelFormat
 
 
 def check_pixels(pixels: PixelFormat, network: Network) -> None:
+    """Raise RequestError if `bgr` or `gray` is asked of a model that does not take three channels."""
     if network.channels != 3 and ("bgr" in pixels or "gray" in pixels):
         raise RequestError(
             f"{flag('--input', 'bgr')} and gray are for colour models, and this one takes "
@@ -27,42 +28,70 @@ def check_pixels(pixels: PixelFormat, network: Network) -> None:
         )
 
 
-def example(pixels: PixelFormat, batch: int, channels: int, size: tuple[int, int]) -> Tensor:
-    channels = pixels.channels_for(channels)
+def make_example_input(pixels: PixelFormat, batch: int, model_channels: int, size: tuple[int, int]) -> Tensor:
+    """Return a batch of zeros, of the shape and type that the graph will take."""
+    channels = pixels.channels_for(model_channels)
     shape = (batch, *size, channels) if "nhwc" in pixels else (batch, channels, *size)
     return torch.zeros(shape, dtype=torch.uint8 if "uint8" in pixels else torch.float32)
 
 
-def _first_convolution(network: Network, copy: Network) -> Block | None:
-    """If it alone reads the image, and reads all of its colours."""
-    first, kind = copy.layers[0], kind_of(network.layers[0])
-    conv = first.conv.conv if kind is Focus else first.conv if kind is Conv else None
-    is_alone = network.has_stock_root and network.readers(IMAGE) == [0] and network.head.task != "classify"
-    return conv if isinstance(conv, nn.Conv2d) and conv.groups == 1 and is_alone else None
+def _find_foldable_conv(original: Network, copy: Network) -> Block | None:
+    """Return the first convolution of `copy`, if it is the image's only consumer and each filter reads every colour."""
+    if not original.has_stock_root or original.readers(IMAGE) != [0]:
+        return None
+    if original.head.task == "classify":  # its preprocessing may subtract a mean
+        return None
+    stem_kind = kind_of(original.layers[0])
+    if stem_kind is Focus:
+        conv = copy.layers[0].conv.conv
+    elif stem_kind is Conv:
+        conv = copy.layers[0].conv
+    else:
+        return None
+    return conv if isinstance(conv, nn.Conv2d) and conv.groups == 1 else None
 
 
-def _fold(conv: Block, order: Order | None, pixels: PixelFormat) -> None:
-    """`order` is that of a Focus."""
-    weight = order.interleaved(conv.weight.double()) if order else conv.weight.double()
-    weight = weight.flip(1) if "bgr" in pixels else weight.sum(1, keepdim=True) if "gray" in pixels else weight
-    weight = order.stacked(weight) if order else weight
-    conv.weight = nn.Parameter((weight / (255 if "0-255" in pixels else 1)).float(), False)
+def _fold_into_weight(conv: Block, focus_order: Order | None, pixels: PixelFormat) -> None:
+    """Fold the colour order and the scale into a convolution. `focus_order` is given if it belongs to a Focus."""
+    weight = conv.weight.double()
+    if focus_order:
+        weight = focus_order.interleaved(weight)  # so that dimension 1 holds just the colours
+    if "bgr" in pixels:
+        weight = weight.flip(1)
+    elif "gray" in pixels:
+        weight = weight.sum(1, keepdim=True)
+    if focus_order:
+        weight = focus_order.stacked(weight)
+    divisor = 255 if "0-255" in pixels else 1
+    conv.weight = nn.Parameter((weight / divisor).float(), requires_grad=False)
 
 
-def beginning(original: Network, copy: Network, pixels: PixelFormat) -> Callable[[Tensor], Tensor]:
-    """Folds what it can into `copy`, and gives what is left to do to the images."""
-    conv = _first_convolution(original, copy) if pixels else None
+def _to_unit_rgb(images: Tensor, pixels: PixelFormat) -> Tensor:
+    """Convert float images with channels first to RGB in 0..1, with operators."""
+    if "gray" in pixels:
+        images = torch.cat([images] * 3, 1)
+    elif "bgr" in pixels:
+        images = torch.cat([images[:, channel : channel + 1] for channel in (2, 1, 0)], 1)
+    if "0-255" in pixels:
+        images = images * (1 / 255)
+    return images
+
+
+def fold_preprocessing(original: Network, copy: Network, pixels: PixelFormat) -> Callable[[Tensor], Tensor]:
+    """Fold as much preprocessing as possible into the weights of `copy`, and return a function that does the rest."""
+    conv = _find_foldable_conv(original, copy) if pixels else None
     if conv is not None:
         stem = as_stock(original.layers[0])
-        _fold(conv, stem.order if isinstance(stem, Focus) else None, pixels)
+        _fold_into_weight(conv, stem.order if isinstance(stem, Focus) else None, pixels)
+    needs_operators = bool(pixels) and conv is None
 
-    def prepare(images: Tensor) -> Tensor:
-        images = images.float() if "uint8" in pixels else images
-        images = images.permute(0, 3, 1, 2) if "nhwc" in pixels else images
-        if conv is not None or not pixels:
-            return images
-        if "bgr" in pixels or "gray" in pixels:
-            images = torch.cat([images] * 3 if "gray" in pixels else [images[:, n : n + 1] for n in (2, 1, 0)], 1)
-        return original.as_fed(images * (1 / 255) if "0-255" in pixels else images)
+    def preprocess(images: Tensor) -> Tensor:
+        if "uint8" in pixels:
+            images = images.float()
+        if "nhwc" in pixels:
+            images = images.permute(0, 3, 1, 2)
+        if needs_operators:
+            images = original.as_fed(_to_unit_rgb(images, pixels))
+        return images
 
-    return prepare
+    return preprocess

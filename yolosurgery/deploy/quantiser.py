@@ -1,8 +1,8 @@
-"""Static INT8 with ONNX Runtime's quantiser, on ranges that we choose.
+"""Static INT8 quantisation with ONNX Runtime's quantiser, on activation ranges that we choose.
 
-- The last convolutions, and all after them, stay in floats. One scale cannot serve pixels and scores.
-- A range ends where nine in ten images stay inside it, so that one odd image does not coarsen every step.
-- An activation's input is cut off below where the activation is flat.
+- The last convolutions, and everything after them, stay in floats. One scale cannot serve both pixels and scores.
+- A range ends where nine in ten images stay inside it, so that one outlier does not coarsen the scale for all.
+- The range of an activation function's input is cut off below, where the function is flat.
 - Weights take 7 bits, since x86 processors without VNNI overflow on 8 and give a wrong model with no warning.
 """
 
@@ -11,40 +11,49 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from yolosurgery.backends.graph_runner import last_convolutions
+from yolosurgery.backends.graph_runner import find_last_convs
 from yolosurgery.backends.onnx_graph import layer_of
 from yolosurgery.backends.onnx_runtime import open_session
-from yolosurgery.deploy.onnx_passes import up_to_first_convolution
+from yolosurgery.deploy.onnx_passes import find_stem_tensors
 from yolosurgery.errors import InputError
 from yolosurgery.flags import flag
 from yolosurgery.safety import dependencies
 
-_WITHIN = 0.9
+_RANGE_QUANTILE = 0.9  # of the images' extreme values
 _FLAT_BELOW = {"Sigmoid": -7.0, "HardSwish": -3.0, "HardSigmoid": -3.0}  # SiLU is a Sigmoid and a Mul
 
 
+class _ActivationRange(NamedTuple):
+    """The interval that a tensor's quantised values cover."""
+
+    low: float
+    high: float
+
+
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The quantiser logs advice through the root logger, and so would also configure that."""
+def _silence_root_logger() -> Iterator[None]:
+    """Hide the quantiser's advice. It goes through the root logger, and so would also configure that for the host."""
     root = logging.getLogger()
-    disabled, guard = root.manager.disable, logging.NullHandler()
+    previous_level = root.manager.disable
+    null_handler = logging.NullHandler()
     logging.disable(logging.WARNING)
-    root.addHandler(guard)
+    root.addHandler(null_handler)
     try:
         yield
     finally:
-        root.removeHandler(guard)
-        logging.disable(disabled)
+        root.removeHandler(null_handler)
+        logging.disable(previous_level)
 
 
-def _body(graph: Any) -> list[Any]:
-    """The nodes that the last convolutions depend on."""
-    needed, nodes = {node.input[0] for node in last_convolutions(graph.node)}, []
+def _find_body_nodes(graph: Any) -> list[Any]:
+    """Return the nodes that the last convolutions depend on, in graph order. Only these are ever quantised."""
+    needed = {node.input[0] for node in find_last_convs(graph.node)}
+    nodes = []
     for node in reversed(graph.node):
         if needed.intersection(node.output):
             needed.update(node.input)
@@ -52,56 +61,106 @@ def _body(graph: Any) -> list[Any]:
     return nodes[::-1]
 
 
-class Quantiser:
-    def __init__(self, model: Any, batches: Iterable[np.ndarray], full_range: np.ndarray) -> None:
-        """`full_range` is an input from black to white, which sets the range of the pixels themselves."""
-        self._model, self._full_range, self._body = model, full_range, _body(model.graph)
-        self._ranges = self._measured(batches)
+def _measure_extremes(model: Any, names: list[str], batches: Iterable[np.ndarray]) -> np.ndarray:
+    """Return each named tensor's minimum and maximum, widened to include 0, as (batches, tensors, 2).
 
-    def _measured(self, batches: Iterable[np.ndarray]) -> dict[str, tuple[float, float]]:
-        onnx, graph = dependencies.onnx(), self._model.graph
-        pixels = up_to_first_convolution(graph) - {next(n for n in graph.node if n.op_type == "Conv").output[0]}
-        inferred = onnx.shape_inference.infer_shapes(self._model)
-        kinds = {value.name: value.type.tensor_type.elem_type for value in inferred.graph.value_info}
-        outputs = (node.output[0] for node in self._body if node.op_type != "Constant")
-        names = [name for name in outputs if name not in pixels and kinds.get(name) == onnx.TensorProto.FLOAT]
-        inferred.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        session = open_session(inferred.SerializeToString(), threads=torch.get_num_threads())
-        runs = (session.run(names, {graph.input[0].name: batch}) for batch in batches)
-        ends = np.array([[(tensor.min(initial=0), tensor.max(initial=0)) for tensor in run] for run in runs])
-        if not np.isfinite(ends).all():
+    The tensors are added to the outputs of `model`.
+    """
+    model.graph.output.extend(dependencies.onnx().ValueInfoProto(name=name) for name in names)
+    session = open_session(model.SerializeToString(), threads=torch.get_num_threads())
+    extremes = []
+    for batch in batches:
+        tensors = session.run(names, {model.graph.input[0].name: batch})
+        extremes.append([(tensor.min(initial=0), tensor.max(initial=0)) for tensor in tensors])
+    return np.array(extremes)
+
+
+def _make_single_batch_reader(quantization: Any, feed: dict[str, np.ndarray]) -> Any:
+    """Return a CalibrationDataReader that gives one batch. `quantization` is ONNX Runtime's module of that name."""
+    feeds = iter([feed])
+
+    class SingleBatchReader(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(feeds, None)
+
+    return SingleBatchReader()
+
+
+class Quantiser:
+    """Calibrates an fp32 graph once, and can then quantise any selection of its layers."""
+
+    def __init__(self, model: Any, batches: Iterable[np.ndarray], full_range: np.ndarray) -> None:
+        """Measure the activation ranges on `batches`.
+
+        `full_range` is an input that spans black to white. It sets the range of the pixels themselves.
+        """
+        self._model = model
+        self._full_range_input = full_range
+        self._body_nodes = _find_body_nodes(model.graph)
+        self._ranges = self._calibrate(batches)
+
+    def _find_activations(self, inferred_model: Any) -> list[str]:
+        """Return the names of the body's float tensors, from the first convolution's output on."""
+        graph = self._model.graph
+        first_conv = next(node for node in graph.node if node.op_type == "Conv")
+        before_first_conv = find_stem_tensors(graph) - {first_conv.output[0]}
+        fp32 = dependencies.onnx().TensorProto.FLOAT
+        floats = {value.name for value in inferred_model.graph.value_info if value.type.tensor_type.elem_type == fp32}
+        outputs = (node.output[0] for node in self._body_nodes if node.op_type != "Constant")
+        return [name for name in outputs if name in floats and name not in before_first_conv]
+
+    def _calibrate(self, batches: Iterable[np.ndarray]) -> dict[str, _ActivationRange]:
+        """Return the range of each activation, by its name."""
+        inferred_model = dependencies.onnx().shape_inference.infer_shapes(self._model)  # a copy
+        names = self._find_activations(inferred_model)
+        extremes = _measure_extremes(inferred_model, names, batches)
+        if not np.isfinite(extremes).all():
             raise InputError(
                 f"The model gives NaN or infinity on {flag('--images')}, so it cannot be calibrated. Check its weights."
             )
-        lows, highs = np.quantile(ends[..., 0], 1 - _WITHIN, 0), np.quantile(ends[..., 1], _WITHIN, 0)
-        floors = {node.input[0]: _FLAT_BELOW[node.op_type] for node in self._body if node.op_type in _FLAT_BELOW}
-        return {n: (max(low, floors.get(n, low)), high) for n, low, high in zip(names, lows, highs, strict=True)}
+        lows = np.quantile(extremes[..., 0], 1 - _RANGE_QUANTILE, axis=0)
+        highs = np.quantile(extremes[..., 1], _RANGE_QUANTILE, axis=0)
+        floors = {node.input[0]: _FLAT_BELOW[node.op_type] for node in self._body_nodes if node.op_type in _FLAT_BELOW}
+        return {
+            name: _ActivationRange(max(low, floors.get(name, low)), high)
+            for name, low, high in zip(names, lows, highs, strict=True)
+        }
 
     @property
     def layers(self) -> list[int]:
-        """Those with weights to quantise."""
-        return sorted(
-            {layer for node in self._body if node.op_type == "Conv" and (layer := layer_of(node)) is not None}
-        )
+        """The numbers of the layers that have weights to quantise."""
+        layers = {layer_of(node) for node in self._body_nodes if node.op_type == "Conv"}
+        return sorted(layer for layer in layers if layer is not None)
+
+    def _range_overrides(self, nodes: list[Any]) -> dict[str, list[dict[str, np.float32]]]:
+        """Return the ranges of these nodes' tensors, as ONNX Runtime's `TensorQuantOverrides`."""
+        names = {name for node in nodes for name in (*node.input, *node.output)}
+        overrides = {}
+        for name in names & self._ranges.keys():
+            low, high = self._ranges[name]
+            overrides[name] = [{"rmin": np.float32(low), "rmax": np.float32(high)}]
+        return overrides
 
     def quantised(self, takes_layer: Callable[[Any], bool]) -> bytes:
-        tools = dependencies.require("onnxruntime.quantization", dependencies.ONNX_INSTALL)
-        nodes = [node for node in self._body if takes_layer(layer_of(node))]
-        used = {name for node in nodes for name in (*node.input, *node.output)} & self._ranges.keys()
-        ranges = {n: [{"rmin": np.float32(self._ranges[n][0]), "rmax": np.float32(self._ranges[n][1])}] for n in used}
-        feeds = iter([{self._model.graph.input[0].name: self._full_range}])
-        reader = type("Reader", (tools.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})
-        with TemporaryDirectory(prefix="yolosurgery-") as folder, _quietly():
-            floats, integers = Path(folder, "floats.onnx"), Path(folder, "integers.onnx")
-            floats.write_bytes(self._model.SerializeToString())
-            tools.quantize_static(
-                floats,
-                integers,
-                reader(),
+        """Quantise the layers that `takes_layer` accepts, and return the serialised graph.
+
+        `takes_layer` gets a layer's number, or None for a node that belongs to no layer.
+        """
+        quantization = dependencies.require("onnxruntime.quantization", dependencies.ONNX_INSTALL)
+        nodes = [node for node in self._body_nodes if takes_layer(layer_of(node))]
+        reader = _make_single_batch_reader(quantization, {self._model.graph.input[0].name: self._full_range_input})
+        with TemporaryDirectory(prefix="yolosurgery-") as folder, _silence_root_logger():
+            float_path = Path(folder, "floats.onnx")
+            int8_path = Path(folder, "integers.onnx")
+            float_path.write_bytes(self._model.SerializeToString())
+            quantization.quantize_static(
+                float_path,
+                int8_path,
+                reader,
                 per_channel=True,
                 reduce_range=True,
-                activation_type=tools.QuantType.QUInt8,
+                activation_type=quantization.QuantType.QUInt8,
                 nodes_to_quantize=[node.name for node in nodes],
-                extra_options={"TensorQuantOverrides": ranges},
+                extra_options={"TensorQuantOverrides": self._range_overrides(nodes)},
             )
-            return integers.read_bytes()
+            return int8_path.read_bytes()

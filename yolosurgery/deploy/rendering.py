@@ -1,32 +1,51 @@
-"""Code from templates. Each filter turns any text into a literal of its language, so that it stays text."""
+"""Render code from the Jinja templates.
+
+The filters `c`, `sh`, `py` and `path` quote any text as a literal of their language, so that a class name or a path
+can never become code.
+"""
 
 import os
 import shlex
+import string
 from functools import cache
 from typing import Any
 
-
-def in_c(text: str) -> str:
-    """Octal escapes end by themselves, and leave no trigraph."""
-    plain = (
-        chr(b) if chr(b).isalnum() and b < 128 or b in b" _-." else f"\\{b:03o}" for b in text.encode(errors="replace")
-    )
-    return f'"{"".join(plain)}"'
+_PLAIN_IN_C = (string.ascii_letters + string.digits + " _-.").encode()
 
 
-def in_shell(path: object) -> str:
-    return shlex.quote(os.path.join(".", str(path)) if str(path).startswith("-") else str(path))
+def _quote_for_c(text: str) -> str:
+    """Return a C string literal in UTF-8. Octal escapes end by themselves, unlike hex ones, and leave no trigraph."""
+    characters = (chr(byte) if byte in _PLAIN_IN_C else f"\\{byte:03o}" for byte in text.encode(errors="replace"))
+    return f'"{"".join(characters)}"'
+
+
+def _quote_for_shell(path: object) -> str:
+    """Return a path as one shell word that no program can take for an option."""
+    text = str(path)
+    if text.startswith("-"):
+        text = os.path.join(".", text)
+    return shlex.quote(text)
+
+
+def _quote_path_for_python(path: object) -> str:
+    return ascii(str(path))
 
 
 @cache
-def _templates() -> Any:
-    from jinja2 import Environment, PackageLoader, StrictUndefined  # a plain export does without
+def _environment() -> Any:
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # imported late: a plain export does not need it
 
-    blocks: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
-    templates = Environment(loader=PackageLoader("yolosurgery.deploy"), undefined=StrictUndefined, **blocks)
-    templates.filters.update(c=in_c, sh=in_shell, py=ascii, path=lambda path: ascii(str(path)))
-    return templates
+    environment = Environment(
+        loader=PackageLoader("yolosurgery.deploy"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(c=_quote_for_c, sh=_quote_for_shell, py=ascii, path=_quote_path_for_python)
+    return environment
 
 
-def render(template: str, **values: Any) -> str:
-    return _templates().get_template(template).render(values)
+def render(template: str, **variables: Any) -> str:
+    """Return the text of a file in `templates/`, with these variables filled in."""
+    return _environment().get_template(template).render(variables)

@@ -1,4 +1,4 @@
-"""The files beside a graph, which the user did not name: OUT.json and the decoders.
+"""The files that an export writes beside its graph, although the user did not name them: OUT.json and the decoders.
 
 Each holds a checksum of its own text. That tells a file that is still as we wrote it from one that the user wrote or
 edited, and only the first kind is ever replaced.
@@ -11,9 +11,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from yolosurgery.backends.graph_metadata import export_json
+from yolosurgery.backends.graph_metadata import read_export_json
 from yolosurgery.deploy.config import ExportConfig
-from yolosurgery.deploy.onnx_writer import decoding_facts
+from yolosurgery.deploy.onnx_writer import decoding_metadata
 from yolosurgery.errors import OutputError
 from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
@@ -22,17 +22,21 @@ from yolosurgery.results import FORMAT_VERSION
 from yolosurgery.safety import limits
 
 Shapes = Mapping[str, list[int | str]]
-CHECKSUM = "sha256:"  # the first place where a text has this gets the digest
-_DIGEST = re.compile(rf"(?<={CHECKSUM})[0-9a-f]{{64}}")
-_LANGUAGES = ("py", "h")
+CHECKSUM_PREFIX = "sha256:"  # the digest is inserted after its first occurrence in a text
+_DIGEST = re.compile(rf"(?<={CHECKSUM_PREFIX})[0-9a-f]{{64}}")
+_DECODER_EXTENSIONS = ("py", "h")
+_DECODER_SIGNATURE = "Written by yolosurgery"  # in the first line of both templates
+_SIGNATURE_SEARCH_LENGTH = 200
 
 
 def json_path(graph: Path) -> Path:
+    """Return the path of the JSON file that describes a graph."""
     return graph.with_suffix(".json")
 
 
 def decoder_paths(graph: Path) -> list[Path]:
-    return [graph.with_name(f"{graph.stem}_decode.{ending}") for ending in _LANGUAGES]
+    """Return the paths of a graph's Python and C decoders."""
+    return [graph.with_name(f"{graph.stem}_decode.{extension}") for extension in _DECODER_EXTENSIONS]
 
 
 def _digest(text: str) -> str:
@@ -41,58 +45,66 @@ def _digest(text: str) -> str:
 
 def with_checksum(text: str) -> str:
     """Return the text with its own digest written into it."""
-    return text.replace(CHECKSUM, CHECKSUM + _digest(text), 1)
+    return text.replace(CHECKSUM_PREFIX, CHECKSUM_PREFIX + _digest(text), 1)
 
 
-def _text_of(path: Path) -> str:
-    """Line endings are not part of the text, since git and Windows change them."""
+def _read_text(path: Path) -> str:
+    """Return a file's text, or "" if it cannot be read. Newlines are normalised, since git and Windows change them."""
     try:
-        is_readable = path.is_file() and path.stat().st_size < limits.PICKLE_BYTES
-        return path.read_text(encoding="utf-8", errors="replace") if is_readable else ""
+        if not path.is_file() or path.stat().st_size >= limits.PICKLE_BYTES:
+            return ""
+        return path.read_text(encoding="utf-8", errors="replace")
     except OSError:
         return ""
 
 
-def _is_unedited(path: Path) -> bool:
-    text = _text_of(path)
-    found = _DIGEST.search(text)
-    return found is not None and found[0] == _digest(text[: found.start()] + text[found.end() :])
+def _has_valid_checksum(path: Path) -> bool:
+    """Return whether a file is still exactly as an export wrote it."""
+    text = _read_text(path)
+    digest = _DIGEST.search(text)
+    if digest is None:
+        return False
+    text_without_digest = text[: digest.start()] + text[digest.end() :]
+    return digest[0] == _digest(text_without_digest)
 
 
 def is_from_an_export(path: Path) -> bool:
     """Return whether an export wrote this file, whatever has been done to it since."""
     if path.suffix == ".json":
-        return export_json(path) is not None
-    return "Written by yolosurgery" in _text_of(path)[:200]
+        return read_export_json(path) is not None
+    return _DECODER_SIGNATURE in _read_text(path)[:_SIGNATURE_SEARCH_LENGTH]
 
 
-def _why_kept(path: Path) -> str:
+def _explain_refusal(path: Path) -> str:
+    """Return a sentence that says why a file without a valid checksum is not replaced."""
     if not is_from_an_export(path):
         return f"{path} was not written by yolosurgery."
-    if _DIGEST.search(_text_of(path)):
+    if _DIGEST.search(_read_text(path)):
         return f"{path} was edited after it was written."
     return f"{path} has no checksum, so it may have been edited."
 
 
 def check_replaceable(paths: Sequence[Path]) -> None:
-    """Raise if any of these files exists and is not exactly as an export wrote it."""
-    if reasons := [_why_kept(path) for path in paths if os.path.lexists(path) and not _is_unedited(path)]:
+    """Raise OutputError if any of these files exists and is not exactly as an export wrote it."""
+    protected = [path for path in paths if os.path.lexists(path) and not _has_valid_checksum(path)]
+    if protected:
+        reasons = " ".join(map(_explain_refusal, protected))
         raise OutputError(
             f"This export would overwrite files that even {flag('--force', True)} does not replace. "
-            f"{' '.join(reasons)} Move or delete what is there, or choose another name for the graph."
+            f"{reasons} Move or delete what is there, or choose another name for the graph."
         )
 
 
-def json_text(network: Network, form: ExportConfig, inputs: Shapes, outputs: Shapes) -> str:
-    """Return OUT.json: what a program needs to feed the graph and to decode its outputs."""
+def json_text(network: Network, config: ExportConfig, inputs: Shapes, outputs: Shapes) -> str:
+    """Return the text of OUT.json: what a program needs to preprocess the graph's input and to decode its outputs."""
     content = {
         "format_version": FORMAT_VERSION,
-        "checksum": CHECKSUM,
+        "checksum": CHECKSUM_PREFIX,
         "names": network.names,
-        **decoding_facts(network, form),
-        "values": form.values(network.head),
-        "input": list(form.pixels.words),
-        "imgsz": list(form.size),
+        **decoding_metadata(network, config),
+        "values": config.output_values(network.head),
+        "input": list(config.pixels.words),
+        "imgsz": list(config.size),
         trained_size.KEY: network.trained_size,
         "inputs": inputs,
         "outputs": outputs,

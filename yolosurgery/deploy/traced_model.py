@@ -1,5 +1,6 @@
-"""The module that is traced into a graph: a model between the beginning and the ending that were asked for."""
+"""The module that is traced into a graph: a copy of the model, between its preprocessing and its postprocessing."""
 
+from collections.abc import Sequence
 from functools import partial
 from types import EllipsisType
 from typing import Any
@@ -10,100 +11,133 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from yolosurgery.deploy.config import ExportConfig
-from yolosurgery.deploy.own_maps import own_maps
-from yolosurgery.deploy.paired_stem import pair_columns
-from yolosurgery.deploy.postprocessing import ending
-from yolosurgery.deploy.preprocessing import beginning
+from yolosurgery.deploy.fork_raw_maps import compute_raw_maps
+from yolosurgery.deploy.paired_stem import pair_stem
+from yolosurgery.deploy.postprocessing import postprocess
+from yolosurgery.deploy.preprocessing import fold_preprocessing
 from yolosurgery.model.copies import clone, for_inference
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import Block, pair, tensors_in
 
 
-def _along_one_side(pool: Block, x: Tensor) -> Tensor:
-    side = 2 + pair(pool.output_size).index(1)
-    return x.mean(side, keepdim=True) if isinstance(pool, nn.AdaptiveAvgPool2d) else x.max(side, keepdim=True).values
+def _pool_one_axis(pool: Block, x: Tensor) -> Tensor:
+    """Compute an adaptive pool with an output size of (1, None) or (None, 1), as a reduction."""
+    axis = 2 + pair(pool.output_size).index(1)
+    if isinstance(pool, nn.AdaptiveAvgPool2d):
+        return x.mean(axis, keepdim=True)
+    return x.max(axis, keepdim=True).values
 
 
-def _without_fast_path(attention: Any, *arguments: Any, **options: Any) -> Any:
+def _forward_without_fast_path(attention: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an attention module without torch's fused kernel, which has no ONNX operator."""
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        return type(attention).forward(attention, *arguments, **options)
+        return type(attention).forward(attention, *args, **kwargs)
     finally:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
-def _make_traceable(part: Block) -> None:
-    """Each computes the same as before, in a form that the exporter takes."""
-    if isinstance(part, nn.Upsample) and all(f and f == int(f) for f in pair(part.scale_factor)):
-        part.recompute_scale_factor = None  # it is traced as arithmetic on shapes
-    elif isinstance(part, nn.AdaptiveAvgPool2d | nn.AdaptiveMaxPool2d) and set(pair(part.output_size)) == {None, 1}:
-        vars(part)["forward"] = partial(_along_one_side, part)
-    elif isinstance(part, nn.MultiheadAttention | nn.TransformerEncoderLayer):
-        vars(part)["forward"] = partial(_without_fast_path, part)
-    elif isinstance(part, nn.RReLU):
-        vars(part)["forward"] = partial(functional.leaky_relu, negative_slope=(part.lower + part.upper) / 2)
-    elif isinstance(part, nn.Threshold):
-        vars(part)["forward"] = lambda x: torch.where(x > part.threshold, x, torch.full_like(x, part.value))
+def _threshold_with_where(module: nn.Threshold, x: Tensor) -> Tensor:
+    return torch.where(x > module.threshold, x, torch.full_like(x, module.value))
+
+
+def _make_traceable(module: Block) -> None:
+    """Patch a module that the exporter cannot write, or writes badly, so that it computes the same in another way."""
+    if isinstance(module, nn.Upsample):
+        if all(factor and factor == int(factor) for factor in pair(module.scale_factor)):
+            module.recompute_scale_factor = None  # it would be traced as arithmetic on shapes
+    elif isinstance(module, nn.AdaptiveAvgPool2d | nn.AdaptiveMaxPool2d):
+        if set(pair(module.output_size)) == {None, 1}:
+            vars(module)["forward"] = partial(_pool_one_axis, module)
+    elif isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer):
+        vars(module)["forward"] = partial(_forward_without_fast_path, module)
+    elif isinstance(module, nn.RReLU):
+        vars(module)["forward"] = partial(functional.leaky_relu, negative_slope=(module.lower + module.upper) / 2)
+    elif isinstance(module, nn.Threshold):
+        vars(module)["forward"] = partial(_threshold_with_where, module)
+
+
+def _assign_columns(target: Tensor, columns: Sequence[int], values: Tensor) -> None:
+    """Do `target[..., columns] = values`, with one slice for each column."""
+    for position, column in enumerate(columns):
+        expanded = values.expand_as(target[..., columns])
+        stop = None if column == -1 else column + 1
+        target[..., column:stop] = expanded[..., position : position + 1]
 
 
 class _TracePatches(TorchFunctionMode):
-    """Forks use `x.data`, which the exporter takes for a constant, and assign to lists of columns, which it cannot."""
+    """Replaces two tensor operations that forks use and the exporter mishandles.
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        if getattr(function, "__self__", None) is Tensor.data and function.__name__ == "__get__":
-            return arguments[0]
-        match arguments:
-            case (Tensor() as target, (EllipsisType(), list() as columns), Tensor() as values) if (
-                function is Tensor.__setitem__
-            ):
-                for place, column in enumerate(columns):
-                    target[..., column : column + 1 or None] = values.expand_as(target[..., columns])[
-                        ..., place : place + 1
-                    ]
-                return None
-        return function(*arguments, **(options or {}))
+    It takes `x.data` for a constant, and it cannot write an assignment to a list of columns.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reads_data = getattr(function, "__self__", None) is Tensor.data and function.__name__ == "__get__"
+        if reads_data:
+            return args[0]
+        if function is Tensor.__setitem__:
+            match args:
+                case (Tensor() as target, (EllipsisType(), list() as columns), Tensor() as values):
+                    _assign_columns(target, columns, values)
+                    return None
+        return function(*args, **(kwargs or {}))
 
 
 class TracedModel(nn.Module):
-    """A fork's blocks run their own code. So does the decoding, if the head or the root is the fork's own."""
+    """A fused copy of a model, with the input and the outputs that an ExportConfig asks for.
 
-    def __init__(self, network: Network, form: ExportConfig) -> None:
+    A fork's blocks run their own code. So does the decoding, if the head or the root is the fork's.
+    The attribute names `network` and `second_head` appear in the names of the graph's nodes.
+    """
+
+    def __init__(self, network: Network, config: ExportConfig) -> None:
         super().__init__()
-        self.head, self.form, self.network = network.head, form, for_inference(network.root)
-        copy, groups = (
-            Network(self.network),
-            [kind.parts for kind in form.maps(self.head)] if self.head.is_detector else [],
-        )
-        self.prepare = beginning(network, copy, form.pixels)
-        if form.paired_stem:
-            pair_columns(copy)
-        for part in self.network.modules():
-            _make_traceable(part)
+        self.head = network.head  # the original's, which describes the outputs and is never changed
+        self.config = config
+        self.network = for_inference(network.root)
+        copy = Network(self.network)
+        self.preprocess = fold_preprocessing(network, copy, config.pixels)
+        if config.paired_stem:
+            pair_stem(copy)
+        for module in self.network.modules():
+            _make_traceable(module)
         copy.head.stop_exporting()
-        self.has_our_ending = bool(groups) and (form.raw or (network.has_stock_root and not self.head.own))
+
+        has_stock_decoding = network.has_stock_root and not self.head.own
+        self.uses_our_postprocessing = self.head.is_detector and (config.raw or has_stock_decoding)
         self.is_classifier = self.head.task == "classify" and network.has_stock_root
-        # A fork's root may go on to use what its head returns, so there a second head gives the maps.
+
+        # A fork's root may go on to use what its head returns. So that head stays, and a second one gives the maps.
         self.second_head = None if network.has_stock_root else clone(copy.head.module)
-        raw = copy.head if self.second_head is None else Head(self.second_head)
         if self.second_head is not None:
             vars(copy.head.module).pop("forward", None)
-        if self.has_our_ending and self.head.own:
-            vars(raw.module)["forward"] = partial(own_maps, raw, groups)
-        elif self.has_our_ending:
-            raw.end_in_parts(self.head, groups)
+        if self.uses_our_postprocessing:
+            self._make_head_return_maps(copy.head if self.second_head is None else Head(self.second_head))
+
+    def _make_head_return_maps(self, head_copy: Head) -> None:
+        """Patch a copy of the head to return the raw maps that `postprocess` takes."""
+        groups = [output_map.parts for output_map in self.config.output_maps(self.head)]
+        if self.head.own:
+            vars(head_copy.module)["forward"] = partial(compute_raw_maps, head_copy, groups)
+        else:
+            head_copy.end_in_parts(self.head, groups)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        features: list[Tensor] = []
-        with (
-            Network(self.network).head.module.register_forward_pre_hook(lambda _, x: features.extend(tensors_in(x))),
-            _TracePatches(),
-        ):
-            outputs = list(tensors_in(self.network(self.prepare(images))))
-        if self.has_our_ending:
-            maps = outputs if self.second_head is None else self.second_head(features)
-            return tuple(ending(maps, self.head, self.form))
+        head_inputs: list[Tensor] = []
+
+        def record_head_inputs(_module: Any, inputs: Any) -> None:
+            head_inputs.extend(tensors_in(inputs))
+
+        head_module = Network(self.network).head.module
+        with head_module.register_forward_pre_hook(record_head_inputs), _TracePatches():
+            outputs = list(tensors_in(self.network(self.preprocess(images))))
+        if self.uses_our_postprocessing:
+            maps = outputs if self.second_head is None else self.second_head(head_inputs)
+            return tuple(postprocess(maps, self.head, self.config))
         if self.is_classifier:
             return tuple(outputs[:1])
-        return tuple(output for output in outputs if output.ndim != 5 or not self.head.is_detector)
+        if self.head.is_detector:  # drop the five-dimensional raw maps that it returns beside its rows
+            return tuple(output for output in outputs if output.ndim != 5)
+        return tuple(outputs)
