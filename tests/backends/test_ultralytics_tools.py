@@ -1,5 +1,6 @@
-"""What we take from ultralytics that is no public API. A failure here means that a new version has changed it."""
+"""The non-public API that we use in ultralytics. A failure here means that a new version has changed it."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,22 +15,27 @@ def test_its_validator_matches_detections_with_nothing_but_the_thresholds():
 
 
 def test_its_sixth_result_is_the_average_precision():
-    correct = torch.tensor([[True] * 5 + [False] * 5]).numpy()
-    found = tools.average_precision(correct, *(torch.tensor([value]).numpy() for value in (0.9, 0, 0)))
+    correct = np.array([[True] * 5 + [False] * 5])
+    scores = np.array([0.9], np.float32)
+    classes = np.array([0])
+    found = tools.average_precision(correct, scores, classes, classes)
     assert found.round(1).tolist() == [[1] * 5 + [0] * 5]
 
 
-@pytest.mark.parametrize("every_label", [False, True])
+@pytest.mark.parametrize("multi_label", [False, True])
 @pytest.mark.parametrize("side", [100, 2000])
-def test_the_best_rows_give_what_all_would(every_label, side):
+def test_nms_on_the_best_candidates_equals_nms_on_all(multi_label, side):
     generator = torch.Generator().manual_seed(0)
     boxes = torch.rand(1, 3000, 4, generator=generator) * torch.tensor([side, side, 30, 30]) + 30
-    prediction = Prediction(boxes, *(torch.rand(1, 3000, n, generator=generator) for n in (3, 1)))
-    expected = tools.suppress(boxes[0], prediction.confidences[0], 0.1, 0.3, every_label)
-    assert all(map(torch.equal, prediction.detections(0.1, 0.3, every_label), expected))
+    class_scores = torch.rand(1, 3000, 3, generator=generator)
+    objectness = torch.rand(1, 3000, 1, generator=generator)
+    prediction = Prediction(boxes, class_scores, objectness)
+    expected = tools.suppress(boxes[0], prediction.confidences[0], 0.1, 0.3, multi_label)
+    assert all(map(torch.equal, prediction.detections(0.1, 0.3, multi_label), expected))
 
 
 def test_its_nms_says_which_rows_it_kept_even_of_six():
     boxes = torch.tensor([[50.0 + 100 * (n // 2), 50, 40, 40] for n in range(6)])
-    _, rows = tools.suppress(boxes, torch.tensor([[0.3], [0.9], [0.8], [0.4], [0.1], [0.7]]), 0.25, 0.5, False)
+    scores = torch.tensor([[0.3], [0.9], [0.8], [0.4], [0.1], [0.7]])
+    _, rows = tools.suppress(boxes, scores, 0.25, 0.5, False)
     assert rows.tolist() == [1, 2, 5]

@@ -11,14 +11,14 @@ int main(int argc, char **argv) {
     if (argc != 6 + 4 * M_OUTPUTS) return 1;
     int width = atoi(argv[1]), height = atoi(argv[2]);
     for (int n = 0; n < M_OUTPUTS; n++) {
-        char **own = argv + 6 + 4 * n;
-        FILE *file = fopen(own[0], "rb");
+        char **arguments = argv + 6 + 4 * n;
+        FILE *file = fopen(arguments[0], "rb");
         if (!file || !fread(memory[n], 1, sizeof memory[n], file)) return 1;
         fclose(file);
-        outputs[n] = own[1][0] == 'f' ? m_floats(memory[n])
-            : own[1][0] == 'e' ? m_halves((const uint16_t *)memory[n])
-            : own[1][0] == 'b' ? m_int8s((const int8_t *)memory[n], (float)atof(own[2]), atoi(own[3]))
-            : m_uint8s((const uint8_t *)memory[n], (float)atof(own[2]), atoi(own[3]));
+        outputs[n] = arguments[1][0] == 'f' ? m_floats(memory[n])
+            : arguments[1][0] == 'e' ? m_halves((const uint16_t *)memory[n])
+            : arguments[1][0] == 'b' ? m_int8s((const int8_t *)memory[n], (float)atof(arguments[2]), atoi(arguments[3]))
+            : m_uint8s((const uint8_t *)memory[n], (float)atof(arguments[2]), atoi(arguments[3]));
         outputs[n].channels_last = atoi(argv[5]);
     }
     int count = m_decode(outputs, width, height, (float)atof(argv[3]), 0.45f, found, atoi(argv[4]));

@@ -1,3 +1,5 @@
+"""`export --calibration`: the images that it writes, and the files that it must not replace."""
+
 import shutil
 from pathlib import Path
 
@@ -10,14 +12,15 @@ from yolosurgery import OutputError
 
 
 @pytest.fixture
-def export(small, tmp_path):
+def export(detector, tmp_path):
     def run(images, folder=tmp_path / "set", **options):
-        return yolosurgery.export(small, tmp_path / "m.onnx", imgsz=64, images=images, calibration=folder, **options)
+        graph = tmp_path / "m.onnx"
+        return yolosurgery.export(detector, graph, imgsz=64, images=images, calibration=folder, **options)
 
     return run
 
 
-def test_images_are_letterboxed_named_apart_and_listed(export, photos, tmp_path):
+def test_images_are_letterboxed_named_uniquely_and_listed(export, photos, tmp_path):
     for name in ("a/one two.jpg", "b/one two.jpg", "b/ONE_TWO.jpeg"):
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(photos / "00.jpg", tmp_path / "in" / name)
@@ -27,7 +30,9 @@ def test_images_are_letterboxed_named_apart_and_listed(export, photos, tmp_path)
     assert [path.name for path in listed] == ["one_two.png", "ONE_TWO-2.png", "one_two-3.png"]
     assert [Path(image.path).name for image in written.skipped_images] == ["broken.png"]
     pixels = np.array(Image.open(listed[0]))
-    assert pixels.shape == (64, 64, 3) and (pixels[:5] == 114).all() and (pixels[-5:] == 114).all()
+    assert pixels.shape == (64, 64, 3)
+    assert (pixels[:5] == 114).all()
+    assert (pixels[-5:] == 114).all()
     expected = np.array(Image.open(photos / "00.jpg").resize((64, 54), Image.Resampling.BOX))
     assert np.abs(pixels[5:-5] - expected.astype(int)).mean() < 6
 
@@ -41,6 +46,7 @@ def test_a_gray_model_gets_gray_images_and_a_folder_with_a_space_a_relative_list
 def test_only_an_earlier_set_is_ever_replaced(export, photos, tmp_path):
     with pytest.raises(OutputError, match="one of images="):
         export(photos, photos, force=True)
+    (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(OutputError, match="not empty. Choose"):
         export(photos, tmp_path, force=True)
     export(photos / "00.jpg")
@@ -64,6 +70,7 @@ def test_a_set_of_the_users_own_is_not_taken_for_ours(export, photos, tmp_path):
         export(photos / "00.jpg", tmp_path / "m.onnx")
 
 
-def test_a_set_inside_the_images_is_not_one_of_them(export, photos, tmp_path):
+def test_an_earlier_set_inside_the_image_folder_is_not_used_as_a_source(export, photos, tmp_path):
     shutil.copyfile(photos / "00.jpg", tmp_path / "00.jpg")
-    assert [export(tmp_path, force=True).calibration.images for _ in range(2)] == [1, 1]
+    assert export(tmp_path, force=True).calibration.images == 1
+    assert export(tmp_path, force=True).calibration.images == 1

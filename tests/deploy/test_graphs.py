@@ -1,6 +1,7 @@
 """What the options of `export` make of a graph, and who can load it."""
 
 import json
+import shutil
 
 import numpy as np
 import onnx
@@ -27,37 +28,54 @@ def test_a_static_graph_has_no_shape_arithmetic_and_computes_the_recorded_output
     assert not report.operators.keys() & SHAPE_ARITHMETIC
     inferred = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "m.onnx"), strict_mode=True).graph
     shapes = [[side.dim_value for side in value.type.tensor_type.shape.dim] for value in inferred.value_info]
-    assert max(map(len, shapes)) == 4 and min(map(min, shapes)) > 0
+    assert max(map(len, shapes)) == 4
+    assert min(map(min, shapes)) > 0
     material.assert_agree(run(tmp_path / "m.onnx", images), expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"batch": 2}, {"for_": "opencv", "sigmoid_heads": True}])
 def test_old_and_new_opencv_agree(shared, old_opencv, tmp_path, options):
-    model, graph = shared(material.YOLOV5N), tmp_path / "m.onnx"
+    model = shared(material.YOLOV5N)
+    graph = tmp_path / "m.onnx"
     yolosurgery.export(model, graph, imgsz=96, **options)
-    assert all(opencv.verify(model, graph, 96, v, options.get("batch", 1)).passed for v in (old_opencv, None))
+    for version in (old_opencv, None):
+        assert opencv.verify(model, graph, 96, version, options.get("batch", 1)).passed
 
 
-def test_a_focus_graph_says_who_rejects_it_and_the_cure(small, converted, cli, tmp_path):
-    shown = " ".join(cli("export", small, tmp_path / "a.onnx", "--imgsz", 64).stdout.split())
-    assert "pnnx and onnx2tf" in shown and "--for ncnn" in shown
-    assert yolosurgery.export(converted(small), tmp_path / "b.onnx", imgsz=64).notes == []
+def test_a_focus_graph_says_which_tools_reject_it_and_what_to_do(detector, converted, cli, tmp_path):
+    shown = " ".join(cli("export", detector, tmp_path / "a.onnx", "--imgsz", 64).stdout.split())
+    assert "pnnx and onnx2tf" in shown
+    assert "--for ncnn" in shown
+    assert yolosurgery.export(converted(detector), tmp_path / "b.onnx", imgsz=64).notes == []
+
+
+@pytest.fixture(scope="module")
+def unsplit_outputs(segmenter, tmp_path_factory):
+    """What the segmenter's graph gives with plain raw heads: a map for each level, then the prototypes."""
+    path = tmp_path_factory.mktemp("raw") / "raw.onnx"
+    yolosurgery.export(segmenter, path, imgsz=(64, 96), raw_heads=True)
+    return run(path, tiny.images().numpy())
 
 
 @pytest.mark.parametrize(("split", "sigmoid"), [(True, False), (False, True), (True, True)])
-def test_heads_hold_what_their_json_says(saved, tmp_path, split, sigmoid):
-    path, images = saved(tiny.segmenter()), tiny.images().numpy()
-    yolosurgery.export(path, tmp_path / "raw.onnx", imgsz=(64, 96), raw_heads=True)
-    yolosurgery.export(path, tmp_path / "m.onnx", imgsz=(64, 96), split_heads=split, sigmoid_heads=sigmoid)
-    described, columns = json.loads((tmp_path / "m.json").read_text()), {"box": 4, "score": 4, "mask": 8}
+def test_heads_hold_what_their_json_says(segmenter, unsplit_outputs, tmp_path, split, sigmoid):
+    yolosurgery.export(segmenter, tmp_path / "m.onnx", imgsz=(64, 96), split_heads=split, sigmoid_heads=sigmoid)
+    described = json.loads((tmp_path / "m.json").read_text())
     assert described["maps"] == ([["box"], ["score"], ["mask"]] if split else [["box", "score"], ["mask"]])
     assert described["values"] == ("sigmoids" if sigmoid else "logits")
-    *levels, prototypes = run(tmp_path / "raw.onnx", images)
-    expected, ends = [], np.cumsum([sum(map(columns.get, parts)) for parts in described["maps"]])
+
+    columns = {"box": 4, "score": 4, "mask": 8}
+    ends = np.cumsum([sum(map(columns.get, parts)) for parts in described["maps"]])
+    *levels, prototypes = unsplit_outputs
+    expected = []
     for level in levels:
-        *scored, masks = np.split(level.reshape(2, 16, *level.shape[2:]), ends[:-1], 1)
-        expected += [*(1 / (1 + np.exp(-part)) if sigmoid else part for part in scored), masks]
-    for found, wanted in zip(run(tmp_path / "m.onnx", images), [*expected, prototypes], strict=True):
+        by_anchor = level.reshape(2, 16, *level.shape[2:])
+        *boxes_and_scores, masks = np.split(by_anchor, ends[:-1], 1)
+        if sigmoid:
+            boxes_and_scores = [1 / (1 + np.exp(-logits)) for logits in boxes_and_scores]
+        expected += [*boxes_and_scores, masks]
+    outputs = run(tmp_path / "m.onnx", tiny.images().numpy())
+    for found, wanted in zip(outputs, [*expected, prototypes], strict=True):
         assert np.allclose(found.flatten(), wanted.flatten(), atol=1e-5)
 
 
@@ -67,68 +85,85 @@ def test_a_head_with_no_convolutions_of_its_own_is_split_and_a_classifier_is_not
         yolosurgery.export(shared(material.CLASSIFIER), tmp_path / "c.onnx", split_heads=True)
 
 
-@pytest.mark.parametrize(("words", "dynamic"), [(None, False), ("0-255", False), ("uint8,nhwc", True)])
-def test_half_keeps_only_a_folded_stem_in_fp32(sample, tmp_path, words, dynamic):
-    path, options = tmp_path / "m.onnx", {"half": True, "input": words, "dynamic": dynamic}
-    assert yolosurgery.export(sample("crops_n"), path, imgsz=64, **options).verification.precision == "fp16"
+@pytest.mark.parametrize(("pixel_format", "dynamic"), [(None, False), ("0-255", False), ("uint8,nhwc", True)])
+def test_half_keeps_only_a_folded_stem_in_fp32(sample, tmp_path, pixel_format, dynamic):
+    path = tmp_path / "m.onnx"
+    report = yolosurgery.export(sample("crops_n"), path, imgsz=64, half=True, input=pixel_format, dynamic=dynamic)
+    assert report.verification.precision == "fp16"
     onnx.checker.check_model(path, full_check=True)
-    kernels = [tensor.data_type for tensor in onnx.load(path).graph.initializer if len(tensor.dims) == 4]
-    assert kernels.count(onnx.TensorProto.FLOAT) == bool(words) and len(kernels) >= 60
+    kernel_types = [tensor.data_type for tensor in onnx.load(path).graph.initializer if len(tensor.dims) == 4]
+    assert kernel_types.count(onnx.TensorProto.FLOAT) == (1 if pixel_format else 0)
+    assert len(kernel_types) >= 60
 
 
-def camera(words):
-    """One picture as the camera gives it, and as the checkpoint takes it."""
+def make_image_pair(pixel_format):
+    """Return one image in the given format, and as the checkpoint takes it."""
     rgb = np.random.default_rng(0).integers(0, 256, (1, 3, 64, 96), np.uint8)
-    rgb = rgb[:, :1].repeat(3, 1) if "gray" in words else rgb
-    given = rgb[:, ::-1] if "bgr" in words else rgb[:, :1] if "gray" in words else rgb
-    given = given if "uint8" in words else np.float32(given) if "0-255" in words else np.float32(given / 255)
-    return np.ascontiguousarray(given.transpose(0, 2, 3, 1) if "nhwc" in words else given), np.float32(rgb / 255)
+    pixels = rgb
+    if "gray" in pixel_format:
+        pixels = rgb[:, :1]
+        rgb = pixels.repeat(3, 1)
+    if "bgr" in pixel_format:
+        pixels = pixels[:, ::-1]
+    if "uint8" not in pixel_format:
+        pixels = np.float32(pixels if "0-255" in pixel_format else pixels / 255)
+    if "nhwc" in pixel_format:
+        pixels = pixels.transpose(0, 2, 3, 1)
+    return np.ascontiguousarray(pixels), np.float32(rgb / 255)
 
 
-@pytest.mark.parametrize("words", ["bgr", "0-255", "gray", "nhwc", "uint8", "bgr,nhwc,uint8", "gray,0-255,nhwc"])
-def test_input_is_folded_recorded_and_honoured(small, tmp_path, words):
-    report = yolosurgery.export(small, tmp_path / "m.onnx", imgsz=(64, 96), input=words)
-    given, plain = camera(words)
-    material.assert_agree(run(tmp_path / "m.onnx", given), material.our_outputs(small, plain))
-    nodes = [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
-    assert (
-        set(nodes[: nodes.index("Concat")]) <= {"Cast", "Transpose", "Slice"}
-        and nodes[nodes.index("Concat") + 1] == "Conv"
-    )
-    assert set(words.split(",")) <= set(report.input) and yolosurgery.inspect(tmp_path / "m.onnx").input == report.input
+@pytest.mark.parametrize("pixel_format", ["bgr", "0-255", "gray", "nhwc", "uint8", "bgr,nhwc,uint8", "gray,0-255,nhwc"])
+def test_input_is_folded_recorded_and_honoured(detector, tmp_path, pixel_format):
+    report = yolosurgery.export(detector, tmp_path / "m.onnx", imgsz=(64, 96), input=pixel_format)
+    pixels, rgb = make_image_pair(pixel_format)
+    material.assert_agree(run(tmp_path / "m.onnx", pixels), material.our_outputs(detector, rgb))
+    op_types = [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
+    focus_concat = op_types.index("Concat")
+    assert set(op_types[:focus_concat]) <= {"Cast", "Transpose", "Slice"}
+    assert op_types[focus_concat + 1] == "Conv"
+    assert set(pixel_format.split(",")) <= set(report.input)
+    assert yolosurgery.inspect(tmp_path / "m.onnx").input == report.input
     assert json.loads((tmp_path / "m.json").read_text())["input"] == report.input
 
 
-def test_a_graph_that_is_fed_otherwise_than_it_was_folded_fails(small, tmp_path):
-    yolosurgery.export(small, tmp_path / "m.onnx", imgsz=64, input="bgr")
-    assert yolosurgery.verify(small, tmp_path / "m.onnx").passed
-    report = yolosurgery.verify(small, tmp_path / "m.onnx", input="nhwc")
-    assert not report.passed and "BGR for RGB" in report.likely_cause
+@pytest.fixture(scope="module")
+def bgr_graph(detector, tmp_path_factory):
+    path = tmp_path_factory.mktemp("bgr") / "m.onnx"
+    yolosurgery.export(detector, path, imgsz=64, input="bgr")
+    return path
 
 
-def test_input_is_read_from_the_json_once_the_metadata_is_gone(small, tmp_path):
-    yolosurgery.export(small, tmp_path / "m.onnx", imgsz=64, input="bgr")
-    stripped = graphs.with_metadata(onnx.load(tmp_path / "m.onnx"), input="another tool's words")
+def test_preprocessing_that_differs_from_what_was_folded_fails(detector, bgr_graph):
+    assert yolosurgery.verify(detector, bgr_graph).passed
+    report = yolosurgery.verify(detector, bgr_graph, input="nhwc")
+    assert not report.passed
+    assert "BGR for RGB" in report.likely_cause
+
+
+def test_input_is_read_from_the_json_once_the_metadata_is_gone(detector, bgr_graph, tmp_path):
+    shutil.copy(bgr_graph.with_suffix(".json"), tmp_path)
+    stripped = graphs.with_metadata(onnx.load(bgr_graph), input="another tool's words")
     for name, passes in (("m_int8.onnx", True), ("m_other.onnx", False)):
         onnx.save(stripped, tmp_path / name)
-        assert yolosurgery.verify(small, tmp_path / name).passed == passes
+        assert yolosurgery.verify(detector, tmp_path / name).passed == passes
 
 
 def test_a_stem_that_cannot_be_folded_gets_operators(sample, saved, tmp_path):
-    ghost, (given, plain) = saved(tiny.model([-1, 1, "GhostConv", [16, 3, 2]])), camera("bgr,0-255")
+    ghost = saved(tiny.model([-1, 1, "GhostConv", [16, 3, 2]]))
+    pixels, rgb = make_image_pair("bgr,0-255")
     yolosurgery.export(ghost, tmp_path / "m.onnx", imgsz=(64, 96), input="bgr,0-255")
-    material.assert_agree(run(tmp_path / "m.onnx", given), material.our_outputs(ghost, plain))
+    material.assert_agree(run(tmp_path / "m.onnx", pixels), material.our_outputs(ghost, rgb))
     yolosurgery.export(sample(material.CLASSIFIER), tmp_path / "c.onnx", imgsz=(64, 96), input="bgr,0-255")
-    expected = material.our_outputs(sample(material.CLASSIFIER), imagenet_normalised(torch.from_numpy(plain)))
-    material.assert_agree(run(tmp_path / "c.onnx", given), expected)
+    expected = material.our_outputs(sample(material.CLASSIFIER), imagenet_normalised(torch.from_numpy(rgb)))
+    material.assert_agree(run(tmp_path / "c.onnx", pixels), expected)
 
 
-def test_a_free_batch_that_is_not_free_fails(small, tmp_path):
-    yolosurgery.export(small, tmp_path / "m.onnx", imgsz=64)
+def test_a_batch_that_is_only_declared_dynamic_fails(detector, tmp_path):
+    yolosurgery.export(detector, tmp_path / "m.onnx", imgsz=64)
     model = onnx.load(tmp_path / "m.onnx")
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
     onnx.save(model, tmp_path / "m.onnx")
-    assert "batch of" in yolosurgery.verify(small, tmp_path / "m.onnx").failures[0]
+    assert "batch of" in yolosurgery.verify(detector, tmp_path / "m.onnx").failures[0]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +184,9 @@ def test_a_free_batch_that_is_not_free_fails(small, tmp_path):
         ("--for litert --input nhwc", "nhwc of --input"),
     ],
 )
-def test_a_request_that_cannot_be_met_says_why_and_writes_nothing(small, cli, tmp_path, monkeypatch, options, message):
+def test_an_impossible_request_says_why_and_writes_nothing(detector, cli, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
-    result = cli("export", small, "m.onnx", *options.split())
-    assert result.exit_code == 2 and message in result.stderr and list(tmp_path.iterdir()) == [small]
+    result = cli("export", detector, "m.onnx", *options.split())
+    assert result.exit_code == 2
+    assert message in result.stderr
+    assert list(tmp_path.iterdir()) == []

@@ -14,7 +14,7 @@ from yolosurgery.nn.phases import ORDERS
 from yolosurgery.rewrites import stem
 
 
-def choices(report):
+def list_choices(report):
     return [choice.what for choice in report.toolchain.choices]
 
 
@@ -29,63 +29,74 @@ def choices(report):
         ("litert", ["--stem conv2-3", "--spp pool3", "--split-heads", "opset 17"]),
     ],
 )
-def test_each_preset_is_exact_and_says_what_it_did(small, tmp_path, toolchain, expected):
-    report = yolosurgery.export(small, tmp_path / "m.onnx", for_=toolchain, imgsz=(64, 96))
-    assert choices(report) == expected and report.verification.a.path == str(small)
+def test_each_preset_is_exact_and_says_what_it_did(detector, tmp_path, toolchain, expected):
+    report = yolosurgery.export(detector, tmp_path / "m.onnx", for_=toolchain, imgsz=(64, 96))
+    assert list_choices(report) == expected
+    assert report.verification.a.path == str(detector)
     assert report.operators.keys() <= {"Conv", "Sigmoid", "Mul", "Add", "Concat", "MaxPool", "Resize"}
-    assert any("--act relu --recover" in note for note in report.notes) == (toolchain == "litert")
+    suggests_relu = any("--act relu --recover" in note for note in report.notes)
+    assert suggests_relu == (toolchain == "litert")
 
 
 def test_a_preset_leaves_out_what_a_model_cannot_take_and_yields_to_the_user(saved, tmp_path):
-    odd = saved(tiny.model([-1, 1, "Focus", [32, 3]], {5: [-1, 1, "SPP", [32, [3, 5, 9]]]}))
-    report = yolosurgery.export(odd, tmp_path / "m.onnx", for_="rknn", imgsz=64, raw_heads=True, opset=12)
-    assert choices(report) == ["--stem conv2-3"] and "--spp sppf was left out" in report.notes[0]
-    assert report.opset == 12 and report.verification.b.layout == "raw heads"
+    unusual = saved(tiny.model([-1, 1, "Focus", [32, 3]], {5: [-1, 1, "SPP", [32, [3, 5, 9]]]}))
+    report = yolosurgery.export(unusual, tmp_path / "m.onnx", for_="rknn", imgsz=64, raw_heads=True, opset=12)
+    assert list_choices(report) == ["--stem conv2-3"]
+    assert "--spp sppf was left out" in report.notes[0]
+    assert report.opset == 12
+    assert report.verification.b.layout == "raw heads"
 
 
 def test_a_classifier_keeps_its_stem_at_a_size_that_no_other_fits(shared, tmp_path):
     report = yolosurgery.export(shared(material.CLASSIFIER), tmp_path / "m.onnx", for_="rknn", imgsz=65)
-    assert choices(report) == ["opset 17"]
+    assert list_choices(report) == ["opset 17"]
 
 
 @pytest.mark.parametrize("toolchain", ["ncnn", "rknn"])
 def test_a_wrong_rewrite_is_caught_against_the_original(sample, tmp_path, monkeypatch, toolchain):
-    blocks = paired_stem._in_blocks
+    make_kernel = paired_stem._space_to_depth_kernel
+
+    def make_mirrored_kernel(weight, rows, columns):
+        return make_kernel(weight.flip(3), rows, columns)
+
     monkeypatch.setattr(stem, "STOCK_ORDER", ORDERS[1])
-    monkeypatch.setattr(paired_stem, "_in_blocks", lambda weight, *sides: blocks(weight.flip(3), *sides))
+    monkeypatch.setattr(paired_stem, "_space_to_depth_kernel", make_mirrored_kernel)
     with pytest.raises(ParityError):
         yolosurgery.export(sample("crops_n"), tmp_path / "m.onnx", for_=toolchain, imgsz=64)
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
-    ("toolchain", "model", "words"),
+    ("toolchain", "model", "pixel_format"),
     [("onnxruntime", None, "bgr,uint8,nhwc"), ("opencv", None, "bgr,0-255"), ("opencv", material.CLASSIFIER, None)],
 )
-def test_the_printed_python_feeds_the_graph_rightly(
-    sample, small, photos, tmp_path, monkeypatch, toolchain, model, words
+def test_the_printed_python_preprocesses_correctly(
+    sample, detector, photos, tmp_path, monkeypatch, toolchain, model, pixel_format
 ):
     monkeypatch.chdir(tmp_path)
-    path, options = sample(model) if model else small, {"images": photos / "00.jpg", "calibration": "set"}
-    report = yolosurgery.export(path, "it's.onnx", for_=toolchain, imgsz=64, input=words, **options)
+    path = sample(model) if model else detector
+    options = {"images": photos / "00.jpg", "calibration": "set"}
+    report = yolosurgery.export(path, "it's.onnx", for_=toolchain, imgsz=64, input=pixel_format, **options)
     shutil.copyfile("set/00.png", "input.png")
-    exec(report.toolchain.next_steps[0].code, found := {})
-    np.savez("set/00.npz", *found["outputs"])
+    variables = {}
+    exec(report.toolchain.next_steps[0].code, variables)
+    np.savez("set/00.npz", *variables["outputs"])
     assert yolosurgery.verify(path, "set", precision="fp32").passed
 
 
 @pytest.mark.parametrize("toolchain", ["ncnn", "openvino"])
-def test_the_printed_commands_work_with_odd_names(small, cli, tmp_path, monkeypatch, toolchain):
+def test_the_printed_commands_work_with_odd_names(detector, cli, tmp_path, monkeypatch, toolchain):
     monkeypatch.chdir(tmp_path)
-    report = yolosurgery.export(small, "my $model.onnx", for_=toolchain, imgsz=64, input="bgr,0-255")
-    converting, checking = report.toolchain.next_steps[0].code.split("\n")
-    environments.run(converting, "sh", tmp_path)
-    assert cli(*shlex.split(checking)[1:]).exit_code == 0
-    assert cli(*shlex.split(checking)[1:-2]).exit_code == 0, "--input is also found by itself"
+    report = yolosurgery.export(detector, "my $model.onnx", for_=toolchain, imgsz=64, input="bgr,0-255")
+    convert_command, verify_command = report.toolchain.next_steps[0].code.split("\n")
+    environments.run(convert_command, "sh", tmp_path)
+    _, *arguments = shlex.split(verify_command)
+    assert cli(*arguments).exit_code == 0
+    assert cli(*arguments[:-2]).exit_code == 0, "--input is also found by itself"
 
 
 @pytest.mark.parametrize(
-    ("model", "words", "settings"),
+    ("model", "pixel_format", "settings"),
     [
         (None, None, "mean_values=[[0, 0, 0]], std_values=[[255, 255, 255]], target_platform='rk3588')"),
         (None, "bgr,0-255", "std_values=[[1, 1, 1]], target_platform='rk3588', quant_img_RGB2BGR=True)"),
@@ -93,8 +104,11 @@ def test_the_printed_commands_work_with_odd_names(small, cli, tmp_path, monkeypa
         (material.CLASSIFIER, None, "[[123.675, 116.28, 103.53]], std_values=[[58.395, 57.12, 57.375]]"),
     ],
 )
-def test_rknns_mean_and_scale_follow_the_graph(sample, small, photos, cli, tmp_path, model, words, settings):
+def test_rknns_mean_and_scale_follow_the_graph(sample, detector, photos, cli, tmp_path, model, pixel_format, settings):
     options = ["--imgsz", 64, "--images", photos / "00.jpg", "--calibration", tmp_path / "set"]
-    options += ["--input", words] if words else []
-    shown = cli("export", sample(model) if model else small, tmp_path / "m.onnx", "--for", "rknn", *options).stdout
-    assert settings in shown and f"dataset='{tmp_path / 'set' / 'list.txt'}'" in shown
+    if pixel_format:
+        options += ["--input", pixel_format]
+    path = sample(model) if model else detector
+    shown = cli("export", path, tmp_path / "m.onnx", "--for", "rknn", *options).stdout
+    assert settings in shown
+    assert f"dataset='{tmp_path / 'set' / 'list.txt'}'" in shown
