@@ -1,7 +1,11 @@
-"""Making recovered weights safe to fine-tune.
+"""Rescaling recovered filters so that they are safe to fine-tune.
 
-Before a BatchNorm, a filter's length does not change what it computes, but it sets how far SGD moves it. A solved
-convolution can be a hundred times as touchy as a trained one, and train.py's usual rate would then wreck it.
+Before a BatchNorm, a filter's scale does not change what the model computes, but it sets how far SGD moves it: scaling
+the filter by k divides the loss's curvature in its weights by k². A convolution that was solved by least squares can
+have a hundred times the curvature of a trained one, and train.py's usual learning rate would then wreck it.
+
+Curvature is measured as the trace of the Fisher information. High-curvature filters are scaled up, and their BatchNorm
+is adjusted to match.
 """
 
 import math
@@ -13,53 +17,77 @@ from torch import Tensor
 from yolosurgery.model.copies import stock_blocks, trainable_copy, with_our_forward
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import norm_of
+from yolosurgery.nn.block import Block, norm_of
 from yolosurgery.nn.convs import Conv
 from yolosurgery.nn.torch_layers import norms
-from yolosurgery.recovery.fused_model import layer_outputs
+from yolosurgery.recovery.fused_model import collect_layer_outputs
 from yolosurgery.recovery.importance import fisher_gradients
 from yolosurgery.recovery.loss import Loss
 
-_TOO_TOUCHY = 4  # times the original, over all Convs
-_LARGEST = 1e4  # of a BatchNorm's variance, which fp16 has to hold
+_MAX_CURVATURE_RATIO = 4  # of the model's total curvature to the original's
+_MAX_VARIANCE = 1e4  # of a BatchNorm's running variance, which fp16 has to hold
 
 
-def _curvatures(network: Network, batches: Sequence[Tensor]) -> dict[str, float]:
-    """Of the loss in train mode, summed over the weights of each Conv that has a BatchNorm."""
-    device, seeded = str(batches[0].device), torch.Generator().manual_seed(0)
-    model, loss = trainable_copy(network.root, device).eval(), Loss(network.head, device)
-    stock = {block.module for block in stock_blocks(model) if isinstance(block, Conv)}
+def _measure_curvatures(network: Network, batches: Sequence[Tensor]) -> dict[str, float]:
+    """Return the loss's curvature in train mode, summed over the weights, for each stock Conv that has a BatchNorm."""
+    device = str(batches[0].device)
+    generator = torch.Generator().manual_seed(0)
+    loss = Loss(network.head, device)
+    model = trainable_copy(network.root, device).eval()
+    stock_convs = {block.module for block in stock_blocks(model) if isinstance(block, Conv)}
     with_our_forward(model)
     Head(model.model[-1]).stop_decoding(network.head)
-    convs = {name: part for name, part in model.named_modules() if part in stock and norm_of(part)}
     for norm in norms(model):
         norm.train()
-    totals = dict.fromkeys(convs, 0.0)
-    for images in batches if convs else ():
+
+    weights = {name: part.conv.weight for name, part in model.named_modules() if part in stock_convs and norm_of(part)}
+    if not weights:
+        return {}
+    curvatures = dict.fromkeys(weights, 0.0)
+    for images in batches:
         with torch.enable_grad():
-            raw = layer_outputs(model, network.as_fed(images).contiguous())[-1]
-            gradients = fisher_gradients(raw, [part.conv.weight for part in convs.values()], loss, seeded)
-        for name, gradient in zip(convs, gradients, strict=True):
-            totals[name] += float(gradient.square().sum())
-    return totals
+            raw_outputs = collect_layer_outputs(model, network.as_fed(images).contiguous())[-1]
+            gradients = fisher_gradients(raw_outputs, list(weights.values()), loss, generator)
+        for name, gradient in zip(weights, gradients, strict=True):
+            curvatures[name] += float(gradient.square().sum())
+    return curvatures
+
+
+def _scale_filters(name: str, block: Block, factor: int) -> dict[str, Tensor]:
+    """Return the tensors of a Conv block whose filters are `factor` times as large, and whose function is the same."""
+    norm = block.bn
+    variance = norm.running_var.float()
+    eps_correction = ((variance + norm.eps / factor**2) / (variance + norm.eps)).sqrt()  # eps does not scale
+    tensors = {f"{name}.conv.{key}": factor * tensor.detach() for key, tensor in block.conv.named_parameters()}
+    tensors[f"{name}.bn.weight"] = norm.weight.detach() * eps_correction
+    tensors[f"{name}.bn.running_mean"] = norm.running_mean * factor
+    tensors[f"{name}.bn.running_var"] = variance * factor**2
+    return tensors
 
 
 def steadied(network: Network, original: Network, batches: Sequence[Tensor]) -> dict[str, Tensor]:
-    """The tensors to replace, if the model is far touchier than its original. The function stays."""
-    known, own = sorted(_curvatures(original, batches).values()), _curvatures(network, batches)
-    if not sum(own.values()) > _TOO_TOUCHY * sum(known) > 0:
+    """Return the tensors that rescale the high-curvature filters of `network` without changing its function.
+
+    The result is empty unless the total curvature, measured on `batches` of images, is far above the original's.
+    """
+    original_curvatures = sorted(_measure_curvatures(original, batches).values())
+    curvatures = _measure_curvatures(network, batches)
+    allowed_total = _MAX_CURVATURE_RATIO * sum(original_curvatures)
+    needs_rescaling = sum(curvatures.values()) > allowed_total > 0
+    if not needs_rescaling:
         return {}
-    usual, tensors = known[len(known) * 3 // 4], {}
-    for name, curvature in own.items():
-        conv, norm = network.root.get_submodule(name).conv, network.root.get_submodule(name).bn
-        variance = norm.running_var.float()
-        # Curvature falls with the factor's square, but the excess lies in few directions: its root is too little.
-        wanted = min(curvature / max(usual, 1e-30), math.sqrt(_LARGEST / max(float(variance.max()), 1e-12)))
-        if wanted >= 2:
-            factor = 2 ** math.floor(math.log2(wanted))  # a power of two rounds nothing
-            correction = ((variance + norm.eps / factor**2) / (variance + norm.eps)).sqrt()
-            tensors.update({f"{name}.conv.{key}": factor * tensor.detach() for key, tensor in conv.named_parameters()})
-            tensors[f"{name}.bn.weight"] = norm.weight.detach() * correction
-            tensors[f"{name}.bn.running_mean"] = norm.running_mean * factor
-            tensors[f"{name}.bn.running_var"] = variance * factor**2
+
+    upper_quartile = original_curvatures[len(original_curvatures) * 3 // 4]
+    tensors = {}
+    for name, curvature in curvatures.items():
+        block = network.root.get_submodule(name)
+        # Curvature falls with the square of the factor. But the excess lies in a few directions, so its square root
+        # would be too small a factor.
+        excess = curvature / max(upper_quartile, 1e-30)
+        largest_variance = float(block.bn.running_var.float().max())
+        max_factor = math.sqrt(_MAX_VARIANCE / max(largest_variance, 1e-12))
+        factor = min(excess, max_factor)
+        if factor >= 2:
+            power_of_two = 2 ** math.floor(math.log2(factor))  # which adds no rounding error
+            tensors.update(_scale_filters(name, block, power_of_two))
     return tensors

@@ -1,4 +1,4 @@
-"""Choosing where a recovery runs, by trying one training step there and comparing it with fp32 on the CPU.
+"""Choosing a recovery's device and precision, by trying one training step and comparing it with fp32 on the CPU.
 
 A GPU can be visible and yet be unsupported by this torch, or full. Some, such as the GTX 16xx, give NaN or wrong values
 in fp16 and raise no error.
@@ -6,6 +6,7 @@ in fp16 and raise no error.
 
 import gc
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,81 +26,102 @@ from yolosurgery.recovery.fused_model import FusedModel
 from yolosurgery.recovery.precision import Arithmetic
 from yolosurgery.safety.memory import is_out_of_memory
 
-# As shares of their spread. bf16 moves a trained model's outputs by up to 0.03, and its gradients by up to 0.1.
-_MOST_OUTPUT_ERROR = 0.1
-_MOST_GRADIENT_ERROR = 0.5
-_CPU = Arithmetic("cpu")
+# RMS errors, as fractions of the reference's standard deviation. bf16 moves a trained model's outputs by up to 0.03,
+# and its gradients by up to 0.1.
+_MAX_OUTPUT_ERROR = 0.1
+_MAX_GRADIENT_ERROR = 0.5
+_COMPARED_IMAGES = 2
+_CPU_FP32 = Arithmetic("cpu")
 
 
-def _step(network: Network, arithmetic: Arithmetic, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Run a forward and a backward pass. Return the logits and the gradients, both for the first two images only."""
+class _StepResult(NamedTuple):
+    """The results of a trial step, each flattened into one fp32 vector on the CPU."""
+
+    logits: Tensor
+    gradients: Tensor
+
+
+def _step(network: Network, arithmetic: Arithmetic, images: Tensor) -> _StepResult:
+    """Run a forward and a backward pass on the whole batch. Only the first `_COMPARED_IMAGES` count in the result."""
     model = FusedModel(network, arithmetic, (images.shape[2], images.shape[3]))
     parameters = [parameter for parameter in model.root.parameters() if parameter.requires_grad]
     with torch.enable_grad():
         with arithmetic.mixed():
             outputs = [output.float() for output in model.outputs(images)[-1]]
-        loss = torch.stack([output[:2].square().mean() for output in outputs]).sum()
+        compared = [output[:_COMPARED_IMAGES] for output in outputs]
+        loss = torch.stack([output.square().mean() for output in compared]).sum()
         gradients = torch.autograd.grad(loss * arithmetic.loss_scale, parameters, materialize_grads=True)
-    flat_outputs = torch.cat([output[:2].detach().flatten().cpu() for output in outputs])
+    flat_logits = torch.cat([output.detach().flatten().cpu() for output in compared])
     flat_gradients = torch.cat([gradient.flatten().cpu() for gradient in gradients])
-    return flat_outputs, flat_gradients / arithmetic.loss_scale
+    return _StepResult(flat_logits, flat_gradients / arithmetic.loss_scale)
 
 
-def _problem(network: Network, arithmetic: Arithmetic, images: Tensor, expected: tuple[Tensor, Tensor]) -> str | None:
-    """Return what went wrong in one step, if anything did."""
+def _find_problem(network: Network, arithmetic: Arithmetic, images: Tensor, reference: _StepResult) -> str | None:
+    """Run a trial step, and return what went wrong in it, if anything did."""
     try:
-        outputs, gradients = _step(network, arithmetic, images)
+        result = _step(network, arithmetic, images)
     except (RuntimeError, TypeError, AssertionError, MemoryError) as error:  # torch raises each of these for a device
         return "ran out of memory" if is_out_of_memory(error) else f"failed ({first_line(error)})"
-    if not normalised_rms_error(expected[0], outputs) <= _MOST_OUTPUT_ERROR:
+    if not normalised_rms_error(reference.logits, result.logits) <= _MAX_OUTPUT_ERROR:
         return "gave other outputs than fp32 on the CPU"
-    if not normalised_rms_error(expected[1], gradients) <= _MOST_GRADIENT_ERROR:
+    if not normalised_rms_error(reference.gradients, result.gradients) <= _MAX_GRADIENT_ERROR:
         return "gave other gradients than fp32 on the CPU"
     return None
 
 
 def _default_device(network: Network) -> str:
-    own = next(network.root.parameters()).device
-    return str(own) if own.type == "cuda" else "cuda" if torch.cuda.is_available() else "cpu"
+    """Return the CUDA device that the model is on, else any CUDA device, else the CPU."""
+    model_device = next(network.root.parameters()).device
+    if model_device.type == "cuda":
+        return str(model_device)
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _choices(device: str, may_use_cpu: bool) -> Iterator[Arithmetic]:
-    """Yield the fastest first."""
-    for place in dict.fromkeys([device, *(["cpu"] if may_use_cpu else [])]):
+def _candidates(preferred_device: str, may_use_cpu: bool) -> Iterator[Arithmetic]:
+    """Yield the devices and precisions to try, the fastest first."""
+    devices = [preferred_device]
+    if may_use_cpu and preferred_device != "cpu":
+        devices.append("cpu")
+    for device in devices:
         try:
-            half = precision.mixed_dtype(place)
+            half_dtype = precision.mixed_dtype(device)
         except (RuntimeError, AssertionError):  # CUDA does not start, which the step in fp32 will report
-            half = None
-        if half:
-            yield Arithmetic(place, half)
-        yield Arithmetic(place)
+            half_dtype = None
+        if half_dtype:
+            yield Arithmetic(device, half_dtype)
+        yield Arithmetic(device)
 
 
-def choose_arithmetic(network: Network, wanted: Recover, size: Size) -> tuple[Arithmetic, list[str]]:
-    """Return the first arithmetic that passes the trial, and a note if that is a fallback.
+def choose_arithmetic(network: Network, options: Recover, size: Size) -> tuple[Arithmetic, list[str]]:
+    """Return the fastest device and precision that pass the trial, and a note if that is a fallback.
 
-    Only a device that we chose ourselves falls back to the CPU.
+    A device that the user named never falls back to the CPU: if it fails, this raises RequestError.
     """
-    is_ours = wanted.device is None
-    device = _default_device(network) if wanted.device is None else checked_device(wanted.device)
-    photos = functional.interpolate(probes.photo_batch(network.channels, 1)[:2], size)
-    expected = None
+    device = _default_device(network) if options.device is None else checked_device(options.device)
+    photos = functional.interpolate(probes.photo_batch(network.channels, 1)[:_COMPARED_IMAGES], size)
+    reference = None
     problems: list[str] = []
-    for arithmetic in _choices(device, may_use_cpu=is_ours):
-        problem = None
-        if arithmetic != _CPU:
-            expected = expected or _step(network, _CPU, photos)
-            # A whole batch shows whether a GPU has the memory.
-            count = 2 if arithmetic.device == "cpu" else max(wanted.batch, 2)
-            problem = _problem(network, arithmetic, photos[torch.arange(count) % len(photos)], expected)
+    for arithmetic in _candidates(device, may_use_cpu=options.device is None):
+        if arithmetic == _CPU_FP32:
+            break  # the reference itself needs no trial
+        if reference is None:
+            reference = _step(network, _CPU_FP32, photos)
+        # A whole batch shows whether a GPU has the memory.
+        batch_size = _COMPARED_IMAGES if arithmetic.device == "cpu" else max(options.batch, _COMPARED_IMAGES)
+        images = photos[torch.arange(batch_size) % len(photos)]
+        problem = _find_problem(network, arithmetic, images, reference)
         if problem is None:
-            notes = [f"{' '.join(problems)} So the recovery runs on {arithmetic}."] if problems else []
-            for note in notes:
-                announce(note)
-            return arithmetic, notes
+            break
         problems.append(f"A trial step on {arithmetic} {problem}.")
-        gc.collect()  # the failed step's tensors
-    raise RequestError(
-        f"{' '.join(problems)} Free its memory, lower {flag('--batch')} or {flag('--imgsz')}, or use "
-        f"{flag('--device', 'cpu')}."
-    )
+        gc.collect()  # frees the failed step's tensors
+    else:
+        raise RequestError(
+            f"{' '.join(problems)} Free its memory, lower {flag('--batch')} or {flag('--imgsz')}, or use "
+            f"{flag('--device', 'cpu')}."
+        )
+
+    if not problems:
+        return arithmetic, []
+    note = f"{' '.join(problems)} So the recovery runs on {arithmetic}."
+    announce(note)
+    return arithmetic, [note]

@@ -1,65 +1,114 @@
-"""Training the student to give the teacher's raw outputs."""
+"""Knowledge distillation: training the student to reproduce the teacher's raw outputs on unlabelled images.
+
+Forward passes run in mixed precision, with loss scaling for fp16. The learning rate warms up and then decays linearly.
+It is also proportional to the square root of the running loss, since the further the student is from its teacher, the
+larger the steps that it can use. What is measured and kept is an exponential moving average (EMA) of the weights, whose
+horizon grows with the training.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 
 import torch
 from torch import Tensor
 
+from yolosurgery.parity.layer_mapping import Span
+from yolosurgery.recovery.fused_model import FusedModel
 from yolosurgery.recovery.loss import Loss
-from yolosurgery.recovery.optimizer import Optimizer, survey
-from yolosurgery.recovery.pupil import DistillationContext
+from yolosurgery.recovery.optimizer import Optimizer, measure_activations
+from yolosurgery.recovery.targets import Targets
 
-# The further the student is from its teacher, the larger the steps that it can use. So this goes with the loss's root.
-_RATE = 8e-4
-_WARM_UP = 10
-_SURVEYED_VIEWS = 64
-_AVERAGED = 0.1  # of the steps so far
+_BASE_LEARNING_RATE = 8e-4  # at a loss of 1
+_WARM_UP_STEPS = 10
+_RUNNING_LOSS_WEIGHT = 0.02  # of each new value in the loss's moving average
+_MIN_LOSS_SCALE = 1 / 1024
+_EMA_HORIZON = 0.1  # as a fraction of the steps so far
+_SURVEYED_VIEWS = 64  # the samples on which a snapshot measures the activation statistics
+
+
+@dataclass(frozen=True)
+class DistillationContext:
+    """A teacher, its student and how they correspond: what both the refit and distillation work from."""
+
+    teacher: FusedModel
+    student: FusedModel
+    spans: Sequence[Span]  # which of the student's layers stand for which of the teacher's
+    kept_channels: Mapping[str, Tensor]  # for each pruned convolution, the teacher's output channels that remain
+    teacher_loss: Loss  # for outputs in the shape of the teacher's head
+    targets: Targets
+    generator: torch.Generator
 
 
 class Distillation:
-    def __init__(self, pupil: DistillationContext, batches: Iterator[Tensor], steps: int) -> None:
-        self.teacher, self.student, self._seeded = pupil.teacher, pupil.student, pupil.seeded
-        self.loss, self._targets = Loss(self.student.source.head, self.student.device), pupil.targets
-        self.batches, self.steps, self.done = batches, steps, 0
+    """A training run of `steps` steps, of which `done` have been taken. Call `snapshot` before the first."""
+
+    def __init__(self, context: DistillationContext, batches: Iterator[Tensor], steps: int) -> None:
+        self.student = context.student
+        self.steps = steps
+        self.done = 0
+        self._teacher = context.teacher
+        self._targets = context.targets
+        self._generator = context.generator
+        self._batches = batches
+        self._loss = Loss(self.student.source.head, self.student.device)
         self._optimizer = Optimizer(self.student)
-        self._averages = [parameter.detach().clone() for parameter in self._optimizer.parameters]
-        self._usual_loss = 0.0
-        self._scale = self.student.arithmetic.loss_scale
+        self._ema = [parameter.detach().clone() for parameter in self._optimizer.parameters]
+        self._running_loss = 0.0
+        self._loss_scale = self.student.arithmetic.loss_scale
 
     @torch.enable_grad()
     def step(self) -> None:
-        images, parameters = next(self.batches), self._optimizer.parameters
+        """Train on the next batch. If the gradients are not finite, skip the update and halve the loss scale."""
+        images = next(self._batches)
         with self.student.arithmetic.mixed():
             with torch.no_grad():
-                wanted = self.teacher.outputs(images)[-1]
-            found = self.student.outputs(images)[-1]
-        loss = self.loss(found, self._targets(wanted, found))
-        gradients = torch.autograd.grad(loss * self._scale, parameters, materialize_grads=True)
-        self.done += 1
-        if math.isfinite(value := float(loss.detach())):
-            self._usual_loss += (min(max(value, 0), 1) - self._usual_loss) * max(1 / self.done, 0.02)
-        schedule = min(self.done / _WARM_UP, 1) * (1 - (self.done - 1) / self.steps)
-        if not self._optimizer.step(gradients, _RATE * math.sqrt(self._usual_loss) * schedule, self._scale):
-            self._scale = max(self._scale / 2, 1 / 1024)
-        for average, parameter in zip(self._averages, parameters, strict=True):
-            average.lerp_(parameter.detach(), min(1 / (_AVERAGED * self.done), 1))
+                teacher_outputs = self._teacher.outputs(images)[-1]
+            student_outputs = self.student.outputs(images)[-1]
+        loss = self._loss(student_outputs, self._targets(teacher_outputs, student_outputs))
+        gradients = torch.autograd.grad(loss * self._loss_scale, self._optimizer.parameters, materialize_grads=True)
 
-    def _swap_with_averages(self) -> None:
-        for number, parameter in enumerate(self._optimizer.parameters):
-            parameter.data, self._averages[number] = self._averages[number], parameter.data
+        self.done += 1
+        self._update_running_loss(float(loss.detach()))
+        has_stepped = self._optimizer.step(gradients, self._learning_rate(), self._loss_scale)
+        if not has_stepped:
+            self._loss_scale = max(self._loss_scale / 2, _MIN_LOSS_SCALE)
+        self._update_ema()
+
+    def _update_running_loss(self, loss: float) -> None:
+        if math.isfinite(loss):
+            clamped = min(max(loss, 0), 1)
+            weight = max(1 / self.done, _RUNNING_LOSS_WEIGHT)  # a plain mean over the first steps
+            self._running_loss += (clamped - self._running_loss) * weight
+
+    def _learning_rate(self) -> float:
+        warm_up = min(self.done / _WARM_UP_STEPS, 1)
+        decay = 1 - (self.done - 1) / self.steps
+        schedule = warm_up * decay
+        return _BASE_LEARNING_RATE * math.sqrt(self._running_loss) * schedule
+
+    def _update_ema(self) -> None:
+        weight = min(1 / (_EMA_HORIZON * self.done), 1)
+        for average, parameter in zip(self._ema, self._optimizer.parameters, strict=True):
+            average.lerp_(parameter.detach(), weight)
+
+    def _swap_with_ema(self) -> None:
+        for index, parameter in enumerate(self._optimizer.parameters):
+            parameter.data, self._ema[index] = self._ema[index], parameter.data
 
     def snapshot(self) -> dict[str, Tensor]:
-        """The state dict of the recent weights' average, which has less noise than any of them.
+        """Return the EMA of the weights as an unfused state dict on the CPU. It has less noise than any one step's.
 
-        This also fits the optimizer to what now passes through the student, so it comes before the first step.
+        This measures the student's activation statistics on some batches, for the BatchNorms. It also hands them to
+        the optimizer, which cannot step without them.
         """
-        self._swap_with_averages()
-        first = next(self.batches)
-        batches = chain([first], islice(self.batches, max(_SURVEYED_VIEWS // len(first) - 1, 0)))
-        surveys = survey(self.student, batches, self._seeded)
-        tensors = self.student.tensors({name: found.spread for name, found in surveys.items()})
-        self._swap_with_averages()
-        self._optimizer.adapt(surveys)
-        return {name: tensor.cpu() for name, tensor in tensors.items()}  # they outlive a device that fails
+        self._swap_with_ema()
+        first_batch = next(self._batches)
+        batch_count = max(_SURVEYED_VIEWS // len(first_batch), 1)
+        batches = chain([first_batch], islice(self._batches, batch_count - 1))
+        stats = measure_activations(self.student, batches, self._generator)
+        state = self.student.unfused_state_dict({name: conv_stats.output for name, conv_stats in stats.items()})
+        self._swap_with_ema()
+        self._optimizer.adapt(stats)
+        return {name: tensor.cpu() for name, tensor in state.items()}  # so that they outlive a device that fails

@@ -1,6 +1,18 @@
-"""A model in the form that is fitted: each BatchNorm folded into its convolution. And the way back from that."""
+"""The form in which a model is fitted and trained: each BatchNorm fused into the convolution before it.
 
-from collections.abc import Iterable, Iterator, Mapping
+A fused convolution is an affine map, y = W·patch + b, followed by an activation. The refit can solve for such a map,
+and distillation can train it with no batch statistics. Afterwards `FusedModel.unfused_state_dict` splits each one back
+into a convolution and a BatchNorm.
+
+Shapes throughout this package use these words:
+
+    positions   sampled (image, row, column) locations in a batch of feature maps
+    taps        kernel height × kernel width
+    inputs      a convolution's input channels in one group
+    outputs     its output channels in one group
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,207 +35,279 @@ from yolosurgery.nn.yolo_activations import is_activation
 from yolosurgery.recovery.conv_tracer import ConvBnActTracer
 from yolosurgery.recovery.precision import Arithmetic
 
-Positions = tuple[Tensor, Tensor, Tensor]  # in a batch of feature maps: the image, row and column of each
+_MIN_GAIN = 1e-8  # unfusing divides by the gain
+_MAX_UNFUSED_RMS = 100  # of an unfused convolution's output, so that fp16 can hold its variance
 
 
-def at(maps: Tensor, places: Positions) -> Tensor:
-    """(places, channels)"""
-    return maps.permute(0, 2, 3, 1)[places]
+class Positions(NamedTuple):
+    """Locations in a batch of feature maps, as three index tensors."""
+
+    image: Tensor
+    row: Tensor
+    column: Tensor
+
+
+def values_at(maps: Tensor, positions: Positions) -> Tensor:
+    """Gather (positions, channels) from feature maps of (batch, channels, height, width)."""
+    return maps.permute(0, 2, 3, 1)[positions.image, positions.row, positions.column]
 
 
 @dataclass(frozen=True)
 class FusedConv:
-    """One convolution, as a matrix for each of its groups, and the activation that follows it."""
+    """A convolution with its BatchNorm fused in, seen as one matrix for each group, and the activation after it."""
 
     conv: Block
     act: Block
 
     @property
-    def is_pointwise(self) -> bool:
-        """Whether its activation can be applied to a few places alone."""
+    def has_pointwise_act(self) -> bool:
+        """Whether the activation is elementwise, and so can be applied to sampled positions alone."""
         return is_activation(self.act) and Activation.of(self.act).is_pointwise
 
-    def as_matrix(self, kernel: Tensor) -> Tensor:
-        """(groups, outputs, taps × inputs)"""
-        return kernel.permute(0, 2, 3, 1).reshape(self.conv.groups, len(kernel) // self.conv.groups, -1)
+    def to_matrix(self, kernel: Tensor) -> Tensor:
+        """Reshape the convolution's weight, or its gradient, to (groups, outputs, taps × inputs)."""
+        groups = self.conv.groups
+        return kernel.permute(0, 2, 3, 1).reshape(groups, len(kernel) // groups, -1)
 
-    def as_kernel(self, matrix: Tensor) -> Tensor:
-        outputs, inputs, rows, columns = self.conv.weight.shape
-        return matrix.reshape(outputs, rows, columns, inputs).permute(0, 3, 1, 2)
+    def to_kernel(self, matrix: Tensor) -> Tensor:
+        """Reshape a matrix back to the shape of the convolution's weight. This is the inverse of `to_matrix`."""
+        out_channels, inputs, height, width = self.conv.weight.shape
+        return matrix.reshape(out_channels, height, width, inputs).permute(0, 3, 1, 2)
 
-    def patches(self, x: Tensor, places: Positions) -> Tensor:
-        """(groups, places, taps × inputs): what it multiplies for these places in its output."""
-        conv, (top, left) = self.conv, pair(self.conv.padding)
+    def extract_patches(self, x: Tensor, positions: Positions) -> Tensor:
+        """Return the patches of the input `x` that produce these output positions: im2col, for those alone.
+
+        The result is (groups, positions, taps × inputs), so `patches @ to_matrix(weight).mT` is the convolution.
+        """
+        conv = self.conv
+        top, left = pair(conv.padding)
         if top or left:
-            x = functional.pad(x, (left, left, top, top), conv.padding_mode.replace("zeros", "constant"))
-        geometry = zip(places[1:], *map(pair, (conv.kernel_size, conv.stride, conv.dilation)), strict=True)
-        rows, columns = (p[:, None] * stride + torch.arange(k, device=p.device) * d for p, k, stride, d in geometry)
-        found = at(x, (places[0][:, None, None], rows[:, :, None], columns[:, None]))
-        return found.flatten(1, 2).unflatten(2, (conv.groups, -1)).movedim(2, 0).flatten(2)
+            mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+            x = functional.pad(x, (left, left, top, top), mode)
+        rows = self._receptive_field(positions.row, axis=0)
+        columns = self._receptive_field(positions.column, axis=1)
+        windows = Positions(positions.image[:, None, None], rows[:, :, None], columns[:, None])
+        patches = values_at(x, windows).flatten(1, 2)  # (positions, taps, channels)
+        return patches.unflatten(2, (conv.groups, -1)).movedim(2, 0).flatten(2)
+
+    def _receptive_field(self, coordinates: Tensor, axis: int) -> Tensor:
+        """Map output coordinates on one axis to those that they read in the padded input: (positions, kernel size)."""
+        kernel_size = pair(self.conv.kernel_size)[axis]
+        stride = pair(self.conv.stride)[axis]
+        dilation = pair(self.conv.dilation)[axis]
+        return coordinates[:, None] * stride + torch.arange(kernel_size, device=coordinates.device) * dilation
 
 
 class ChannelStats(NamedTuple):
-    """Of each channel of a unit's output, before its activation."""
+    """The mean and variance of each channel of a fused convolution's output, before its activation."""
 
     mean: Tensor
     variance: Tensor
 
 
-def _scaling(norm: Block) -> Block:
-    """The convolution that does nothing, for a BatchNorm that follows no convolution of its own."""
-    return family.convolution(nn.Parameter(torch.ones_like(norm.weight).view(-1, 1, 1, 1)), groups=len(norm.weight))
-
-
-class _Reached(Exception):
+class _StopForward(Exception):
     pass
 
 
-def _up_to(root: Block, images: Tensor, register: Any) -> None:
-    """A fork's root may go on to use what we have changed, so it is stopped at the hook that `register` adds."""
+def _run_until_hook(root: Block, images: Tensor, register_hook: Callable[..., Any]) -> None:
+    """Run the model, and stop it at the hook that `register_hook` adds.
+
+    A fork's root may go on to process its head's output, which no longer has the form that it expects.
+    """
 
     def stop(*_: Any) -> None:
-        raise _Reached
+        raise _StopForward
 
-    with register(stop), suppress(_Reached):
+    with register_hook(stop), suppress(_StopForward):
         root(images)
 
 
-def layer_outputs(root: Block, images: Tensor) -> list[Any]:
-    """The last is the head's."""
+def collect_layer_outputs(root: Block, images: Tensor) -> list[Any]:
+    """Run the model, and return the output of each layer. The last is the head's."""
     outputs: list[Any] = []
     with ExitStack() as hooks:
         for layer in root.model:
             hooks.enter_context(layer.register_forward_hook(lambda module, inputs, output: outputs.append(output)))
-        _up_to(root, images, root.model[-1].register_forward_hook)
+        _run_until_hook(root, images, root.model[-1].register_forward_hook)
     return outputs
 
 
-class _Link(NamedTuple):
-    """A convolution or a BatchNorm of its own, with what follows it."""
+class _Chain(NamedTuple):
+    """A convolution, or a BatchNorm that follows no convolution, with the modules that follow it."""
 
-    part: Block
+    first: Block
     norm: Block | None
     act: Block | None
 
 
-def _stock_links(blocks: Iterable[Stock]) -> Iterator[_Link]:
-    for holder in dict.fromkeys(block.module for block in blocks):
-        for key, part in holder._modules.items():
-            is_folded = key == "bn" and "conv" in holder._modules
-            if part is not None and kind_of(part) in (Conv2d, BatchNorm2d) and not is_folded:
-                act = holder._modules.get("act") if key in ("conv", "bn") else None
-                yield _Link(part, norm_of(holder) if key == "conv" else None, act)
+def _stock_chains(blocks: Iterable[Stock]) -> Iterator[_Chain]:
+    """Yield the chains of stock blocks, which name their parts `conv`, `bn` and `act`."""
+    for parent in dict.fromkeys(block.module for block in blocks):
+        children = parent._modules
+        for key, child in children.items():
+            if child is None or kind_of(child) not in (Conv2d, BatchNorm2d):
+                continue
+            if key == "conv":
+                yield _Chain(child, norm_of(parent), children.get("act"))
+            elif key != "bn":
+                yield _Chain(child, None, None)
+            elif "conv" not in children:  # as in BottleneckCSP, whose BatchNorm follows a concatenation
+                yield _Chain(child, None, children.get("act"))
 
 
-def _own_links(network: Network, known: set[Block], size: Size) -> dict[str, tuple[str | None, str | None]]:
-    """By name, for the parts that are not `known`."""
-    copy = eval_copy(network.root)
-    names = {part: name for name, part in copy.named_modules()}
-    watched = [part for part in names if kind_of(part) in (Conv2d, BatchNorm2d) or is_activation(part)]
-    chains = ConvBnActTracer(copy, watched, torch.zeros(1, network.channels, *size))
-    plain = [part for part in watched if not is_activation(part) and chains.is_plain(part)]
-    follows = {part: chains.after(part) for part in plain if kind_of(part) is Conv2d}
-    norms = {conv: norm for conv, norm in follows.items() if norm in plain and kind_of(norm or conv) is BatchNorm2d}
-    links = {}
-    for part in plain:
-        if part not in norms.values() and network.root.get_submodule(names[part]) not in known:
-            act = chains.after(norms.get(part) or part)
-            links[names[part]] = names.get(norms.get(part)), names[act] if act and is_activation(act) else None
-    return links
+def _fork_chains(source: Network, copy: Block, size: Size) -> Iterator[_Chain]:
+    """Trace `source` to find the chains outside its stock blocks, and yield them as the modules of its `copy`."""
+    traced = eval_copy(source.root)
+    names = {module: name for name, module in traced.named_modules()}
+    watched = [module for module in names if kind_of(module) in (Conv2d, BatchNorm2d) or is_activation(module)]
+    tracer = ConvBnActTracer(traced, watched, torch.zeros(1, source.channels, *size))
+    fusable = [module for module in watched if not is_activation(module) and tracer.is_fusable(module)]
+
+    norm_after: dict[Block, Block] = {}
+    for module in fusable:
+        consumer = tracer.sole_consumer(module)
+        if consumer is None or consumer not in fusable:
+            continue
+        if kind_of(module) is Conv2d and kind_of(consumer) is BatchNorm2d:
+            norm_after[module] = consumer
+
+    stock_modules = {block.module for block in stock_blocks(source.root)}
+    for module in fusable:
+        if module in norm_after.values() or source.root.get_submodule(names[module]) in stock_modules:
+            continue
+        norm = norm_after.get(module)
+        consumer = tracer.sole_consumer(norm or module)
+        yield _Chain(
+            first=copy.get_submodule(names[module]),
+            norm=copy.get_submodule(names[norm]) if norm else None,
+            act=copy.get_submodule(names[consumer]) if consumer and is_activation(consumer) else None,
+        )
+
+
+def _identity_conv(norm: Block) -> Block:
+    """Return a depthwise 1×1 identity convolution, into which a BatchNorm that follows none can be fused."""
+    weight = nn.Parameter(torch.ones_like(norm.weight).view(-1, 1, 1, 1))
+    return family.convolution(weight, groups=len(norm.weight))
+
+
+def _freeze_all_but_layer_weights(root: Block) -> None:
+    """Freeze the parameters outside the layers, and those of activations, which several layers may share."""
+    in_activations = {parameter for part in root.modules() if is_activation(part) for parameter in part.parameters()}
+    trainable = set(root.model.parameters()) - in_activations
+    for parameter in set(root.parameters()) - trainable:
+        parameter.requires_grad_(False)
 
 
 class FusedModel:
-    """It has fp32 tensors of its own, and a head that does not decode. Units go by their names in `source`."""
+    """An fp32 copy of the network `source`, with its BatchNorms fused and a head that returns raw outputs.
+
+    `convs` holds the trainable convolutions by their module names in `source`. `size` is the image size at which a
+    fork's blocks are traced.
+    """
 
     def __init__(self, source: Network, arithmetic: Arithmetic, size: Size) -> None:
-        self.source, self.arithmetic, self.device = source, arithmetic, arithmetic.device
+        self.source = source
+        self.arithmetic = arithmetic
+        self.device = arithmetic.device
         is_stock = not source.unknown_parts()
-        is_channels_last = is_stock and arithmetic.takes_channels_last  # a fork may `view` its maps
-        self._layout = torch.channels_last if is_channels_last else torch.contiguous_format
+        is_channels_last = is_stock and arithmetic.supports_channels_last  # a fork may `view` its feature maps
+        self._memory_format = torch.channels_last if is_channels_last else torch.contiguous_format
+
         self.root = trainable_copy(source.root, self.device).eval()
-        in_layers = set(self.root.model.parameters())
-        in_layers -= {
-            p for part in self.root.modules() if is_activation(part) for p in part.parameters()
-        }  # may be shared
-        for parameter in set(self.root.parameters()) - in_layers:
-            parameter.requires_grad_(False)
-        links = list(_stock_links(stock_blocks(self.root)))
-        known = {block.module for block in stock_blocks(source.root)}
-        for name, others in () if is_stock else _own_links(source, known, size).items():
-            links.append(
-                _Link(self.root.get_submodule(name), *(self.root.get_submodule(n) if n else None for n in others))
-            )
+        _freeze_all_but_layer_weights(self.root)
+        chains = list(_stock_chains(stock_blocks(self.root)))
+        if not is_stock:
+            chains.extend(_fork_chains(source, self.root, size))
         with_our_forward(self.root)
         Head(self.root.model[-1]).stop_decoding(source.head)
-        self.units: dict[str, FusedConv] = {}
-        self._norms: dict[str, str] = {}  # the name of each unit's BatchNorm
-        names = {part: name for name, part in self.root.named_modules()}
-        for link in links:
-            if link.part.weight.requires_grad:
-                self._add_unit(link, names)
-        for unit in self.units.values():  # not `root.to`, which a live model extends to its cached grids
-            unit.conv.to(memory_format=self._layout)
 
-    def _add_unit(self, link: _Link, names: Mapping[Block, str]) -> None:
-        part, norm, act = link
-        conv, norm = (_scaling(part), part) if kind_of(part) is BatchNorm2d else (part, norm)
+        self.convs: dict[str, FusedConv] = {}
+        self._norm_names: dict[str, str] = {}  # for each of `convs` that had a BatchNorm, the name of that
+        names = {module: name for name, module in self.root.named_modules()}
+        for chain in chains:
+            if chain.first.weight.requires_grad:
+                self._fuse(chain, names)
+        for fused in self.convs.values():  # not `root.to`, which a live model extends to its cached grids
+            fused.conv.to(memory_format=self._memory_format)
+
+    def _fuse(self, chain: _Chain, names: Mapping[Block, str]) -> None:
+        """Fuse the chain's BatchNorm, if it has one, and add the result to `convs`."""
+        name = names[chain.first]
+        is_lone_norm = kind_of(chain.first) is BatchNorm2d
+        conv = _identity_conv(chain.first) if is_lone_norm else chain.first
+        norm = chain.first if is_lone_norm else chain.norm
         if norm is not None:
-            conv.weight, conv.bias = (
-                nn.Parameter(tensor.detach().float().to(self.device)) for tensor in folded(conv, norm)
-            )
-            self._norms[names[part]] = names[norm]
-            self.root.set_submodule(names[norm], conv if norm is part else nn.Identity())
-        self.units[names[part]] = FusedConv(conv, act or nn.Identity())
+            weight, bias = folded(conv, norm)
+            conv.weight = nn.Parameter(weight.detach().float().to(self.device))
+            conv.bias = nn.Parameter(bias.detach().float().to(self.device))
+            self._norm_names[name] = names[norm]
+            self.root.set_submodule(names[norm], conv if is_lone_norm else nn.Identity())
+        self.convs[name] = FusedConv(conv, chain.act or nn.Identity())
 
     def freeze(self) -> None:
-        """Its convolutions' weights are rounded once, as they would be for every batch."""
+        """Turn off gradients, and cast the convolutions' weights once, as autocast would for every batch."""
         self.root.requires_grad_(False)
-        for unit in self.units.values():
-            unit.conv.to(self.arithmetic.half or torch.float32)
+        for fused in self.convs.values():
+            fused.conv.to(self.arithmetic.dtype)
 
-    def _fed(self, images: Tensor) -> Tensor:
-        return self.source.as_fed(images.to(self.device)).contiguous(memory_format=self._layout)
+    def _preprocess(self, images: Tensor) -> Tensor:
+        return self.source.as_fed(images.to(self.device)).contiguous(memory_format=self._memory_format)
 
-    def first_input(self, images: Tensor) -> Tensor:
-        """What the root hands to its first layer."""
-        given, first = [], self.root.model[0]
-        with first.register_forward_pre_hook(lambda module, inputs: given.append(inputs[0])):
-            _up_to(self.root, self._fed(images), first.register_forward_pre_hook)
-        return given[0]
+    def first_layer_input(self, images: Tensor) -> Tensor:
+        """Return what the root hands to its first layer for these images. A fork's root may preprocess them."""
+        first_layer = self.root.model[0]
+        captured = []
+        with first_layer.register_forward_pre_hook(lambda module, inputs: captured.append(inputs[0])):
+            _run_until_hook(self.root, self._preprocess(images), first_layer.register_forward_pre_hook)
+        return captured[0]
 
-    def layer_output(self, index: int, outputs: Mapping[int, Any]) -> Any:
+    def run_layer(self, index: int, outputs: Mapping[int, Any]) -> Any:
+        """Run one layer, given the outputs of the earlier layers by their indices."""
         return self.root.model[index](self.source.input_of(index, outputs))
 
     def outputs(self, images: Tensor) -> list[Any]:
-        """Of every layer. The last is the head's list of raw outputs."""
-        return layer_outputs(self.root, self._fed(images))
+        """Run on images in 0..1, and return each layer's output. The last is the head's list of raw outputs."""
+        return collect_layer_outputs(self.root, self._preprocess(images))
 
-    def tensors(self, spreads: Mapping[str, ChannelStats]) -> dict[str, Tensor]:
-        """Its weights as a state dict for `source`.
+    def unfused_state_dict(self, stats: Mapping[str, ChannelStats]) -> dict[str, Tensor]:
+        """Return the current weights as a state dict for `source`, given the output statistics of each of `convs`.
 
         Each BatchNorm gets the true statistics of its input, so the model computes the same in train mode.
         """
         state = {name: parameter.detach().clone() for name, parameter in self.root.named_parameters()}
-        for name, norm in self._norms.items():
+        for name, norm_name in self._norm_names.items():
             del state[f"{name}.bias"], state[f"{name}.weight"]
-            state.update(self._unfolded(name, norm, spreads[name]))
+            state.update(self._unfuse(name, norm_name, stats[name]))
         return state
 
-    def _unfolded(self, name: str, norm: str, spread: ChannelStats) -> Iterator[tuple[str, Tensor]]:
-        conv, former = self.units[name].conv, self.source.root.get_submodule(name)
-        weight, shift = conv.weight.detach(), conv.bias.detach()
-        if name == norm:
-            gain = weight.flatten().where(weight.flatten().abs() > 1e-8, 1e-8)
+    def _unfuse(self, name: str, norm_name: str, stats: ChannelStats) -> dict[str, Tensor]:
+        """Split one fused convolution into the tensors of a convolution and of a BatchNorm.
+
+        For any gain g on each channel, y = W·x + b equals g·u + b with u = (W / g)·x. The convolution computes u, and
+        the BatchNorm normalises u and then restores the mean and variance of y.
+        """
+        conv = self.convs[name].conv
+        weight = conv.weight.detach()
+        bias = conv.bias.detach()
+        tensors = {}
+        if name == norm_name:  # a lone BatchNorm, so u is its input
+            gain = weight.flatten()
+            gain = gain.where(gain.abs() > _MIN_GAIN, _MIN_GAIN)
         else:
-            # Filters keep their former length, which sets how fast fine-tuning will move them.
-            lengths = former.weight.detach().to(weight).flatten(1).norm(dim=1)
-            gain = weight.flatten(1).norm(dim=1).clamp(min=1e-8) / lengths.clamp(min=lengths.mean() / 4 + 1e-3)
-            gain = gain.maximum((spread.variance + (spread.mean - shift) ** 2).sqrt() / 100)  # fp16 has to hold it
-            yield f"{name}.weight", weight / gain.view(-1, 1, 1, 1)
-            if former.bias is not None:
-                yield f"{name}.bias", torch.zeros_like(shift)
-        variance = spread.variance / gain**2
-        yield f"{norm}.running_mean", (spread.mean - shift) / gain
-        yield f"{norm}.running_var", variance
-        yield f"{norm}.weight", gain * (variance + self.source.root.get_submodule(norm).eps).sqrt()
-        yield f"{norm}.bias", spread.mean
+            source_conv = self.source.root.get_submodule(name)
+            # Filters keep their former L2 norm, which sets how fast fine-tuning will move them.
+            source_norms = source_conv.weight.detach().to(weight).flatten(1).norm(dim=1)
+            target_norms = source_norms.clamp(min=source_norms.mean() / 4 + 1e-3)
+            gain = weight.flatten(1).norm(dim=1).clamp(min=_MIN_GAIN) / target_norms
+            rms_without_bias = (stats.variance + (stats.mean - bias) ** 2).sqrt()
+            gain = gain.maximum(rms_without_bias / _MAX_UNFUSED_RMS)
+            tensors[f"{name}.weight"] = weight / gain.view(-1, 1, 1, 1)
+            if source_conv.bias is not None:
+                tensors[f"{name}.bias"] = torch.zeros_like(bias)
+        running_var = stats.variance / gain**2
+        eps = self.source.root.get_submodule(norm_name).eps
+        tensors[f"{norm_name}.running_mean"] = (stats.mean - bias) / gain
+        tensors[f"{norm_name}.running_var"] = running_var
+        tensors[f"{norm_name}.weight"] = gain * (running_var + eps).sqrt()
+        tensors[f"{norm_name}.bias"] = stats.mean
+        return tensors

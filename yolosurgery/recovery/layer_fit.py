@@ -1,9 +1,17 @@
-"""Refitting one layer: the teacher's is watched at some places, and the student's is solved while it runs."""
+"""Refitting one layer: recording the teacher's outputs at sampled positions, then solving the student's convolutions.
 
-from collections.abc import Iterator, Mapping, Sequence
+The student's convolutions are solved from forward pre-hooks, during a single pass through the layer. So each one sees
+the input that the already refitted convolutions before it produce.
+
+A regression over every position would not fit in memory, so the positions are importance-sampled. One with saliency s
+is drawn with probability p = min(c·s, 1), and gets the inverse-probability weight s / p. The weighted sum over the
+sample is then an unbiased estimate of the saliency-weighted sum over all positions.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,139 +22,218 @@ from yolosurgery.nn.full_bottleneck import FullBottleneck
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.parity.layer_mapping import Span
 from yolosurgery.recovery import textbook
-from yolosurgery.recovery.fused_model import FusedModel, Positions, at
-from yolosurgery.recovery.pupil import DistillationContext
-from yolosurgery.recovery.regression import RegressionTarget, fit
+from yolosurgery.recovery.distillation import DistillationContext
+from yolosurgery.recovery.fused_model import FusedModel, Positions, values_at
+from yolosurgery.recovery.importance import Saliency
+from yolosurgery.recovery.regression import RegressionTarget, fit_conv
 from yolosurgery.recovery.textbook import LayerTarget
 
-_PLACES = 32_000
-_PATCH_ELEMENTS = 1 << 26
+_MAX_POSITIONS = 32_000
+_MAX_PATCH_ELEMENTS = 1 << 26  # positions × the size of one filter
 
 
-def _only_shifts(module: Block) -> bool:
-    """These are not solved for, but their bias takes up any constant that their input has gained."""
+class _PositionSample(NamedTuple):
+    """The positions that were drawn from feature maps of one size."""
+
+    positions: Positions
+    weights: Tensor  # (positions,): each one's weight in the regression
+
+
+class _RecordedOutput(NamedTuple):
+    """The output of one of the teacher's convolutions, at the sampled positions."""
+
+    pre_activation: Tensor  # (positions, channels)
+    post_activation: Tensor | None  # only for an activation that needs the whole map, and so cannot be applied later
+    sample: _PositionSample
+
+
+def _fits_bias_only(module: Block) -> bool:
+    """Return whether the module is not solved for, but has a bias to absorb any offset that its input has gained."""
     return isinstance(module, nn.Linear | nn.ConvTranspose2d) and module.bias is not None
 
 
 def _channel_means(module: Block, output: Tensor) -> Tensor:
-    return output.float().movedim(-1 if isinstance(module, nn.Linear) else 1, 0).flatten(1).mean(1)
+    channel_axis = -1 if isinstance(module, nn.Linear) else 1
+    return output.float().movedim(channel_axis, 0).flatten(1).mean(1)
 
 
-def _fitted_in(model: FusedModel, layers: range) -> dict[str, Block]:
-    named = (pair for n in layers for pair in model.root.model[n].named_modules(prefix=f"model.{n}"))
-    return {name: part for name, part in named if name in model.units or _only_shifts(part)}
+def _fittable_modules(model: FusedModel, layers: range) -> dict[str, Block]:
+    """Return the modules in these layers that the refit adjusts, by name."""
+    modules = {}
+    for index in layers:
+        for name, module in model.root.model[index].named_modules(prefix=f"model.{index}"):
+            if name in model.convs or _fits_bias_only(module):
+                modules[name] = module
+    return modules
 
 
 class LayerFit:
-    def __init__(self, pupil: DistillationContext, span: Span, saliency: Sequence[Mapping[Any, Tensor]]) -> None:
-        """`saliency` is for each batch of the views."""
-        self._pupil, self._span, self._saliency = pupil, span, saliency
-        self._old, self._new = f"model.{span.old.start}", f"model.{span.new[-1]}"
-        self._ours = _fitted_in(pupil.student, span.new)
-        self._places: dict[Any, tuple[Positions, Tensor]] = {}  # for each size of feature map, with their weights
-        self._outputs: dict[str, tuple[Tensor, Any]] = {}  # of the teacher's units at those, with that size
-        self._activated: dict[str, Tensor] = {}  # where that takes the whole map
-        self._means: dict[str, Tensor] = {}  # of its other modules
-        self._block_input = torch.empty(0)
+    """The refit of one span of layers. If it `is_possible`, call `record_teacher` and then `fit_student`.
+
+    `saliency` has an entry for each of the batches that make up the inputs to those two calls.
+    """
+
+    def __init__(self, context: DistillationContext, span: Span, saliency: Sequence[Saliency]) -> None:
+        self._context = context
+        self._teacher = context.teacher
+        self._student = context.student
+        self._span = span
+        self._saliency = saliency
+        self._teacher_prefix = f"model.{span.old.start}"
+        self._student_prefix = f"model.{span.new[-1]}"
+        self._teacher_modules = _fittable_modules(self._teacher, span.old)
+        self._student_modules = _fittable_modules(self._student, span.new)
+        self._samples: dict[torch.Size, _PositionSample] = {}  # by the height and width of the feature map
+        self._teacher_outputs: dict[str, _RecordedOutput] = {}  # by the teacher's names, in the order that they ran
+        self._teacher_means: dict[str, Tensor] = {}  # for the modules that fit only a bias, by the student's names
+        self._shortcut = torch.empty(0)  # the input of the textbook block being fitted: (positions, channels)
+
+    def _student_name(self, teacher_name: str) -> str:
+        return self._student_prefix + teacher_name.removeprefix(self._teacher_prefix)
+
+    @property
+    def _student_blocks(self) -> list[Block]:
+        return members(self._student.root.model[self._span.new[-1]])
 
     @property
     def _is_textbook(self) -> bool:
-        is_fresh = isinstance(members(self._pupil.student.root.model[self._span.new[-1]])[0], FullBottleneck)
-        return is_fresh and kind_of(self._pupil.teacher.source.layers[self._span.old.start]) is C3
+        """Whether the student has textbook bottlenecks where the teacher has a C3."""
+        teacher_layer = self._teacher.source.layers[self._span.old.start]
+        return isinstance(self._student_blocks[0], FullBottleneck) and kind_of(teacher_layer) is C3
 
     @property
     def is_possible(self) -> bool:
-        """Whether each of its parts has one in the teacher's layer to take after, and that is no narrower."""
-        theirs = {
-            self._new + name.removeprefix(self._old): p
-            for name, p in _fitted_in(self._pupil.teacher, self._span.old).items()
-        }
-        if not self._ours or self._is_textbook or len(self._span.old) > 1 or list(theirs) != list(self._ours):
-            return bool(self._ours) and self._is_textbook
-        widths = ((len(part.weight), len(theirs[name].weight), name) for name, part in self._ours.items())
-        return all(ours == own or (ours < own and name in self._pupil.student.units) for ours, own, name in widths)
-
-    def _sampled(self, output: Tensor) -> Positions:
-        """Places that matter more are likelier, and weigh more only once they are certain."""
-        if (size := output.shape[2:]) not in self._places:
-            count = min(_PLACES, _PATCH_ELEMENTS // max(part.weight[0].numel() for part in self._ours.values()))
-            known = [maps[size] for maps in self._saliency if size in maps]
-            weights = torch.cat(known) if known else torch.ones_like(output[:, 0], dtype=torch.float32)
-            chances = (weights * (count / weights.sum())).clamp(max=1)
-            is_drawn = torch.rand(chances.shape, generator=self._pupil.seeded).to(chances) < chances
-            image, row, column = is_drawn.nonzero(as_tuple=True)
-            self._places[size] = (image, row, column), (weights / chances)[is_drawn]
-        return self._places[size][0]
-
-    def watch(self, x: Any) -> None:
-        teacher = self._pupil.teacher
-
-        def record(name: str, module: Block, inputs: Any, output: Tensor) -> None:
-            if name in teacher.units:
-                ours = self._ours.get(self._new + name.removeprefix(self._old))
-                kept = self._pupil.channels.get(
-                    name, slice(None if ours is None or self._is_textbook else len(ours.weight))
-                )
-                self._outputs[name] = at(output, self._sampled(output))[:, kept], output.shape[2:]
-                if not (unit := teacher.units[name]).is_pointwise:
-                    self._activated[name] = at(unit.act(output.clone()), self._sampled(output))[:, kept]
-            else:
-                self._means[self._new + name.removeprefix(self._old)] = _channel_means(module, output)
-
-        with ExitStack() as hooks:
-            for name, part in _fitted_in(teacher, self._span.old).items():
-                hooks.enter_context(part.register_forward_hook(partial(record, name)))
-            teacher.root.model[self._span.old.start](x)
-
-    def _lesson(self, name: str) -> RegressionTarget:
-        before = self._outputs[name][0].float()
-        after = self._activated.get(name)
-        return RegressionTarget(
-            before, self._pupil.teacher.units[name].act(before.clone()) if after is None else after.float()
-        )
-
-    def _exercises(self) -> Iterator[tuple[str, LayerTarget, Any]]:
-        """For each of the student's units, in the order that they run: its exercise, and the size of its output."""
-        span = self._span
-        blocks = members(self._pupil.student.root.model[span.new[-1]])
+        """Whether each of the student's modules has a counterpart in the teacher's layer that is at least as wide."""
+        if not self._student_modules:
+            return False
         if self._is_textbook:
-            names = [f"{self._new}.{number}" for number in range(len(blocks))] if blocks[1:] else [self._new]
-            adapter, size = (
-                f"model.{span.new.start}" if span.new[1:] else None,
-                self._outputs[f"{self._old}.cv3.conv"][1],
-            )
-            found = textbook.exercises(lambda conv: self._lesson(f"{self._old}.{conv}.conv"), adapter, names, blocks[0])
-            return ((name, exercise, size) for name, exercise in found)
-        each = self._outputs.items()
-        return (
-            (self._new + name.removeprefix(self._old), LayerTarget(self._lesson(name)), size)
-            for name, (_, size) in each
+            return True
+        if len(self._span.old) > 1:
+            return False
+        counterparts = {self._student_name(name): module for name, module in self._teacher_modules.items()}
+        if list(counterparts) != list(self._student_modules):
+            return False
+        for name, module in self._student_modules.items():
+            student_width = len(module.weight)
+            teacher_width = len(counterparts[name].weight)
+            is_pruned_conv = student_width < teacher_width and name in self._student.convs
+            if student_width != teacher_width and not is_pruned_conv:
+                return False
+        return True
+
+    def _draw_positions(self, output: Tensor) -> _PositionSample:
+        """Importance-sample positions in feature maps like `output`, with inverse-probability weights."""
+        largest_filter = max(module.weight[0].numel() for module in self._student_modules.values())
+        count = min(_MAX_POSITIONS, _MAX_PATCH_ELEMENTS // largest_filter)
+        size = output.shape[2:]
+        batches = [by_size[size] for by_size in self._saliency if size in by_size]
+        # A map of a size that no layer outputs has no saliency, and is sampled uniformly.
+        saliency = torch.cat(batches) if batches else torch.ones_like(output[:, 0], dtype=torch.float32)
+        probabilities = (saliency * (count / saliency.sum())).clamp(max=1)
+        is_drawn = torch.rand(probabilities.shape, generator=self._context.generator).to(probabilities) < probabilities
+        positions = Positions(*is_drawn.nonzero(as_tuple=True))
+        return _PositionSample(positions, (saliency / probabilities)[is_drawn])
+
+    def _sample_for(self, output: Tensor) -> _PositionSample:
+        """Return the positions for this output. All feature maps of one size share them."""
+        size = output.shape[2:]
+        if size not in self._samples:
+            self._samples[size] = self._draw_positions(output)
+        return self._samples[size]
+
+    def _kept_channels(self, teacher_name: str) -> Tensor | slice:
+        """Return the output channels of a teacher's convolution that the student should reproduce."""
+        if teacher_name in self._context.kept_channels:
+            return self._context.kept_channels[teacher_name]
+        counterpart = self._student_modules.get(self._student_name(teacher_name))
+        if counterpart is None or self._is_textbook:
+            return slice(None)
+        return slice(len(counterpart.weight))
+
+    def _record_conv(self, name: str, conv: Block, inputs: Any, output: Tensor) -> None:
+        fused = self._teacher.convs[name]
+        sample = self._sample_for(output)
+        channels = self._kept_channels(name)
+        pre_activation = values_at(output, sample.positions)[:, channels]
+        post_activation = None
+        if not fused.has_pointwise_act:
+            activated = fused.act(output.clone())  # an activation may work in place
+            post_activation = values_at(activated, sample.positions)[:, channels]
+        self._teacher_outputs[name] = _RecordedOutput(pre_activation, post_activation, sample)
+
+    def _record_means(self, name: str, module: Block, inputs: Any, output: Tensor) -> None:
+        self._teacher_means[self._student_name(name)] = _channel_means(module, output)
+
+    def record_teacher(self, x: Any) -> None:
+        """Run the teacher's layer on its input `x`, and record what the student's modules should output."""
+        with ExitStack() as hooks:
+            for name, module in self._teacher_modules.items():
+                record = self._record_conv if name in self._teacher.convs else self._record_means
+                hooks.enter_context(module.register_forward_hook(partial(record, name)))
+            self._teacher.root.model[self._span.old.start](x)
+
+    def _regression_target(self, teacher_name: str) -> RegressionTarget:
+        recorded = self._teacher_outputs[teacher_name]
+        pre_activation = recorded.pre_activation.float()
+        if recorded.post_activation is not None:
+            return RegressionTarget(pre_activation, recorded.post_activation.float())
+        act = self._teacher.convs[teacher_name].act
+        return RegressionTarget(pre_activation, act(pre_activation.clone()))
+
+    def _layer_targets(self) -> Iterator[tuple[LayerTarget, _PositionSample]]:
+        """Yield the target of each of the student's convolutions with its positions, in the order that they run."""
+        if self._is_textbook:
+            sample = self._teacher_outputs[f"{self._teacher_prefix}.cv3.conv"].sample  # a C3's maps all have one size
+            for target in self._textbook_targets():
+                yield target, sample
+        else:
+            for name, recorded in self._teacher_outputs.items():
+                yield LayerTarget(self._student_name(name), self._regression_target(name)), recorded.sample
+
+    def _textbook_targets(self) -> Iterator[LayerTarget]:
+        blocks = self._student_blocks
+        block_names = [self._student_prefix]
+        if len(blocks) > 1:
+            block_names = [f"{self._student_prefix}.{index}" for index in range(len(blocks))]
+        has_adapter = len(self._span.new) > 1
+        return textbook.layer_targets(
+            c3_output=lambda conv: self._regression_target(f"{self._teacher_prefix}.{conv}.conv"),
+            adapter_name=f"model.{self._span.new.start}" if has_adapter else None,
+            block_names=block_names,
+            first_block=blocks[0],
         )
 
-    def follow(self, x: Any) -> None:
-        student, exercises = self._pupil.student, self._exercises()
+    def _solve_conv(self, conv: Block, x: Tensor, target: LayerTarget, sample: _PositionSample) -> None:
+        fused = self._student.convs[target.conv_name]
+        assert fused.conv is conv, "the student's convolutions run in another order than their targets"
+        values = target.values
+        if target.starts_block:
+            self._shortcut = values_at(x, sample.positions).float()
+        if target.includes_shortcut:
+            # The convolution has to give only what the shortcut does not. Later fits absorb the shortcut's mean.
+            shortcut = self._shortcut - self._shortcut.mean(0)
+            values = RegressionTarget(values.pre_activation - shortcut, values.post_activation - shortcut)
+        fit_conv(fused, fused.extract_patches(x, sample.positions), values, sample.weights, self._student.arithmetic)
 
-        def solve(conv: Block, inputs: tuple[Tensor]) -> None:
-            with student.arithmetic.mixed(enabled=False):
-                name, exercise, size = next(exercises)
-                unit, (places, weights), lesson = student.units[name], self._places[size], exercise.lesson
-                assert unit.conv is conv, "the student's convolutions run in another order than their exercises"
-                if exercise.opens_block:
-                    self._block_input = at(inputs[0], places).float()
-                if exercise.joins_shortcut:
-                    added = self._block_input - self._block_input.mean(0)
-                    lesson = RegressionTarget(lesson.before - added, lesson.after - added)
-                fit(unit, unit.patches(inputs[0], places), lesson, weights, student.arithmetic)
+    def _correct_bias(self, name: str, module: Block, inputs: Any, output: Tensor) -> Tensor:
+        """Shift the module's bias so that its channel means are the teacher's, and return its new output."""
+        module.bias += self._teacher_means[name] - _channel_means(module, output)
+        return module.forward(*inputs)
 
-        def shift(name: str, module: Block, inputs: Any, output: Tensor) -> Tensor:
-            module.bias += self._means[name] - _channel_means(module, output)
-            return module.forward(*inputs)
+    def fit_student(self, x: Any) -> None:
+        """Run the student's layers on their input `x`, solving each convolution just before it runs."""
+        targets = self._layer_targets()
+
+        def solve_next(conv: Block, inputs: tuple[Tensor]) -> None:
+            with self._student.arithmetic.mixed(enabled=False):
+                target, sample = next(targets)
+                self._solve_conv(conv, inputs[0], target, sample)
 
         with ExitStack() as hooks:
-            for name, part in self._ours.items():
-                if name in student.units:
-                    hooks.enter_context(part.register_forward_pre_hook(solve))
+            for name, module in self._student_modules.items():
+                if name in self._student.convs:
+                    hooks.enter_context(module.register_forward_pre_hook(solve_next))
                 else:
-                    hooks.enter_context(part.register_forward_hook(partial(shift, name)))
+                    hooks.enter_context(module.register_forward_hook(partial(self._correct_bias, name)))
             for index in self._span.new:
-                x = student.root.model[index](x)
+                x = self._student.root.model[index](x)

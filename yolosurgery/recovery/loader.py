@@ -1,11 +1,14 @@
-"""The user's photos: which are usable, and endless random views of them. Only their paths are kept in memory."""
+"""Loading the user's photos: finding the usable ones, and drawing endless batches of augmented samples from them.
+
+Only the photos' paths are kept in memory.
+"""
 
 import hashlib
 import math
 import random
 from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, count, pairwise
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -18,97 +21,161 @@ from yolosurgery.options import StageProgress
 from yolosurgery.results import SkippedImage
 from yolosurgery.safety import dependencies
 
-_ZOOM, _STRETCH, _SHIFT = 0.25, 0.07, 0.07  # the first two are logarithms; the last is a share of the image
-_SATURATION, _BRIGHTNESS, _TINT = 0.3, 0.2, 0.03
-_SPLICED = 0.25  # of the views
-_TRIES = 20
+# Each augmentation is drawn uniformly from plus or minus its limit.
+_MAX_LOG_ZOOM = 0.25
+_MAX_LOG_STRETCH = 0.07  # of the aspect ratio
+_MAX_SHIFT = 0.07  # as a fraction of the image's side
+_MAX_SATURATION_CHANGE = 0.3
+_MAX_BRIGHTNESS_CHANGE = 0.2
+_MAX_TINT = 0.03  # added to the gain of each colour
+
+_SPLICE_PROBABILITY = 0.25
+_MAX_READ_ATTEMPTS = 20
+_MAX_WORKERS = 8
+_FINGERPRINT_SIZE = (64, 64)  # a photo may be decoded as small as this
+_PHOTOS_PER_PROGRESS_UPDATE = 64
 
 
-def _fingerprint(path: Path) -> bytes | str:
-    """Or why it is of no use."""
+def _thread_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_WORKERS))
+
+
+def _fingerprint(path: Path) -> bytes | SkippedImage:
+    """Return a hash of the photo's pixels, or the reason why it cannot be used."""
     try:
-        image = read_image(path, at_least=(64, 64))
+        image = read_image(path, at_least=_FINGERPRINT_SIZE)
     except UnusableImage as problem:
-        return str(problem)
-    is_blank = all(low == high for low, high in (band.getextrema() for band in image.split()))
-    return "it is all one colour" if is_blank else hashlib.sha256(image.tobytes()).digest()
-
-
-def _workers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(torch.get_num_threads(), 8))
+        return SkippedImage(str(path), str(problem))
+    ranges = (band.getextrema() for band in image.split())
+    if all(low == high for low, high in ranges):
+        return SkippedImage(str(path), "it is all one colour")
+    return hashlib.sha256(image.tobytes()).digest()
 
 
 def usable(paths: Sequence[Path], seed: int, progress: StageProgress) -> tuple[list[Path], list[SkippedImage]]:
-    """Shuffled by their pixels, so that neither their names nor the unusable ones change the result.
+    """Return the usable photos in shuffled order, and the files that were skipped.
 
-    A picture counts once: its copy among the held-out photos would flatter the model.
+    The order depends only on the seed and the pixels, so neither file names nor unusable files change the result.
+    Duplicates count once, since a copy of a training photo among the held-out ones would flatter the model.
     """
-    distinct: dict[bytes, Path] = {}
+    by_fingerprint: dict[bytes, Path] = {}
     skipped = []
-    with _workers() as pool:
-        for start in range(0, len(paths), 64):
-            some = paths[start : start + 64]
-            for path, found in zip(some, pool.map(_fingerprint, some), strict=True):
-                if isinstance(found, str):
-                    skipped.append(SkippedImage(str(path), found))
+    with _thread_pool() as pool:
+        for start in range(0, len(paths), _PHOTOS_PER_PROGRESS_UPDATE):
+            chunk = paths[start : start + _PHOTOS_PER_PROGRESS_UPDATE]
+            for path, result in zip(chunk, pool.map(_fingerprint, chunk), strict=True):
+                if isinstance(result, SkippedImage):
+                    skipped.append(result)
                 else:
-                    distinct.setdefault(found, path)
-            progress(start + len(some), len(paths), "reading the photos")
-    shuffled = random.Random(seed).sample([distinct[key] for key in sorted(distinct)], len(distinct))
+                    by_fingerprint.setdefault(result, path)
+            progress(start + len(chunk), len(paths), "reading the photos")
+    distinct = [by_fingerprint[fingerprint] for fingerprint in sorted(by_fingerprint)]
+    shuffled = random.Random(seed).sample(distinct, len(distinct))
     return shuffled, sorted(skipped, key=lambda image: image.path)
 
 
-def _placed(image: np.ndarray, form: InputFormat, draw: random.Random) -> np.ndarray:
-    cv2, (rows, columns) = dependencies.opencv(), form.size
+def _random_resize(image: np.ndarray, input_format: InputFormat, rng: random.Random) -> np.ndarray:
+    """Scale the image to fit the input size, or to cover it for a model that crops, with a random zoom and stretch."""
+    cv2 = dependencies.opencv()
     height, width = image.shape[:2]
-    zoom, stretch = draw.uniform(0 if form.crops else -_ZOOM, _ZOOM), draw.uniform(-_STRETCH, _STRETCH)
-    scale = (max if form.crops else min)(rows / height, columns / width) * math.exp(zoom)
-    width, height = max(round(width * scale * math.exp(stretch)), 1), max(round(height * scale), 1)
-    image = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if scale < 0.5 else cv2.INTER_LINEAR)
-    left, top = (
-        (side - own) // 2 + round(side * draw.uniform(-_SHIFT, _SHIFT))
-        for side, own in ((columns, width), (rows, height))
+    input_height, input_width = input_format.size
+    ratios = (input_height / height, input_width / width)
+    base_scale = max(ratios) if input_format.crops else min(ratios)
+    min_log_zoom = 0 if input_format.crops else -_MAX_LOG_ZOOM
+    scale = base_scale * math.exp(rng.uniform(min_log_zoom, _MAX_LOG_ZOOM))
+    stretch = math.exp(rng.uniform(-_MAX_LOG_STRETCH, _MAX_LOG_STRETCH))
+    new_width = max(round(width * scale * stretch), 1)
+    new_height = max(round(height * scale), 1)
+    interpolation = cv2.INTER_AREA if scale < 0.5 else cv2.INTER_LINEAR
+    return cv2.resize(image, (new_width, new_height), interpolation=interpolation)
+
+
+def _random_shift_and_flip(image: np.ndarray, input_format: InputFormat, rng: random.Random) -> np.ndarray:
+    """Place the image near the centre of a canvas of the input size, mirrored half of the time."""
+
+    def offset(canvas_side: int, image_side: int) -> int:
+        return (canvas_side - image_side) // 2 + round(canvas_side * rng.uniform(-_MAX_SHIFT, _MAX_SHIFT))
+
+    cv2 = dependencies.opencv()
+    height, width = image.shape[:2]
+    canvas_height, canvas_width = input_format.size
+    left = offset(canvas_width, width)
+    top = offset(canvas_height, height)
+    is_flipped = rng.choice([False, True])
+    x_transform = [-1, 0, left + width - 1] if is_flipped else [1, 0, left]
+    return cv2.warpAffine(
+        image,
+        np.array([x_transform, [0, 1, top]], np.float32),
+        (canvas_width, canvas_height),
+        flags=cv2.INTER_NEAREST,
+        borderMode=cv2.BORDER_REFLECT if input_format.crops else cv2.BORDER_CONSTANT,
+        borderValue=(GRAY,) * 3,
     )
-    across = draw.choice([[1, 0, left], [-1, 0, left + width - 1]])
-    border = cv2.BORDER_REFLECT if form.crops else cv2.BORDER_CONSTANT
-    moved = np.array([across, [0, 1, top]], np.float32)
-    image = cv2.warpAffine(image, moved, (columns, rows), None, cv2.INTER_NEAREST, border, (GRAY,) * 3)
-    saturation, brightness = 1 + draw.uniform(-_SATURATION, _SATURATION), 1 + draw.uniform(-_BRIGHTNESS, _BRIGHTNESS)
-    gains = np.array([[brightness + draw.uniform(-_TINT, _TINT)] for _ in range(3)])
-    return cv2.transform(image, gains * (saturation * np.eye(3) + (1 - saturation) / 3))
+
+
+def _random_colour_jitter(image: np.ndarray, rng: random.Random) -> np.ndarray:
+    """Change the saturation, brightness and tint, all with one 3×3 colour matrix."""
+    saturation = 1 + rng.uniform(-_MAX_SATURATION_CHANGE, _MAX_SATURATION_CHANGE)
+    brightness = 1 + rng.uniform(-_MAX_BRIGHTNESS_CHANGE, _MAX_BRIGHTNESS_CHANGE)
+    gains = np.array([[brightness + rng.uniform(-_MAX_TINT, _MAX_TINT)] for _ in range(3)])
+    saturation_matrix = saturation * np.eye(3) + (1 - saturation) / 3
+    return dependencies.opencv().transform(image, gains * saturation_matrix)
 
 
 class AugmentedLoader:
-    def __init__(self, paths: Sequence[Path], form: InputFormat, seed: int) -> None:
-        self._paths, self._form, self._draw = paths, form, random.Random(seed)
-        self.lost: dict[Path, str] = {}  # photos that became unreadable while they were in use
+    """Draws samples, which are randomly augmented copies of the photos. The seed decides them, whatever the threads do.
 
-    def _read(self, path: Path, draw: random.Random) -> np.ndarray:
-        for _ in range(_TRIES):
+    No labels have to follow the image, so any augmentation will do: zoom, shift, flip, colour jitter, and splicing in a
+    part of another photo.
+    """
+
+    def __init__(self, paths: Sequence[Path], input_format: InputFormat, seed: int) -> None:
+        self._paths = paths
+        self._input_format = input_format
+        self._rng = random.Random(seed)
+        self.lost: dict[Path, str] = {}  # the photos that became unreadable while in use, each with the reason
+
+    def _load_augmented(self, path: Path, rng: random.Random) -> np.ndarray:
+        """Read and augment this photo or, if it has become unreadable, a random other one."""
+        for _ in range(_MAX_READ_ATTEMPTS):
             try:
-                return _placed(np.asarray(read_image(path, at_least=self._form.size)), self._form, draw)
+                image = np.asarray(read_image(path, at_least=self._input_format.size))
             except UnusableImage:
-                self.lost[path], path = "it became unreadable during the run", draw.choice(self._paths)
+                self.lost[path] = "it became unreadable during the run"
+                path = rng.choice(self._paths)
+                continue
+            image = _random_resize(image, self._input_format, rng)
+            image = _random_shift_and_flip(image, self._input_format, rng)
+            return _random_colour_jitter(image, rng)
         raise InputError("The photos can no longer be read. Check that their folder is still there.")
 
-    def _view(self, path: Path, seed: int) -> np.ndarray:
-        """No label has to follow, so anything goes: zoom, shift, flip, colour, and a part of another photo."""
-        draw = random.Random(seed)
-        view = self._read(path, draw)
-        if draw.random() < _SPLICED:
-            start = round(view.shape[1] * draw.uniform(0.3, 0.7))
-            view[:, start:] = self._read(draw.choice(self._paths), draw)[:, : view.shape[1] - start]
-        return view
+    def _make_sample(self, path: Path, seed: int) -> np.ndarray:
+        """Return one sample, as uint8 RGB of (height, width, 3)."""
+        rng = random.Random(seed)
+        sample = self._load_augmented(path, rng)
+        if rng.random() < _SPLICE_PROBABILITY:
+            width = sample.shape[1]
+            seam = round(width * rng.uniform(0.3, 0.7))
+            second_photo = self._load_augmented(rng.choice(self._paths), rng)
+            sample[:, seam:] = second_photo[:, : width - seam]
+        return sample
 
-    def views(self, batch: int, device: str) -> Generator[Tensor, None, None]:
-        """Batches in 0..1, without end. The next one is prepared while this one is in use."""
-        draw, channels = self._draw, self._form.channels
-        order = chain.from_iterable(draw.sample(self._paths, len(self._paths)) for _ in count())
-        with _workers() as pool:
-            ordered = (
-                [pool.submit(self._view, next(order), draw.getrandbits(64)) for _ in range(batch)] for _ in count()
-            )
-            for ready, _ in pairwise(ordered):
-                pixels = torch.from_numpy(np.stack([view.result() for view in ready])).to(device)
+    def views(self, batch_size: int, device: str) -> Generator[Tensor, None, None]:
+        """Yield batches of (batch, channels, height, width) in 0..1, without end. The next one is prefetched."""
+        epochs = (self._rng.sample(self._paths, len(self._paths)) for _ in count())
+        paths = chain.from_iterable(epochs)
+        channels = self._input_format.channels
+        with _thread_pool() as pool:
+
+            def submit_batch() -> list[Future[np.ndarray]]:
+                return [
+                    pool.submit(self._make_sample, next(paths), self._rng.getrandbits(64)) for _ in range(batch_size)
+                ]
+
+            prefetched = submit_batch()
+            while True:
+                current = prefetched
+                prefetched = submit_batch()
+                pixels = torch.from_numpy(np.stack([sample.result() for sample in current])).to(device)
                 rgb = pixels.permute(0, 3, 1, 2).float().div_(255)
                 yield rgb if channels == 3 else with_channels(rgb, channels)

@@ -1,6 +1,19 @@
-"""How far a student's raw outputs are from its teacher's, counted by what that would do to the detections."""
+"""The distillation loss: the distance between a student's raw outputs and its teacher's, by its effect on detections.
+
+For a detector, it is the sum of these terms:
+
+- The KL divergence of the objectness, over all candidates. An anchor-free head has none, so its class scores are used.
+- For each candidate, weighted by the teacher's score: a pseudo-Huber loss on the box error relative to the box's size,
+  the KL divergence of the classes (or of an anchor-free head's distance bins), and the errors of any mask coefficients
+  and extra columns. This term and the first are divided by one more than the sum of the teacher's scores.
+- A small mean squared error on all logits.
+- For a segmenter, the mean squared error of the mask prototypes, relative to their variance.
+
+For a classifier, it is the KL divergence of the softmax at a temperature of 2, and a small term on the logits.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,85 +21,155 @@ from torch.nn import functional
 
 from yolosurgery.model.head import Head
 
-_BOXES = 15.0
-_SMALL_ERROR = 0.1  # of a box's size; past this, an error counts in proportion and not squared
-_EVERYWHERE = 0.05  # for the logits of all candidates, which keeps those that the photos never raise
-_MASKS = 4.0
-_EXTRAS = 4.0  # a fork's further columns, whose meaning we do not know
-_NEGLIGIBLE = 1e-3  # a candidate with a lower score has no box or class worth matching
+_BOX_WEIGHT = 15.0
+_MASK_WEIGHT = 4.0
+_EXTRAS_WEIGHT = 4.0  # for a fork's extra columns, whose meaning we do not know
+_LOGIT_WEIGHT = 0.05  # this term preserves the logits that the photos never raise, such as an absent class's
+_HUBER_DELTA = 0.1  # as a fraction of a box's size. Larger errors count linearly, and not squared
+_CENTRE_WEIGHT = 1.5  # of an error in a box's centre or edge, against one in the logarithm of its size
+_MIN_BOX_SIZE = 0.5  # in cells, for dividing errors by
+_MIN_SCORE = 1e-3  # a candidate with a lower score has no box or class worth matching
+_TEMPERATURE = 2
 
 
-def _divergence(student: Tensor, teacher: Tensor) -> Tensor:
-    """Between the chances that two logits give."""
+class _LevelLoss(NamedTuple):
+    """Two sums over the candidates of one detection level."""
+
+    loss: Tensor
+    teacher_score: Tensor
+
+
+def _binary_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    """Return KL(teacher ‖ student) between the sigmoids of two tensors of logits, element by element."""
     return functional.softplus(student) - functional.softplus(teacher) - teacher.sigmoid() * (student - teacher)
 
 
-def _softmax_divergence(student: Tensor, teacher: Tensor) -> Tensor:
+def _softmax_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    """Return KL(teacher ‖ student) between the softmaxes of two tensors of logits, over their last axis."""
     return (teacher.softmax(-1) * (teacher.log_softmax(-1) - student.log_softmax(-1))).sum(-1)
 
 
-def _of_box_errors(errors: Tensor) -> Tensor:
-    return _BOXES * 2 * _SMALL_ERROR * ((errors.square().sum(-1) + _SMALL_ERROR**2).sqrt() - _SMALL_ERROR)
+def _box_loss(errors: Tensor) -> Tensor:
+    """Return the weighted pseudo-Huber loss of each box, from its relative errors of (candidates, 4)."""
+    smooth_norm = (errors.square().sum(-1) + _HUBER_DELTA**2).sqrt()
+    return _BOX_WEIGHT * 2 * _HUBER_DELTA * (smooth_norm - _HUBER_DELTA)
+
+
+def _prototype_gram(prototypes: Tensor) -> Tensor:
+    """Return the Gram matrix, (masks, masks), of prototypes of (batch, masks, height, width), on every fourth pixel."""
+    pixels = prototypes[..., ::4, ::4].movedim(1, -1).flatten(0, 2)
+    return pixels.T @ pixels / len(pixels)
+
+
+def _mask_mean_square(coefficients: Tensor, gram: Tensor) -> Tensor:
+    """Return cᵀ·G·c for each row c of coefficients: the mean square of the mask that it gives, without building it."""
+    return ((coefficients @ gram) * coefficients).sum(1)
+
+
+def _classifier_loss(student: Tensor, teacher: Tensor) -> Tensor:
+    """Return the loss between two tensors of logits, each (batch, classes)."""
+    difference = student - teacher
+    divergence = _softmax_kl(student / _TEMPERATURE, teacher / _TEMPERATURE).mean()
+    # The variance ignores an offset common to all logits, as the softmax does.
+    return _TEMPERATURE**2 * divergence + _LOGIT_WEIGHT * difference.var(1).mean()
 
 
 class Loss:
+    """The distillation loss for raw outputs in the shape of one head."""
+
     def __init__(self, head: Head, device: str) -> None:
-        self.head, anchors, bins = head, head.anchors, head.bins
-        self.bins = None if bins is None else bins.to(device)
-        self.anchors = (
-            None if anchors is None else anchors.to(device) / torch.tensor(head.strides).to(device)[:, None, None]
-        )
+        self._head = head
+        self._bins = None if head.bins is None else head.bins.to(device)
+        self._anchors: Tensor | None = None  # (levels, anchors, 2), in cells
+        if head.anchors is not None:
+            strides = torch.tensor(head.strides).to(device)
+            self._anchors = head.anchors.to(device) / strides[:, None, None]
 
     def __call__(self, student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
-        ours, theirs = ([output.float() for output in side] for side in (student, teacher))
-        if not self.head.is_detector:
-            apart = ours[0] - theirs[0]
-            return 4 * _softmax_divergence(ours[0] / 2, theirs[0] / 2).mean() + _EVERYWHERE * apart.var(1).mean()
-        levels, of_level = self.head.levels, self._anchor_free if self.anchors is None else self._anchored
-        metric = self._mask_metric(theirs[-1]) if self.head.masks else None
-        parts = [of_level(n, ours[n].movedim(1, -1), theirs[n].movedim(1, -1), metric) for n in range(levels)]
-        total, scores = (torch.stack(column).sum() for column in zip(*parts, strict=True))
-        squares = [functional.mse_loss(ours[n], theirs[n], reduction="sum") for n in range(levels)]
-        loss = total / (scores + 1) + _EVERYWHERE * torch.stack(squares).sum() / sum(t.numel() for t in theirs[:levels])
-        if self.head.masks:
-            loss = loss + _MASKS * functional.mse_loss(ours[-1], theirs[-1]) / theirs[-1].var().clamp(min=1e-6)
+        """Return the scalar loss in fp32.
+
+        Each argument has a map of (batch, channels, height, width) for each level, and then any mask prototypes. For a
+        classifier it has the logits alone.
+        """
+        student = [output.float() for output in student]
+        teacher = [output.float() for output in teacher]
+        if self._head.is_detector:
+            return self._detector_loss(student, teacher)
+        return _classifier_loss(student[0], teacher[0])
+
+    def _detector_loss(self, student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
+        levels = range(self._head.levels)
+        mask_gram = _prototype_gram(teacher[-1]) if self._head.masks else None
+        level_losses = []
+        for level in levels:
+            student_map = student[level].movedim(1, -1)
+            teacher_map = teacher[level].movedim(1, -1)
+            if self._anchors is None:
+                level_losses.append(self._anchor_free_loss(student_map, teacher_map))
+            else:
+                level_losses.append(self._anchored_loss(student_map, teacher_map, self._anchors[level], mask_gram))
+        candidate_loss = torch.stack([sums.loss for sums in level_losses]).sum()
+        teacher_score = torch.stack([sums.teacher_score for sums in level_losses]).sum()
+
+        squared_errors = [functional.mse_loss(student[level], teacher[level], reduction="sum") for level in levels]
+        logit_count = sum(teacher[level].numel() for level in levels)
+        loss = candidate_loss / (teacher_score + 1) + _LOGIT_WEIGHT * torch.stack(squared_errors).sum() / logit_count
+        if self._head.masks:
+            prototype_error = functional.mse_loss(student[-1], teacher[-1])
+            loss = loss + _MASK_WEIGHT * prototype_error / teacher[-1].var().clamp(min=1e-6)
         return loss
 
-    @staticmethod
-    def _mask_metric(prototypes: Tensor) -> Tensor:
-        """Turns mask coefficients into the mean square of the mask that they give."""
-        rows = prototypes[..., ::4, ::4].movedim(1, -1).flatten(0, 2)
-        return rows.T @ rows / len(rows)
+    def _anchored_loss(self, student: Tensor, teacher: Tensor, anchors: Tensor, mask_gram: Tensor | None) -> _LevelLoss:
+        """Sum the loss over one level of YOLOv5's head. Each map is (batch, height, width, anchors × columns).
 
-    def _anchored(self, level: int, ours: Tensor, theirs: Tensor, metric: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The summed loss of one level's candidates, and their summed scores."""
-        assert self.anchors is not None and self.head.classes
-        anchors, end = self.anchors[level], 5 + self.head.classes
-        ours, theirs = (side.unflatten(3, (len(anchors), -1)) for side in (ours, theirs))
-        objectness, scores = _divergence(ours[..., 4], theirs[..., 4]).sum(), theirs[..., 4].sigmoid()
-        live = (scores > _NEGLIGIBLE).nonzero(as_tuple=True)
-        ours, theirs, scores = ours[live], theirs[live], scores[live]
-        sizes = (2 * theirs[:, 2:4].sigmoid()) ** 2 * anchors[live[3]]
-        moved = 3 * (ours[:, :2].sigmoid() - theirs[:, :2].sigmoid()) / sizes.clamp(min=0.5)
-        grown = 2 * (functional.logsigmoid(ours[:, 2:4]) - functional.logsigmoid(theirs[:, 2:4]))
-        each = _of_box_errors(torch.cat([moved, grown], 1)) + _divergence(ours[:, 5:end], theirs[:, 5:end]).sum(1)
-        if self.head.extras:
-            each = each + _EXTRAS * functional.smooth_l1_loss(ours[:, end:], theirs[:, end:], reduction="none").mean(1)
-        if metric is not None:
-            error, size = (((c @ metric) * c).sum(1) for c in (ours[:, end:] - theirs[:, end:], theirs[:, end:]))
-            each = each + _MASKS * error / (size + 1)
-        return objectness + scores @ each, scores.sum()
+        The columns are x, y, width, height, objectness, the classes, and then any extra columns or mask coefficients.
+        """
+        assert self._head.classes
+        classes = slice(5, 5 + self._head.classes)
+        rest = slice(classes.stop, None)
+        student = student.unflatten(3, (len(anchors), -1))
+        teacher = teacher.unflatten(3, (len(anchors), -1))
+        objectness_loss = _binary_kl(student[..., 4], teacher[..., 4]).sum()
 
-    def _anchor_free(self, level: int, ours: Tensor, theirs: Tensor, metric: Tensor | None) -> tuple[Tensor, Tensor]:
-        assert self.bins is not None
-        start = 4 * len(self.bins)
-        classes, scores = (
-            _divergence(ours[..., start:], theirs[..., start:]).sum(),
-            theirs[..., start:].amax(3).sigmoid(),
-        )
-        live = scores > _NEGLIGIBLE
-        ours, theirs = (side[live][:, :start].unflatten(1, (4, len(self.bins))) for side in (ours, theirs))
-        near, far = ours.softmax(2) @ self.bins, theirs.softmax(2) @ self.bins
-        sizes = (far[:, :2] + far[:, 2:]).clamp(min=0.5).repeat(1, 2)
-        each = _of_box_errors(1.5 * (near - far) / sizes) + _softmax_divergence(ours, theirs).mean(1)
-        return classes + scores[live] @ each, scores[live].sum()
+        scores = teacher[..., 4].sigmoid()
+        foreground = (scores > _MIN_SCORE).nonzero(as_tuple=True)  # the image, row, column and anchor of each
+        student = student[foreground]  # (candidates, columns)
+        teacher = teacher[foreground]
+        scores = scores[foreground]
+
+        # YOLOv5 decodes a centre as 2·σ(t) plus a constant, and a size as (2·σ(t))² times the anchor's.
+        sizes = (2 * teacher[:, 2:4].sigmoid()) ** 2 * anchors[foreground[3]]
+        centre_errors = 2 * _CENTRE_WEIGHT * (student[:, :2].sigmoid() - teacher[:, :2].sigmoid())
+        centre_errors = centre_errors / sizes.clamp(min=_MIN_BOX_SIZE)
+        log_size_errors = 2 * (functional.logsigmoid(student[:, 2:4]) - functional.logsigmoid(teacher[:, 2:4]))
+        losses = _box_loss(torch.cat([centre_errors, log_size_errors], 1))
+        losses = losses + _binary_kl(student[:, classes], teacher[:, classes]).sum(1)
+        if self._head.extras:
+            extras_errors = functional.smooth_l1_loss(student[:, rest], teacher[:, rest], reduction="none")
+            losses = losses + _EXTRAS_WEIGHT * extras_errors.mean(1)
+        if mask_gram is not None:
+            mask_errors = _mask_mean_square(student[:, rest] - teacher[:, rest], mask_gram)
+            mask_energies = _mask_mean_square(teacher[:, rest], mask_gram)
+            losses = losses + _MASK_WEIGHT * mask_errors / (mask_energies + 1)
+        return _LevelLoss(objectness_loss + scores @ losses, scores.sum())
+
+    def _anchor_free_loss(self, student: Tensor, teacher: Tensor) -> _LevelLoss:
+        """Sum the loss over one level of ultralytics' head. Each map is (batch, height, width, 4 × bins + classes)."""
+        assert self._bins is not None
+        bin_count = len(self._bins)
+        box_columns = 4 * bin_count
+        class_loss = _binary_kl(student[..., box_columns:], teacher[..., box_columns:]).sum()
+
+        scores = teacher[..., box_columns:].amax(3).sigmoid()
+        is_foreground = scores > _MIN_SCORE
+        scores = scores[is_foreground]
+        student_logits = student[is_foreground][:, :box_columns].unflatten(1, (4, bin_count))  # (candidates, 4, bins)
+        teacher_logits = teacher[is_foreground][:, :box_columns].unflatten(1, (4, bin_count))
+
+        # The expected distance from the cell's centre to the box's left, top, right and bottom edge.
+        student_distances = student_logits.softmax(2) @ self._bins
+        teacher_distances = teacher_logits.softmax(2) @ self._bins
+        sizes = (teacher_distances[:, :2] + teacher_distances[:, 2:]).clamp(min=_MIN_BOX_SIZE).repeat(1, 2)
+        edge_errors = _CENTRE_WEIGHT * (student_distances - teacher_distances) / sizes
+        losses = _box_loss(edge_errors) + _softmax_kl(student_logits, teacher_logits).mean(1)
+        return _LevelLoss(class_loss + scores @ losses, scores.sum())

@@ -1,12 +1,14 @@
-"""The refit: each convolution in turn is solved to give its teacher's output, from the student's own input.
+"""The refit: solving each of the student's convolutions in turn, by least squares, to give its teacher's output.
 
-So each corrects the errors of those before it. This file brings the views to each layer, within a fixed memory.
+Each convolution is fitted on the student's input to it, and not on the teacher's, so it corrects the errors of those
+before it. This module carries the samples from layer to layer within a fixed memory budget. `layer_fit` refits one
+layer, and `regression` solves one convolution.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, dropwhile, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,77 +16,108 @@ from torch import Tensor
 from yolosurgery.model.network import IMAGE
 from yolosurgery.nn.block import tensors_in
 from yolosurgery.options import Progress
-from yolosurgery.parity.layer_mapping import Span
+from yolosurgery.recovery.distillation import DistillationContext
 from yolosurgery.recovery.fused_model import FusedModel
-from yolosurgery.recovery.importance import saliency
+from yolosurgery.recovery.importance import compute_saliency
 from yolosurgery.recovery.layer_fit import LayerFit
-from yolosurgery.recovery.pupil import DistillationContext
 
-MOST_VIEWS, _FEWEST_VIEWS = 512, 64
-_WAITING_BYTES = 1 << 30  # for the feature maps that wait between layers
-_LAYER_ELEMENTS = 1 << 25  # in the input or the output of the layer being fitted
+MOST_VIEWS = 512  # the most samples that a refit is worth
+_MIN_SAMPLES = 64  # the memory budget never cuts them to fewer
+_CACHE_BUDGET_BYTES = 1 << 30  # for the feature maps that both models keep between layers
+_MAX_LAYER_ELEMENTS = 1 << 25  # in the input or the output of the layer being fitted
 
 
 class _ActivationCache:
-    """One batch, part of the way through one model."""
+    """One batch, part of the way through one model: the layer outputs that later layers still need."""
 
     def __init__(self, model: FusedModel, pixels: Tensor) -> None:
-        self.model, self.pixels, self.reached = model, pixels, 0
-        self.outputs: dict[int, Any] = {}
+        self._model = model
+        self._pixels = pixels  # uint8
+        self._next_layer = 0
+        self._outputs: dict[int, Any] = {}
 
-    def input_of(self, index: int) -> Any:
-        """Runs the layers before that one, which must have been fitted."""
-        network = self.model.source
-        self.outputs = self.outputs or {IMAGE: self.model.first_input(self.pixels / 255)}
-        for layer in range(self.reached, index):
-            self.outputs[layer] = self.model.layer_output(layer, self.outputs)
+    def advance_to(self, index: int) -> Any:
+        """Run the layers before this one, which must have been fitted by now, and return its input."""
+        network = self._model.source
+        if not self._outputs:
+            self._outputs = {IMAGE: self._model.first_layer_input(self._pixels / 255)}
+        for layer in range(self._next_layer, index):
+            self._outputs[layer] = self._model.run_layer(layer, self._outputs)
             needed = {source for later in range(layer + 1, len(network.layers)) for source in network.sources(later)}
-            self.outputs = {number: output for number, output in self.outputs.items() if number in needed}
-        self.reached = index
-        return network.input_of(index, self.outputs)
+            self._outputs = {source: output for source, output in self._outputs.items() if source in needed}
+        self._next_layer = index
+        return network.input_of(index, self._outputs)
 
 
-def _input_of(index: int, journeys: Sequence[_ActivationCache]) -> Any:
-    inputs = [journey.input_of(index) for journey in journeys]
-    return torch.cat(inputs) if isinstance(inputs[0], Tensor) else list(map(torch.cat, zip(*inputs, strict=True)))
+def _gather_input(index: int, caches: Sequence[_ActivationCache]) -> Any:
+    """Return a layer's input for all of these batches, joined into one: a tensor, or a list if it reads several."""
+    inputs = [cache.advance_to(index) for cache in caches]
+    if isinstance(inputs[0], Tensor):
+        return torch.cat(inputs)
+    return [torch.cat(batches) for batches in zip(*inputs, strict=True)]
 
 
-def _sizes(model: FusedModel, images: Tensor) -> tuple[dict[int, int], int]:
-    """The elements in each layer's output for one image, and the bytes of each."""
+class _Footprint(NamedTuple):
+    """The memory that one image takes on its way through a model."""
+
+    elements: dict[int, int]  # in each layer's output, and under IMAGE in the image itself
+    element_bytes: int
+
+
+def _measure_footprint(model: FusedModel, image: Tensor) -> _Footprint:
     with model.arithmetic.mixed():
-        outputs = model.outputs(images[:1])
-    sizes = {index: sum(map(Tensor.numel, tensors_in(output))) for index, output in enumerate(outputs)}
-    return {IMAGE: images[0].numel(), **sizes}, outputs[0].element_size()
+        outputs = model.outputs(image)
+    elements = {index: sum(tensor.numel() for tensor in tensors_in(output)) for index, output in enumerate(outputs)}
+    elements[IMAGE] = image.numel()
+    return _Footprint(elements, outputs[0].element_size())
+
+
+def _affordable_samples(teacher: FusedModel, footprint: _Footprint) -> int:
+    """Return the number of samples whose cached feature maps, in both models, fit the memory budget."""
+    saved_elements = sum(footprint.elements[index] for index in set(teacher.source.root.save))
+    bytes_per_sample = 2 * footprint.element_bytes * max(saved_elements, footprint.elements[IMAGE])
+    return max(_CACHE_BUDGET_BYTES // bytes_per_sample, _MIN_SAMPLES)
+
+
+def _map_sizes(model: FusedModel, image: Tensor) -> list[list[torch.Size]]:
+    """Return, for each layer, the height and width of each tensor in its output."""
+    with model.arithmetic.mixed():
+        return [[tensor.shape[2:] for tensor in tensors_in(output)] for output in model.outputs(image)]
 
 
 @torch.no_grad()
-def refit(pupil: DistillationContext, batches: Iterator[Tensor], views: int, progress: Progress) -> None:
-    teacher, first = pupil.teacher, next(batches)
-    sizes, element_bytes = _sizes(teacher, first)
-    waiting = 2 * element_bytes * max(sum(sizes[n] for n in set(teacher.source.root.save)), sizes[IMAGE])
-    count = math.ceil(min(views, max(_WAITING_BYTES // waiting, _FEWEST_VIEWS)) / len(first))
-    pixels, maps = [], []
-    for images in islice(chain([first], batches), count):
+def refit(context: DistillationContext, batches: Iterator[Tensor], sample_count: int, progress: Progress) -> None:
+    """Refit the student in place, from its first rewritten layer on, on about `sample_count` images from `batches`.
+
+    Fewer are used if the memory budget demands it. A layer that does not correspond to the teacher's is left as it is.
+    """
+    teacher = context.teacher
+    first_batch = next(batches)
+    batch_size = len(first_batch)
+    footprint = _measure_footprint(teacher, first_batch[:1])
+    batch_count = math.ceil(min(sample_count, _affordable_samples(teacher, footprint)) / batch_size)
+    progress_total = 4 * batch_count  # the saliency counts as the first quarter
+
+    pixels = []
+    saliency = []
+    for images in islice(chain([first_batch], batches), batch_count):
         pixels.append((images * 255).round().byte())
-        maps.append(saliency(teacher, images, pupil.loss, pupil.seeded))
-        progress(len(pixels), 4 * count)
-    theirs, ours = ([_ActivationCache(model, batch) for batch in pixels] for model in (teacher, pupil.student))
-    with teacher.arithmetic.mixed():
-        grids = [
-            [[x.shape[2:] for x in tensors_in(output)] for output in model.outputs(first[:1])]
-            for model in (teacher, pupil.student)
-        ]
+        saliency.append(compute_saliency(teacher, images, context.teacher_loss, context.generator))
+        progress(len(pixels), progress_total)
 
-    def keeps_its_size(span: Span) -> bool:
-        return grids[0][span.old[-1]] == grids[1][span.new[-1]]
-
-    spans = list(dropwhile(lambda span: not span.rewritten, pupil.spans))
+    teacher_caches = [_ActivationCache(teacher, batch) for batch in pixels]
+    student_caches = [_ActivationCache(context.student, batch) for batch in pixels]
+    teacher_sizes = _map_sizes(teacher, first_batch[:1])
+    student_sizes = _map_sizes(context.student, first_batch[:1])
+    spans = list(dropwhile(lambda span: not span.rewritten, context.spans))
     for done, span in enumerate(spans, 1):
-        # The first layers have so many places in each view that a few views are enough.
-        largest = max(sizes[n] for n in [span.old.start, *teacher.source.sources(span.old.start)])
-        used = max(_LAYER_ELEMENTS // (largest * len(first)), 1)
-        if (layer := LayerFit(pupil, span, maps[:used])).is_possible and keeps_its_size(span):
+        # The first layers have so many positions in each sample that a few batches are enough.
+        layer_and_sources = [span.old.start, *teacher.source.sources(span.old.start)]
+        largest_map = max(footprint.elements[index] for index in layer_and_sources)
+        used_batches = max(_MAX_LAYER_ELEMENTS // (largest_map * batch_size), 1)
+        layer_fit = LayerFit(context, span, saliency[:used_batches])
+        if layer_fit.is_possible and teacher_sizes[span.old[-1]] == student_sizes[span.new[-1]]:
             with teacher.arithmetic.mixed():
-                layer.watch(_input_of(span.old.start, theirs[:used]))
-                layer.follow(_input_of(span.new.start, ours[:used]))
-        progress(count + 3 * count * done // len(spans), 4 * count)
+                layer_fit.record_teacher(_gather_input(span.old.start, teacher_caches[:used_batches]))
+                layer_fit.fit_student(_gather_input(span.new.start, student_caches[:used_batches]))
+        progress(batch_count + 3 * batch_count * done // len(spans), progress_total)

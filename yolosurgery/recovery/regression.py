@@ -1,4 +1,19 @@
-"""Fitting one convolution, by weighted least squares, to what it should output."""
+"""Fitting one convolution to its target outputs, by weighted least squares.
+
+With xᵢ as the input patch at position i, wᵢ as its weight and zᵢ as the target before the activation, a ridge
+regression first minimises
+
+    Σᵢ wᵢ·‖W·xᵢ + b − zᵢ‖²  +  Σⱼ λⱼ·‖Wⱼ − Pⱼ‖²
+
+where j runs over the columns of W, and λⱼ is a small fraction of the variance of input j. The penalty pulls towards a
+prior P and not towards zero. P is the current weights, with the best gain on each input channel.
+
+What matters in the end is the output after the activation, and the student's activation may not be the teacher's. So a
+few Gauss-Newton iterations with momentum then reduce the error after it. They all reuse the ridge regression's inverse
+matrix in place of the true Gauss-Newton matrix, which would differ for each output channel and each iteration.
+
+Each group of a grouped convolution is a separate problem, and they are solved as one batch.
+"""
 
 from typing import NamedTuple
 
@@ -11,83 +26,182 @@ from yolosurgery.nn.precision import in_fp64
 from yolosurgery.recovery.fused_model import FusedConv
 from yolosurgery.recovery.precision import Arithmetic
 
-_RIDGE = 1e-2  # of each input's variance
-_ROUNDS = 6
+_RIDGE = 1e-2  # as a fraction of each input's variance
+_VARIANCE_FLOOR = 0.05  # this fraction of the mean variance is added to each input's, for those that barely vary
+_PRIOR_RIDGE = 1e-3  # pulls the prior's gains towards 1
+_GAUSS_NEWTON_ITERATIONS = 6
 _MOMENTUM = 0.6
-_PIECEWISE_LINEAR = ("ReLU", "LeakyReLU")
+_MIN_SLOPE_RMS = 0.3  # limits the step of a channel whose activation is flat nearly everywhere
+
+_HOMOGENEOUS_ACTIVATIONS = ("ReLU", "LeakyReLU")  # act(g·x) = g·act(x) for any g ≥ 0
+_SHIFT_GRID = (-2, 4, 31)  # the first and the last shift to try before such an activation, and their number
+_POSITIONS_FOR_SHIFT_SEARCH = 2048
+_POSITIONS_FOR_ACTIVATION_CHECK = 256
 
 
 class RegressionTarget(NamedTuple):
-    """Both are (places, channels)."""
+    """What a convolution should output at the sampled positions. Both tensors are (positions, channels)."""
 
-    before: Tensor  # a good guess at what should go into the activation
-    after: Tensor  # what should come out, give or take a constant, which the next convolution's fit takes up
-
-
-def _grouped(rows: Tensor, groups: int) -> Tensor:
-    return rows.unflatten(1, (groups, -1)).movedim(1, 0)
+    pre_activation: Tensor  # a good guess at what should go into the activation
+    post_activation: Tensor  # what should come out, up to a constant, which the next convolution's fit absorbs
 
 
-def _bend(act: Block, lesson: RegressionTarget) -> tuple[Tensor, Tensor]:
-    """For each channel, the gain and the shift under which a ReLU comes closest to the teacher's activation."""
-    before, after = (side[:: len(side) // 2048 + 1] for side in lesson)
-    after, fits = after - after.mean(0), []
-    for shift in torch.linspace(-2, 4, 31).tolist():
-        bent = act(before + shift)
-        bent = bent - bent.mean(0)
-        covariance = (bent * after).mean(0).clamp(min=0)
-        gain = covariance / bent.square().mean(0).clamp(min=1e-12)
-        fits.append(torch.stack([gain * covariance, gain, gain * shift]))
-    best = torch.stack(fits)
-    explained, gain, offset = best.gather(0, best[:, :1].argmax(0, keepdim=True).expand(1, 3, -1))[0]
-    return gain.where(explained > 0, 1), offset
+class _Affine(NamedTuple):
+    """A gain and an offset for each channel."""
+
+    gain: Tensor
+    offset: Tensor
 
 
-def _rescaled(weight: Tensor, gram: Tensor, moment: Tensor, taps: int) -> Tensor:
-    """The present weights, with the best gain on each input channel. The layers before may have rescaled those."""
-    groups, _, size = weight.shape
-    normal = in_fp64(((weight.mT @ weight) * gram).view(groups, taps, size // taps, taps, -1).sum((1, 3)))
-    wanted = in_fp64((weight * moment).sum(1).view(groups, taps, -1).sum(1))
-    ridge = 1e-3 * normal.diagonal(0, 1, 2) + 1e-12
-    gains = torch.linalg.solve(normal + torch.diag_embed(ridge), wanted + ridge).float().to(weight.device)
+def _split_groups(values: Tensor, groups: int) -> Tensor:
+    """Reshape (positions, channels) to (groups, positions, outputs)."""
+    return values.unflatten(1, (groups, -1)).movedim(1, 0)
+
+
+def _activation_fits(act: Block, target: RegressionTarget) -> bool:
+    """Return whether `act` already maps the one target to the other, as it does if the teacher has the same."""
+    head = slice(_POSITIONS_FOR_ACTIVATION_CHECK)
+    return torch.allclose(act(target.pre_activation[head].clone()), target.post_activation[head], rtol=0.02)
+
+
+def _match_activation(act: Block, target: RegressionTarget) -> _Affine:
+    """Find, for each channel, the affine map of its input under which a ReLU comes closest to the teacher's activation.
+
+    This is a grid search over the shift s. For each s, the best gain g in g·act(z + s) is a one-dimensional regression,
+    and g·act(z + s) equals act(g·z + g·s).
+    """
+    step = len(target.pre_activation) // _POSITIONS_FOR_SHIFT_SEARCH + 1
+    inputs = target.pre_activation[::step]
+    wanted = target.post_activation[::step]
+    wanted = wanted - wanted.mean(0)
+
+    explained_variances = []
+    gains = []
+    offsets = []
+    for shift in torch.linspace(*_SHIFT_GRID).tolist():
+        activated = act(inputs + shift)
+        activated = activated - activated.mean(0)
+        covariance = (activated * wanted).mean(0).clamp(min=0)
+        gain = covariance / activated.square().mean(0).clamp(min=1e-12)
+        explained_variances.append(gain * covariance)
+        gains.append(gain)
+        offsets.append(gain * shift)
+
+    best_shift = torch.stack(explained_variances).argmax(0, keepdim=True)  # (1, channels)
+
+    def at_best_shift(values: list[Tensor]) -> Tensor:
+        return torch.stack(values).gather(0, best_shift)[0]
+
+    explains_something = at_best_shift(explained_variances) > 0
+    return _Affine(at_best_shift(gains).where(explains_something, 1), at_best_shift(offsets))
+
+
+def _fit_prior(weight: Tensor, covariance: Tensor, cross_covariance: Tensor, taps: int) -> Tensor:
+    """Return `weight` with the least-squares gain on each input channel, since earlier fits may have rescaled those.
+
+    `covariance` is that of the patches. `cross_covariance` is between the targets and the patches, shaped as `weight`.
+    """
+    groups, _, patch_size = weight.shape
+    inputs = patch_size // taps
+    # The normal equations for one gain on each column of the weight, summed over the taps of each channel.
+    normal_matrix = in_fp64(((weight.mT @ weight) * covariance).view(groups, taps, inputs, taps, inputs).sum((1, 3)))
+    right_side = in_fp64((weight * cross_covariance).sum(1).view(groups, taps, inputs).sum(1))
+    ridge = _PRIOR_RIDGE * normal_matrix.diagonal(0, 1, 2) + 1e-12
+    gains = torch.linalg.solve(normal_matrix + torch.diag_embed(ridge), right_side + ridge).float().to(weight.device)
     return weight * gains.repeat(1, taps)[:, None]
 
 
-def fit(unit: FusedConv, patches: Tensor, lesson: RegressionTarget, weights: Tensor, arithmetic: Arithmetic) -> None:
-    """A ridge regression on `before`. Then Gauss-Newton rounds, which share its matrix, close in on `after`."""
-    conv, activation = unit.conv, Activation.of(unit.act)
-    lesson, present = RegressionTarget(lesson.before.float(), lesson.after.float()), unit.as_matrix(conv.weight)
-    before, after = lesson
-    if activation.name in _PIECEWISE_LINEAR and not torch.allclose(unit.act(before[:256].clone()), after[:256], 0.02):
-        gain, offset = _bend(unit.act, lesson)
-        before, present = before * gain + offset, present * gain.view(conv.groups, -1, 1)
-    shares = (weights / weights.sum())[:, None]
-    before, after, roots = _grouped(before, conv.groups), _grouped(after, conv.groups), shares.sqrt()
-    x = patches.float()
-    centre, bias = shares.T @ x, shares.T @ before
-    x = x.sub_(centre).mul_(roots)
-    gram, moment = x.mT @ x, (roots * (before - bias)).mT @ x
-    variance = gram.diagonal(0, 1, 2)
-    ridge = _RIDGE * (variance + 0.05 * variance.mean(1, keepdim=True)) + 1e-12
-    inverse = torch.linalg.inv(in_fp64(gram + torch.diag_embed(ridge))).float().to(gram.device)
-    prior = _rescaled(present, gram, moment, conv.weight[0, 0].numel())
-    weight = first = (moment + prior * ridge[:, None]) @ inverse
+class _Solution(NamedTuple):
+    """An affine map of centred patches."""
 
-    x, velocity, drift = x.to(patches.dtype), torch.zeros_like(weight), torch.zeros_like(bias)
-    for _ in range(0 if activation == IDENTITY or not unit.is_pointwise else _ROUNDS):
-        with arithmetic.mixed():
-            inner = x @ weight.mT
+    weight: Tensor  # (groups, outputs, taps × inputs)
+    bias: Tensor  # (groups, 1, outputs)
+
+
+class _LeastSquares:
+    """One convolution's weighted patches, with the inverse matrix that both stages of the fit use.
+
+    Its methods take targets of (groups, positions, outputs).
+    """
+
+    def __init__(self, patches: Tensor, position_weights: Tensor) -> None:
+        self._patch_dtype = patches.dtype
+        self._weights = (position_weights / position_weights.sum())[:, None]  # (positions, 1)
+        self._root_weights = self._weights.sqrt()
+        x = patches.float()
+        self.patch_mean = self._weighted_mean(x)  # (groups, 1, taps × inputs)
+        self._design = x.sub_(self.patch_mean).mul_(self._root_weights)  # in place, as this is the largest tensor
+        self._covariance = self._design.mT @ self._design
+
+        variance = self._covariance.diagonal(0, 1, 2)
+        ridge = _RIDGE * (variance + _VARIANCE_FLOOR * variance.mean(1, keepdim=True)) + 1e-12
+        self._ridge = ridge[:, None]  # (groups, 1, taps × inputs)
+        regularised = in_fp64(self._covariance + torch.diag_embed(ridge))
+        self._inverse = torch.linalg.inv(regularised).float().to(patches.device)
+
+    def _weighted_mean(self, values: Tensor) -> Tensor:
+        return self._weights.T @ values
+
+    def solve_ridge(self, target: Tensor, current_weight: Tensor, taps: int) -> _Solution:
+        """Solve the ridge regression on the target before the activation."""
+        target_mean = self._weighted_mean(target)
+        cross_covariance = (self._root_weights * (target - target_mean)).mT @ self._design
+        prior = _fit_prior(current_weight, self._covariance, cross_covariance, taps)
+        return _Solution((cross_covariance + prior * self._ridge) @ self._inverse, target_mean)
+
+    def refine(self, start: _Solution, act: Block, target: Tensor, arithmetic: Arithmetic) -> _Solution:
+        """Run the Gauss-Newton iterations on the target after `act`. Their ridge penalty pulls towards `start`."""
+        self._design = self._design.to(self._patch_dtype)  # the two large products run in mixed precision
+        weight, bias = start
+        weight_velocity = torch.zeros_like(weight)
+        bias_velocity = torch.zeros_like(bias)
+        for _ in range(_GAUSS_NEWTON_ITERATIONS):
+            with arithmetic.mixed():
+                weighted_output = self._design @ weight.mT
+            error = self._backpropagate_error(weighted_output / self._root_weights + bias, act, target)
+            with arithmetic.mixed():
+                data_term = (self._root_weights * error).mT @ self._design
+            ridge_term = (start.weight - weight) * self._ridge
+            weight_velocity = _MOMENTUM * weight_velocity + (data_term + ridge_term) @ self._inverse
+            bias_velocity = _MOMENTUM * bias_velocity + self._weighted_mean(error)
+            weight = weight + weight_velocity
+            bias = bias + bias_velocity
+        return _Solution(weight, bias)
+
+    def _backpropagate_error(self, pre_activation: Tensor, act: Block, target: Tensor) -> Tensor:
+        """Return the centred error after the activation, times the activation's slope over that slope's RMS."""
         with torch.enable_grad():
-            inner = (inner / roots + bias).requires_grad_()
-            output = unit.act(inner.clone())
-            (slope,) = torch.autograd.grad(output, inner, torch.ones_like(output))
-        error = after - output.detach()
-        error = (error - shares.T @ error) * slope / (shares.T @ slope.square()).sqrt().clamp(min=0.3)
-        with arithmetic.mixed():
-            pull = (roots * error).mT @ x
-        velocity = _MOMENTUM * velocity + (pull + (first - weight) * ridge[:, None]) @ inverse
-        drift = _MOMENTUM * drift + shares.T @ error
-        weight, bias = weight + velocity, bias + drift
-    conv.weight.copy_(unit.as_kernel(weight))
+            pre_activation.requires_grad_()
+            output = act(pre_activation.clone())
+            (slope,) = torch.autograd.grad(output, pre_activation, torch.ones_like(output))
+        error = target - output.detach()
+        slope_rms = self._weighted_mean(slope.square()).sqrt().clamp(min=_MIN_SLOPE_RMS)
+        return (error - self._weighted_mean(error)) * slope / slope_rms
+
+
+def fit_conv(
+    fused: FusedConv, patches: Tensor, target: RegressionTarget, position_weights: Tensor, arithmetic: Arithmetic
+) -> None:
+    """Overwrite the convolution's weight and bias with those that best map `patches` to `target`.
+
+    `patches` is (groups, positions, taps × inputs), and may be overwritten. `position_weights` is (positions,).
+    """
+    conv = fused.conv
+    activation = Activation.of(fused.act)
+    target = RegressionTarget(target.pre_activation.float(), target.post_activation.float())
+    pre_activation = target.pre_activation
+    current_weight = fused.to_matrix(conv.weight)
+    if activation.name in _HOMOGENEOUS_ACTIVATIONS and not _activation_fits(fused.act, target):
+        gain, offset = _match_activation(fused.act, target)
+        pre_activation = pre_activation * gain + offset
+        current_weight = current_weight * gain.view(conv.groups, -1, 1)
+
+    problem = _LeastSquares(patches, position_weights)
+    taps = conv.weight[0, 0].numel()
+    solution = problem.solve_ridge(_split_groups(pre_activation, conv.groups), current_weight, taps)
+    if activation != IDENTITY and fused.has_pointwise_act:
+        solution = problem.refine(solution, fused.act, _split_groups(target.post_activation, conv.groups), arithmetic)
+
+    conv.weight.copy_(fused.to_kernel(solution.weight))
     if conv.bias is not None:
-        conv.bias.copy_((bias - centre @ weight.mT).flatten())
+        conv.bias.copy_((solution.bias - problem.patch_mean @ solution.weight.mT).flatten())

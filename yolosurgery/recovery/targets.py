@@ -1,4 +1,4 @@
-"""What a student's head should give, where it has other levels or anchors than its teacher's."""
+"""The distillation targets for a student's head, which may have other levels or anchors than its teacher's."""
 
 from collections.abc import Sequence
 
@@ -8,41 +8,71 @@ from torch import Tensor
 from yolosurgery.graph.interface import Interface
 from yolosurgery.model.head import QUIET, Head
 
-_EDGE = 1e-4  # of a sigmoid that is turned back into a logit
+_LOGIT_EPS = 1e-4  # a sigmoid is clamped this far inside 0..1 before it is turned back into a logit
 
 
-def _have_the_same_anchors(a: Head, b: Head) -> bool:
-    return a.anchors is None or b.anchors is None or torch.equal(a.anchors.cpu(), b.anchors.cpu())
+def _have_same_anchors(teacher: Head, student: Head) -> bool:
+    if teacher.anchors is None or student.anchors is None:
+        return True
+    return torch.equal(teacher.anchors.cpu(), student.anchors.cpu())
+
+
+def _convert_size_logits(logits: Tensor, teacher_anchors: Tensor, student_anchors: Tensor) -> Tensor:
+    """Return the logits that give the same box sizes with the student's anchors.
+
+    A box's side is its anchor's times (2·σ(logit))², so the sigmoid scales by the root of the anchors' ratio. `logits`
+    is (batch, anchors, 2, height, width), and each set of anchors is (anchors, 2).
+    """
+    ratio = (teacher_anchors / student_anchors).to(logits)[..., None, None]
+    converted = (logits.sigmoid() * ratio.sqrt()).logit(_LOGIT_EPS)
+    return logits.where(ratio == 1, converted)
+
+
+def _split_anchors(raw_map: Tensor, head: Head) -> Tensor:
+    """Reshape one level's map to (batch, anchors, columns, height, width)."""
+    return raw_map.unflatten(1, (head.candidates_per_cell, -1))
 
 
 class Targets:
+    """Maps the teacher's raw outputs to the targets for the student's. `interface` says which anchors correspond."""
+
     def __init__(self, teacher: Head, student: Head, interface: Interface) -> None:
-        self._teacher, self._student = teacher, student
-        self.are_the_teachers = interface.anchors is None and _have_the_same_anchors(teacher, student)
-        every = dict.fromkeys(teacher.strides, range(teacher.candidates_per_cell))
-        self._anchors = interface.anchors or (every, every)
+        self._teacher = teacher
+        self._student = student
+        # Whether the teacher's outputs are the targets as they stand.
+        self.are_the_teachers = interface.anchors is None and _have_same_anchors(teacher, student)
+        all_anchors = dict.fromkeys(teacher.strides, range(teacher.candidates_per_cell))
+        self._teacher_indices, self._student_indices = interface.anchors or (all_anchors, all_anchors)
 
-    def _resized(self, logits: Tensor, theirs: tuple[int, list[int]], ours: tuple[int, list[int]]) -> Tensor:
-        """A box's side is its anchor's times the square of a sigmoid."""
-        assert self._teacher.anchors is not None and self._student.anchors is not None
-        ratio = (self._teacher.anchors[theirs] / self._student.anchors[ours]).to(logits)[..., None, None]
-        return logits.where(ratio == 1, (logits.sigmoid() * ratio.sqrt()).logit(_EDGE))
+    def __call__(self, teacher_outputs: Sequence[Tensor], student_outputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return targets in the shapes of `student_outputs`.
 
-    def __call__(self, taught: Sequence[Tensor], found: Sequence[Tensor]) -> list[Tensor]:
-        """From the teacher's raw outputs. An anchor that only the student has stays as it is, and silent."""
-        teacher, student = self._teacher, self._student
+        For an anchor that only the student has, the target is its current output with a negligible objectness.
+        """
         if self.are_the_teachers:
-            return list(taught)
-        maps = [
-            x.detach().float().clone().unflatten(1, (student.candidates_per_cell, -1)) for x in found[: student.levels]
-        ]
-        for level in maps if student.is_anchored else ():
-            level[:, :, 4] = QUIET
-        for stride in self._anchors[0]:
-            theirs = teacher.strides.index(stride), list(self._anchors[0][stride])
-            ours = student.strides.index(stride), list(self._anchors[1][stride])
-            values = taught[theirs[0]].float().unflatten(1, (teacher.candidates_per_cell, -1))[:, theirs[1]]
-            if student.is_anchored:
-                values[:, :, 2:4] = self._resized(values[:, :, 2:4], theirs, ours)
-            maps[ours[0]][:, ours[1]] = values
-        return [*(level.flatten(1, 2) for level in maps), *taught[teacher.levels :]]
+            return list(teacher_outputs)
+        student_maps = student_outputs[: self._student.levels]
+        targets = [_split_anchors(raw_map.detach().float().clone(), self._student) for raw_map in student_maps]
+        if self._student.is_anchored:
+            for target in targets:
+                target[:, :, 4] = QUIET
+        for stride in self._teacher_indices:
+            self._copy_shared_anchors(stride, teacher_outputs, targets)
+        prototypes = teacher_outputs[self._teacher.levels :]
+        return [*(target.flatten(1, 2) for target in targets), *prototypes]
+
+    def _copy_shared_anchors(self, stride: float, teacher_outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        """Write the teacher's outputs at one stride into `targets`, for the anchors that both heads have."""
+        teacher_level = self._teacher.strides.index(stride)
+        student_level = self._student.strides.index(stride)
+        teacher_indices = list(self._teacher_indices[stride])
+        student_indices = list(self._student_indices[stride])
+        values = _split_anchors(teacher_outputs[teacher_level].float(), self._teacher)[:, teacher_indices]
+        if self._student.is_anchored:
+            assert self._teacher.anchors is not None and self._student.anchors is not None
+            values[:, :, 2:4] = _convert_size_logits(
+                values[:, :, 2:4],
+                self._teacher.anchors[teacher_level, teacher_indices],
+                self._student.anchors[student_level, student_indices],
+            )
+        targets[student_level][:, student_indices] = values
