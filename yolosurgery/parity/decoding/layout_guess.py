@@ -1,6 +1,5 @@
-"""The layout of a graph's outputs, with no other model to read them against."""
+"""Describing the output layout of one graph, with no other model's metadata to read it against."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -9,55 +8,78 @@ from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.data.images import Size
 from yolosurgery.errors import counted
 from yolosurgery.parity.decoding import reduced_outputs
-from yolosurgery.parity.decoding.layouts import recognise
-from yolosurgery.parity.decoding.tensor_layouts import Arrays, spatial_axes
+from yolosurgery.parity.decoding.layouts import recognise_layouts
+from yolosurgery.parity.decoding.tensor_layouts import Arrays, spatial_axes, stride_for_cells
 
-_USUAL_ANCHORS, _USUAL_MASKS = 3, 32
-
-
-def _likely_heads(arrays: Arrays, size: Size, own: ModelMetadata) -> Iterator[ModelMetadata]:
-    """Raw heads do not show how their channels divide. These are YOLOv5's usual ways."""
-    for last in (False, True):
-        maps = [(a, axes[0 if last else -1]) for a in arrays.values() if (axes := spatial_axes(a, size))]
-        strides = sorted({size[0] / array.shape[axis] for array, axis in maps})
-        coarsest = sum(a[0].numel() for a, axis in maps if size[0] / a.shape[axis] == strides[-1])
-        for masks in (0, _USUAL_MASKS) if maps else ():
-            columns = coarsest * strides[-1] ** 2 / (size[0] * size[1]) / _USUAL_ANCHORS
-            levels = strides[bool(masks) :]
-            if columns.is_integer() and columns > 5 + masks and levels:
-                anchors = torch.ones(len(levels), _USUAL_ANCHORS, 2)
-                classes = int(columns) - 5 - masks
-                yield ModelMetadata(
-                    own.channels, "detect", classes=classes, strides=levels, anchors=anchors, masks=masks
-                )
+_USUAL_ANCHORS = 3
+_USUAL_MASKS = 32
+_BOX_AND_OBJECTNESS = 5  # columns
 
 
-def _likely_anchor_rows(arrays: Arrays, size: Size, own: ModelMetadata) -> Iterator[ModelMetadata]:
-    """Guess a head from outputs of (batch, anchors, cells, columns)."""
+def _guessed_metadata(channels: int, strides: list[float], anchors: int, classes: int, masks: int = 0) -> ModelMetadata:
+    """Return the metadata of a detector with such a head. Only the number of anchors matters, so their sizes are 1."""
+    anchor_sizes = torch.ones(len(strides), anchors, 2)
+    return ModelMetadata(channels, "detect", classes=classes, strides=strides, anchors=anchor_sizes, masks=masks)
+
+
+def _guess_from_maps(arrays: Arrays, size: Size, channels: int) -> Iterator[ModelMetadata]:
+    """Yield the heads that could give these feature maps, which do not show how their channels divide.
+
+    The guesses are YOLOv5's usual ones: three anchors, and no masks or 32.
+    """
+    height, width = size
+    possible_axes = {name: spatial_axes(array, size) for name, array in arrays.items()}
+    maps = {name: array for name, array in arrays.items() if possible_axes[name]}
+    if not maps:
+        return
+    for axis_choice in (-1, 0):  # where several axes could be the height: channels first, and then channels last
+        map_strides = {name: height / array.shape[possible_axes[name][axis_choice]] for name, array in maps.items()}
+        strides = sorted(set(map_strides.values()))
+        coarsest = strides[-1]
+        coarsest_values = sum(array[0].numel() for name, array in maps.items() if map_strides[name] == coarsest)
+        values_per_cell = coarsest_values * coarsest**2 / (height * width)
+        columns = values_per_cell / _USUAL_ANCHORS
+        if not columns.is_integer():
+            continue
+        for masks in (0, _USUAL_MASKS):
+            level_strides = strides[1:] if masks else strides  # the finest map would be the prototypes
+            classes = int(columns) - _BOX_AND_OBJECTNESS - masks
+            if classes > 0 and level_strides:
+                yield _guessed_metadata(channels, level_strides, _USUAL_ANCHORS, classes, masks)
+
+
+def _guess_from_anchor_rows(arrays: Arrays, size: Size, channels: int) -> Iterator[ModelMetadata]:
+    """Yield the head that would give these outputs, if each could be (batch, anchors, cells, columns)."""
     shapes = [array.shape for array in arrays.values()]
-    if all(len(shape) == 4 and shape[2] and shape[3] > 5 for shape in shapes):
-        strides = sorted(float(round(math.sqrt(size[0] * size[1] / shape[2]))) for shape in shapes)
-        anchors = torch.ones(len(strides), shapes[0][1], 2)
-        yield ModelMetadata(own.channels, "detect", classes=shapes[0][3] - 5, strides=strides, anchors=anchors)
+    if all(len(shape) == 4 and shape[2] > 0 and shape[3] > _BOX_AND_OBJECTNESS for shape in shapes):
+        strides = sorted(float(stride_for_cells(cells, size)) for _, _, cells, _ in shapes)
+        _, anchors, _, columns = shapes[0]
+        yield _guessed_metadata(channels, strides, anchors, classes=columns - _BOX_AND_OBJECTNESS)
 
 
-def describe_layout(arrays: Arrays, size: Size, own: ModelMetadata) -> str:
-    """Return words for the layout. They start with "probably" unless the graph's metadata vouches for it."""
-    if own.has_nms:
-        return reduced_outputs.NMS
-    if not own.values and reduced_outputs.gives_best_class(arrays, own.classes):
+def describe_layout(arrays: Arrays, size: Size, metadata: ModelMetadata) -> str:
+    """Return a description of the outputs' layout. It starts with "probably" unless the metadata confirms it."""
+    if metadata.has_nms:
+        return reduced_outputs.AFTER_NMS
+    if not metadata.values and reduced_outputs.gives_best_class(arrays, metadata.classes):
         return f"probably {reduced_outputs.BEST_CLASS}"
-    if layouts := next(recognise(arrays, size, own, own), None):
-        if own.values:
+
+    if layouts := next(recognise_layouts(arrays, size, metadata, peer_metadata=metadata), None):
+        if metadata.values:
             return layouts[0].description
-        if layouts[0].is_accepted:
+        if layouts[0].is_supported:
             return f"probably {layouts[0].description}"
-        # With no anchors, the only other reading of such values is as sigmoids.
+        # The values lie in 0..1, and with no anchors the reading as sigmoids was not offered.
         return "probably rows of sigmoids with no grid, or normalised boxes"
-    for guess in (*_likely_heads(arrays, size, own), *_likely_anchor_rows(arrays, size, own)):
-        if layouts := next(recognise(arrays, size, own, guess), None):
-            classes = counted(guess.classes or 0, "class")
+
+    guesses = [
+        *_guess_from_maps(arrays, size, metadata.channels),
+        *_guess_from_anchor_rows(arrays, size, metadata.channels),
+    ]
+    for guess in guesses:
+        if layouts := next(recognise_layouts(arrays, size, metadata, peer_metadata=guess), None):
             assert guess.anchors is not None
             anchors = counted(guess.anchors.shape[1], "anchor")
+            classes = counted(guess.classes or 0, "class")
             return f"probably {layouts[0].description} (with {anchors} in a cell, {classes})"
     return "not one that we know. `yolosurgery verify` can tell more, from its checkpoint"

@@ -1,9 +1,15 @@
-"""Two runners made comparable: each one's layout, and which class is which."""
+"""Making two runners, A and B, comparable: choosing each one's output layout, and matching their classes and anchors.
+
+A runner is either a PyTorch model, whose `network` we can see, or a file: anything, such as a graph, of which we see
+only the outputs. Those may hold the predictions more than once, as decoded rows and as raw maps. Each such output set
+may fit several layouts, and the other runner's values decide among those that shapes cannot tell apart.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, islice, product
 
+import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import UNDECODED, ModelMetadata, Output, Runner
@@ -11,176 +17,341 @@ from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, counted
 from yolosurgery.graph.interface import Anchors, ClassSelection
 from yolosurgery.parity.decoding import reduced_outputs
-from yolosurgery.parity.decoding.layouts import Layout, is_in_unit_range, plain_layout, recognise
+from yolosurgery.parity.decoding.layouts import OutputLayout, is_in_unit_range, passthrough_layout, recognise_layouts
 from yolosurgery.parity.decoding.overlap import find_overlap, shared_classes
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.decoding.tensor_layouts import Arrays
 from yolosurgery.parity.metrics.errors import distance
 
-_CLEARLY_CLOSER = 2  # for an unusual layout to be preferred
+_UNUSUAL_LAYOUT_PENALTY = 2  # an unusual layout must be this many times closer to be preferred
+_MAX_SHAPES_SHOWN = 8
+
+
+def _image_size(images: Tensor) -> Size:
+    return images.shape[2], images.shape[3]
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
+    """A runner with its output layout. Calling it gives a prediction for the compared classes and anchors."""
+
     runner: Runner
-    layout: Layout
-    kept: ClassSelection = None
-    anchors: Anchors | None = None  # if only some are compared
-
-    def read(self, output: Output, images: Tensor) -> Prediction:
-        prediction = self.layout.read(output.arrays, (images.shape[2], images.shape[3])).of_anchors(self.anchors)
-        has_them = prediction.classes is not None and max(self.kept or [0]) < prediction.classes.shape[-1]
-        return prediction.keeping(self.kept) if has_them else prediction
-
-    @property
-    def whole(self) -> "Predictor":
-        """This side with all of its classes and anchors."""
-        return Predictor(self.runner, self.layout)
+    layout: OutputLayout
+    kept: ClassSelection = None  # the classes that are compared; None for all
+    anchors: Anchors | None = None  # the anchors that are compared; None for all
 
     def __call__(self, images: Tensor) -> Prediction:
         return self.read(self.runner.run(images), images)
 
+    def read(self, output: Output, images: Tensor) -> Prediction:
+        """Decode an output that the runner has given for `images`.
+
+        If it lacks a compared class, all its classes stay, and the comparison reports the difference in shape.
+        """
+        prediction = self.layout.decode(output.arrays, _image_size(images)).select_anchors(self.anchors)
+        highest_class = max(self.kept or [0])
+        if prediction.classes is None or highest_class >= prediction.classes.shape[-1]:
+            return prediction
+        return prediction.select_classes(self.kept)
+
     @property
     def names(self) -> list[str] | None:
+        """The names of the compared classes, if the model records any."""
         names = self.runner.metadata.names
         return [names[index] for index in self.kept] if names and self.kept else names
 
 
 @dataclass(frozen=True)
 class ModelPair:
+    """Two predictors whose predictions correspond element by element."""
+
     a: Predictor
     b: Predictor
-    further: Sequence["ModelPair"] = ()  # for a file that gives its predictions more than once
-    unread: Sequence[str] = ()  # a file's outputs that belong to no layout
+    further: Sequence["ModelPair"] = ()  # for each additional output set, such as raw maps beside the decoded rows
+    unread: Sequence[str] = ()  # the names of a file's outputs that belong to no layout
 
     def with_runners(self, a: Runner, b: Runner) -> "ModelPair":
+        """Return the same pairing for two other runners with the same outputs, such as copies in another precision."""
         further = [pair.with_runners(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, runner=a), b=replace(self.b, runner=b), further=further)
 
-    def narrowed(self, outputs: Sequence[Output]) -> list[Output]:
-        """Without the arrays that no layout reads."""
-        names = [{name for pair in (self, *self.further) for name in (pair.a, pair.b)[n].layout.names} for n in (0, 1)]
-        return [
-            Output({name: output.arrays[name] for name in output.arrays if name in read})
-            for output, read in zip(outputs, names, strict=True)
-        ]
-
     def of_anchors(self, a: Anchors, b: Anchors) -> "ModelPair":
+        """Return a pair that compares only these anchors of A and of B."""
         further = [pair.of_anchors(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, anchors=a), b=replace(self.b, anchors=b), further=further)
 
-    def of_classes(self, a: ClassSelection, b: ClassSelection) -> "ModelPair":
-        further = [pair.of_classes(a, b) for pair in self.further]
+    def select_classes(self, a: ClassSelection, b: ClassSelection) -> "ModelPair":
+        """Return a pair that compares only these classes of A and of B."""
+        further = [pair.select_classes(a, b) for pair in self.further]
         return replace(self, a=replace(self.a, kept=a), b=replace(self.b, kept=b), further=further)
+
+    def narrowed(self, outputs: Sequence[Output]) -> list[Output]:
+        """Return the outputs of A and of B with only the arrays that some layout reads."""
+        read_names = _names_read_by([self, *self.further])
+        return [
+            Output({name: array for name, array in output.arrays.items() if name in names})
+            for output, names in zip(outputs, read_names, strict=True)
+        ]
+
+
+def _names_read_by(pairs: Sequence[ModelPair]) -> tuple[set[str], set[str]]:
+    """Return the names of the arrays of A, and of B, that these pairs' layouts read."""
+    names_a = {name for pair in pairs for name in pair.a.layout.array_names}
+    names_b = {name for pair in pairs for name in pair.b.layout.array_names}
+    return names_a, names_b
 
 
 def check_has_no_nms(*runners: Runner) -> None:
     """Refuse a graph with NMS inside, before any image is run."""
     for runner in runners:
         if runner.metadata.has_nms:
-            raise reduced_outputs.not_compared(runner, f"{reduced_outputs.NMS} (it has NMS built in)")
+            raise reduced_outputs.reduced_outputs_error(runner, f"{reduced_outputs.AFTER_NMS} (it has NMS built in)")
 
 
-def _without_class_index(runner: Runner, arrays: Arrays, other: ModelMetadata) -> Arrays:
-    """With one class, the best score is that class's, and the index says nothing. With more, the others are lost."""
-    classes = runner.metadata.classes or other.classes
-    if classes == 1 and (index := reduced_outputs.separate_class_index(arrays, classes)):
-        kept = {name: array for name, array in arrays.items() if name != index}
-        if all(array.ndim == 3 for array in kept.values()):
-            return kept
+# The layouts that one runner may have
+
+_OutputSet = Sequence[Predictor]  # one for each layout that a set of arrays may have, the usual one first
+
+
+def _is_file(runner: Runner) -> bool:
+    return runner.network is None
+
+
+def _is_decoded(output_set: _OutputSet) -> bool:
+    return output_set[0].layout.values == "decoded"
+
+
+def _drop_class_index(runner: Runner, arrays: Arrays, peer_metadata: ModelMetadata) -> Arrays:
+    """Return the arrays without any class indices, or refuse them if the class scores have been lost.
+
+    With one class, the best score is that class's, and the index says nothing. With more, the other scores are gone.
+    """
+    classes = runner.metadata.classes or peer_metadata.classes
+    index_name = reduced_outputs.find_class_index_array(arrays, classes) if classes == 1 else None
+    if index_name:
+        remaining = {name: array for name, array in arrays.items() if name != index_name}
+        if all(array.ndim == 3 for array in remaining.values()):
+            return remaining
     if reduced_outputs.gives_best_class(arrays, classes):
-        raise reduced_outputs.not_compared(runner, f"what look like {reduced_outputs.BEST_CLASS}")
+        raise reduced_outputs.reduced_outputs_error(runner, f"what look like {reduced_outputs.BEST_CLASS}")
     return arrays
 
 
-def _readings(
-    runner: Runner, arrays: Arrays, size: Size, other: ModelMetadata, classes_come_last: bool
-) -> Iterator[list[Layout]]:
-    """For each set of outputs that holds the predictions, the layouts that it could have."""
-    items, metadata = list(arrays.items()), runner.metadata
-    classes_come_last = classes_come_last if metadata.classes_come_last is None else metadata.classes_come_last
-    if runner.network is None:
-        is_as_we_wrote_it = metadata.values == "decoded" and len(arrays) == 1
-        arrays = arrays if metadata.values else _without_class_index(runner, arrays, other)
-        yield from recognise(arrays, size, metadata, other, classes_come_last, is_as_we_wrote_it)
-        return
-    # A model's own forward keeps YOLOv5's order. It also returns what its loss needs, which is no prediction.
-    undecoded = {name: array for name, array in items if name.startswith(UNDECODED)}
-    items = items[-1:] if metadata.task == "classify" else items[:1] if metadata.bins is not None else items
-    decoded = {name: array for name, array in items if name not in undecoded}
-    sets = recognise(decoded, size, metadata, other, classes_come_last, is_usual=True)
-    yield from (layouts[:1] for layouts in islice(sets, 1))
-    if raw := [layouts[0] for layouts in chain(recognise(undecoded, size, metadata, other, classes_come_last), sets)]:
-        yield raw
+def _file_layouts(
+    runner: Runner, arrays: Arrays, size: Size, peer_metadata: ModelMetadata, classes_come_last: bool
+) -> Iterator[list[OutputLayout]]:
+    """Yield the possible layouts of each of a file's output sets."""
+    metadata = runner.metadata
+    is_as_we_wrote_it = metadata.values == "decoded" and len(arrays) == 1
+    if not metadata.values:
+        arrays = _drop_class_index(runner, arrays, peer_metadata)
+    return recognise_layouts(
+        arrays, size, metadata, peer_metadata, classes_come_last, has_stock_order=is_as_we_wrote_it
+    )
 
 
-def _unreadable(runner: Runner, arrays: Arrays, other: ModelMetadata) -> InputError:
-    shapes = ", ".join("×".join(map(str, array.shape)) for array in list(arrays.values())[:8])
-    advice = "If NMS or other post-processing is built in, export it without; or use `yolosurgery export`."
-    if any(array.ndim > 3 for array in arrays.values()) and other.anchors is None and runner.metadata.anchors is None:
-        advice = "If they are raw heads, no anchors that fit them are known: compare it with its .pt."
+def _torch_layouts(
+    runner: Runner, arrays: Arrays, size: Size, peer_metadata: ModelMetadata, classes_come_last: bool
+) -> Iterator[list[OutputLayout]]:
+    """Yield the one layout of a PyTorch model's predictions, and then the layouts of any raw maps that it returns.
+
+    Its forward keeps YOLOv5's order. It may also return what its loss needs, which is no prediction.
+    """
+    metadata = runner.metadata
+    names = list(arrays)
+    if metadata.task == "classify":
+        names = names[-1:]
+    elif metadata.bins is not None:
+        names = names[:1]
+    returned = {name: arrays[name] for name in names if not name.startswith(UNDECODED)}
+    undecoded = {name: array for name, array in arrays.items() if name.startswith(UNDECODED)}
+
+    returned_sets = recognise_layouts(returned, size, metadata, peer_metadata, classes_come_last, has_stock_order=True)
+    if first_set := next(returned_sets, None):
+        yield first_set[:1]
+    undecoded_sets = recognise_layouts(undecoded, size, metadata, peer_metadata, classes_come_last)
+    raw_layouts = [layouts[0] for layouts in chain(undecoded_sets, returned_sets)]
+    if raw_layouts:
+        yield raw_layouts
+
+
+def _unreadable_error(runner: Runner, arrays: Arrays, peer_metadata: ModelMetadata) -> InputError:
+    """Return the error for a file whose outputs fit no layout."""
+    has_maps = any(array.ndim > 3 for array in arrays.values())
     if runner.is_recording:
         advice = f"The images were taken to be those that the device saw ({runner.info.detail}); else pass --imgsz."
-    expected = f" for {counted(other.classes, 'class')}" if other.classes else ""
+    elif has_maps and peer_metadata.anchors is None and runner.metadata.anchors is None:
+        advice = "If they are raw heads, no anchors that fit them are known: compare it with its .pt."
+    else:
+        advice = "If NMS or other post-processing is built in, export it without; or use `yolosurgery export`."
+    shapes = ", ".join("×".join(map(str, array.shape)) for array in islice(arrays.values(), _MAX_SHAPES_SHOWN))
+    expected = f" for {counted(peer_metadata.classes, 'class')}" if peer_metadata.classes else ""
     return InputError(
         f"{runner.info.path}: its outputs ({shapes}) are in no layout that we can read{expected}. {advice}"
     )
 
 
-def _plain_pair(runners: Sequence[Runner], outputs: Sequence[Arrays], unknown: int) -> ModelPair:
-    """`unknown` is the side that has no layout. Its own code says what it returns; a file has to match that."""
-    count = min(map(len, outputs))
-    shapes = [[array.shape for array in list(arrays.values())[:count]] for arrays in outputs]
-    for index in (unknown, 1 - unknown):
-        runner, other = runners[index], runners[1 - index]
-        must_be_read = index == unknown and other.metadata.task != "unknown"
-        if runner.network is None and (must_be_read or shapes[0] != shapes[1]):
-            raise _unreadable(runner, outputs[index], other.metadata)
-    has_boxes = count > 0 and len(shapes[0][0]) == 3 and any(runner.metadata.strides for runner in runners)
-    a, b = (Predictor(r, plain_layout(list(o)[:count], has_boxes)) for r, o in zip(runners, outputs, strict=True))
-    return ModelPair(a, b)
+# Choosing among them
 
 
-def _closest(options: Sequence[Sequence[Predictor]], outputs: Sequence[Output], images: Tensor) -> ModelPair:
-    """Shapes cannot tell two arrays of one width apart, or one order of the rows from another. Values can."""
-    firsts, seconds = options
-    if len(firsts) == len(seconds) == 1:
-        return ModelPair(firsts[0], seconds[0])
-    ones, others = (
-        [side.read(output, images) for side in sides] for sides, output in zip(options, outputs, strict=True)
-    )
-    gaps = {
-        (i, j): distance(one, other) * _CLEARLY_CLOSER ** (bool(i) + bool(j))
-        for i, one in enumerate(ones)
-        for j, other in enumerate(others)
-        # Two misreadings can shrink both sides' boxes alike, and so seem close.
-        if firsts[i].layout.is_accepted or seconds[j].layout.is_accepted or (i, j) == (0, 0)
+def _counterpart(output_set: _OutputSet, peer_sets: Sequence[_OutputSet]) -> _OutputSet:
+    """Return the peer's output set to compare this one with.
+
+    Raw outputs meet raw ones where the peer has some, since only a fork's code can decode its extra columns.
+    """
+    return next((peer_set for peer_set in peer_sets if _is_decoded(peer_set) == _is_decoded(output_set)), peer_sets[0])
+
+
+def _auxiliary_shapes(output: Output, read_names: set[str]) -> dict[str, torch.Size]:
+    """Return the shapes of the arrays that no layout reads, other than a head's raw maps."""
+    return {
+        name: array.shape
+        for name, array in output.arrays.items()
+        if name not in read_names and array.ndim != 5 and not name.startswith(UNDECODED)
     }
-    i, j = min(gaps, key=lambda choice: gaps[choice])
-    for side in (firsts[i], seconds[j]):
-        if not side.layout.is_accepted:
-            raise InputError(
-                f"{side.runner.info.path} gives its {side.layout.description}, where YOLOv5 gives a centre and a size "
-                "in pixels. We do not compare that layout: export it without that step."
+
+
+class _LayoutMatcher:
+    """Chooses the layouts of two runners from their outputs for the same images. Index 0 is A, and index 1 is B."""
+
+    def __init__(
+        self, runners: Sequence[Runner], images: Tensor, outputs: Sequence[Output], classes: Sequence[ClassSelection]
+    ) -> None:
+        self._runners = runners
+        self._images = images
+        self._outputs = outputs
+        self._classes = classes
+        self._file_indices = [index for index, runner in enumerate(runners) if _is_file(runner)]
+
+    def _output_sets(self, index: int, classes_come_last: bool) -> Iterator[_OutputSet]:
+        """Yield one runner's output sets. Its metadata overrides `classes_come_last`."""
+        runner = self._runners[index]
+        peer_metadata = self._runners[1 - index].metadata
+        if runner.metadata.classes_come_last is not None:
+            classes_come_last = runner.metadata.classes_come_last
+        find_layouts = _file_layouts if _is_file(runner) else _torch_layouts
+        arrays = self._outputs[index].arrays
+        for layouts in find_layouts(runner, arrays, _image_size(self._images), peer_metadata, classes_come_last):
+            yield [Predictor(runner, layout, self._classes[index]) for layout in layouts]
+
+    def _output_sets_of_both(self, classes_come_last: bool) -> list[list[_OutputSet]]:
+        """Return the output sets of A and of B. A PyTorch model's raw maps are read only if a file has raw outputs."""
+        sets = {index: list(self._output_sets(index, classes_come_last)) for index in self._file_indices}
+        has_raw_outputs = not all(_is_decoded(output_set) for output_set in chain.from_iterable(sets.values()))
+        for index in (0, 1):
+            if index not in sets:
+                sets[index] = list(islice(self._output_sets(index, classes_come_last), None if has_raw_outputs else 1))
+        return [sets[0], sets[1]]
+
+    def _misreads_extras_as_scores(self, index: int, predictor: Predictor) -> bool:
+        """Return whether the class scores are out of range because a fork has put its extra columns before them."""
+        if not predictor.runner.metadata.extras:
+            return False
+        scores = predictor.read(self._outputs[index], self._images).classes
+        return scores is not None and not is_in_unit_range(scores)
+
+    def find_output_sets(self) -> tuple[list[list[_OutputSet]], int | None]:
+        """Return the output sets of A and of B, and the index of the first runner that has none, if there is one."""
+        sets = self._output_sets_of_both(classes_come_last=False)
+        for index in (0, 1):
+            if not sets[index]:
+                return sets, index
+            usual_predictor = sets[index][0][0]
+            if self._misreads_extras_as_scores(index, usual_predictor):
+                sets = self._output_sets_of_both(classes_come_last=True)
+        return sets, None
+
+    def pair_as_they_come(self, unrecognised: int) -> ModelPair:
+        """Pair the arrays as they come, since the runner with this index has no layout.
+
+        That is allowed for a PyTorch model, whose code says what it returns. A file has to match that in shape.
+        """
+        count = min(len(output.arrays) for output in self._outputs)
+        shapes_a = [array.shape for array in islice(self._outputs[0].arrays.values(), count)]
+        shapes_b = [array.shape for array in islice(self._outputs[1].arrays.values(), count)]
+        for index in (unrecognised, 1 - unrecognised):
+            runner = self._runners[index]
+            peer_metadata = self._runners[1 - index].metadata
+            needs_layout = index == unrecognised and peer_metadata.task != "unknown"
+            if _is_file(runner) and (needs_layout or shapes_a != shapes_b):
+                raise _unreadable_error(runner, self._outputs[index].arrays, peer_metadata)
+
+        starts_with_rows = count > 0 and len(shapes_a[0]) == 3
+        starts_with_boxes = starts_with_rows and any(runner.metadata.strides for runner in self._runners)
+        predictors = [
+            Predictor(
+                runner, passthrough_layout("outputs as they come", list(output.arrays)[:count], starts_with_boxes)
             )
-    return ModelPair(firsts[i], seconds[j])
+            for runner, output in zip(self._runners, self._outputs, strict=True)
+        ]
+        return ModelPair(predictors[0], predictors[1])
+
+    def _closest_pair(self, set_a: _OutputSet, set_b: _OutputSet) -> ModelPair:
+        """Return the two layouts whose predictions are closest, or raise InputError if one of those is unsupported.
+
+        Shapes cannot tell two arrays of one width apart, or one order of the rows from another. Values can.
+        """
+        if len(set_a) == len(set_b) == 1:
+            return ModelPair(set_a[0], set_b[0])
+        predictions_a = [predictor.read(self._outputs[0], self._images) for predictor in set_a]
+        predictions_b = [predictor.read(self._outputs[1], self._images) for predictor in set_b]
+        distances = {}
+        for i, j in product(range(len(set_a)), range(len(set_b))):
+            unusual_layouts = int(i > 0) + int(j > 0)
+            both_unsupported = not set_a[i].layout.is_supported and not set_b[j].layout.is_supported
+            if both_unsupported and unusual_layouts:
+                continue  # two misreadings can shrink both models' boxes alike, and so seem close
+            distances[i, j] = distance(predictions_a[i], predictions_b[j]) * _UNUSUAL_LAYOUT_PENALTY**unusual_layouts
+
+        i, j = min(distances, key=lambda choice: distances[choice])
+        for predictor in (set_a[i], set_b[j]):
+            if not predictor.layout.is_supported:
+                raise InputError(
+                    f"{predictor.runner.info.path} gives its {predictor.layout.description}, where YOLOv5 gives a "
+                    "centre and a size in pixels. We do not compare that layout: export it without that step."
+                )
+        return ModelPair(set_a[i], set_b[j])
+
+    def _pair_auxiliary_outputs(self, pairs: Sequence[ModelPair]) -> ModelPair | None:
+        """Pair what a fork returns beside its boxes, such as a map of the road, if both give the same shapes."""
+        a, b = self._runners
+        if not any(runner.network and runner.network.unknown_parts() for runner in (a, b)):
+            return None
+        names_a, names_b = _names_read_by(pairs)
+        shapes_a = _auxiliary_shapes(self._outputs[0], names_a)
+        shapes_b = _auxiliary_shapes(self._outputs[1], names_b)
+        if not shapes_a or list(shapes_a.values()) != list(shapes_b.values()):
+            return None
+        return ModelPair(
+            Predictor(a, passthrough_layout("further outputs", list(shapes_a))),
+            Predictor(b, passthrough_layout("further outputs", list(shapes_b))),
+        )
+
+    def pair_output_sets(self, sets_a: Sequence[_OutputSet], sets_b: Sequence[_OutputSet]) -> ModelPair:
+        """Pair every output set of the file that has more of them, since we cannot know which its user reads."""
+        a, b = self._runners
+        if _is_file(a) and (not _is_file(b) or len(sets_a) > len(sets_b)):
+            pairs = [self._closest_pair(set_a, _counterpart(set_a, sets_b)) for set_a in sets_a]
+        else:
+            pairs = [self._closest_pair(_counterpart(set_b, sets_a), set_b) for set_b in sets_b]
+        if auxiliary_pair := self._pair_auxiliary_outputs(pairs):
+            pairs.append(auxiliary_pair)
+
+        read_names = _names_read_by(pairs)
+        unread = [
+            name
+            for index in self._file_indices
+            for name in self._outputs[index].arrays
+            if name not in read_names[index]
+        ]
+        return replace(pairs[0], further=pairs[1:], unread=unread)
 
 
-def _counterpart(options: Sequence[Predictor], sets: Sequence[Sequence[Predictor]]) -> Sequence[Predictor]:
-    """Raw outputs meet raw ones where there are some, since only a fork's own code decodes its extra columns."""
-    is_decoded = options[0].layout.values == "decoded"
-    return next((other for other in sets if (other[0].layout.values == "decoded") == is_decoded), sets[0])
-
-
-def _other_outputs(runners: Sequence[Runner], unread: Sequence[Arrays]) -> list[ModelPair]:
-    """What a fork returns beside its boxes, such as a map of the road, where both sides give the same shapes."""
-    if not any(runner.network and runner.network.unknown_parts() for runner in runners):
-        return []
-    kept = [{n: t.shape for n, t in side.items() if t.ndim != 5 and not n.startswith(UNDECODED)} for side in unread]
-    if not kept[0] or list(kept[0].values()) != list(kept[1].values()):
-        return []
-    layouts = [replace(plain_layout(list(names), False), description="further outputs") for names in kept]
-    return [ModelPair(Predictor(runners[0], layouts[0]), Predictor(runners[1], layouts[1]))]
+def _check_not_reduced(runner: Runner, prediction: Prediction, peer_prediction: Prediction) -> None:
+    if not _is_file(runner):
+        return
+    if description := reduced_outputs.describe_reduction(runner, prediction, peer_prediction):
+        raise reduced_outputs.reduced_outputs_error(runner, description)
 
 
 def match_outputs(
@@ -190,50 +361,26 @@ def match_outputs(
     outputs: Sequence[Output],
     kept: tuple[ClassSelection, ClassSelection] | None = None,
 ) -> ModelPair:
-    """Find both layouts from `outputs`, which are for `images`. Classes pair by name unless `kept` says how."""
-    runners, size = (a, b), (images.shape[2], images.shape[3])
-    classes = kept or shared_classes(a.metadata, b.metadata)
-    files = [index for index, runner in enumerate(runners) if runner.network is None]
+    """Find the layouts of two runners from their `outputs` for `images`, and return them as a pair.
 
-    def sides(index: int, classes_come_last: bool, count: int | None) -> list[list[Predictor]]:
-        found = _readings(runners[index], outputs[index].arrays, size, runners[1 - index].metadata, classes_come_last)
-        return [[Predictor(runners[index], layout, classes[index]) for layout in each] for each in islice(found, count)]
-
-    def both(classes_come_last: bool) -> list[list[list[Predictor]]]:
-        """A model's raw maps are read only if a file has such outputs to meet them."""
-        of_files = {index: sides(index, classes_come_last, None) for index in files}
-        has_raw = any(options[0].layout.values != "decoded" for sets in of_files.values() for options in sets)
-        return [of_files[n] if n in files else sides(n, classes_come_last, None if has_raw else 1) for n in (0, 1)]
-
-    sets = both(False)
-    for index in (0, 1):
-        if not sets[index]:
-            return _plain_pair(runners, [output.arrays for output in outputs], index)
-        # Some forks put their landmarks before the class scores.
-        scores = sets[index][0][0].read(outputs[index], images).classes if runners[index].metadata.extras else None
-        if scores is not None and not is_in_unit_range(scores):
-            sets = both(True)
-    # Each set of a file's outputs is checked, since we cannot know which of them its user reads.
-    if max(reversed(files), key=lambda index: len(sets[index]), default=1) == 0:
-        pairs = [_closest((options, _counterpart(options, sets[1])), outputs, images) for options in sets[0]]
-    else:
-        pairs = [_closest((_counterpart(options, sets[0]), options), outputs, images) for options in sets[1]]
-    read = [{name for pair in pairs for name in (pair.a, pair.b)[index].layout.names} for index in (0, 1)]
-    others = _other_outputs(
-        runners, [{n: t for n, t in o.arrays.items() if n not in r} for o, r in zip(outputs, read, strict=True)]
-    )
-    read[0].update(*(pair.a.layout.names for pair in others))
-    read[1].update(*(pair.b.layout.names for pair in others))
-    unread = [name for index in files for name in outputs[index].arrays if name not in read[index]]
-    pair = replace(pairs[0], further=[*pairs[1:], *others], unread=unread)
-    if not files and kept is not None:
+    `kept` gives the classes of A and of B to compare. Without it, the classes and anchors that the two have in common
+    are worked out from their names and values. Raises InputError for outputs that cannot be compared.
+    """
+    matcher = _LayoutMatcher((a, b), images, outputs, kept or shared_classes(a.metadata, b.metadata))
+    sets, unrecognised = matcher.find_output_sets()
+    if unrecognised is not None:
+        return matcher.pair_as_they_come(unrecognised)
+    pair = matcher.pair_output_sets(sets[0], sets[1])
+    if kept is not None and not _is_file(a) and not _is_file(b):
         return pair
-    first, second = pair.a.whole.read(outputs[0], images), pair.b.whole.read(outputs[1], images)
-    for runner, found, expected in ((a, first, second), (b, second, first)):
-        if runner.network is None and (what := reduced_outputs.reduction(runner, found, expected)):
-            raise reduced_outputs.not_compared(runner, what)
+
+    # These have all of each model's classes and anchors.
+    prediction_a = pair.a.layout.decode(outputs[0].arrays, _image_size(images))
+    prediction_b = pair.b.layout.decode(outputs[1].arrays, _image_size(images))
+    _check_not_reduced(a, prediction_a, prediction_b)
+    _check_not_reduced(b, prediction_b, prediction_a)
     if kept is not None:
         return pair
-    overlap = find_overlap(a, b, first, second)
-    pair = pair.of_classes(*overlap.classes)
+    overlap = find_overlap(a, b, prediction_a, prediction_b)
+    pair = pair.select_classes(*overlap.classes)
     return pair.of_anchors(*overlap.anchors) if overlap.anchors else pair

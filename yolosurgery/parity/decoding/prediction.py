@@ -1,9 +1,9 @@
 """A model's output in one form, whichever head or file format produced it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from yolosurgery.graph.interface import Anchors
 
 
 class DetectionLevel(NamedTuple):
-    """One detection level at one image size. Its candidates run by anchor, then row, then column."""
+    """One detection level at one image size. Its candidates are ordered by anchor, then row, then column."""
 
     stride: float
     anchors: int
@@ -22,99 +22,131 @@ class DetectionLevel(NamedTuple):
 
     @property
     def candidates(self) -> int:
+        """The number of boxes that this level predicts."""
         return self.anchors * self.height * self.width
 
     def cells(self) -> Tensor:
-        """(candidates, 2): the x and y of each one's cell."""
-        rows, columns = (torch.arange(size, device="cpu") for size in (self.height, self.width))
+        """Return the x and y index of each candidate's grid cell: (candidates, 2)."""
+        rows = torch.arange(self.height, device="cpu")
+        columns = torch.arange(self.width, device="cpu")
         return torch.cartesian_prod(rows, columns).flip(1).repeat(self.anchors, 1)
 
 
-def _below_the_best(scores: Tensor, count: int, least: float) -> float:
-    """A threshold that at most `count` of them exceed, and no lower than `least`."""
-    above = scores[scores > least]
-    return least if len(above) <= count else float(above.topk(count).values[-1])
+def _top_k_threshold(scores: Tensor, k: int, minimum: float) -> float:
+    """Return a threshold that at most `k` of the scores exceed, and that is no lower than `minimum`."""
+    above = scores[scores > minimum]
+    return minimum if len(above) <= k else float(above.topk(k).values[-1])
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """The decoded output for a batch of images, before NMS. A part that the model does not give is None."""
+
     boxes: Tensor | None = None  # (batch, candidates, 4): centre and size in pixels
     classes: Tensor | None = None  # (batch, candidates, classes), or a classifier's (batch, classes) probabilities
-    objectness: Tensor | None = None  # (batch, candidates, 1); None where it is already folded into `classes`
-    others: dict[str, Tensor] = field(default_factory=dict)
+    objectness: Tensor | None = None  # (batch, candidates, 1); None where `classes` is already multiplied by it
+    others: dict[str, Tensor] = field(default_factory=dict)  # such as mask prototypes, by the names that reports use
     levels: Sequence[DetectionLevel] = ()  # finest first; empty if they are not known
 
     @classmethod
     def from_logits(cls, logits: Tensor) -> "Prediction":
+        """Return a classifier's prediction from its logits of (batch, classes), which it keeps as well."""
         return cls(classes=logits.softmax(1), others={"logits": logits})
 
     @cached_property
     def confidences(self) -> Tensor | None:
+        """The class scores times the objectness, in the shape of `classes`."""
         if self.classes is None or self.objectness is None:
             return self.classes
         return self.classes * self.objectness
 
     @cached_property
     def best(self) -> Tensor:
-        """(batch, candidates): the highest confidence of each."""
+        """The highest confidence of each candidate: (batch, candidates). With no classes, it is the objectness."""
         assert self.classes is not None
-        highest = self.classes.amax(2) if self.classes.shape[2] else self.classes.new_ones(self.classes.shape[:2])
+        has_classes = self.classes.shape[2] > 0
+        highest = self.classes.amax(2) if has_classes else self.classes.new_ones(self.classes.shape[:2])
         return highest if self.objectness is None else highest * self.objectness[..., 0]
 
     def confidences_of(self, rows: Tensor | int) -> Tensor:
-        """In the first image."""
+        """Return the confidences of these candidates in the first image, without computing those of the rest."""
         assert self.classes is not None
-        return self.classes[0, rows] if self.objectness is None else self.classes[0, rows] * self.objectness[0, rows]
+        scores = self.classes[0, rows]
+        return scores if self.objectness is None else scores * self.objectness[0, rows]
 
     def detections(self, confidence: float, iou: float, every_label: bool) -> tuple[Tensor, Tensor]:
-        """Of the first image: corners, score and class after NMS, and the row that each came from.
+        """Run NMS on the first image. Return (detections, 6) of corners, score and class, and each one's candidate.
 
-        A box is suppressed only by better ones. So if the best already give all that are kept, no other matters.
+        With `every_label`, a box counts once for each class above the threshold, and not only for its best class.
+
+        For speed, NMS first gets only the best candidates, and more only if those leave it short of its maximum. That
+        is exact, because a box is suppressed only by better ones.
         """
-        boxes, best, count = self.boxes, self.best[0], 2 * tools.MOST_FOUND
-        assert boxes is not None
+        assert self.boxes is not None
+        best = self.best[0]
+        limit = 2 * tools.MOST_FOUND
         while True:
-            least = _below_the_best(best, count, confidence)
-            scores = self.confidences_of(rows := (best > least).nonzero().flatten())
-            least = _below_the_best(scores.flatten(), count, least) if every_label else least
-            found, kept = tools.suppress(boxes[0, rows], scores, least, iou, every_label)
-            if least == confidence or len(found) == tools.MOST_FOUND:
-                return found, rows[kept]
-            count *= 3
+            threshold = _top_k_threshold(best, limit, confidence)
+            rows = (best > threshold).nonzero().flatten()
+            scores = self.confidences_of(rows)
+            if every_label:
+                threshold = _top_k_threshold(scores.flatten(), limit, threshold)
+            detections, survivors = tools.suppress(self.boxes[0, rows], scores, threshold, iou, every_label)
+            if threshold == confidence or len(detections) == tools.MOST_FOUND:
+                return detections, rows[survivors]
+            limit *= 3
 
-    def keeping(self, classes: Sequence[int] | None) -> "Prediction":
-        if classes is None or self.classes is None:
+    def _map_tensors(self, function: Callable[[Tensor], Tensor], levels: Sequence[DetectionLevel]) -> "Prediction":
+        def apply(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else function(tensor)
+
+        return Prediction(
+            boxes=apply(self.boxes),
+            classes=apply(self.classes),
+            objectness=apply(self.objectness),
+            others={name: function(tensor) for name, tensor in self.others.items()},
+            levels=levels,
+        )
+
+    def select_classes(self, indices: Sequence[int] | None) -> "Prediction":
+        """Return the prediction for these classes only, or all for None. A classifier's is normalised again."""
+        if indices is None or self.classes is None:
             return self
         if "logits" in self.others:
-            return self.from_logits(self.others["logits"][:, classes])
-        kept = self.classes[..., classes]
-        return replace(self, classes=kept / kept.sum(1, keepdim=True).clamp(min=1e-30) if self.boxes is None else kept)
+            return self.from_logits(self.others["logits"][:, indices])
+        scores = self.classes[..., indices]
+        if self.boxes is None:
+            scores = scores / scores.sum(1, keepdim=True).clamp(min=1e-30)
+        return replace(self, classes=scores)
 
-    def of_anchors(self, chosen: Anchors | None) -> "Prediction":
-        """Only these candidates, in that order within each level."""
-        if chosen is None or self.boxes is None or not self.levels:
+    def select_anchors(self, anchors: Anchors | None) -> "Prediction":
+        """Return the candidates of these anchors only, in that order within each level, or all for None."""
+        if anchors is None or self.boxes is None or not self.levels:
             return self
-        if any(index >= level.anchors for level in self.levels for index in chosen.get(level.stride, ())):
-            return self  # and its shape then tells
-        every = torch.arange(self.boxes.shape[1], device="cpu").split([level.candidates for level in self.levels])
-        each = [(level, part) for level, part in zip(self.levels, every, strict=True) if level.stride in chosen]
-        parts = [part.view(level.anchors, -1)[list(chosen[level.stride])].flatten() for level, part in each]
-        rows = torch.cat([every[0][:0], *parts])
+        lacks_an_anchor = any(
+            index >= level.anchors for level in self.levels for index in anchors.get(level.stride, ())
+        )
+        if lacks_an_anchor:
+            return self  # the comparison then reports the difference in shape
 
-        def some(tensor: Tensor | None) -> Any:
-            return tensor[:, rows] if tensor is not None and tensor.ndim == 3 else tensor
-
-        levels = [level._replace(anchors=len(chosen[level.stride])) for level, _ in each]
-        others = {name: some(tensor) for name, tensor in self.others.items()}
-        return Prediction(some(self.boxes), some(self.classes), some(self.objectness), others, levels)
+        all_rows = torch.arange(self.boxes.shape[1], device="cpu")
+        rows_by_level = all_rows.split([level.candidates for level in self.levels])
+        selected_rows = [all_rows[:0]]  # so that an empty selection can be concatenated too
+        selected_levels = []
+        for level, level_rows in zip(self.levels, rows_by_level, strict=True):
+            if level.stride in anchors:
+                indices = list(anchors[level.stride])
+                selected_rows.append(level_rows.view(level.anchors, -1)[indices].flatten())
+                selected_levels.append(level._replace(anchors=len(indices)))
+        rows = torch.cat(selected_rows)
+        # Only the tensors of three dimensions have a row for each candidate. Mask prototypes do not.
+        return self._map_tensors(lambda tensor: tensor[:, rows] if tensor.ndim == 3 else tensor, selected_levels)
 
     def image(self, index: int) -> "Prediction":
-        def one(tensor: Tensor | None) -> Any:
-            return None if tensor is None else tensor[index : index + 1]
-
-        others = {name: one(tensor) for name, tensor in self.others.items()}
-        return Prediction(one(self.boxes), one(self.classes), one(self.objectness), others, self.levels)
+        """Return the prediction for one image, as a batch of one."""
+        return self._map_tensors(lambda tensor: tensor[index : index + 1], self.levels)
 
     def is_finite(self) -> bool:
-        parts = (self.boxes, self.classes, self.objectness, *self.others.values())
-        return all(torch.isfinite(part).all() for part in parts if part is not None)
+        """Return whether no tensor holds NaN or infinity."""
+        tensors = (self.boxes, self.classes, self.objectness, *self.others.values())
+        return all(torch.isfinite(tensor).all() for tensor in tensors if tensor is not None)

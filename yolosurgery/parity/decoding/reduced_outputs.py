@@ -1,7 +1,7 @@
-"""Outputs that were reduced after the head: by NMS, by a top-k, or to the best class.
+"""Recognising outputs that were reduced after the head: by NMS, by a top-k, or to the best class.
 
-Their shapes can pass for a layout that we know, and the comparison would then fail a right file. So they are recognised
-first, and get no verdict.
+Their shapes can pass for a layout that we know, and the comparison would then fail a correct file. So they are
+recognised first, and get no verdict.
 """
 
 from torch import Tensor
@@ -9,67 +9,84 @@ from torch import Tensor
 from yolosurgery.backends.runner import Runner
 from yolosurgery.errors import UndecidedError
 from yolosurgery.parity.decoding.prediction import Prediction
-from yolosurgery.parity.decoding.tensor_layouts import Arrays
+from yolosurgery.parity.decoding.tensor_layouts import BOX_COLUMNS, Arrays
 
-NMS = "detections after NMS"
+AFTER_NMS = "detections after NMS"
 BEST_CLASS = "boxes with their best score and class index"
-_BOX, _BEST_CLASS_ROW = 4, 6
+_BEST_CLASS_COLUMNS = 6  # the box, the score and the class index
 
 
-def not_compared(runner: Runner, what: str) -> UndecidedError:
-    """Return the refusal of a file whose outputs are `what`."""
+def reduced_outputs_error(runner: Runner, description: str) -> UndecidedError:
+    """Return the error that refuses to compare a file whose outputs have this description."""
     return UndecidedError(
-        f"{runner.info.path} gives {what}, and not every candidate's scores, so we cannot compare it. "
+        f"{runner.info.path} gives {description}, and not every candidate's scores, so we cannot compare it. "
         "Export it without that step, or use `yolosurgery export`."
     )
 
 
-def _holds_indices(column: Tensor, classes: int | None) -> bool:
-    is_whole = bool((column == column.round()).all()) if column.is_floating_point() else True
-    if not is_whole or column.numel() == 0:
+def _holds_class_indices(values: Tensor, classes: int | None) -> bool:
+    """Return whether all values are whole numbers from 0, and below `classes` if that is known."""
+    if values.numel() == 0:
         return False
-    return bool(column.min() >= 0) and (classes is None or bool(column.max() < classes))
+    if values.is_floating_point() and not (values == values.round()).all():
+        return False
+    return bool(values.min() >= 0) and (classes is None or bool(values.max() < classes))
 
 
-def separate_class_index(arrays: Arrays, classes: int | None) -> str | None:
-    """Return the name of the class indices, if the outputs are boxes, scores and those."""
-    boxes = [array for array in arrays.values() if array.ndim == 3 and array.shape[2] == _BOX]
+def find_class_index_array(arrays: Arrays, classes: int | None) -> str | None:
+    """Return the name of the class indices, if the outputs are three separate arrays: boxes, scores and those."""
+    boxes = [array for array in arrays.values() if array.ndim == 3 and array.shape[2] == BOX_COLUMNS]
     if not boxes:
         return None
-    rows = tuple(boxes[0].shape[:2])
-    columns = [name for name, array in arrays.items() if tuple(array.shape) in (rows, (*rows, 1))]
-    indices = [name for name in columns if _holds_indices(arrays[name], classes)]
-    return indices[0] if len(columns) == 2 and len(indices) == 1 else None
+    batch, candidates, _ = boxes[0].shape
+    one_value_per_box = ((batch, candidates), (batch, candidates, 1))
+    names = [name for name, array in arrays.items() if tuple(array.shape) in one_value_per_box]
+    index_names = [name for name in names if _holds_class_indices(arrays[name], classes)]
+    return index_names[0] if len(names) == 2 and len(index_names) == 1 else None
+
+
+def _ends_in_class_index(array: Tensor, classes: int | None) -> bool:
+    """Return whether the array has rows of a box, a score and a class index."""
+    if array.ndim != 3 or array.shape[2] != _BEST_CLASS_COLUMNS:
+        return False
+    scores = array[..., 4]
+    last_column = array[..., 5]
+    if (last_column == 1).all():
+        return False  # a one-class model has six columns too, and its class score rounds to 1
+    if _holds_class_indices(scores, None):
+        return False  # the scores are whole numbers as well, so INT8 has ruined both columns
+    return _holds_class_indices(last_column, classes)
 
 
 def gives_best_class(arrays: Arrays, classes: int | None) -> bool:
-    """Return whether the outputs hold class indices, in an array of their own or as the last of six columns."""
-    if separate_class_index(arrays, classes):
+    """Return whether the outputs hold class indices, in a separate array or as the last of six columns."""
+    if find_class_index_array(arrays, classes):
         return True
-    for array in arrays.values():
-        if array.ndim == 3 and array.shape[2] == _BEST_CLASS_ROW:
-            scores, last = array[..., 4], array[..., 5]
-            # A one-class model's class score rounds to 1. Where the scores are whole too, INT8 has ruined both.
-            if _holds_indices(last, classes) and not (last == 1).all() and not _holds_indices(scores, None):
-                return True
-    return False
+    return any(_ends_in_class_index(array, classes) for array in arrays.values())
 
 
-def reduction(runner: Runner, found: Prediction, expected: Prediction) -> str | None:
-    """Return what a file's outputs may be, if their shape is not the other side's and nothing explains that."""
-    if found.classes is None or expected.classes is None:
+def _is_descending(scores: Tensor) -> bool:
+    return bool((scores.diff() <= 0).all())
+
+
+def describe_reduction(runner: Runner, prediction: Prediction, peer_prediction: Prediction) -> str | None:
+    """Return how a file's outputs may have been reduced, if that would explain why their shape is not its peer's."""
+    if prediction.classes is None or peer_prediction.classes is None:
         return None
-    if found.boxes is None:
-        is_vouched_for = runner.metadata.classes == found.classes.shape[-1]
-        is_alike = expected.boxes is None and expected.classes.shape[-1] == found.classes.shape[-1]
-        return (
-            None
-            if is_alike or is_vouched_for
-            else f"rows of {found.classes.shape[-1]} values, perhaps {NMS} or a top-k"
-        )
-    if expected.boxes is None or expected.boxes.shape[1] <= found.boxes.shape[1]:
+
+    if prediction.boxes is None:  # it was read as a classifier
+        width = prediction.classes.shape[-1]
+        matches_metadata = runner.metadata.classes == width
+        matches_peer = peer_prediction.boxes is None and peer_prediction.classes.shape[-1] == width
+        if matches_metadata or matches_peer:
+            return None
+        return f"rows of {width} values, perhaps {AFTER_NMS} or a top-k"
+
+    candidates = prediction.boxes.shape[1]
+    if peer_prediction.boxes is None or peer_prediction.boxes.shape[1] <= candidates:
         return None
-    is_sorted = bool((found.best.diff() <= 0).all()) or (
-        found.objectness is not None and bool((found.objectness[..., 0].diff() <= 0).all())
-    )
-    return f"only {found.boxes.shape[1]} candidates, perhaps after a top-k" if is_sorted or not found.levels else None
+    is_sorted_by_confidence = _is_descending(prediction.best)
+    is_sorted_by_objectness = prediction.objectness is not None and _is_descending(prediction.objectness[..., 0])
+    if is_sorted_by_confidence or is_sorted_by_objectness or not prediction.levels:
+        return f"only {candidates} candidates, perhaps after a top-k"
+    return None  # its candidates fill a grid, so it has lost a level or an anchor, which is a fault
