@@ -41,12 +41,16 @@ class _LevelLoss(NamedTuple):
 
 def _binary_kl(student: Tensor, teacher: Tensor) -> Tensor:
     """Return KL(teacher ‖ student) between the sigmoids of two tensors of logits, element by element."""
-    return functional.softplus(student) - functional.softplus(teacher) - teacher.sigmoid() * (student - teacher)
+    probabilities = teacher.sigmoid()
+    cross_entropy = functional.binary_cross_entropy_with_logits(student, probabilities, reduction="none")
+    entropy = functional.binary_cross_entropy_with_logits(teacher, probabilities, reduction="none")
+    return cross_entropy - entropy
 
 
 def _softmax_kl(student: Tensor, teacher: Tensor) -> Tensor:
     """Return KL(teacher ‖ student) between the softmaxes of two tensors of logits, over their last axis."""
-    return (teacher.softmax(-1) * (teacher.log_softmax(-1) - student.log_softmax(-1))).sum(-1)
+    terms = functional.kl_div(student.log_softmax(-1), teacher.log_softmax(-1), reduction="none", log_target=True)
+    return terms.sum(-1)
 
 
 def _box_loss(errors: Tensor) -> Tensor:
