@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import index
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from yolosurgery.nn.torch_layers import torch_classes
 from yolosurgery.safety import limits
 
 GlobalName = tuple[str, str]  # the module and name of a class or function, as a pickle gives them
+T = TypeVar("T")
 
 _MAX_NAME_LENGTH = 200
 _INTERPOLATION_MODE = ("torchvision.transforms.functional", "InterpolationMode")
@@ -70,10 +71,7 @@ class NumpyDtype:
     byte_order: str = "="
 
     def decode_array(self, data: bytes) -> np.ndarray:
-        """Return the flat array that `data` encodes.
-
-        A pickle can pass any object in place of a dtype, so this name must not be a method of a built-in type.
-        """
+        """Return the flat array that `data` encodes."""
         if not re.fullmatch(r"[biufU]\d{1,4}", self.code):
             raise unsafe_file_error(f"holds numpy values of type {self.code[:20]}")
         byte_order: Any = ">" if self.byte_order == ">" else "<"
@@ -87,11 +85,22 @@ class PendingArray:
     """
 
 
+def _require_type(value: Any, expected: type[T]) -> T:
+    """Return an argument from a pickle if it has this type, and else raise TypeError.
+
+    Check every argument before calling a method of it. A stand-in's attributes are the file's to choose, so the method
+    could be the constructor of a torch layer, which allocates whatever it is told to.
+    """
+    if not isinstance(value, expected):
+        raise TypeError(f"expected a {expected.__name__}")
+    return value
+
+
 def build_array(data: Any, dtype: NumpyDtype, shape: tuple[int, ...], is_fortran_order: bool) -> Any:
     """Decode a pickled numpy array. An array of objects, or an empty one, comes back as a list."""
     if isinstance(data, list):  # an array of objects
         return data
-    values = dtype.decode_array(data).reshape(shape, order="F" if is_fortran_order else "C")
+    values = _require_type(dtype, NumpyDtype).decode_array(data).reshape(shape, order="F" if is_fortran_order else "C")
     limits.enforce(values.size, limits.VALUES, "the size of a numpy array")
     return values if values.size else []
 
@@ -104,7 +113,8 @@ def is_opaque_class(value: Any) -> bool:
 def _rebuild_tensor(
     storage: Storage, offset: int, size: Any, stride: Any, requires_grad: bool = False, *_: Any
 ) -> Tensor:
-    tensor = storage.elements.as_strided(size, stride, offset).detach()  # torch checks the bounds
+    elements = _require_type(storage, Storage).elements
+    tensor = elements.as_strided(size, stride, offset).detach()  # torch checks the bounds
     limits.enforce(tensor.numel(), limits.TENSOR_ELEMENTS, "the number of elements in one tensor")
     return tensor.requires_grad_(requires_grad)
 
@@ -135,7 +145,7 @@ def _encode_latin1(text: str, encoding: str) -> bytes:
     """Convert text to bytes, which is how pickle protocol 2 stores them. No other codec is allowed."""
     if encoding != "latin1":
         raise unsafe_file_error("calls a codec")
-    return text.encode("latin1")
+    return _require_type(text, str).encode("latin1")
 
 
 def _build_bytearray(data: Any, *encoding: Any) -> bytes:
@@ -203,7 +213,7 @@ _SAFE_FUNCTIONS: dict[GlobalName, Callable[..., Any]] = {
     ("numpy", "ndarray"): lambda shape, code, data: build_array(data, NumpyDtype(_require_str(code)), shape, False),
     ("numpy", "dtype"): lambda code, *_: NumpyDtype(_require_str(code)),
     ("numpy.core.multiarray", "_reconstruct"): lambda *_: PendingArray(),
-    ("numpy.core.multiarray", "scalar"): lambda dtype, data: dtype.decode_array(data).item(),
+    ("numpy.core.multiarray", "scalar"): lambda dtype, data: _require_type(dtype, NumpyDtype).decode_array(data).item(),
     ("numpy.core.numeric", "_frombuffer"): lambda data, dtype, shape, order: build_array(
         data, dtype, shape, order == "F"
     ),
