@@ -41,10 +41,7 @@ class _LevelLoss(NamedTuple):
 
 def _binary_kl(student: Tensor, teacher: Tensor) -> Tensor:
     """Return KL(teacher ‖ student) between the sigmoids of two tensors of logits, element by element."""
-    probabilities = teacher.sigmoid()
-    cross_entropy = functional.binary_cross_entropy_with_logits(student, probabilities, reduction="none")
-    entropy = functional.binary_cross_entropy_with_logits(teacher, probabilities, reduction="none")
-    return cross_entropy - entropy
+    return functional.softplus(student) - functional.softplus(teacher) - teacher.sigmoid() * (student - teacher)
 
 
 def _softmax_kl(student: Tensor, teacher: Tensor) -> Tensor:
