@@ -12,6 +12,16 @@ from yolosurgery.errors import (
     UnsafeFileError,
     YolosurgeryError,
 )
+from yolosurgery.results import (
+    Benchmark,
+    Conversion,
+    Document,
+    Export,
+    GraphInspection,
+    Inspection,
+    Merge,
+    Verification,
+)
 from yolosurgery.version import __version__
 
 if TYPE_CHECKING:
@@ -28,16 +38,13 @@ if TYPE_CHECKING:
     from yolosurgery.graph.edit import Edit, Refusal, Site
     from yolosurgery.graph.maker import Derived, Maker
     from yolosurgery.nn import register
-    from yolosurgery.results import Benchmark, Conversion, Export, GraphInspection, Inspection, Merge, Verification
 
 _COMMANDS = ("convert", "rewrite", "merge", "inspect", "verify", "export", "bench", "focus_phases")
 # Imported on first use, so that `import yolosurgery` does not import torch.
-_HOMES = {
+_LAZY_MODULES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
     "register": "nn",
     **dict.fromkeys(("Checkpoint", "load", "save"), "checkpoint.checkpoint"),
-    **dict.fromkeys(("Benchmark", "Conversion", "Export", "GraphInspection", "Inspection"), "results"),
-    **dict.fromkeys(("Merge", "Verification"), "results"),
     **dict.fromkeys(("Edit", "Refusal", "Site"), "graph.edit"),
     **dict.fromkeys(("Derived", "Maker"), "graph.maker"),
 }
@@ -79,15 +86,25 @@ __all__ = [
 ]
 
 
+def _format_report(report: Document) -> str:
+    from yolosurgery.report.terminal import as_text  # rich is imported only when a report is printed
+
+    return as_text(report)
+
+
+Document.formatter = _format_report
+
+
 def __getattr__(name: str) -> Any:
     if name == "nn":
         return import_module("yolosurgery.nn")
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'yolosurgery' has no attribute {name!r}")
-    found = getattr(import_module(f"yolosurgery.{_HOMES[name]}"), name)
+    found = getattr(import_module(f"yolosurgery.{_LAZY_MODULES[name]}"), name)
     if name in (*_COMMANDS, "load", "save"):
-        found = globals()[name] = import_module("yolosurgery.commands.keywords").for_python(found)
+        found = import_module("yolosurgery.commands.entry_points").for_python(found)
         found.__module__ = __name__  # where pickle looks for it
+        globals()[name] = found
     return found
 
 

@@ -9,6 +9,10 @@ _MAX_QUOTED_CHARACTERS = 200
 class YolosurgeryError(Exception):
     """The base class of our errors. The message names the cause and the next step."""
 
+    def add_sentence(self, sentence: str) -> None:
+        """Append a sentence to the message."""
+        self.args = (f"{self} {sentence}",)
+
 
 class InputError(YolosurgeryError):
     """A file or model cannot be used."""
@@ -24,6 +28,10 @@ class RunError(InputError):
 
 class UndecidedError(InputError):
     """The evidence is too thin to say whether two models are the same. The message says what to supply."""
+
+    def __init__(self, message: str, findings: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.findings = list(findings)  # the judge's, as `results.Finding`s
 
 
 class RequestError(YolosurgeryError):

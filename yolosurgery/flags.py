@@ -1,16 +1,16 @@
 """How a message names an option: as a flag on the command line, and as a keyword argument in Python."""
 
 import json
-import keyword
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from keyword import iskeyword
 
 _USES_KEYWORDS: ContextVar[bool] = ContextVar("uses_keywords", default=False)
 
 
-def flag(name: str, value: object = None) -> str:
+def flag(name: str, value: object = None, keyword: str | None = None) -> str:
     """Return an option as the caller would write it. Use this for every option that an error message names.
 
     | Call                       | Command line   | Python        |
@@ -18,9 +18,11 @@ def flag(name: str, value: object = None) -> str:
     | `flag("--imgsz")`          | `--imgsz`      | `imgsz=`      |
     | `flag("--stem", "conv")`   | `--stem conv`  | `stem="conv"` |
     | `flag("--strip", True)`    | `--strip`      | `strip=True`  |
+
+    `keyword` is the Python name, if it does not follow from the flag.
     """
     if uses_keywords():
-        return f"{_keyword(name)}={_python_literal(value)}"
+        return f"{keyword or _keyword(name)}={_python_literal(value)}"
     if value is None or value is True:
         return name
     if isinstance(value, tuple):
@@ -30,7 +32,7 @@ def flag(name: str, value: object = None) -> str:
 
 def _keyword(name: str) -> str:
     identifier = name.removeprefix("--").replace("-", "_")
-    return f"{identifier}_" if keyword.iskeyword(identifier) else identifier
+    return f"{identifier}_" if iskeyword(identifier) else identifier
 
 
 def _python_literal(value: object) -> str:

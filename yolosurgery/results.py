@@ -1,6 +1,7 @@
 """What each command returns. The CLI prints these objects, and `--json` is their `to_json()` (docs/reports.md)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -12,74 +13,96 @@ Task = Literal["detect", "segment", "classify", "unknown"]
 Subject = Literal["model", "EMA"]
 Aspect = Literal["bias", "local bias", "scale", "noise", "mix-up"]
 Precision = Literal["fp32", "fp16", "int8"]
-Verdict = Literal["PASS", "PASS (blocks only)", "PASS (accuracy only)", "RECOVERED", "CHANGED", "DONE", "FAIL"]
 Format = Literal["checkpoint", "live", "onnx", "tflite", "openvino", "ncnn", "callable", "tensors"]
+VerdictWord = Literal["PASS", "PASS (blocks only)", "PASS (accuracy only)", "RECOVERED", "CHANGED", "DONE", "FAIL"]
+Severity = Literal["failure", "doubt", "shortfall", "limitation", "cause", "note"]  # see `parity.findings`
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+def _json_safe(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, with None, and tuples with lists."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return [_json_safe(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 @dataclass(frozen=True)
 class Document:
+    """The base of every report that a command returns."""
+
     kind: ClassVar[str]
+    # Gives the text that the command prints. The package's `__init__` sets it, since `report/` imports this module.
+    formatter: ClassVar[Callable[["Document"], str]]
 
     def to_json(self) -> dict[str, Any]:
+        """Return the document that `--json` prints."""
         heading = {"format_version": FORMAT_VERSION, "tool_version": __version__, "kind": self.kind}
-        return heading | _finite(asdict(self))
+        return heading | _json_safe(asdict(self))
 
     def __repr__(self) -> str:
-        """What the command prints."""
-        from yolosurgery.report.terminal import as_text
+        return Document.formatter(self)
 
-        return as_text(self)
+
+@dataclass(frozen=True)
+class Finding:
+    """One result of one of the judge's checks. `report.findings.sentence` words it."""
+
+    code: str
+    severity: Severity
+    values: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)
 class Judged(Document):
-    """A report with a verdict: the word in capitals that the command prints last."""
+    """A report with the judge's verdict, and the findings that it rests on."""
 
-    verdict: Verdict = field(init=False)
-    passed: bool
+    verdict: VerdictWord
+    passed: bool = field(init=False)
+    findings: list[Finding]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "verdict", self._kind_of_pass() if self.passed else "FAIL")
-
-    def _kind_of_pass(self) -> Verdict:
-        return "PASS"
+        object.__setattr__(self, "passed", self.verdict != "FAIL")
 
 
 @dataclass(frozen=True)
 class Failure(Document):
+    """What `--json` prints when a command ends in an error."""
+
     kind = "error"
-    error: str
+    error: str  # the exception's class
     message: str
+    findings: list[Finding] = field(default_factory=list)  # the judge's, if it gave no verdict
 
 
 @dataclass(frozen=True)
 class FileInfo:
+    """A file that was read or written."""
+
     path: str
     sha256: str
 
     @classmethod
     def of(cls, path: PathLike, stored_at: PathLike | None = None) -> "FileInfo":
+        """Hash a file. `stored_at` is its temporary name, if it has not been published yet."""
         return cls(str(path), sha256(stored_at or path))
 
 
 @dataclass(frozen=True)
 class Cost:
+    """The size of a model or of some layers, and their MACs."""
+
     parameters: int | None  # None in a yaml whose rows that are not stock hide them
     fused_parameters: int | None
-    multiply_adds: int | None  # for one 640-pixel image; None if a block that is not stock hides the shapes
+    multiply_adds: int | None  # MACs for one 640-pixel image; None if a block that is not stock hides the shapes
 
 
 @dataclass(frozen=True)
 class BlockInfo:
+    """One layer's block, as a report shows it."""
+
     name: str
     channels_in: int | None
     channels_out: int | None
@@ -88,7 +111,7 @@ class BlockInfo:
 
 @dataclass(frozen=True)
 class Measure:
-    """One kind of output, compared over every input."""
+    """The absolute error of one kind of output, such as boxes or scores, over every input."""
 
     name: str
     worst: float
@@ -99,14 +122,15 @@ class Measure:
 
     @property
     def passed(self) -> bool:
+        """Whether the worst error is finite, and within any tolerance."""
         return math.isfinite(self.worst) and (self.tolerance is None or self.worst <= self.tolerance)
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """One figure of how B departs from A, over all the candidates of every image."""
+    """One statistic of B's error against A, over all the candidates of every image."""
 
-    scope: str  # "model"; "head" where A's head was given B's features; else which further outputs
+    scope: str  # "model"; "head" if both heads read the same features; "confident"; or a further set of outputs
     name: str  # the kind of output
     aspect: Aspect
     value: float
@@ -116,6 +140,7 @@ class Statistic:
 
     @property
     def passed(self) -> bool:
+        """Whether rounding explains the value."""
         return abs(self.value) <= self.limit
 
 
@@ -132,6 +157,8 @@ class LayerDifference:
 
 @dataclass(frozen=True)
 class Parity:
+    """How closely a rewritten model reproduces the one before it."""
+
     passed: bool
     failure: str | None
     whole_model: bool  # False if only the rewritten blocks could be compared
@@ -145,6 +172,8 @@ class Parity:
 
 @dataclass(frozen=True)
 class Change:
+    """What one option did to a run of layers."""
+
     option: str
     exact: bool
     layers: list[int]  # as numbered in the input
@@ -168,7 +197,7 @@ class LayerWidths:
 
 @dataclass(frozen=True)
 class LayerTransfer:
-    """Counts of parameters."""
+    """How many of one layer's parameters --cfg kept, added and dropped."""
 
     old_layer: int | None  # None for one that was added
     new_layer: int | None  # None for one that was dropped
@@ -190,6 +219,8 @@ class Transfer:
 
 @dataclass(frozen=True, repr=False)
 class Conversion(Judged):
+    """The report of `convert` and `rewrite`."""
+
     kind = "conversion"
     source: FileInfo | None  # None for a live model
     output: FileInfo | None  # None for a live model, and when nothing was written
@@ -208,23 +239,17 @@ class Conversion(Judged):
 
     @property
     def failure(self) -> str | None:
-        return next((c.failure for c in (self.parity, self.repo_parity, self.recovery) if c and c.failure), None)
-
-    def _kind_of_pass(self) -> Verdict:
-        if self.parity is None:
-            return "DONE"
-        if self.recovery:
-            return "CHANGED" if self.recovery.shortfalls else "RECOVERED"
-        if any(not change.exact for change in self.changes):
-            return "CHANGED"
-        if self.transfer and not self.transfer.layers:  # a state dict has no original to compare with
-            return "DONE"
-        is_whole = any(parity and parity.whole_model for parity in (self.parity, self.repo_parity))
-        return "PASS" if is_whole else "PASS (blocks only)"
+        """The sentence on why it failed, if it did."""
+        for part in (self.parity, self.repo_parity, self.recovery):
+            if part and part.failure:
+                return part.failure
+        return None
 
 
 @dataclass(frozen=True)
 class MergedSource:
+    """Where one of the merged models is in the result, and how closely it is reproduced."""
+
     source: FileInfo
     classes: list[int | None]  # for each of its own, the merged model's; None if --shared-classes first dropped it
     layer_map: list[list[int]]
@@ -235,6 +260,8 @@ class MergedSource:
 
 @dataclass(frozen=True, repr=False)
 class Merge(Judged):
+    """The report of `merge`."""
+
     kind = "merge"
     sources: list[MergedSource]
     output: FileInfo | None  # None when nothing was written
@@ -245,11 +272,17 @@ class Merge(Judged):
 
     @property
     def failure(self) -> str | None:
-        return next((f"For {s.source.path}: {s.parity.failure}" for s in self.sources if s.parity.failure), None)
+        """The sentence on the first source that the merged model does not reproduce, if there is one."""
+        for part in self.sources:
+            if part.parity.failure:
+                return f"For {part.source.path}: {part.parity.failure}"
+        return None
 
 
 @dataclass(frozen=True)
 class LayerInfo:
+    """One layer of an inspected model."""
+
     index: int
     inputs: list[int]
     block: BlockInfo
@@ -259,6 +292,8 @@ class LayerInfo:
 
 @dataclass(frozen=True)
 class RewriteStatus:
+    """Whether one form of one option applies to an inspected model."""
+
     option: str
     status: Literal["applies", "already", "no"]
     layers: list[int]
@@ -267,6 +302,8 @@ class RewriteStatus:
 
 @dataclass(frozen=True)
 class Obstacle:
+    """A construct that some toolchains reject or run slowly."""
+
     construct: str
     layers: list[int]
     remedy: str
@@ -276,6 +313,8 @@ class Obstacle:
 
 @dataclass(frozen=True, repr=False)
 class Inspection(Document):
+    """The report of `inspect` on a checkpoint, a live model or a model yaml."""
+
     kind = "inspection"
     source: FileInfo
     release: str
@@ -300,6 +339,8 @@ class Inspection(Document):
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """An input or an output of a graph."""
+
     name: str
     shape: list[int | None]  # None where a size is free
     dtype: str
@@ -309,6 +350,8 @@ class TensorInfo:
 
 @dataclass(frozen=True, repr=False)
 class GraphInspection(Document):
+    """The report of `inspect` on an exported graph."""
+
     kind = "graph"
     source: FileInfo
     format: Format
@@ -326,6 +369,8 @@ class GraphInspection(Document):
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """One of the two models of a verification."""
+
     path: str
     sha256: str | None  # None for a live model, a callable and a folder
     format: Format
@@ -336,6 +381,8 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class MetadataCheck:
+    """Whether two models record the same class names, strides or anchors."""
+
     name: str
     same: bool | None  # None if one side does not record it
     detail: str
@@ -343,6 +390,8 @@ class MetadataCheck:
 
 @dataclass
 class DetectionCounts:
+    """How the detections of two models pair up after NMS."""
+
     matched: int = 0
     lost: int = 0
     gained: int = 0
@@ -351,11 +400,14 @@ class DetectionCounts:
 
     @property
     def changed(self) -> int:
+        """The detections that were lost, gained or relabelled."""
         return self.lost + self.gained + self.relabelled
 
 
 @dataclass(frozen=True)
 class ImageResult:
+    """The detections and the worst score error of one image."""
+
     path: str
     counts: DetectionCounts
     score_error: float
@@ -363,6 +415,8 @@ class ImageResult:
 
 @dataclass(frozen=True)
 class Detections:
+    """The detections of all images, and the images that differ most."""
+
     counts: DetectionCounts
     allowed_changes: int
     worst_images: list[ImageResult]
@@ -379,6 +433,8 @@ class MapComparison:
 
 @dataclass(frozen=True)
 class ClassAccuracy:
+    """The AP of both models for one class, or their mAP."""
+
     name: str
     instances: int
     map50: MapComparison
@@ -387,6 +443,8 @@ class ClassAccuracy:
 
 @dataclass(frozen=True)
 class Accuracy:
+    """The box mAP of both models on a labelled data set."""
+
     overall: ClassAccuracy
     classes: list[ClassAccuracy]
     max_drop: float
@@ -397,13 +455,15 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class SkippedImage:
+    """An image that could not be used."""
+
     path: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """Of a lossy model with its original, on photos that it did not learn from."""
+    """How far a lossy model's detections agree with its original's, on held-out photos."""
 
     score: float  # from 0 to 1
     counts: DetectionCounts
@@ -411,14 +471,16 @@ class Agreement:
 
 @dataclass(frozen=True)
 class ClassEstimate:
+    """How much of one class a lossy model keeps, against the original's pseudo-labels."""
+
     name: str
     instances: int  # that the original finds, in the held-out photos and in a sample of the others
-    kept: float  # the AP50 against those; for a classifier, the share of the same answers
+    kept: float  # the AP50 against those; for a classifier, its top-1 agreement
 
 
 @dataclass(frozen=True)
 class AccuracyEstimate:
-    """The share of the original's accuracy that a lossy model keeps, estimated with no labels."""
+    """The fraction of the original's accuracy that a lossy model keeps, estimated with no labels."""
 
     kept: float
     at_least: float  # after a margin for the number of photos
@@ -427,12 +489,16 @@ class AccuracyEstimate:
 
 @dataclass(frozen=True)
 class CurvePoint:
+    """The agreement on the held-out photos after some steps of distillation."""
+
     step: int  # 0 is the refit alone
     score: float
 
 
 @dataclass(frozen=True)
 class Recovery:
+    """How --recover ran, and what it got back."""
+
     sources: list[str]
     photos: int  # that it learned from
     held_out: int
@@ -457,6 +523,8 @@ class Recovery:
 
 @dataclass(frozen=True, repr=False)
 class Verification(Judged):
+    """The report of `verify`, which `export` holds too."""
+
     kind = "verification"
     failures: list[str]
     likely_cause: str | None
@@ -476,23 +544,24 @@ class Verification(Judged):
     accuracy: Accuracy | None
     notes: list[str]
     statistics: list[Statistic] = field(default_factory=list)  # below fp32
-    views: int = 0  # crops of the images, added for the statistics
+    views: int = 0  # augmented crops of the images, added for the statistics
     accuracy_only: bool = False  # then `passed` does not say that they are the same model
     scope: str | None = None  # such as "for gray images", if they were compared only in part
     accuracy_at_trained_size: Accuracy | None = None  # B against A at its trained size, if `image_size` is another
 
-    def _kind_of_pass(self) -> Verdict:
-        return "PASS (accuracy only)" if self.accuracy_only else "PASS"
-
 
 @dataclass(frozen=True)
 class Choice:
+    """Something that a toolchain's preset did to the graph, and why."""
+
     what: str
     why: str
 
 
 @dataclass(frozen=True)
 class NextStep:
+    """A command or script to run after an export."""
+
     purpose: str
     language: Literal["sh", "python"]
     code: str
@@ -500,6 +569,8 @@ class NextStep:
 
 @dataclass(frozen=True)
 class ToolchainPlan:
+    """What --for chose, and what to run next."""
+
     name: str
     choices: list[Choice]
     next_steps: list[NextStep]
@@ -507,6 +578,8 @@ class ToolchainPlan:
 
 @dataclass(frozen=True)
 class LayerLoss:
+    """What quantising one layer costs."""
+
     layer: int
     name: str
     agreement: float  # with this layer alone in INT8
@@ -514,6 +587,8 @@ class LayerLoss:
 
 @dataclass(frozen=True)
 class Quantisation:
+    """How --int8 was calibrated, and how far the result agrees with the checkpoint."""
+
     images: int  # that it was calibrated on
     float_layers: list[int]
     agreement: float | None  # None if the model finds nothing in the images
@@ -523,6 +598,8 @@ class Quantisation:
 
 @dataclass(frozen=True)
 class Calibration:
+    """The calibration set that --calibration wrote."""
+
     folder: str
     list_file: str
     images: int
@@ -531,6 +608,8 @@ class Calibration:
 
 @dataclass(frozen=True, repr=False)
 class Export(Judged):
+    """The report of `export`."""
+
     kind = "export"
     source: FileInfo
     output: FileInfo | None  # None when nothing was written
@@ -550,6 +629,8 @@ class Export(Judged):
 
 @dataclass(frozen=True)
 class Timing:
+    """The latency of one model in one runtime."""
+
     model: str
     runtime: str
     median_ms: float
@@ -562,6 +643,8 @@ class Timing:
 
 @dataclass(frozen=True, repr=False)
 class Benchmark(Document):
+    """The report of `bench`."""
+
     kind = "benchmark"
     device: str
     image_size: list[int]  # the first model's

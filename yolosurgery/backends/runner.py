@@ -1,4 +1,7 @@
-"""A runner: anything that takes a batch of images and returns named arrays. Every comparison is of two of them."""
+"""The runner interface: anything that takes a batch of images and returns named arrays.
+
+Every comparison is between two runners, whether they are checkpoints, exported graphs, a fork's code or saved tensors.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,12 +17,12 @@ from yolosurgery.results import ModelInfo, Task
 # Keypoint forks decode their extra columns in place, even in the raw maps that they return. So a model with such
 # columns also gives what its head returns in training, under names that start with this.
 UNDECODED = "undecoded"
-Values = Literal["decoded", "logits", "sigmoids", "probabilities"]
+Values = Literal["decoded", "logits", "sigmoids", "probabilities"]  # what a model's outputs hold
 
 
 @dataclass(frozen=True)
 class ModelMetadata:
-    """What a model records of itself. None where it does not."""
+    """What a model records about itself. A field is None where it does not say."""
 
     channels: int
     task: Task
@@ -28,103 +31,138 @@ class ModelMetadata:
     strides: list[float] | None = None
     largest_stride: float | None = None
     anchors: Tensor | None = None  # (levels, anchors, 2), in pixels
-    later_anchors: Tensor | None = None  # what v6.0 and later would use; an old file stores both
-    bins: Tensor | None = None  # the distances that an anchor-free head chooses among
-    masks: int = 0
-    extras: int = 0  # a fork's further columns, such as landmarks
-    fixed_size: tuple[int | None, int | None] = (None, None)
+    later_anchors: Tensor | None = None  # those that v6.0 and later would use; an old file stores both
+    bins: Tensor | None = None  # the DFL bins of an anchor-free head
+    masks: int = 0  # mask coefficients
+    extras: int = 0  # a fork's extra columns, such as landmarks
+    fixed_size: tuple[int | None, int | None] = (None, None)  # height and width
     fixed_batch: int | None = None
-    values: Values | None = None  # what a file says that its outputs hold
-    is_gray: bool = False  # it takes one channel for a colour model's three, so both sides must get gray images
-    classes_come_last: bool | None = None  # after the extra columns
-    gives_undecoded: bool = False
-    may_give_normalised_boxes: bool = False  # boxes as shares of the image, as YOLOv5's own TFLite export does
+    values: Values | None = None
+    is_gray: bool = False  # it takes one channel for a colour model's three, so both models must get gray images
+    classes_come_last: bool | None = None  # whether the class scores follow the extra columns
+    gives_undecoded: bool = False  # see UNDECODED
+    may_give_normalised_boxes: bool = False  # as YOLOv5's own TFLite export does
     trained_size: int | None = None  # the longest side of the images that it was trained on
-    exported_size: tuple[int, int] | None = None  # that a graph's metadata gives, whether or not the graph fixes it
+    exported_size: tuple[int, int] | None = None  # from a graph's metadata, whether or not the graph fixes it
     has_nms: bool = False
 
     @property
     def sees_colour(self) -> bool:
+        """Whether the model takes colour images."""
         return self.channels > 1 and not self.is_gray
 
     @classmethod
     def of(cls, network: Network) -> "ModelMetadata":
-        head, strides, channels, names = network.head, network.strides, network.channels, network.names or None
-        size = network.trained_size
-        if not head.strides:
-            largest = network.largest_stride if head.task != "classify" else None
+        """Read the metadata of a torch model."""
+        head = network.head
+        if not head.strides:  # a classifier, or a head that we do not understand
             return cls(
-                channels, head.task, names, head.classes, largest_stride=largest, values="logits", trained_size=size
+                channels=network.channels,
+                task=head.task,
+                names=network.names or None,
+                classes=head.classes,
+                largest_stride=None if head.task == "classify" else network.largest_stride,
+                values="logits",
+                trained_size=network.trained_size,
             )
-        anchors, later, bins = (t if t is None else t.cpu() for t in (head.anchors, head.later_anchors, head.bins))
-        task: Task = "segment" if head.masks else "detect"
-        known = strides, network.largest_stride, anchors, later, bins, head.masks, head.extras
-        order, is_own = head.own.classes_come_last if head.own else None, bool(head.extras or head.own)
         return cls(
-            channels,
-            task,
-            names,
-            head.classes,
-            *known,
-            classes_come_last=order,
-            gives_undecoded=is_own,
-            trained_size=size,
+            channels=network.channels,
+            task="segment" if head.masks else "detect",
+            names=network.names or None,
+            classes=head.classes,
+            strides=network.strides,
+            largest_stride=network.largest_stride,
+            anchors=_on_cpu(head.anchors),
+            later_anchors=_on_cpu(head.later_anchors),
+            bins=_on_cpu(head.bins),
+            masks=head.masks,
+            extras=head.extras,
+            classes_come_last=head.own.classes_come_last if head.own else None,
+            gives_undecoded=bool(head.extras or head.own),
+            trained_size=network.trained_size,
         )
+
+
+def _on_cpu(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.cpu()
 
 
 @dataclass(frozen=True)
 class Output:
-    arrays: dict[str, Tensor]
+    """The result of one run."""
+
+    arrays: dict[str, Tensor]  # the model's outputs, by name
     layers: dict[int, Tensor] = field(default_factory=dict)  # the feature maps that were asked for, by number
 
 
 class Kernel(NamedTuple):
-    """A quantised convolution's weights."""
+    """The dequantised weights of a quantised convolution."""
 
     weight: Tensor
-    step: Tensor  # between its levels, for all of it or for each filter
+    step: Tensor  # the quantisation scale, per tensor or per filter
 
 
 class Runner:
+    """The base class of all runners. Only `run` is required; the other methods let the checks look inside a model."""
+
     info: ModelInfo
     metadata: ModelMetadata
-    network: Network | None = None  # its modules, where it has any
+    network: Network | None = None  # its torch modules, if it has any
     notes: tuple[str, ...] = ()
-    doubt: str | None = None  # why it may not compute what the model's own code does
-    is_precision_assumed: bool = False  # neither it nor its values say, so fp32 stands in
+    focus_order_doubt: str | None = None  # why our Focus may not compute what the model's own code does
+    is_precision_assumed: bool = False  # neither it nor its outputs show a precision, so fp32 is assumed
     has_declared_input: bool = False  # its metadata or the user gave --input
-    declares_shapes: bool = False  # so a side that it leaves free is a promise to take any size
-    is_recording: bool = False  # it has outputs only for the images that it is told of
+    declares_shapes: bool = False  # so a dimension that it leaves free is a promise to take any size
+    is_recording: bool = False  # it replays saved outputs, and so cannot run on new images
 
     def select_image(self, path: Path, images: Tensor) -> None:
-        """Told which file `images` come from, before it is run on them."""
+        """Tell a recording which file `images` come from, before it is run on them."""
+
+    @property
+    def repeated_outputs(self) -> tuple[str, str] | None:
+        """The names of two files of a recording that hold the same outputs for different images, if any do."""
+        return None
 
     def run(self, images: Tensor, with_layers: bool = False) -> Output:
-        """`images` is RGB in 0..1. A model with fewer channels reads the first ones. Raises RunError."""
+        """Run a batch of RGB images in 0..1, and with `with_layers` also return each layer's feature map.
+
+        A model with fewer channels reads the first ones. Raises RunError.
+        """
         raise NotImplementedError
 
     def run_with_conv_inputs(self, images: Tensor) -> Output:
-        """With the input of every convolution, numbered in the order that they run, if those can be seen."""
+        """Run, and also return the input of every convolution, in execution order, if those are visible."""
         return self.run(images)
 
     def run_with_taps(self, images: Tensor, injected: Mapping[int, Tensor]) -> Output:
-        """With its taps: a model's layers, or what a graph's last convolutions read.
+        """Run, and also return the taps: a torch model's layers, or the inputs of a graph's last convolutions.
 
-        Each tap in `injected` passes that tensor to its readers, in place of its own output.
+        For each tap in `injected`, its consumers get that tensor in place of the tap's own output.
         """
         return self.run(images)
 
     def run_saturated(self, images: Tensor) -> Output | None:
-        """What a graph gives when its last convolutions give as much as they can."""
+        """Run a graph with its last convolutions forced to a very large logit. Return None if that cannot be done."""
         return None
 
     def kernels(self) -> list[Kernel]:
-        """Those that are quantised and can be seen."""
+        """Return the quantised convolution weights that are visible."""
         return []
 
     def with_dtype(self, dtype: torch.dtype) -> "Runner | None":
-        """The same model in other arithmetic, if it can be had."""
+        """Return a runner of the same model that computes in `dtype`, or None if there is none."""
         return None
 
+    def with_precision_from(self, output: Output) -> "Runner":
+        """Return this runner, with its precision inferred from one of its outputs if it declares none."""
+        return self
+
     def close(self) -> None:
-        pass
+        """Release any process or files that the runner holds."""
+
+
+def in_dtype(runner: Runner, dtype: torch.dtype) -> Runner:
+    """Return a runner that computes in `dtype` if it can, and else as it does now."""
+    if dtype == torch.float32:
+        return runner
+    return runner.with_dtype(dtype) or runner

@@ -4,14 +4,15 @@ import hashlib
 import math
 import zipfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from yolosurgery.backends.black_box import BlackBoxRunner, as_batch_of_one
+from yolosurgery.backends.black_box import BlackBoxRunner, add_batch_axis
 from yolosurgery.backends.graph_runner import Arrays, Overrides, in_natural_order
 from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.data.images import Size, calibration_names, read_image
@@ -20,7 +21,14 @@ from yolosurgery.flags import flag
 from yolosurgery.safety import files, limits
 
 
-def _read(path: Path) -> Arrays:
+class _Summary(NamedTuple):
+    """What is kept of one .npz file between its validation and its use."""
+
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]  # each array's name and shape
+    digest: bytes  # of the values
+
+
+def _read_arrays(path: Path) -> Arrays:
     with files.reading(path):
         try:
             with zipfile.ZipFile(path) as archive:
@@ -32,71 +40,109 @@ def _read(path: Path) -> Arrays:
             raise
         except Exception as error:  # broken bytes can make zipfile and numpy's parser raise nearly anything
             raise InputError(f"it cannot be read ({first_line(error)}). Save it again with numpy.savez.") from error
-        return as_batch_of_one(arrays, "it")
+        return add_batch_axis(arrays, "it")
 
 
-def _contents(path: Path) -> str:
-    return ", ".join(f"{name} {'×'.join(map(str, array.shape))}" for name, array in _read(path).items())
-
-
-def _files_for(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
-    """Every image needs one, and all of them the same arrays."""
+def _match_files(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
+    """Return each image's .npz file, which is named after its copy in a calibration set or after the image itself."""
     saved = {path.stem: path for path in folder.iterdir() if path.suffix.lower() == ".npz"}
     if not saved:
         raise InputError(f"{folder} is a folder with no .npz files. Name a model's file, or a folder of saved outputs.")
     names = calibration_names(images)
-    stems = Counter(image.stem for image in names)
-    found = {
-        image: saved.get(name) or saved.get(image.name) or (saved.get(image.stem) if stems[image.stem] == 1 else None)
-        for image, name in names.items()
-    }
-    if missing := [f"{names[image]}.npz" for image, path in found.items() if path is None]:
+    stem_counts = Counter(image.stem for image in names)
+    matched = {}
+    missing = []
+    for image, name in names.items():
+        file = saved.get(name) or saved.get(image.name)
+        if file is None and stem_counts[image.stem] == 1:
+            file = saved.get(image.stem)
+        if file is None:
+            missing.append(f"{name}.npz")
+        else:
+            matched[image] = file
+    if missing:
         raise InputError(
             f"{folder} lacks {some_of(missing)}. Save the device's outputs for every image, or name fewer "
             f"{flag('--images')}."
         )
-    contents = {path: _contents(path) for path in found.values() if path}
-    usual = Counter(contents.values()).most_common(1)[0][0]
-    if odd := [path for path, held in contents.items() if held != usual]:
-        more = f", and {counted(len(odd) - 1, 'other file')} differ too" if odd[1:] else ""
-        raise InputError(f"{odd[0]} holds {contents[odd[0]]}, where most hold {usual}{more}. Save it again.")
-    return {image: path for image, path in found.items() if path}
+    return matched
 
 
-def _own_size(images: Sequence[Path], like: ModelMetadata) -> Size:
-    """A calibration set has the model's."""
+def _summarise_files(paths: Iterable[Path]) -> dict[Path, _Summary]:
+    """Read each file once, and refuse any whose arrays have other names or shapes than most."""
+    summaries = {}
+    for path in paths:
+        arrays = _read_arrays(path)
+        shapes = tuple((name, array.shape) for name, array in arrays.items())
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).digest()
+        summaries[path] = _Summary(shapes, digest)
+
+    usual = Counter(summary.shapes for summary in summaries.values()).most_common(1)[0][0]
+    odd = [path for path, summary in summaries.items() if summary.shapes != usual]
+    if odd:
+        others = f", and {counted(len(odd) - 1, 'other file')} differ too" if odd[1:] else ""
+        raise InputError(
+            f"{odd[0]} holds {_describe(summaries[odd[0]].shapes)}, where most hold {_describe(usual)}{others}. Save "
+            "it again."
+        )
+    return summaries
+
+
+def _describe(shapes: Iterable[tuple[str, tuple[int, ...]]]) -> str:
+    return ", ".join(f"{name} {'×'.join(map(str, shape))}" for name, shape in shapes)
+
+
+def _size_of_calibration_set(images: Sequence[Path], like: ModelMetadata) -> Size:
+    """Return the size that a sample of the images share. In a calibration set, that is the model's input size."""
     sizes = set()
     for path in images[:: math.ceil(len(images) / 8)]:
         with files.reading(path):
             sizes.add(read_image(path).size[::-1])
-    if len(sizes) > 1 or (like.task != "classify" and any(side % 32 for side in min(sizes))):
+    size = min(sizes)
+    fits_the_stride = like.task == "classify" or all(side % 32 == 0 for side in size)
+    if len(sizes) > 1 or not fits_the_stride:
         raise InputError(
             f"Saved tensors do not say what size the device saw. Give {flag('--images')} the folder that "
             f"{flag('--calibration')} wrote, or pass {flag('--imgsz')}."
         )
-    return min(sizes)
+    return size
 
 
 class TensorFolder(BlackBoxRunner):
+    """Replays saved outputs.
+
+    `select_image` ties an input to its file, and `infer` looks that up by the input's hash.
+    """
+
     is_recording = True
 
     def __init__(self, folder: Path, images: Sequence[Path], like: ModelMetadata, overrides: Overrides) -> None:
-        self._files = _files_for(images, folder)
-        super().__init__(
-            str(folder), "tensors", like, replace(overrides, size=overrides.size or _own_size(images, like))
-        )
-        self._seen: dict[bytes, Path] = {}
-        self._first_with: dict[bytes, tuple[Path, bytes]] = {}
-        if spare := sum(path.suffix.lower() == ".npz" for path in folder.iterdir()) - len(set(self._files.values())):
-            self.notes = (f"{folder} has {counted(spare, 'more file')} that no image is named after: not compared.",)
+        self._file_of_image = _match_files(images, folder)
+        self._summaries = _summarise_files(self._file_of_image.values())
+        size = overrides.size or _size_of_calibration_set(images, like)
+        super().__init__(str(folder), "tensors", like, replace(overrides, size=size))
+        self._file_of_input: dict[bytes, Path] = {}
+        self._input_of_file: dict[Path, bytes] = {}
+        unused = sum(path.suffix.lower() == ".npz" for path in folder.iterdir()) - len(self._summaries)
+        if unused:
+            self.notes = (f"{folder} has {counted(unused, 'more file')} that no image is named after: not compared.",)
 
     def select_image(self, path: Path, images: Tensor) -> None:
-        file, pixels = self._files[path], hashlib.sha256(self.batch_of(images).data).digest()
-        self._seen[pixels] = file
-        outputs = hashlib.sha256(b"".join(array.tobytes() for array in _read(file).values())).digest()
-        twin, its_pixels = self._first_with.setdefault(outputs, (file, pixels))
-        if its_pixels != pixels and self.metadata.task != "classify":  # a classifier's few outputs can saturate
-            self.doubt = f"{twin.name} and {file.name} hold the same outputs, for different images. Save them again."
+        file = self._file_of_image[path]
+        digest = hashlib.sha256(self.batch_of(images).data).digest()
+        self._file_of_input[digest] = file
+        self._input_of_file[file] = digest
+
+    @property
+    def repeated_outputs(self) -> tuple[str, str] | None:
+        if self.metadata.task == "classify":  # its few outputs can saturate, and then repeat by right
+            return None
+        first_file_with: dict[bytes, Path] = {}
+        for file, input_digest in self._input_of_file.items():
+            first = first_file_with.setdefault(self._summaries[file].digest, file)
+            if self._input_of_file[first] != input_digest:
+                return first.name, file.name
+        return None
 
     def infer(self, batch: np.ndarray) -> tuple[Arrays, dict[int, np.ndarray]]:
-        return _read(self._seen[hashlib.sha256(batch.data).digest()]), {}
+        return _read_arrays(self._file_of_input[hashlib.sha256(batch.data).digest()]), {}

@@ -1,7 +1,7 @@
-"""Running a checkpoint or a live model, without disturbing it or its host."""
+"""Running a checkpoint or a live model in torch, without disturbing it or its host."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from yolosurgery.backends.runner import UNDECODED, ModelMetadata, Output, Runner
 from yolosurgery.model.copies import eval_copy, for_inference
+from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import Block, running, tensors_in
@@ -20,87 +21,120 @@ from yolosurgery.results import ModelInfo, Precision
 
 @contextmanager
 def full_precision(device: str = "cpu") -> Iterator[None]:
-    """No gradients, no autocast, no TF32, and the caller's random state put back afterwards."""
+    """Disable gradients, autocast and TF32, and restore the caller's random state afterwards."""
+    autocast_device = "cpu" if device == "mps" else torch.device(device).type
     with (
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
-        torch.autocast("cpu" if device == "mps" else torch.device(device).type, enabled=False),
+        torch.autocast(autocast_device, enabled=False),
         true_fp32(),
     ):
         yield
 
 
-def stored_precision(network: Network) -> Precision:
-    """fp16 if that holds the convolution weights exactly, whatever dtype they are kept in."""
+def _stored_precision(network: Network) -> Precision:
+    """Return fp16 if that holds the convolution weights exactly, whatever dtype they are kept in."""
     weights = (parameter.detach() for parameter in network.root.parameters() if parameter.ndim > 1)
-    return "fp16" if all(w.dtype == torch.float16 or torch.equal(w.half().to(w.dtype), w) for w in weights) else "fp32"
+    fit_fp16 = all(w.dtype == torch.float16 or torch.equal(w.half().to(w.dtype), w) for w in weights)
+    return "fp16" if fit_fp16 else "fp32"
 
 
-def _fetched(tensor: Tensor) -> Tensor:
+def _to_cpu(tensor: Tensor) -> Tensor:
+    """Move a result to the CPU, in fp32 or wider."""
     return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _named(prefix: str, output: Any) -> dict[str, Tensor]:
-    return {f"{prefix}{number}": _fetched(tensor) for number, tensor in enumerate(tensors_in(output))}
+def _named_arrays(prefix: str, output: Any) -> dict[str, Tensor]:
+    return {f"{prefix}{number}": _to_cpu(tensor) for number, tensor in enumerate(tensors_in(output))}
 
 
 @dataclass
 class TorchRunner(Runner):
-    """A copy of a model in eval mode. A live model runs its own forward; one from a file runs ours."""
+    """Runs a copy of a model in eval mode. A live model runs its own forward, and one from a file runs ours."""
 
     info: ModelInfo
     network: Network = field()
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
-    fused: bool = False  # for long runs of a stock model from a file
-    raw_weights: Network | None = None  # if `network` is a checkpoint's EMA
+    fused: bool = False  # BatchNorm is folded in, which speeds up long runs of a stock model from a file
+    raw_weights: Network | None = None  # the checkpoint's other model, if `network` is its EMA
     notes: tuple[str, ...] = ()
-    doubt: str | None = None
+    focus_order_doubt: str | None = None
 
     def __post_init__(self) -> None:
         self.metadata = ModelMetadata.of(self.network)
 
     @classmethod
     def named(cls, name: str, network: Network) -> "TorchRunner":
+        """Return a runner for a model inside a conversion. `name` is what messages call it."""
         return cls(ModelInfo(name, None, "live", "fp32", ""), network)
 
+    @classmethod
+    def for_report(
+        cls, network: Network, name: str, sha256: str | None, device: str = "cpu", raw_weights: Network | None = None
+    ) -> "TorchRunner":
+        """Return a runner for one of the user's models, with all that a report says of it. A live one has no hash."""
+        notes = [f"{name}: {warning}" for warning in network.anchor_warnings()]
+        if non_finite := network.broken_tensors():
+            notes.append(f"{name}: its {non_finite[0]} holds NaN or infinity.")
+        info = ModelInfo(
+            path=name,
+            sha256=sha256,
+            format="checkpoint" if sha256 else "live",
+            precision=_stored_precision(network),
+            detail="" if raw_weights is None else "its EMA",
+        )
+        return cls(
+            info,
+            network,
+            device,
+            fused=bool(sha256) and network.is_from_file,
+            raw_weights=raw_weights,
+            notes=tuple(notes),
+            focus_order_doubt=focus_order_doubt(network),
+        )
+
     @cached_property
-    def _copy(self) -> Block:
+    def _model(self) -> Block:
         if self.fused:
             return for_inference(self.network.root, self.device).to(memory_format=torch.channels_last)
         return eval_copy(self.network.root, self.device, self.dtype)
 
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        """Copy a tensor for the model, which may change its input in place."""
+        memory_format = torch.channels_last if self.fused else torch.contiguous_format
+        return tensor.to(self.device, self.dtype, copy=True, memory_format=memory_format)
+
     def with_dtype(self, dtype: torch.dtype) -> "TorchRunner":
-        return replace(self, dtype=dtype, fused=False, device="cpu" if self.device == "mps" else self.device)
+        device = "cpu" if self.device == "mps" else self.device  # MPS has no fp64
+        return replace(self, dtype=dtype, fused=False, device=device)
 
     def run_with_taps(self, images: Tensor, injected: Mapping[int, Tensor]) -> Output:
         return self.run(images, True, injected)
 
     def run(self, images: Tensor, with_layers: bool = False, injected: Mapping[int, Tensor] | None = None) -> Output:
+        model = self._model
+        head = Network(model).head.module
+        batch = self._to_device(self.network.as_fed(images[:, : self.metadata.channels]))
         layers: dict[int, Tensor] = {}
-        height, width = images.shape[2:]
-        layout = torch.channels_last if self.fused else torch.contiguous_format
+        head_inputs: list[Tensor] = []
 
-        def placed(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self.dtype, copy=True, memory_format=layout)
-
-        def keep(index: int, module: Block, inputs: Any, output: Any) -> Tensor | None:
+        def tap(index: int, module: Block, inputs: Any, output: Any) -> Tensor | None:
             if isinstance(output, Tensor) and output.ndim == 4:
-                layers[index] = _fetched(output)
-            return placed(injected[index]) if injected and index in injected else None
+                layers[index] = _to_cpu(output)
+            return self._to_device(injected[index]) if injected and index in injected else None
 
-        model, batch = self._copy, placed(self.network.as_fed(images[:, : self.metadata.channels]))
-        watched = enumerate(model.model) if with_layers else ()
-        hooks = [layer.register_forward_hook(partial(keep, index)) for index, layer in watched]
-        head, features = Network(model).head.module, []
-        if self.metadata.gives_undecoded:
-            hooks.append(head.register_forward_pre_hook(lambda module, inputs: features.extend(inputs[0])))
-        try:
+        height, width = images.shape[2:]
+        with ExitStack() as hooks:
+            if with_layers:
+                for index, layer in enumerate(model.model):
+                    hooks.enter_context(layer.register_forward_hook(partial(tap, index)))
+            if self.metadata.gives_undecoded:
+                hooks.enter_context(
+                    head.register_forward_pre_hook(lambda module, inputs: head_inputs.extend(inputs[0]))
+                )
             with running(f"{self.info.path} cannot be run at {width}×{height}"), full_precision(self.device):
-                arrays = _named("output", model(batch))
-                if features:
-                    arrays.update(_named(UNDECODED, Head(head).training_outputs(features)))
-        finally:
-            for hook in hooks:
-                hook.remove()
+                arrays = _named_arrays("output", model(batch))
+                if head_inputs:
+                    arrays.update(_named_arrays(UNDECODED, Head(head).training_outputs(head_inputs)))
         return Output(arrays, layers)

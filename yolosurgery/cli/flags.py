@@ -1,69 +1,86 @@
-"""Kinds of option, and the options that several commands share."""
+"""The click options of a command, built from the declarations of its options dataclass."""
 
-from fractions import Fraction
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 import click
 
-from yolosurgery.options import forms_of
+from yolosurgery.options.declaration import GENERAL, Option, Options, choices_of
+from yolosurgery.options.shared import FORK_SECTION
+
+_LAST_SECTIONS = {FORK_SECTION: 1, GENERAL: 2}
 
 
-def renames(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    renames = {old.strip(): new.strip() for old, _, new in (pair.partition("=") for pair in pairs)}
-    if len(renames) < len(pairs) or not all(old and new for old, new in renames.items()):
-        raise click.BadParameter("write each as old=new, and name each class once")
-    return renames
+class Flag(click.Option):
+    """A click option that knows its section of --help."""
+
+    def __init__(self, *arguments: Any, section: str, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.section = section
 
 
-def fraction(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+def flags_from(options_class: type[Options]) -> Callable[[Any], Any]:
+    """Return a decorator that gives a click command one flag for each declared option that has a help text."""
+    options = [option for option in options_class.declared().values() if option.declaration.help]
+    options.sort(key=lambda option: _LAST_SECTIONS.get(option.declaration.section, 0))
+
+    def decorate(function: Any) -> Any:
+        for option in reversed(options):
+            function = _click_option(option)(function)
+        return function
+
+    return decorate
+
+
+def _click_option(option: Option) -> Callable[[Any], Any]:
+    """Build one flag. If it is not given, its value is None, so that the declared default applies."""
+    declaration = option.declaration
+    settings: dict[str, Any] = {"cls": Flag, "section": declaration.section, "help": _help_text(option)}
+    if option.is_switch:
+        settings["is_flag"] = True
+    else:
+        settings["type"] = _click_type(option)
+        settings["metavar"] = declaration.metavar
+        settings["multiple"] = True
+        settings["callback"] = partial(_value_of, option)
+    return click.option(option.flag_name, option.name, **settings)
+
+
+def _help_text(option: Option) -> str | None:
+    default = option.declaration.shown_default
+    if default is None and not option.is_switch and option.default is not None:
+        default = str(option.default)
+    return f"{option.declaration.help}  [default: {default}]" if default else option.declaration.help
+
+
+def _click_type(option: Option) -> Any:
+    if choices := choices_of(option.accepted_type):
+        return click.Choice(choices)
+    members = set(get_args(option.accepted_type) or [option.accepted_type]) - {NoneType}
+    if members in ({int}, {float}) and not option.declaration.from_text:
+        return members.pop()
+    return str
+
+
+def _value_of(option: Option, context: click.Context, parameter: click.Parameter, values: Sequence[Any]) -> Any:
+    """Combine every occurrence of a flag into the value that a Python caller would pass."""
+    if not values:
+        return None
+    repeated = option.declaration.repeated
+    is_exclusive = repeated == "error" or (repeated == "last" and choices_of(option.accepted_type))
+    if is_exclusive and len(set(values)) > 1:
+        raise click.BadParameter(f"choose one of {' and '.join(map(str, values))}")
+
+    value: Any = values[-1]
+    if repeated == "join":
+        value = ",".join(values)
+    elif repeated == "list":
+        value = tuple(values)
+    if option.declaration.from_text is None:
+        return value
     try:
-        return None if text is None else float(Fraction(text))
-    except (ValueError, ZeroDivisionError, OverflowError) as error:
-        raise click.BadParameter("write a number, such as 0.1 or 26/256") from error
-
-
-def _once(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
-    """click would silently keep the last of several."""
-    if len(set(values)) > 1:
-        raise click.BadParameter(f"choose one of {' and '.join(values)}")
-    return values[0] if values else None
-
-
-def _joined(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
-    return ",".join(values) if values else None
-
-
-single = partial(click.option, multiple=True, callback=_once)
-listed = partial(click.option, multiple=True, callback=_joined)
-
-
-def form(option: str, help_text: str) -> Any:
-    return single(f"--{option}", type=click.Choice(forms_of(option)), help=help_text)
-
-
-def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, int] | None:
-    sides = [] if text is None else [side.strip() for side in text.split(",")]
-    if len(sides) > 2 or not all(side.isdecimal() and len(side) < 9 for side in sides):
-        raise click.BadParameter("write a size such as 640, or a height and a width such as 384,640")
-    return (int(sides[0]), int(sides[-1])) if sides else None
-
-
-repo = click.option("--repo", metavar="DIR", help="The folder of the code that trained it. This RUNS THAT CODE.")
-python = click.option("--python", metavar="EXE", help="The interpreter for --repo, if it has its own environment.")
-timeout = click.option("--timeout", type=float, metavar="SECONDS", help="For each step in --repo.  [default: 300]")
-imgsz = click.option(
-    "--imgsz", metavar="SIZE|H,W", callback=_size, help="Image size.  [default: the size that the model was trained at]"
-)
-map_gate = click.option(
-    "--max-map-drop",
-    type=float,
-    metavar="NUMBER",
-    help="Write nothing if mAP50 or mAP50-95 is more than this below the original's at its trained size: "
-    "0.02 is two points.",
-)
-images = partial(click.option, "--images", metavar="PATH", multiple=True)
-pixels = partial(listed, "--input", metavar="WORDS")
-device = click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or mps.")
-report = click.option("--report", metavar="OUT.html", help="Also write a page with the figures and sample detections.")
-force = click.option("--force", is_flag=True, help="Replace output files that exist.")
+        return option.declaration.from_text(value)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error

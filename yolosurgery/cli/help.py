@@ -1,37 +1,33 @@
-"""--help with examples, and with the options under headings."""
+"""--help with examples, and with the options in sections."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
-Decorator = Callable[[Any], Any]
+from yolosurgery.cli.flags import Flag
+from yolosurgery.options.declaration import GENERAL
 
 
 class Command(click.Command):
-    def __init__(self, *arguments: Any, examples: Mapping[str, str], **options: Any) -> None:
-        """`examples` has, for what a user wants, the arguments that do it."""
-        super().__init__(*arguments, **options)
+    """A click command whose help starts with examples. `examples` maps a user's goal to the arguments for it."""
+
+    def __init__(self, *arguments: Any, examples: Mapping[str, str], **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
         self.examples = examples
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Examples"):
-            for purpose, arguments in self.examples.items():
-                formatter.write(f"  # {purpose}\n  {f'yolosurgery {self.name} {arguments}'.strip()}\n")
+            for goal, arguments in self.examples.items():
+                command_line = f"yolosurgery {self.name} {arguments}".strip()
+                formatter.write(f"  # {goal}\n  {command_line}\n")
+
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
-            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
-                sections.setdefault(vars(parameter).get("heading", "General"), []).append(record)
-        for heading, records in sections.items():
-            with formatter.section(heading):
+            record = parameter.get_help_record(ctx)
+            if isinstance(parameter, click.Option) and record:
+                section = parameter.section if isinstance(parameter, Flag) else GENERAL
+                sections.setdefault(section, []).append(record)
+        for section, records in sections.items():
+            with formatter.section(section):
                 formatter.write_dl(records, col_max=22)
-
-
-def under(heading: str, *options: Decorator) -> Decorator:
-    def decorate(function: Any) -> Any:
-        for option in reversed(options):
-            function = option(function)
-            function.__click_params__[-1].heading = heading
-        return function
-
-    return decorate

@@ -20,18 +20,30 @@ from typing import Any, NoReturn
 import click
 
 from yolosurgery import notices
-from yolosurgery.errors import ParityError, YolosurgeryError
-from yolosurgery.report.encodings import PLAINLY
-from yolosurgery.report.wording import printable
+from yolosurgery.errors import ParityError, UndecidedError, YolosurgeryError
+from yolosurgery.report.encodings import ASCII_FALLBACK
+from yolosurgery.report.formatting import printable
 from yolosurgery.results import Document, Failure
 from yolosurgery.safety.memory import plain_out_of_memory
 
-DIFFERENT, UNUSABLE, OUR_BUG, INTERRUPTED = 1, 2, 3, 130
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The exit statuses.
+DIFFERENT = 1
+UNUSABLE = 2
+OUR_BUG = 3
+INTERRUPTED = 130
+
+# glibc's numbers for `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_LOG_INTERVAL = 10  # seconds between two lines of progress, where stderr is no terminal
 
 
 def _print(text: str) -> bool:
-    """Whether whoever wanted it got it. A reader that has gone, as `head` does, did not want it."""
+    """Print to stdout, and return False if that failed.
+
+    A reader that has closed its pipe, as `head` does, is no failure.
+    """
     try:
         click.echo(text, color=True)
     except OSError as error:
@@ -43,7 +55,7 @@ def _print(text: str) -> bool:
 
 
 def _abandon_stdout() -> None:
-    """Or Python would try its buffer again as it exits."""
+    """Point stdout at the null device, or Python would try to flush its buffer again as it exits."""
     with suppress(OSError, ValueError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -59,6 +71,7 @@ def _show_notice(message: str) -> None:
 
 
 def _emit(document: Document, as_json: bool) -> bool:
+    """Print a report, and return False if that failed."""
     if as_json:
         return _print(json.dumps(document.to_json(), indent=2, allow_nan=False))
     if isinstance(document, Failure):
@@ -67,35 +80,43 @@ def _emit(document: Document, as_json: bool) -> bool:
 
     from yolosurgery.report.terminal import as_text
 
-    return _print(as_text(document, (console := Console()).encoding, console))
+    console = Console()
+    return _print(as_text(document, console.encoding, console))
 
 
 def fail(error: BaseException, message: str, as_json: bool, status: int = UNUSABLE) -> NoReturn:
-    _emit(Failure(type(error).__name__, message), as_json)
+    """Report an error, and exit with `status`."""
+    findings = error.findings if isinstance(error, UndecidedError) else []
+    _emit(Failure(type(error).__name__, message, findings), as_json)
     _complain(message)
     sys.exit(status)
 
 
 @contextmanager
-def _stopped_as_by_ctrl_c() -> Iterator[None]:
-    """So that temporary files are removed. A signal that is ignored, as under nohup, stays so."""
+def _treat_termination_as_ctrl_c() -> Iterator[None]:
+    """Raise KeyboardInterrupt on SIGTERM and the like, so that temporary files are removed.
+
+    A signal that is ignored, as under nohup, stays so.
+    """
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
     with ExitStack() as stack:
         for number in numbers:
             if signal.getsignal(number) != signal.SIG_IGN:
-                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+                previous_handler = signal.signal(number, signal.default_int_handler)
+                stack.callback(signal.signal, number, previous_handler)
         yield
 
 
 def keep_freed_memory() -> None:
-    """glibc gives each large tensor back to the system, and the next then pays for every page again."""
-    if mallopt := sys.platform == "linux" and getattr(ctypes.CDLL(None), "mallopt", None):
+    """Make glibc reuse freed memory. It otherwise unmaps each large tensor, and the next pays for every page again."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _import_torch() -> None:
-    """torch makes a great many objects that live until exit. Collecting among them is wasted time."""
+    """Import torch with the garbage collector off. Its many objects live until exit, so collecting them is wasted."""
     if "torch" not in sys.modules:
         gc.disable()
         import torch  # noqa: F401
@@ -107,7 +128,7 @@ def _import_torch() -> None:
 
 @contextmanager
 def _scratch_settings() -> Iterator[None]:
-    """Several libraries write settings and caches as they are imported. A command leaves none behind."""
+    """Send the settings and caches that libraries write on import to a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder:
         settings = dict.fromkeys(("YOLO_CONFIG_DIR", "MPLCONFIGDIR", "TORCHINDUCTOR_CACHE_DIR"), folder)
         settings["YOLO_VERBOSE"] = "false"
@@ -122,28 +143,38 @@ def _scratch_settings() -> Iterator[None]:
 
 @contextmanager
 def progress_bar(label: str = "") -> Iterator[Callable[..., None]]:
-    """On stderr: a bar in a terminal, and a line every ten seconds in a log. Counting from the start is a new stage."""
+    """Yield a progress callback that draws a bar on stderr, or prints a line now and then if that is a log.
+
+    A count that starts again, or has another total, is a new stage.
+    """
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    console, last_line = Console(stderr=True), time.monotonic()
-    columns, is_log = (*Progress.get_default_columns(), MofNCompleteColumn()), not console.is_terminal
-    # A long stage has pauses, which a short memory of its speed would miss.
+    console = Console(stderr=True)
+    is_log = not console.is_terminal
+    last_line_time = time.monotonic()
     bar = Progress(
-        *columns, console=console, transient=True, auto_refresh=False, disable=is_log, speed_estimate_period=600
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        disable=is_log,
+        speed_estimate_period=600,  # a long stage has pauses, which a short memory of its speed would miss
     )
     with nullcontext() if is_log else bar:  # rich 13 ends even a disabled bar with an empty line
         bar.add_task(label, visible=False)
         (task,) = bar.tasks
 
-        def advance(done: int, total: int, doing: str = label) -> None:
-            nonlocal last_line
+        def advance(done: int, total: int, stage: str = label) -> None:
+            nonlocal last_line_time
             if total != task.total or done < task.completed:
-                bar.reset(task.id, total=total, completed=done, description=doing)
-            bar.update(task.id, completed=done, description=doing, visible=True, refresh=True)
-            if is_log and time.monotonic() - last_line > 10:
-                last_line, left = time.monotonic(), task.time_remaining
-                click.echo(f"{doing}: {done}/{total}" + (f", {timedelta(seconds=left)} left" if left else ""), err=True)
+                bar.reset(task.id, total=total, completed=done, description=stage)
+            bar.update(task.id, completed=done, description=stage, visible=True, refresh=True)
+            if is_log and time.monotonic() - last_line_time > _LOG_INTERVAL:
+                last_line_time = time.monotonic()
+                time_left = f", {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
+                click.echo(f"{stage}: {done}/{total}{time_left}", err=True)
 
         yield advance
 
@@ -155,7 +186,7 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
     @wraps(command)
     def run(as_json: bool, **arguments: Any) -> None:
         try:
-            with _stopped_as_by_ctrl_c(), redirect_stdout(sys.stderr), _scratch_settings():
+            with _treat_termination_as_ctrl_c(), redirect_stdout(sys.stderr), _scratch_settings():
                 _import_torch()
                 with notices.redirected(_show_notice), plain_out_of_memory():
                     document = command(**arguments)
@@ -177,12 +208,12 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
 
 
 class Group(click.Group):
-    """Gives a bug of ours its own exit status, and reports a mistake in the options as JSON too if that was asked."""
+    """The click group. It gives a bug of ours its own exit status, and reports a usage error as JSON too if asked."""
 
     def main(self, *arguments: Any, **options: Any) -> Any:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors=PLAINLY)
+                stream.reconfigure(errors=ASCII_FALLBACK)
         try:
             # On Windows, click would expand a glob that was quoted for --images.
             return super().main(*arguments, **{**options, "windows_expand_args": False})

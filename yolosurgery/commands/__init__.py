@@ -1,1 +1,1 @@
-"""One file for each entry point of the command line and the Python API."""
+"""One function for each command. It checks the paths that it was given, and hands the work to `pipeline/`."""

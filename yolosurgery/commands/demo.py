@@ -18,7 +18,7 @@ from yolosurgery.yamls import build
 
 
 def model_yamls() -> Path:
-    """The folder of ready yamls: inside the package once installed, beside it in a checkout."""
+    """Return the folder of ready yamls: inside the package once installed, beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / "model_yamls" if (package / "model_yamls").is_dir() else package.parent / "model_yamls"
 
@@ -31,14 +31,15 @@ def seed_weights(network: Network, seed: int = 0) -> Network:
     generator = torch.Generator().manual_seed(seed)
 
     def calibrate(norm: Any, inputs: tuple[Tensor, ...]) -> None:
-        # The floor keeps a nearly constant channel from amplifying rounding errors.
         norm.running_var, norm.running_mean = torch.var_mean(inputs[0], (0, 2, 3))
+        # The floor keeps a nearly constant channel from amplifying rounding errors.
         norm.running_var += norm.running_var.mean() / 4
 
     batch_norms = norms(network.root)
     with torch.no_grad():
         for parameter in network.root.parameters():
-            parameter.normal_(0, parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2, generator=generator)
+            deviation = parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2
+            parameter.normal_(0, deviation, generator=generator)
         for norm in batch_norms:
             norm.weight.uniform_(0.4, 0.9, generator=generator)
             norm.bias.add_(0.5)
@@ -51,9 +52,11 @@ def seed_weights(network: Network, seed: int = 0) -> Network:
 
 
 def demo() -> Conversion:
+    """Convert a seeded yolov5n with four rewrites, in a temporary folder."""
     network = seed_weights(build.read(model_yamls() / "yolov5n_focus.yaml"))
     with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder:
-        old, new = Path(folder, "old.pt"), Path(folder, "new.pt")
+        old = Path(folder, "old.pt")
+        new = Path(folder, "new.pt")
         save({"epoch": -1, "model": network.root.half(), "optimizer": None}, old)
         result = convert(old, new, stem="conv", spp="pool3", c3="full", layers=2, add_classes="drone")
     source, output = (info and replace(info, path=Path(info.path).name) for info in (result.source, result.output))

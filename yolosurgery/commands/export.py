@@ -1,92 +1,70 @@
-"""A model as ONNX: the options, and the paths that will be written."""
+"""The `export` command."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from yolosurgery.backends.open_model import is_path, repo_for
-from yolosurgery.backends.repo.process import with_repo
-from yolosurgery.commands.exporting import ExportOrder, exported
+from yolosurgery.backends.repo.process import run_with_repo
+from yolosurgery.backends.repo.settings import Repo
+from yolosurgery.commands.entry_points import takes
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import ImageSize
 from yolosurgery.data.sources import named_images
-from yolosurgery.deploy import calibration as calibration_set
-from yolosurgery.deploy import side_files
-from yolosurgery.deploy.request import ExportRequest
-from yolosurgery.errors import OutputError, RequestError
+from yolosurgery.deploy import calibration, side_files
+from yolosurgery.deploy.presets import check_preset_allows
+from yolosurgery.errors import OutputError
 from yolosurgery.flags import flag
-from yolosurgery.options import PixelFormat, StageProgress, Toolchain, Words, layer_numbers
-from yolosurgery.parity.tolerances import UserTolerances
+from yolosurgery.options import ExportOptions
+from yolosurgery.pipeline.export import ExportInputs, export_model, writes_json
 from yolosurgery.results import Export
 from yolosurgery.safety import dependencies, files
-from yolosurgery.safety.files import PathLike
 
 
-def export(
-    model: object,
-    output: PathLike,
-    *,
-    for_: Toolchain | None = None,
-    imgsz: ImageSize | None = None,
-    dynamic: bool = False,
-    batch: int = 1,
-    opset: int | None = None,
-    half: bool = False,
-    raw_heads: bool = False,
-    split_heads: bool = False,
-    sigmoid_heads: bool = False,
-    input: Words | None = None,
-    int8: bool = False,
-    float_layers: Iterable[int] | int | str | None = None,
-    images: PathLike | Sequence[PathLike] | None = None,
-    data: PathLike | None = None,
-    max_map_drop: float | None = None,
-    calibration: PathLike | None = None,
-    decoder: bool = False,
-    repo: PathLike | None = None,
-    python: PathLike | None = None,
-    timeout: float | None = None,
-    force: bool = False,
-    progress: StageProgress | None = None,
-) -> Export:
+@takes(ExportOptions)
+def export(options: ExportOptions) -> Export:
     """Write a checkpoint or a live model as ONNX. Raises ParityError, and writes nothing, if that computes otherwise.
 
     `for_` is the command line's --for. `progress` is called as in `convert`.
     """
-    if not files.is_onnx(output):
-        raise RequestError(
-            f"The output {output} must end in .onnx. {flag('--for')} shows the way from there to other formats."
-        )
-    flags = {"--raw-heads": raw_heads, "--split-heads": split_heads, "--sigmoid-heads": sigmoid_heads}
-    heads, kept = frozenset(filter(flags.get, flags)), layer_numbers(float_layers, "--float-layers") or []
-    wanted = (for_, dynamic, batch, opset, half, heads, PixelFormat.parse(input), int8, kept)
-    request = ExportRequest(*wanted, images is not None, calibration is not None, decoder)
-    tolerances, paths = UserTolerances(max_map_drop=max_map_drop), [] if images is None else named_images(images)
-    tolerances.check_against(data)
-    own_code = repo_for([model], repo, python, timeout)
-    dataset = None if data is None else Dataset.read(data)
-    graph = Path(output)
-    beside, decoders = side_files.json_path(graph), side_files.decoder_paths(graph)
-    has_json = bool(heads or for_ or request.pixels)
-    is_stale = not has_json and side_files.is_from_an_export(beside)
-    earlier_set: list[str] = []
-    if calibration is not None:
-        paths, earlier_set = calibration_set.sources_for(calibration, paths, [graph, beside, *decoders])
-    if stale := [path for path in decoders if not decoder and side_files.is_from_an_export(path)]:
-        raise OutputError(
-            f"{stale[0]} decodes the graph that was there before, and could give wrong boxes from this one. "
-            f"Pass {flag('--decoder', True)} to write it anew, or choose another name."
-        )
-    unnamed = [*([beside] if has_json or is_stale else []), *(decoders if decoder else [])]
-    side_files.check_replaceable(unnamed)
-    files.check_destinations([graph, *unnamed], force, [model] if is_path(model) else [], earlier_set)
+    check_preset_allows(options)
+    images = [] if options.images is None else named_images(options.images)
+    repo = Repo.from_options(options, [options.model])
+    dataset = None if options.data is None else Dataset.read(options.data)
+
+    graph = Path(options.output)
+    json_path = side_files.json_path(graph)
+    has_stale_json = not writes_json(options) and side_files.is_from_an_export(json_path)
+    earlier_calibration_set: list[str] = []
+    if options.calibration is not None:
+        other_outputs = [graph, json_path, *side_files.decoder_paths(graph)]
+        images, earlier_calibration_set = calibration.sources_for(options.calibration, images, other_outputs)
+    _check_destinations(options, has_stale_json, earlier_calibration_set)
     dependencies.onnx()
     dependencies.onnxruntime()
 
-    asked = imgsz, paths, dataset, tolerances, calibration, has_json, force
-    result = with_repo(own_code, partial(exported, ExportOrder(model, output, request, *asked)), progress)
-    if is_stale:
-        beside.unlink(missing_ok=True)
-    notes = [f"{beside} described the graph that was there before, and was removed."] * is_stale
-    return replace(result, notes=[*result.notes, *notes])
+    report = run_with_repo(repo, partial(export_model, ExportInputs(images, dataset)), options)
+    if not has_stale_json:
+        return report
+    json_path.unlink(missing_ok=True)
+    return replace(
+        report, notes=[*report.notes, f"{json_path} described the graph that was there before, and was removed."]
+    )
+
+
+def _check_destinations(options: ExportOptions, has_stale_json: bool, earlier_calibration_set: Sequence[str]) -> None:
+    """Refuse to replace a file without --force, or to leave a decoder of an earlier graph beside the new one."""
+    graph = Path(options.output)
+    replaced_side_files = []
+    if writes_json(options) or has_stale_json:
+        replaced_side_files.append(side_files.json_path(graph))
+    for path in side_files.decoder_paths(graph):
+        if options.decoder:
+            replaced_side_files.append(path)
+        elif side_files.is_from_an_export(path):
+            raise OutputError(
+                f"{path} decodes the graph that was there before, and could give wrong boxes from this one. Pass "
+                f"{flag('--decoder', True)} to write it anew, or choose another name."
+            )
+    side_files.check_replaceable(replaced_side_files)
+    inputs = [options.model] if files.is_path(options.model) else []
+    files.check_destinations([graph, *replaced_side_files], options.force, inputs, earlier_calibration_set)

@@ -1,4 +1,4 @@
-"""What Focus sees of an image."""
+"""The `focus_phases` function: the space-to-depth split that Focus makes of an image."""
 
 import os
 from typing import Any
@@ -14,7 +14,7 @@ from yolosurgery.safety import files
 
 
 def focus_phases(image: Any) -> list[Any]:
-    """The four half-size images that Focus stacks, at (row, column) offsets (0,0), (1,0), (0,1) and (1,1).
+    """Return the four half-size images that Focus stacks, at (row, column) offsets (0,0), (1,0), (0,1) and (1,1).
 
     Takes a tensor (..., height, width), an array (height, width, ...), a PIL image or a path, and gives
     four of the same kind; a path gives PIL images. An odd last row or column is left out.

@@ -1,10 +1,11 @@
-"""--int8: calibrating on the user's images, and finding what the rounding costs."""
+"""--int8: static quantisation of an exported graph, calibrated on the user's images, and what it costs in agreement."""
 
 import math
 import os
 import random
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -21,107 +22,134 @@ from yolosurgery.nn.block import layer_name
 from yolosurgery.options import StageProgress
 from yolosurgery.parity.metrics.agreement import AgreementMetric
 from yolosurgery.results import LayerLoss, Quantisation
-from yolosurgery.safety import dependencies
 
-_MOST_CALIBRATED, _MOST_CHECKED, _MOST_SCORED, _NAMED = 128, 48, 24, 3
-ENOUGH_TO_HOLD_OUT = 32
+# All of these are numbers of images.
+MAX_CHECKED = 48
+_MAX_CALIBRATED = 128
+_MAX_SCORED = 24  # for the agreement
+_MIN_TO_HOLD_OUT = 32
+
+_COSTLIEST_LAYERS = 3
 
 
-def split_calibration(images: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """Return a seeded draw to calibrate on, and one to check on. With too few to hold some out, both are all."""
-    if len(images) < ENOUGH_TO_HOLD_OUT:
-        return sorted(images), sorted(images)
+class CalibrationSplit(NamedTuple):
+    """The images to calibrate on, and those to check the result on."""
+
+    calibration: list[Path]
+    check: list[Path]
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether the check's images are other ones."""
+        return self.calibration != self.check
+
+    def notes(self, dataset: Dataset | None) -> list[str]:
+        """Return a note for each figure that is measured on calibration images."""
+        notes = []
+        if not self.is_held_out:
+            notes.append(
+                "The agreement is measured on the calibration images themselves, so it may be lower on others. With "
+                f"{_MIN_TO_HOLD_OUT} --images or more, a quarter are held out for it."
+            )
+        scored = set(map(os.path.realpath, dataset.images)) if dataset else set()
+        if overlap := sum(os.path.realpath(path) in scored for path in self.calibration):
+            notes.append(
+                f"It was calibrated on {overlap} of the images that --data scores, so on others it may lose more."
+            )
+        return notes
+
+
+def split_calibration(images: Sequence[Path]) -> CalibrationSplit:
+    """Split the images at random, with a fixed seed. With too few to hold some out, both parts have them all."""
+    if len(images) < _MIN_TO_HOLD_OUT:
+        return CalibrationSplit(sorted(images), sorted(images))
     shuffled = random.Random(0).sample(list(images), len(images))
-    held_out = min(len(shuffled) // 4, _MOST_CHECKED)
-    return sorted(shuffled[:-held_out][:_MOST_CALIBRATED]), sorted(shuffled[-held_out:])
+    held_out = min(len(shuffled) // 4, MAX_CHECKED)
+    return CalibrationSplit(sorted(shuffled[:-held_out][:_MAX_CALIBRATED]), sorted(shuffled[-held_out:]))
 
 
-def images_to_check(images: Sequence[Path], is_calibrated: bool) -> list[Path]:
-    """Return those of --images that the graph is verified on."""
-    if is_calibrated:
-        return split_calibration(images)[1]
-    return sorted(random.Random(0).sample(list(images), min(len(images), _MOST_CHECKED)))
+class Int8Export:
+    """Quantises an fp32 graph, with any choice of layers left in floats."""
 
-
-def notes_on_overlap(images: Sequence[Path], dataset: Dataset | None) -> list[str]:
-    """Return a note for each figure that is measured on images that were calibrated on."""
-    calibrated, checked = split_calibration(images)
-    notes = []
-    if calibrated == checked:
-        notes.append(
-            "The agreement is measured on the calibration images themselves, so it may be lower on others. "
-            f"With {ENOUGH_TO_HOLD_OUT} --images or more, a quarter are held out for it."
-        )
-    scored = set(map(os.path.realpath, dataset.images)) if dataset else set()
-    if both := sum(os.path.realpath(path) in scored for path in calibrated):
-        notes.append(f"It was calibrated on {both} of the images that --data scores, so on others it may lose more.")
-    return notes
-
-
-class Int8:
     def __init__(
         self,
-        graph: Path,
-        tailored: PreparedModel,
+        path: Path,
+        graph: Any,
+        prepared: PreparedModel,
         original: Runner,
-        images: Sequence[Path],
-        form: InputFormat,
-        show: StageProgress,
+        split: CalibrationSplit,
+        input_format: InputFormat,
+        progress: StageProgress,
     ) -> None:
-        """`graph` holds the fp32 export, and is written over."""
-        self._graph, self._tailored, self._show, self._used = graph, tailored, show, 0
-        self._layers = original.network.layers if original.network else []
-        # A fork's head may be deep, and its root may compute too. Neither has an allowance for INT8's rounding.
-        self._never = (
-            (len(tailored.network.layers) - 1, None)
-            if tailored.network.head.block is None or not tailored.network.has_stock_root
-            else ()
-        )
-        floats, (calibrated, checked) = OnnxRunner(graph), split_calibration(images)
-        self._has_held_out = calibrated != checked
+        """Calibrate the ONNX model `graph`, which is stored at `path`.
 
-        def tensors() -> Iterator[Tensor]:
-            for _, picture in usable_images(calibrated, form):
-                self._used += 1
-                show(self._used, len(calibrated), "calibrating")
-                yield picture.tensor
-            if not self._used:
-                raise InputError(f"None of {flag('--images')} can be read, such as {calibrated[0]}. Name other images.")
+        Both `write` and `costliest_layers` replace that file.
+        """
+        assert original.network
+        self._path = path
+        self._original_layers = original.network.layers
+        self._layer_numbers = prepared.draft.numbers  # for each of the graph's layers, the checkpoint's number
+        self._split = split
+        self._progress = progress
+        # A fork's head may be deep, and its root may compute too. The judge has no limits for INT8 rounding there.
+        # None stands for the nodes outside any layer.
+        is_fork = prepared.network.head.block is None or not prepared.network.has_stock_root
+        self._never_quantised = (len(prepared.network.layers) - 1, None) if is_fork else ()
 
-        full_range = floats.batch_of(probes.noise(1, form.channels, *form.size).round())
-        model = dependencies.onnx().load_model_from_string(graph.read_bytes())
-        self._quantiser = Quantiser(model, map(floats.batch_of, tensors()), full_range)
-        self._yardstick = AgreementMetric(
-            original, list(usable_images(checked[:: math.ceil(len(checked) / _MOST_SCORED)], form)), None
-        )
+        self._calibrated_images = 0
+        runner = OnnxRunner(path)
+        batches = map(runner.batch_of, self._calibration_images(input_format))
+        full_range = runner.batch_of(probes.noise(1, input_format.channels, *input_format.size).round())
+        self._quantiser = Quantiser(graph, batches, full_range)
+        scored = split.check[:: math.ceil(len(split.check) / _MAX_SCORED)]
+        self._agreement = AgreementMetric(original, list(usable_images(scored, input_format)), None)
 
-    def _agreement(self, content: bytes) -> float:
-        self._graph.write_bytes(content)
-        return self._yardstick.score(OnnxRunner(self._graph), None)
+    def _calibration_images(self, input_format: InputFormat) -> Iterator[Tensor]:
+        paths = self._split.calibration
+        for _, image in usable_images(paths, input_format):
+            self._calibrated_images += 1
+            self._progress(self._calibrated_images, len(paths), "calibrating")
+            yield image.tensor
+        if not self._calibrated_images:
+            raise InputError(f"None of {flag('--images')} can be read, such as {paths[0]}. Name other images.")
 
-    def _graph_layers(self) -> dict[int, list[int]]:
-        """For each of the checkpoint's layers with weights, those that a preset has made of it."""
-        numbers, layers = self._tailored.draft.numbers, [n for n in self._quantiser.layers if n not in self._never]
-        return {
-            number: [n for n, own in enumerate(numbers) if own == number] for number in (numbers[n] for n in layers)
-        }
+    def _graph_layers_of(self, numbers: Collection[int]) -> list[int]:
+        """Return the graph's layers that some of the checkpoint's have become. A preset may have split one."""
+        return [layer for layer, number in enumerate(self._layer_numbers) if number in numbers]
+
+    def _quantisable_layers(self) -> list[int]:
+        """Return the checkpoint's numbers of the layers that have weights to quantise."""
+        layers = [layer for layer in self._quantiser.layers if layer not in self._never_quantised]
+        return list(dict.fromkeys(self._layer_numbers[layer] for layer in layers))
+
+    def _write_and_score(self, content: bytes) -> float:
+        self._path.write_bytes(content)
+        return self._agreement.score(OnnxRunner(self._path), None)
 
     def write(self, float_layers: Collection[int]) -> Quantisation:
-        layers = self._graph_layers()
-        if layers.keys() <= set(float_layers):
+        """Write the graph with all but `float_layers` quantised, and measure its agreement with the checkpoint."""
+        if set(self._quantisable_layers()) <= set(float_layers):
             raise RequestError(
                 f"{flag('--float-layers')} leaves nothing to quantise. Name fewer, or leave out {flag('--int8', True)}."
             )
-        kept = [index for index, number in enumerate(self._tailored.draft.numbers) if number in float_layers]
-        agreement = self._agreement(self._quantiser.quantised(lambda layer: layer not in (*kept, *self._never)))
-        measured = agreement if self._yardstick.has_findings else None
-        return Quantisation(self._used, sorted(float_layers), measured, [], self._has_held_out)
+        in_floats = (*self._graph_layers_of(float_layers), *self._never_quantised)
+        agreement = self._write_and_score(self._quantiser.quantised(lambda layer: layer not in in_floats))
+        return Quantisation(
+            images=self._calibrated_images,
+            float_layers=sorted(float_layers),
+            agreement=agreement if self._agreement.has_detections else None,
+            costliest=[],
+            held_out=self._split.is_held_out,
+        )
 
-    def costliest(self, float_layers: Collection[int]) -> list[LayerLoss]:
+    def costliest_layers(self, float_layers: Collection[int]) -> list[LayerLoss]:
+        """Quantise each remaining layer alone, and return those that lower the agreement most."""
+        if not self._agreement.has_detections:
+            return []
+        numbers = [number for number in self._quantisable_layers() if number not in float_layers]
         losses = []
-        candidates = {number: own for number, own in self._graph_layers().items() if number not in float_layers}
-        for number, own in candidates.items() if self._yardstick.has_findings else ():
-            agreement = self._agreement(self._quantiser.quantised(own.__contains__))
-            losses.append(LayerLoss(number, layer_name(self._layers[number]), agreement))
-            self._show(len(losses), len(candidates), "trying each layer alone")
-        return sorted(losses, key=lambda loss: loss.agreement)[:_NAMED]
+        for number in numbers:
+            agreement = self._write_and_score(self._quantiser.quantised(self._graph_layers_of([number]).__contains__))
+            losses.append(LayerLoss(number, layer_name(self._original_layers[number]), agreement))
+            self._progress(len(losses), len(numbers), "trying each layer alone")
+        return sorted(losses, key=lambda loss: loss.agreement)[:_COSTLIEST_LAYERS]

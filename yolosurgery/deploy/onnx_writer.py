@@ -13,14 +13,13 @@ from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.deploy import onnx_passes
 from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.preprocessing import make_example_input
-from yolosurgery.deploy.request import OPSETS
 from yolosurgery.deploy.traced_model import TracedModel
 from yolosurgery.errors import InputError, RequestError, first_line
 from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import running
-from yolosurgery.options import DEFAULT_OPSET
+from yolosurgery.options import DEFAULT_OPSET, OPSETS
 from yolosurgery.safety import dependencies
 
 _INPUT_NAME = "images"

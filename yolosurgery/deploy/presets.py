@@ -1,15 +1,17 @@
-"""From a request to the model and the form of its graph, with a reason for each choice that a preset made."""
+"""From the options of `export` to the model that is traced and the config of its graph.
+
+With --for, a toolchain's preset adds exact rewrites, and chooses the outputs and the opset unless the user has.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from yolosurgery.data.images import Size
 from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.paired_stem import can_pair
 from yolosurgery.deploy.preprocessing import check_pixels
-from yolosurgery.deploy.request import ExportRequest
 from yolosurgery.errors import RequestError
-from yolosurgery.flags import Label
+from yolosurgery.flags import Label, flag
 from yolosurgery.graph import engine
 from yolosurgery.graph.edit import Edit, Outcome, Refusal
 from yolosurgery.graph.engine import Draft
@@ -17,89 +19,162 @@ from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
-from yolosurgery.options import DEFAULT_OPSET, RewriteOptions
+from yolosurgery.options import DEFAULT_OPSET, ExportOptions, RewriteOptions
 from yolosurgery.results import Choice
 from yolosurgery.rewrites import merged_head
 from yolosurgery.rewrites.table import chosen
 from yolosurgery.targets import toolchains
-from yolosurgery.targets.toolchains import Preset
-
-NO_KNOWN_COLUMNS = "This model's head does not give YOLOv5's maps and rows, so we do not know its columns"
+from yolosurgery.targets.toolchains import PRESETS, Preset
 
 
 @dataclass(frozen=True)
 class PreparedModel:
+    """A copy of the model that is ready to trace, with the config of its graph."""
+
     draft: Draft
-    form: ExportConfig
-    choices: tuple[Choice, ...] = ()
-    notes: tuple[str, ...] = ()
+    config: ExportConfig
+    choices: list[Choice] = field(default_factory=list)  # what a preset did, and why
+    notes: list[str] = field(default_factory=list)
 
     @property
     def network(self) -> Network:
+        """The model to trace."""
         return self.draft.weights.predicting
 
-    def _edited(self, outcomes: dict[int, Outcome], label: Label) -> "PreparedModel":
-        draft = replace(self.draft, weights=self.draft.weights.clone())
-        return replace(self, draft=engine.apply(draft, engine.accepted(draft, outcomes, label), label)[0])
+    def with_choice(self, what: str, why: str | None) -> "PreparedModel":
+        """Return a copy that reports one more choice. One with no reason is not reported."""
+        return replace(self, choices=[*self.choices, Choice(what, why)]) if why else self
 
-    def with_own_head_convolutions(self) -> "PreparedModel":
-        needs_them = self.form.split or self.form.sigmoid
-        outcomes = engine.survey(self.draft, merged_head.plan) if needs_them else {}
-        return self._edited(outcomes, Label("--split-heads", True)) if outcomes else self
-
-    def rewritten(self, option: str, form: str, why: str | None) -> "PreparedModel":
-        request = RewriteOptions.parse({option: form})
-        (rewrite,) = chosen(request)
-        label, outcomes = rewrite.label(request), rewrite.survey(self.draft, request)
-        if refusal := next((outcome for outcome in outcomes.values() if isinstance(outcome, Refusal)), None):
-            return replace(self, notes=(*self.notes, f"{label} was left out: {refusal.reason.partition('. ')[0]}."))
-        if not any(isinstance(outcome, Edit) for outcome in outcomes.values()):
-            return self
-        return self._edited(outcomes, label).because(str(label), why)
-
-    def because(self, what: str, why: str | None) -> "PreparedModel":
-        return replace(self, choices=(*self.choices, Choice(what, why))) if why else self
+    def with_notes(self, *notes: str) -> "PreparedModel":
+        """Return a copy with more notes."""
+        return replace(self, notes=[*self.notes, *notes])
 
 
-def _with_preset(tailored: PreparedModel, preset: Preset, int8: bool) -> PreparedModel:
-    # A classifier takes any size, and the stem's forms are the same only on whole blocks of pixels.
-    keeps_stem = any(side % 4 for side in tailored.form.size) or (int8 and preset.keeps_stem_in_int8)
-    keeps_stem = keeps_stem or (preset.keeps_narrow_stem and can_pair(tailored.network))
-    if preset.paired_stem and not keeps_stem and can_pair((plain := tailored.rewritten("stem", "conv", None)).network):
-        tailored = replace(plain, form=replace(plain.form, paired_stem=True)).because("paired stem", preset.paired_stem)
-    for (option, form), why in preset.rewrites.items():
-        if not (option == "stem" and (keeps_stem or tailored.form.paired_stem)):
-            tailored = tailored.rewritten(option, form, why)
-    if preset.relu_pays and toolchains.has_silu(tailored.network):
-        hint = f"{preset.relu_pays}. `yolosurgery convert --act relu --recover PHOTOS` trades some accuracy for those."
-        tailored = replace(tailored, notes=(*tailored.notes, hint))
-    return tailored
+def check_preset_allows(options: ExportOptions) -> None:
+    """Refuse an option that the toolchain of --for cannot take. This needs no model, so it can come first."""
+    if options.for_ is None:
+        return
+    preset = PRESETS[options.for_]
+    given = {word: f"{word} of {flag('--input')}" for word in options.pixels.words}
+    for name in ("dynamic", "half", "int8"):
+        if getattr(options, name):
+            given[f"--{name}"] = flag(f"--{name}", True)
+    if options.batch > 1:
+        given["--batch"] = flag("--batch")
+    for name, reason in preset.refuses.items():
+        if name in given:
+            raise RequestError(f"{preset.title} {reason}. Leave out {given[name]}, or {flag('--for', options.for_)}.")
 
 
-def _notes_on_head(head: Head, form: ExportConfig, has_decoder: bool) -> Iterator[str]:
-    if head.own and form.raw and not head.own.decodes_as_stock:
+def prepare_model(original: Network, options: ExportOptions, size: Size) -> PreparedModel:
+    """Check the options against the model, and return what to trace at this image size. `original` is not changed."""
+    head = original.head
+    if options.head_flags:
+        _require_detector(head, flag(min(options.head_flags), True), "A classifier's output is raw")
+    check_pixels(options.pixels, original)
+
+    preset = PRESETS[options.for_] if options.for_ else None
+    uses_preset_heads = preset is not None and head.is_detector and not options.head_flags
+    head_flags = {preset.heads[0]} if preset and uses_preset_heads else options.head_flags
+    config = ExportConfig(
+        size=size,
+        opset=options.opset or (preset.opset[0] if preset else DEFAULT_OPSET),
+        batch=options.batch,
+        dynamic=options.dynamic,
+        half=options.half,
+        pixels=options.pixels,
+        raw=bool(head_flags),
+        split="--split-heads" in head_flags,
+        sigmoid="--sigmoid-heads" in head_flags,
+    )
+    if options.decoder:
+        _check_decodable(head, config)
+
+    prepared = PreparedModel(Draft.of(Weights(Network(eval_copy(original.root)))), config)
+    if config.split or config.sigmoid:  # these work on the head's own convolutions, which v1.0 keeps outside it
+        prepared = _apply_edits(prepared, engine.survey(prepared.draft, merged_head.plan), Label("--split-heads", True))
+    prepared = prepared.with_notes(*_notes_on_fork_head(head, config, options.decoder))
+    if preset is None:
+        return prepared.with_notes(*toolchains.rejections(original))
+
+    prepared = _apply_preset(prepared, preset, options.int8)
+    if uses_preset_heads:
+        prepared = prepared.with_choice(*preset.heads)
+    if options.opset is None:
+        prepared = prepared.with_choice(f"opset {config.opset}", preset.opset[1])
+    return prepared
+
+
+def _require_detector(head: Head, option: str, reason_for_classifier: str) -> None:
+    if head.is_detector:
+        return
+    reason = "This model's head does not give YOLOv5's maps and rows, so we do not know its columns"
+    if head.task == "classify":
+        reason = reason_for_classifier
+    raise RequestError(f"{option} is for detection and segmentation. {reason}. Leave it out.")
+
+
+def _check_decodable(head: Head, config: ExportConfig) -> None:
+    _require_detector(head, flag("--decoder", True), "A classifier's answer is its largest output")
+    if head.own and config.raw and not head.own.decodes_as_stock:
+        raise RequestError(
+            f"{flag('--decoder', True)} knows YOLOv5's formula for boxes, and this fork's head has its own. Leave out "
+            f"{flag('--for')} and the options for raw heads, so that the graph does the decoding."
+        )
+
+
+def _notes_on_fork_head(head: Head, config: ExportConfig, has_decoder: bool) -> Iterator[str]:
+    if head.own is None:
+        return
+    if config.raw and not head.own.decodes_as_stock:
         yield "This fork decodes its boxes in its own way. Follow its head's code, not YOLOv5's formula."
-    if head.own and form.raw and head.extras:
+    if config.raw and head.extras:
         yield f"The {head.extras} extra columns are raw too: decode them as the fork's head does."
-    if head.own and head.own.classes_come_last is None and (form.split or form.sigmoid or has_decoder):
+    if head.own.classes_come_last is None and (config.split or config.sigmoid or has_decoder):
         yield "Its code does not show whether the classes or the extra columns come first. We assume the classes."
 
 
-def apply_preset(original: Network, request: ExportRequest, size: Size) -> PreparedModel:
-    """The user's own choice of heads or opset goes before a preset's."""
-    preset, is_detector = request.preset, original.head.is_detector
-    if request.heads and not is_detector:
-        why = "A classifier's output is raw" if original.head.task == "classify" else NO_KNOWN_COLUMNS
-        raise RequestError(f"{min(request.heads)} is for detection and segmentation. {why}. Leave it out.")
-    check_pixels(request.pixels, original)
-    heads = request.heads or ({preset.heads[0]} if preset and is_detector else set())
-    opset = request.opset or (preset.opset[0] if preset else DEFAULT_OPSET)
-    layout = {"raw": bool(heads), "split": "--split-heads" in heads, "sigmoid": "--sigmoid-heads" in heads}
-    form = ExportConfig(size, opset, request.batch, request.dynamic, request.half, request.pixels, **layout)
-    tailored = PreparedModel(Draft.of(Weights(Network(eval_copy(original.root)))), form).with_own_head_convolutions()
-    tailored = replace(tailored, notes=tuple(_notes_on_head(original.head, form, request.has_decoder)))
-    if preset is None:
-        return replace(tailored, notes=(*tailored.notes, *toolchains.rejections(original)))
-    tailored = _with_preset(tailored, preset, request.int8)
-    tailored = tailored.because(*preset.heads) if heads and not request.heads else tailored
-    return tailored if request.opset else tailored.because(f"opset {opset}", preset.opset[1])
+def _apply_edits(prepared: PreparedModel, outcomes: dict[int, Outcome], label: Label) -> PreparedModel:
+    """Apply a rewrite's edits to a copy, so that a preset can try one and then discard it."""
+    if not outcomes:
+        return prepared
+    draft = replace(prepared.draft, weights=prepared.draft.weights.clone())
+    draft, _ = engine.apply(draft, engine.accepted(draft, outcomes, label), label)
+    return replace(prepared, draft=draft)
+
+
+def _apply_rewrite(prepared: PreparedModel, option: str, form: str, why: str | None) -> PreparedModel:
+    """Apply one form of a `convert` option. If a layer refuses it, the model stays as it is, with a note."""
+    options = RewriteOptions.parse({option: form})
+    (rewrite,) = chosen(options)
+    label = rewrite.label(options)
+    outcomes = rewrite.survey(prepared.draft, options)
+    for outcome in outcomes.values():
+        if isinstance(outcome, Refusal):
+            return prepared.with_notes(f"{label} was left out: {outcome.reason}.")
+    if not any(isinstance(outcome, Edit) for outcome in outcomes.values()):
+        return prepared
+    return _apply_edits(prepared, outcomes, label).with_choice(str(label), why)
+
+
+def _apply_preset(prepared: PreparedModel, preset: Preset, int8: bool) -> PreparedModel:
+    keeps_stem = (
+        # A classifier takes any size, and the stem's forms are the same only on whole blocks of pixels.
+        any(side % 4 for side in prepared.config.size)
+        or (int8 and preset.keeps_stem_in_int8)
+        or (preset.keeps_narrow_stem and can_pair(prepared.network))
+    )
+    if preset.paired_stem and not keeps_stem:
+        with_conv_stem = _apply_rewrite(prepared, "stem", "conv", why=None)
+        if can_pair(with_conv_stem.network):
+            prepared = replace(with_conv_stem, config=replace(prepared.config, paired_stem=True))
+            prepared = prepared.with_choice("paired stem", preset.paired_stem)
+            keeps_stem = True
+    for (option, form), why in preset.rewrites.items():
+        if option != "stem" or not keeps_stem:
+            prepared = _apply_rewrite(prepared, option, form, why)
+    if preset.relu_pays and toolchains.has_silu(prepared.network):
+        prepared = prepared.with_notes(
+            f"{preset.relu_pays}. `yolosurgery convert --act relu --recover PHOTOS` trades some accuracy for those."
+        )
+    return prepared

@@ -1,274 +1,295 @@
-"""The check behind every conversion: each rewritten block on its own, then the whole model layer by layer."""
+"""Measuring a rewritten model against its original: the whole model layer by layer, then each rewritten block alone.
+
+The inputs are probes, which are seeded noise and two small photos. A block runs alone on random features too, since a
+difference inside it could fade before the outputs, and since a fork's whole model may not be runnable here.
+"""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.backends.runner import Output, Runner
+from yolosurgery.backends.runner import Output, Runner, in_dtype
 from yolosurgery.backends.torch_runner import TorchRunner, full_precision
 from yolosurgery.data import probes
-from yolosurgery.errors import InputError, RunError, UndecidedError, first_line
+from yolosurgery.errors import InputError, RunError, first_line
 from yolosurgery.graph.lint import unrunnable_advice
 from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
-from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import Block, class_name, layer_name, round_up, running, tensors_in
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.stock import Width, stock_kind
 from yolosurgery.nn.torch_layers import MaxPool2d
 from yolosurgery.parity.decoding.pairing import ModelPair
-from yolosurgery.parity.evidence import Evidence
-from yolosurgery.parity.faint import response_error
-from yolosurgery.parity.fed import fed
-from yolosurgery.parity.judge import Verdict, judge
-from yolosurgery.parity.layer_mapping import LayerMapping, Span
-from yolosurgery.parity.metrics.errors import MIN_LAYER_SCALE, relative_error, shape_difference
+from yolosurgery.parity.evidence import ConversionEvidence, LayerProblem
+from yolosurgery.parity.layer_mapping import LayerMapping, Span, adapt_input
+from yolosurgery.parity.metrics.errors import MIN_LAYER_SCALE, relative_error, shapes_of
 from yolosurgery.parity.tolerances import PROFILES
-from yolosurgery.results import LayerDifference, Parity, Subject
+from yolosurgery.results import LayerDifference, Subject
 
-_STANDARD = PROFILES["fp32"]
-_ALIVE = 1e-3  # two inputs must move a block's output by this share of it
-_LARGE, _LOUD = 416, 3
-_BLIND = "The model's output barely depends on its input, as in one that is untrained, so it proves nothing."
+_MIN_RESPONSE = 1e-3  # two inputs must move a block's output by this fraction of it
+_LARGE_PROBE_SIZE = 416
+_LARGE_PROBE_GAIN = 3
 
 
 def probes_for(network: Network) -> list[Tensor]:
+    """Return the probe batches for one model."""
     return probes.batches(network.channels, network.size_step)
 
 
-def probes_between(old: Network, new: Network, relation: LayerMapping) -> list[Tensor]:
-    """Images for the new model. Where blocks are not checked alone, one is large and loud, for pools and clamps."""
+def probes_for_both(old: Network, new: Network, mapping: LayerMapping) -> list[Tensor]:
+    """Return probe batches with the new model's channels, at sizes that both models take."""
     step = max(old.size_step, new.size_step)
-    usual, side = probes.batches(new.channels, step), round_up(_LARGE, step)
-    return [*usual, _LOUD * probes.noise(1, new.channels, side, side)] if relation.is_rewired else usual
+    batches = probes.batches(new.channels, step)
+    if mapping.is_rewired:
+        # No block is checked alone. A large image shows a wrong pool window, and a bright one a wrong clamp.
+        side = round_up(_LARGE_PROBE_SIZE, step)
+        batches.append(_LARGE_PROBE_GAIN * probes.noise(1, new.channels, side, side))
+    return batches
+
+
+@dataclass(frozen=True)
+class ConversionComparison:
+    """A model and its rewritten form, ready to be measured. Both runners have torch modules."""
+
+    old: Runner
+    new: Runner
+    mapping: LayerMapping
+    subject: Subject = "model"
+    in_repo: bool = False  # `new` is the user's own code, so only the whole model is run
+    is_merge: bool = False
+
+    @classmethod
+    def of(
+        cls, old: Network, new: Network, mapping: LayerMapping, subject: Subject, is_merge: bool = False
+    ) -> "ConversionComparison":
+        """Compare two models in this process."""
+        runners = TorchRunner.named(f"The {subject}", old), TorchRunner.named(f"The rewritten {subject}", new)
+        return cls(*runners, mapping, subject, is_merge=is_merge)
+
+    def measure(self, dtype: torch.dtype = torch.float32) -> ConversionEvidence:
+        """Run both models in `dtype`, and return the evidence."""
+        return _Measurement(self, dtype).run()
+
+
+class _Measurement:
+    """One pass of a ConversionComparison."""
+
+    def __init__(self, comparison: ConversionComparison, dtype: torch.dtype) -> None:
+        assert comparison.old.network and comparison.new.network
+        self._comparison = comparison
+        self._mapping = comparison.mapping
+        self._dtype = dtype
+        self._old = comparison.old.network
+        self._new = comparison.new.network
+        self._old_runner = in_dtype(adapt_input(comparison.old, self._mapping.interface), dtype)
+        self._new_runner = in_dtype(comparison.new, dtype)
+        self._probes = probes_for_both(self._old, self._new, self._mapping)
+        self._errors: dict[Span, float] = {}
+        self._problems: dict[int, LayerProblem] = {}
+        self._evidence = self._new_evidence(pair=None)
+
+    def _new_evidence(self, pair: ModelPair | None) -> ConversionEvidence:
+        return ConversionEvidence(
+            PROFILES["fp32"],
+            pair,
+            self._probes,
+            self._dtype,
+            subject=self._comparison.subject,
+            in_repo=self._comparison.in_repo,
+            is_merge=self._comparison.is_merge,
+            is_rewired=self._mapping.is_rewired,
+        )
+
+    def run(self) -> ConversionEvidence:
+        if self._comparison.in_repo:
+            self._compare_whole_models()
+        else:
+            self._compare_whole_models_if_possible()
+            self._evidence.needs_whole_run = self._mapping.is_rewired or bool(self._incomparable_layers)
+            if self._evidence.was_run_whole or not self._evidence.needs_whole_run:
+                self._compare_structure()
+                self._compare_blocks()
+        self._evidence.layer_problems = self._problems
+        self._evidence.layers = [
+            LayerDifference(self._number(span), span.new[-1], self._name(span), self._errors[span], span.rewritten)
+            for span in self._mapping.spans
+            if span in self._errors
+        ]
+        return self._evidence
+
+    def _number(self, span: Span) -> int:
+        return self._mapping.numbers[span.old.start]
+
+    def _name(self, span: Span) -> str:
+        return layer_name(self._old.layers[span.old.start])
+
+    @cached_property
+    def _incomparable_layers(self) -> set[int]:
+        """The old layers whose outputs changed together with a later layer."""
+        return {span.old[-1] for span in self._mapping.spans if not span.is_comparable}
+
+    def _record_problem(self, span: Span, problem: LayerProblem) -> None:
+        self._errors[span] = math.inf
+        self._problems.setdefault(self._number(span), problem)
+
+    def _record_error(self, span: Span, expected: Tensor, found: Tensor, min_scale: float = 0) -> None:
+        error = relative_error(expected, found, min_scale)
+        if error < math.inf:
+            self._errors[span] = max(self._errors.get(span, 0.0), error)
+        elif expected.shape != found.shape:
+            self._record_problem(span, LayerProblem("other_shape", shapes_of(found, expected)))
+        elif not expected.isfinite().all():
+            self._record_problem(span, LayerProblem("original_not_finite"))
+        else:
+            self._record_problem(span, LayerProblem("not_zero" if found.isfinite().all() else "not_finite"))
+
+    def _record_silent_scores(self, pair: ModelPair, new_output: Output, images: Tensor) -> None:
+        for scores in self._mapping.silent_scores(pair, new_output, images):
+            self._evidence.outputs[0].errors.add_silent(scores)
+
+    def _compare_whole_models_if_possible(self) -> None:
+        if not self._old.can_run:
+            self._evidence.was_run_whole = False
+            return
+        try:
+            self._compare_whole_models()
+        except RunError as error:
+            reason = first_line(error.__cause__ or error)
+            if self._old.is_from_file:
+                raise InputError(f"The model cannot be run ({reason}). {unrunnable_advice()}") from error
+            self._evidence.was_run_whole = False
+            self._evidence.original_error = reason
+
+    def _compare_whole_models(self) -> None:
+        """Compare the outputs and every layer's feature map. Raises RunError if the original cannot be run."""
+        old_outputs = [self._old_runner.run(images, with_layers=True) for images in self._probes]
+        for images, old in zip(self._probes, old_outputs, strict=True):
+            try:
+                new = self._new_runner.run(images, with_layers=True)
+            except RunError as error:
+                self._evidence.crash = str(error)
+                return
+            pair = self._evidence.pair
+            if pair is None:
+                pair = self._mapping.match_outputs(self._old_runner, self._new_runner, images, (old, new))
+                self._evidence = self._new_evidence(pair)
+            self._evidence.add(images, old, new)
+            self._record_silent_scores(pair, new, images)
+            for span in self._mapping.spans:
+                if span.is_comparable and span.old[-1] in old.layers and span.new[-1] in new.layers:
+                    self._record_error(span, old.layers[span.old[-1]], new.layers[span.new[-1]], MIN_LAYER_SCALE)
+
+    def _compare_structure(self) -> None:
+        """Compare the wiring, and the layers that were kept but could not be run."""
+        if not self._evidence.was_run_whole:
+            for span in self._mapping.find_changed(self._old, self._new):
+                self._record_problem(span, LayerProblem("changed"))
+        for span in self._mapping.find_miswired(self._old, self._new):
+            self._record_problem(span, LayerProblem("miswired"))
+
+    def _compare_blocks(self) -> None:
+        if self._mapping.is_rewired:
+            return
+        input_widths = [inputs[0] for inputs, _ in self._old.widths()]
+        for span in self._mapping.spans:
+            if span.rewritten and self._can_run_alone(span):
+                self._compare_block(span, input_widths[span.old.start])
+
+    def _can_run_alone(self, span: Span) -> bool:
+        """Return whether the old and the new block take the same input, and should give the same output."""
+        layer = self._old.layers[span.old.start]
+        if not span.is_comparable:
+            return False
+        if not Head(layer).has_own_convs:  # v1.0's head takes other inputs once it has convolutions of its own
+            return False
+        if self._evidence.was_run_whole and not stock_kind(layer, but_activations=True):
+            return False  # a fork's block may need a special input, which the whole model has given it
+        return not self._incomparable_layers or self._incomparable_layers.isdisjoint(self._old.sources(span.old.start))
+
+    def _block_inputs(self, span: Span, width: Width) -> list[tuple[Any, Any]]:
+        """Return pairs of inputs, for the old block and for the new one."""
+        if span.old.start == 0:
+            images = map(self._new.as_fed, self._probes)
+            return [(self._mapping.interface.old_images(batch), batch) for batch in images]
+        if span.old.stop == len(self._old.layers) and self._old.head.is_detector:
+            features = _random_head_inputs(self._old)
+            return [(features, self._mapping.kept_head_inputs(self._old, features))]
+        # A feature map that is smaller than a pool's window would hide a wrong window.
+        has_pool = any(class_name(module) == MaxPool2d.name for module in self._old.layers[span.old.start].modules())
+        size = (16, 20) if has_pool else (8, 12)
+        feature_map = probes.noise(2, width or 8, *size, signed=True)
+        return [(feature_map, feature_map)]
+
+    def _compare_block(self, span: Span, width: Width) -> None:
+        is_head = span.old.stop == len(self._old.layers) and self._old.head.task != "unknown"
+        for old_input, new_input in self._block_inputs(span, width):
+            with running(
+                f"layer {self._number(span)} ({self._name(span)}) cannot be run", unrunnable_advice(), InputError
+            ):
+                expected = _run_layers(self._old, span.old, old_input)
+            try:
+                with running("The rewritten layer cannot be run"):
+                    found = _run_layers(self._new, span.new, new_input)
+            except RunError as error:
+                self._record_problem(span, LayerProblem("crashes", first_line(error.__cause__ or error)))
+                return
+            if is_head:
+                self._compare_head_outputs(expected, found)
+            elif expected.isfinite().all() and relative_error(expected[0], expected[1]) <= _MIN_RESPONSE:
+                self._record_problem(span, LayerProblem("constant"))
+            else:
+                self._record_error(span, expected, found)
+
+    def _compare_head_outputs(self, expected: Any, found: Any) -> None:
+        images = torch.empty(0, 0, *_head_image_size(self._old))  # only the size is used, for decoding
+        old, new = (
+            Output({f"output{number}": tensor for number, tensor in enumerate(tensors_in(result))})
+            for result in (expected, found)
+        )
+        pair = self._mapping.match_outputs(self._old_runner, self._new_runner, images, (old, new))
+        self._evidence.outputs[0].add(pair.a.read(old, images), pair.b.read(new, images))
+        self._record_silent_scores(pair, new, images)
+
+
+def _head_image_size(network: Network) -> tuple[int, int]:
+    """Return the image size that a head is tried at on its own. It is not square, so that swapped axes show."""
+    return 2 * network.size_step, 3 * network.size_step
+
+
+def _random_head_inputs(network: Network) -> list[Tensor]:
+    height, width = _head_image_size(network)
+    levels = zip(network.head.input_widths, network.head.strides, strict=True)
+    return [
+        probes.noise(2, channels, int(height // stride), int(width // stride), signed=True)
+        for channels, stride in levels
+    ]
 
 
 def _runnable_layer(network: Network, index: int) -> Block:
-    """A rewrite carries an activation as it is, so any other can stand for one that needs a fork's code."""
+    """Copy a layer to run it.
+
+    An activation that needs a fork's code becomes SiLU, since rewrites carry it unchanged.
+    """
     layer = eval_copy(network.layers[index])
-    for conv in list(conv_blocks(layer)) if network.is_from_file else ():
-        conv.act = conv.act if stock_kind(conv.act) else nn.SiLU()
+    if network.is_from_file:
+        for conv in list(conv_blocks(layer)):
+            if not stock_kind(conv.act):
+                conv.act = nn.SiLU()
     return layer
 
 
-def _run_span(network: Network, indices: range, x: Any) -> Any:
+def _run_layers(network: Network, indices: range, first_input: Any) -> Any:
+    """Run consecutive layers, and return the last one's output."""
     outputs: dict[int, Any] = {}
     for index in indices:
-        layer, x = _runnable_layer(network, index), network.input_of(index, outputs) if outputs else x
+        layer = _runnable_layer(network, index)
+        x = network.input_of(index, outputs) if outputs else first_input
+        x = [tensor.clone() for tensor in x] if isinstance(x, list) else x.clone()  # a layer may work in place
         with full_precision():
-            outputs[index] = layer([part.clone() for part in x] if isinstance(x, list) else x.clone())
+            outputs[index] = layer(x)
     return outputs[indices[-1]]
-
-
-def _head_image(network: Network) -> Tensor:
-    """An empty batch, of the size that a head on its own is tried at."""
-    return torch.empty(0, 0, 2 * network.size_step, 3 * network.size_step)
-
-
-def _block_inputs(network: Network, span: Span, width: Width) -> list[Any]:
-    layer, head = network.layers[span.old.start], network.head
-    if span.old.stop == len(network.layers) and head.is_detector:
-        levels, (height, across) = zip(head.input_widths, head.strides, strict=True), _head_image(network).shape[2:]
-        return [[probes.noise(2, channels, int(height // s), int(across // s), signed=True) for channels, s in levels]]
-    # A map smaller than a pool's window would hide a wrong window.
-    has_pool = any(class_name(part) == MaxPool2d.name for part in layer.modules())
-    return [probes.noise(2, width or 8, *((16, 20) if has_pool else (8, 12)), signed=True)]
-
-
-class _Inquiry:
-    """Gathers the evidence on one model and its rewritten form. A fork's own code can stand in for our runners."""
-
-    def __init__(self, a: Runner, b: Runner, relation: LayerMapping, dtype: torch.dtype) -> None:
-        sides = fed(a, relation.interface), b
-        self.a, self.b = (side if dtype == torch.float32 else side.with_dtype(dtype) or side for side in sides)
-        assert a.network and b.network
-        self.old, self.new, self.relation = a.network, b.network, relation
-        self.probes = probes_between(self.old, self.new, relation)
-        self.evidence = Evidence(_STANDARD)
-        self.errors: dict[Span, float] = {}
-        self.remarks: dict[int, str] = {}
-        self.limitation: str | None = None
-        self.crash: RunError | None = None
-
-    def _number(self, span: Span) -> int:
-        return self.relation.numbers[span.old.start]
-
-    def _note(self, span: Span, error: float, remark: str | None = None) -> None:
-        self.errors[span] = max(self.errors.get(span, 0.0), error)
-        if remark:
-            self.remarks.setdefault(self._number(span), remark)
-
-    def _compare(self, span: Span, expected: Tensor, found: Tensor, least_scale: float = 0) -> None:
-        error, remark = relative_error(expected, found, least_scale), None
-        if expected.shape != found.shape:
-            remark = f"gives another shape, {shape_difference(found, expected)}"
-        elif error == math.inf and not torch.isfinite(expected).all():
-            remark = "gives NaN or infinity in the original"
-        elif error == math.inf:
-            remark = "gives NaN or infinity" if not torch.isfinite(found).all() else "is not zero, as the original is"
-        self._note(span, error, remark)
-
-    def _check_block(self, span: Span, width: Width) -> None:
-        head, name = self.old.head, f"layer {self._number(span)} ({layer_name(self.old.layers[span.old.start])})"
-        is_head = span.old.stop == len(self.old.layers) and head.task != "unknown"
-        inputs: list[tuple[Any, Any]]
-        if span.old.start == 0:
-            inputs = [(self.relation.interface.old_images(x), x) for x in map(self.new.as_fed, self.probes)]
-        else:
-            each = _block_inputs(self.old, span, width)
-            inputs = [(x, self.relation.kept_inputs(self.old, x) if isinstance(x, list) else x) for x in each]
-        for x, x_for_new in inputs:
-            with running(f"{name} cannot be run", unrunnable_advice(), InputError):
-                expected = _run_span(self.old, span.old, x)
-            try:
-                with running("cannot be run once rewritten"):
-                    found = _run_span(self.new, span.new, x_for_new)
-            except RunError as error:
-                return self._note(span, math.inf, str(error).removesuffix("."))
-            if is_head:
-                self._compare_heads(expected, found)
-            elif torch.isfinite(expected).all() and relative_error(expected[0], expected[1]) <= _ALIVE:
-                self._note(span, math.inf, "gives the same output for every input, so comparing it proves nothing")
-            else:
-                self._compare(span, expected, found)
-        return None
-
-    def _compare_heads(self, expected: Any, found: Any) -> None:
-        images = _head_image(self.old)
-        old, new = (Output({f"output{n}": t for n, t in enumerate(tensors_in(side))}) for side in (expected, found))
-        pair = self.relation.pair(self.a, self.b, images, (old, new))
-        self.evidence.outputs.add(pair.a.read(old, images), pair.b.read(new, images))
-        self._listen(pair, new, images)
-
-    def _listen(self, pair: ModelPair, new: Output, images: Tensor) -> None:
-        for scores in self.relation.silent_scores(pair, new, images):
-            self.evidence.outputs.tally.add_silent(scores)
-
-    def check_whole(self) -> None:
-        """Raises RunError if the original cannot be run."""
-        inputs = self.probes
-        for number, (images, old) in enumerate([(images, self.a.run(images, with_layers=True)) for images in inputs]):
-            try:
-                new = self.b.run(images, with_layers=True)
-            except RunError as error:
-                self.crash = error
-                return
-            if number == 0:
-                pair = self.relation.pair(self.a, self.b, images, (old, new))
-                self.evidence = Evidence(_STANDARD, pair, inputs)
-            self.evidence.add(images, old, new)
-            self._listen(pair, new, images)
-            for span in self.relation.spans:
-                if span.is_comparable and span.old[-1] in old.layers and span.new[-1] in new.layers:
-                    self._compare(span, old.layers[span.old[-1]], new.layers[span.new[-1]], MIN_LAYER_SCALE)
-
-    def check_everything(self) -> None:
-        old, relation = self.old, self.relation
-        if not old.can_run:
-            self.limitation = "The whole model was not run, because it has blocks that are not stock."
-        else:
-            try:
-                self.check_whole()
-            except RunError as error:
-                why = first_line(error.__cause__ or error)
-                if old.is_from_file:
-                    raise InputError(f"The model cannot be run ({why}). {unrunnable_advice()}") from error
-                self.limitation = f"The whole model was not run, because it does not take an image ({why})."
-        joined = {span.old[-1] for span in relation.spans if not span.is_comparable}
-        if self.limitation and (joined or relation.is_rewired):
-            raise UndecidedError(f"Layers that change together can be checked only as a whole. {self.limitation}")
-        not_carried = relation.not_carried(old, self.new) if self.limitation else ()
-        for span, remark in [*not_carried, *relation.miswired(old, self.new)]:
-            self._note(span, math.inf, remark)
-        widths = [inputs[0] for inputs, _ in old.widths()]
-        for span in () if relation.is_rewired else relation.spans:
-            # v1.0's head takes other inputs once it has convolutions of its own.
-            layer = old.layers[span.old.start]
-            stands_alone = span.rewritten and span.is_comparable and Head(layer).has_own_convs
-            stands_alone = stands_alone and bool(self.limitation or stock_kind(layer, but_activations=True))
-            if stands_alone and not (joined and joined.intersection(old.sources(span.old.start))):
-                self._check_block(span, widths[span.old.start])
-
-    def findings(self) -> Evidence:
-        self.evidence.layer_remarks = self.remarks
-        self.evidence.layers = [
-            LayerDifference(
-                self._number(s), s.new[-1], layer_name(self.old.layers[s.old.start]), self.errors[s], s.rewritten
-            )
-            for s in self.relation.spans
-            if s in self.errors
-        ]
-        return self.evidence
-
-
-def _judged(a: Runner, b: Runner, relation: LayerMapping, in_own_code: bool) -> tuple[Verdict, _Inquiry]:
-    inquiries = []
-
-    def gather(dtype: torch.dtype) -> Evidence:
-        inquiries.append(inquiry := _Inquiry(a, b, relation, dtype))
-        inquiry.check_whole() if in_own_code else inquiry.check_everything()
-        return inquiry.findings()
-
-    return judge(gather), inquiries[-1]
-
-
-def _parity(verdict: Verdict, inquiry: _Inquiry, failure: str | None, subject: Subject = "model") -> Parity:
-    limitation, pair = inquiry.limitation or (_BLIND if verdict.is_blind else None), verdict.evidence.pair
-    if verdict.is_blind and pair and inquiry.relation.is_rewired and not failure:  # no block was checked alone
-        error = response_error(pair, inquiry.probes[0])
-        limitation = limitation if error is None else None
-        if error is not None and error > (verdict.layer_tolerance or 0):
-            failure = f"The {subject}'s faint response to its input differs by {error:.2g} of its size."
-    return Parity(
-        failure is None,
-        failure,
-        limitation is None and inquiry.crash is None,
-        limitation,
-        probes.describe(inquiry.probes),
-        "fp64" if verdict.in_fp64 else "fp32",
-        [replace(measure, subject=subject) for measure in verdict.outputs],
-        verdict.layers,
-        verdict.layer_tolerance or 0,
-    )
-
-
-def _check_one(subject: Subject, old: Network, new: Network, relation: LayerMapping) -> Parity:
-    runners = TorchRunner.named(f"The {subject}", old), TorchRunner.named(f"The rewritten {subject}", new)
-    verdict, inquiry = _judged(*runners, relation, in_own_code=False)
-    failure = inquiry.crash and str(inquiry.crash)
-    if verdict.first_divergence:
-        failure = verdict.failures[0].replace("The first layer", f"The first layer of the {subject}")
-    elif verdict.failures and not failure:
-        failure = f"In the last layer of the {subject}, t{verdict.failures[0][1:]}"
-    return _parity(verdict, inquiry, failure or None, subject)
-
-
-def check(old: Weights, new: Weights, relation: LayerMapping) -> Parity:
-    """Compare the two models, and their EMAs."""
-    parts = [_check_one(subject, a, b, relation) for (subject, a), b in zip(old.labelled.items(), new, strict=True)]
-    worst = {layer.layer: layer for layer in sorted((n for part in parts for n in part.layers), key=lambda n: n.error)}
-    return replace(
-        parts[0],
-        passed=all(part.passed for part in parts),
-        failure=next((part.failure for part in parts if part.failure), None),
-        whole_model=all(part.whole_model for part in parts),
-        limitation=next((part.limitation for part in parts if part.limitation), None),
-        precision=max(part.precision for part in parts),
-        outputs=[measure for part in parts for measure in part.outputs],
-        layers=[worst[number] for number in sorted(worst)],
-    )
-
-
-def check_in_own_code(old: Runner, new: Runner, relation: LayerMapping) -> Parity:
-    """The whole model again, with `new` run by the user's own code, which knows the blocks that we do not."""
-    verdict, inquiry = _judged(old, new, relation, in_own_code=True)
-    failure = inquiry.crash and str(inquiry.crash)
-    if verdict.failures:
-        failure = f"In your repo's code, t{verdict.failures[0][1:]}"
-    if layer := verdict.first_divergence:
-        failure = f"{failure} The repo's {layer.name} does not compute what the stock one does, or gets another input."
-    return _parity(verdict, inquiry, failure or None)

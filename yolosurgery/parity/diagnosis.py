@@ -1,10 +1,14 @@
-"""Why two models differ. A usual mistake is named if making it on one side reproduces the other."""
+"""Why two models differ.
+
+A common mistake, such as BGR input, is named only if making it in one model brings that model much closer to the other.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from statistics import median
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,195 +24,230 @@ from yolosurgery.nn.roots import imagenet_normalised
 from yolosurgery.nn.torch_layers import norms
 from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.parity.decoding.prediction import Prediction
+from yolosurgery.parity.findings import cause
 from yolosurgery.parity.metrics.errors import distance
-from yolosurgery.results import LayerDifference, Precision
+from yolosurgery.results import Finding, LayerDifference, Precision
 
 Predict = Callable[[Tensor], Prediction]
-# How much of the difference a suspect must explain. In INT8, rounding is much of it, and stays.
-_CLOSER: dict[Precision, float] = {"fp32": 10, "fp16": 3, "int8": 1.15}
+Transform = Callable[[Tensor], Tensor]
+
+# How many times smaller a mistake must make the difference. In INT8, much of the difference is rounding, and stays.
+_MIN_IMPROVEMENT: dict[Precision, float] = {"fp32": 10, "fp16": 3, "int8": 1.15}
+_COMMON_EPS = {1e-5, 1e-4, 1e-3}
+_CONFUSED_ACTIVATIONS = {"SiLU": "Hardswish", "Hardswish": "SiLU"}
 
 
-def _swapped(first: int, second: int, images: Tensor) -> Tensor:
-    result = images.clone()
-    even = images[..., : images.shape[2] // 2 * 2, : images.shape[3] // 2 * 2]
-    one, other = (
-        (..., slice(dy, even.shape[2], 2), slice(dx, even.shape[3], 2)) for dy, dx in (PHASES[first], PHASES[second])
+def diagnose(
+    pair: ModelPair, images: Tensor, precision: Precision, first_layer: LayerDifference | None
+) -> Finding | None:
+    """Return the likely cause of a difference, or None. `first_layer` is the first that differs, if that is known."""
+    a = pair.a(images)
+    b = pair.b(images)
+    for label, model, prediction in (("A", pair.a, a), ("B", pair.b, b)):
+        if not prediction.is_finite():
+            return _not_finite(model.runner, label)
+        if model.runner.info.precision == "int8" and (found := _quantised_decoding(prediction, label)):
+            return found
+    if not 0 < distance(a, b) < torch.inf:
+        return None
+
+    if precision != "int8":  # there, the common mistakes have been tried for the verdict
+        # In fp32, a first layer that agrees rules out the input.
+        input_is_right = precision == "fp32" and first_layer and min(first_layer.layer, first_layer.other_layer) > 0
+        if found := find_common_mistake(pair, [images], precision, tries_input=not input_is_right):
+            return found
+    if first_layer is None:
+        return _decoding_difference(a, b, max(_MIN_IMPROVEMENT[precision], 2))
+    network_a = pair.a.runner.network
+    network_b = pair.b.runner.network
+    if network_a is None or network_b is None:
+        return None
+    return _layer_difference(
+        first_layer.layer, network_a.layers[first_layer.layer], network_b.layers[first_layer.other_layer]
     )
-    result[one], result[other] = images[other], images[one]
-    return result
 
 
-def _input_suspects(channels: int, is_graph: bool) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
-    bgr, scale = (f" If that is meant, say so with --input {word}." if is_graph else "" for word in ("bgr", "0-255"))
-    if channels == 3:
-        yield f"B takes its colour channels in the opposite order: BGR for RGB.{bgr}", lambda images: images.flip(1)
-        yield "B normalises its input with ImageNet's mean and deviation once more than A.", imagenet_normalised
-    yield (
-        f"B expects pixels from 0 to 255 where A expects 0 to 1: it has a /255 that A lacks.{scale}",
-        lambda x: x / 255,
-    )
-    yield "B acts as A does on pixels from 0 to 255: a /255 is missing.", lambda images: images * 255
-    for first, second in combinations(range(4), 2):
-        yield f"B's stem has Focus phases {first} and {second} swapped.", partial(_swapped, first, second)
+class _Hypothesis(NamedTuple):
+    """A possible cause, and two models that agree if it is the true one."""
+
+    cause: Finding
+    a: Predict
+    b: Predict
 
 
-def _model_suspects(runner: TorchRunner, own: str, other: str) -> Iterator[tuple[str, Network]]:
-    if raw := runner.raw_weights:
-        yield f"{other} has the raw weights of {own}'s checkpoint, and YOLOv5 predicts with its EMA.", raw
-    present = {norm.eps for norm in norms(runner.network.root)}
-    for eps in sorted({1e-5, 1e-4, 1e-3} - present) if len(present) == 1 else ():
-        network = runner.network.clone()
-        for norm in norms(network.root):
-            norm.eps = eps
-        yield f"{other} uses a BatchNorm eps of {eps:g} where {own} has {min(present):g}.", network
-    usual = runner.network.usual_activation
-    if twin := {"SiLU": "Hardswish", "Hardswish": "SiLU"}.get(usual.name):
-        network = runner.network.clone()
-        for conv in conv_blocks(network.root):
-            conv.act = Activation.named(twin).build() if Activation.of(conv.act) == usual else conv.act
-        yield f"{other} uses {twin} where {own} has {usual}.", network
-    network = runner.network.clone()
-    if nearest := [part for part in network.root.modules() if isinstance(part, nn.Upsample) and part.mode == "nearest"]:
-        for upsample in nearest:
-            upsample.mode = "bilinear"
-        yield f"{other} upsamples bilinearly where {own} takes the nearest pixel.", network
+def find_common_mistake(
+    pair: ModelPair, inputs: Sequence[Tensor], precision: Precision, tries_input: bool = True
+) -> Finding | None:
+    """Return the mistake that fits the first input best, if it brings the models much closer on most of the inputs."""
+    first_input = inputs[0]
+    cached: dict[Predict, Prediction] = {model: model(first_input) for model in (pair.a, pair.b)}
+
+    def predict(model: Predict, images: Tensor) -> Prediction:
+        return cached[model] if model in cached and images is first_input else model(images)
+
+    def gap(a: Predict, b: Predict, images: Tensor) -> float:
+        return _gap(predict(a, images), predict(b, images), precision)
+
+    hypotheses = _hypotheses(pair, first_input.shape[1], tries_input)
+    best = min(hypotheses, key=lambda hypothesis: gap(hypothesis.a, hypothesis.b, first_input), default=None)
+    if best is None or gap(best.a, best.b, first_input) >= gap(pair.a, pair.b, first_input):
+        return None
+    improvements = [gap(pair.a, pair.b, images) / max(gap(best.a, best.b, images), 1e-30) for images in inputs]
+    return best.cause if median(improvements) > _MIN_IMPROVEMENT[precision] else None
 
 
 def _gap(a: Prediction, b: Prediction, precision: Precision) -> float:
-    """In INT8, scores may be rounded to zero, which any suspect that lowers them would seem to explain."""
+    """Return a distance between two predictions that a wrong hypothesis cannot shrink by chance."""
     if "logits" in a.others and "logits" in b.others:  # probabilities saturate
         return float((a.others["logits"] - b.others["logits"]).abs().mean().nan_to_num(torch.inf))
+    # INT8 may round scores to zero, which any hypothesis that lowers them would seem to explain. So only boxes count.
     if precision == "int8" and a.boxes is not None and b.boxes is not None:
         sizes = (a.boxes[..., 2:] + b.boxes[..., 2:]).abs().repeat(1, 1, 2) + 16
         return float(((a.boxes - b.boxes).abs() / sizes).mean().nan_to_num(torch.inf))
     return distance(a, b)
 
 
-def _suspects(pair: ModelPair, channels: int, in_stem: bool) -> Iterator[tuple[str, Predict, Predict]]:
-    """Each cause, with both sides as they are if it is true."""
-    for cause, alter in (
-        _input_suspects(channels, not (pair.b.runner.network or pair.b.runner.has_declared_input)) if in_stem else ()
-    ):
-        yield cause, partial(lambda alter, images: pair.a(alter(images)), alter), pair.b
-    for side, labels in ((pair.a, "AB"), (pair.b, "BA")):
-        if isinstance(runner := side.runner, TorchRunner):
-            for cause, network in _model_suspects(runner, *labels):
-                changed = replace(side, runner=replace(runner, network=network))
-                yield (cause, changed, pair.b) if side is pair.a else (cause, pair.a, changed)
+def _hypotheses(pair: ModelPair, channels: int, tries_input: bool) -> Iterator[_Hypothesis]:
+    """Yield the mistakes in B's preprocessing, and then those that can be made in either torch model."""
+    if tries_input:
+        can_declare = not (pair.b.runner.network or pair.b.runner.has_declared_input)
+        for found, transform in _input_mistakes(channels, can_declare):
+            yield _Hypothesis(found, partial(_predict_transformed, pair.a, transform), pair.b)
+    for model, label, other_label in ((pair.a, "A", "B"), (pair.b, "B", "A")):
+        if isinstance(model.runner, TorchRunner):
+            for found, network in _model_mistakes(model.runner, model=other_label, other=label):
+                changed = replace(model, runner=replace(model.runner, network=network))
+                yield _Hypothesis(found, changed, pair.b) if model is pair.a else _Hypothesis(found, pair.a, changed)
 
 
-def usual_mistake(pair: ModelPair, inputs: Sequence[Tensor], precision: Precision, in_stem: bool = True) -> str | None:
-    """The likeliest suspect on the first input, if it brings the two much closer on all of them."""
-    known: dict[Predict, Prediction] = {side: side(inputs[0]) for side in (pair.a, pair.b)}
-
-    def gap(a: Predict, b: Predict, images: Tensor) -> float:
-        first, second = (known[side] if side in known and images is inputs[0] else side(images) for side in (a, b))
-        return _gap(first, second, precision)
-
-    suspects = _suspects(pair, inputs[0].shape[1], in_stem)
-    best = min(suspects, key=lambda suspect: gap(suspect[1], suspect[2], inputs[0]), default=None)
-    if best is None or gap(best[1], best[2], inputs[0]) >= gap(pair.a, pair.b, inputs[0]):
-        return None
-    ratios = [gap(pair.a, pair.b, images) / max(gap(best[1], best[2], images), 1e-30) for images in inputs]
-    return best[0] if median(ratios) > _CLOSER[precision] else None
+def _predict_transformed(model: Predict, transform: Transform, images: Tensor) -> Prediction:
+    return model(transform(images))
 
 
-def moved_masks(pair: ModelPair, inputs: Sequence[Tensor]) -> str | None:
-    """Prototypes are so smooth that moving them adds no more than rounding does. But then a neighbour fits better."""
-    steps = {(0, 0): "", (0, 1): "right", (0, -1): "left", (1, 0): "down", (-1, 0): "up"}
-    errors = dict.fromkeys(steps, 0.0)
-    for images in inputs[:4] if pair.a.layout.task == pair.b.layout.task == "segment" else ():
-        a, b = (side(images).others["mask prototypes"] for side in (pair.a, pair.b))
-        for step in steps:
-            errors[step] += float((b - a.roll(step, (2, 3)))[..., 1:-1, 1:-1].var((2, 3)).sum())
-    best = min(steps, key=lambda step: errors[step])
-    return f"B's mask prototypes are moved {steps[best]}." if errors[best] * _CLOSER["int8"] < errors[0, 0] else None
+def _input_mistakes(channels: int, can_declare: bool) -> Iterator[tuple[Finding, Transform]]:
+    """Yield each mistake with what it does to an image. `can_declare` says whether --input could explain it."""
+    if channels == 3:
+        yield cause("bgr_input", can_declare=can_declare), lambda images: images.flip(1)
+        yield cause("normalised_twice"), imagenet_normalised
+    yield cause("extra_division_by_255", can_declare=can_declare), lambda images: images / 255
+    yield cause("missing_division_by_255"), lambda images: images * 255
+    for first, second in combinations(range(len(PHASES)), 2):
+        yield cause("focus_phases_swapped", phases=[first, second]), partial(_swap_phases, first, second)
 
 
-def _not_finite(runner: Runner, label: str) -> str:
-    tensors = runner.network.root.state_dict().items() if runner.network is not None else ()
-    name = next((name for name, tensor in tensors if not torch.isfinite(tensor).all()), None)
-    return f"{label} has NaN or infinity in its " + (f"weights, first in {name}." if name else "output.")
+def _swap_phases(first: int, second: int, images: Tensor) -> Tensor:
+    """Swap two of the four pixels in each 2×2 block."""
+    even_height = images.shape[2] // 2 * 2
+    even_width = images.shape[3] // 2 * 2
+
+    def pixels_of(phase: int) -> tuple[slice, ...]:
+        row, column = PHASES[phase]
+        return slice(None), slice(None), slice(row, even_height, 2), slice(column, even_width, 2)
+
+    swapped = images.clone()
+    swapped[pixels_of(first)] = images[pixels_of(second)]
+    swapped[pixels_of(second)] = images[pixels_of(first)]
+    return swapped
 
 
-def _quantised_decoding(prediction: Prediction, label: str) -> str | None:
-    """Pixels in an 8-bit tensor lie on one ladder. Its steps are coarse for them, and ruin any scores that share it."""
+def _model_mistakes(runner: TorchRunner, **labels: str) -> Iterator[tuple[Finding, Network]]:
+    """Yield each mistake with a copy of the runner's model that has it.
+
+    In `labels`, `model` is the one that is suspected of the mistake, and `other` is the runner's.
+    """
+    if runner.raw_weights:
+        yield cause("raw_weights_for_ema", **labels), runner.raw_weights
+
+    present_eps = {norm.eps for norm in norms(runner.network.root)}
+    if len(present_eps) == 1:
+        for eps in sorted(_COMMON_EPS - present_eps):
+            network = runner.network.clone()
+            for norm in norms(network.root):
+                norm.eps = eps
+            yield cause("other_batchnorm_eps", eps=eps, other_eps=min(present_eps), **labels), network
+
+    usual = runner.network.usual_activation
+    if confused := _CONFUSED_ACTIVATIONS.get(usual.name):
+        network = runner.network.clone()
+        for conv in conv_blocks(network.root):
+            if Activation.of(conv.act) == usual:
+                conv.act = Activation.named(confused).build()
+        yield cause("other_activation", activation=confused, other_activation=str(usual), **labels), network
+
+    network = runner.network.clone()
+    upsamples = [
+        module for module in network.root.modules() if isinstance(module, nn.Upsample) and module.mode == "nearest"
+    ]
+    for upsample in upsamples:
+        upsample.mode = "bilinear"
+    if upsamples:
+        yield cause("bilinear_upsampling", **labels), network
+
+
+def _not_finite(runner: Runner, label: str) -> Finding:
+    tensors = runner.network.broken_tensors() if runner.network else []
+    return cause("not_finite", model=label, tensor=tensors[0] if tensors else None)
+
+
+def _quantised_decoding(prediction: Prediction, label: str) -> Finding | None:
+    """Detect box coordinates that were quantised to 8 bits. Scores that share that scale are ruined too."""
     if prediction.boxes is None or prediction.classes is None:
         return None
-    rungs = prediction.boxes[..., ::2].unique()
-    if not 2 < len(rungs) <= 256 or (step := float(rungs.diff().min())) < 0.05:
+    values = prediction.boxes[..., ::2].unique()
+    if not 2 < len(values) <= 256:
         return None
-    harm = f"to 8 bits: its boxes move in steps of {step:.2g} px"
-    if len(prediction.classes.unique()) <= 16:
-        harm = f"with one scale for pixels and scores: steps of {step:.2g}, where scores run from 0 to 1"
-    return (
-        f"{label}'s decoded output is quantised {harm}. Use `yolosurgery export --int8`; or quantise a graph from "
-        "`export --for` your toolchain, or with --raw-heads, and decode in floats."
-    )
+    step = float(values.diff().min())
+    if step < 0.05:  # pixels
+        return None
+    return cause("quantised_decoding", model=label, step=step, includes_scores=len(prediction.classes.unique()) <= 16)
 
 
-def _in_the_decoding(a: Prediction, b: Prediction, closer: float) -> str | None:
+def _decoding_difference(a: Prediction, b: Prediction, min_improvement: float) -> Finding | None:
+    """Detect boxes that differ only in their sizes (other anchors), or only in their centres (another grid)."""
     if a.boxes is None or b.boxes is None or a.boxes.shape != b.boxes.shape:
         return None
-    centres, sizes = (
-        torch.cat([one[..., :2], other[..., 2:]], 2) for one, other in ((a.boxes, b.boxes), (b.boxes, a.boxes))
-    )
+
+    def is_explained_by(boxes: Tensor) -> bool:
+        return distance(a, replace(b, boxes=boxes)) * min_improvement < distance(a, b)
+
     # Other anchors scale all of one anchor's boxes alike. Rounding, and another image, scatter them.
-    ratios = ((b.boxes[0, :, 2:] + 1e-3) / (a.boxes[0, :, 2:] + 1e-3)).abs().log()
-    by_anchor = ratios.split([n.height * n.width for n in a.levels for _ in range(n.anchors)] or len(ratios))
-    is_alike = 2 * sum(part.sum(0).abs().sum() for part in by_anchor) > ratios.abs().sum()
-    if is_alike and distance(a, replace(b, boxes=sizes)) * closer < distance(a, b):
-        return "Only the boxes' sizes differ, so the two decode with different anchors."
-    if distance(a, replace(b, boxes=centres)) * closer < distance(a, b):
-        moved = (b.boxes - a.boxes)[0, :, :2].split([level.candidates for level in a.levels] or a.boxes.shape[1])
-        shown = ", ".join(
-            "({:+.1f}, {:+.1f})".format(*part.mean(0).round(decimals=1).add(0).tolist()) for part in moved
-        )
-        return f"Only the boxes' centres differ, by {shown} px from the finest level on: the two use different grids."
+    log_ratios = ((b.boxes[0, :, 2:] + 1e-3) / (a.boxes[0, :, 2:] + 1e-3)).abs().log()
+    cells = [level.height * level.width for level in a.levels for _ in range(level.anchors)]
+    systematic = sum(of_anchor.sum(0).abs().sum() for of_anchor in log_ratios.split(cells or len(log_ratios)))
+    with_sizes_of_a = torch.cat([b.boxes[..., :2], a.boxes[..., 2:]], 2)
+    if 2 * systematic > log_ratios.abs().sum() and is_explained_by(with_sizes_of_a):
+        return cause("other_anchors")
+
+    with_centres_of_a = torch.cat([a.boxes[..., :2], b.boxes[..., 2:]], 2)
+    if is_explained_by(with_centres_of_a):
+        shifts = (b.boxes - a.boxes)[0, :, :2].split([level.candidates for level in a.levels] or a.boxes.shape[1])
+        return cause("other_grid", shifts=[on_level.mean(0).tolist() for on_level in shifts])
     return None
 
 
-def _in_the_layer(a: Block, b: Block) -> str | None:
-    """What differs between two layers that are built alike."""
-    first, second = a.state_dict(), b.state_dict()
-    if {name: t.shape for name, t in first.items()} != {name: t.shape for name, t in second.items()}:
+def _layer_difference(layer: int, a: Block, b: Block) -> Finding | None:
+    """Return what differs between two layers that have the same tensors: an activation, an eps, or some weights."""
+    state_a = a.state_dict()
+    state_b = b.state_dict()
+    if {name: t.shape for name, t in state_a.items()} != {name: t.shape for name, t in state_b.items()}:
         return None
-    for one, other in zip(conv_blocks(a), conv_blocks(b), strict=False):
-        if Activation.of(one.act) != Activation.of(other.act):
-            return f"the activation is {Activation.of(one.act)} in A and {Activation.of(other.act)} in B"
-    for one, other in zip(norms(a), norms(b), strict=False):
-        if one.eps != other.eps:
-            return f"its BatchNorm eps is {one.eps:g} in A and {other.eps:g} in B"
-    apart = {
-        name: ~torch.isclose(tensor.float().cpu(), second[name].float().cpu(), rtol=2e-3, atol=1e-7)
-        for name, tensor in first.items()
-        if tensor.is_floating_point() and tensor.ndim
-    }
-    changed = [name for name, mask in apart.items() if mask.any()]
-    if not changed:
-        return None
-    channels = apart[changed[0]].reshape(len(first[changed[0]]), -1).any(1).nonzero().flatten().tolist()
-    where = f"channel {channels[0]}" if len(channels) == 1 else f"{len(channels)} channels"
-    more = f", and so do {len(changed) - 1} more of its tensors" if len(changed) > 1 else ""
-    return f"{changed[0]} differs in {where}{more}"
+    for conv_a, conv_b in zip(conv_blocks(a), conv_blocks(b), strict=False):
+        activations = Activation.of(conv_a.act), Activation.of(conv_b.act)
+        if activations[0] != activations[1]:
+            return cause("layer_activation", layer=layer, a=str(activations[0]), b=str(activations[1]))
+    for norm_a, norm_b in zip(norms(a), norms(b), strict=False):
+        if norm_a.eps != norm_b.eps:
+            return cause("layer_batchnorm_eps", layer=layer, a=norm_a.eps, b=norm_b.eps)
 
-
-def diagnose(pair: ModelPair, images: Tensor, precision: Precision, divergence: LayerDifference | None) -> str | None:
-    """For models that have been found to differ."""
-    first, second = pair.a(images), pair.b(images)
-    for side, prediction, label in ((pair.a, first, "A"), (pair.b, second, "B")):
-        if not prediction.is_finite():
-            return _not_finite(side.runner, label)
-        if side.runner.info.precision == "int8" and (cause := _quantised_decoding(prediction, label)):
-            return cause
-    if not 0 < distance(first, second) < torch.inf:
+    changed_channels = {}
+    for name, tensor in state_a.items():
+        if tensor.is_floating_point() and tensor.ndim:
+            differs = ~torch.isclose(tensor.float().cpu(), state_b[name].float().cpu(), rtol=2e-3, atol=1e-7)
+            if differs.any():
+                changed_channels[name] = differs.reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
+    if not changed_channels:
         return None
-    if precision != "int8":  # there, the usual mistakes have been tried as part of the verdict
-        in_stem = divergence is None or precision != "fp32" or min(divergence.layer, divergence.other_layer) == 0
-        if cause := usual_mistake(pair, [images], precision, in_stem):
-            return cause
-    if divergence is None:
-        return _in_the_decoding(first, second, max(_CLOSER[precision], 2))
-    a, b = pair.a.runner.network, pair.b.runner.network
-    found = a and b and _in_the_layer(a.layers[divergence.layer], b.layers[divergence.other_layer])
-    return f"In layer {divergence.layer}, {found}." if found else None
+    first, *others = changed_channels
+    return cause(
+        "layer_weights", layer=layer, tensor=first, channels=changed_channels[first], other_tensors=len(others)
+    )

@@ -1,312 +1,207 @@
-"""Comparing two runners over a set of images: tensors, detections, accuracy and metadata."""
+"""Measuring two runners against each other on real images: their outputs, their detections and their mAP."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from yolosurgery.backends.image_size import common_input_format, deployed_format, is_size_assumed, trained_size
-from yolosurgery.backends.runner import Output, Runner
+from yolosurgery.backends.image_size import common_input_format, deployed_format, trained_size
+from yolosurgery.backends.runner import Output, Runner, in_dtype
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import ImageSize, InputFormat, PreprocessedImage, UnusableImage, load_image
-from yolosurgery.errors import InputError, RequestError, UndecidedError, size_text
+from yolosurgery.data.images import InputFormat, PreprocessedImage, Size
+from yolosurgery.data.reader import ImageReader, LabelledImage
+from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
 from yolosurgery.graph.interface import ClassSelection
 from yolosurgery.options import Progress
-from yolosurgery.parity.decoding.pairing import ModelPair, check_has_no_nms, match_outputs
+from yolosurgery.parity.decoding.pairing import ModelPair, match_outputs
 from yolosurgery.parity.decoding.prediction import Prediction
-from yolosurgery.parity.diagnosis import diagnose
-from yolosurgery.parity.evidence import Evidence
-from yolosurgery.parity.judge import Verdict, judge
-from yolosurgery.parity.metadata import compare_metadata, layout_notes, note_on_unknown_trained_size, scope_of
-from yolosurgery.parity.metrics.accuracy import MapMeter, compare_map
-from yolosurgery.parity.metrics.detections import Sample, Samples, pair_predictions
-from yolosurgery.parity.metrics.layer_errors import changed_blocks
-from yolosurgery.parity.tolerances import ToleranceProfile, UserTolerances, precision_of
-from yolosurgery.results import DetectionCounts, Detections, ImageResult, SkippedImage, Verification
+from yolosurgery.parity.evidence import VerificationEvidence
+from yolosurgery.parity.metrics.accuracy import MapEvaluator, MapMeter, compare_map
+from yolosurgery.parity.metrics.detections import ComparedImage, pair_predictions
+from yolosurgery.parity.tolerances import UserTolerances, choose_profile, comparison_precision
+from yolosurgery.results import DetectionCounts, ImageResult, Precision
 
-_CLOSER_LOOK = 8  # inputs
-# Below fp32, fewer images are made up to this many with views of them. A classifier gives one row for each.
-_ENOUGH_INPUTS, _ENOUGH_FOR_A_CLASSIFIER = 16, 64
-_UNMEASURED = "INT8 rounding has a cost in accuracy of its own, even with no fault. Only --data measures it."
-_WITHOUT_COLOUR = "Both were given gray images. Only --data measures what the model loses without colour."
-_IN_COLOUR = "The colour model's mAP is on the images in colour. All else was compared on gray images."
-_MEANT_TO_DIFFER = "If they are meant to differ, --data with --accuracy-only compares just their mAP."
+_KEPT_INPUTS = 8  # for the checks that run the models again
+# Below fp32, the statistics need this many inputs, and augmented crops make up for too few images.
+_MIN_INPUTS = 16
+_MIN_CLASSIFIER_INPUTS = 64  # each gives only one row
 
 
-class VerificationRun:
-    def __init__(
-        self,
-        a: Runner,
-        b: Runner,
-        imgsz: ImageSize | None = None,
-        user: UserTolerances | None = None,
-        kept: tuple[ClassSelection, ClassSelection] | None = None,
-        gates_on_size: bool = False,
-    ) -> None:
-        """Classes pair by name, unless `kept` gives each side's.
+@dataclass(frozen=True)
+class ImageComparison:
+    """Two models and the images to compare them on. A is the reference."""
 
-        With `gates_on_size`, the user's limit also holds for the mAP against A at its trained size.
-        """
-        self.a, self.b, self.user, self._kept = a, b, user or UserTolerances(), kept
-        self._gates_on_size = gates_on_size
-        self._is_size_assumed = is_size_assumed([a.metadata, b.metadata], imgsz)
-        self.form = common_input_format([a.metadata, b.metadata], imgsz)
-        self.pair: ModelPair | None = None
-        self.samples = Samples()
-        self.skipped: list[SkippedImage] = []
-        self._notes: list[str] = []
-        self.models_differ = False  # after `report`: whether it failed for more than the image size
-        self._views = 0
-        self._evidence: Evidence | None = None
-        self._meters: list[MapMeter] = []  # of A and B; then of A at its trained size, if that is another
+    a: Runner
+    b: Runner
+    images: Sequence[Path] = ()
+    dataset: Dataset | None = None  # its images are compared too, and also give the mAP
+    imgsz: Size | None = None
+    user_tolerances: UserTolerances = UserTolerances()
+    classes: tuple[ClassSelection, ClassSelection] | None = None  # of A and of B; by default they pair by name
+    gates_on_size: bool = False  # --max-map-drop also holds against A at its trained size
+    progress: Progress | None = None
 
     @cached_property
-    def standard(self) -> ToleranceProfile:
-        """Asked for after the first run, from which a callable or a folder may show its precision."""
-        is_normalised = bool(self.pair and (self.pair.a.layout.is_normalised or self.pair.b.layout.is_normalised))
-        return self.user.standard(precision_of(self.a, self.b), max(self.form.size), is_normalised)
+    def input_format(self) -> InputFormat:
+        """The preprocessing that both models get."""
+        return common_input_format([self.a.metadata, self.b.metadata], self.imgsz)
 
     @cached_property
-    def _trained_form(self) -> InputFormat | None:
+    def trained_format(self) -> InputFormat | None:
         """A's preprocessing at its trained size, if it can run at that and the comparison is at another."""
         size = trained_size([self.a.metadata, self.b.metadata])
-        if size in (None, self.form.size) or any(self.a.metadata.fixed_size):
+        if size in (None, self.input_format.size) or any(self.a.metadata.fixed_size):
             return None
         return deployed_format([self.a.metadata], size)
 
-    def _start(self, a: Runner, b: Runner, images: Tensor, outputs: Sequence[Output], dataset: Dataset | None) -> None:
-        """Find the layouts, from the first image's outputs."""
-        self.pair = pair = match_outputs(a, b, images, outputs, self._kept)
-        self._evidence = Evidence(self.standard, pair)
-        self.samples.names = pair.a.names, pair.b.names
-        if dataset is None:
-            return
+    @cached_property
+    def scored_dataset(self) -> Dataset | None:
+        """The data set as A is scored on it. For a model of one class, every label may count as that class."""
+        return self.dataset and self.dataset.for_model(self.a.metadata.names or [], self.a.metadata.classes)
+
+    def scored_names(self, pair: ModelPair) -> list[str]:
+        """Return the names of the classes that the mAP is for."""
+        assert self.scored_dataset
+        return pair.a.names or pair.b.names or self.scored_dataset.names
+
+    def measure(self, dtype: torch.dtype = torch.float32, precision: Precision | None = None) -> VerificationEvidence:
+        """Run both models on every image, and return the evidence.
+
+        Torch models run in `dtype`. `precision` chooses the tolerances, in place of the models' own precision.
+        """
+        return _Measurement(self, dtype, precision).run()
+
+
+class _Measurement:
+    """One pass of an ImageComparison."""
+
+    def __init__(self, comparison: ImageComparison, dtype: torch.dtype, precision: Precision | None) -> None:
+        self._comparison = comparison
+        self._dtype = dtype
+        self._precision = precision
+        self._a = in_dtype(comparison.a, dtype)
+        self._b = in_dtype(comparison.b, dtype)
+        self._deployed_format = replace(comparison.input_format, stride=None)
+        self._min_inputs = _MIN_CLASSIFIER_INPUTS if comparison.input_format.crops else _MIN_INPUTS
+        self._crop_sources: list[PreprocessedImage] = []
+        self._evaluators: list[MapEvaluator] = []  # of A and of B; then of A at its trained size, if that is another
+
+    def run(self) -> VerificationEvidence:
+        comparison = self._comparison
+        reader = ImageReader(comparison.images, comparison.scored_dataset, comparison.progress)
+        evidence = None
+        for source in reader:
+            is_labelled = source.labels is not None
+            image = source.file.preprocessed(self._deployed_format if is_labelled else comparison.input_format)
+            if not is_labelled and (image.unpadded == image.unpadded[:, :1, :1]).all():
+                reader.skip(source.file.path, "it is all one colour, so it shows little of a model")
+                continue
+            self._b.select_image(source.file.path, image.tensor)
+            output_b = self._b.run(image.tensor)  # first, since a runtime needs more memory while it runs than A does
+            outputs = [self._a.run(image.tensor), output_b]
+            evidence = evidence or self._start(image, outputs)
+            outputs = evidence.pair.narrowed(outputs)
+            self._compare_image(evidence, source, image, outputs)
+
+        assert evidence, "the reader raises if it skipped every image"
+        evidence.images = reader.used
+        evidence.skipped = reader.skipped
+        evidence.inputs = [compared.image.tensor for compared in evidence.detections.worst]
+        self._add_crops(evidence)
+        if self._evaluators:
+            self._add_accuracy(evidence)
+        return evidence
+
+    def _start(self, image: PreprocessedImage, outputs: Sequence[Output]) -> VerificationEvidence:
+        """Find both models' output layouts and precision from the first image, and return the empty evidence."""
+        comparison = self._comparison
+        self._b = self._b.with_precision_from(outputs[1])
+        pair = match_outputs(self._a, self._b, image.tensor, outputs, comparison.classes)
+        profile = choose_profile(
+            self._precision or comparison_precision(self._a, self._b),
+            max(comparison.input_format.size),
+            comparison.user_tolerances,
+            has_normalised_boxes=pair.a.layout.is_normalised or pair.b.layout.is_normalised,
+        )
+        if comparison.scored_dataset:
+            self._evaluators = self._make_evaluators(pair, comparison.scored_dataset)
+        return VerificationEvidence(profile, pair, dtype=self._dtype)
+
+    def _make_evaluators(self, pair: ModelPair, dataset: Dataset) -> list[MapEvaluator]:
+        """Score each model as it is deployed: with all of its anchors, and in colour if it takes colour."""
         if not {pair.a.layout.task, pair.b.layout.task} <= {"detect", "segment"}:
             raise RequestError(
                 f"{flag('--data')} measures box mAP, which needs two detectors whose outputs we know. Use "
                 f"{flag('--images')}."
             )
-        names = self._scored_names(dataset)
-        self._notes.extend(dataset.notes_on_unscored(names))
-        sizes = [self.form.size, self.form.size, *([self._trained_form.size] if self._trained_form else [])]
-        self._meters = [MapMeter(size, dataset.model_indices(names)) for size in sizes]
+        label_classes = dataset.model_indices(self._comparison.scored_names(pair))
+        evaluators = []
+        for model in (pair.a, pair.b):
+            is_gray = self._deployed_format.is_gray and not model.runner.metadata.sees_colour
+            input_format = replace(self._deployed_format, is_gray=is_gray)
+            evaluators.append(MapEvaluator(replace(model, anchors=None), input_format, MapMeter(label_classes)))
+        if trained_format := self._comparison.trained_format:
+            evaluators.append(MapEvaluator(evaluators[0].model, trained_format, MapMeter(label_classes)))
+        return evaluators
 
-    def _scored_names(self, dataset: Dataset) -> list[str]:
-        assert self.pair
-        return self.pair.a.names or self.pair.b.names or dataset.names
+    def _compare_image(
+        self, evidence: VerificationEvidence, source: LabelledImage, image: PreprocessedImage, outputs: Sequence[Output]
+    ) -> None:
+        path = source.file.path
+        a, b, score_error = evidence.add(image.tensor, *outputs)
+        pairing = pair_predictions(a, b, evidence.profile.score_margin)
+        counts = pairing.counts if pairing else DetectionCounts()
+        evidence.detections.add(ComparedImage(ImageResult(str(path), counts, score_error), image, pairing))
+        if evidence.profile.precision == "int8":
+            evidence.outliers.add(path.name, a, b, detections_changed=counts.changed > 0)
+        if (
+            evidence.profile.precision != "fp32"
+            and not self._b.is_recording
+            and len(self._crop_sources) < self._min_inputs
+        ):
+            self._crop_sources.append(image)
+        if source.labels is not None:
+            self._score_image(evidence.pair, source, image, outputs, (a, b))
 
-    def _load(self, path: Path, dataset: Dataset | None) -> tuple[PreprocessedImage, Tensor | None]:
-        if dataset:
-            return load_image(path, replace(self.form, stride=None)), dataset.labels(path)
-        picture = load_image(path, self.form)
-        if (picture.unpadded == picture.unpadded[:, :1, :1]).all():
-            raise UnusableImage("it is all one colour, so it shows little of a model")
-        return picture, None
-
-    def _score(
+    def _score_image(
         self,
-        path: Path,
-        picture: PreprocessedImage,
-        labels: Tensor,
+        pair: ModelPair,
+        source: LabelledImage,
+        image: PreprocessedImage,
         outputs: Sequence[Output],
         compared: Sequence[Prediction],
     ) -> None:
-        """Add one image to the mAP of each model as it is deployed: in colour, and with all of its anchors."""
-        assert self.pair
-        sides = [replace(side, anchors=None) for side in (self.pair.a, self.pair.b)]
-        for side, output, prediction, meter in zip(sides, outputs, compared, self._meters, strict=False):
-            if picture.in_colour is not None and side.runner.metadata.sees_colour:
-                prediction = side(picture.as_seen_by(picture.channels, is_gray=False))
-            elif self.pair.a.anchors:
-                prediction = side.read(output, picture.tensor)
-            meter.add(prediction, labels, picture.content)
-        if self._trained_form:
-            as_trained = load_image(path, self._trained_form)
-            self._meters[2].add(sides[0](as_trained.tensor), labels, as_trained.content)
-
-    def _compare(
-        self,
-        runners: tuple[Runner, Runner],
-        path: Path,
-        picture: PreprocessedImage,
-        labels: Tensor | None,
-        dataset: Dataset | None,
-    ) -> None:
-        (a, b), images = runners, picture.tensor
-        b.select_image(path, images)
-        outputs = [b.run(images), a.run(images)][::-1]  # a runtime needs more room while it runs than a model does
-        if self._evidence is None:
-            self._start(a, b, images, outputs, dataset)
-        evidence = self._evidence
-        assert evidence and evidence.pair
-        outputs = evidence.pair.narrowed(outputs)
-        first, second, score_error = evidence.add(images, *outputs)
-        pairing = pair_predictions(first, second, self.standard.score_margin)
-        counts = pairing.counts if pairing else DetectionCounts()
-        self.samples.add(Sample(ImageResult(str(path), counts, score_error), picture, pairing))
-        if self.standard.precision == "int8":
-            evidence.strays.add(path.name, first, second, counts.changed > 0)
-        if labels is not None:
-            self._score(path, picture, labels, outputs, (first, second))
-        evidence.images += 1
-
-    def gather(
-        self,
-        images: Sequence[Path],
-        dataset: Dataset | None = None,
-        progress: Progress | None = None,
-        dtype: torch.dtype = torch.float32,
-    ) -> Evidence:
-        """`images` are compared; so are the data set's, which also give mAP."""
-        a, b = (side if dtype == torch.float32 else side.with_dtype(dtype) or side for side in (self.a, self.b))
-        self.samples, self.skipped, self._notes = Samples(), [], []
-        if dataset:
-            written, dataset = dataset.names, dataset.for_model(a.metadata.names or [], a.metadata.classes)
-            if dataset.names != written:
-                self._notes.append("The model has one class, so every label was scored as that, as with --single-cls.")
-        work = [*((path, None) for path in images), *((path, dataset) for path in (dataset.images if dataset else ()))]
-        self._evidence = None
-        pictures: list[PreprocessedImage] = []
-        enough = _ENOUGH_FOR_A_CLASSIFIER if self.form.crops else _ENOUGH_INPUTS
-        for done, (path, its_dataset) in enumerate(work, 1):
-            try:
-                picture, labels = self._load(path, its_dataset)
-            except UnusableImage as problem:
-                self.skipped.append(SkippedImage(str(path), str(problem)))
+        """Add one image to each mAP, with the outputs that the comparison already has wherever those apply."""
+        for index, evaluator in enumerate(self._evaluators):
+            if evaluator.input_format != self._deployed_format:
+                evaluator.add(source)
+            elif pair.a.anchors:  # only some of the anchors were compared
+                evaluator.add(source, evaluator.model.read(outputs[index], image.tensor))
             else:
-                self._compare((a, b), path, picture, labels, dataset)
-                if len(pictures) < enough and self.standard.allowances and not b.is_recording:
-                    pictures.append(picture)
-            if progress:
-                progress(done, len(work))
-        evidence = self._evidence
-        if evidence is None:
-            first_skipped = self.skipped[0]
-            raise InputError(
-                f"None of the {len(work)} images is usable ({first_skipped.path}: {first_skipped.reason}). "
-                "Nothing was compared."
-            )
-        evidence.inputs = [sample.picture.tensor for sample in self.samples.worst]
-        self._views = max(enough - evidence.images, 0) if pictures else 0
-        for number, view in enumerate(probes.views(pictures, max(self._views, _CLOSER_LOOK)) if pictures else ()):
-            if number < self._views:
-                evidence.add(view, a.run(view), b.run(view))
-            evidence.inputs += [view] if len(evidence.inputs) < _CLOSER_LOOK else []
-        evidence.counts, evidence.skipped = self.samples.counts, len(self.skipped)
-        if dataset:
-            names = self._scored_names(dataset)
-            of_a, of_b, *as_trained = self._meters
-            evidence.accuracy = compare_map(of_a, of_b, names, dataset, self.standard.map_drop)
-            if as_trained:
-                limit = self.user.max_map_drop if self._gates_on_size else None
-                evidence.accuracy_at_trained_size = compare_map(as_trained[0], of_b, names, dataset, limit)
-        return evidence
+                evaluator.add(source, compared[index])
 
-    def report(
-        self, images: Sequence[Path], dataset: Dataset | None = None, progress: Progress | None = None
-    ) -> Verification:
-        """Raises UndecidedError if nothing differs, but the evidence is too thin to say so."""
-        if self.a.doubt:
-            raise UndecidedError(self.a.doubt)
-        check_has_no_nms(self.a, self.b)
-        self.user.check_against_size(max(self.form.size))
-        verdict = judge(lambda dtype: self.gather(images, dataset, progress, dtype), self.user)
-        self.models_differ = bool(verdict.failures)
-        if verdict.failures:
-            self._check_a_is_finite(verdict.evidence)
-        report = self._written_up(verdict)
-        if self.b.is_precision_assumed and verdict.failures and not report.likely_cause:
-            self._check_it_is_no_rounding(report, images, dataset)
-        if report.passed and (doubts := [*filter(None, [self.b.doubt]), *dict.fromkeys(verdict.doubts)]):
-            raise UndecidedError(f"No verdict. {' '.join(doubts)}")
-        return report
-
-    def _check_a_is_finite(self, evidence: Evidence) -> None:
-        """An original that gives NaN is unusable input, and says nothing about B."""
-        assert self.pair
-        if not self.pair.a(evidence.inputs[0]).is_finite():
-            broken = self.a.network.broken_tensors() if self.a.network else []
-            where = f"its {broken[0]} holds" if broken else "its outputs hold"
-            raise InputError(
-                f"{self.a.info.path}: {where} NaN or infinity, so it is no reference. Use an earlier epoch."
-            )
-
-    def _notes_on_size(self, evidence: Evidence) -> list[str]:
-        models = [self.a.metadata, self.b.metadata]
-        if evidence.accuracy:
-            if self._is_size_assumed:
-                return []
-            return note_on_unknown_trained_size(models, self.a.info.path, self.form.size)
-        if not self._trained_form:
-            return []
-        measure = "" if self.form.crops else " --data measures what that costs."
-        return [
-            f"The model was trained at {size_text(self._trained_form.size)}, and here it runs at "
-            f"{size_text(self.form.size)}, where it may be less accurate.{measure}"
-        ]
-
-    def _check_it_is_no_rounding(self, report: Verification, images: Sequence[Path], dataset: Dataset | None) -> None:
-        """Coarser arithmetic touches every kind of output. So if one is exact, or INT8 fails too, B is wrong."""
-        if any(measure.passed for measure in report.outputs):
+    def _add_crops(self, evidence: VerificationEvidence) -> None:
+        """Compare augmented crops until the statistics have enough inputs, and keep some for the checks."""
+        if not self._crop_sources:
             return
-        coarse = VerificationRun(self.a, self.b, self.form.size, self.user, self._kept)
-        coarse.standard = self.user.standard("int8", max(self.form.size))
-        if not judge(lambda dtype: coarse.gather(images, dataset), self.user).failures:
-            raise UndecidedError(
-                f"No verdict. {report.failures[0]} That is a fault if B computes in fp32, but may be rounding if it "
-                f"does not, and its values do not show which. Pass {flag('--precision', 'fp32')}, fp16 or int8."
-            )
+        evidence.crops = max(self._min_inputs - evidence.images, 0)
+        for number, crop in enumerate(probes.views(self._crop_sources, max(evidence.crops, _KEPT_INPUTS))):
+            if number < evidence.crops:
+                evidence.add(crop, self._a.run(crop), self._b.run(crop))
+            if len(evidence.inputs) < _KEPT_INPUTS:
+                evidence.inputs.append(crop)
 
-    def _written_up(self, verdict: Verdict) -> Verification:
-        a, b, pair, evidence = self.a, self.b, self.pair, verdict.evidence
-        assert pair
-        metadata = compare_metadata(a.metadata, b.metadata, pair, not verdict.failures)
-        failures = [f"The {check.name} differ: {check.detail}." for check in metadata if check.same is False]
-        cause = verdict.cause
-        if verdict.failures:
-            cause = diagnose(pair, evidence.inputs[0], self.standard.precision, verdict.first_divergence) or cause
-        changes = []
-        if a.network and b.network and verdict.layer_tolerance is not None:
-            changes = changed_blocks(a.network, b.network, verdict.layers, verdict.layer_tolerance)
-        rewritten = {change.layers[-1] for change in changes}
-        layers = [replace(layer, rewritten=layer.layer in rewritten) for layer in verdict.layers]
-        worst = [sample.result for sample in self.samples.worst]
-        failures += [*verdict.failures, *verdict.map_failures_of_size]
-        passed = not failures
-        is_unmeasured = passed and self.standard.precision == "int8" and not evidence.accuracy and not self.form.crops
-        notes = [*a.notes, *b.notes, *filter(None, [b.doubt]), *layout_notes(pair)]
-        notes += [*self._notes, *verdict.notes, *self._notes_on_size(evidence)]
-        notes += ["B does not show its precision, and was held to fp32's."] if b.is_precision_assumed else []
-        if a.metadata.sees_colour != b.metadata.sees_colour:
-            notes.append(_IN_COLOUR if evidence.accuracy else _WITHOUT_COLOUR)
-        if not passed and a.network and b.network and a.metadata.task == b.metadata.task != "classify":
-            notes.append(_MEANT_TO_DIFFER)
-        return Verification(
-            passed=passed,
-            failures=failures,
-            likely_cause=cause,
-            a=replace(a.info, layout=pair.a.layout.description),
-            b=replace(b.info, layout=pair.b.layout.description),
-            precision=self.standard.precision,
-            image_size=list(self.form.size),
-            images=evidence.images,
-            skipped_images=self.skipped,
-            metadata=metadata,
-            outputs=verdict.outputs,
-            layers=layers,
-            layer_tolerance=verdict.layer_tolerance,
-            first_divergence=layers[verdict.layers.index(first)] if (first := verdict.first_divergence) else None,
-            changes=changes,
-            detections=Detections(evidence.counts, verdict.allowed_changes, worst) if evidence.counts else None,
-            accuracy=evidence.accuracy,
-            notes=[*notes, _UNMEASURED] if is_unmeasured else notes,
-            statistics=verdict.statistics,
-            views=self._views,
-            scope=scope_of(pair),
-            accuracy_at_trained_size=evidence.accuracy_at_trained_size,
-        )
+    def _add_accuracy(self, evidence: VerificationEvidence) -> None:
+        comparison = self._comparison
+        dataset = comparison.scored_dataset
+        assert dataset
+        names = comparison.scored_names(evidence.pair)
+        a, b, *at_trained_size = self._evaluators
+        evidence.accuracy = compare_map(a, b, names, dataset, evidence.profile.max_map_drop)
+        if at_trained_size:
+            limit = comparison.user_tolerances.max_map_drop if comparison.gates_on_size else None
+            evidence.accuracy_at_trained_size = compare_map(at_trained_size[0], b, names, dataset, limit)

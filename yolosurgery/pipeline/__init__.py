@@ -1,6 +1,10 @@
-"""The stages of a conversion. Each takes a value and returns one, with its part of the report.
+"""The steps of each command, from opening the model to publishing the result.
 
-read → --cfg → lossy rewrites → recover → exact rewrites → target → write → read back → judge → publish
+A conversion goes:
 
-A live model goes through `rewritten` and `judged_live` alone. A yaml has no weights to judge.
+    read → --cfg → lossy rewrites → recover → exact rewrites → target → write → read back → judge → publish
+
+`stages.py` has the steps from --cfg to the target, each of which takes a `Job` and returns one. `convert.py` runs them
+on a file, `live.py` on a model in memory, `model_yamls.py` on a yaml, and `merge.py` on several models. `export.py`,
+`verify.py` and `bench.py` are the other commands. `preflight.py` refuses models that cannot serve as a reference.
 """

@@ -1,33 +1,39 @@
-"""From one checkpoint file to another."""
+"""Converting one checkpoint file into another: read, rewrite, write, read back, judge, publish."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
-from yolosurgery.backends.image_size import checked_size
+from yolosurgery.backends.open_model import open_model
 from yolosurgery.backends.repo.loader import NotImportable, RepoLoader
-from yolosurgery.checkpoint.checkpoint import Checkpoint, load, read, read_state_dict, write_and_reread
+from yolosurgery.backends.torch_runner import TorchRunner
+from yolosurgery.checkpoint.checkpoint import Checkpoint, read_state_dict, write_and_reread
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
-from yolosurgery.errors import ParityError, RequestError
+from yolosurgery.data.probes import sample_photos
+from yolosurgery.errors import InputError, OutputError, ParityError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.graph import cost
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model import one_class
-from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.weights import Weights
 from yolosurgery.model.wrappers import refresh_wrappers
-from yolosurgery.options import RewriteOptions
-from yolosurgery.parity.in_repo import Stored, check_in_repo
-from yolosurgery.parity.metrics.detections import Samples
-from yolosurgery.parity.rebuilding import notes_on_rebuilding
+from yolosurgery.options import ConvertOptions
+from yolosurgery.parity.layer_mapping import adapt_input
+from yolosurgery.parity.metrics.detections import DetectionSummary
+from yolosurgery.parity.verification import ImageComparison
+from yolosurgery.pipeline import preflight
+from yolosurgery.pipeline.conversion_report import JudgedParts, build_report, judge_rewrites
 from yolosurgery.pipeline.job import Job
-from yolosurgery.pipeline.judging import judged, sure_of_focus_order, with_recovery
-from yolosurgery.pipeline.stages import rewritten
-from yolosurgery.recovery.onlooker import Onlooker
+from yolosurgery.pipeline.recovery_stage import RecoveryStage
+from yolosurgery.pipeline.repo_checks import ModelFile, judge_in_repo, notes_on_rebuilding
+from yolosurgery.pipeline.stages import start_job
+from yolosurgery.report.command_line import command_line
 from yolosurgery.results import Conversion, FileInfo, Transfer
 from yolosurgery.safety import files
-from yolosurgery.safety.files import PathLike
+from yolosurgery.safety.memory import plain_out_of_memory
 from yolosurgery.targets import retarget, training
 from yolosurgery.targets.releases import candidate_dialects, likely_release
 from yolosurgery.transfer import state_dicts
@@ -36,137 +42,182 @@ from yolosurgery.transfer.architecture import read_yaml
 _NOT_IMPORTED = "yolosurgery's own Python cannot import this repo, so its blocks were only checked by --python."
 
 
-@dataclass(frozen=True)
-class Converted:
-    report: Conversion
-    job: Job
-    written: Weights
-    samples: Samples | None  # the held-out photos of a recovery
+class Source(NamedTuple):
+    """The file to convert."""
+
+    checkpoint: Checkpoint
+    is_state_dict: bool  # so the checkpoint was built from the yaml of --cfg
 
 
-def _opened(old: PathLike, options: RewriteOptions, own: RepoLoader | None) -> Checkpoint:
-    """As a live model of its repo's classes, if there is one. For a stock file with --target, that repo is NEW's."""
-    if own is None:
-        return load(old)
-    checkpoint = read(old, is_fork=True)
-    network = checkpoint.weights.predicting
-    if options.target and not options.cfg and network.can_run and not focus_order_doubt(network):
-        return checkpoint
+def convert_checkpoint(options: ConvertOptions, loader: RepoLoader | None) -> Conversion:
+    """Convert `options.old`, and publish `options.new` only if the judge passes the bytes that were written."""
+    with RecoveryStage(options.new) as recovery, plain_out_of_memory():
+        source = open_source(options, loader)
+        job = rewrite_checkpoint(source, options, recovery, loader)
+        job = preflight.check_conversion(job, has_repo=loader is not None)
+        with files.staged(options.new, options.force) as temporary:
+            job, written = _write_and_read_back(job, source.checkpoint, temporary, options, loader)
+            del source  # the optimizer state is half of a file, and the comparison needs the room
+            parts = judge_rewrites(job, written)
+            if not parts.failed:
+                parts.recovery = recovery.judge(job, written)
+            if loader and not parts.failed:
+                job = _judge_with_repo(job, parts, written, temporary, options, loader)
+            report = build_report(job, parts, FileInfo.of(options.old))
+            if not report.passed:
+                _write_page(options, report, job, written, parts)
+                raise ParityError(f"{report.failure} Nothing was written.", report)
+            report = replace(report, output=FileInfo.of(options.new, temporary))
     try:
-        return own.load(old, checked_size(options.imgsz))
+        _write_page(options, report, job, written, parts)
+    except OutputError as error:
+        raise OutputError(f"{options.new} passed and was written, but its page was not. {error}") from error
+    return report
+
+
+def open_source(options: ConvertOptions, loader: RepoLoader | None) -> Source:
+    """Read the old file: as a state dict for --cfg, as a live model of its repo's classes, or with no code at all."""
+    if options.cfg and (stored := read_state_dict(options.old)):
+        checkpoint = state_dicts.checkpoint_of(*stored, read_yaml(options.cfg), loader.build if loader else None)
+        return Source(checkpoint, is_state_dict=True)
+
+    model = open_model(options.old, is_fork=loader is not None)
+    repo_is_the_targets = options.target and not options.cfg
+    if loader is None or (repo_is_the_targets and preflight.runs_without_repo(model.network)):
+        return Source(model.checkpoint, is_state_dict=False)
+    try:
+        return Source(open_model(options.old, loader, options.imgsz).checkpoint, is_state_dict=False)
     except NotImportable:
-        if options.cfg or ((options.act or options.recover or options.target) and not network.can_run):
+        needs_whole_model = options.act or options.recover or options.target
+        if options.cfg or (needs_whole_model and not model.network.can_run):
             raise
-        return replace(checkpoint, notes=(*checkpoint.notes, _NOT_IMPORTED))
+        return Source(replace(model.checkpoint, notes=(*model.checkpoint.notes, _NOT_IMPORTED)), is_state_dict=False)
 
 
-def rewritten_file(
-    old: PathLike, options: RewriteOptions, own: RepoLoader | None, onlooker: Onlooker
-) -> tuple[Checkpoint, Job]:
-    if not (options.cfg and (stored := read_state_dict(old))):
-        checkpoint = _opened(old, options, own)
-        return checkpoint, _rewritten_checkpoint(checkpoint, options, onlooker)
-    checkpoint = state_dicts.checkpoint_of(*stored, read_yaml(options.cfg), own.build if own else None)
-    transfer = Transfer(cost.parameters(checkpoint.model), 0, 0, [])
-    job = _rewritten_checkpoint(checkpoint, replace(options, cfg=None), onlooker)
-    return checkpoint, replace(job, transfer=transfer, is_of_state_dict=True)
-
-
-def _with_repo(report: Conversion, job: Job, own: RepoLoader, old: PathLike, new: Stored) -> Conversion:
-    """A model that was live has been measured in its own code already, unless that has an interpreter of its own."""
-    original, is_changed = job.original.predicting, bool(job.to_baseline or job.is_of_state_dict)
-    notes = (
-        []
-        if new.network.is_from_file or not job.changes
-        else notes_on_rebuilding(original, new.network, job.draft.numbers)
-    )
-    if not original.is_from_file and job.release:  # NEW is no longer for this repo
-        new = new._replace(path=None)
-    if original.is_from_file or is_changed or own.repo.has_own_python:
-        before = Stored(
-            job.baseline.predicting, old, None if is_changed or (job.release and original.is_from_file) else old
-        )
-        parity, remarks = check_in_repo(own, before, new, job.from_baseline)
-    else:
-        parity, remarks = report.parity, []
-    return replace(
-        report,
-        passed=not parity or parity.passed,
-        repo_parity=parity,
-        notes=[*report.notes, *remarks, *notes],
-    )
-
-
-@contextmanager
-def converting(
-    old: PathLike, new: PathLike, options: RewriteOptions, force: bool, own: RepoLoader | None, onlooker: Onlooker
-) -> Iterator[Converted]:
-    """`new` is published when the block ends, unless that raises or the judge has found a difference."""
-    checkpoint, job = rewritten_file(old, options, own, onlooker)
-    job = sure_of_focus_order(job, in_own_code=own is not None)
-    onlooker.backup.release()
-    with files.staged(new, force) as temporary:
-        job, written = _written_and_read_back(
-            job, checkpoint, Stored(job.draft.weights.predicting, new, temporary), own
-        )
-        del checkpoint  # the optimizer state is half of a file, and the check needs the room
-        report, samples = with_recovery(judged(job, written, FileInfo.of(old)), job, written)
-        if own and report.passed and report.parity:
-            report = _with_repo(report, job, own, old, Stored(written.predicting, new, temporary))
-        if report.passed:
-            report = replace(report, output=FileInfo.of(new, temporary))
-        yield Converted(report, job, written, samples)
-        if not report.passed:
-            raise ParityError(f"{report.failure} Nothing was written.", report)
-
-
-def _rewritten_checkpoint(checkpoint: Checkpoint, options: RewriteOptions, onlooker: Onlooker) -> Job:
-    """Carries along all that the file holds beside its models."""
+def rewrite_checkpoint(
+    source: Source, options: ConvertOptions, recovery: RecoveryStage, loader: RepoLoader | None
+) -> Job:
+    """Rewrite the checkpoint's models in place, and bring along all else that it holds, such as the optimizer state."""
+    checkpoint = source.checkpoint
+    parameter_count = cost.parameters(checkpoint.model)
     checkpoint.drop_training_copy()  # it is made anew from the result
-    stripped = checkpoint.strip() if options.strip else []
+    strip_notes = checkpoint.strip() if options.strip else []
     if options.recover and checkpoint.training_state:
-        stripped = checkpoint.strip(option="--recover")
-    network, saved = checkpoint.weights.trained, checkpoint.entries.get("optimizer")
-    optimizer, parameters = SavedOptimizer.of(saved, network), set(network.root.parameters())
+        strip_notes = checkpoint.strip(option="--recover")
+
+    network = checkpoint.weights.trained
+    old_parameters = set(network.root.parameters())
+    optimizer_state = checkpoint.entries.get("optimizer")
+    optimizer = SavedOptimizer.of(optimizer_state, network)
     _, dialect = likely_release(network, checkpoint.entries)
+    dialects = candidate_dialects(dialect, optimizer_state is not None or not network.is_from_file)
     draft = replace(Draft.of(checkpoint.weights), training=optimizer.training if optimizer else None)
-    job = rewritten(
-        draft, options, candidate_dialects(dialect, saved is not None or not network.is_from_file), onlooker
-    )
-    if saved is not None and not optimizer and (job.release or parameters != set(network.root.parameters())):
+
+    job = start_job(draft, replace(options, cfg=None) if source.is_state_dict else options, dialects)
+    if source.is_state_dict:
+        job = replace(job, is_from_state_dict=True, transfer=Transfer(parameter_count, new=0, dropped=0, layers=[]))
+    job = recovery.apply_rewrites(job, partial(_try_in_repo, checkpoint, options, loader) if loader else None)
+
+    has_unknown_optimizer = optimizer_state is not None and optimizer is None
+    if has_unknown_optimizer and (job.release or old_parameters != set(network.root.parameters())):
         raise RequestError(
-            "The optimizer state is not laid out as any release lays it out, so it cannot be carried over. "
-            f"Pass {flag('--strip', True)} to drop the training state."
+            "The optimizer state is not laid out as any release lays it out, so it cannot be carried over. Pass "
+            f"{flag('--strip', True)} to drop the training state."
         )
     if job.draft.interface.classes:
         checkpoint.check_run_is_over()
-    if job.recovered:
+    if job.unrecovered:
         checkpoint.update_trained_size()
     if job.release:
         retarget.retarget(checkpoint, job.release)
     if optimizer:
-        layout = job.release.optimizer_layout if job.release else None
-        checkpoint.content["optimizer"] = optimizer.state_dict(network, layout)
+        checkpoint.content["optimizer"] = optimizer.state_dict(
+            network, job.release.optimizer_layout if job.release else None
+        )
     for model in checkpoint.models.values():
         refresh_wrappers(model)
-    frozen = checkpoint.renumber_frozen_layers(job.original.trained, job.draft.places)
-    job = replace(job, draft=replace(job.draft, training=None))
-    return job.noting(
-        *checkpoint.notes, *frozen, *stripped, *(() if job.release else training.notes_on_eps(network, dialect))
+
+    freeze_notes = checkpoint.renumber_frozen_layers(job.original.trained, job.draft.places)
+    job = replace(job, draft=replace(job.draft, training=None)).with_notes(
+        *checkpoint.notes, *freeze_notes, *strip_notes
+    )
+    return job if job.release else job.with_notes(*training.notes_on_eps(network, dialect))
+
+
+def _write_and_read_back(
+    job: Job, checkpoint: Checkpoint, path: Path, options: ConvertOptions, loader: RepoLoader | None
+) -> tuple[Job, Weights]:
+    """Write the checkpoint to a temporary path. Return the job with notes on the file, and the models read from it."""
+    network = job.draft.weights.trained
+    has_training_copy = checkpoint.add_training_copy()
+    written = write_and_reread(checkpoint, path, is_fork=loader is not None)
+    job = job.with_notes(*one_class.notes_on_file(network, has_training_copy))
+    if job.options.strides and job.draft.interface.anchors:
+        job = job.with_notes(*training.notes_on_dropped_levels(network, options.new))
+    if job.release:
+        job = job.with_notes(*training.notes_on_torch(job.release, written))
+    if loader and not job.draft.weights.predicting.is_from_file:
+        written = loader.load_with_repo_classes(written, path, options.new)
+    return job, Weights(written.weights.predicting) if has_training_copy else written.weights
+
+
+def _judge_with_repo(
+    job: Job, parts: JudgedParts, written: Weights, path: Path, options: ConvertOptions, loader: RepoLoader
+) -> Job:
+    """Add the repo's own run of the new file to `parts`, and return the job with notes on it."""
+    if parts.rewrites is None:
+        return job
+    network = written.predicting
+    rebuilding_notes = []
+    if job.changes and not network.is_from_file:
+        rebuilding_notes = notes_on_rebuilding(job.original.predicting, network, job.draft.numbers)
+    parts.in_repo, notes = judge_in_repo(
+        loader, job, options.old, ModelFile(network, options.new, path), parts.rewrites
+    )
+    return job.with_notes(*notes, *rebuilding_notes)
+
+
+def _try_in_repo(source: Checkpoint, options: ConvertOptions, loader: RepoLoader, rehearsal: Job) -> None:
+    """Write a recovery's rehearsal to a scratch file, and refuse to train if the repo's code cannot run that."""
+    job = preflight.check_conversion(rehearsal, has_repo=True)
+    checkpoint = replace(source, content={"epoch": -1, "model": job.draft.weights.trained.root, "optimizer": None})
+    if job.release:
+        retarget.retarget(checkpoint, job.release)
+    with TemporaryDirectory(prefix="yolosurgery-") as folder:
+        path = Path(folder, Path(options.new).name)
+        job, written = _write_and_read_back(job, checkpoint, path, options, loader)
+        parts = judge_rewrites(job, written)
+        if not parts.failed:
+            job = _judge_with_repo(job, parts, written, path, options, loader)
+    if parts.failed:
+        failure = build_report(job, parts, None).failure
+        raise InputError(
+            f"Before the training, {flag('--repo')} was tried on an unrecovered copy. {failure} Nothing was written."
+        )
+
+
+def _write_page(options: ConvertOptions, report: Conversion, job: Job, written: Weights, parts: JudgedParts) -> None:
+    if not options.report:
+        return
+    from yolosurgery.report.page import write_page  # a plain conversion does without its imports
+
+    if parts.recovery:
+        detections: DetectionSummary | None = parts.recovery.detections
+    else:
+        detections = None if report.unknown_blocks else _sample_detections(job, written)
+    command = command_line("convert", [options.old, options.new], options)
+    write_page(
+        options.report, report, detections, (job.original.predicting, written.predicting), command, options.force
     )
 
 
-def _written_and_read_back(
-    job: Job, checkpoint: Checkpoint, new: Stored, own: RepoLoader | None
-) -> tuple[Job, Weights]:
-    assert new.path
-    has_copy = checkpoint.add_training_copy()
-    written = write_and_reread(checkpoint, Path(new.path), is_fork=own is not None)
-    job = job.noting(*one_class.notes_on_file(job.draft.weights.trained, has_copy))
-    if job.options.strides and job.draft.interface.anchors:
-        job = job.noting(*training.notes_on_dropped_levels(job.draft.weights.trained, new.shown_as))
-    job = job.noting(*training.notes_on_torch(job.release, written)) if job.release else job
-    weights = (
-        own.load_with_repo_classes(written, new.path, new.shown_as) if own and not new.network.is_from_file else written
-    ).weights
-    return job, Weights(weights.predicting) if has_copy else weights
+def _sample_detections(job: Job, written: Weights) -> DetectionSummary | None:
+    """Return both models' detections in the sample photos, for the page."""
+    interface = job.draft.interface
+    if interface.kept[0] == []:  # they have no class in common
+        return None
+    old = adapt_input(TorchRunner.for_report(job.original.predicting, "old", None), interface)
+    new = TorchRunner.for_report(written.predicting, "new", None)
+    with suppress(InputError):  # a model that failed may not run at all
+        return ImageComparison(old, new, sample_photos(), classes=interface.kept).measure().detections
+    return None

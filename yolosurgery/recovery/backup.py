@@ -1,4 +1,4 @@
-"""Keeping the result of a training, whatever fails after it."""
+"""Keeping the trained weights of a recovery, whatever fails after the training."""
 
 import secrets
 import tempfile
@@ -19,18 +19,19 @@ class Backup:
     """Reserves the disk space for a recovered model, and saves that model elsewhere if its command fails."""
 
     def __init__(self, output: PathLike | None) -> None:
+        """`output` is the file that the command will write, or None for a live model."""
         self._output = None if output is None else Path(output)
-        self._reserved: IO[bytes] | None = None
-        self._trained: Callable[[], Network] | None = None
+        self._reservation: IO[bytes] | None = None
+        self._build_trained: Callable[[], Network] | None = None
 
     def reserve(self, size: int) -> None:
         """Hold this many bytes beside the output until `release`, in a file that has no name."""
         if self._output is None:
             return
         try:
-            self._reserved = tempfile.TemporaryFile(dir=self._output.parent, buffering=0)  # noqa: SIM115
+            self._reservation = tempfile.TemporaryFile(dir=self._output.parent, buffering=0)  # noqa: SIM115
             for _ in range(size // limits.MIB + 2):
-                self._reserved.write(secrets.token_bytes(limits.MIB))  # zeros would take no room if compressed
+                self._reservation.write(secrets.token_bytes(limits.MIB))  # zeros would take no room if compressed
         except OSError as error:
             self.release()
             raise OutputError(
@@ -38,41 +39,41 @@ class Backup:
             ) from error
 
     def release(self) -> None:
-        if self._reserved:
-            self._reserved.close()
-            self._reserved = None
+        """Give the reserved space back."""
+        if self._reservation:
+            self._reservation.close()
+            self._reservation = None
 
-    def keep(self, trained: Callable[[], Network]) -> None:
-        """From now on, a failure saves the model that `trained` makes."""
-        self._trained = trained
+    def protect(self, build_trained: Callable[[], Network]) -> None:
+        """From now on, make `rescue` save the model that this function builds."""
+        self._build_trained = build_trained
+
+    def rescue(self, error: Exception) -> None:
+        """Save the trained model, if there is one, and tell the user where: in `error`, or as a notice."""
+        if self._build_trained is None:
+            return
+        message = "The trained weights could not be saved anywhere else either."
+        if path := self._save_somewhere(self._build_trained):
+            message = f"The trained weights were saved, unchecked, as {path}. Convert that file to go on."
+        if isinstance(error, YolosurgeryError):
+            error.add_sentence(message)
+        # The command prints a ParityError's report in place of its text, and a bug's traceback.
+        if isinstance(error, ParityError) or not isinstance(error, YolosurgeryError):
+            announce(message)
 
     def _folders(self) -> Iterator[Path]:
         if self._output:
             yield self._output.parent
-        for find in (tempfile.gettempdir, Path.home):
+        for find_folder in (tempfile.gettempdir, Path.home):
             with suppress(OSError, RuntimeError):
-                yield Path(find())
+                yield Path(find_folder())
 
-    def _saved(self, trained: Callable[[], Network]) -> Path | None:
-        name = f"{self._output.stem[:100] if self._output else 'model'}.recovered-{secrets.token_hex(3)}.pt"
+    def _save_somewhere(self, build_trained: Callable[[], Network]) -> Path | None:
+        stem = self._output.stem[:100] if self._output else "model"
+        name = f"{stem}.recovered-{secrets.token_hex(3)}.pt"
         for folder in self._folders():
             with suppress(Exception):  # the first failure is the one to report
-                model: Any = trained().root
+                model: Any = build_trained().root
                 save(model, folder / name)
                 return folder / name
         return None
-
-    def after(self, error: BaseException | None) -> None:
-        """End the command. A second Ctrl-C, and a --max-map-drop that was exceeded, both mean to write nothing."""
-        self.release()
-        recovery = error.report.recovery if isinstance(error, ParityError) and error.report else None
-        if self._trained is None or not isinstance(error, Exception) or (recovery and recovery.failure):
-            return
-        if path := self._saved(self._trained):
-            message = f"The trained weights were saved, unchecked, as {path}. Convert that file to go on."
-        else:
-            message = "The trained weights could not be saved anywhere else either."
-        if isinstance(error, YolosurgeryError):
-            error.args = (f"{error} {message}",)
-        if isinstance(error, ParityError) or not isinstance(error, YolosurgeryError):  # their text is not printed
-            announce(message)

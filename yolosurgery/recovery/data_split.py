@@ -1,4 +1,4 @@
-"""The photos that a recovery learns from, and the photos and labels that it is measured on."""
+"""Splitting a recovery's photos into a training set and a held-out set, and refusing photos that cannot teach."""
 
 import os
 import random
@@ -17,137 +17,164 @@ from yolosurgery.data.sources import find_images
 from yolosurgery.errors import InputError, counted, some_of
 from yolosurgery.flags import flag
 from yolosurgery.graph.interface import ClassSelection
-from yolosurgery.options import Recover, StageProgress
-from yolosurgery.parity.metrics.agreement import kept_names, pseudo_labels
+from yolosurgery.options import RewriteOptions, StageProgress
+from yolosurgery.parity.metrics.agreement import pseudo_labels, selected_names
 from yolosurgery.recovery.loader import usable
 from yolosurgery.results import SkippedImage
 
-FEWEST = 16
-_FEWEST_HELD_OUT, _MOST_HELD_OUT = 4, 128
-_LOOKED_AT = 256
-_ENOUGH_OF_A_CLASS = 5  # photos
-_LEAST_WITH_FINDINGS = 0.1  # of the photos
-_ALWAYS_READ = 10_000  # photos; beyond these, only as many as the steps can use
+# All of these are numbers of photos.
+_MIN_PHOTOS = 16
+_MIN_HELD_OUT = 4
+_MAX_HELD_OUT = 128
+_MAX_PSEUDO_LABELLED = 256
+_MIN_OF_A_CLASS = 5
+_ALWAYS_READ = 10_000  # beyond these, only as many as the steps can use
+_MIN_FRACTION_WITH_DETECTIONS = 0.1
+
+DetectedClasses = Mapping[Path, set[int]]  # for each photo, the classes that the original finds in it
 
 
 class HeldOut:
-    """Kept in memory, at the model's size, so that the result can be measured whatever becomes of the files."""
+    """The held-out photos.
 
-    def __init__(self, paths: Sequence[Path], form: InputFormat) -> None:
-        pictures = ((path, load_image(path, form)) for path in paths)
-        self._in_bytes = {path: replace(picture, rgb=(picture.rgb * 255).round().byte()) for path, picture in pictures}
+    They stay in memory as bytes, so the result can be measured whatever becomes of the files.
+    """
+
+    def __init__(self, paths: Sequence[Path], input_format: InputFormat) -> None:
+        self._images = {}
+        for path in paths:
+            image = load_image(path, input_format)
+            self._images[path] = replace(image, rgb=(image.rgb * 255).round().byte())
 
     def __len__(self) -> int:
-        return len(self._in_bytes)
+        return len(self._images)
 
     def __iter__(self) -> Iterator[tuple[Path, PreprocessedImage]]:
-        return ((path, replace(picture, rgb=picture.rgb / 255)) for path, picture in self._in_bytes.items())
+        return ((path, replace(image, rgb=image.rgb / 255)) for path, image in self._images.items())
 
 
 @dataclass(frozen=True)
 class DataSplit:
-    photos: list[Path]
+    """The photos of one recovery."""
+
+    training: list[Path]
     held_out: HeldOut
     pseudo_labels: dict[Path, Tensor]  # the original's at its trained size, for the held-out photos and some others
     skipped: list[SkippedImage]
     notes: list[str]
 
 
-def _apart_from(paths: list[Path], dataset: Dataset | None) -> tuple[list[Path], list[str]]:
-    scored = set(map(os.path.realpath, dataset.images)) if dataset else set()
-    others = [path for path in paths if os.path.realpath(path) not in scored] if scored else paths
-    both = counted(len(paths) - len(others), "photo")
-    if len(others) == len(paths):
-        return paths, []
-    if len(others) >= FEWEST:
-        return others, [f"Recovery left out the {both} that --data scores, so that its mAP is fair."]
-    return paths, [f"Recovery learned from the images that --data scores ({both}), so on new ones it will lose more."]
-
-
-def _check_enough(photos: list[Path], found: int, skipped: list[SkippedImage]) -> None:
-    if len(photos) >= FEWEST:
-        return
-    copies = found - len(skipped) - len(photos)
-    reasons = [f" {image.path} is skipped: {image.reason}." for image in skipped[:5]]
-    reasons += [f" So are {len(skipped) - 5} more."] if skipped[5:] else []
-    reasons += [f" It counts each picture once, and {copies} of the files repeat one."] if copies else []
-    raise InputError(
-        f"{flag('--recover')} has {counted(len(photos), 'usable photo')}, and needs at least "
-        f"{FEWEST}.{''.join(reasons)} Give it a few hundred like those that the model will see; they need no labels."
-    )
-
-
-def _check_findings(findings: Mapping[Path, set[int]], form: InputFormat, kept: ClassSelection) -> None:
-    with_some, tried = (
-        sum(map(bool, findings.values())),
-        f"the {len(findings)} photos tried at {form.size[1]}×{form.size[0]}",
-    )
-    if with_some < max(_LEAST_WITH_FINDINGS * len(findings), 2 * _FEWEST_HELD_OUT):
-        what = ("something", "nothing") if kept is None else ("a kept class", "none of the kept classes")
-        problem = (
-            f"finds {what[0]} in only {with_some} of {tried}" if with_some else f"finds {what[1]} in any of {tried}"
-        )
-    elif form.crops and len(set().union(*findings.values())) == 1:
-        problem = f"gives one answer for all of {tried}"
-    else:
-        return
-    raise InputError(
-        f"The original model {problem}, so they cannot teach what it knows. "
-        f"Give {flag('--recover')} photos of what it was trained on, or another {flag('--imgsz')}."
-    )
-
-
-def _held_out(findings: Mapping[Path, set[int]], count: int, by_class: bool) -> list[Path]:
-    """At even intervals, so that each kind of photo has its share. But some must have something in them."""
-    ordered = sorted(findings, key=lambda path: (not findings[path], sorted(findings[path]) if by_class else []))
-    chosen, with_some = ordered[:: len(ordered) // count][:count], [path for path in ordered if findings[path]]
-    if len(set(chosen).intersection(with_some)) >= _FEWEST_HELD_OUT and not by_class:
-        return chosen
-    ends = [with_some[(len(with_some) - 1) * n // (_FEWEST_HELD_OUT - 1)] for n in range(_FEWEST_HELD_OUT)]
-    return list(dict.fromkeys([*ends, *chosen]))[:count]
-
-
-def _notes_on_rare_classes(findings: Mapping[Path, set[int]], names: Sequence[str]) -> list[str]:
-    counts = Counter(index for classes in findings.values() for index in classes)
-    rare = sorted((counts[index], name) for index, name in enumerate(names) if counts[index] < _ENOUGH_OF_A_CLASS)
-    if not rare:
-        return []
-    listed = some_of([f"{name} ({count})" for count, name in rare])
-    return [
-        f"These classes are in fewer than {_ENOUGH_OF_A_CLASS} of the {len(findings)} photos that the original was "
-        f"tried on: {listed}. They may be lost, and that cannot be measured without labels. Add photos of those that "
-        "matter."
-    ]
-
-
-def gather(
-    wanted: Recover,
+def split_photos(
+    options: RewriteOptions,
     teacher: Runner,
-    form: InputFormat,
-    kept: ClassSelection,
+    input_format: InputFormat,
+    classes: ClassSelection,
     dataset: Dataset | None,
     progress: StageProgress,
 ) -> DataSplit:
-    """Raises InputError if the photos cannot teach the model, or could not show that they had."""
-    paths = sorted({path for source in wanted.sources for path in find_images(source)})
-    paths, notes = _apart_from(paths, dataset)
-    paths = random.Random(wanted.seed).sample(paths, min(len(paths), max(wanted.steps * wanted.batch, _ALWAYS_READ)))
-    photos, skipped = usable(paths, wanted.seed, progress)
-    _check_enough(photos, len(paths), skipped)
+    """Find, check and split the photos of --recover. The images that `dataset` scores are left out if others suffice.
 
-    def labelled(paths: list[Path], at: InputFormat) -> dict[Path, Tensor]:
+    Raises InputError if the photos cannot teach the model, or could not show that they had.
+    """
+    paths = sorted({path for source in options.recover or () for path in find_images(source)})
+    paths, notes = _leave_out_scored(paths, dataset)
+    usable_in_training = max(options.steps * options.batch, _ALWAYS_READ)
+    paths = random.Random(options.seed).sample(paths, min(len(paths), usable_in_training))
+    photos, skipped = usable(paths, options.seed, progress)
+    _check_enough_photos(photos, len(paths), skipped)
+
+    def label(paths: list[Path], at: InputFormat) -> dict[Path, Tensor]:
         labels = {}
-        for path, found in pseudo_labels(teacher, ((path, load_image(path, at)) for path in paths), kept):
+        for path, found in pseudo_labels(teacher, ((path, load_image(path, at)) for path in paths), classes):
             labels[path] = found
             progress(len(labels), len(paths), "trying the original")
         return labels
 
-    labels = labelled(photos[:_LOOKED_AT], form)
-    findings = {path: set(found[:, 0].long().tolist()) for path, found in labels.items()}
-    _check_findings(findings, form, kept)
-    held_out = _held_out(findings, min(max(len(photos) // 8, _FEWEST_HELD_OUT), _MOST_HELD_OUT), form.crops)
-    if (size := trained_size([teacher.metadata])) not in (None, form.size):  # a loss that the size causes is a loss
-        labels = labelled(list(labels), common_input_format([teacher.metadata], size))
-    notes += _notes_on_rare_classes(findings, kept_names(teacher, kept))
-    learned_from = [path for path in photos if path not in held_out]
-    return DataSplit(learned_from, HeldOut(held_out, form), labels, skipped, notes)
+    labels = label(photos[:_MAX_PSEUDO_LABELLED], input_format)
+    detected = {path: set(found[:, 0].long().tolist()) for path, found in labels.items()}
+    _check_teacher_finds_something(detected, input_format, classes)
+    held_out_count = min(max(len(photos) // 8, _MIN_HELD_OUT), _MAX_HELD_OUT)
+    held_out = _choose_held_out(detected, held_out_count, is_classifier=input_format.crops)
+
+    size = trained_size([teacher.metadata])
+    if size not in (None, input_format.size):  # a loss that the image size causes is a loss
+        labels = label(list(labels), common_input_format([teacher.metadata], size))
+    notes += _notes_on_rare_classes(detected, selected_names(teacher, classes))
+    training = [path for path in photos if path not in held_out]
+    return DataSplit(training, HeldOut(held_out, input_format), labels, skipped, notes)
+
+
+def _leave_out_scored(paths: list[Path], dataset: Dataset | None) -> tuple[list[Path], list[str]]:
+    """Return the photos to use, and a note if some are also the data set's validation images."""
+    if dataset is None:
+        return paths, []
+    scored = set(map(os.path.realpath, dataset.images))
+    unscored = [path for path in paths if os.path.realpath(path) not in scored]
+    if len(unscored) == len(paths):
+        return paths, []
+    overlap = counted(len(paths) - len(unscored), "photo")
+    if len(unscored) >= _MIN_PHOTOS:
+        return unscored, [f"Recovery left out the {overlap} that --data scores, so that its mAP is fair."]
+    return paths, [
+        f"Recovery learned from the images that --data scores ({overlap}), so on new ones it will lose more."
+    ]
+
+
+def _check_enough_photos(photos: list[Path], file_count: int, skipped: list[SkippedImage]) -> None:
+    if len(photos) >= _MIN_PHOTOS:
+        return
+    sentences = [f"{flag('--recover')} has {counted(len(photos), 'usable photo')}, and needs at least {_MIN_PHOTOS}."]
+    sentences += [f"{image.path} is skipped: {image.reason}." for image in skipped[:5]]
+    if len(skipped) > 5:
+        sentences.append(f"So are {len(skipped) - 5} more.")
+    if duplicates := file_count - len(skipped) - len(photos):
+        sentences.append(f"It counts each picture once, and {duplicates} of the files repeat one.")
+    sentences.append("Give it a few hundred like those that the model will see; they need no labels.")
+    raise InputError(" ".join(sentences))
+
+
+def _check_teacher_finds_something(
+    detected: DetectedClasses, input_format: InputFormat, classes: ClassSelection
+) -> None:
+    with_detections = sum(map(bool, detected.values()))
+    height, width = input_format.size
+    photos = f"the {len(detected)} photos tried at {width}×{height}"
+    if not with_detections:
+        problem = f"finds {'nothing' if classes is None else 'none of the kept classes'} in any of {photos}"
+    elif with_detections < max(_MIN_FRACTION_WITH_DETECTIONS * len(detected), 2 * _MIN_HELD_OUT):
+        problem = f"finds {'something' if classes is None else 'a kept class'} in only {with_detections} of {photos}"
+    elif input_format.crops and len(set().union(*detected.values())) == 1:
+        problem = f"gives one answer for all of {photos}"
+    else:
+        return
+    raise InputError(
+        f"The original model {problem}, so they cannot teach what it knows. Give {flag('--recover')} photos of what "
+        f"it was trained on, or another {flag('--imgsz')}."
+    )
+
+
+def _choose_held_out(detected: DetectedClasses, count: int, is_classifier: bool) -> list[Path]:
+    """Take a stratified sample: at even intervals, with the photos sorted by whether, or by what, the original finds.
+
+    At least _MIN_HELD_OUT of them have a detection, and a classifier's first and last answers are both among them.
+    """
+    ordered = sorted(detected, key=lambda path: (not detected[path], sorted(detected[path]) if is_classifier else []))
+    sample = ordered[:: len(ordered) // count][:count]
+    with_detections = [path for path in ordered if detected[path]]
+    if not is_classifier and len(set(sample).intersection(with_detections)) >= _MIN_HELD_OUT:
+        return sample
+    last = len(with_detections) - 1
+    guaranteed = [with_detections[last * number // (_MIN_HELD_OUT - 1)] for number in range(_MIN_HELD_OUT)]
+    return list(dict.fromkeys([*guaranteed, *sample]))[:count]
+
+
+def _notes_on_rare_classes(detected: DetectedClasses, names: Sequence[str]) -> list[str]:
+    counts = Counter(index for classes in detected.values() for index in classes)
+    rare = sorted((counts[index], name) for index, name in enumerate(names) if counts[index] < _MIN_OF_A_CLASS)
+    if not rare:
+        return []
+    listed = some_of([f"{name} ({count})" for count, name in rare])
+    return [
+        f"These classes are in fewer than {_MIN_OF_A_CLASS} of the {len(detected)} photos that the original was tried "
+        f"on: {listed}. They may be lost, and that cannot be measured without labels. Add photos of those that matter."
+    ]

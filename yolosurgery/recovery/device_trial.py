@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yolosurgery.backends.open_model import checked_device
+from yolosurgery.backends.device import resolve_device
 from yolosurgery.data import probes
 from yolosurgery.data.images import Size
 from yolosurgery.errors import RequestError, first_line
 from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
 from yolosurgery.notices import announce
-from yolosurgery.options import Recover
+from yolosurgery.options import RewriteOptions
 from yolosurgery.parity.metrics.errors import normalised_rms_error
 from yolosurgery.recovery import precision
 from yolosurgery.recovery.fused_model import FusedModel
@@ -92,12 +92,12 @@ def _candidates(preferred_device: str, may_use_cpu: bool) -> Iterator[Arithmetic
         yield Arithmetic(device)
 
 
-def choose_arithmetic(network: Network, options: Recover, size: Size) -> tuple[Arithmetic, list[str]]:
+def choose_arithmetic(network: Network, options: RewriteOptions, size: Size) -> tuple[Arithmetic, list[str]]:
     """Return the fastest device and precision that pass the trial, and a note if that is a fallback.
 
     A device that the user named never falls back to the CPU: if it fails, this raises RequestError.
     """
-    device = _default_device(network) if options.device is None else checked_device(options.device)
+    device = _default_device(network) if options.device is None else resolve_device(options.device)
     photos = functional.interpolate(probes.photo_batch(network.channels, 1)[:_COMPARED_IMAGES], size)
     reference = None
     problems: list[str] = []

@@ -1,8 +1,12 @@
-"""One recovery, from its photos to its report: refit, distil, and keep the best weights seen."""
+"""One recovery, from its photos to its figures: a layer-wise least-squares refit, then distillation.
+
+The original model is the teacher, and the model that the lossy rewrites left is the student. The student's agreement
+with the teacher is measured on held-out photos as it trains, and the best weights seen are kept.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,180 +18,216 @@ from yolosurgery.backends.image_size import announce_assumed_size, common_input_
 from yolosurgery.backends.runner import ModelMetadata, Runner
 from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.data.images import PreprocessedImage, usable_images
-from yolosurgery.errors import InputError, RequestError, RunError, first_line
+from yolosurgery.errors import RunError, first_line
 from yolosurgery.flags import flag
 from yolosurgery.graph.interface import ClassSelection
-from yolosurgery.model.focus_order import focus_order_doubt
 from yolosurgery.model.network import Network, with_tensors
 from yolosurgery.options import RewriteOptions
 from yolosurgery.parity.layer_mapping import LayerMapping
-from yolosurgery.parity.metrics.agreement import AgreementMetric, kept_names
-from yolosurgery.parity.metrics.detections import Samples
-from yolosurgery.recovery import outcome
+from yolosurgery.parity.metrics.agreement import AgreementMetric, selected_names
+from yolosurgery.parity.metrics.detections import DetectionSummary
 from yolosurgery.recovery.conditioning import steadied
-from yolosurgery.recovery.data_split import gather
+from yolosurgery.recovery.data_split import split_photos
 from yolosurgery.recovery.device_trial import choose_arithmetic
-from yolosurgery.recovery.distillation import Distillation
+from yolosurgery.recovery.distillation import Distillation, DistillationContext
 from yolosurgery.recovery.estimate import estimate_accuracy
 from yolosurgery.recovery.fused_model import FusedModel
 from yolosurgery.recovery.importance import Importance
 from yolosurgery.recovery.loader import AugmentedLoader
 from yolosurgery.recovery.loss import Loss
-from yolosurgery.recovery.onlooker import Onlooker
 from yolosurgery.recovery.precision import Arithmetic
-from yolosurgery.recovery.pupil import DistillationContext
+from yolosurgery.recovery.progress import InterruptHandler, ProgressReporter
 from yolosurgery.recovery.refit import MOST_VIEWS, refit
-from yolosurgery.recovery.scoring import Scorer
 from yolosurgery.recovery.targets import Targets
+from yolosurgery.recovery.validation import Validator
 from yolosurgery.results import AccuracyEstimate, Agreement, CurvePoint, Recovery, SkippedImage
 from yolosurgery.rewrites.narrowing import Rank
 from yolosurgery.safety.memory import plain_out_of_memory
 
-_CHECKS = 10  # of the agreement, during distillation
-_LEAST_APART = 50  # steps between two of them
-_RANKING_VIEWS = 256
-_REFIT_BATCH = 8
-_STEADYING_VIEWS = 16
+_EVALUATIONS = 10  # of the agreement, during distillation
+_MIN_STEPS_BETWEEN_EVALUATIONS = 50
+_IMPORTANCE_SAMPLES = 256
+_RESCALING_SAMPLES = 16
+_MAX_SAMPLES_PER_PHOTO = 8  # more augmentations of one photo add nothing to a least-squares fit
+_MAX_REFIT_BATCH = 8
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrainingResult:
-    """What came of the training."""
+    """What the training has reached."""
 
-    tensors: Mapping[str, Tensor]  # the best; empty if none did better than the student's own
-    before: Agreement
-    curve: list[CurvePoint]
-    best_step: int | None
-    steps: int
+    before: Agreement  # of the student as it came
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # the best state dict; empty if none beat `before`
+    best_step: int | None = None
+    curve: list[CurvePoint] = field(default_factory=list)
 
+    @property
+    def steps(self) -> int:
+        """The number of steps up to the last evaluation."""
+        return self.curve[-1].step if self.curve else 0
 
-def _check_teachable(original: Network) -> None:
-    if not original.can_run:
-        unknown = original.unknown_parts()[0]
-        raise RequestError(
-            f"{flag('--recover')} has to run the model, and cannot run {unknown}. {original.way_to_run}."
-        )
-    if doubt := focus_order_doubt(original):
-        raise RequestError(f"{doubt} {flag('--recover')} would copy the wrong model. {original.way_to_run}.")
-    if original.head.task == "unknown":
-        raise RequestError(
-            f"{flag('--recover')} needs a head that gives YOLOv5's maps and rows, or classes. Use "
-            f"{flag('--allow-lossy', True)} instead."
-        )
-    if original.channels not in (1, 3):
-        raise RequestError(
-            f"{flag('--recover')} reads colour or gray photos, and this model takes {original.channels} channels."
-        )
-    for name in original.broken_tensors():
-        raise InputError(f"The model has NaN or infinity in {name}, so it has nothing to teach. Use an earlier epoch.")
+    @property
+    def best_score(self) -> float:
+        """The highest agreement so far."""
+        return max([self.before.score, *(point.score for point in self.curve)])
 
 
 class RecoveryTrainer:
-    """Making one checks all that can be checked before the work starts. `kept` has the classes that will be left."""
+    """Trains a student to imitate `original`. Call `channel_ranking` if pruning, then `train`, then `evaluate`."""
 
-    def __init__(self, original: Network, options: RewriteOptions, kept: ClassSelection, onlooker: Onlooker) -> None:
-        _check_teachable(original)
-        assert options.recover
-        self.wanted = wanted = options.recover
-        self._is_pruned, self._kept, self._onlooker = bool(options.prune), kept, onlooker
+    def __init__(
+        self, original: Network, options: RewriteOptions, classes: ClassSelection, interrupts: InterruptHandler
+    ) -> None:
+        """Choose the device and read the photos, so that any refusal comes before the training.
+
+        `classes` are those of the original's classes that the result will keep.
+        """
+        self._options = options
+        self._classes = classes
+        self._interrupts = interrupts
+        self._progress = ProgressReporter(options.progress, interrupts)
         metadata = [ModelMetadata.of(original)]
-        self.form = common_input_format(metadata, wanted.imgsz)
-        self.notes = announce_assumed_size("The model", metadata, wanted.imgsz)
-        self.arithmetic, fallback = choose_arithmetic(original, wanted, self.form.size)
-        self.notes += fallback
-        self.device = self._measuring_device = self.arithmetic.device
-        self._original = self._runner(original, "The original model")
-        self._scorer = Scorer(wanted, self._original, self.form.size, kept, onlooker.show) if wanted.data else None
-        dataset = self._scorer.dataset if self._scorer else None
-        self.material = gather(wanted, self._original, self.form, kept, dataset, onlooker.show)
-        self.notes += self.material.notes
-        self._yardstick = AgreementMetric(self._original, self.material.held_out, kept)
-        self._teacher = FusedModel(original, self.arithmetic, self.form.size)
+        self._input_format = common_input_format(metadata, options.imgsz)
+        size = self._input_format.size
+        self.notes = announce_assumed_size("The model", metadata, options.imgsz)
+
+        self._arithmetic, device_notes = choose_arithmetic(original, options, size)
+        self.notes += device_notes
+        self._device = self._arithmetic.device
+        self._evaluation_device = self._device
+        self._original = self._make_runner(original, "The original model")
+
+        self._validator = Validator(options, self._original, size, classes, self._progress) if options.data else None
+        dataset = self._validator.dataset if self._validator else None
+        self._data = split_photos(options, self._original, self._input_format, classes, dataset, self._progress)
+        self.notes += self._data.notes
+        self._agreement = AgreementMetric(self._original, self._data.held_out, classes)
+
+        self._teacher = FusedModel(original, self._arithmetic, size)
         self._teacher.freeze()
-        self._loss = Loss(original.head, self.device)
-        self._seeded = torch.Generator().manual_seed(wanted.seed)
-        self._album = AugmentedLoader(self.material.photos, self.form, wanted.seed)
+        self._loss = Loss(original.head, self._device)
+        self._generator = torch.Generator().manual_seed(options.seed)
+        self._loader = AugmentedLoader(self._data.training, self._input_format, options.seed)
 
     @property
     def new_trained_size(self) -> int | None:
         """The size that the result should record, if --imgsz made it another than the original's."""
-        side = max(self.form.size)
+        side = max(self._input_format.size)
         recorded = trained_size([self._original.metadata])
-        return side if self.wanted.imgsz and (recorded is None or max(recorded) != side) else None
+        is_new = recorded is None or max(recorded) != side
+        return side if self._options.imgsz and is_new else None
 
-    def _runner(self, network: Network, name: str = "The new model") -> Runner:
-        return replace(TorchRunner.named(name, network), device=self._measuring_device, fused=network.is_from_file)
+    def _make_runner(self, network: Network, name: str = "The new model") -> Runner:
+        return replace(TorchRunner.named(name, network), device=self._evaluation_device, fused=network.is_from_file)
 
     @contextmanager
-    def _views(self, batch: int) -> Iterator[Iterator[Tensor]]:
-        """For work that chooses its own arithmetic, whatever autocast the caller is in."""
-        batches = self._album.views(batch, self.device)
+    def _augmented_batches(self, batch_size: int) -> Iterator[Iterator[Tensor]]:
+        """Yield an endless iterator of training batches, with any autocast of the caller's turned off."""
+        batches = self._loader.views(batch_size, self._device)
         advice = (
             f"Lower {flag('--batch')} or {flag('--imgsz')}, close other programs, or choose another {flag('--device')}."
         )
-        with plain_out_of_memory(advice), closing(batches), self.arithmetic.mixed(enabled=False):
+        with plain_out_of_memory(advice), closing(batches), self._arithmetic.mixed(enabled=False):
             yield batches
 
-    def _count(self, most: int) -> int:
-        """Of the views for a closed form. More than a few of each photo add nothing."""
-        return min(most, 8 * len(self.material.photos))
+    def _sample_count(self, limit: int) -> int:
+        """Return the number of augmented samples for a least-squares fit or a covariance."""
+        return min(limit, _MAX_SAMPLES_PER_PHOTO * len(self._data.training))
 
-    def ranking(self) -> Rank:
-        batch = min(self.wanted.batch, _REFIT_BATCH)
-        count = max(self._count(_RANKING_VIEWS) // batch, 1)
+    def channel_ranking(self) -> Rank:
+        """Measure the importance of the teacher's channels on the photos, and return the ranking for --prune."""
+        batch_size = min(self._options.batch, _MAX_REFIT_BATCH)
+        batch_count = max(self._sample_count(_IMPORTANCE_SAMPLES) // batch_size, 1)
 
-        def counting(batches: Iterator[Tensor]) -> Iterator[Tensor]:
-            for done in range(count):
-                self._onlooker.show(done, count, "weighing the channels")
+        def with_progress(batches: Iterator[Tensor]) -> Iterator[Tensor]:
+            for done in range(batch_count):
+                self._progress(done, batch_count, "ranking the channels")
                 yield next(batches)
 
-        with self._views(batch) as batches:
-            return Importance(self._teacher, counting(batches), self._loss, self._seeded).rank
+        with self._augmented_batches(batch_size) as batches:
+            return Importance(self._teacher, with_progress(batches), self._loss, self._generator).rank
 
-    def teach(self, network: Network, relation: LayerMapping, channels: Mapping[str, Tensor]) -> TrainingResult:
-        """`relation` leads from the original's layers to those of `network`, which has only these of its `channels`."""
-        before, _ = self._yardstick.agreement(self._runner(network), self._kept)
-        student = FusedModel(network, self.arithmetic, self.form.size)
-        targets = Targets(self._teacher.source.head, network.head, relation.interface)
-        spans = relation.for_imitation[: None if targets.are_the_teachers else -1]
-        pupil = DistillationContext(self._teacher, student, spans, channels, self._loss, targets, self._seeded)
-        few = min(max(self.wanted.batch // 2, 2), 4)  # these run in fp32, and BatchNorm needs two
-        with closing(AugmentedLoader(self.material.photos, self.form, 0).views(few, "cpu")) as batches:
-            for_steadying = list(islice(batches, _STEADYING_VIEWS // few))
-        self._onlooker.listen()
+    def train(self, network: Network, mapping: LayerMapping, kept_channels: Mapping[str, Tensor]) -> TrainingResult:
+        """Refit and distil a copy of `network`, and return its best weights.
+
+        Args:
+            network: The student. It is not changed.
+            mapping: From the original's layers to the student's.
+            kept_channels: For each convolution that was pruned, the original's output channels that it has.
+        """
+        before, _ = self._agreement.score_in_detail(self._make_runner(network), self._classes)
+        student = FusedModel(network, self._arithmetic, self._input_format.size)
+        targets = Targets(self._teacher.source.head, network.head, mapping.interface)
+        spans = mapping.spans_for_refit
+        if not targets.are_the_teachers:  # a head with other anchors has no counterpart to be fitted to
+            spans = spans[:-1]
+        context = DistillationContext(
+            self._teacher, student, spans, kept_channels, self._loss, targets, self._generator
+        )
+        rescaling_batches = self._draw_rescaling_batches()  # now, since the files may be gone after the training
+
+        self._interrupts.install()  # from here on there is work to lose
         if network.is_wired:
-            with self._views(min(self.wanted.batch, _REFIT_BATCH)) as batches:
-                refit(pupil, batches, self._count(MOST_VIEWS), partial(self._onlooker.show, doing="refitting"))
+            with self._augmented_batches(min(self._options.batch, _MAX_REFIT_BATCH)) as batches:
+                refit(context, batches, self._sample_count(MOST_VIEWS), partial(self._progress, stage="refitting"))
         else:
             self.notes.append(
                 "This fork's root wires the layers itself, so there was no refit. More --steps make up for it."
             )
-        course = TrainingResult({}, before, [], None, 0)
+
+        result = TrainingResult(before)
         try:
-            with self._views(self.wanted.batch) as batches:
-                for so_far in self._distil(Distillation(pupil, batches, self.wanted.steps), course):
-                    course = so_far
+            with self._augmented_batches(self._options.batch) as batches:
+                self._distil(Distillation(context, batches, self._options.steps), result)
         except Exception as error:  # whatever it is, the weights so far are sound
-            if not course.steps:
+            if not result.steps:
                 raise
             self.notes.append(
                 f"The training ended early, and its best weights until then were kept. {first_line(error)}"
             )
-        if not course.tensors:
-            return course
-        if size := self.new_trained_size:
-            self.notes.append(f"The new model records {size} px as its trained size, so other commands run it at that.")
-        steadier = self._steadied(network, course.tensors, for_steadying)
-        return replace(course, tensors={**course.tensors, **steadier})
 
-    def _steadied(self, network: Network, tensors: Mapping[str, Tensor], batches: list[Tensor]) -> dict[str, Tensor]:
-        """Rescale the trained filters for fine-tuning: on the device, else on the CPU, else not at all."""
-        for device in dict.fromkeys([self.device, "cpu"]):
+        if result.tensors:
+            if size := self.new_trained_size:
+                self.notes.append(
+                    f"The new model records {size} px as its trained size, so other commands run it at that."
+                )
+            result.tensors = {**result.tensors, **self._rescale_filters(network, result.tensors, rescaling_batches)}
+        return result
+
+    def _distil(self, distillation: Distillation, result: TrainingResult) -> None:
+        """Alternate evaluation and training until the last step or a Ctrl-C, and keep `result` up to date."""
+        interval = max(distillation.steps // _EVALUATIONS, _MIN_STEPS_BETWEEN_EVALUATIONS)
+        while True:
+            tensors = distillation.snapshot()
+            runner = self._make_runner(with_tensors(distillation.student.source, tensors))
+            score = self._agreement.score(runner, self._classes)
+            if score > result.best_score:
+                result.tensors = tensors
+                result.best_step = distillation.done
+            result.curve.append(CurvePoint(distillation.done, score))
+
+            next_evaluation = min(result.steps + interval, distillation.steps)
+            while distillation.done < next_evaluation and not self._interrupts.stop_requested:
+                distillation.step()
+                self._progress(distillation.done, distillation.steps, f"distilling; agreement {result.best_score:.1%}")
+            if distillation.done == result.steps:
+                return
+
+    def _draw_rescaling_batches(self) -> list[Tensor]:
+        batch_size = min(max(self._options.batch // 2, 2), 4)  # these run in fp32, and BatchNorm needs two images
+        with closing(AugmentedLoader(self._data.training, self._input_format, 0).views(batch_size, "cpu")) as batches:
+            return list(islice(batches, _RESCALING_SAMPLES // batch_size))
+
+    def _rescale_filters(
+        self, network: Network, tensors: Mapping[str, Tensor], batches: list[Tensor]
+    ) -> dict[str, Tensor]:
+        """Return tensors that make high-curvature filters safe to fine-tune. It tries the device, and then the CPU."""
+        for device in dict.fromkeys([self._device, "cpu"]):
             try:
                 with Arithmetic(device).mixed(enabled=False):
-                    placed = [images.to(device) for images in batches]
-                    return steadied(with_tensors(network, tensors), self._teacher.source, placed)
-            except Exception as error:  # this step changes no output, so nothing here is worth the training
+                    on_device = [images.to(device) for images in batches]
+                    return steadied(with_tensors(network, tensors), self._teacher.source, on_device)
+            except Exception as error:  # this step changes no output, so no failure in it is worth losing the training
                 reason = first_line(error)
         self.notes.append(
             f"The trained filters could not be rescaled for fine-tuning ({reason}). The model predicts the same, but "
@@ -195,71 +235,65 @@ class RecoveryTrainer:
         )
         return {}
 
-    def _distil(self, training: Distillation, course: TrainingResult) -> Iterator[TrainingResult]:
-        """Gives the course so far after each check."""
-        best, interval = course.before.score, max(training.steps // _CHECKS, _LEAST_APART)
-        while not course.curve or training.done > course.steps:
-            tensors = training.snapshot()
-            score = self._yardstick.score(self._runner(with_tensors(training.student.source, tensors)), self._kept)
-            course = replace(course, curve=[*course.curve, CurvePoint(training.done, score)], steps=training.done)
-            if score > best:
-                best, course = score, replace(course, tensors=tensors, best_step=training.done)
-            yield course
-            while training.done < min(course.steps + interval, training.steps) and not self._onlooker.wants_to_stop:
-                training.step()
-                self._onlooker.show(training.done, training.steps, f"distilling; agreement {best:.1%}")
+    def evaluate(
+        self, result: TrainingResult, delivered: Network, classes: ClassSelection
+    ) -> tuple[Recovery, DetectionSummary]:
+        """Measure the model as it will be delivered, on the CPU if the device fails.
 
-    def report(self, course: TrainingResult, result: Network, kept: ClassSelection) -> tuple[Recovery, Samples]:
-        """`result` is the model as it will be delivered, exact rewrites and all. `kept` is its share of the classes."""
+        `classes` are those of its classes that the original has too. The caller adds the judge's sentences.
+        """
         try:
-            return self._report(course, result, kept)
+            return self._measure(result, delivered, classes)
         except (RuntimeError, RunError) as error:
-            if self._measuring_device == "cpu":
+            if self._evaluation_device == "cpu":
                 raise
-            self.notes.append(f"The result was measured on the CPU, since {self.device} failed. {first_line(error)}")
-        self._measuring_device = "cpu"
-        self._yardstick.use_original(self._runner(self._teacher.source, "The original model"))
-        return self._report(course, result, kept)
+            self.notes.append(f"The result was measured on the CPU, since {self._device} failed. {first_line(error)}")
+        self._evaluation_device = "cpu"
+        self._agreement.original = self._make_runner(self._teacher.source, "The original model")
+        return self._measure(result, delivered, classes)
 
-    def _estimate(self, result: Runner, kept: ClassSelection) -> AccuracyEstimate:
-        material, names = self.material, kept_names(self._original, self._kept)
-        others = [path for path in material.photos if path in material.pseudo_labels]
-
-        def counted_photos() -> Iterator[tuple[Path, PreprocessedImage]]:
-            for done, photo in enumerate(usable_images(others, self.form), 1):
-                yield photo
-                self._onlooker.show(done, len(others), "estimating the accuracy")
-
-        return estimate_accuracy(result, kept, material.held_out, counted_photos(), material.pseudo_labels, names)
-
-    def _report(self, course: TrainingResult, result: Network, kept: ClassSelection) -> tuple[Recovery, Samples]:
-        runner = self._runner(result)
-        after, samples = self._yardstick.agreement(runner, kept)
-        scored = self._scorer and self._scorer.score(runner, kept, self._onlooker.show)
-        accuracy, skipped, failure = scored or (None, [], None)
-        lost = [SkippedImage(str(path), reason) for path, reason in sorted(self._album.lost.items())]
+    def _measure(
+        self, result: TrainingResult, delivered: Network, classes: ClassSelection
+    ) -> tuple[Recovery, DetectionSummary]:
+        runner = self._make_runner(delivered)
+        after, detections = self._agreement.score_in_detail(runner, classes)
+        skipped = list(self._data.skipped)
+        skipped += [SkippedImage(str(path), reason) for path, reason in sorted(self._loader.lost.items())]
+        accuracy = None
+        if self._validator:
+            accuracy, unscored = self._validator.validate(runner, classes)
+            skipped += unscored
         recovery = Recovery(
-            sources=list(map(str, self.wanted.sources)),
-            photos=len(self.material.photos),
-            held_out=len(self.material.held_out),
-            skipped_images=[*self.material.skipped, *lost, *skipped],
-            image_size=list(self.form.size),
-            batch=self.wanted.batch,
-            seed=self.wanted.seed,
-            device=self.device,
-            arithmetic=self.arithmetic.dtype_name,
-            steps=course.steps,
-            planned_steps=self.wanted.steps,
-            best_step=course.best_step,
-            curve=course.curve,
-            before=course.before,
+            sources=list(map(str, self._options.recover or ())),
+            photos=len(self._data.training),
+            held_out=len(self._data.held_out),
+            skipped_images=skipped,
+            image_size=list(self._input_format.size),
+            batch=self._options.batch,
+            seed=self._options.seed,
+            device=self._device,
+            arithmetic=self._arithmetic.dtype_name,
+            steps=result.steps,
+            planned_steps=self._options.steps,
+            best_step=result.best_step,
+            curve=result.curve,
+            before=result.before,
             after=after,
             accuracy=accuracy,
-            failure=failure,
-            estimate=self._estimate(runner, kept),
+            failure=None,
+            estimate=self._estimate_accuracy(runner, classes),
         )
-        shortfalls = list(outcome.shortfalls(recovery, has_masks=bool(result.head.masks)))
-        remedies = (
-            outcome.remedies(recovery, self._is_pruned, self._original.metadata.trained_size) if shortfalls else ()
+        return recovery, detections
+
+    def _estimate_accuracy(self, runner: Runner, classes: ClassSelection) -> AccuracyEstimate:
+        labelled = [path for path in self._data.training if path in self._data.pseudo_labels]
+
+        def training_sample() -> Iterator[tuple[Path, PreprocessedImage]]:
+            for done, photo in enumerate(usable_images(labelled, self._input_format), 1):
+                yield photo
+                self._progress(done, len(labelled), "estimating the accuracy")
+
+        names = selected_names(self._original, self._classes)
+        return estimate_accuracy(
+            runner, classes, self._data.held_out, training_sample(), self._data.pseudo_labels, names
         )
-        return replace(recovery, shortfalls=shortfalls, remedies=list(remedies)), samples

@@ -1,1 +1,1 @@
-"""The HTML page, and the sentences that it shares with the terminal."""
+"""Reports as people read them: the sentences for the judge's findings, the terminal's tables, and the HTML page."""

@@ -1,33 +1,42 @@
-"""The command that a call stands for, to show on its page."""
+"""The command line that a call stands for, to show on its HTML page."""
 
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-_REPEATED = ("images", "recover")
+from yolosurgery.options import Options, PixelFormat
+from yolosurgery.options.declaration import Option
+
+_MAX_REPEATS = 8
 
 
-def _word(value: Any) -> str:
-    if isinstance(value, str | os.PathLike | int | float):
+def command_line(command: str, arguments: Sequence[object], options: Options) -> str:
+    """Return the command with its arguments, and a flag for each option that the caller gave."""
+    words = ["yolosurgery", command, *map(_as_word, arguments)]
+    for name, value in options.given.items():
+        words += _flag_words(options.declared()[name], value)
+    return shlex.join(words)
+
+
+def _as_word(value: Any) -> str:
+    if isinstance(value, str | os.PathLike | int | float | PixelFormat):
         return str(value)
     if isinstance(value, Sequence | set):
-        return ",".join(map(_word, value))
+        return ",".join(map(_as_word, value))
     return f"<{getattr(value, '__name__', type(value).__name__)} in Python>"
 
 
-def _words(name: str, value: Any) -> Iterator[str]:
-    flag = f"--{name.replace('_', '-')}"
-    if name == "rename_class":
-        values = [f"{old}={new}" for old, new in value.items()]
-    else:
-        values = list(value) if name in _REPEATED and isinstance(value, list | tuple) else [value]
-    for each in values[:8]:
-        yield from [flag] if each is True else [flag, _word(each)]
-    yield from ["…"] * (len(values) > 8)
-
-
-def command_line(command: str, arguments: Sequence[object], options: Mapping[str, Any]) -> str:
-    given = {name: value for name, value in options.items() if value is not None and value is not False}
-    flags = (word for name, value in given.items() for word in _words(name, value))
-    return shlex.join(["yolosurgery", command, *map(_word, arguments), *flags])
+def _flag_words(option: Option, value: Any) -> Iterator[str]:
+    if option.is_switch:
+        yield option.flag_name
+        return
+    values = [value]
+    if option.declaration.repeated == "list" and isinstance(value, Mapping):
+        values = [f"{key}={item}" for key, item in value.items()]
+    elif option.declaration.repeated == "list" and isinstance(value, list | tuple):
+        values = list(value)
+    for each in values[:_MAX_REPEATS]:
+        yield from (option.flag_name, _as_word(each))
+    if len(values) > _MAX_REPEATS:
+        yield "…"

@@ -20,9 +20,11 @@ from yolosurgery.results import LayerDifference
 from yolosurgery.rewrites.stem import Stem, recognise
 
 _FILTERS_SHOWN = 32
+_TOP_MARGIN = 8  # of a chart, in SVG units
 
 
 def data_url(rgb: Tensor, kind: str = "png") -> str:
+    """Encode a (3, height, width) image in 0..1 as a URL that holds its bytes."""
     buffer = io.BytesIO()
     pixels = (rgb.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).contiguous()
     Image.fromarray(pixels.numpy()).save(buffer, kind, quality=82)
@@ -30,48 +32,67 @@ def data_url(rgb: Tensor, kind: str = "png") -> str:
 
 
 class LogAxis:
-    """From 1e-9 at `bottom` up to the largest error or the tolerance."""
+    """A vertical axis from 1e-9, at the SVG coordinate `bottom`, up to the largest layer error or the tolerance."""
 
     def __init__(self, layers: Sequence[LayerDifference], tolerance: float, bottom: float) -> None:
         values = [value for value in (tolerance, *(layer.error for layer in layers)) if value > 0]
-        self.low, self.high = -9, max([-3, *(math.ceil(math.log10(min(value, 10))) for value in values)])
-        self.bottom, self.exponents = bottom, range(self.low, self.high + 1, 1 if self.high - self.low < 8 else 2)
+        self._bottom = bottom
+        self._low = -9
+        self._high = max([-3, *(math.ceil(math.log10(min(value, 10))) for value in values)])
+        self.exponents = range(self._low, self._high + 1, 1 if self._high - self._low < 8 else 2)
 
     def y(self, value: float) -> float:
-        exponent = min(max(math.log10(value), self.low), self.high) if value > 0 else self.low
-        return 8 + (self.bottom - 8) * (self.high - exponent) / (self.high - self.low)
+        """Return the SVG coordinate of a value, clamped to the axis."""
+        exponent = min(max(math.log10(value), self._low), self._high) if value > 0 else self._low
+        return _TOP_MARGIN + (self._bottom - _TOP_MARGIN) * (self._high - exponent) / (self._high - self._low)
 
 
-class ShareAxis:
-    """Just the part of 0 to 100% that holds the values, from `bottom` up."""
+class PercentAxis:
+    """A vertical axis over the part of 0 to 100% that holds the fractions, from the SVG coordinate `bottom` up."""
 
-    def __init__(self, values: Sequence[float], bottom: float) -> None:
-        step = next(step for step in (1, 2, 5, 10, 20) if max(values) - min(values) <= step * 0.05)
-        low = min(math.floor(min(values) * 100 / step) * step, 100 - step)
-        self.bottom, self.ticks = bottom, range(low, max(round_up(max(values) * 100, step), low + step) + 1, step)
+    def __init__(self, fractions: Sequence[float], bottom: float) -> None:
+        step = next(step for step in (1, 2, 5, 10, 20) if max(fractions) - min(fractions) <= step * 0.05)
+        low = min(math.floor(min(fractions) * 100 / step) * step, 100 - step)
+        high = max(round_up(max(fractions) * 100, step), low + step)
+        self._bottom = bottom
+        self.ticks = range(low, high + 1, step)
 
-    def y(self, value: float) -> float:
-        return 8 + (self.bottom - 8) * (self.ticks[-1] - value * 100) / (self.ticks[-1] - self.ticks[0])
+    def y(self, fraction: float) -> float:
+        """Return the SVG coordinate of a fraction."""
+        low, high = self.ticks[0], self.ticks[-1]
+        return _TOP_MARGIN + (self._bottom - _TOP_MARGIN) * (high - fraction * 100) / (high - low)
 
 
 def changed_stems(networks: Sequence[Network | None]) -> list[Stem]:
-    """Both models' stems, if they are of different forms."""
-    stems = [stem for network in networks if network and isinstance(stem := recognise(Site(Weights(network))), Stem)]
+    """Return both models' stems if they are of different forms, and else none."""
+    found = [recognise(Site(Weights(network))) for network in networks if network]
+    stems = [stem for stem in found if isinstance(stem, Stem)]
     return stems if len({stem.form for stem in stems}) == 2 else []
 
 
 def photo_phases() -> Iterator[tuple[tuple[int, int], Tensor]]:
+    """Yield the four half-size images that Focus makes of a sample photo, each with its row and column offset."""
     photo = read_image(sample_photos()[-1])
     photo.thumbnail((128, 128))  # small enough for single pixels to show
     pixels = as_tensor(photo)
-    return (((row, column), pixels[:, row::2, column::2]) for row, column in PHASES)
+    for row, column in PHASES:
+        yield (row, column), pixels[:, row::2, column::2]
 
 
 def filters(stem: Stem) -> list[list[Tensor]]:
-    """Each as a colour patch, scaled by its largest weight. A sliced stem has four for each, as they lie in a cell."""
-    stored = stem.trained.conv.weight.detach().float().cpu()[:_FILTERS_SHOWN]
-    is_sliced = stem.form in ("focus", "conv2-3")
-    weights = STOCK_ORDER.stacked(stem.merged(stored)) if is_sliced else stored
+    """Return the stem's first filters as RGB patches, each scaled by its largest weight.
+
+    A filter that reads the four pixel phases apart gives four patches, in reading order. Any other gives one.
+    """
+    weights = stem.trained.conv.weight.detach().float().cpu()[:_FILTERS_SHOWN]
+    reads_phases = stem.form in ("focus", "conv2-3")
+    if reads_phases:
+        weights = STOCK_ORDER.stacked(stem.merged(weights))
     weights = torch.nan_to_num(weights / weights.abs().amax((1, 2, 3), keepdim=True)) / 2 + 0.5
-    groups = [[kernel.chunk(4)[n] for n in (0, 2, 1, 3)] if is_sliced else [kernel] for kernel in weights]
-    return [[patch[:3] if len(patch) >= 3 else patch[:1].expand(3, -1, -1) for patch in group] for group in groups]
+    if reads_phases:
+        return [[_as_rgb(kernel.chunk(4)[phase]) for phase in (0, 2, 1, 3)] for kernel in weights]
+    return [[_as_rgb(kernel)] for kernel in weights]
+
+
+def _as_rgb(patch: Tensor) -> Tensor:
+    return patch[:3] if len(patch) >= 3 else patch[:1].expand(3, -1, -1)

@@ -1,19 +1,20 @@
-"""Our signs in a stream whose encoding lacks them, as a pipe's does on Windows."""
+"""ASCII replacements for our symbols, in a stream whose encoding lacks them, as a pipe's does on Windows."""
 
 import codecs
 
-PLAINLY = "yolosurgery-plainly"  # the name of an error handler, as "replace" is
-_PLAIN = {"→": "->", "×": "x", "–": "-", "−": "-", "•": "*", "…": "...", "γ": "gamma", "β": "beta"}
+ASCII_FALLBACK = "yolosurgery-ascii"  # the name of an error handler, as "replace" is
+_REPLACEMENTS = {"→": "->", "×": "x", "–": "-", "−": "-", "•": "*", "…": "...", "γ": "gamma", "β": "beta"}
 
 
-def _plainly(error: UnicodeError) -> tuple[str, int]:
+def _replace_with_ascii(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeEncodeError)
-    lacking = error.object[error.start : error.end]
-    return "".join(_PLAIN.get(sign) or ascii(sign)[1:-1] for sign in lacking), error.end
+    unencodable = error.object[error.start : error.end]
+    return "".join(_REPLACEMENTS.get(symbol) or ascii(symbol)[1:-1] for symbol in unencodable), error.end
 
 
 def in_encoding(text: str, encoding: str) -> str:
-    return text.encode(encoding, PLAINLY).decode(encoding)
+    """Return the text with every character that `encoding` lacks replaced."""
+    return text.encode(encoding, ASCII_FALLBACK).decode(encoding)
 
 
-codecs.register_error(PLAINLY, _plainly)
+codecs.register_error(ASCII_FALLBACK, _replace_with_ascii)

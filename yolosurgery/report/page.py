@@ -1,65 +1,57 @@
 """The self-contained HTML page. The templates escape every value, so a file's words stay words."""
 
-from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from yolosurgery.backends.open_model import module_runner
-from yolosurgery.data.probes import sample_photos
-from yolosurgery.errors import InputError, ranges
+from yolosurgery.errors import ranges
 from yolosurgery.model.network import Network
-from yolosurgery.parity.fed import fed
-from yolosurgery.parity.metrics.detections import Samples
-from yolosurgery.parity.verification import VerificationRun
-from yolosurgery.pipeline.convert import Converted
-from yolosurgery.report import drawings, wording
-from yolosurgery.results import Verification
+from yolosurgery.parity.metrics.detections import DetectionSummary
+from yolosurgery.report import drawings, formatting, summaries, tables
+from yolosurgery.results import Conversion, Verification
 from yolosurgery.safety import files
 from yolosurgery.version import __version__
 
 
-def _shown(value: object) -> object:
+def _finalise(value: object) -> object:
+    """Prepare each value that a template prints. A bare float is an SVG coordinate."""
     if isinstance(value, Markup):
         return value
-    return round(value, 1) if isinstance(value, float) else wording.printable(value)
+    return round(value, 1) if isinstance(value, float) else formatting.printable(value)
 
 
-def _write(path: files.PathLike, force: bool, template: str, values: Mapping[str, object]) -> None:
-    loader = PackageLoader("yolosurgery.report")
-    templates = Environment(
-        loader=loader, autoescape=True, undefined=StrictUndefined, finalize=_shown, trim_blocks=True
-    )
-    templates.globals.update(wording=wording, drawings=drawings, ranges=ranges, Path=Path, version=__version__)
-    with files.staged(path, force) as temporary:
-        temporary.write_text(templates.get_template(template).render(values), encoding="utf-8")
-
-
-def write_conversion_page(path: files.PathLike, converted: Converted, command: str, force: bool) -> None:
-    report, old, new = converted.report, converted.job.original.predicting, converted.written.predicting
-    samples = converted.samples
-    interface = converted.job.draft.interface
-    if samples is None and not report.unknown_blocks and interface.kept[0] != []:
-        runners = fed(module_runner(old, "old", None), interface), module_runner(new, "new", None)
-        run = VerificationRun(*runners, kept=interface.kept)
-        with suppress(InputError):  # a model that failed parity may not run at all
-            run.gather(sample_photos())
-        samples = run.samples
-    word, sentences = report.verdict, wording.conversion_sentences(report)
-    values = {"report": report, "samples": samples, "networks": (old, new), "word": word, "sentences": sentences}
-    _write(path, force, "conversion.html", {**values, "command": command})
-
-
-def write_verification_page(
+def write_page(
     path: files.PathLike,
-    report: Verification,
-    samples: Samples | None,
+    report: Conversion | Verification,
+    detections: DetectionSummary | None,
     networks: tuple[Network | None, Network | None],
     command: str,
     force: bool,
 ) -> None:
-    word, sentences = report.verdict, wording.verification_sentences(report)
-    values = {"report": report, "samples": samples, "networks": networks, "word": word, "sentences": sentences}
-    _write(path, force, "verification.html", {**values, "command": command})
+    """Write a report's page. `networks` are the two models, for drawing their stems, or None for a graph."""
+    environment = Environment(
+        loader=PackageLoader("yolosurgery.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_finalise,
+        trim_blocks=True,
+    )
+    environment.globals.update(
+        drawings=drawings,
+        formatting=formatting,
+        summaries=summaries,
+        tables=tables,
+        ranges=ranges,
+        Path=Path,
+        version=__version__,
+    )
+    if isinstance(report, Conversion):
+        sentences = summaries.conversion_summary(report)
+    else:
+        sentences = summaries.verification_summary(report)
+    page = environment.get_template(f"{report.kind}.html").render(
+        report=report, word=report.verdict, sentences=sentences, samples=detections, networks=networks, command=command
+    )
+    with files.staged(path, force) as temporary:
+        temporary.write_text(page, encoding="utf-8")

@@ -6,6 +6,7 @@ gradient.
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +41,7 @@ def _mixing_matrix(old_channels: int, new_channels: int) -> Tensor | None:
 def _find_image_convs(layer: Block, channels: int) -> list[Block]:
     """Return the ungrouped convolutions in a stem that take the image."""
     block = as_stock(layer)
+    convs: list[Any]
     if isinstance(block, Focus):
         convs = [block.conv.conv]
     else:

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeGuard
 
 from yolosurgery.errors import InputError, OutputError, some_of
 from yolosurgery.flags import flag
@@ -18,6 +19,11 @@ PICKLE_NAME = "data.pkl"  # in a checkpoint's archive
 RUNTIMES = {".onnx": "onnxruntime", ".tflite": "litert", ".xml": "openvino", ".param": "ncnn"}  # by suffix
 _UNZIPPED_SEARCH_DEPTH = 2  # how many folders above data.pkl a user may name
 _TORCH_ARCHIVE_ENTRY = re.compile(r"\.?data/.*|data\.pkl|constants\.pkl|version|byteorder")
+
+
+def is_path(given: object) -> TypeGuard[PathLike]:
+    """Return whether an argument is a path, and not a live model or a callable."""
+    return isinstance(given, str | os.PathLike)
 
 
 def is_yaml(path: PathLike) -> bool:

@@ -96,7 +96,7 @@ def check_expressible(network: Network, release: Release, layer_labels: Sequence
             if missing := _find_missing_feature(release, module):
                 label = layer_labels[layer.i] if layer_labels else layer.i
                 advice = _suggest_another_release(network, release)
-                raise RequestError(f"{flag} cannot run {missing} (layer {label}). {advice}")
+                raise RequestError(f"{target} cannot run {missing} (layer {label}). {advice}")
 
 
 def _check_training_state(checkpoint: Checkpoint, release: Release) -> None:

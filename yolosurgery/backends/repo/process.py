@@ -1,142 +1,134 @@
-"""A whole command in a process of its own, where a repo's code may be imported.
+"""Running a whole command in a process of its own, where a repo's code may be imported.
 
 That code changes global state, prints, and may hang or exit. None of it reaches the caller's process.
+
+The child sends (kind, content) messages: "step" with the action that the repo's code has begun, or None when it is
+over; "progress" and "notice" to pass on; and last a "result" or an "error". Any message to the child is a Ctrl-C.
 """
 
 import os
-import pickle
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from pathlib import Path
-from queue import Empty, SimpleQueue
-from subprocess import PIPE, Popen, TimeoutExpired
-from typing import IO, Any, TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 
 from yolosurgery import notices
 from yolosurgery.backends.repo.loader import RepoLoader
-from yolosurgery.backends.repo.runner import Repo, last_log_line
+from yolosurgery.backends.repo.settings import Repo
+from yolosurgery.backends.repo.transport import ChildEnded, ChildProcess
+from yolosurgery.backends.repo.worker import Parent
 from yolosurgery.errors import YolosurgeryError
-from yolosurgery.flags import flag
+from yolosurgery.flags import spelled_as_keywords, uses_keywords
 from yolosurgery.nn import class_probes
+from yolosurgery.options import RepoOptions
 from yolosurgery.safety.memory import plain_out_of_memory
 
 Result = TypeVar("Result")
-Work = Callable[[RepoLoader | None, Any], Result]  # it also takes the function to call with its progress
+CommandOptions = TypeVar("CommandOptions", bound=RepoOptions)
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-_DEAF_TO_CTRL_C: dict[str, Any] = {
-    "start_new_session": True,
-    "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-}
-_TO_CLEAN_UP = 3  # seconds
+_CLEAN_UP_SECONDS = 3
 
 
-def _relay(stream: IO[bytes], messages: SimpleQueue[tuple[str, Any]]) -> None:
-    with stream, suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            messages.put(pickle.load(stream))
-    messages.put(("ended", None))
+def run_with_repo(
+    repo: Repo | None, command: Callable[[CommandOptions, RepoLoader | None], Result], options: CommandOptions
+) -> Result:
+    """Call `command(options, loader)`: here with no loader, or in a child process with that of `repo`.
+
+    For the child, the command, its options and its result have to pickle. `options.progress` is called here.
+    """
+    if repo is None:
+        with class_probes.probe_scope():
+            return command(options, None)
+
+    progress = getattr(options, "progress", None)
+    if progress:
+        options = _with_progress(options, None)
+    child = ChildProcess([sys.executable, "-c", _START, *map(os.path.abspath, sys.path)], repo.environment)
+    try:
+        child.send((repo, command, options, progress is not None, torch.get_num_threads(), uses_keywords()))
+        return _wait_for_result(repo, child, progress)
+    finally:
+        child.close(_CLEAN_UP_SECONDS)
 
 
-def _outcome(repo: Repo, process: Popen[bytes], progress: Any, log: Path) -> Any:
-    assert process.stdin
-    messages: SimpleQueue[tuple[str, Any]] = SimpleQueue()
-    threading.Thread(target=_relay, args=(process.stdout, messages), daemon=True).start()
-    step = None
+def _with_progress(options: Any, progress: Callable[..., None] | None) -> Any:
+    return replace(options, progress=progress)
+
+
+def _wait_for_result(repo: Repo, child: ChildProcess, progress: Callable[..., None] | None) -> Any:
+    """Pass on the child's messages until its result. Only the steps of the repo's own code have a time limit."""
+    step: str | None = None
     while True:
         try:
-            kind, content = messages.get(timeout=step and repo.timeout)
-            if kind == "progress" and progress:
+            kind, content = child.receive(repo.timeout if step else None)
+            if kind == "step":
+                step = content
+            elif kind == "progress" and progress:
                 progress(*content)
-            if kind == "notice":
+            elif kind == "notice":
                 notices.announce(content)
-        except Empty:
-            raise repo.too_slow(step or "") from None
+        except TimeoutError:
+            raise repo.timeout_error(step or "") from None
+        except ChildEnded as ended:
+            raise repo.run_error(step or "be used", str(ended)) from None
         except KeyboardInterrupt:
             if step:
                 raise
-            with suppress(OSError):
-                process.stdin.write(b"!")  # the command decides: a recovery finishes early
-                process.stdin.flush()
+            child.send("interrupt")  # the command decides what that means: a recovery finishes early
             continue
         if kind == "result":
             return content
         if kind == "error":
             raise content
-        if kind == "ended":
-            raise repo.failure(step or "be used", last_log_line(log))
-        step = content if kind == "step" else step
 
 
-def with_repo(repo: Repo | None, work: Work[Result], progress: Any = None) -> Result:
-    """Without a repo, `work` runs here. With one, it and its result have to pickle."""
-    if repo is None:
-        with class_probes.probe_scope():
-            return work(None, progress)
-    with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder, open(Path(folder, "log"), "wb") as log:
-        command = [sys.executable, "-c", _START, *(os.path.abspath(entry) for entry in sys.path)]
-        pipes: dict[str, Any] = {"stdin": PIPE, "stdout": PIPE, "stderr": log}
-        process = Popen(command, env=repo.environment(Path(folder)), **_DEAF_TO_CTRL_C, **pipes)
-        assert process.stdin
-        try:
-            with suppress(OSError):  # it has died, and its log will say why
-                pickle.dump((repo, work, torch.get_num_threads()), process.stdin)
-                process.stdin.flush()
-            return _outcome(repo, process, progress, Path(log.name))
-        finally:
-            with suppress(OSError):
-                process.stdin.close()  # which stops it
-            with suppress(TimeoutExpired):
-                process.wait(_TO_CLEAN_UP)
-            process.kill()
-            process.wait()
-
-
-def _interrupt_when_told(requests: IO[bytes]) -> None:
-    """A byte is a Ctrl-C. The end means that nobody waits any more, and takes two, to stop a recovery."""
-    while requests.read(1):
-        signal.raise_signal(signal.SIGINT)
+def _relay_interrupts(parent: Parent) -> None:
+    """Raise SIGINT for each message. Once the parent has gone, repeat it, since a recovery takes two to abort."""
+    with suppress(EOFError):
+        while True:
+            parent.receive()
+            signal.raise_signal(signal.SIGINT)
     while True:
         signal.raise_signal(signal.SIGINT)
         threading.Event().wait(1)
 
 
 def serve() -> None:
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # whatever the repo prints is not an answer
-
-    def send(kind: str, content: Any) -> None:
-        answers.write(pickle.dumps((kind, content)))
-        answers.flush()
+    """Run one command as the child of `run_with_repo`."""
+    parent = Parent()
 
     @contextmanager
-    def step(doing: str) -> Iterator[None]:
-        send("step", doing)
+    def timed_step(action: str) -> Iterator[None]:
+        parent.send(("step", action))
         try:
             yield
         finally:
-            send("step", None)
+            parent.send(("step", None))
 
-    repo, work, threads = pickle.load(requests)
+    repo, command, options, has_progress, threads, as_keywords = parent.receive()
+    if has_progress:
+        options = _with_progress(options, lambda *state: parent.send(("progress", state)))
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Thread(target=_interrupt_when_told, args=(requests,), daemon=True).start()
+    threading.Thread(target=_relay_interrupts, args=(parent,), daemon=True).start()
     torch.set_num_threads(threads)
     try:
-        with class_probes.probe_scope(), notices.redirected(partial(send, "notice")), plain_out_of_memory():
-            send("result", work(RepoLoader(repo, step), lambda *state: send("progress", state)))
+        with (
+            class_probes.probe_scope(),
+            spelled_as_keywords(as_keywords),
+            notices.redirected(lambda notice: parent.send(("notice", notice))),
+            plain_out_of_memory(),
+        ):
+            parent.send(("result", command(options, RepoLoader(repo, timed_step))))
     except (YolosurgeryError, KeyboardInterrupt) as error:
-        send("error", error)
+        parent.send(("error", error))
     except Exception:
-        send("error", RuntimeError(f"In the process for {flag('--repo')}:\n{traceback.format_exc()}"))
+        parent.send(("error", RuntimeError(f"In the process for --repo:\n{traceback.format_exc()}")))
     finally:
         os._exit(0)  # without waiting for any thread of the repo's

@@ -1,10 +1,9 @@
-"""Runs one checkpoint in the user's own YOLOv5 code, on request.
+"""The script that runs one checkpoint in the user's own YOLOv5 code, for `runner.RepoRunner`.
 
-It is started as a script, perhaps by an old Python that lacks yolosurgery, so it stands alone and
-keeps to Python 3.6. Requests are lines on stdin; arrays travel in files. `own_code.py` enters a repo in the same way.
+It may be started by an old Python that lacks yolosurgery, so it stands alone and keeps to Python 3.6.
+`process.py` and `loader.py` import `Parent`, `enter_repo` and `unpickle` from here.
 """
 
-import json
 import os
 import pathlib
 import pickle
@@ -13,14 +12,37 @@ import subprocess
 import sys
 import traceback
 import types
+from contextlib import suppress
+from functools import partial
 from typing import Any, Dict, List
 
+PICKLE_PROTOCOL = 4  # the newest that Python 3.6 reads
 
-def tensors_in(output: Any) -> List[Any]:
+
+class Parent:
+    """The child's end of `transport.ChildProcess`. It takes over stdin and stdout, so no other code can use them."""
+
+    def __init__(self) -> None:
+        self._requests = os.fdopen(os.dup(0), "rb")
+        self._answers = os.fdopen(os.dup(1), "wb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)  # whatever the repo prints goes to the log
+
+    def receive(self) -> Any:
+        """Wait for the next message. Raises EOFError once the parent has closed the pipe."""
+        return pickle.load(self._requests)
+
+    def send(self, message: Any) -> None:
+        """Send one message."""
+        self._answers.write(pickle.dumps(message, PICKLE_PROTOCOL))
+        self._answers.flush()
+
+
+def _tensors_in(output: Any) -> List[Any]:
     if isinstance(output, dict):
         output = list(output.values())
     if isinstance(output, (list, tuple)):
-        return [tensor for item in output for tensor in tensors_in(item)]
+        return [tensor for item in output for tensor in _tensors_in(item)]
     return [output] if hasattr(output, "numpy") else []
 
 
@@ -29,15 +51,18 @@ def _no_network(*arguments: Any, **options: Any) -> Any:
 
 
 class _NoProgram(subprocess.Popen):
-    """Whatever is started fails, as a program may. YOLOv5 runs git and pip as it is imported."""
+    """A Popen whose every program exits with status 1. YOLOv5 runs git and pip as it is imported."""
 
     def __init__(self, args: Any, *arguments: Any, **options: Any) -> None:
         options.update(shell=False, executable=None)
         super().__init__([sys.executable, "-ISc", "raise SystemExit(1)"], *arguments, **options)
 
 
-def _without_downloads() -> None:
-    """For this whole process. It stops what YOLOv5 does by itself, and is no sandbox for hostile code."""
+def _disable_downloads() -> None:
+    """Disable sockets and subprocesses in this whole process.
+
+    That stops what YOLOv5 does by itself, and is no sandbox for hostile code.
+    """
     for name in ("connect", "connect_ex", "sendto"):
         setattr(socket.socket, name, _no_network)
     vars(socket).update(dict.fromkeys(("getaddrinfo", "gethostbyname", "gethostbyname_ex"), _no_network))
@@ -50,7 +75,7 @@ def _without_downloads() -> None:
     open_font = ImageFont.truetype
 
     def any_font(*arguments: Any, **options: Any) -> Any:
-        """v6.0 downloads one on import, unless this succeeds."""
+        """Open a font, or the default one. v6.0 downloads a font on import unless this succeeds."""
         try:
             return open_font(*arguments, **options)
         except OSError:
@@ -59,17 +84,18 @@ def _without_downloads() -> None:
     ImageFont.truetype = any_font
 
 
-def enter(repo: str) -> None:
+def enter_repo(repo: str) -> None:
+    """Make the repo importable, with its downloads disabled."""
     import torch  # noqa: F401  # first, since it may run programs to find its libraries
 
-    _without_downloads()
+    _disable_downloads()
     sys.path.insert(0, repo)
     if os.path.exists(os.path.join(repo, "__init__.py")):  # the PyPI package imports itself as `yolov5`
         sys.path.append(os.path.dirname(repo))
 
 
 class _Unpickler(pickle.Unpickler):
-    """A path may come from the other system, and from Python 3.13, which keeps its class in `pathlib._local`."""
+    """An unpickler that also reads paths from the other operating system, and Python 3.13's `pathlib._local`."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib":
@@ -77,7 +103,8 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def unpickled(path: str) -> Any:
+def unpickle(path: str) -> Any:
+    """Load a checkpoint with the repo's classes. This runs their code."""
     import torch
 
     module: Any = types.SimpleNamespace(__name__="pickle", Unpickler=_Unpickler, load=pickle.load)
@@ -85,7 +112,7 @@ def unpickled(path: str) -> Any:
         return torch.load(stream, map_location="cpu", pickle_module=module)
 
 
-def _without_tf32() -> None:
+def _disable_tf32() -> None:
     import torch
 
     backends: Any = torch.backends
@@ -95,95 +122,129 @@ def _without_tf32() -> None:
         backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
 
 
-def load(path: str, device: str) -> Any:
+def _repair_old_module(module: Any) -> None:
+    """Make the repairs of YOLOv5's own loader, which we cannot call because it may download things."""
     import torch
 
-    content = unpickled(path)
+    state = vars(module)
+    if isinstance(state.get("grid"), list):
+        module.grid = [torch.zeros(1) for _ in module.grid]
+        state.setdefault("inplace", True)
+        builds_anchor_grid = hasattr(module, "_make_grid") and "anchor_grid" in module._make_grid.__code__.co_varnames
+        if builds_anchor_grid and "anchor_grid" in module._buffers:
+            del module.anchor_grid
+            module.anchor_grid = [torch.zeros(1) for _ in module.grid]
+    elif isinstance(module, torch.nn.Upsample):
+        state.setdefault("recompute_scale_factor", None)
+    elif type(module).__name__ == "Hardswish":
+        state.setdefault("inplace", False)
+
+
+def _load_model(path: str, device: str) -> Any:
+    """Return the model that predicts, out of any wrapper, in fp32 and eval mode."""
+    import torch
+
+    model = unpickle(path)
     if device.startswith("cuda"):
-        _without_tf32()
-    model = (content.get("ema") or content["model"]) if isinstance(content, dict) else content
+        _disable_tf32()
+    if isinstance(model, dict):
+        model = model.get("ema") or model["model"]
     while not isinstance(model._modules.get("model"), torch.nn.Sequential):
         model = next(model._modules[key] for key in ("model", "module", "_orig_mod") if key in model._modules)
-    # The repairs that YOLOv5's own loader makes, which we cannot call because it may download things.
     for module in model.modules():
-        state = vars(module)
-        if isinstance(state.get("grid"), list):
-            module.grid = [torch.zeros(1) for _ in module.grid]
-            state.setdefault("inplace", True)
-            makes_own = hasattr(module, "_make_grid") and "anchor_grid" in module._make_grid.__code__.co_varnames
-            if makes_own and "anchor_grid" in module._buffers:
-                del module.anchor_grid
-                module.anchor_grid = [torch.zeros(1) for _ in module.grid]
-        elif isinstance(module, torch.nn.Upsample):
-            state.setdefault("recompute_scale_factor", None)
-        elif type(module).__name__ == "Hardswish":
-            state.setdefault("inplace", False)
+        _repair_old_module(module)
     return model.float().eval().to(device)
 
 
-def run(models: Dict[Any, Any], path: str, device: str, exchange: str, wanted: List[str]) -> None:
-    """The input's dtype chooses the arithmetic. `models` holds the model in each that has been used."""
-    import numpy as np
+def _to_numpy(tensor: Any) -> Any:
     import torch
 
-    images = torch.from_numpy(np.load(os.path.join(exchange, "input.npy")))
-    images = images.to("cpu" if device == "mps" and images.dtype == torch.float64 else device)
-    if str(images.dtype) not in models:
-        models[str(images.dtype)] = load(path, str(images.device)).to(images.dtype)
-    model = models[str(images.dtype)]
-    arrays: Dict[str, Any] = {}
-    with np.load(os.path.join(exchange, "handed_on.npz")) as stored:
-        handed_on = {int(name): torch.from_numpy(stored[name]).to(images) for name in stored.files}
+    if tensor.dtype != torch.float64:
+        tensor = tensor.float()
+    return tensor.cpu().numpy().copy()
 
-    def fetched(tensor: Any) -> Any:
-        return (tensor if tensor.dtype == torch.float64 else tensor.float()).cpu().numpy().copy()
 
-    def keeper(index: int) -> Any:
-        def keep(module: Any, inputs: Any, output: Any) -> Any:
+class _Worker:
+    """Runs one checkpoint on the arrays in a scratch folder, and writes the results there."""
+
+    def __init__(self, path: str, device: str, folder: str) -> None:
+        self._path = path
+        self._device = device
+        self._folder = folder
+        self._models: Dict[Any, Any] = {}  # by dtype
+
+    def load(self) -> None:
+        """Load the model in fp32."""
+        import torch
+
+        self._models[torch.float32] = _load_model(self._path, self._device)
+
+    def run(self, with_layers: bool, with_undecoded: bool) -> None:
+        """Run the model on input.npy, in that array's dtype, and write outputs.npz and layers.npz."""
+        import numpy as np
+        import torch
+
+        images = torch.from_numpy(np.load(os.path.join(self._folder, "input.npy")))
+        lacks_dtype = self._device == "mps" and images.dtype == torch.float64
+        images = images.to("cpu" if lacks_dtype else self._device)
+        if images.dtype not in self._models:
+            self._models[images.dtype] = _load_model(self._path, str(images.device)).to(images.dtype)
+        model = self._models[images.dtype]
+        with np.load(os.path.join(self._folder, "injected.npz")) as stored:
+            injected = {int(index): torch.from_numpy(stored[index]).to(images) for index in stored.files}
+
+        head = model.model[-1]
+        head_inputs: List[Any] = []
+        layers: Dict[str, Any] = {}
+
+        def tap(index: int, module: Any, inputs: Any, output: Any) -> Any:
             if isinstance(output, torch.Tensor) and output.dim() == 4:
-                arrays[f"layer{index}"] = fetched(output)
-            return handed_on.get(index)
+                layers[str(index)] = _to_numpy(output)
+            return injected.get(index)
 
-        return keep
+        hooks = []
+        if with_layers:
+            hooks += [layer.register_forward_hook(partial(tap, index)) for index, layer in enumerate(model.model)]
+        if with_undecoded:
+            hooks.append(head.register_forward_pre_hook(lambda module, inputs: head_inputs.extend(inputs[0])))
+        try:
+            with torch.no_grad():
+                output = model(images)
+        finally:
+            for hook in hooks:
+                hook.remove()
 
-    hooks = [layer.register_forward_hook(keeper(n)) for n, layer in enumerate(model.model) if "layers" in wanted]
-    head, features = model.model[-1], []
-    if "undecoded" in wanted:
-        hooks.append(head.register_forward_pre_hook(lambda module, inputs: features.extend(inputs[0])))
-    try:
-        with torch.no_grad():
-            output = model(images)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    arrays.update((f"output{n}", fetched(tensor)) for n, tensor in enumerate(tensors_in(output)))
-    if features:
-        head.training = True
-        with torch.no_grad():
-            arrays.update((f"undecoded{n}", fetched(tensor)) for n, tensor in enumerate(tensors_in(head(features))))
-        head.training = False
-    np.savez(os.path.join(exchange, "result.npz"), **arrays)
+        outputs = {f"output{number}": _to_numpy(tensor) for number, tensor in enumerate(_tensors_in(output))}
+        if head_inputs:
+            head.training = True
+            with torch.no_grad():
+                undecoded = _tensors_in(head(head_inputs))
+            head.training = False
+            outputs.update((f"undecoded{number}", _to_numpy(tensor)) for number, tensor in enumerate(undecoded))
+        np.savez(os.path.join(self._folder, "outputs.npz"), **outputs)
+        np.savez(os.path.join(self._folder, "layers.npz"), **layers)
 
 
 def main() -> None:
-    repo, path, device, exchange = sys.argv[1:]
-    answers = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # whatever the repo prints is not an answer
+    """Load the model, then run it for each request. Each answer is None, or the text of an exception."""
+    parent = Parent()
     del sys.path[0]  # this script's folder
-    enter(repo)
+    repo, path, device, folder = parent.receive()
+    enter_repo(repo)
 
-    def answer(work: Any, *arguments: Any) -> Any:
-        result = problem = None
+    def answer(function: Any, *arguments: Any) -> None:
+        problem = None
         try:
-            result = work(*arguments)
+            function(*arguments)
         except Exception as error:
             problem = traceback.format_exception_only(type(error), error)[-1].strip()
-        answers.write(json.dumps(problem).encode() + b"\n")
-        return result
+        parent.send(problem)
 
-    models = {"torch.float32": answer(load, path, device)}
-    for request in sys.stdin:
-        answer(run, models, path, device, exchange, request.split())
+    worker = _Worker(path, device, folder)
+    answer(worker.load)
+    with suppress(EOFError):
+        while True:
+            answer(worker.run, *parent.receive())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""How much of what the original finds a lossy model finds too. It is 1 for the same model, and never a verdict."""
+"""Agreement: how much of what the original detects a lossy model detects too, measured without labels.
+
+Detections of one class are paired by IoU. Each pair earns its lower score times its IoU, and the sum is divided by the
+mean of the two models' summed scores. It is 1 only for the same model. It ranks weights, and is never a verdict.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -6,7 +10,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,151 +17,178 @@ from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.images import PreprocessedImage
 from yolosurgery.graph.interface import ClassSelection
-from yolosurgery.parity.decoding.pairing import match_outputs
+from yolosurgery.parity.decoding.pairing import Predictor, match_outputs
 from yolosurgery.parity.decoding.prediction import Prediction
-from yolosurgery.parity.metrics.detections import NMS_IOU, Sample, Samples, pair_predictions
+from yolosurgery.parity.metrics.detections import NMS_IOU, ComparedImage, DetectionSummary, pair_predictions
 from yolosurgery.parity.metrics.errors import CONFIDENT
 from yolosurgery.results import Agreement, ImageResult
 
-_FAINTEST = 0.1  # well under what users show, so that a score crossing it moves the figure little
-_LEAST_OVERLAP = 0.5
-_MOST_CANDIDATES = 1000  # a ruined model can be sure of every one
+Images = Iterable[tuple[Path, PreprocessedImage]]
+
+_MIN_SCORE = 0.1  # well under what users show, so that a score that crosses it moves the agreement little
+_MIN_IOU = 0.5
+_MAX_CANDIDATES = 1000  # a ruined model can be confident of every one, and NMS would then be slow
 
 
-def _tamed(prediction: Prediction) -> Prediction:
-    """One image's best candidates, with no NaN."""
-    scores, boxes = prediction.confidences, prediction.boxes
-    assert scores is not None
-    if boxes is None:
-        return Prediction(classes=scores.nan_to_num(0))
-    scores = scores.nan_to_num(0) * boxes.isfinite().all(2, keepdim=True)
-    best = scores[0].amax(1).topk(min(_MOST_CANDIDATES, scores.shape[1])).values[-1]
-    return Prediction(boxes, scores * (scores.amax(2, keepdim=True) >= best), others=prediction.others)
+def _top_candidates(prediction: Prediction) -> Prediction:
+    """Zero the scores of all but one image's best candidates, and of any with NaN."""
+    assert prediction.confidences is not None
+    scores = prediction.confidences.nan_to_num(0)
+    if prediction.boxes is None:
+        return Prediction(classes=scores)
+    scores = scores * prediction.boxes.isfinite().all(2, keepdim=True)
+    threshold = scores[0].amax(1).topk(min(_MAX_CANDIDATES, scores.shape[1])).values[-1]
+    is_top = scores.amax(2, keepdim=True) >= threshold
+    return Prediction(prediction.boxes, scores * is_top, others=prediction.others)
 
 
-def _masks(prediction: Prediction, rows: Tensor, corners: Tensor, width: int) -> Tensor:
-    """(detections, pixels), cut to their boxes as YOLOv5 cuts them."""
+def predict_each(
+    model: Runner, images: Images, classes: ClassSelection
+) -> Iterator[tuple[Path, PreprocessedImage, Prediction]]:
+    """Yield each image with the model's top candidates for it, of the selected classes."""
+    predictor: Predictor | None = None
+    for path, image in images:
+        output = model.run(image.tensor)
+        if predictor is None:
+            predictor = match_outputs(model, model, image.tensor, (output, output), (classes, classes)).a
+        yield path, image, _top_candidates(predictor.read(output, image.tensor))
+
+
+def _instance_masks(prediction: Prediction, rows: Tensor, corners: Tensor, image_width: int) -> Tensor:
+    """Return boolean masks of (detections, pixels), cropped to their boxes as YOLOv5 crops them."""
     prototypes = prediction.others["mask prototypes"][0]
-    left, top, right, bottom = (corners * prototypes.shape[2] / width).T[..., None, None]
-    y, x = torch.arange(prototypes.shape[1])[:, None], torch.arange(prototypes.shape[2])
-    is_inside = (x >= left) & (x < right) & (y >= top) & (y < bottom)
-    return (prediction.others["mask coefficients"][0, rows] @ prototypes.flatten(1) > 0) & is_inside.flatten(1)
+    _, height, width = prototypes.shape
+    left, top, right, bottom = (corners * width / image_width).T[..., None, None]
+    y = torch.arange(height)[:, None]
+    x = torch.arange(width)
+    is_in_box = (x >= left) & (x < right) & (y >= top) & (y < bottom)
+    logits = prediction.others["mask coefficients"][0, rows] @ prototypes.flatten(1)
+    return (logits > 0) & is_in_box.flatten(1)
 
 
-class _Found(NamedTuple):
-    """In one image."""
+class _Result(NamedTuple):
+    """What one model gives for one image."""
 
-    rows: Tensor  # each detection's corners, score and class; or a classifier's probabilities
+    table: Tensor  # (detections, 6) of corners, score and class; or a classifier's probabilities
     masks: Tensor | None = None
 
-    @classmethod
-    def of(cls, prediction: Prediction, width: int) -> "_Found":
-        assert prediction.classes is not None
-        if prediction.boxes is None:
-            return cls(prediction.classes[0])
-        found, rows = prediction.detections(_FAINTEST, NMS_IOU, every_label=False)
-        has_masks = "mask prototypes" in prediction.others
-        return cls(found, _masks(prediction, rows, found[:, :4], width) if has_masks else None)
+    @property
+    def is_classification(self) -> bool:
+        return self.table.ndim == 1
 
 
-def _shared_score(a: _Found, b: _Found) -> tuple[float, float]:
-    """The score that both give to the same things, and the mean of their whole scores."""
-    first, second = a.rows, b.rows
-    if first.ndim == 1:
-        return float(first.minimum(second).sum()) if first.argmax() == second.argmax() else 0.0, 1.0
-    overlaps = tools.box_iou(first[:, :4], second[:, :4]) * (first[:, 5:] == second[:, 5])
-    credits = overlaps * (overlaps >= _LEAST_OVERLAP) * first[:, 4:5].minimum(second[:, 4])
+def _postprocess(prediction: Prediction, image: PreprocessedImage) -> _Result:
+    assert prediction.classes is not None
+    if prediction.boxes is None:
+        return _Result(prediction.classes[0])
+    table, rows = prediction.detections(_MIN_SCORE, NMS_IOU, every_label=False)
+    if "mask prototypes" not in prediction.others:
+        return _Result(table)
+    return _Result(table, _instance_masks(prediction, rows, table[:, :4], image.rgb.shape[2]))
+
+
+class _ImageAgreement(NamedTuple):
+    """One image's part in the agreement."""
+
+    shared: float  # the score that both models give to the same objects
+    total: float  # the mean of the two models' summed scores
+    group: int = 0  # for a classifier, the original's answer
+
+
+def _compare(a: _Result, b: _Result) -> _ImageAgreement:
+    if a.is_classification:
+        answer = int(a.table.argmax())
+        shared = float(a.table.minimum(b.table).sum()) if answer == b.table.argmax() else 0.0
+        return _ImageAgreement(shared, 1.0, answer)
+
+    overlaps = tools.box_iou(a.table[:, :4], b.table[:, :4]) * (a.table[:, 5:] == b.table[:, 5])
+    credits = overlaps * (overlaps >= _MIN_IOU) * a.table[:, 4:5].minimum(b.table[:, 4])
     shared = 0.0
-    while credits.numel() and (credit := float(credits.max())) > 0:
-        one, other = divmod(int(credits.argmax()), len(second))
-        credits[one], credits[:, other] = 0, 0
+    while credits.numel() and credits.max() > 0:  # greedily, the best pair first
+        i, j = divmod(int(credits.argmax()), len(b.table))
+        credit = float(credits[i, j])
+        credits[i] = 0
+        credits[:, j] = 0
         if a.masks is not None and b.masks is not None:
-            ours, theirs = a.masks[one], b.masks[other]
-            credit *= float(((ours & theirs).sum() + 1) / ((ours | theirs).sum() + 1))
+            intersection = (a.masks[i] & b.masks[j]).sum()
+            union = (a.masks[i] | b.masks[j]).sum()
+            credit *= float((intersection + 1) / (union + 1))
         shared += credit
-    return shared, float(first[:, 4].sum() + second[:, 4].sum()) / 2
+    return _ImageAgreement(shared, float(a.table[:, 4].sum() + b.table[:, 4].sum()) / 2)
 
 
-def _score(pairs: Iterable[tuple[_Found, _Found]]) -> float:
-    """Each of a classifier's answers counts alike, however rare, or always giving the usual one would score well."""
-    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    for a, b in pairs:
-        sums[int(a.rows.argmax()) if a.rows.ndim == 1 else 0] += _shared_score(a, b)
-    return fmean(shared / whole if whole else 0.0 for shared, whole in sums.values())
-
-
-def predictions(
-    model: Runner, photos: Iterable[tuple[Path, PreprocessedImage]], kept: ClassSelection
-) -> Iterator[tuple[Path, PreprocessedImage, Prediction]]:
-    """Yield each photo with the model's best candidates for it."""
-    side = None
-    for path, picture in photos:
-        output = model.run(picture.tensor)
-        side = side or match_outputs(model, model, picture.tensor, (output, output), (kept, kept)).a
-        yield path, picture, _tamed(side.read(output, picture.tensor))
+def _overall(images: Iterable[_ImageAgreement]) -> float:
+    """Average over the groups, so that a classifier cannot score well by always giving the commonest answer."""
+    shared: dict[int, float] = defaultdict(float)
+    total: dict[int, float] = defaultdict(float)
+    for image in images:
+        shared[image.group] += image.shared
+        total[image.group] += image.total
+    return fmean(shared[group] / total[group] if total[group] else 0.0 for group in total)
 
 
 class AgreementMetric:
-    """What the original finds in some photos, for other models to be held against."""
+    """Holds the original's detections on some images, and scores other models against them."""
 
-    def __init__(
-        self, original: Runner, photos: Iterable[tuple[Path, PreprocessedImage]], kept: ClassSelection
-    ) -> None:
-        """`photos` is gone through many times."""
-        self._original, self._photos, self._kept = original, photos, kept
-        self._found = list(self._found_by(original, kept))
+    def __init__(self, original: Runner, images: Images, classes: ClassSelection) -> None:
+        """Run the original once. `images` is iterated again for every score."""
+        self.original = original  # replace it to run the same model on another device
+        self._images = images
+        self._classes = classes
+        self._expected = list(self._results(original, classes))
 
     @property
-    def has_findings(self) -> bool:
-        return any(len(found.rows) for found in self._found)
+    def has_detections(self) -> bool:
+        """Whether the original finds anything. If it does not, the score means nothing."""
+        return any(len(result.table) for result in self._expected)
 
-    def _predictions(self, model: Runner, kept: ClassSelection) -> Iterator[Prediction]:
-        return (prediction for _, _, prediction in predictions(model, self._photos, kept))
+    def _results(self, model: Runner, classes: ClassSelection) -> Iterator[_Result]:
+        for _, image, prediction in predict_each(model, self._images, classes):
+            yield _postprocess(prediction, image)
 
-    def _found_by(self, model: Runner, kept: ClassSelection) -> Iterator[_Found]:
-        each = zip(self._predictions(model, kept), self._photos, strict=True)
-        return (_Found.of(prediction, picture.rgb.shape[2]) for prediction, (_, picture) in each)
+    def score(self, model: Runner, classes: ClassSelection) -> float:
+        """Return the model's agreement, from 0 to 1. `classes` selects those of its classes that the original has."""
+        return _overall(map(_compare, self._expected, self._results(model, classes)))
 
-    def use_original(self, original: Runner) -> None:
-        """Run the same model in another way from now on, such as on another device."""
-        self._original = original
+    def score_in_detail(self, model: Runner, classes: ClassSelection) -> tuple[Agreement, DetectionSummary]:
+        """Return the agreement with the counts of paired detections, and the worst images.
 
-    def score(self, model: Runner, kept: ClassSelection) -> float:
-        return _score(zip(self._found, self._found_by(model, kept), strict=True))
-
-    def agreement(self, model: Runner, kept: ClassSelection) -> tuple[Agreement, Samples]:
-        samples, sides, pairs = Samples(), ((self._original, self._kept), (model, kept)), []
-        each = zip(self._photos, self._found, *(self._predictions(*side) for side in sides), strict=True)
-        for (path, picture), expected, a, b in each:
-            pairs.append((expected, _Found.of(b, picture.rgb.shape[2])))
-            shared, whole = _shared_score(*pairs[-1])
+        The original runs again, because pairing needs its candidates before NMS, which are too large to keep.
+        """
+        summary = DetectionSummary([selected_names(self.original, self._classes), selected_names(model, classes)])
+        originals = predict_each(self.original, self._images, self._classes)
+        others = predict_each(model, self._images, classes)
+        agreements = []
+        for expected, (path, image, a), (_, _, b) in zip(self._expected, originals, others, strict=True):
+            agreement = _compare(expected, _postprocess(b, image))
+            agreements.append(agreement)
             pairing = pair_predictions(a, b, margin=0)
             assert pairing
-            samples.add(Sample(ImageResult(str(path), pairing.counts, whole - shared), picture, pairing))
-        assert samples.counts
-        samples.names = [kept_names(*side) for side in sides]
-        return Agreement(_score(pairs), samples.counts), samples
+            result = ImageResult(str(path), pairing.counts, agreement.total - agreement.shared)
+            summary.add(ComparedImage(result, image, pairing))
+        assert summary.counts
+        return Agreement(_overall(agreements), summary.counts), summary
 
 
-def kept_names(model: Runner, kept: ClassSelection) -> list[str]:
+def selected_names(model: Runner, classes: ClassSelection) -> list[str]:
+    """Return the names of a model's selected classes."""
     names = model.metadata.names or []
-    return [names[index] for index in kept] if kept else names
+    return [names[index] for index in classes] if classes else names
 
 
-def pseudo_labels(
-    model: Runner, photos: Iterable[tuple[Path, PreprocessedImage]], kept: ClassSelection
-) -> Iterator[tuple[Path, Tensor]]:
-    """Yield each photo's confident detections as labels: the class, then corners as shares of the image.
+def pseudo_labels(model: Runner, images: Images, classes: ClassSelection) -> Iterator[tuple[Path, Tensor]]:
+    """Yield each image's confident detections as labels: the class, then corners in normalised coordinates.
 
     A classifier's answer has no corners.
     """
-    for path, picture, prediction in predictions(model, photos, kept):
+    for path, image, prediction in predict_each(model, images, classes):
         assert prediction.classes is not None
         if prediction.boxes is None:
-            best, answers = prediction.classes.max(1)
-            yield path, answers[best > CONFIDENT, None].float()
+            scores, answers = prediction.classes.max(1)
+            yield path, answers[scores > CONFIDENT, None].float()
             continue
-        found, _ = prediction.detections(CONFIDENT, NMS_IOU, every_label=False)
-        origin, end = picture.content[:2].repeat(2), picture.content[2:].repeat(2)
-        corners = ((found[:, :4] - origin) / (end - origin)).clamp(0, 1)
-        yield path, torch.cat([found[:, 5:], corners], 1)
+        table, _ = prediction.detections(CONFIDENT, NMS_IOU, every_label=False)
+        origin = image.content[:2].repeat(2)
+        end = image.content[2:].repeat(2)
+        corners = ((table[:, :4] - origin) / (end - origin)).clamp(0, 1)
+        yield path, torch.cat([table[:, 5:], corners], 1)

@@ -1,7 +1,8 @@
-"""Pairing up two models' detections after NMS."""
+"""Pairing two models' detections after NMS, to count those that were matched, lost, gained or relabelled."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,116 +14,152 @@ from yolosurgery.parity.metrics.errors import CONFIDENT
 from yolosurgery.results import DetectionCounts, ImageResult
 
 NMS_IOU = 0.45  # detect.py's default
-SAME_OBJECT_IOU = 0.7
+_SAME_OBJECT_IOU = 0.7
 _WORST_IMAGES = 4
+
+Status = Literal["matched", "lost", "gained", "relabelled", "borderline"]
 
 
 @dataclass(frozen=True)
 class Box:
+    """One detection, for the report page. A classifier's answer has no corners."""
+
     corners: tuple[float, ...]
     score: float
     label: int
-    status: str  # one of DetectionCounts' fields
+    status: Status
 
 
 @dataclass(frozen=True)
 class Pairing:
+    """How the detections of one image pair up."""
+
     counts: DetectionCounts
-    boxes: tuple[list[Box], list[Box]]
+    boxes: tuple[list[Box], list[Box]]  # A's and B's
 
 
 @dataclass(frozen=True)
-class Sample:
+class ComparedImage:
+    """One image with both models' detections."""
+
     result: ImageResult
-    picture: PreprocessedImage
+    image: PreprocessedImage
     pairing: Pairing | None
 
 
-class Samples:
-    """The counts over all images, and the worst few for the diagnosis and the report page."""
+class DetectionSummary:
+    """The counts over all images, and the worst few images for the diagnosis and the report page."""
 
-    def __init__(self) -> None:
-        self.names: Sequence[list[str] | None] = (None, None)  # of each side's classes
-        self.counts: DetectionCounts | None = None
-        self.worst: list[Sample] = []
+    def __init__(self, names: Sequence[list[str] | None]) -> None:
+        self.names = names  # of A's classes and of B's
+        self.counts: DetectionCounts | None = None  # None if the models have no detections to pair
+        self.worst: list[ComparedImage] = []
 
-    def add(self, sample: Sample) -> None:
-        if sample.pairing:
-            totals = zip(astuple(self.counts or DetectionCounts()), astuple(sample.result.counts), strict=True)
-            self.counts = DetectionCounts(*map(sum, totals))
-        self.worst.append(sample)
-        self.worst.sort(key=lambda sample: (sample.result.counts.changed, sample.result.score_error), reverse=True)
+    def add(self, compared: ComparedImage) -> None:
+        """Count one image, and keep it if it is among the worst."""
+        if compared.pairing:
+            so_far = astuple(self.counts or DetectionCounts())
+            self.counts = DetectionCounts(*map(sum, zip(so_far, astuple(compared.result.counts), strict=True)))
+        self.worst.append(compared)
+        self.worst.sort(key=lambda each: (each.result.counts.changed, each.result.score_error), reverse=True)
         del self.worst[_WORST_IMAGES:]
 
 
-def _coincide(first: Tensor, second: Tensor) -> Tensor:
-    """For each pair, whether the corners are within a twentieth of the box's length. IoU fails on very thin boxes."""
-    length = (first[:, 2:] - first[:, :2]).amax(1, keepdim=True)
-    return (first[:, None] - second).abs().amax(2) <= length / 20 + 0.5
+def _corners_coincide(first: Tensor, second: Tensor) -> Tensor:
+    """Return for each two boxes whether their corners are within 5% of the longer side.
+
+    IoU fails on very thin boxes.
+    """
+    longer_side = (first[:, 2:] - first[:, :2]).amax(1, keepdim=True)
+    return (first[:, None] - second).abs().amax(2) <= longer_side / 20 + 0.5
 
 
-class _Side:
+class _Detections:
+    """One model's detections in one image, each with its status once that is known."""
+
     def __init__(self, prediction: Prediction) -> None:
-        assert prediction.boxes is not None
-        self.boxes, self.scores_of = prediction.boxes[0], prediction.confidences_of
-        self.found, self.rows = prediction.detections(CONFIDENT, NMS_IOU, every_label=False)
-        self.status: dict[int, str] = {}
+        self._prediction = prediction
+        # `table` has the corners, score and class of each detection, and `rows` the candidate that it came from.
+        self.table, self.rows = prediction.detections(CONFIDENT, NMS_IOU, every_label=False)
+        self.status: dict[int, Status] = {}
 
-    def nearly_has(self, row: int, detection: Tensor, margin: float) -> bool:
-        """Whether, before NMS, this side gave that very box a score within `margin`."""
-        if row >= len(self.boxes) or detection[5] >= len(self.scores_of(row)):
+    def has_candidate_like(self, row: int, detection: Tensor, margin: float) -> bool:
+        """Return whether, before NMS, this model's candidate `row` was that box, with a score within `margin`."""
+        assert self._prediction.boxes is not None
+        boxes = self._prediction.boxes[0]
+        if row >= len(boxes):
             return False
-        is_same_box = _coincide(tools.corners(self.boxes[row : row + 1]), detection[None, :4])
-        return bool(is_same_box and abs(self.scores_of(row)[int(detection[5])] - detection[4]) <= margin)
+        scores = self._prediction.confidences_of(row)
+        label = int(detection[5])
+        if label >= len(scores):
+            return False
+        is_same_box = _corners_coincide(tools.corners(boxes[row : row + 1]), detection[None, :4])
+        return bool(is_same_box and abs(scores[label] - detection[4]) <= margin)
 
     def unpaired(self) -> list[int]:
-        return [index for index in range(len(self.found)) if index not in self.status]
+        return [index for index in range(len(self.table)) if index not in self.status]
+
+    def boxes(self, unpaired_status: Status) -> list[Box]:
+        return [
+            Box(tuple(corners), score, int(label), self.status.get(index, unpaired_status))
+            for index, (*corners, score, label) in enumerate(self.table.tolist())
+        ]
 
 
-def _pair(a: _Side, b: _Side, overlaps: Tensor, status: str) -> int:
-    """Greedily, the best overlap first."""
-    candidates = (overlaps >= SAME_OBJECT_IOU).nonzero().tolist()
-    paired = 0
-    for first, second in sorted(candidates, key=lambda pair: -float(overlaps[pair[0], pair[1]])):
-        if first not in a.status and second not in b.status:
-            a.status[first] = b.status[second] = status
-            paired += 1
-    return paired
+def _pair_greedily(a: _Detections, b: _Detections, overlaps: Tensor, status: Status) -> int:
+    """Give `status` to unpaired detections that overlap, the highest IoU first. Return the number of pairs."""
+    candidates = (overlaps >= _SAME_OBJECT_IOU).nonzero().tolist()
+    pairs = 0
+    for i, j in sorted(candidates, key=lambda indices: -float(overlaps[indices[0], indices[1]])):
+        if i not in a.status and j not in b.status:
+            a.status[i] = status
+            b.status[j] = status
+            pairs += 1
+    return pairs
 
 
-def pair_detections(first: Prediction, second: Prediction, margin: float) -> Pairing:
-    """`margin` is how far rounding may move a score."""
-    a, b, counts = _Side(first), _Side(second), DetectionCounts()
-    overlaps = tools.box_iou(a.found[:, :4], b.found[:, :4])
-    overlaps[(a.rows[:, None] == b.rows) & _coincide(a.found[:, :4], b.found[:, :4])] = 1
-    counts.matched = _pair(a, b, overlaps * (a.found[:, 5:] == b.found[:, 5]), "matched")
+def pair_detections(prediction_a: Prediction, prediction_b: Prediction, margin: float) -> Pairing:
+    """Pair two detectors' boxes in one image. `margin` is how far rounding may move a score."""
+    a = _Detections(prediction_a)
+    b = _Detections(prediction_b)
+    overlaps = tools.box_iou(a.table[:, :4], b.table[:, :4])
+    is_same_candidate = (a.rows[:, None] == b.rows) & _corners_coincide(a.table[:, :4], b.table[:, :4])
+    overlaps[is_same_candidate] = 1
+    is_same_class = a.table[:, 5:] == b.table[:, 5]
+
+    counts = DetectionCounts(matched=_pair_greedily(a, b, overlaps * is_same_class, "matched"))
     # Rounding can move a score across the threshold, swap two close classes, or change which box NMS keeps.
-    for side, other in ((a, b), (b, a)):
-        for index in side.unpaired():
-            if other.nearly_has(int(side.rows[index]), side.found[index], margin):
-                side.status[index] = "borderline"
+    for detections, others in ((a, b), (b, a)):
+        for index in detections.unpaired():
+            if others.has_candidate_like(int(detections.rows[index]), detections.table[index], margin):
+                detections.status[index] = "borderline"
                 counts.borderline += 1
-    counts.relabelled = _pair(a, b, overlaps, "relabelled")
-    counts.lost, counts.gained = len(a.unpaired()), len(b.unpaired())
-
-    def boxes(side: _Side, otherwise: str) -> list[Box]:
-        rows = enumerate(side.found.tolist())
-        return [Box(tuple(row[:4]), row[4], int(row[5]), side.status.get(index, otherwise)) for index, row in rows]
-
-    return Pairing(counts, (boxes(a, "lost"), boxes(b, "gained")))
+    counts.relabelled = _pair_greedily(a, b, overlaps, "relabelled")
+    counts.lost = len(a.unpaired())
+    counts.gained = len(b.unpaired())
+    return Pairing(counts, (a.boxes("lost"), b.boxes("gained")))
 
 
-def pair_top_classes(first: Tensor, second: Tensor, margin: float) -> Pairing:
-    """A classifier's one answer for an image, from each side's probabilities."""
-    a, b = int(first.argmax()), int(second.argmax())
-    is_close = first.shape == second.shape and torch.allclose(first, second, rtol=0, atol=margin)
-    status = "matched" if a == b else "borderline" if is_close else "relabelled"
-    answers = [Box((), float(first[a]), a, status)], [Box((), float(second[b]), b, status)]
-    return Pairing(DetectionCounts(**{status: 1}), answers)
+def _pair_top_classes(probabilities_a: Tensor, probabilities_b: Tensor, margin: float) -> Pairing:
+    """Pair two classifiers' top-1 answers for one image."""
+    label_a = int(probabilities_a.argmax())
+    label_b = int(probabilities_b.argmax())
+    status: Status = "relabelled"
+    if label_a == label_b:
+        status = "matched"
+    elif probabilities_a.shape == probabilities_b.shape and torch.allclose(
+        probabilities_a, probabilities_b, rtol=0, atol=margin
+    ):
+        status = "borderline"
+    answer_a = Box((), float(probabilities_a[label_a]), label_a, status)
+    answer_b = Box((), float(probabilities_b[label_b]), label_b, status)
+    return Pairing(DetectionCounts(**{status: 1}), ([answer_a], [answer_b]))
 
 
 def pair_predictions(a: Prediction, b: Prediction, margin: float) -> Pairing | None:
-    """None unless both are detectors or both classifiers."""
+    """Pair the results of two detectors or two classifiers for one image. Return None for any other two models."""
     if a.classes is None or b.classes is None or (a.boxes is None) != (b.boxes is None):
         return None
-    return pair_top_classes(a.classes[0], b.classes[0], margin) if a.boxes is None else pair_detections(a, b, margin)
+    if a.boxes is None:
+        return _pair_top_classes(a.classes[0], b.classes[0], margin)
+    return pair_detections(a, b, margin)

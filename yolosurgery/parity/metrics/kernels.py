@@ -1,54 +1,77 @@
-"""A quantised graph's kernels against the checkpoint's. Rounding moves a weight by one step at most."""
+"""Comparing a quantised graph's convolution weights with the checkpoint's.
+
+Quantisation moves a weight by at most one step, which is the quantisation scale.
+"""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import Kernel
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import norm_of
+from yolosurgery.nn.block import Block, norm_of
 from yolosurgery.nn.convs import folded
 from yolosurgery.nn.stock import as_stock, kind_of
 from yolosurgery.nn.torch_layers import BatchNorm2d
 
-_MOST_STEPS = 1.1  # half a step is rounding to the nearest; adaptive rounding may choose the other neighbour
+_MAX_STEPS = 1.1  # half a step is rounding to the nearest; adaptive rounding may choose the other neighbour
 _FP16_STEP = 1e-7  # the graph may have been made from fp16 weights, which hold nothing smaller
-_RESEMBLES = 0.5  # a kernel with no counterpart this close belongs to a layer that was rewritten
+_MAX_MATCH_ERROR = 0.5  # relative; a kernel with no match this close belongs to a layer that was rewritten
 
 
-def _own_kernels(network: Network) -> Iterator[tuple[str, Tensor]]:
-    """A fork's block may fold any BatchNorm beside a convolution into it, or none."""
-    for path, module in network.root.named_modules():
-        beside = [None, *(part for part in module.children() if kind_of(part) is BatchNorm2d)]
-        for name, conv in module.named_children():
-            if isinstance(conv, torch.nn.Conv2d):
-                possible = (
-                    [norm_of(module) if name == "conv" else None]
-                    if as_stock(module) and type(module) is not torch.nn.Sequential
-                    else beside
-                )
-                for norm in (norm for norm in possible if norm is None or norm.num_features == conv.out_channels):
+class ChangedKernel(NamedTuple):
+    """A convolution whose quantised weights are not a rounding of the checkpoint's."""
+
+    name: str
+    steps: float  # the largest difference, in quantisation steps
+
+
+def _possible_norms(parent: Block, conv_name: str) -> list[Block | None]:
+    """Return the BatchNorms that an exporter may have fused into a child convolution, with None for no fusing."""
+    if as_stock(parent) and type(parent) is not torch.nn.Sequential:
+        return [norm_of(parent) if conv_name == "conv" else None]
+    return [None, *(child for child in parent.children() if kind_of(child) is BatchNorm2d)]
+
+
+def _fused_kernels(network: Network) -> Iterator[tuple[str, Tensor]]:
+    """Yield the name and the weights of each convolution, in each way that it may have been fused."""
+    for path, parent in network.root.named_modules():
+        for name, conv in parent.named_children():
+            if not isinstance(conv, torch.nn.Conv2d):
+                continue
+            for norm in _possible_norms(parent, name):
+                if norm is None or norm.num_features == conv.out_channels:
                     yield f"{path}.{name}", folded(conv, norm)[0].float().cpu()
 
 
-def _true_scale(weight: Tensor, scale: Tensor) -> Tensor:
-    """Quantisers give an all-zero filter a placeholder scale such as 1, under which any weights would round to zero."""
+def _effective_scale(weight: Tensor, scale: Tensor) -> Tensor:
+    """Cap the placeholder scale, such as 1, that quantisers give an all-zero filter.
+
+    Any weights round to zero in it.
+    """
     scale = scale.expand_as(weight)
-    is_zero = (weight == 0).flatten(1).all(1)
-    return scale.clamp(max=float(scale[~is_zero].max())) if not is_zero.all() else scale
+    is_zero_filter = (weight == 0).flatten(1).all(1)
+    if is_zero_filter.all():
+        return scale
+    return scale.clamp(max=float(scale[~is_zero_filter].max()))
 
 
-def changed_kernel(network: Network, kernels: Sequence[Kernel]) -> str | None:
-    """A sentence on the first of `kernels` that is close to one of the model's, but not its rounding."""
-    own = list(_own_kernels(network))
-    for weight, step in kernels:
-        gaps = [(float((w - weight).norm() / w.norm()), n) for n, (_, w) in enumerate(own) if w.shape == weight.shape]
-        gap, nearest = min(gaps, default=(1.0, 0))
-        if not gap < _RESEMBLES:
+def find_changed_kernel(network: Network, kernels: Sequence[Kernel]) -> ChangedKernel | None:
+    """Return the first of a graph's kernels that is close to one of the model's, but is not its rounding."""
+    candidates = list(_fused_kernels(network))
+    for weight, scale in kernels:
+        errors = [
+            (float((expected - weight).norm() / expected.norm()), index)
+            for index, (_, expected) in enumerate(candidates)
+            if expected.shape == weight.shape
+        ]
+        error, nearest = min(errors, default=(1.0, 0))
+        if not error < _MAX_MATCH_ERROR:
             continue
-        name, expected = own[nearest]
-        steps = float(((expected - weight).abs() / (_true_scale(weight, step) + _FP16_STEP)).max())
-        if steps > _MOST_STEPS:
-            return f"The quantised {name} is up to {steps:.3g} steps from the checkpoint's, and rounding explains one."
+        name, expected = candidates[nearest]
+        steps = float(((expected - weight).abs() / (_effective_scale(weight, scale) + _FP16_STEP)).max())
+        if steps > _MAX_STEPS:
+            return ChangedKernel(name, steps)
     return None

@@ -1,0 +1,51 @@
+"""The options of each command, as one dataclass.
+
+Each option is declared once, as a field. Its command-line flag, Python keyword, help and validation all come from that
+declaration. Nothing here imports torch, so `--help` is quick.
+"""
+
+from yolosurgery.options.bench import BenchOptions
+from yolosurgery.options.declaration import Options
+from yolosurgery.options.export import DEFAULT_OPSET, OPSETS, ExportOptions, Toolchain
+from yolosurgery.options.inspect import InspectOptions
+from yolosurgery.options.merge import MergeOptions
+from yolosurgery.options.parsers import comma_separated
+from yolosurgery.options.pixel_format import InputWord, PixelFormat
+from yolosurgery.options.rewrite import (
+    DEFAULT_BATCH,
+    DEFAULT_STEPS,
+    ConvertOptions,
+    LiveRewriteOptions,
+    RewriteOptions,
+    StemForm,
+    forms_of,
+)
+from yolosurgery.options.shared import Progress, RepoOptions, SharedClasses, StageProgress, Target
+from yolosurgery.options.verify import VerifyOptions
+
+__all__ = [
+    "DEFAULT_BATCH",
+    "DEFAULT_OPSET",
+    "DEFAULT_STEPS",
+    "OPSETS",
+    "BenchOptions",
+    "ConvertOptions",
+    "ExportOptions",
+    "InputWord",
+    "InspectOptions",
+    "LiveRewriteOptions",
+    "MergeOptions",
+    "Options",
+    "PixelFormat",
+    "Progress",
+    "RepoOptions",
+    "RewriteOptions",
+    "SharedClasses",
+    "StageProgress",
+    "StemForm",
+    "Target",
+    "Toolchain",
+    "VerifyOptions",
+    "comma_separated",
+    "forms_of",
+]

@@ -1,0 +1,121 @@
+"""The options of `export`."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from yolosurgery.errors import RequestError
+from yolosurgery.flags import flag
+from yolosurgery.options import parsers, shared
+from yolosurgery.options.declaration import Needs, option
+from yolosurgery.options.pixel_format import PixelFormat
+from yolosurgery.options.shared import (
+    ImageSizeOption,
+    ImageSources,
+    LayersOption,
+    PixelFormatOption,
+    RepoOptions,
+    StageProgress,
+)
+from yolosurgery.safety import files
+from yolosurgery.safety.files import PathLike
+
+Toolchain = Literal["onnxruntime", "opencv", "openvino", "ncnn", "rknn", "litert"]
+
+OPSETS = range(11, 21)
+DEFAULT_OPSET = 17
+_PER_CHANNEL_OPSET = 13  # the first whose QuantizeLinear takes a scale for each filter
+_NEEDS_IMAGES = Needs("images", "a hundred or so images like those that the model will see, with or without labels")
+
+_TOOLCHAIN = "For a toolchain"
+_INPUT = "Its input"
+_OUTPUTS = "Its outputs, in place of decoded boxes"
+_PRECISION = "Its precision"
+_CHECK = "The check"
+
+
+@dataclass
+class ExportOptions(RepoOptions):
+    """The arguments of `export`. `deploy.presets.prepare_model` turns those that shape the graph into its config."""
+
+    model: object
+    output: PathLike
+    _: KW_ONLY
+
+    for_: Toolchain | None = option(
+        None, "Use the graph that suits this toolchain best, and print what to run next.", section=_TOOLCHAIN
+    )
+    decoder: bool = option(
+        False, "Also write OUT_decode.py and OUT_decode.h, which turn outputs into detections.", section=_TOOLCHAIN
+    )
+    opset: int | None = option(
+        None,
+        "ONNX opset version.",
+        section=_TOOLCHAIN,
+        shown_default=f"{DEFAULT_OPSET}, or that of --for",
+        parse=parsers.integer_in(OPSETS[0], OPSETS[-1]),
+    )
+
+    imgsz: ImageSizeOption = shared.imgsz(section=_INPUT)
+    batch: int = option(1, "Images in each run.", section=_INPUT, parse=parsers.integer_in(1, 1024))
+    dynamic: bool = option(False, "Accept any batch and image size.", section=_INPUT)
+    input: PixelFormatOption = shared.pixel_format(
+        "Build the preprocessing for such images into the graph: any of bgr, 0-255, gray, nhwc, uint8.", section=_INPUT
+    )
+
+    raw_heads: bool = option(
+        False, "End at the head's convolutions, and write OUT.json for decoding.", section=_OUTPUTS
+    )
+    split_heads: bool = option(
+        False, "Raw heads, with the boxes and the scores in outputs of their own.", section=_OUTPUTS
+    )
+    sigmoid_heads: bool = option(False, "Raw heads, after a Sigmoid.", section=_OUTPUTS)
+
+    half: bool = option(False, "Use fp16 weights, input and outputs.", section=_PRECISION)
+    int8: bool = option(False, "Quantise it, calibrated on --images.", section=_PRECISION, needs=_NEEDS_IMAGES)
+    float_layers: LayersOption = shared.layers(
+        "Keep these layers in floats under --int8.", section=_PRECISION, metavar="0,2", belongs_to="int8"
+    )
+    calibration: PathLike | None = option(
+        None,
+        "Write --images there, preprocessed, for another quantiser.",
+        section=_PRECISION,
+        metavar="DIR",
+        repeated="error",
+        needs=_NEEDS_IMAGES,
+    )
+
+    images: ImageSources | None = shared.images(
+        "Images to calibrate and check on: a folder, file, quoted glob, .txt list or data yaml.", section=_CHECK
+    )
+    data: PathLike | None = shared.data("Check on this data set's validation images, with mAP.", section=_CHECK)
+    max_map_drop: float | None = shared.max_map_drop(section=_CHECK)
+
+    force: bool = shared.force()
+    progress: StageProgress | None = None
+
+    @property
+    def pixels(self) -> PixelFormat:
+        """The pixel format of --input, or the usual one."""
+        return self.input or PixelFormat()
+
+    @property
+    def head_flags(self) -> set[str]:
+        """The flags that were given of --raw-heads, --split-heads and --sigmoid-heads."""
+        names = ("raw_heads", "split_heads", "sigmoid_heads")
+        return {self.declared()[name].flag_name for name in names if getattr(self, name)}
+
+    def check(self) -> None:
+        if not files.is_onnx(self.output):
+            raise RequestError(
+                f"The output {self.output} must end in .onnx. {flag('--for')} shows the way from there to other "
+                "formats."
+            )
+        if self.dynamic and self.batch > 1:
+            raise RequestError(f"{flag('--dynamic', True)} and {flag('--batch')} contradict each other. Choose one.")
+        if self.half and self.int8:
+            raise RequestError(f"{flag('--half', True)} and {flag('--int8', True)} contradict each other. Choose one.")
+        if self.int8 and self.opset is not None and self.opset < _PER_CHANNEL_OPSET:
+            raise RequestError(
+                f"{flag('--int8', True)} needs a scale for each filter, which takes "
+                f"{flag('--opset', _PER_CHANNEL_OPSET)} or later."
+            )

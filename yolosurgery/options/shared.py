@@ -1,0 +1,81 @@
+"""The options and types that several commands share.
+
+Each shared option is `option` with its arguments filled in. A command calls it with its own section of `--help`, and
+may word the help for its own case.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from yolosurgery.options import parsers
+from yolosurgery.options.declaration import Needs, Options, Parsed, option
+from yolosurgery.options.pixel_format import PixelFormat
+from yolosurgery.safety.files import PathLike
+
+Target = Literal["v4.0", "v5.0", "v6.0", "v6.1", "v6.2", "v7.0", "ultralytics"]
+SharedClasses = Literal["join", "first", "separate"]
+
+Progress = Callable[[int, int], None]  # called with the number of items done, and their total
+StageProgress = Callable[[int, int, str], None]  # the same within one stage, with a few words on that stage
+
+ImageSources = PathLike | Sequence[PathLike]
+ImageSizeOption = Parsed[int | tuple[int, int] | None, tuple[int, int] | None]
+PixelFormatOption = Parsed[str | Iterable[str] | None, PixelFormat | None]
+LayersOption = Parsed[Iterable[int] | int | str | None, Sequence[int] | None]
+
+NEEDS_LABELS = Needs("data", "labels to measure mAP on")
+
+imgsz = partial(
+    option,
+    None,
+    help="Image size, or height and width.",
+    metavar="SIZE|H,W",
+    shown_default="the size that the model was trained at",
+    parse=parsers.parse_image_size,
+    from_text=parsers.image_size_from_text,
+)
+images = partial(option, None, metavar="PATH", repeated="list")
+data = partial(option, None, metavar="DATA.yaml", repeated="error")
+max_map_drop = partial(
+    option,
+    None,
+    help="Write nothing if mAP50 or mAP50-95 is more than this below the original's at its trained size: 0.02 is two "
+    "points.",
+    metavar="NUMBER",
+    parse=parsers.parse_map_drop,
+    needs=NEEDS_LABELS,
+)
+pixel_format = partial(option, None, metavar="WORDS", repeated="join", parse=lambda words, _: PixelFormat.parse(words))
+layers = partial(option, None, repeated="join", parse=parsers.parse_layer_numbers)
+# `backends.device.resolve_device` validates it, since that takes torch.
+device = partial(option, help="cpu, cuda, cuda:N or mps.")
+report = partial(option, None, "Also write an HTML page with the figures and sample detections.", metavar="OUT.html")
+force = partial(option, False, "Replace output files that exist.")
+
+FORK_SECTION = "A fork, whose blocks are not stock (as in an official YOLOv5 release)"
+
+
+@dataclass(kw_only=True)
+class RepoOptions(Options):
+    """The options for running a fork's own code."""
+
+    repo: PathLike | None = option(
+        None, "The folder of the code that trained it. This RUNS THAT CODE.", section=FORK_SECTION, metavar="DIR"
+    )
+    python: PathLike | None = option(
+        None,
+        "The interpreter for --repo, if it has its own environment.",
+        section=FORK_SECTION,
+        metavar="EXE",
+        belongs_to="repo",
+    )
+    timeout: Parsed[float | None, float] = option(
+        300,
+        "Time limit for each step of the code in --repo.",
+        section=FORK_SECTION,
+        metavar="SECONDS",
+        parse=parsers.parse_timeout,
+        belongs_to="repo",
+    )

@@ -1,0 +1,74 @@
+"""The options of `verify`."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from yolosurgery.errors import RequestError
+from yolosurgery.flags import flag
+from yolosurgery.options import parsers, shared
+from yolosurgery.options.declaration import option
+from yolosurgery.options.shared import ImageSizeOption, ImageSources, PixelFormatOption, Progress, RepoOptions
+from yolosurgery.results import Precision
+from yolosurgery.safety.files import PathLike
+
+_INPUTS = "What to run them on"
+_ABOUT_B = "What B does not record"
+_LIMITS = "What passes. The defaults follow from the precision"
+
+
+@dataclass
+class VerifyOptions(RepoOptions):
+    """The arguments of `verify`. A is the reference, and B the model that is checked against it."""
+
+    a: object
+    b: object
+    _: KW_ONLY
+
+    images: ImageSources | None = shared.images(
+        "A folder, file, quoted glob, .txt list or data yaml.", section=_INPUTS, shown_default="two sample photos"
+    )
+    data: PathLike | None = shared.data("This data set's validation images, with mAP.", section=_INPUTS)
+    imgsz: ImageSizeOption = shared.imgsz(section=_INPUTS)
+    device: str | int = shared.device("cpu", section=_INPUTS)
+
+    input: PixelFormatOption = shared.pixel_format(
+        "The images that it takes: any of bgr, 0-255, gray, nhwc, uint8.", section=_ABOUT_B
+    )
+    precision: Precision | None = option(
+        None, "The precision that a folder of tensors was computed in.", section=_ABOUT_B
+    )
+
+    box_tolerance: float | None = option(
+        None, "Largest error of any box coordinate.", section=_LIMITS, metavar="PIXELS", parse=parsers.tolerance()
+    )
+    score_tolerance: float | None = option(
+        None,
+        "Largest error of any score, and largest relative error of other outputs.",
+        section=_LIMITS,
+        metavar="NUMBER",
+        parse=parsers.tolerance(1, "must be below 1, since scores run from 0 to 1. For 5 points, write 0.05."),
+    )
+    max_changed: float | None = option(
+        None,
+        "Fraction of the detections that may be lost, gained or relabelled.",
+        section=_LIMITS,
+        metavar="FRACTION",
+        parse=parsers.tolerance(1, "is a fraction of the boxes, and must be below 1. For 5%, write 0.05."),
+    )
+    max_map_drop: float | None = shared.max_map_drop(
+        help="Largest drop in mAP50 or mAP50-95: 0.02 is two points.", section=_LIMITS
+    )
+    accuracy_only: bool = option(
+        False, "For models that are meant to differ: gate on the mAP alone.", section=_LIMITS, needs=shared.NEEDS_LABELS
+    )
+
+    report: PathLike | None = shared.report()
+    force: bool = shared.force()
+    progress: Progress | None = None
+
+    def check(self) -> None:
+        for name in ("images", "box_tolerance", "score_tolerance", "max_changed"):
+            if self.accuracy_only and name in self.given:
+                raise RequestError(
+                    f"{flag('--accuracy-only', True)} compares nothing but mAP. Leave out "
+                    f"{self.declared()[name].in_messages}."
+                )

@@ -1,0 +1,243 @@
+"""The sentences that follow each report's verdict, and its notes."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from yolosurgery.errors import ranges, size_text, some_of
+from yolosurgery.flags import flag
+from yolosurgery.options import DEFAULT_STEPS
+from yolosurgery.parity.checks.recovery import MIN_MAP_RATIO, trusted_accuracy
+from yolosurgery.report.findings import sentence
+from yolosurgery.report.formatting import percent, size_change
+from yolosurgery.results import (
+    Accuracy,
+    Conversion,
+    Export,
+    Finding,
+    LayerLoss,
+    Parity,
+    Recovery,
+    SkippedImage,
+    Verification,
+)
+from yolosurgery.safety.files import is_yaml
+
+STOCK_LEGEND = "Stock means as in an official YOLOv5 release. Other blocks run only in their own code: see --repo."
+NOTHING_WRITTEN = "Nothing was written."
+_PLENTY_OF_PHOTOS = 500
+
+
+def _find(findings: Sequence[Finding], code: str) -> Finding | None:
+    return next((finding for finding in findings if finding.code == code), None)
+
+
+def _at_sizes(accuracy: Accuracy) -> str:
+    return size_change(accuracy.image_size_a, accuracy.image_size_b, " (at {b} against {a})")
+
+
+def _skipped_notes(images: Sequence[SkippedImage], most: int) -> list[str]:
+    notes = [f"Skipped {image.path}: {image.reason}." for image in images[:most]]
+    if len(images) > most:
+        notes.append(f"Skipped {len(images) - most} more; --json lists them.")
+    return notes
+
+
+def conversion_summary(report: Conversion) -> list[str]:
+    """Return the sentences that go with a conversion's verdict."""
+    if report.verdict == "FAIL":
+        return [f"{report.failure} {NOTHING_WRITTEN}"]
+    if uncompared := _find(report.findings, "nothing_to_compare"):
+        is_yaml_output = report.output is not None and is_yaml(report.output.path)
+        if is_yaml_output:
+            return ["A yaml has no weights to compare. Its rows were read back, and build the model's layers."]
+        return [f"Every tensor of the state dict is in the new file. {sentence(uncompared)}"]
+    if report.recovery:
+        return _recovery_summary(report.recovery)
+    if limitation := _find(report.findings, "lossy_change") or _find(report.findings, "from_state_dict"):
+        return [sentence(limitation)]
+    if report.verdict == "PASS":
+        in_repo = ", in your repo's code too" if report.repo_parity else ""
+        scope = [_find(report.findings, code) for code in ("kept_levels_only", "other_channels")]
+        return [" ".join([f"The new model computes the same{in_repo}.", *map(sentence, filter(None, scope))])]
+
+    assert report.parity
+    checked = "Each rewritten block computes the same" if report.changes else "Every layer is unchanged"
+    repo_would_help = report.unknown_blocks and report.source and not report.repo_parity
+    advice = " --repo runs it in your own code." if repo_would_help else ""
+    return [f"{checked}. {report.parity.limitation}{advice}"]
+
+
+def _recovery_summary(recovery: Recovery) -> list[str]:
+    if recovery.accuracy:
+        mean_ap = recovery.accuracy.overall.map50_95
+        result = (
+            f"Its mAP50-95 is {mean_ap.b:.3f}, against the original's {mean_ap.a:.3f}{_at_sizes(recovery.accuracy)}."
+        )
+    else:
+        result = (
+            f"With no labels, it is estimated to keep {recovery.estimate.kept:.0%} of the original's accuracy, or as "
+            f"little as {recovery.estimate.at_least:.0%}."
+        )
+    if not recovery.shortfalls:
+        return [f"{sentence(Finding('distilled', 'limitation'))} {result}"]
+    return [
+        f"The model computes something else now, and does not count as recovered. {result}",
+        *recovery.shortfalls,
+        f"What would help: {'; '.join(recovery.remedies)}.",
+    ]
+
+
+def recovery_remedies(
+    recovery: Recovery, shortfalls: Sequence[Finding], is_pruned: bool, trained_size: int | None
+) -> Iterator[str]:
+    """Yield what would help a model that does not count as recovered, the most specific first."""
+    if not shortfalls:
+        return
+    if not trusted_accuracy(recovery) and recovery.estimate.kept >= MIN_MAP_RATIO:
+        yield "--data with labelled images, to measure it"
+    if lost := _find(shortfalls, "classes_lost"):
+        yield f"more photos of {some_of([entry['name'] for entry in lost.values['classes']], 5)}"
+    if trained_size and max(recovery.image_size) < trained_size:
+        yield f"the trained size, --imgsz {trained_size}"
+    if recovery.photos < _PLENTY_OF_PHOTOS:
+        yield f"more photos than {recovery.photos + recovery.held_out}"
+    yield f"--steps {max(DEFAULT_STEPS, 2 * recovery.steps)}"
+    yield "a smaller --prune" if is_pruned else "fine-tuning on labels with train.py"
+
+
+def _is_lossy(report: Conversion) -> bool:
+    return any(not change.exact for change in report.changes)
+
+
+def titled_parities(report: Conversion) -> list[tuple[str, Parity]]:
+    """Return the comparisons of a conversion that are worth showing, each with its title."""
+    shown = []
+    is_only_lossy = _is_lossy(report) and not any(change.exact for change in report.changes)
+    if report.parity and report.parity != report.repo_parity and not (is_only_lossy and report.passed):
+        shown.append(("added by the exact changes" if _is_lossy(report) else "difference from the old", report.parity))
+    if report.repo_parity:
+        shown.append(("difference in your repo's code", report.repo_parity))
+    return shown
+
+
+def what_was_compared(report: Conversion, parity: Parity) -> str:
+    """Return a sentence on what one of a conversion's comparisons covers."""
+    if _is_lossy(report):
+        return (
+            "The new file was compared with the model as the lossy options left it. So zero here does not mean that "
+            "it equals the original."
+        )
+    if not parity.whole_model and report.unknown_blocks:
+        return (
+            "Each rewritten block was run on its own, beside the one that it replaces. Any boxes here are the head's "
+            "alone, from random features."
+        )
+    return "The whole new model was run beside the original."
+
+
+def conversion_notes(report: Conversion, most: int) -> list[str]:
+    """Return all of a conversion's notes, with at most `most` skipped images."""
+    notes = [] if report.transfer else _renumbering_notes(report.layer_map)
+    was_run = report.repo_parity or report.source is None
+    opening = "Not stock" if was_run else "Not stock, carried through unchanged"
+    notes += [f"{opening}: {block}." for block in report.unknown_blocks]
+    if report.unknown_blocks:
+        notes.append(STOCK_LEGEND)
+    notes += report.notes
+    if report.recovery:
+        notes += _skipped_notes(report.recovery.skipped_images, most)
+    return notes
+
+
+def _renumbering_notes(layer_map: Sequence[Sequence[int]]) -> list[str]:
+    """Return a note on the new layer numbers, unless every layer keeps its own."""
+
+    def shift(old: int) -> object:
+        """Return what consecutive layers have in common if they are listed together."""
+        new = layer_map[old]
+        return new[0] - old if len(new) == 1 else tuple(new)
+
+    runs = []
+    for key, group in groupby(range(len(layer_map)), shift):
+        if key != 0:
+            old_layers = list(group)
+            new_layers = [new for old in old_layers for new in layer_map[old]]
+            runs.append(f"{ranges(old_layers)} → {ranges(new_layers) or 'removed'}")
+    return [f"Layers go by their old numbers here. In the new model: {'; '.join(runs)}."] if runs else []
+
+
+def verification_summary(report: Verification) -> list[str]:
+    """Return the sentences that go with a verification's verdict."""
+    if not report.passed:
+        summary = list(report.failures)
+        if layer := report.first_divergence:
+            in_b = f", layer {layer.other_layer} in B" if layer.other_layer != layer.layer else ""
+            summary.append(f"The first layer that diverges is layer {layer.layer} ({layer.name}){in_b}.")
+        if report.likely_cause:
+            summary.append(f"Likely cause: {report.likely_cause}")
+        return summary
+    if (limitation := _find(report.findings, "accuracy_only")) and report.accuracy:
+        held = (
+            f"On these images, B's mAP is no more than {report.accuracy.max_drop:g} below "
+            f"A's{_at_sizes(report.accuracy)}."
+        )
+        return [f"{held} {sentence(limitation)}"]
+    claim = f"computes the same as A {report.scope}" if report.scope else "is the same model as A"
+    return [f"B {claim}, within the {report.precision} tolerances shown.", *_cost_of_size(report)]
+
+
+def _cost_of_size(report: Verification) -> list[str]:
+    """Return a sentence on B's mAP against A's at its trained size, if they were compared at another."""
+    accuracy = report.accuracy_at_trained_size
+    if accuracy is None:
+        return []
+    mean_ap = accuracy.overall.map50_95
+    return [
+        f"Its mAP50-95 is {mean_ap.b:.3f} at {size_text(accuracy.image_size_b)}. The original has {mean_ap.a:.3f} at "
+        f"its trained size, {size_text(accuracy.image_size_a)}."
+    ]
+
+
+def verification_notes(report: Verification, most: int) -> list[str]:
+    """Return all of a verification's notes, with at most `most` skipped images."""
+    return [*report.notes, *_skipped_notes(report.skipped_images, most)]
+
+
+def export_summary(report: Export) -> list[str]:
+    """Return the sentences that go with an export's verdict."""
+    verification = report.verification
+    if not report.passed:
+        quantisation = report.quantisation
+        advice = float_layers_advice(quantisation.costliest, quantisation.float_layers) if quantisation else []
+        return [*verification_summary(verification), *advice, NOTHING_WRITTEN]
+    scope = f" {verification.scope}" if verification.scope else ""
+    rounding = "" if verification.precision == "fp32" else f" but for {verification.precision} rounding"
+    claim = f"The graph computes the same as the checkpoint{scope}{rounding}, on ONNX Runtime."
+    return [claim, *_cost_of_size(verification)]
+
+
+def float_layers_advice(costliest: Sequence[LayerLoss], float_layers: Sequence[int]) -> list[str]:
+    """Return a sentence on the layers that lose most in INT8, if any were measured."""
+    if not costliest:
+        return []
+    listed = ", ".join(f"layer {loss.layer} ({loss.name}) {percent(loss.agreement)}" for loss in costliest)
+    layers = tuple(sorted([*float_layers, *(loss.layer for loss in costliest)]))
+    return [
+        f"With one layer alone in INT8, the agreement is lowest for {listed}. {flag('--float-layers', layers)} keeps "
+        "those in floats."
+    ]
+
+
+def export_notes(report: Export, most: int) -> list[str]:
+    """Return an export's own notes, and the skipped calibration images that its verification has not named."""
+    skipped = report.calibration.skipped_images if report.calibration else []
+    unnamed = [image for image in skipped if image not in report.verification.skipped_images]
+    return [*report.notes, *_skipped_notes(unnamed, most)]
+
+
+def accuracy_caption(accuracy: Accuracy, labels: Sequence[str]) -> str:
+    """Return sentences on the image sizes and the images behind a mAP. `labels` name the two models."""
+    template = f"Scored at {{a}} for {labels[0]}, and at {{b}} for {labels[1]}."
+    sizes = size_change(accuracy.image_size_a, accuracy.image_size_b, template)
+    sizes = sizes or f"Both were scored at {size_text(accuracy.image_size_a)}."
+    return f"{sizes} The labelled images are those in {' and '.join(accuracy.sources)}."

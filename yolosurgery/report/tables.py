@@ -1,0 +1,232 @@
+"""The headers and rows of the tables that the terminal and the HTML page share.
+
+A header that starts with ">" marks a right-aligned column of numbers.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import get_args
+
+from yolosurgery.errors import counted, ranges
+from yolosurgery.parity.evidence import HEAD_SCOPE, MAIN_SCOPE
+from yolosurgery.parity.metrics.black_box_stats import CONFIDENT_SCOPE
+from yolosurgery.report.formatting import count_change, error, full_count, percent, short_count
+from yolosurgery.results import (
+    Aspect,
+    ClassAccuracy,
+    Conversion,
+    Cost,
+    DetectionCounts,
+    LayerTransfer,
+    LayerWidths,
+    MapComparison,
+    Measure,
+    Merge,
+    ModelInfo,
+    Recovery,
+    Statistic,
+    TensorInfo,
+    Transfer,
+    Verification,
+)
+
+Row = list[str]
+
+BAD_MARKS = ("FAIL", "OVER", "DIFFER")  # the words in a table's status column that are shown in red
+
+MEASURE_HEADERS = (">worst", ">mean", ">tolerance", "")
+ACCURACY_HEADERS = ("class", ">objects", ">mAP50 A", ">B", ">B − A", ">mAP50-95 A", ">B", ">B − A")
+RECOVERED_ACCURACY_HEADERS = ("class", ">objects", ">mAP50 old", ">new", ">change", ">mAP50-95 old", ">new", ">change")
+TRANSFER_HEADERS = (">old layer", ">new layer", "block", ">kept", ">new", ">dropped")
+WIDTH_HEADERS = (">layer", "block", ">channels out", ">hidden")
+MERGE_HEADERS = ("model", "its new classes", "its new layers", ">parameters", ">MACs")
+AGREEMENT_HEADERS = ("on the held-out photos", ">agreement", ">matched", ">lost", ">gained", ">relabelled")
+AGREEMENT_LEGEND = "Agreement is the fraction of the two models' scores that falls on shared objects, times their IoU."
+STATISTICS_LEGEND = "Each figure is for the worst column, and is followed by what rounding may cause."
+
+_SCOPE_TITLES = {
+    MAIN_SCOPE: "over all candidates",
+    HEAD_SCOPE: "given the same features",
+    CONFIDENT_SCOPE: "on the confident boxes",
+}
+
+
+def total_rows(report: Conversion) -> list[Row]:
+    """Return the parameters and MACs before and after a conversion, and what --cfg did with the parameters."""
+    rows = [
+        ["parameters", count_change(report.cost_before.parameters, report.cost_after.parameters)],
+        ["MACs at 640 px", count_change(report.cost_before.multiply_adds, report.cost_after.multiply_adds)],
+    ]
+    if transfer := report.transfer:
+        of_old = percent(transfer.kept / max(transfer.kept + transfer.dropped, 1))
+        rows.append(["kept", f"{transfer.kept:,}, {of_old} of the old"])
+        rows.append(["new", f"{transfer.new:,}"])
+        rows.append(["dropped", f"{transfer.dropped:,}"])
+    return rows
+
+
+def transfer_rows(transfer: Transfer | None) -> list[Row]:
+    """Return a row for each layer of --cfg. Adjacent layers that are kept whole share one."""
+
+    def group_key(layer: LayerTransfer) -> object:
+        if layer.old_layer is None or layer.new_layer is None or layer.new or layer.dropped:
+            return layer
+        return layer.new_layer - layer.old_layer
+
+    def count(number: int) -> str:
+        return f"{number:,}" if number else ""
+
+    rows = []
+    for _, group in groupby(transfer.layers if transfer else (), group_key):
+        layers = list(group)
+        row = [
+            ranges(layer.old_layer for layer in layers if layer.old_layer is not None) or "–",
+            ranges(layer.new_layer for layer in layers if layer.new_layer is not None) or "–",
+            "kept whole" if len(layers) > 1 else layers[0].name,
+            count(sum(layer.kept for layer in layers)),
+            count(sum(layer.new for layer in layers)),
+            count(sum(layer.dropped for layer in layers)),
+        ]
+        rows.append(row)
+    return rows
+
+
+def merge_rows(report: Merge) -> list[Row]:
+    """Return a row for each source, one for what sharing layers saved, and one for the merged model."""
+
+    def row(name: str, classes: str, layers: str, cost: Cost) -> Row:
+        return [name, classes, layers, full_count(cost.parameters), short_count(cost.multiply_adds)]
+
+    rows = []
+    shared_layers = []
+    for part in report.sources:
+        classes = ranges(index for index in part.classes if index is not None)
+        layers = ranges(layer for new_layers in part.layer_map[:-1] for layer in new_layers)  # the last is the head
+        rows.append(row(part.source.path, classes, layers, part.cost))
+        shared_layers += [layer for old in part.shared_layers for layer in part.layer_map[old]]
+    if report.saved.parameters:
+        rows.append(row("saved by sharing", "", ranges(shared_layers), report.saved))
+    return [*rows, row("merged", f"{len(report.names)} in all", "", report.cost)]
+
+
+def width_rows(layers: Sequence[LayerWidths]) -> list[Row]:
+    """Return each pruned layer's output width, and its hidden width if it has one."""
+    rows = []
+    for layer in layers:
+        widths = [
+            str(old) if old == new else f"{old} → {new}" for old, new in zip(layer.before, layer.after, strict=True)
+        ]
+        rows.append([str(layer.layer), layer.name, widths[0], widths[1] if len(widths) > 1 else ""])
+    return rows
+
+
+def recovery_rows(recovery: Recovery) -> list[Row]:
+    """Return how a recovery ran."""
+    training = "the refit alone"
+    if recovery.steps:
+        training = f"the refit, then {counted(recovery.steps, 'step')} of {recovery.batch}"
+    if recovery.steps < recovery.planned_steps:
+        training += f" (stopped early: {recovery.planned_steps} were planned)"
+    special_steps = {None: "the unrecovered ones, which nothing beat", 0: "the refit's"}
+    height, width = recovery.image_size
+    return [
+        ["photos", f"{recovery.photos:,} to learn from and {recovery.held_out} held out, at {width}×{height}"],
+        ["training", f"{training}, on {recovery.device} in {recovery.arithmetic}"],
+        ["weights kept", special_steps.get(recovery.best_step, f"those after step {recovery.best_step}")],
+    ]
+
+
+def agreement_rows(recovery: Recovery) -> list[Row]:
+    """Return the agreement with the original, before and after a recovery."""
+    rows = []
+    for title, agreement in (("before recovery", recovery.before), ("after recovery", recovery.after)):
+        counts = agreement.counts
+        rows.append(
+            [
+                title,
+                percent(agreement.score),
+                *map(str, (counts.matched, counts.lost, counts.gained, counts.relabelled)),
+            ]
+        )
+    return rows
+
+
+def measure_rows(measures: Sequence[Measure]) -> list[Row]:
+    """Return each output's worst and mean error, its tolerance, and whether it passed."""
+    has_ema = len({measure.subject for measure in measures}) > 1
+    rows = []
+    for measure in measures:
+        title = f"{measure.subject} {measure.name}" if has_ema else measure.name
+        if measure.unit == "relative":
+            title += " (relative)"
+        mark = "" if measure.tolerance is None else "ok"
+        figures = [error(value, measure.unit) for value in (measure.worst, measure.mean, measure.tolerance)]
+        rows.append([title, *figures, mark if measure.passed else "FAIL"])
+    return rows
+
+
+def statistics_tables(statistics: Sequence[Statistic]) -> list[tuple[Row, list[Row]]]:
+    """Return the headers and the rows of one table for each scope, with a row for each kind of output."""
+    aspects = get_args(Aspect)
+    tables = []
+    for scope, in_scope in groupby(statistics, lambda statistic: statistic.scope):
+        rows = []
+        for name, group in groupby(in_scope, lambda statistic: statistic.name):
+            by_aspect = {statistic.aspect: statistic for statistic in group}
+            cells = {aspect: f"{abs(each.value):.2g} / {each.limit:.2g}" for aspect, each in by_aspect.items()}
+            mark = "ok" if all(statistic.passed for statistic in by_aspect.values()) else "OVER"
+            rows.append([f"{name} ({by_aspect['noise'].unit})", *(cells.get(aspect, "") for aspect in aspects), mark])
+        headers = [_SCOPE_TITLES.get(scope, f"in its {scope}"), *(f">{aspect}" for aspect in aspects), ""]
+        tables.append((headers, rows))
+    return tables
+
+
+def accuracy_rows(entries: Sequence[ClassAccuracy]) -> list[Row]:
+    """Return each class's AP in both models."""
+
+    def figures(ap: MapComparison) -> Row:
+        return [f"{ap.a:.3f}", f"{ap.b:.3f}", f"{round(ap.difference, 4) + 0:+.4f}"]  # + 0 turns -0.0 into 0.0
+
+    return [[entry.name, str(entry.instances), *figures(entry.map50), *figures(entry.map50_95)] for entry in entries]
+
+
+def metadata_rows(report: Verification) -> list[Row]:
+    """Return whether the class names, strides and anchors are the same."""
+    marks = {True: "same", False: "DIFFER", None: "–"}
+    return [[check.name, marks[check.same], check.detail] for check in report.metadata]
+
+
+def tensor_rows(tensors: Sequence[TensorInfo]) -> list[Row]:
+    """Return the name, shape, type and quantisation of a graph's inputs or outputs."""
+    rows = []
+    for tensor in tensors:
+        shape = " × ".join(str(size or "any") for size in tensor.shape)
+        quantisation = f"scale {tensor.scale:.6g}, zero point {tensor.zero_point}" if tensor.scale else ""
+        rows.append([tensor.name, shape, tensor.dtype, quantisation])
+    return rows
+
+
+def model_line(info: ModelInfo) -> str:
+    """Describe one of the two models of a verification."""
+    is_torch_model = info.format in ("checkpoint", "live")
+    precision = f"{info.precision} weights run in fp32" if is_torch_model else info.precision
+    layout = f": {info.layout}" if info.layout and not is_torch_model else ""
+    return f"{info.path} ({', '.join(filter(None, (info.detail, precision)))}){layout}"
+
+
+def inputs_line(report: Verification) -> str:
+    """Describe the images of a verification."""
+    line = counted(report.images, "image")
+    if report.skipped_images:
+        line += f" ({len(report.skipped_images)} skipped)"
+    if report.views:
+        line += f" and {report.views} crops"
+    height, width = report.image_size
+    line += f" at {width}×{height}"
+    return line if report.accuracy_only else f"{line}, judged as {report.precision}"
+
+
+def detection_line(counts: DetectionCounts) -> str:
+    """Describe how the detections paired up."""
+    line = f"{counts.matched} matched, {counts.lost} lost, {counts.gained} gained, {counts.relabelled} relabelled"
+    return f"{line}, {counts.borderline} borderline" if counts.borderline else line
