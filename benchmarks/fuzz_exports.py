@@ -32,7 +32,12 @@ def main(first=0, count=2000):
     with tempfile.TemporaryDirectory() as name:
         (maker := forking.Process(target=fuzz_exports.write_seeds, args=(Path(name),))).start()
         maker.join()
-        for load in (dependencies.onnx, dependencies.onnxruntime, dependencies.litert, ultralytics_tools._ultralytics):
+        for load in (
+            dependencies.import_onnx,
+            dependencies.import_onnxruntime,
+            dependencies.import_litert,
+            ultralytics_tools._import_ultralytics,
+        ):
             load()
         for command in ("verify", "inspect"):
             getattr(fuzz_exports.yolosurgery, command)

@@ -25,10 +25,10 @@ import yaml
 import yolosurgery
 from tests import material, stock
 from yolosurgery.data.dataset import label_path
-from yolosurgery.model.copies import trainable_copy, with_our_forward
+from yolosurgery.model.copies import bind_stock_forwards, trainable_copy
 from yolosurgery.model.network import Network
 from yolosurgery.options import DEFAULT_BATCH, DEFAULT_STEPS
-from yolosurgery.recovery.precision import Arithmetic, mixed_dtype
+from yolosurgery.recovery.precision import Arithmetic, native_half_dtype
 
 CROPS, SIZE = material.SHARED / "crops", 320
 TRAIN, RELU = CROPS / "train" / "images", {"act": "relu"}
@@ -132,17 +132,17 @@ def step_time(folder):
     old, ends, bare = material.checkpoint_path("crops_n"), [], []
     yolosurgery.convert(old, folder / "relu.pt", **RELU, allow_lossy=True)
     teacher, student = (
-        with_our_forward(trainable_copy(yolosurgery.load(path).model).eval()).to(memory_format=torch.channels_last)
+        bind_stock_forwards(trainable_copy(yolosurgery.load(path).model).eval()).to(memory_format=torch.channels_last)
         for path in (old, folder / "relu.pt")
     )
     for model in (teacher, student):
-        Network(model).head.stop_decoding(yolosurgery.load(old).weights.predicting.head)
+        Network(model).head.return_raw_outputs(yolosurgery.load(old).weights.predicting.head)
     images = torch.rand(DEFAULT_BATCH, 3, SIZE, SIZE).contiguous(memory_format=torch.channels_last)
 
     def after_each(done, total, doing):
         if doing.startswith("distilling"):
             start = time.process_time()
-            with Arithmetic("cpu", mixed_dtype("cpu")).mixed():
+            with Arithmetic("cpu", native_half_dtype("cpu")).autocast():
                 with torch.no_grad():
                     teacher(images)
                 maps = student(images)

@@ -61,12 +61,12 @@ MAKE_MIDRUN = """
 import sys, yaml, yolosurgery
 from yolosurgery.model.network import Network
 from yolosurgery.yamls.build import build
-from yolosurgery.checkpoint.saved_optimizer import LAYOUTS, _grouped
+from yolosurgery.checkpoint.saved_optimizer import PARAM_GROUP_LAYOUTS, group_parameters
 from yolosurgery.commands.demo import model_yamls, seed_weights
 config = yaml.safe_load((model_yamls() / "yolov5n_focus.yaml").read_text())
 config.update(depth_multiple=float(sys.argv[2]), width_multiple=float(sys.argv[3]))
 model, ema = (seed_weights(build(config), seed).root.half() for seed in (0, 1))
-groups = _grouped(Network(model), LAYOUTS["bias first"])
+groups = group_parameters(Network(model), PARAM_GROUP_LAYOUTS["bias first"])
 numbers = {parameter: n for n, parameter in enumerate(p for group in groups for p in group)}
 state = {n: {"momentum_buffer": parameter.detach().float()} for parameter, n in numbers.items()}
 optimizer = {"state": state, "param_groups": [{"params": [numbers[p] for p in group]} for group in groups]}

@@ -10,7 +10,7 @@ from PIL import Image
 
 import yolosurgery
 from tests import edits, tiny
-from yolosurgery.checkpoint.saved_optimizer import LAYOUTS, _grouped
+from yolosurgery.checkpoint.saved_optimizer import PARAM_GROUP_LAYOUTS, group_parameters
 from yolosurgery.commands.demo import model_yamls, seed_weights
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.model.network import Network
@@ -36,7 +36,7 @@ def _narrow(rows=None, **settings):
 
 def _midrun():
     model, ema = _narrow(OLD).half(), _narrow(OLD).half()
-    groups = _grouped(Network(model), LAYOUTS["bias first"])
+    groups = group_parameters(Network(model), PARAM_GROUP_LAYOUTS["bias first"])
     numbers = {parameter: n for n, parameter in enumerate(p for group in groups for p in group)}
     state = {n: {"momentum_buffer": parameter.detach().float()} for parameter, n in numbers.items()}
     optimizer = {"state": state, "param_groups": [{"params": [numbers[p] for p in group]} for group in groups]}

@@ -193,11 +193,11 @@ def photos(tmp_path_factory):
 
 @pytest.fixture
 def brief(monkeypatch):
-    """A recovery then looks at fewer views of its photos."""
+    """A recovery then draws fewer samples from its photos."""
     for name, count in (
-        ("trainer.MOST_VIEWS", 64),
-        ("trainer._RANKING_VIEWS", 32),
-        ("distillation._SURVEYED_VIEWS", 24),
+        ("trainer.MAX_REFIT_SAMPLES", 64),
+        ("trainer._IMPORTANCE_SAMPLES", 32),
+        ("distillation._SNAPSHOT_SAMPLES", 24),
     ):
         monkeypatch.setattr(f"yolosurgery.recovery.{name}", count)
 

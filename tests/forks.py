@@ -15,11 +15,11 @@ from tests import tiny
 from yolosurgery.commands.demo import seed_weights
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import class_name
-from yolosurgery.nn.phases import STOCK_ORDER, Order
+from yolosurgery.nn.phases import STOCK_ORDER, PhaseOrder
 from yolosurgery.nn.standin import StandIn
 
 FOLDER = Path(__file__).with_name("fork")
-ORDER = Order(((0, 0), (0, 1), (1, 0), (1, 1)), by_channel=True)
+ORDER = PhaseOrder(((0, 0), (0, 1), (1, 0), (1, 1)), by_channel=True)
 ROWS = [
     [-1, 1, "Focus", [16, 3]],
     [-1, 1, "Conv", [16, 3, 2]],
@@ -73,7 +73,7 @@ def of_trained(path):
     live = yolosurgery.load(path).model.float()
     yolosurgery.rewrite(live, stem="focus", optimizer=None)
     stem = live.model[0].conv.conv.weight
-    stem.data = ORDER.stacked(STOCK_ORDER.interleaved(stem.data))
+    stem.data = ORDER.space_to_depth(STOCK_ORDER.depth_to_space(stem.data))
     for part in live.modules():
         if isinstance(part, StandIn):
             part.__class__ = cls(

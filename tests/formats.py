@@ -13,13 +13,13 @@ import onnx
 from PIL import Image
 
 from tests import environments
-from yolosurgery.backends.onnx_runtime import ON_ANY_HOST, open_session
+from yolosurgery.backends.onnx_runtime import PORTABLE_INT8_SETTINGS, open_session
 from yolosurgery.deploy.onnx_passes import fold_constants
 from yolosurgery.safety import dependencies
 
 
 def in_openvino(graph, half=False, calibration=None):
-    openvino = dependencies.openvino()
+    openvino = dependencies.import_openvino()
     model = openvino.Core().read_model(graph)
     if calibration:
         import nncf
@@ -54,7 +54,7 @@ def in_litert(graph, calibration=None):
 
 
 def as_callable(graph):
-    session = open_session(graph, threads=1, settings=ON_ANY_HOST)
+    session = open_session(graph, threads=1, settings=PORTABLE_INT8_SETTINGS)
     (taken,) = session.get_inputs()
     return lambda images: session.run(None, {taken.name: images.astype("f2") if "16" in taken.type else images})
 

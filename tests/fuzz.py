@@ -15,7 +15,7 @@ from torch.nn.utils import prune
 import yolosurgery
 from tests import tiny
 from yolosurgery.checkpoint import pickler
-from yolosurgery.checkpoint.saved_optimizer import LAYOUTS, _grouped
+from yolosurgery.checkpoint.saved_optimizer import PARAM_GROUP_LAYOUTS, group_parameters
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
@@ -131,7 +131,7 @@ class Fuzzer:
         own = stand_in_class("utils.activations", rng.choice(["SiLU", "Mish", "FReLU", "AconC"]))
         parts = {"FReLU": {"conv": torch.nn.Conv2d(16, 16, 3, 1, 1, groups=16), "bn": torch.nn.BatchNorm2d(16)}}
         parts["AconC"] = {name: torch.nn.Parameter(torch.ones(1, 16, 1, 1)) for name in ("p1", "p2", "beta")}
-        model.model[1].act = family.instance(own, **parts.get(own.__name__, {}))
+        model.model[1].act = family.new_module(own, **parts.get(own.__name__, {}))
         model.model[2].act = rng.choice(
             [torch.nn.GELU, torch.nn.PReLU, torch.nn.RReLU, torch.nn.Softplus, torch.nn.Softmax2d]
         )()
@@ -141,7 +141,7 @@ class Fuzzer:
             tiny.make_foreign(model.model[4], "Attention")
             vars(model.model[4]).update(table=np.ones((2, 2)), part=slice(1, 2), gate=torch.tanh)
         for name in rng.choice([[], ["DetectMultiBackend", "AutoShape"], ["DataParallel"], ["Ensemble"]]):
-            model = family.instance(stand_in_class("models.common", name), model=model, names=["a", "b", "c"])
+            model = family.new_module(stand_in_class("models.common", name), model=model, names=["a", "b", "c"])
             vars(model).update({"cuda": False, "self": model} if name == "DetectMultiBackend" else {})
         return model if rng.random() < 0.5 else {"model": model}
 
@@ -164,7 +164,7 @@ class Fuzzer:
     def checkpoint(self):
         model = clone(self.model)
         model.yaml = copy.deepcopy(model.yaml)
-        groups, numbers = _grouped(Network(model), LAYOUTS["bias first"]), iter(range(1000))
+        groups, numbers = group_parameters(Network(model), PARAM_GROUP_LAYOUTS["bias first"]), iter(range(1000))
         optimizer = {"param_groups": [{"lr": 0.1, "params": [next(numbers) for _ in group]} for group in groups]}
         optimizer["state"] = {0: {"momentum_buffer": groups[0][0].detach().float()}}
         return {"epoch": 1, "model": model, "optimizer": optimizer, "opt": {"freeze": [2], "imgsz": 64}}

@@ -11,7 +11,7 @@ from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from yolosurgery.deploy.config import ExportConfig
-from yolosurgery.deploy.onnx_writer import onnx_model
+from yolosurgery.deploy.onnx_writer import build_onnx_model
 from yolosurgery.model.network import Network
 
 PRECISIONS = ("fp32", "fp16", "int8 dynamic", "int8 static")
@@ -19,7 +19,7 @@ PRECISIONS = ("fp32", "fp16", "int8 dynamic", "int8 static")
 
 def exported(model, path, size=(64, 64), **form):
     """Our own graph of a model, unchecked."""
-    onnx.save(graph := onnx_model(Network(model), ExportConfig(size, **form)), path)
+    onnx.save(graph := build_onnx_model(Network(model), ExportConfig(size, **form)), path)
     return graph
 
 

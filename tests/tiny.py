@@ -3,11 +3,11 @@
 import torch
 
 import yolosurgery
-from yolosurgery.checkpoint.equality import first_difference, same_bits
+from yolosurgery.checkpoint.equality import find_first_difference, is_identical_tensor
 from yolosurgery.commands.demo import seed_weights
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
-from yolosurgery.nn.convs import conv_blocks, folded
+from yolosurgery.nn.convs import conv_blocks, fuse_conv_bn
 from yolosurgery.nn.phases import STOCK_ORDER
 from yolosurgery.nn.standin import stand_in_class
 from yolosurgery.yamls.build import build
@@ -60,9 +60,11 @@ def anchor_free():
 
 def fuse(network):
     for conv in list(conv_blocks(network)):
-        conv.conv.weight, conv.conv.bias = (torch.nn.Parameter(part.float()) for part in folded(conv.conv, conv.bn))
+        conv.conv.weight, conv.conv.bias = (
+            torch.nn.Parameter(part.float()) for part in fuse_conv_bn(conv.conv, conv.bn)
+        )
         del conv.bn
-        family.fuse_forward(conv, "forward_fuse")
+        family.use_fused_forward(conv, "forward_fuse")
     return network
 
 
@@ -90,11 +92,11 @@ def tensors(path):
 def assert_same_tensors(first, second):
     a, b = tensors(first), tensors(second)
     assert a and a.keys() == b.keys()
-    assert [name for name in a if not same_bits(a[name], b[name])] == []
+    assert [name for name in a if not is_identical_tensor(a[name], b[name])] == []
 
 
 def assert_same_content(first, second):
-    assert first_difference(yolosurgery.load(first).content, yolosurgery.load(second).content) is None
+    assert find_first_difference(yolosurgery.load(first).content, yolosurgery.load(second).content) is None
 
 
 def classes(path):
@@ -103,9 +105,9 @@ def classes(path):
 
 def restacked(weight, order):
     """A stock Focus's kernel, as a fork that stacks its phases in `order` would have learned it."""
-    return order.stacked(STOCK_ORDER.interleaved(weight))
+    return order.space_to_depth(STOCK_ORDER.depth_to_space(weight))
 
 
 def stem_of(path):
     weight = next(yolosurgery.load(path).model.parameters()).detach().float()
-    return STOCK_ORDER.stacked(weight) if weight.shape[-1] == 6 else weight
+    return STOCK_ORDER.space_to_depth(weight) if weight.shape[-1] == 6 else weight

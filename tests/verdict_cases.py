@@ -20,7 +20,7 @@ from yolosurgery.commands.demo import seed_weights
 from yolosurgery.data.images import InputFormat, load_image
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.deploy.config import ExportConfig
-from yolosurgery.deploy.onnx_writer import onnx_model
+from yolosurgery.deploy.onnx_writer import build_onnx_model
 from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.network import Network
 from yolosurgery.nn.convs import conv_blocks
@@ -105,9 +105,9 @@ class Bench:
             self.path = folder / "segmenter.pt"
             yolosurgery.save({"epoch": -1, "model": model, "optimizer": None}, self.path)
         model = yolosurgery.load(self.path).model
-        self.metadata = ModelMetadata.of(Network(model))
+        self.metadata = ModelMetadata.from_network(Network(model))
         self.calibration = [
-            Network(model).as_fed(image) for image in photos(images, 16, self.size, name == "classifier")
+            Network(model).normalise_input(image) for image in photos(images, 16, self.size, name == "classifier")
         ]
         self.body = functools.lru_cache(8)(self._body)
 
@@ -120,7 +120,9 @@ class Bench:
             return graphs.quantised(path, self.folder / "int8.onnx", calibration, **dict(options))
         with torch.no_grad():
             weights and weights(model)
-        return onnx_model(Network(model), ExportConfig((self.size, self.size), raw=self.metadata.task != "classify"))
+        return build_onnx_model(
+            Network(model), ExportConfig((self.size, self.size), raw=self.metadata.task != "classify")
+        )
 
     def _ending(self, case, outputs):
         if self.metadata.task == "classify":

@@ -59,7 +59,7 @@ def first_line(error: BaseException) -> str:
     return lines[0][:_MAX_QUOTED_CHARACTERS] if lines else type(error).__name__
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     """Return a count with its noun: "1 class" or "3 classes"."""
     if count == 1:
         return f"1 {noun}"
@@ -67,25 +67,25 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{plural_suffix}"
 
 
-def some_of(names: Sequence[str], limit: int = 8) -> str:
+def format_names(names: Sequence[str], limit: int = 8) -> str:
     """Join up to `limit` names, and count the rest: "cat, dog and 3 more"."""
     shown = ", ".join(names[:limit])
     return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 
-def size_text(size: Sequence[int]) -> str:
+def format_size(size: Sequence[int]) -> str:
     """Return a (height, width) as a message shows it: "640 px" for a square, or else "640×384", width first."""
     height, width = size
     return f"{width} px" if height == width else f"{width}×{height}"
 
 
-def layer_list(indices: Sequence[int | str]) -> str:
+def format_layers(indices: Sequence[int | str]) -> str:
     """Return layer numbers with their noun: "layer 2" or "layers 2, 4"."""
     noun = "layers" if len(indices) > 1 else "layer"
     return f"{noun} {', '.join(map(str, indices))}"
 
 
-def ranges(numbers: Iterable[int]) -> str:
+def format_ranges(numbers: Iterable[int]) -> str:
     """Return the distinct numbers in order, with each run of three or more shortened: "0–3, 5, 6"."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):

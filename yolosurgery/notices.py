@@ -27,7 +27,7 @@ class _CallbackHandler(logging.Handler):
 
 
 @contextmanager
-def redirected(show: Callable[[str], None]) -> Iterator[None]:
+def redirect(show: Callable[[str], None]) -> Iterator[None]:
     """Send notices to `show` inside this block, and not on to the root logger.
 
     This changes logging for the whole process, so it is only for one that we started, and never for a library call.

@@ -17,7 +17,7 @@ from tests import material, tiny
 from yolosurgery import RequestError
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.model.network import Network
-from yolosurgery.nn.roots import imagenet_normalised
+from yolosurgery.nn.roots import normalise_imagenet
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 BUS = sample_photos()[0]
@@ -61,7 +61,7 @@ def test_ultralytics_computes_the_recorded_output(adapt, name):
 
 def test_a_classifier_gets_the_normalisation_it_was_trained_with(shared, adapt):
     images = torch.from_numpy(material.reference(material.CLASSIFIER)[0])[..., :128]
-    (logits,) = material.our_outputs(shared(material.CLASSIFIER), imagenet_normalised(images))
+    (logits,) = material.our_outputs(shared(material.CLASSIFIER), normalise_imagenet(images))
     model = YOLO(adapt(material.CLASSIFIER))
     probabilities = model(images, verbose=False)[0].probs.data
     assert torch.allclose(probabilities, torch.from_numpy(logits).softmax(1)[0], atol=1e-5)

@@ -11,7 +11,7 @@ from yolosurgery.parity.decoding.prediction import Prediction
 def test_its_validator_matches_detections_with_nothing_but_the_thresholds():
     labels = torch.tensor([[0.0, 0, 0, 100, 100]])
     detections = torch.tensor([[0.0, 0, 100, 72, 0.9, 0], [0, 0, 100, 100, 0.8, 1]])
-    assert tools.correct_detections(detections, labels).sum(1).tolist() == [5, 0]  # IoU 0.72; another class
+    assert tools.find_true_positives(detections, labels).sum(1).tolist() == [5, 0]  # IoU 0.72; another class
 
 
 def test_its_sixth_result_is_the_average_precision():
@@ -30,12 +30,12 @@ def test_nms_on_the_best_candidates_equals_nms_on_all(multi_label, side):
     class_scores = torch.rand(1, 3000, 3, generator=generator)
     objectness = torch.rand(1, 3000, 1, generator=generator)
     prediction = Prediction(boxes, class_scores, objectness)
-    expected = tools.suppress(boxes[0], prediction.confidences[0], 0.1, 0.3, multi_label)
-    assert all(map(torch.equal, prediction.detections(0.1, 0.3, multi_label), expected))
+    expected = tools.non_max_suppression(boxes[0], prediction.confidences[0], 0.1, 0.3, multi_label)
+    assert all(map(torch.equal, prediction.run_nms(0.1, 0.3, multi_label), expected))
 
 
 def test_its_nms_says_which_rows_it_kept_even_of_six():
     boxes = torch.tensor([[50.0 + 100 * (n // 2), 50, 40, 40] for n in range(6)])
     scores = torch.tensor([[0.3], [0.9], [0.8], [0.4], [0.1], [0.7]])
-    _, rows = tools.suppress(boxes, scores, 0.25, 0.5, False)
+    _, rows = tools.non_max_suppression(boxes, scores, 0.25, 0.5, False)
     assert rows.tolist() == [1, 2, 5]

@@ -59,7 +59,7 @@ def save_wrapped(path, name, **state):
     if name == "DataParallel":
         wrapper = torch.nn.DataParallel(model)
     else:
-        wrapper = family.instance(stand_in_class("models.common", name), model=model)
+        wrapper = family.new_module(stand_in_class("models.common", name), model=model)
     vars(wrapper).update(state)
     pickler.write({"model": wrapper}, path, legacy=False)
     return path

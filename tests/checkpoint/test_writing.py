@@ -14,7 +14,7 @@ import yolosurgery
 from tests import material, tiny
 from yolosurgery import OutputError, RequestError
 from yolosurgery.checkpoint import pickler
-from yolosurgery.checkpoint.equality import first_difference
+from yolosurgery.checkpoint.equality import find_first_difference
 
 
 def test_metadata_is_kept(shared, converted):
@@ -24,7 +24,7 @@ def test_metadata_is_kept(shared, converted):
         assert list(old.content) == list(new.content)
         for key in old.content.keys() - {"model", "ema", "optimizer"}:
             assert old.content[key] == new.content[key]
-        assert first_difference(old.model, new.model, ignore=frozenset({"_modules", "yaml"})) is None
+        assert find_first_difference(old.model, new.model, ignore=frozenset({"_modules", "yaml"})) is None
 
 
 def test_stale_grids_are_reset(shared, converted):

@@ -37,8 +37,8 @@ def test_what_is_timed_is_the_model(runtime, tmp_path):
     model, images, path = tiny.model(), tiny.images(), tmp_path / "model.onnx"
     graphs.exported(model, path, (64, 96))
     if runtime == "torch":
-        forward = timed_calls.on_torch(Network(model), images, "cpu")
+        forward = timed_calls.make_torch_forward(Network(model), images, "cpu")
     else:
-        forward = timed_calls.on_runtime(OnnxRunner(path), runtime, images, "cpu")
+        forward = timed_calls.make_runtime_forward(OnnxRunner(path), runtime, images, "cpu")
     rows = forward()[0]
     assert np.allclose(rows.numpy() if runtime == "onnxruntime" else rows, model(images)[0].detach(), atol=0.02)

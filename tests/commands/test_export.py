@@ -80,7 +80,7 @@ def test_a_graph_for_an_older_accelerator(shared, converted, tmp_path, few_image
 
 
 def test_a_wrong_graph_is_not_published(small, tmp_path, monkeypatch):
-    prepare = traced_model.for_inference
+    prepare = traced_model.fused_eval_copy
 
     def spoiled(network):
         copy = prepare(network)

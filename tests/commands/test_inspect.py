@@ -42,7 +42,7 @@ def test_the_official_figures_for_yolov5n(shared):
 
 
 def block(name, arguments, width):
-    return Parser({}, V7).layer([-1, 1, name, arguments], [width])
+    return Parser({}, V7).build_layer([-1, 1, name, arguments], [width])
 
 
 @pytest.mark.parametrize(
@@ -55,14 +55,14 @@ def block(name, arguments, width):
     ],
 )
 def test_stem_costs(row, weights, work):
-    stem = cost.layer_costs(build(tiny.config([-1, 1, *row])))[0]
+    stem = cost.compute_layer_costs(build(tiny.config([-1, 1, *row])))[0]
     assert (stem.fused_parameters - 32, stem.multiply_adds) == (weights, work)
 
 
 def test_block_parameters_at_128_channels(saved, converted):
     simplified = [block("Conv", [64, kernel], 64) for kernel in (1, 1, 1, 3)] + [block("Conv", [128, 1], 128)]
-    assert sum(map(cost.fused_parameters, simplified)) == 65_920
-    assert cost.fused_parameters(FullBottleneck(128)) == 180_608
+    assert sum(map(cost.count_fused_parameters, simplified)) == 65_920
+    assert cost.count_fused_parameters(FullBottleneck(128)) == 180_608
     converted(
         saved(tiny.model(replace={2: [-1, 1, "Conv", [128, 3, 2]], 3: [-1, 1, "C3", [128]]})), c3="full", layers=[3]
     )

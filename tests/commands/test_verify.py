@@ -13,7 +13,7 @@ from tests import graphs, material, tiny
 from tests.faults import FAULTS
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.data.probes import sample_photos
-from yolosurgery.model.copies import for_inference
+from yolosurgery.model.copies import fused_eval_copy
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.metrics.detections import pair_detections
 
@@ -236,7 +236,7 @@ def test_the_layer_is_named_in_other_forms_of_graph(saved, tmp_path, form):
     original = saved(model)
     model.model[4].conv.weight.data[3] *= 1.2
     if form == "newer exporter":
-        torch.onnx.export(for_inference(model), (torch.zeros(1, 3, 64, 64),), path, dynamo=True, verbose=False)
+        torch.onnx.export(fused_eval_copy(model), (torch.zeros(1, 3, 64, 64),), path, dynamo=True, verbose=False)
     else:
         onnx.save(graphs.exported(model, path), path, save_as_external_data=True, size_threshold=256)
     assert len(list(tmp_path.iterdir())) == 3

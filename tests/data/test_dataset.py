@@ -11,7 +11,7 @@ import torch
 import yolosurgery
 from tests import tiny
 from yolosurgery import InputError
-from yolosurgery.data.class_names import pair_names
+from yolosurgery.data.class_names import match_class_names
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, load_image, read_image
 from yolosurgery.data.probes import sample_photos
@@ -48,28 +48,28 @@ def test_a_data_yaml_as_each_tool_writes_it(root, yaml_path, text):
     dataset = Dataset.read(path)
     assert dataset.names == ["cat", "dog", "bird"]
     assert [image.name for image in dataset.images] == ["a.b.jpg"]
-    assert torch.allclose(dataset.labels(dataset.images[0]), torch.tensor([[1, 0.4, 0.3, 0.6, 0.7]]))
+    assert torch.allclose(dataset.read_labels(dataset.images[0]), torch.tensor([[1, 0.4, 0.3, 0.6, 0.7]]))
 
 
 def test_polygons_and_class_subsets(root):
     (root / "data.yaml").write_text(f"val: valid/images\n{NAMES}")
     (root / "valid" / "labels" / "a.b.txt").write_text("\ufeff2 0.1 0.2 0.5 0.1 0.3 0.9\r\n")
     dataset = Dataset.read(root / "data.yaml")
-    assert torch.allclose(dataset.labels(dataset.images[0]), torch.tensor([[2, 0.1, 0.1, 0.5, 0.9]]))
-    assert dataset.model_indices(["bird", "cat"]).tolist() == [1, -1, 0]
-    assert dataset.model_indices(["bird", "hound", "cat"]).tolist() == [2, -1, 0]
-    assert dataset.model_indices(["Bird ", "D_og", "CAT"]).tolist() == [2, 1, 0]
-    assert dataset.model_indices(["0", "1", "2"]).tolist() == [0, 1, 2]
+    assert torch.allclose(dataset.read_labels(dataset.images[0]), torch.tensor([[2, 0.1, 0.1, 0.5, 0.9]]))
+    assert dataset.map_classes_to_model(["bird", "cat"]).tolist() == [1, -1, 0]
+    assert dataset.map_classes_to_model(["bird", "hound", "cat"]).tolist() == [2, -1, 0]
+    assert dataset.map_classes_to_model(["Bird ", "D_og", "CAT"]).tolist() == [2, 1, 0]
+    assert dataset.map_classes_to_model(["0", "1", "2"]).tolist() == [0, 1, 2]
     with pytest.raises(InputError, match="no name is in both"):
-        dataset.model_indices(["Katze", "Hund", "Vogel"])
+        dataset.map_classes_to_model(["Katze", "Hund", "Vogel"])
     with pytest.raises(InputError, match="2 classes and the data set 3"):
-        dataset.model_indices(["a", "b"])
+        dataset.map_classes_to_model(["a", "b"])
 
 
 def test_names_that_differ_only_in_case_can_be_two_classes():
-    assert pair_names(["a", "A", "Green Chilli"], ["green_chilli", "A", "a"]) == {0: 2, 1: 1, 2: 0}
-    assert pair_names(["crane", "crane", "x"], ["crane", "x", "y"]) == {0: 0, 2: 1}
-    assert pair_names(["x", "Crane"], ["crane", "CRANE"]) == {}
+    assert match_class_names(["a", "A", "Green Chilli"], ["green_chilli", "A", "a"]) == {0: 2, 1: 1, 2: 0}
+    assert match_class_names(["crane", "crane", "x"], ["crane", "x", "y"]) == {0: 0, 2: 1}
+    assert match_class_names(["x", "Crane"], ["crane", "CRANE"]) == {}
 
 
 def test_a_linked_folder_leads_where_yolov5_goes(root, small, cli, tmp_path):
@@ -94,7 +94,7 @@ def test_a_path_that_also_exists_in_the_current_folder_is_refused(root, tmp_path
 
 def test_images_are_scaled_as_val_py_scales_them(yolov5):
     photo = sample_photos()[0]
-    image = load_image(photo, InputFormat((320, 320), channels=3, stride=32, crops=False))
+    image = load_image(photo, InputFormat((320, 320), channels=3, stride=32, is_centre_cropped=False))
     pixels = (image.unpadded * 255).round().permute(1, 2, 0)
     assert np.array_equal(pixels, yolov5().validation_image(photo, 320))
 

@@ -53,7 +53,7 @@ class DecoderCase:
         prediction = self._predict(open_runner(model))
         best_scores = prediction.confidences.amax(2).flatten().topk(CANDIDATES + 1).values
         self.confidence = float(best_scores[-2:].mean())
-        detections, kept = ultralytics_tools.suppress(
+        detections, kept = ultralytics_tools.non_max_suppression(
             prediction.boxes[0], prediction.confidences[0], self.confidence, NMS_IOU, False
         )
         self.expected = self._to_photo_pixels(detections, image)
@@ -61,23 +61,23 @@ class DecoderCase:
 
     def _predict(self, runner):
         output = runner.run(self.images)
-        return match_outputs(runner, runner, self.images, (output, output)).a.read(output, self.images)
+        return match_outputs(runner, runner, self.images, (output, output)).a.decode(output, self.images)
 
     def _to_photo_pixels(self, detections, image):
         """Undo the letterbox."""
-        start = image.content[:2].repeat(2)
-        end = image.content[2:].repeat(2)
+        start = image.content_box[:2].repeat(2)
+        end = image.content_box[2:].repeat(2)
         normalised = ((detections[:, :4] - start) / (end - start)).clamp(0, 1)
         boxes = normalised * torch.tensor(self.photo_size[::-1] * 2)
         return torch.cat([boxes, detections[:, 4:]], 1).numpy()
 
     def _compute_masks(self, prediction, kept, image):
         """Return the masks at the photo's size, not cropped to their boxes; or None for a detector."""
-        prototypes = prediction.others.get("mask prototypes")
+        prototypes = prediction.auxiliary.get("mask prototypes")
         if prototypes is None:
             return None
-        logits = torch.einsum("nc,bchw->bnhw", prediction.others["mask coefficients"][0, kept], prototypes)
-        left, top, right, bottom = map(int, image.content)
+        logits = torch.einsum("nc,bchw->bnhw", prediction.auxiliary["mask coefficients"][0, kept], prototypes)
+        left, top, right, bottom = map(int, image.content_box)
         logits = functional.interpolate(logits, image.rgb.shape[1:], mode="bilinear")[..., top:bottom, left:right]
         return (functional.interpolate(logits, self.photo_size, mode="bilinear")[0] > 0).numpy()
 

@@ -12,7 +12,7 @@ import torch
 import yolosurgery
 from tests import graphs, material, opencv, tiny
 from yolosurgery import RequestError
-from yolosurgery.nn.roots import imagenet_normalised
+from yolosurgery.nn.roots import normalise_imagenet
 
 SHAPE_ARITHMETIC = {"Shape", "Gather", "Expand", "Range", "Floor", "Cast", "Unsqueeze", "Where", "Split", "Identity"}
 
@@ -154,7 +154,7 @@ def test_a_stem_that_cannot_be_folded_gets_operators(sample, saved, tmp_path):
     yolosurgery.export(ghost, tmp_path / "m.onnx", imgsz=(64, 96), input="bgr,0-255")
     material.assert_agree(run(tmp_path / "m.onnx", pixels), material.our_outputs(ghost, rgb))
     yolosurgery.export(sample(material.CLASSIFIER), tmp_path / "c.onnx", imgsz=(64, 96), input="bgr,0-255")
-    expected = material.our_outputs(sample(material.CLASSIFIER), imagenet_normalised(torch.from_numpy(rgb)))
+    expected = material.our_outputs(sample(material.CLASSIFIER), normalise_imagenet(torch.from_numpy(rgb)))
     material.assert_agree(run(tmp_path / "c.onnx", pixels), expected)
 
 

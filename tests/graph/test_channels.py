@@ -41,7 +41,7 @@ def test_an_empty_batch_and_an_image_give_the_same_producers(network, trace):
 
 
 def test_the_trace_counts_the_same_macs_as_the_layers(network):
-    assert trace_stock_model(network).total_macs == cost.total(cost.layer_costs(network)).multiply_adds
+    assert trace_stock_model(network).total_macs == cost.sum_costs(cost.compute_layer_costs(network)).multiply_adds
 
 
 def test_an_unknown_call_is_guessed_to_keep_the_order_and_fixes_its_producer():

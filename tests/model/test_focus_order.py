@@ -9,11 +9,11 @@ import yolosurgery
 from tests import forks, material, tiny
 from tests.tiny import stem_of
 from yolosurgery import RequestError
-from yolosurgery.model.focus_order import assess_order, focus_order_doubt, roughness_by_order
+from yolosurgery.model.focus_order import assess_order, find_focus_order_problem, roughness_by_order
 from yolosurgery.model.network import Network
-from yolosurgery.nn.phases import STOCK_ORDER, Order
+from yolosurgery.nn.phases import STOCK_ORDER, PhaseOrder
 
-ROWS_FIRST = Order(((0, 0), (0, 1), (1, 0), (1, 1)), by_channel=False)
+ROWS_FIRST = PhaseOrder(((0, 0), (0, 1), (1, 0), (1, 1)), by_channel=False)
 TRAINED = [material.YOLOV5S, material.HELMET, material.YOLOV5N, material.CLASSIFIER, "crops_n", "user_windows_n"]
 
 
@@ -64,7 +64,7 @@ def test_no_stock_file_is_in_doubt(shared):
     cases = ("act_gelu", "act_utils_silu", "bare_model", "midrun_focus", "nan", "prune_mask", "seg", "tiny")
     names = ("v1.0", "v2.0", "v3.1", "v4.0", "v5.0_fused", "v5.0_p6", "v5.0_transformer", material.MIDRUN)
     paths = [*map(shared, names), *(material.SHARED / "cases" / f"{name}.pt" for name in cases)]
-    assert [path.name for path in paths if focus_order_doubt(yolosurgery.load(path).weights.predicting)] == []
+    assert [path.name for path in paths if find_focus_order_problem(yolosurgery.load(path).weights.predicting)] == []
 
 
 @pytest.mark.parametrize(
@@ -103,10 +103,10 @@ def test_inspect_reports_another_order(trained_as, saved, order, status, remedy)
 
 def test_a_deep_focus_is_assessed_too(sample):
     model = tiny.model([-1, 1, "Conv", [16, 3, 2]], {1: [-1, 1, "Focus", [16, 3]]})
-    assert focus_order_doubt(Network(model)) is None
+    assert find_focus_order_problem(Network(model)) is None
     weight = tiny.restacked(stem_of(sample("crops_n")), ROWS_FIRST).unflatten(1, (4, 3))
     model.model[1].conv.conv.weight.data = weight.repeat(1, 1, 6, 1, 1)[:, :, :16].flatten(1, 2)
-    assert "Focus of layer 1 seems to come from a fork" in focus_order_doubt(Network(model))
+    assert "Focus of layer 1 seems to come from a fork" in find_focus_order_problem(Network(model))
 
 
 SIGNS = {
@@ -125,13 +125,13 @@ def test_signs_of_a_fork_count_only_where_the_weights_are_inconclusive(trained_a
     trained = trained_as(STOCK_ORDER)
     for model in (untrained, trained):
         SIGNS[sign](model)
-    assert sign in focus_order_doubt(Network(untrained))
-    assert focus_order_doubt(Network(trained)) is None
+    assert sign in find_focus_order_problem(Network(untrained))
+    assert find_focus_order_problem(Network(trained)) is None
 
 
 def test_code_that_did_not_train_the_weights_is_refused(shared, converted, tmp_path):
     live = forks.of_trained(shared("crops_n"))
     weight = live.model[0].conv.conv.weight
-    weight.data = ROWS_FIRST.stacked(forks.ORDER.interleaved(weight.data))
+    weight.data = ROWS_FIRST.space_to_depth(forks.ORDER.depth_to_space(weight.data))
     with pytest.raises(RequestError, match=re.escape(f"trained in {ROWS_FIRST}. Name the code that trained them")):
         converted(forks.save(live, tmp_path / "old.pt"), repo=forks.FOLDER)

@@ -57,7 +57,7 @@ def test_a_reordered_focus_converts_and_comes_back(form, kernel):
 
 @pytest.mark.parametrize("order", ORDERS[::7], ids=str)
 def test_any_order_is_found(order, monkeypatch):
-    monkeypatch.setattr(forks.cls("Focus"), "forward", lambda self, x: self.conv(order.stacked(x)))
+    monkeypatch.setattr(forks.cls("Focus"), "forward", lambda self, x: self.conv(order.space_to_depth(x)))
     rewrite_exactly(forks.model(), stem="conv")
 
 
@@ -81,7 +81,7 @@ def test_a_c3s_state_with_another_function_is_left(name):
 
 
 def test_a_stock_name_with_another_function_is_refused(monkeypatch):
-    monkeypatch.setattr(forks.cls("Focus"), "forward", lambda self, x: self.conv(forks.ORDER.stacked(x - 0.5)))
+    monkeypatch.setattr(forks.cls("Focus"), "forward", lambda self, x: self.conv(forks.ORDER.space_to_depth(x - 0.5)))
     with pytest.raises(RequestError, match="computes something else than stock's.*Leave that option out"):
         yolosurgery.rewrite(forks.model(), stem="conv")
 

@@ -27,7 +27,7 @@ def test_a_torch_activation_is_built_written_and_exported(saved, tmp_path, text)
     model = tiny.model(activation=text)
     act = model.model[1].act
     assert repr(act) == repr(eval(text, {"nn": torch.nn}))
-    assert Activation.parse(Activation.of(act).spelling) == Activation.parse(text)
+    assert Activation.parse(Activation.of(act).yaml_text) == Activation.parse(text)
     report = yolosurgery.export(saved(model), tmp_path / "m.onnx", imgsz=64, for_="litert")
     assert report.toolchain.choices[0].what.startswith("--stem")
 

@@ -49,7 +49,7 @@ def test_a_fault_in_the_ema_alone(saved, converted, monkeypatch):
 
 
 def test_a_wrong_window_larger_than_the_feature_map(small, converted, monkeypatch):
-    monkeypatch.setattr(spp, "pool", lambda size: torch.nn.MaxPool2d(size + 2, 1, size // 2 + 1))
+    monkeypatch.setattr(spp, "make_max_pool", lambda size: torch.nn.MaxPool2d(size + 2, 1, size // 2 + 1))
     with pytest.raises(ParityError, match=r"layer 5 \(SPP\)"):
         converted(small, spp="sppf")
 
@@ -59,8 +59,10 @@ def test_wrong_renumbering(saved, converted, monkeypatch, is_fork):
     model = tiny.model()
     if is_fork:
         tiny.make_foreign(model.model[4], "Mystery")
-    rewired = splice._rewired
-    monkeypatch.setattr(splice, "_rewired", lambda raw, *rest: raw if raw == [-1, 3] else rewired(raw, *rest))
+    rewired = splice._renumber_from_field
+    monkeypatch.setattr(
+        splice, "_renumber_from_field", lambda raw, *rest: raw if raw == [-1, 3] else rewired(raw, *rest)
+    )
     with pytest.raises(ParityError, match=r"layer 7 \(Concat\)"):
         converted(saved(model), c3="full", layers=[3])
 

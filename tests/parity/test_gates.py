@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from yolosurgery.parity.accuracy_checks import map_failures
 
 import yolosurgery
 from tests import material, tiny
-from yolosurgery.parity.accuracy_checks import map_failures
 from yolosurgery.results import Accuracy, ClassAccuracy, MapComparison
 
 

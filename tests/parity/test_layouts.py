@@ -109,7 +109,7 @@ def raw_export(tmp_path_factory):
         model = tiny.model(replace=HEADS[task], anchors=ANCHORS)
         checkpoint = folder / "a.pt"
         yolosurgery.save({"epoch": -1, "model": model, "optimizer": None}, checkpoint)
-        metadata = ModelMetadata.of(Network(model))
+        metadata = ModelMetadata.from_network(Network(model))
         if fault:
             fault(model)
         return checkpoint, metadata, graphs.exported(model, folder / "raw.onnx", raw=True)

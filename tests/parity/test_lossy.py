@@ -29,8 +29,10 @@ def test_a_new_activation_that_spoils_a_weight(shared, converted, monkeypatch, b
 
 
 def test_fresh_blocks_that_are_wired_wrongly(shared, converted, monkeypatch):
-    rewired = splice._rewired
-    monkeypatch.setattr(splice, "_rewired", lambda raw, *rest: rewired([-1, 5] if raw == [-1, 6] else raw, *rest))
+    rewired = splice._renumber_from_field
+    monkeypatch.setattr(
+        splice, "_renumber_from_field", lambda raw, *rest: rewired([-1, 5] if raw == [-1, 6] else raw, *rest)
+    )
     with pytest.raises(ParityError, match=r"Layer 12 \(Concat\) of the model reads from other layers"):
         converted(shared("crops_n"), **FRESH)
 
@@ -41,8 +43,8 @@ def test_fresh_blocks_that_give_nothing_usable(small, converted, monkeypatch):
         block.cv1.bn.running_var -= 2
         return block
 
-    fresh = c3_fresh._fresh
-    monkeypatch.setattr(c3_fresh, "_fresh", broken)
+    fresh = c3_fresh._build_bottleneck
+    monkeypatch.setattr(c3_fresh, "_build_bottleneck", broken)
     with pytest.raises(ParityError, match="NaN|finite"):
         converted(small, **FRESH)
 

@@ -20,7 +20,7 @@ from tests import graphs, material, stock, tiny
 from tests.conftest import missing
 from tests.verdict_cases import BY_NAME, CAPPED, CROPS, FAULTS, RIGHT, Bench, Case
 from yolosurgery import UndecidedError
-from yolosurgery.backends.onnx_runtime import ON_ANY_HOST, OnnxRunner
+from yolosurgery.backends.onnx_runtime import PORTABLE_INT8_SETTINGS, OnnxRunner
 from yolosurgery.model.copies import eval_copy
 
 STATIC, DYNAMIC = "int8 static", "int8 dynamic"
@@ -237,4 +237,4 @@ def test_a_cpu_without_vnni_computes_the_same(small, tmp_path, form):
         subprocess.run([*command, *map("=".join, settings.items())], check=True, capture_output=True)
         return np.abs(np.load(tmp_path / "array.npy") - here).mean()
 
-    assert error_there(ON_ANY_HOST) < error_there({}) / 5
+    assert error_there(PORTABLE_INT8_SETTINGS) < error_there({}) / 5

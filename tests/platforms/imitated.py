@@ -92,7 +92,7 @@ def imitating(kind):
         mock.patch("torch.cuda.get_device_capability", lambda device=None: (9, 0)),
         mock.patch("torch.backends.mps.is_available", cache(lambda: kind == "mps")),
         mock.patch(f"torch.{kind}.synchronize", lambda device=None: None),
-        mock.patch("yolosurgery.recovery.precision.mixed_dtype", lambda device: None),
+        mock.patch("yolosurgery.recovery.precision.native_half_dtype", lambda device: None),
         ImitatedDevice(kind) as mode,
     ):
         yield mode

@@ -27,11 +27,11 @@ def raising(error):
 
 @pytest.mark.parametrize("spoil", [lambda x: x * torch.nan, lambda x: x * 0], ids=["NaN", "zeros"])
 def test_broken_fp16_falls_back_to_fp32(small, converted, quick, monkeypatch, spoil):
-    def outputs(model, *arguments, right=FusedModel.outputs):
+    def outputs(model, *arguments, right=FusedModel.layer_outputs):
         *layers, maps = right(model, *arguments)
         return [*layers, [spoil(level) for level in maps] if torch.is_autocast_enabled("cpu") else maps]
 
-    monkeypatch.setattr(precision, "mixed_dtype", lambda device: torch.float16)
+    monkeypatch.setattr(precision, "native_half_dtype", lambda device: torch.float16)
     monkeypatch.setattr(FusedModel, "outputs", outputs)
     converted(small, act="relu", **quick)
     recovery = converted.report.recovery
@@ -41,12 +41,12 @@ def test_broken_fp16_falls_back_to_fp32(small, converted, quick, monkeypatch, sp
 
 @pytest.mark.parametrize("reason", ["no kernel image is available", "CUDA out of memory"])
 def test_a_gpu_that_cannot_run(small, converted, quick, monkeypatch, reason):
-    def step(network, arithmetic, images, right=device_trial._step):
+    def step(network, arithmetic, images, right=device_trial._run_trial_step):
         if arithmetic.device != "cpu":
             raise RuntimeError(reason)
         return right(network, arithmetic, images)
 
-    monkeypatch.setattr(device_trial, "_step", step)
+    monkeypatch.setattr(device_trial, "_run_trial_step", step)
     monkeypatch.setattr(device_trial, "_default_device", lambda network: "cuda")
     with imitating("cuda"):
         converted(small, act="relu", **{**quick, "device": None})
@@ -74,7 +74,9 @@ def test_out_of_memory_is_a_plain_error(small, cli, photos, monkeypatch, tmp_pat
 
 
 def test_out_of_memory_in_the_rescaling_keeps_the_training(small, converted, quick, monkeypatch):
-    monkeypatch.setattr(trainer, "steadied", raising(torch.OutOfMemoryError("CUDA out of memory")))
+    monkeypatch.setattr(
+        trainer, "rescale_high_curvature_filters", raising(torch.OutOfMemoryError("CUDA out of memory"))
+    )
     converted(small, act="relu", **quick)
     recovery = converted.report.recovery
     assert recovery.after.score > recovery.before.score and "could not be rescaled" in " ".join(converted.report.notes)

@@ -12,14 +12,14 @@ import yolosurgery
 from tests import material, tiny
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.data.sources import find_images
-from yolosurgery.nn.phases import Order
+from yolosurgery.nn.phases import PhaseOrder
 from yolosurgery.recovery import trainer
 from yolosurgery.recovery.data_split import _held_out
 
 
 @pytest.fixture
 def no_work(monkeypatch):
-    for name in ("refit", "Importance"):
+    for name in ("refit", "ChannelImportance"):
         monkeypatch.setattr(trainer, name, lambda *arguments: pytest.fail("the work began"))
 
 
@@ -153,7 +153,7 @@ def test_nor_does_a_data_set_with_most_images_missing(shared, converted, crops, 
 def test_models_that_cannot_teach(shared, saved, converted, quick, no_work):
     (broken := tiny.model()).model[1].conv.weight.data[0] = float("nan")
     (reordered := yolosurgery.load(shared(material.YOLOV5S)).model).model[0].conv.conv.weight.data.copy_(
-        tiny.restacked(reordered.model[0].conv.conv.weight.data, Order(((0, 0), (0, 1), (1, 0), (1, 1)), False))
+        tiny.restacked(reordered.model[0].conv.conv.weight.data, PhaseOrder(((0, 0), (0, 1), (1, 0), (1, 1)), False))
     )
     for model, reason in ((broken, "NaN"), (tiny.model(ch=4), "4 channels"), (reordered, "copy the wrong model")):
         with pytest.raises((InputError, RequestError), match=reason):

@@ -15,11 +15,11 @@ from yolosurgery import InputError, ParityError, RequestError
 from yolosurgery.data.images import InputFormat, load_image
 from yolosurgery.model.copies import trainable_copy
 from yolosurgery.model.network import Network
-from yolosurgery.nn.roots import imagenet_normalised
-from yolosurgery.nn.torch_layers import norms
+from yolosurgery.nn.roots import normalise_imagenet
+from yolosurgery.nn.torch_layers import batch_norms_in
 from yolosurgery.recovery import precision, trainer
-from yolosurgery.recovery.conditioning import steadied
-from yolosurgery.recovery.optimizer import Optimizer
+from yolosurgery.recovery.conditioning import rescale_high_curvature_filters
+from yolosurgery.recovery.optimizer import ShampooOptimizer
 
 WIDE = {"width_multiple": 2.0, "nc": 2}
 RELU = {"act": "relu"}
@@ -93,7 +93,7 @@ def test_a_fused_model(saved, converted, quick):
 def test_a_classifier(shared, converted, few_steps, crops, yolov5):
     old, options = shared(material.CLASSIFIER), {**RELU, "prune": 0.2}
     paths = map(Path, crops.with_name("valid.txt").read_text().splitlines()[:8])
-    images = imagenet_normalised(torch.cat([load_image(p, InputFormat((96, 96), 3, None, True)).tensor for p in paths]))
+    images = normalise_imagenet(torch.cat([load_image(p, InputFormat((96, 96), 3, None, True)).tensor for p in paths]))
     files = (
         old,
         converted(old, **options, allow_lossy=True),
@@ -107,7 +107,7 @@ def test_a_classifier(shared, converted, few_steps, crops, yolov5):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
 def test_distillation_improves_on_the_refit_in_each_arithmetic(saved, converted, quick, monkeypatch, dtype):
-    monkeypatch.setattr(precision, "mixed_dtype", lambda device: dtype)
+    monkeypatch.setattr(precision, "native_half_dtype", lambda device: dtype)
     monkeypatch.setattr(trainer, "refit", lambda *arguments: None)  # which leaves the steps all of the work
     converted(saved(tiny.model()), **RELU, **{**quick, "steps": 80})
     first, *_, last = converted.report.recovery.curve
@@ -120,9 +120,9 @@ def test_it_never_ends_below_where_it_began(small, converted, quick, monkeypatch
         for parameter in model.root.parameters():
             parameter.data.fill_(float("nan") if parameter.ndim == 1 else 1)
 
-    students, adapt = [], Optimizer.__init__
-    monkeypatch.setattr(Optimizer, "__init__", lambda self, model: students.append(model) or adapt(self, model))
-    monkeypatch.setattr(Optimizer, "step", lambda *arguments: ruin(students[-1]))
+    students, adapt = [], ShampooOptimizer.__init__
+    monkeypatch.setattr(ShampooOptimizer, "__init__", lambda self, model: students.append(model) or adapt(self, model))
+    monkeypatch.setattr(ShampooOptimizer, "step", lambda *arguments: ruin(students[-1]))
     after_refit = converted(small, **RELU, **{**quick, "steps": 0})
     tiny.assert_same_tensors(converted(small, **RELU, **quick), after_refit)
     assert converted.report.recovery.best_step == 0 and converted.report.recovery.curve[-1].score == 0
@@ -151,7 +151,7 @@ def test_batch_norm_has_the_statistics_of_the_new_weights(saved, converted, quic
             ((mean - norm.running_mean).abs() / variance.sqrt() + (variance / norm.running_var).log().abs()).median()
         )
 
-    for norm in norms(model):
+    for norm in batch_norms_in(model):
         norm.register_forward_pre_hook(measure)
     model(torch.cat([load_image(path, InputFormat((64, 64), 3, None, False)).tensor for path in photos.iterdir()]))
     assert len(gaps) > 15 and max(gaps) < 0.5
@@ -164,8 +164,8 @@ def test_a_touchy_convolution_is_lengthened_and_computes_the_same():
     norm.running_mean /= 16
     norm.running_var /= 256
     batches = [torch.rand(4, 3, 64, 64, generator=torch.Generator().manual_seed(0))]
-    assert not steadied(original, original, batches)
-    tensors = steadied(touchy, original, batches)
+    assert not rescale_high_curvature_filters(original, original, batches)
+    tensors = rescale_high_curvature_filters(touchy, original, batches)
     assert tensors["model.2.conv.weight"].norm() > 4 * conv.weight.norm()
     expected = material.our_outputs(touchy.root, tiny.images())
     touchy.root.load_state_dict(tensors, strict=False)
@@ -237,7 +237,7 @@ def test_stock_fine_tunes_it_with_every_tensor(saved, converted, quick, yolov5, 
     arguments = ["--weights", new, "--data", few_images, "--epochs", 1, "--project", tmp_path, *TRAINING]
     assert re.search(r"Transferred (\d+)/\1 items", yolov5().run("train.py", *arguments, cwd=tmp_path))
     trained = yolosurgery.load(tmp_path / "run" / "weights" / "last.pt").weights.predicting
-    assert trained.usual_activation.name == "ReLU"
+    assert trained.default_activation.name == "ReLU"
 
 
 def test_a_repo_that_cannot_run_the_result_is_found_out_first(small, converted, quick, tmp_path):

@@ -106,7 +106,7 @@ def test_a_forks_head_takes_new_classes(head):
 
 
 def test_a_new_class_that_is_not_silent_fails(sample, converted, monkeypatch):
-    monkeypatch.setattr(classes, "QUIET", -4.0)
+    monkeypatch.setattr(classes, "SUPPRESSED_LOGIT", -4.0)
     with pytest.raises(ParityError, match="must be silent reach 0.018"):
         converted(sample("crops_n"), add_classes="leek")
 

@@ -5,7 +5,7 @@ from tests import tiny
 from tests.faults import plant_in_stem, swap_phases
 from tests.tiny import stem_of
 from yolosurgery import InputError, ParityError, RequestError
-from yolosurgery.checkpoint.equality import first_difference
+from yolosurgery.checkpoint.equality import find_first_difference
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def test_a_stock_focus_among_unknown_blocks(fork, cli, tmp_path):
     assert "models.common.Attention (layer 4)" in result.stdout
     old, new = (yolosurgery.load(path).model.model for path in (fork, tmp_path / "new.pt"))
     assert type(new[0]).__name__ == "Conv"
-    assert first_difference(old[4], new[4]) is None
+    assert find_first_difference(old[4], new[4]) is None
 
 
 def test_the_block_check_can_fail(fork, converted, monkeypatch):

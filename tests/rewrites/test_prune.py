@@ -72,7 +72,7 @@ def test_stock_rebuilds_it_and_only_the_dropped_channels_are_missed(prunable, co
     assert all(width % 8 == 0 for layer in report.widths for width in layer.after)
 
     images = tiny.images()
-    selection = prune.select(Network(prunable.model), fraction, has_weights=True)
+    selection = prune.select_channels(Network(prunable.model), fraction, has_weights=True)
     expected = material.our_outputs(with_dropped_channels_unread(prunable.model, selection), images)
     box_error, _ = material.errors(expected, prunable.outputs)
     assert box_error > 1

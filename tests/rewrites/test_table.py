@@ -9,7 +9,7 @@ import yolosurgery
 from tests import forks, tiny
 from yolosurgery import RequestError
 from yolosurgery.options import RewriteOptions
-from yolosurgery.rewrites import reweighted, table
+from yolosurgery.rewrites import load_tensors, table
 
 
 def details_of(model):
@@ -18,7 +18,7 @@ def details_of(model):
 
 def test_pruning_is_left_to_the_pipeline():
     options = RewriteOptions.parse({"prune": 0.3, "act": "relu", "allow_lossy": True})
-    assert [rewrite.option for rewrite in table.chosen(options)] == ["act"]
+    assert [rewrite.option for rewrite in table.select_rewrites(options)] == ["act"]
 
 
 def test_the_first_lossy_rewrite_to_run_is_the_one_named(small, converted):
@@ -54,7 +54,7 @@ def test_a_target_gives_batch_norms_the_eps_that_training_rebuilds(saved, conver
 def test_trained_tensors_come_in_as_an_edit():
     model = tiny.model()
     trained = {"model.1.bn.bias": torch.full((16,), 0.25), "model.1.bn.running_var": torch.full((16,), 2.0)}
-    plan = partial(reweighted.plan, tensors=trained)
+    plan = partial(load_tensors.plan, tensors=trained)
     yolosurgery.rewrite(model, lossy_rewrites=plan, allow_lossy=True, optimizer=None)
     for name, values in trained.items():
         assert torch.equal(model.state_dict()[name], values)

@@ -198,7 +198,7 @@ def test_only_a_remedy_that_changes_the_stem_asks_for_the_repo(stem_status, stem
         RewriteStatus("--stem conv", stem_status, [0], ""),
         RewriteStatus("--act relu", "applies", list(range(len(network.layers))), ""),
     ]
-    obstacles = toolchains.obstacles(network, statuses, stem_needs_repo)
+    obstacles = toolchains.find_obstacles(network, statuses, stem_needs_repo)
     assert [obstacle.remedy for obstacle in obstacles] == [
         stem_remedy,
         "--act relu --recover PHOTOS",

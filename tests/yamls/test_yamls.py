@@ -8,7 +8,7 @@ from tests import material, stock, tiny
 from yolosurgery import InputError, RequestError
 from yolosurgery.commands.demo import model_yamls
 from yolosurgery.model.network import Network
-from yolosurgery.nn.rows import NEWEST_FIRST
+from yolosurgery.nn.rows import YOLOV5_DIALECTS
 from yolosurgery.yamls import build, to_row
 from yolosurgery.yamls.model_yaml import ModelYaml
 
@@ -192,7 +192,7 @@ def test_a_yaml_that_was_already_wrong_is_reported(saved, convert):
 def test_an_embedded_yaml_that_cannot_be_parsed_is_reported_with_the_cause(config, cause):
     model = tiny.model()
     model.yaml = config
-    model_yaml, notes = ModelYaml.read(Network(model), NEWEST_FIRST)
+    model_yaml, notes = ModelYaml.read(Network(model), YOLOV5_DIALECTS)
     assert model_yaml is None
     assert notes == [f"The embedded yaml does not describe this model ({cause})."]
 

@@ -48,8 +48,8 @@ class BlackBoxRunner(GraphRunner):
         channels = pixels.channels_for(like.channels)
         shape = [1, height, width, channels] if "nhwc" in pixels else [1, channels, height, width]
         dtype = "uint8" if "uint8" in pixels else "float32"
-        image_input = ImageInput.of([TensorInfo("images", shape, dtype)], pixels)
-        self._adopt(image_input, "classify" if like.task == "classify" else "detect", {})
+        image_input = ImageInput.from_inputs([TensorInfo("images", shape, dtype)], pixels)
+        self._set_input_and_metadata(image_input, "classify" if like.task == "classify" else "detect", {})
         self.metadata = replace(self.metadata, may_give_normalised_boxes=True)
         self.info = ModelInfo(name, None, kind, overrides.precision or "fp32", str(image_input))
         self.is_precision_assumed = overrides.precision is None
@@ -95,5 +95,5 @@ class CallableRunner(BlackBoxRunner):
             result = self._function(argument)
         return add_batch_axis(dict(_named_arrays(result)), self.info.path), {}
 
-    def _failure(self, reason: str) -> str:
+    def _describe_failure(self, reason: str) -> str:
         return f"it raised an error ({reason}). It gets a numpy array, {self.input}; `input` and `imgsz` change that."

@@ -16,7 +16,7 @@ def open_graph(path: files.PathLike, device: str = "cpu", overrides: Overrides |
     """Open a graph file on the runtime that its extension names. Only ONNX files can run on another device."""
     if files.is_onnx(path):
         return OnnxRunner(path, device, overrides)
-    runtime = files.RUNTIMES[Path(path).suffix.lower()]
+    runtime = files.RUNTIME_BY_SUFFIX[Path(path).suffix.lower()]
     runner = _CPU_ONLY_RUNNERS[runtime](path, overrides or Overrides())
     if device != "cpu":
         runner.notes = (*runner.notes, f"{path} ran on the CPU, as every {runner.runtime} model does here.")

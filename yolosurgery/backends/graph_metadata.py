@@ -17,7 +17,7 @@ from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
-from yolosurgery.model.network import listed_names
+from yolosurgery.model.network import class_name_list
 from yolosurgery.options import PixelFormat
 from yolosurgery.results import Task
 from yolosurgery.safety import files, limits
@@ -91,7 +91,7 @@ def parse_metadata(raw_metadata: dict[str, str], task: Task, channels: int) -> M
     extras = _parse_numbers(raw_metadata, "extras")
     if anchors is not None:
         anchors = _reshape_anchors(anchors, strides)
-    names = listed_names(_parse_literal(raw_metadata, "names"))
+    names = class_name_list(_parse_literal(raw_metadata, "names"))
     values: Any = raw_metadata.get("values")
     return ModelMetadata(
         channels=channels,
@@ -103,7 +103,7 @@ def parse_metadata(raw_metadata: dict[str, str], task: Task, channels: int) -> M
         anchors=anchors,
         bins=None if bins is None else bins.flatten(),
         masks=0 if masks is None else int(masks.max()),
-        extras=0 if extras is None else int(extras.max()),
+        extra_columns=0 if extras is None else int(extras.max()),
         classes_come_last=_BOOLEANS.get(raw_metadata.get("classes_come_last", "").lower()),
         values=values if values in get_args(Values) else None,
         trained_size=trained_size.longest_side(_parse_literal(raw_metadata, trained_size.KEY)),

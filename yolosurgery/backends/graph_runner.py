@@ -15,7 +15,7 @@ from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Output, Runner
 from yolosurgery.data.images import Size
 from yolosurgery.errors import RunError, YolosurgeryError, first_line
-from yolosurgery.nn.roots import imagenet_normalised
+from yolosurgery.nn.roots import normalise_imagenet
 from yolosurgery.options import PixelFormat
 from yolosurgery.results import Format, ModelInfo, Precision, Task, TensorInfo
 from yolosurgery.safety import files
@@ -62,7 +62,7 @@ def find_last_convs(nodes: Sequence[Any]) -> list[Any]:
     return last_convs[::-1]
 
 
-def in_natural_order(names: Iterable[str]) -> list[str]:
+def sort_naturally(names: Iterable[str]) -> list[str]:
     """Sort names so that `out2` comes before `out10`. Converters shuffle the outputs, but keep their numbers."""
 
     def pad_numbers(name: str) -> str:
@@ -111,7 +111,7 @@ class GraphRunner(Runner):
             self.notes = (*self.notes, note)
         return pixels
 
-    def _adopt(self, image_input: ImageInput, task: Task, raw_metadata: dict[str, str]) -> None:
+    def _set_input_and_metadata(self, image_input: ImageInput, task: Task, raw_metadata: dict[str, str]) -> None:
         """Set the runner's input, and parse its metadata."""
         is_gray = "gray" in image_input.pixels
         model_channels = 3 if is_gray else image_input.channels  # a gray graph stands for a colour model
@@ -145,11 +145,11 @@ class GraphRunner(Runner):
         """Return which image goes in each place of the batch. They repeat in turn, to fill a fixed batch."""
         return torch.arange(self.input.batch or image_count) % image_count
 
-    def batch_of(self, images: Tensor) -> np.ndarray:
+    def preprocess(self, images: Tensor) -> np.ndarray:
         """Preprocess RGB images in 0..1 into the array that the runtime takes. A fixed batch is filled with repeats."""
         images = images[:, : self.metadata.channels]
         if self._needs_imagenet_normalisation and images.shape[1] == 3:
-            images = imagenet_normalised(images)
+            images = normalise_imagenet(images)
         return self.input.to_array(images[self._batch_indices(len(images))])
 
     def run(self, images: Tensor, with_layers: bool = False) -> Output:
@@ -157,13 +157,13 @@ class GraphRunner(Runner):
 
     def _run_inference(self, inference: Inference, images: Tensor) -> Output:
         """Preprocess `images`, call `inference`, and return its numeric outputs and float feature maps as tensors."""
-        batch = self.batch_of(images)
+        batch = self.preprocess(images)
         try:
             outputs, feature_maps = inference(batch)
         except YolosurgeryError:
             raise
         except Exception as error:  # no runtime's errors share a useful base class
-            raise RunError(f"{self.info.path}: {self._failure(first_line(error))}") from error
+            raise RunError(f"{self.info.path}: {self._describe_failure(first_line(error))}") from error
 
         def to_tensor(array: np.ndarray) -> Tensor:
             dtype = np.float32 if array.dtype.kind == "f" else None
@@ -179,7 +179,7 @@ class GraphRunner(Runner):
         }
         return Output(arrays, layers)
 
-    def _failure(self, reason: str) -> str:
+    def _describe_failure(self, reason: str) -> str:
         """Return the message for a run that failed. `reason` is the runtime's own."""
         message = f"{self.runtime} cannot run it at this size ({reason})."
         if self.declares_shapes and not all(self.metadata.fixed_size):

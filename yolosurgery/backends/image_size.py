@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.data.images import InputFormat, Size
-from yolosurgery.errors import RequestError, size_text
+from yolosurgery.errors import RequestError, format_size
 from yolosurgery.flags import flag
 from yolosurgery.nn.block import round_up
 from yolosurgery.notices import announce
@@ -75,7 +75,7 @@ def common_input_format(models: Sequence[ModelMetadata], requested: Size | None)
         size=_choose_size(models, requested),
         channels=channels,
         stride=None if has_fixed_side else max(size_step(models), _MIN_STRIDE),
-        crops=_are_classifiers(models),
+        is_centre_cropped=_are_classifiers(models),
         is_gray=channels > 1 and not all(model.sees_colour for model in models),
     )
 
@@ -97,8 +97,9 @@ def announce_assumed_size(
     if not is_size_assumed(models, requested):
         return []
     note = (
-        f"{name} does not record the image size that it was trained at, so {size_text(_choose_size(models, assumed))} "
-        "is assumed. If it was trained at another size, pass that as --imgsz."
+        f"{name} does not record the image size that it was trained at, so "
+        f"{format_size(_choose_size(models, assumed))} is assumed. If it was trained at another size, pass that as "
+        "--imgsz."
     )
     announce(note)
     return [note]

@@ -24,7 +24,7 @@ from yolosurgery.backends.graph_runner import (
     Overrides,
     find_last_convs,
     guess_task,
-    in_natural_order,
+    sort_naturally,
 )
 from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Kernel, Output
@@ -92,7 +92,7 @@ class LiteRtRunner(GraphRunner):
     runtime = "LiteRT"
 
     def __init__(self, path: files.PathLike, overrides: Overrides) -> None:
-        self._litert = dependencies.litert()
+        self._litert = dependencies.import_litert()
         with files.reading(path) as self._path:
             self._interpreter = self._open_interpreter(preserve_tensors=False)
             self._tensor_details = {details["index"]: details for details in self._interpreter.get_tensor_details()}
@@ -103,8 +103,8 @@ class LiteRtRunner(GraphRunner):
             self.outputs = [_to_tensor_info(name, details) for name, details in self._output_details.items()]
             raw_metadata = _read_packed_metadata(self._path) or read_yaml_metadata(self._path)
             inputs = [_to_tensor_info(details["name"], details) for details in self._interpreter.get_input_details()]
-            image_input = ImageInput.of(inputs, self._find_pixel_format(self._path, raw_metadata, overrides))
-            self._adopt(image_input, guess_task(image_input, self.outputs), raw_metadata)
+            image_input = ImageInput.from_inputs(inputs, self._find_pixel_format(self._path, raw_metadata, overrides))
+            self._set_input_and_metadata(image_input, guess_task(image_input, self.outputs), raw_metadata)
         self.metadata = replace(self.metadata, may_give_normalised_boxes=True)
         self._finish_opening(self._path, "tflite", self._detect_precision())
 
@@ -142,7 +142,7 @@ class LiteRtRunner(GraphRunner):
             outputs = self._interpreter.get_signature_runner(signatures[0]).get_output_details()
         else:
             outputs = {details["name"]: details for details in self._interpreter.get_output_details()}
-        return {name: outputs[name] for name in in_natural_order(outputs)}
+        return {name: outputs[name] for name in sort_naturally(outputs)}
 
     @property
     def _convs(self) -> list[Node]:

@@ -25,7 +25,7 @@ from yolosurgery.backends.graph_runner import (
     InferenceResult,
     Overrides,
     find_last_convs,
-    in_natural_order,
+    sort_naturally,
 )
 from yolosurgery.backends.ncnn_files import NcnnLayer, QuantisedConv
 from yolosurgery.backends.preprocessing import ImageInput
@@ -56,7 +56,7 @@ def _find_output_names(layers: Sequence[NcnnLayer]) -> list[str]:
     """Return the names of the blobs that no layer reads."""
     produced = {name for layer in layers for name in layer.output}
     consumed = {name for layer in layers for name in layer.input}
-    return in_natural_order(produced - consumed)
+    return sort_naturally(produced - consumed)
 
 
 def _extract(extractor: Any, name: str) -> np.ndarray:
@@ -75,7 +75,7 @@ class NcnnRunner(GraphRunner):
     runtime = "ncnn"
 
     def __init__(self, path: files.PathLike, overrides: Overrides) -> None:
-        self._ncnn = dependencies.ncnn()
+        self._ncnn = dependencies.import_ncnn()
         self._checked_shapes: set[tuple[int, ...]] = set()
         with files.reading(path) as self._param_path:
             self._layers = ncnn_files.read_layers(self._param_path)
@@ -86,9 +86,11 @@ class NcnnRunner(GraphRunner):
             size = overrides.size or parse_exported_size(raw_metadata)
             pixels = self._find_pixel_format(self._param_path, raw_metadata, overrides)
             input_names = [layer.output[0] for layer in self._layers if layer.layer_type == "Input"]
-            image_input = ImageInput.of([self._deduce_input(name, pixels, size) for name in input_names], pixels)
+            image_input = ImageInput.from_inputs(
+                [self._deduce_input(name, pixels, size) for name in input_names], pixels
+            )
             is_classifier = any(layer.layer_type in ("InnerProduct", "Gemm") for layer in self._layers[-2:])
-            self._adopt(image_input, "classify" if is_classifier else "detect", raw_metadata)
+            self._set_input_and_metadata(image_input, "classify" if is_classifier else "detect", raw_metadata)
         self.outputs = [TensorInfo(name, [], "float32") for name in _find_output_names(self._layers)]
         layer_types = (layer.layer_type for layer in self._layers)
         self.operators = Counter(layer_type for layer_type in layer_types if layer_type not in ("Input", "Split"))

@@ -20,7 +20,7 @@ _DEQUANTISED_SUFFIX = "/as_float"
 
 def read_model(path: Path) -> Any:
     """Load an `onnx.ModelProto` without its external data. Raises InputError if the file is damaged."""
-    onnx = dependencies.onnx()
+    onnx = dependencies.import_onnx()
     try:
         model = onnx.load_model(str(path), format="protobuf", load_external_data=False)
     except Exception as error:  # protobuf's errors share no useful base class
@@ -71,7 +71,7 @@ def detect_precision(model: Any) -> Precision:
     """Return the lowest precision that any part of the graph uses."""
     if _is_quantised(model.graph):
         return "int8"
-    return "fp16" if dependencies.onnx().TensorProto.FLOAT16 in _find_data_types(model.graph) else "fp32"
+    return "fp16" if dependencies.import_onnx().TensorProto.FLOAT16 in _find_data_types(model.graph) else "fp32"
 
 
 def layer_of(node: Any) -> int | None:
@@ -122,7 +122,9 @@ def expose_conv_inputs(model: Any) -> dict[int, str]:
         elif node.op_type == "QLinearConv":
             name = node.input[0] + _DEQUANTISED_SUFFIX
             if name not in names:
-                graph.node.append(dependencies.onnx().helper.make_node("DequantizeLinear", node.input[:3], [name]))
+                graph.node.append(
+                    dependencies.import_onnx().helper.make_node("DequantizeLinear", node.input[:3], [name])
+                )
                 names[name] = None
     computed = [name for name in names if name in producers or name.endswith(_DEQUANTISED_SUFFIX)]
     return dict(enumerate(computed))
@@ -168,7 +170,7 @@ def read_quantised_kernels(model: Any, folder: Path) -> Iterator[Kernel]:
     consumers = {name: node for node in graph.node for name in node.input}
 
     def read(name: str) -> torch.Tensor:
-        array = dependencies.onnx().numpy_helper.to_array(initializers[name], str(folder))
+        array = dependencies.import_onnx().numpy_helper.to_array(initializers[name], str(folder))
         return torch.tensor(array.astype("float32"))
 
     for node in graph.node:

@@ -30,7 +30,7 @@ def make_last_conv_inputs_injectable(model: Any) -> dict[int, str]:
 
     Each new input has the old tensor's name, followed by INJECTED_SUFFIX.
     """
-    onnx = dependencies.onnx()
+    onnx = dependencies.import_onnx()
     fp32 = onnx.TensorProto.FLOAT
     graph = model.graph
     names = find_last_conv_inputs(model)
@@ -48,7 +48,7 @@ def make_last_conv_inputs_injectable(model: Any) -> dict[int, str]:
 
 def _saturate_conv_integer(graph: Any, conv: Any) -> None:
     """Add a large constant to a ConvInteger's output, since that operator takes no bias."""
-    onnx = dependencies.onnx()
+    onnx = dependencies.import_onnx()
     output_name = conv.output[0]
     bias_name = output_name + _BIAS_SUFFIX
     conv.output[0] = output_name + "/unsaturated"
@@ -58,7 +58,7 @@ def _saturate_conv_integer(graph: Any, conv: Any) -> None:
 
 def _saturate_bias(graph: Any, conv: Any, initializers: Mapping[str, Any], producers: Mapping[str, Any]) -> bool:
     """Give a Conv or a QLinearConv a large bias. Return False if its weights, which give the size, are not stored."""
-    onnx = dependencies.onnx()
+    onnx = dependencies.import_onnx()
     is_qlinear = conv.op_type == "QLinearConv"
     weight_slot, bias_slot = _QLINEAR_CONV_SLOTS if is_qlinear else _CONV_SLOTS
     weight_name = conv.input[weight_slot]

@@ -19,7 +19,7 @@ from yolosurgery.results import TensorInfo
 from yolosurgery.safety import dependencies, files
 
 # Without VNNI, x86's fast 8-bit kernels saturate. That is the host's error, and must not count as the file's.
-ON_ANY_HOST = {"session.x64quantprecision": "1"}
+PORTABLE_INT8_SETTINGS = {"session.x64quantprecision": "1"}
 _LOG_FATAL_ONLY = 4
 _NUMPY_DTYPES = {"float": "float32", "double": "float64"}  # where ONNX's name differs
 
@@ -58,7 +58,7 @@ def open_session(
         optimise: Whether ONNX Runtime may rewrite the graph.
         use_memory_arena: Keep memory from run to run, which is faster but holds on to it.
     """
-    runtime = dependencies.onnxruntime()
+    runtime = dependencies.import_onnxruntime()
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.log_severity_level = _LOG_FATAL_ONLY
@@ -72,7 +72,7 @@ def open_session(
         options.add_session_config_entry(key, value)
     providers = _choose_providers(runtime, device)
     try:
-        source = model if isinstance(model, bytes) else files.for_runtime(model)
+        source = model if isinstance(model, bytes) else files.to_utf8_path(model)
         return runtime.InferenceSession(source, options, providers=providers, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors share no useful base class
         raise InputError(f"ONNX Runtime cannot load it ({first_line(error)}). Export it again.") from error
@@ -98,21 +98,25 @@ class OnnxRunner(GraphRunner):
     declares_shapes = True
 
     def __init__(
-        self, path: files.PathLike, device: str = "cpu", overrides: Overrides | None = None, shown_as: object = None
+        self, path: files.PathLike, device: str = "cpu", overrides: Overrides | None = None, display_path: object = None
     ) -> None:
-        """Open the file. `shown_as` is the path that reports name, if `path` is only a temporary one."""
+        """Open the file. `display_path` is the path that reports name, if `path` is only a temporary one."""
         with files.reading(path) as self._path:
             model = onnx_graph.read_model(self._path)
-            self._session = open_session(self._path, device, threads=torch.get_num_threads(), settings=ON_ANY_HOST)
+            self._session = open_session(
+                self._path, device, threads=torch.get_num_threads(), settings=PORTABLE_INT8_SETTINGS
+            )
             raw_metadata = {entry.key: entry.value for entry in model.metadata_props}
             pixels = self._find_pixel_format(self._path, raw_metadata, overrides or Overrides())
-            image_input = ImageInput.of([_to_tensor_info(value) for value in self._session.get_inputs()], pixels)
+            image_input = ImageInput.from_inputs(
+                [_to_tensor_info(value) for value in self._session.get_inputs()], pixels
+            )
             self.outputs = [_to_tensor_info(value) for value in self._session.get_outputs()]
-            self._adopt(image_input, guess_task(image_input, self.outputs), raw_metadata)
+            self._set_input_and_metadata(image_input, guess_task(image_input, self.outputs), raw_metadata)
         self.operators = Counter(node.op_type for node in model.graph.node if node.op_type != "Constant")
         self.opset = onnx_graph.opset_of(model)
         self.ir_version = model.ir_version
-        self._finish_opening(self._path, "onnx", onnx_graph.detect_precision(model), shown_as or path)
+        self._finish_opening(self._path, "onnx", onnx_graph.detect_precision(model), display_path or path)
         self._sessions_by_selector: dict[_TensorSelector, _SessionWithIntermediates] = {}
         if device != "cpu" and runs_on_cpu_only(self._session):
             self.notes = (f"{self.info.path} ran on the CPU: this ONNX Runtime has no provider for {device}.",)
@@ -149,8 +153,8 @@ class OnnxRunner(GraphRunner):
 
     def _open_edited(self, model: Any) -> Any:
         """Return a CPU session for an edited copy of the graph. External data is still read from beside the file."""
-        folder = files.for_runtime(self._path.absolute().parent)
-        settings = {**ON_ANY_HOST, "session.model_external_initializers_file_folder_path": folder}
+        folder = files.to_utf8_path(self._path.absolute().parent)
+        settings = {**PORTABLE_INT8_SETTINGS, "session.model_external_initializers_file_folder_path": folder}
         with files.reading(self._path):
             return open_session(model.SerializeToString(), threads=torch.get_num_threads(), settings=settings)
 

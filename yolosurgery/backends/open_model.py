@@ -19,12 +19,12 @@ from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.checkpoint.checkpoint import Checkpoint, read
 from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, RequestError, RunError
-from yolosurgery.graph.cost import layer_costs
+from yolosurgery.graph.cost import compute_layer_costs
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
-from yolosurgery.model.origin import later_yolo
+from yolosurgery.model.origin import later_generation
 from yolosurgery.model.probing import probe_classes
-from yolosurgery.model.wrappers import check_is_all_there, holders, unwrap
+from yolosurgery.model.wrappers import check_wrappers_transparent, unwrap_ema, wrapper_chain
 from yolosurgery.results import FileInfo
 from yolosurgery.safety import files
 from yolosurgery.safety.files import is_path
@@ -59,21 +59,23 @@ class OpenedModel:
 
     def require_runnable(self) -> None:
         """Refuse a model that this process cannot run, such as a fork's file without its code."""
-        check_is_all_there(self.checkpoint.model)
+        check_wrappers_transparent(self.checkpoint.model)
         network = self.network
         if not network.is_from_file:
             return
-        later = later_yolo(network)
-        if later and network.is_ultralytics_own:
+        later = later_generation(network)
+        if later and network.is_ultralytics_model:
             raise InputError(
                 f"{self.name} is {later}, and no YOLOv5. Use the ultralytics package's own `yolo` command."
             )
-        if unknown := network.unknown_parts():
+        if unknown := network.describe_non_stock():
             it_has = f"it is {later}, and has" if later else "it has"
             raise InputError(
-                f"{self.name} cannot be run without its own code: {it_has} {unknown[0]}. {network.way_to_run}."
+                f"{self.name} cannot be run without its own code: {it_has} {unknown[0]}. {network.run_advice}."
             )
-        layer_costs(network)  # refuses layers that do not fit together, or are past the limits, before any is run
+        compute_layer_costs(
+            network
+        )  # refuses layers that do not fit together, or are past the limits, before any is run
 
 
 def open_model(
@@ -100,8 +102,8 @@ def open_model(
         checkpoint = loader.load(source, size) if loader else read(source, is_fork)
         return OpenedModel(source, checkpoint)
 
-    root = source.model if isinstance(source, Checkpoint) else unwrap(source)
-    check_is_all_there(root)
+    root = source.model if isinstance(source, Checkpoint) else unwrap_ema(source)
+    check_wrappers_transparent(root)
     if only_to_run:
         return OpenedModel(source, Checkpoint({"model": root}))
     checkpoint = Checkpoint({"model": clone(root)})
@@ -126,11 +128,11 @@ def open_runner(
 
     model = open_model(source, is_fork=repo is not None, only_to_run=True)
     if is_path(source):
-        check_is_all_there(model.checkpoint.model)
+        check_wrappers_transparent(model.checkpoint.model)
         model.checkpoint.drop_training_copy()
         if repo is None:
             model.require_runnable()
-    runner = TorchRunner.for_report(model.network, model.name, model.sha256, device, model.checkpoint.weights.raw)
+    runner = TorchRunner.for_report(model.network, model.name, model.sha256, device, model.checkpoint.weights.non_ema)
     if repo and is_path(source):
         return RepoRunner(repo, source, runner.info, model.network, device)
     return runner
@@ -146,9 +148,9 @@ def open_black_box(source: Any, like: ModelMetadata, images: Sequence[Path], ove
 def is_black_box(source: Any) -> bool:
     """Return whether this is a folder of saved tensors, or a callable that is no YOLOv5 model."""
     if is_path(source):
-        return os.path.isdir(source) and not files.unzipped_checkpoint(source)
+        return os.path.isdir(source) and not files.find_unzipped_checkpoint(source)
     try:
-        return not isinstance(source, Checkpoint) and not holders(unwrap(source))
+        return not isinstance(source, Checkpoint) and not wrapper_chain(unwrap_ema(source))
     except InputError:
         return callable(source)
 
@@ -166,7 +168,7 @@ def require_checkpoint(source: object) -> None:
 
 def resolve_export_folder(source: Any) -> Any:
     """Return the graph inside an exporter's folder. Anything else is returned as it is."""
-    return files.graph_in_folder(source) if is_path(source) else source
+    return files.find_graph_in_folder(source) if is_path(source) else source
 
 
 def name_of(source: object) -> str:

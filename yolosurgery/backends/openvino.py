@@ -43,13 +43,13 @@ def _core() -> Any:
 
     Each Core swaps the stack that signal handlers run on, and two that end out of order leave a freed one in place.
     """
-    return dependencies.openvino().Core()
+    return dependencies.import_openvino().Core()
 
 
 def read_model(path: Path) -> Any:
     """Load an .xml or an .onnx file as an `openvino.Model`. Raises InputError if that fails."""
     try:
-        return _core().read_model(files.for_runtime(path))
+        return _core().read_model(files.to_utf8_path(path))
     except RuntimeError as error:
         advice = "Name a model's .xml, with its whole .bin beside it." if path.suffix != ".onnx" else "Leave that out."
         raise InputError(f"OpenVINO cannot load it ({_last_line(error)}). {advice}") from error
@@ -136,7 +136,7 @@ def _saturate_last_convs(model: Any) -> None:
         consumers = port.get_target_inputs()  # before the Add becomes one of them
         # Twice the logit, since the convolution's own bias is still added after it.
         offset = np.array(2 * SATURATING_LOGIT, port.get_element_type().to_dtype())
-        saturated = dependencies.openvino().opset13.add(port, offset)
+        saturated = dependencies.import_openvino().opset13.add(port, offset)
         for consumer in consumers:
             consumer.replace_source_output(saturated.output(0))
 
@@ -148,14 +148,16 @@ class OpenVinoRunner(GraphRunner):
     declares_shapes = True
 
     def __init__(self, path: files.PathLike, overrides: Overrides) -> None:
-        dependencies.openvino()  # a missing package is reported before any problem with the file
+        dependencies.import_openvino()  # a missing package is reported before any problem with the file
         with files.reading(path) as readable_path:
             model = read_model(readable_path)
             raw_metadata = _read_embedded_metadata(model) | read_yaml_metadata(readable_path)
             inputs = [_to_tensor_info(number, port) for number, port in enumerate(model.inputs)]
             self.outputs = [_to_tensor_info(number, port) for number, port in enumerate(model.outputs)]
-            image_input = ImageInput.of(inputs, self._find_pixel_format(readable_path, raw_metadata, overrides))
-            self._adopt(image_input, guess_task(image_input, self.outputs), raw_metadata)
+            image_input = ImageInput.from_inputs(
+                inputs, self._find_pixel_format(readable_path, raw_metadata, overrides)
+            )
+            self._set_input_and_metadata(image_input, guess_task(image_input, self.outputs), raw_metadata)
             self._model = model
             self._request = create_infer_request(model)
         op_types = (operator.get_type_name() for operator in model.get_ordered_ops())

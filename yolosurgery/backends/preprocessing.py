@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from yolosurgery.errors import InputError, counted
+from yolosurgery.errors import InputError, format_count
 from yolosurgery.flags import flag
 from yolosurgery.options import PixelFormat
 from yolosurgery.results import TensorInfo
@@ -41,7 +41,7 @@ class ImageInput:
     size: tuple[int | None, int | None]  # height, width
 
     @classmethod
-    def of(cls, inputs: Sequence[TensorInfo], pixels: PixelFormat) -> "ImageInput":
+    def from_inputs(cls, inputs: Sequence[TensorInfo], pixels: PixelFormat) -> "ImageInput":
         """Interpret a graph's inputs. Raises InputError unless they are one batch of images that fits `pixels`."""
         if len(inputs) != 1 or not _is_image_batch(inputs[0]):
             found = ", ".join(f"{tensor.dtype} {tensor.shape}" for tensor in inputs[:_MAX_INPUTS_LISTED])
@@ -56,7 +56,7 @@ class ImageInput:
         expected_channels = pixels.channels_for(3)
         if ("gray" in pixels or "bgr" in pixels) and channels not in (None, expected_channels):
             raise InputError(
-                f"it takes {counted(channels or 0, 'channel')}, which is not {pixels}. Check {flag('--input')}."
+                f"it takes {format_count(channels or 0, 'channel')}, which is not {pixels}. Check {flag('--input')}."
             )
         return cls(
             tensor=tensor,

@@ -31,10 +31,10 @@ class ModelMetadata:
     strides: list[float] | None = None
     largest_stride: float | None = None
     anchors: Tensor | None = None  # (levels, anchors, 2), in pixels
-    later_anchors: Tensor | None = None  # those that v6.0 and later would use; an old file stores both
+    v6_anchors: Tensor | None = None  # those that v6.0 and later would use; an old file stores both
     bins: Tensor | None = None  # the DFL bins of an anchor-free head
     masks: int = 0  # mask coefficients
-    extras: int = 0  # a fork's extra columns, such as landmarks
+    extra_columns: int = 0  # a fork's extra columns, such as landmarks
     fixed_size: tuple[int | None, int | None] = (None, None)  # height and width
     fixed_batch: int | None = None
     values: Values | None = None
@@ -52,7 +52,7 @@ class ModelMetadata:
         return self.channels > 1 and not self.is_gray
 
     @classmethod
-    def of(cls, network: Network) -> "ModelMetadata":
+    def from_network(cls, network: Network) -> "ModelMetadata":
         """Read the metadata of a torch model."""
         head = network.head
         if not head.strides:  # a classifier, or a head that we do not understand
@@ -73,12 +73,12 @@ class ModelMetadata:
             strides=network.strides,
             largest_stride=network.largest_stride,
             anchors=_on_cpu(head.anchors),
-            later_anchors=_on_cpu(head.later_anchors),
+            v6_anchors=_on_cpu(head.v6_anchors),
             bins=_on_cpu(head.bins),
             masks=head.masks,
-            extras=head.extras,
-            classes_come_last=head.own.classes_come_last if head.own else None,
-            gives_undecoded=bool(head.extras or head.own),
+            extra_columns=head.extra_columns,
+            classes_come_last=head.fork_probe.classes_come_last if head.fork_probe else None,
+            gives_undecoded=bool(head.extra_columns or head.fork_probe),
             trained_size=network.trained_size,
         )
 
@@ -99,7 +99,7 @@ class Kernel(NamedTuple):
     """The dequantised weights of a quantised convolution."""
 
     weight: Tensor
-    step: Tensor  # the quantisation scale, per tensor or per filter
+    scale: Tensor  # the quantisation scale, per tensor or per filter
 
 
 class Runner:

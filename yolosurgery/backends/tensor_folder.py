@@ -13,10 +13,10 @@ import numpy as np
 from torch import Tensor
 
 from yolosurgery.backends.black_box import BlackBoxRunner, add_batch_axis
-from yolosurgery.backends.graph_runner import Arrays, Overrides, in_natural_order
+from yolosurgery.backends.graph_runner import Arrays, Overrides, sort_naturally
 from yolosurgery.backends.runner import ModelMetadata
-from yolosurgery.data.images import Size, calibration_names, read_image
-from yolosurgery.errors import InputError, counted, first_line, some_of
+from yolosurgery.data.images import Size, assign_calibration_names, read_image
+from yolosurgery.errors import InputError, first_line, format_count, format_names
 from yolosurgery.flags import flag
 from yolosurgery.safety import files, limits
 
@@ -35,7 +35,7 @@ def _read_arrays(path: Path) -> Arrays:
                 unpacked = sum(entry.file_size for entry in archive.infolist())
             limits.enforce(unpacked, 4 * limits.TENSOR_ELEMENTS, "its unpacked size in bytes")
             with np.load(path, allow_pickle=False) as stored:
-                arrays = {name: np.asarray(stored[name]) for name in in_natural_order(stored.files)}
+                arrays = {name: np.asarray(stored[name]) for name in sort_naturally(stored.files)}
         except (InputError, PermissionError):
             raise
         except Exception as error:  # broken bytes can make zipfile and numpy's parser raise nearly anything
@@ -48,7 +48,7 @@ def _match_files(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
     saved = {path.stem: path for path in folder.iterdir() if path.suffix.lower() == ".npz"}
     if not saved:
         raise InputError(f"{folder} is a folder with no .npz files. Name a model's file, or a folder of saved outputs.")
-    names = calibration_names(images)
+    names = assign_calibration_names(images)
     stem_counts = Counter(image.stem for image in names)
     matched = {}
     missing = []
@@ -62,7 +62,7 @@ def _match_files(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
             matched[image] = file
     if missing:
         raise InputError(
-            f"{folder} lacks {some_of(missing)}. Save the device's outputs for every image, or name fewer "
+            f"{folder} lacks {format_names(missing)}. Save the device's outputs for every image, or name fewer "
             f"{flag('--images')}."
         )
     return matched
@@ -80,7 +80,7 @@ def _summarise_files(paths: Iterable[Path]) -> dict[Path, _Summary]:
     usual = Counter(summary.shapes for summary in summaries.values()).most_common(1)[0][0]
     odd = [path for path, summary in summaries.items() if summary.shapes != usual]
     if odd:
-        others = f", and {counted(len(odd) - 1, 'other file')} differ too" if odd[1:] else ""
+        others = f", and {format_count(len(odd) - 1, 'other file')} differ too" if odd[1:] else ""
         raise InputError(
             f"{odd[0]} holds {_describe(summaries[odd[0]].shapes)}, where most hold {_describe(usual)}{others}. Save "
             "it again."
@@ -125,11 +125,13 @@ class TensorFolder(BlackBoxRunner):
         self._input_of_file: dict[Path, bytes] = {}
         unused = sum(path.suffix.lower() == ".npz" for path in folder.iterdir()) - len(self._summaries)
         if unused:
-            self.notes = (f"{folder} has {counted(unused, 'more file')} that no image is named after: not compared.",)
+            self.notes = (
+                f"{folder} has {format_count(unused, 'more file')} that no image is named after: not compared.",
+            )
 
     def select_image(self, path: Path, images: Tensor) -> None:
         file = self._file_of_image[path]
-        digest = hashlib.sha256(self.batch_of(images).data).digest()
+        digest = hashlib.sha256(self.preprocess(images).data).digest()
         self._file_of_input[digest] = file
         self._input_of_file[file] = digest
 

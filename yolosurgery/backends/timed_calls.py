@@ -14,30 +14,30 @@ from yolosurgery.backends.graph_runner import GraphRunner
 from yolosurgery.backends.onnx_runtime import open_session, runs_on_cpu_only
 from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
-from yolosurgery.model.copies import for_inference
+from yolosurgery.model.copies import fused_eval_copy
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import running
-from yolosurgery.nn.precision import true_fp32
+from yolosurgery.nn.block import catch_model_errors
+from yolosurgery.nn.precision import disable_tf32
 from yolosurgery.safety import dependencies
 
 ForwardPass = Callable[[], Any]
 
 
 @contextmanager
-def same_arithmetic(device: str) -> Iterator[None]:
+def match_onnxruntime_settings(device: str) -> Iterator[None]:
     """Give torch what our ONNX Runtime sessions have on CUDA: no TF32, and a search for the fastest convolution."""
     previous_benchmark = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = previous_benchmark or device.startswith("cuda")
     try:
-        with true_fp32():
+        with disable_tf32():
             yield
     finally:
         torch.backends.cudnn.benchmark = previous_benchmark
 
 
-def on_torch(network: Network, images: Tensor, device: str) -> ForwardPass:
+def make_torch_forward(network: Network, images: Tensor, device: str) -> ForwardPass:
     """Return a call that runs a fused copy of the network, and waits for the device. It is tried once here."""
-    model = for_inference(network.root, device)
+    model = fused_eval_copy(network.root, device)
     batch = images.to(device)
 
     def forward() -> Any:
@@ -50,7 +50,9 @@ def on_torch(network: Network, images: Tensor, device: str) -> ForwardPass:
         return output
 
     height, width = images.shape[2:]
-    with running(f"The model cannot be run at {width}×{height}", f"Pass the {flag('--imgsz')} that it takes."):
+    with catch_model_errors(
+        f"The model cannot be run at {width}×{height}", f"Pass the {flag('--imgsz')} that it takes."
+    ):
         forward()
     return forward
 
@@ -61,7 +63,7 @@ def _make_io_binding_forward(session: Any, input_name: str, batch: np.ndarray, d
     device_type = torch_device.type
     device_index = torch_device.index or 0
     binding = session.io_binding()
-    batch_on_device = dependencies.onnxruntime().OrtValue.ortvalue_from_numpy(batch, device_type, device_index)
+    batch_on_device = dependencies.import_onnxruntime().OrtValue.ortvalue_from_numpy(batch, device_type, device_index)
 
     def forward() -> list[Any]:
         binding.bind_ortvalue_input(input_name, batch_on_device)
@@ -94,12 +96,12 @@ def _make_openvino_forward(onnx_path: Path, batch: np.ndarray) -> ForwardPass:
     return lambda: request.infer([batch], share_outputs=True)
 
 
-def on_runtime(graph: GraphRunner, runtime: str, images: Tensor, device: str) -> ForwardPass:
+def make_runtime_forward(graph: GraphRunner, runtime: str, images: Tensor, device: str) -> ForwardPass:
     """Return a call that runs a graph on a runtime, without the preprocessing.
 
     An ONNX file gets ONNX Runtime's or OpenVINO's fastest kernels. Any other file runs just as `verify` runs it.
     """
-    batch = graph.batch_of(images)
+    batch = graph.preprocess(images)
     path = Path(graph.info.path)
     if runtime == "onnxruntime":
         session = _open_timed_session(path, device)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import UNDECODED, ModelMetadata, Output, Runner
-from yolosurgery.model.copies import eval_copy, for_inference
-from yolosurgery.model.focus_order import focus_order_doubt
+from yolosurgery.model.copies import eval_copy, fused_eval_copy
+from yolosurgery.model.focus_order import find_focus_order_problem
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import Block, running, tensors_in
-from yolosurgery.nn.precision import true_fp32
+from yolosurgery.nn.block import Block, catch_model_errors, tensors_in
+from yolosurgery.nn.precision import disable_tf32
 from yolosurgery.results import ModelInfo, Precision
 
 
@@ -27,7 +27,7 @@ def full_precision(device: str = "cpu") -> Iterator[None]:
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
         torch.autocast(autocast_device, enabled=False),
-        true_fp32(),
+        disable_tf32(),
     ):
         yield
 
@@ -62,7 +62,7 @@ class TorchRunner(Runner):
     focus_order_doubt: str | None = None
 
     def __post_init__(self) -> None:
-        self.metadata = ModelMetadata.of(self.network)
+        self.metadata = ModelMetadata.from_network(self.network)
 
     @classmethod
     def named(cls, name: str, network: Network) -> "TorchRunner":
@@ -75,7 +75,7 @@ class TorchRunner(Runner):
     ) -> "TorchRunner":
         """Return a runner for one of the user's models, with all that a report says of it. A live one has no hash."""
         notes = [f"{name}: {warning}" for warning in network.anchor_warnings()]
-        if non_finite := network.broken_tensors():
+        if non_finite := network.non_finite_tensors():
             notes.append(f"{name}: its {non_finite[0]} holds NaN or infinity.")
         info = ModelInfo(
             path=name,
@@ -91,13 +91,13 @@ class TorchRunner(Runner):
             fused=bool(sha256) and network.is_from_file,
             raw_weights=raw_weights,
             notes=tuple(notes),
-            focus_order_doubt=focus_order_doubt(network),
+            focus_order_doubt=find_focus_order_problem(network),
         )
 
     @cached_property
     def _model(self) -> Block:
         if self.fused:
-            return for_inference(self.network.root, self.device).to(memory_format=torch.channels_last)
+            return fused_eval_copy(self.network.root, self.device).to(memory_format=torch.channels_last)
         return eval_copy(self.network.root, self.device, self.dtype)
 
     def _to_device(self, tensor: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ class TorchRunner(Runner):
     def run(self, images: Tensor, with_layers: bool = False, injected: Mapping[int, Tensor] | None = None) -> Output:
         model = self._model
         head = Network(model).head.module
-        batch = self._to_device(self.network.as_fed(images[:, : self.metadata.channels]))
+        batch = self._to_device(self.network.normalise_input(images[:, : self.metadata.channels]))
         layers: dict[int, Tensor] = {}
         head_inputs: list[Tensor] = []
 
@@ -133,8 +133,8 @@ class TorchRunner(Runner):
                 hooks.enter_context(
                     head.register_forward_pre_hook(lambda module, inputs: head_inputs.extend(inputs[0]))
                 )
-            with running(f"{self.info.path} cannot be run at {width}×{height}"), full_precision(self.device):
+            with catch_model_errors(f"{self.info.path} cannot be run at {width}×{height}"), full_precision(self.device):
                 arrays = _named_arrays("output", model(batch))
                 if head_inputs:
-                    arrays.update(_named_arrays(UNDECODED, Head(head).training_outputs(head_inputs)))
+                    arrays.update(_named_arrays(UNDECODED, Head(head).run_as_in_training(head_inputs)))
         return Output(arrays, layers)

@@ -116,4 +116,4 @@ class NormalisingClassifier(_InferenceOnly, tasks.ClassificationModel):
     """
 
     def predict(self, images: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return super().predict(roots.imagenet_normalised(images), *args, **kwargs)
+        return super().predict(roots.normalise_imagenet(images), *args, **kwargs)

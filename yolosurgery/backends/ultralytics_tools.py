@@ -14,7 +14,7 @@ from torch import Tensor
 
 from yolosurgery.safety import dependencies
 
-MOST_FOUND = 300  # detections in one image, as in val.py
+MAX_DETECTIONS = 300  # detections in one image, as in val.py
 IOU_THRESHOLDS = torch.linspace(0.5, 0.95, 10)
 _OFFLINE_ENVIRONMENT = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
 # ultralytics' NMS takes an input with six boxes for the output of an end-to-end model, so there must always be more.
@@ -33,7 +33,7 @@ class _UltralyticsParts(NamedTuple):
 
 
 @cache
-def _ultralytics() -> _UltralyticsParts:
+def _import_ultralytics() -> _UltralyticsParts:
     """Import ultralytics without its side effects.
 
     Left to itself, the import looks up DNS names and changes the environment. It also replaces Pillow's `open` with
@@ -41,7 +41,7 @@ def _ultralytics() -> _UltralyticsParts:
     """
     original_environment = dict(os.environ)
     original_open = Image.open
-    dependencies.opencv()
+    dependencies.import_opencv()
     if "ultralytics" not in sys.modules:
         os.environ.update(_OFFLINE_ENVIRONMENT)
     try:
@@ -55,12 +55,14 @@ def _ultralytics() -> _UltralyticsParts:
     return _UltralyticsParts(metrics, nms, ops, BaseValidator.match_predictions)
 
 
-def prepare_for_many_boxes() -> None:
+def enable_compiled_nms() -> None:
     """Import torchvision, which takes a second or two. Only then does ultralytics use its compiled NMS."""
     import_module("torchvision")
 
 
-def suppress(boxes: Tensor, scores: Tensor, confidence: float, iou: float, every_label: bool) -> tuple[Tensor, Tensor]:
+def non_max_suppression(
+    boxes: Tensor, scores: Tensor, confidence: float, iou: float, multi_label: bool
+) -> tuple[Tensor, Tensor]:
     """Run NMS on one image's candidates: `boxes` as (candidates, 4) in xywh, and `scores` as (candidates, classes).
 
     A box may be kept for several classes, or only for its best one, as the last argument says. Returns the detections
@@ -70,29 +72,29 @@ def suppress(boxes: Tensor, scores: Tensor, confidence: float, iou: float, every
     padding = boxes.new_zeros(_PADDING_BOXES, rows.shape[1])
     # NMS shifts each box by its class. In fp32, that would round a box according to its class's number.
     prediction = torch.cat([rows, padding]).T[None].double()
-    detections, indices = _ultralytics().nms.non_max_suppression(
+    detections, indices = _import_ultralytics().nms.non_max_suppression(
         prediction,
         confidence,
         iou,
-        multi_label=every_label,
-        max_det=MOST_FOUND,
+        multi_label=multi_label,
+        max_det=MAX_DETECTIONS,
         max_time_img=_NO_TIME_LIMIT,
         return_idxs=True,
     )
     return detections[0].to(boxes), indices[0].flatten().long()
 
 
-def corners(centred: Tensor) -> Tensor:
+def xywh_to_xyxy(centred: Tensor) -> Tensor:
     """Convert boxes from centre and size (xywh) to corners (xyxy)."""
-    return _ultralytics().ops.xywh2xyxy(centred)
+    return _import_ultralytics().ops.xywh2xyxy(centred)
 
 
 def box_iou(first: Tensor, second: Tensor) -> Tensor:
     """Return the IoU of every pair of xyxy boxes, as (len(first), len(second))."""
-    return _ultralytics().metrics.box_iou(first, second)
+    return _import_ultralytics().metrics.box_iou(first, second)
 
 
-def correct_detections(detections: Tensor, labels: Tensor) -> Tensor:
+def find_true_positives(detections: Tensor, labels: Tensor) -> Tensor:
     """Match detections to labels, and return which are true positives, as (detections, IoU thresholds).
 
     `detections` are rows of (x1, y1, x2, y2, score, class), and `labels` are rows of (class, x1, y1, x2, y2).
@@ -102,7 +104,7 @@ def correct_detections(detections: Tensor, labels: Tensor) -> Tensor:
         return torch.zeros(len(detections), len(IOU_THRESHOLDS), dtype=torch.bool)
     # The method reads only `iouv` from its validator, and a real one would want a data set and a folder to save in.
     validator = SimpleNamespace(iouv=IOU_THRESHOLDS)
-    return _ultralytics().match_predictions(validator, detections[:, 5], labels[:, 0], ious)
+    return _import_ultralytics().match_predictions(validator, detections[:, 5], labels[:, 0], ious)
 
 
 def average_precision(correct: np.ndarray, scores: np.ndarray, classes: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -110,4 +112,4 @@ def average_precision(correct: np.ndarray, scores: np.ndarray, classes: np.ndarr
 
     The first three arguments give each detection's true positives, score and class. `truth` is each label's class.
     """
-    return _ultralytics().metrics.ap_per_class(correct, scores, classes, truth)[_AP_POSITION]
+    return _import_ultralytics().metrics.ap_per_class(correct, scores, classes, truth)[_AP_POSITION]

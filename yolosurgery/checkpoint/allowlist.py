@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from yolosurgery.errors import InputError, UnsafeFileError
 from yolosurgery.nn import FullBottleneck
 from yolosurgery.nn.block import class_path
-from yolosurgery.nn.standin import Attribute, Opaque, StandIn, stand_in_class
+from yolosurgery.nn.standin import MethodReference, Opaque, StandIn, stand_in_class
 from yolosurgery.nn.torch_layers import torch_classes
 from yolosurgery.safety import limits
 
@@ -123,7 +123,7 @@ def _rebuild_parameter(data: Tensor, requires_grad: bool, *_: Any) -> nn.Paramet
     return nn.Parameter(data, requires_grad)
 
 
-def _record_getattr(owner: Any, name: str) -> Attribute:
+def _record_getattr(owner: Any, name: str) -> MethodReference:
     """Record `getattr(owner, name)` without performing it, if it is one of the three lookups that real files make."""
     is_class = is_opaque_class(owner)
     is_stand_in = is_class or isinstance(owner, Opaque | StandIn)
@@ -133,7 +133,7 @@ def _record_getattr(owner: Any, name: str) -> Attribute:
     is_torch_function = owner_path == _TORCH_FUNCTION_OWNER and name in _ALLOWED_TORCH_FUNCTIONS
     if name.startswith("__") or not (is_forward_method or is_enum_member or is_torch_function):
         raise unsafe_file_error(f"looks up the attribute {name[:60]!r}")
-    return Attribute(owner, name)
+    return MethodReference(owner, name)
 
 
 def _require_str(value: Any) -> str:

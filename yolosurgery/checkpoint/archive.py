@@ -93,7 +93,7 @@ def _index_folder(folder: Path) -> Archive:
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
     """Open a zipped or unzipped checkpoint, within the size limits."""
-    if folder := files.unzipped_checkpoint(path):
+    if folder := files.find_unzipped_checkpoint(path):
         yield _index_folder(folder)
     else:
         with zipfile.ZipFile(path) as zip_file:
@@ -111,9 +111,9 @@ def _repack(archive: Archive, destination: Path) -> None:
             zip_file.writestr("archive/version", "3\n")
 
 
-def for_torch(path: Path, repacked_path: Path) -> Path:
+def make_torch_loadable(path: Path, repacked_path: Path) -> Path:
     """Return a file that torch.load can read: `path` itself, or a repacked copy that is written to `repacked_path`."""
-    if not (files.unzipped_checkpoint(path) or zipfile.is_zipfile(path)):
+    if not (files.find_unzipped_checkpoint(path) or zipfile.is_zipfile(path)):
         return path
     with open_archive(path) as archive:
         if archive.has_torch_layout:

@@ -11,22 +11,22 @@ from torch import Tensor, nn
 from yolosurgery.checkpoint import container, pickler
 from yolosurgery.checkpoint.allowlist import GlobalName
 from yolosurgery.checkpoint.content_checks import check_content
-from yolosurgery.checkpoint.equality import first_difference
+from yolosurgery.checkpoint.equality import find_first_difference
 from yolosurgery.errors import InputError, OutputError, RequestError, UnsafeFileError
 from yolosurgery.flags import flag
 from yolosurgery.graph import freezing
-from yolosurgery.graph.cost import layer_costs
+from yolosurgery.graph.cost import compute_layer_costs
 from yolosurgery.graph.deepest_stride import restore_deepest_stride
 from yolosurgery.graph.lint import lint
 from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model import one_class, prune_masks, trained_size
-from yolosurgery.model.copies import clone, like
-from yolosurgery.model.network import Network, listed_names
-from yolosurgery.model.origin import sign_of_a_fork
+from yolosurgery.model.copies import clone, wrap_like
+from yolosurgery.model.network import Network, class_name_list
+from yolosurgery.model.origin import find_fork_sign
 from yolosurgery.model.weights import Weights
-from yolosurgery.model.wrappers import holders, only_wraps, unwrap
+from yolosurgery.model.wrappers import is_transparent_wrapper, unwrap_ema, wrapper_chain
 from yolosurgery.nn.block import Block, class_name, class_path
-from yolosurgery.nn.standin import Unwired, stand_in_class
+from yolosurgery.nn.standin import UnwiredRoot, stand_in_class
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 from yolosurgery.yamls.text import refuse_code
@@ -45,7 +45,7 @@ class Checkpoint:
     content: Any
     legacy_container: bool = False  # torch's format from before 1.6
     notes: tuple[str, ...] = ()  # on how `content` differs from what was stored
-    named: frozenset[GlobalName] = frozenset()  # the classes and functions that the file's pickle names
+    pickle_globals: frozenset[GlobalName] = frozenset()  # the classes and functions that the file's pickle names
 
     @property
     def entries(self) -> dict[Any, Any]:
@@ -91,14 +91,14 @@ class Checkpoint:
         if ema.root is not self.model or not one_class.needs_training_copy(ema):
             return False
         expected = one_class.training_copy(ema).root.state_dict()
-        return first_difference(expected, model.state_dict()) is None
+        return find_first_difference(expected, model.state_dict()) is None
 
     @property
     def _loader_prefers_ema(self) -> bool:
         """Whether the code that this file is for is v5.0 or later, which predicts with `ema` if there is one."""
         if MADE_FOR_KEY in self.entries:
             return False
-        return "ema" in self.entries or not self.weights.predicting.head.may_be_of_v4
+        return "ema" in self.entries or not self.weights.predicting.head.may_be_from_v4
 
     def _describe_training_state(self, include_epoch: bool) -> list[str]:
         parts = []
@@ -124,7 +124,7 @@ class Checkpoint:
             self.content = _finished_checkpoint_dict(self.content)
             notes.append("The file is a model alone. It is read as the checkpoint dict that YOLOv5 loads.")
         for key, value in list(self.content.items()):
-            if not (isinstance(value, nn.Module) and (key in _MODEL_LABELS or only_wraps(value))):
+            if not (isinstance(value, nn.Module) and (key in _MODEL_LABELS or is_transparent_wrapper(value))):
                 continue
             model = _remove_wrappers(value)
             self.content[key] = model
@@ -135,7 +135,7 @@ class Checkpoint:
                 notes.append(prune_masks.NOTE)
         self._add_notes(notes)
         for model in self.models.values():
-            root = holders(model)[-1]
+            root = wrapper_chain(model)[-1]
             trained_size.copy_from_checkpoint(self.content, root)
 
     def update_trained_size(self) -> None:
@@ -189,7 +189,7 @@ class Checkpoint:
             return [f"{option} found no training state to drop."]
         return [f"{option} kept the weights that YOLOv5 predicts with, and dropped: {', '.join(dropped)}."]
 
-    def check_run_is_over(self) -> None:
+    def check_not_resumable(self) -> None:
         """Refuse a change of classes if the file's training run could still be resumed."""
         # A classifier keeps its epoch after training ends, and its train.py cannot resume.
         is_classifier = self.weights.predicting.head.task == "classify"
@@ -214,7 +214,7 @@ class Checkpoint:
                 continue
             is_yolov5 = key == "opt"
             old_freeze = options["freeze"]
-            new_freeze = freezing.renumbered(old_freeze, is_yolov5, original, origins)
+            new_freeze = freezing.renumber_freeze_option(old_freeze, is_yolov5, original, origins)
             options["freeze"] = new_freeze
             has_changed = new_freeze is not old_freeze and new_freeze != old_freeze
             if is_yolov5 and has_changed and self.training_state:
@@ -239,13 +239,13 @@ def _finished_checkpoint_dict(model: Any) -> dict[str, Any]:
 
 def _remove_wrappers(model: Block) -> Block:
     """Return the root module inside wrappers such as AutoShape, or `model` itself if a wrapper may compute."""
-    *wrappers, root = holders(model)
-    if not wrappers or not all(map(only_wraps, wrappers)):
+    *wrappers, root = wrapper_chain(model)
+    if not wrappers or not all(map(is_transparent_wrapper, wrappers)):
         return model
     network = Network(root)
-    network.head.stop_exporting()
+    network.head.clear_export_flag()
     wrapper_names = vars(wrappers[0]).get("names")  # those that its user sees, and may have set
-    names = listed_names(wrapper_names)
+    names = class_name_list(wrapper_names)
     if names and len(names) == network.head.classes and names[0] not in ("0", "class0"):  # not placeholders
         root.names = wrapper_names
     return root
@@ -296,27 +296,29 @@ def _explain_missing_model(content: Any) -> str:
 
 
 def _check_wiring(network: Network, is_fork: bool) -> None:
-    """Lint a loaded network. A fork that fails is marked as `Unwired`, and not refused.
+    """Lint a loaded network. A fork that fails is marked as `UnwiredRoot`, and not refused.
 
     A fork's root may wire its layers in any way, so layers that do not fit together are no fault in its file.
     """
     try:
         lint(network)
-        if network.is_wired and sign_of_a_fork(network):
-            layer_costs(network)  # raises if the feature maps do not fit together
+        if network.is_wired and find_fork_sign(network):
+            compute_layer_costs(network)  # raises if the feature maps do not fit together
     except UnsafeFileError:
         raise
     except InputError:
-        may_be_wired_by_a_fork = network.is_wired and (is_fork or sign_of_a_fork(network) or network.has_second_stem)
+        may_be_wired_by_a_fork = network.is_wired and (is_fork or find_fork_sign(network) or network.has_second_stem)
         if not may_be_wired_by_a_fork:
             raise
-        network.root.__class__ = stand_in_class(*class_path(network.root), Unwired)
+        network.root.__class__ = stand_in_class(*class_path(network.root), UnwiredRoot)
 
 
 def _read_and_validate(path: Path, is_fork: bool) -> Checkpoint:
     """Unpickle a checkpoint, standardise it, and check the wiring and the yaml of its models."""
     unpickled = _unpickle_and_check(path)
-    checkpoint = Checkpoint(unpickled.content, legacy_container=unpickled.is_legacy, named=unpickled.pickle_globals)
+    checkpoint = Checkpoint(
+        unpickled.content, legacy_container=unpickled.is_legacy, pickle_globals=unpickled.pickle_globals
+    )
     if not checkpoint.models:
         raise InputError(_explain_missing_model(unpickled.content))
     checkpoint.standardise()
@@ -352,13 +354,13 @@ def write_and_reread(checkpoint: Checkpoint, path: Path, is_fork: bool = False) 
         written = _read_and_validate(path, is_fork)
     except InputError as error:
         raise OutputError(f"The checkpoint would not load again, so it was not saved: {error}") from error
-    difference = first_difference(checkpoint.content, written.content)
+    difference = find_first_difference(checkpoint.content, written.content)
     if difference is not None:
         raise OutputError(f"The file read back differently at `{difference.lstrip('.')}`, so it was not saved.")
     return written
 
 
-def check_ending(path: PathLike) -> None:
+def check_checkpoint_suffix(path: PathLike) -> None:
     """Refuse to write a checkpoint under another format's suffix.
 
     Loaders choose by the suffix, so such a file would fail far from the cause.
@@ -374,12 +376,12 @@ def check_ending(path: PathLike) -> None:
 
 def _checkpoint_from_model(model: Any) -> Checkpoint:
     """Return the checkpoint that YOLOv5 would have written for a finished model, whatever wraps it."""
-    *wrappers, root = holders(unwrap(model))
+    *wrappers, root = wrapper_chain(unwrap_ema(model))
     network = Network(root).clone()
     if "nc" not in vars(root) and network.head.classes:  # train.py sets it, and val.py reads it
         network.root.nc = network.head.classes
     if wrappers:
-        network.head.stop_exporting()
+        network.head.clear_export_flag()
     checkpoint = Checkpoint(_finished_checkpoint_dict(network.root))
     checkpoint.add_training_copy()
     return checkpoint
@@ -390,7 +392,7 @@ def _copy_to_cpu(value: Any) -> Any:
     if isinstance(value, nn.Module):
         return clone(value, _copy_to_cpu)
     if isinstance(value, Tensor):
-        return value if value.is_cpu else like(value, value.detach().cpu(), value.requires_grad)
+        return value if value.is_cpu else wrap_like(value, value.detach().cpu(), value.requires_grad)
     if isinstance(value, dict):
         copied = copy(value)
         copied.update({key: _copy_to_cpu(item) for key, item in value.items()})
@@ -402,7 +404,7 @@ def _copy_to_cpu(value: Any) -> Any:
 
 def save(checkpoint: Checkpoint | dict[str, Any] | nn.Module, path: PathLike, *, force: bool = False) -> None:
     """Write a checkpoint, a checkpoint dict or a model. The file appears only once it has read back the same."""
-    check_ending(path)
+    check_checkpoint_suffix(path)
     if isinstance(checkpoint, Checkpoint):
         source = checkpoint
     elif isinstance(checkpoint, dict):
@@ -414,5 +416,5 @@ def save(checkpoint: Checkpoint | dict[str, Any] | nn.Module, path: PathLike, *,
 
     standardised = Checkpoint(_copy_to_cpu(source.content), source.legacy_container)
     standardised.standardise()
-    with files.staged(path, force) as temporary:
+    with files.atomic_write(path, force) as temporary:
         write_and_reread(standardised, temporary)

@@ -170,7 +170,7 @@ def _read_legacy(stream: IO[bytes], file_bytes: int) -> UnpickledFile:
 
 
 def _read_either_container(path: Path) -> UnpickledFile:
-    if not files.unzipped_checkpoint(path):
+    if not files.find_unzipped_checkpoint(path):
         with open(path, "rb") as stream:
             header = stream.read(_HEADER_BYTES)
             stream.seek(0)

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from yolosurgery.checkpoint.allowlist import unsafe_file_error
 from yolosurgery.errors import InputError
-from yolosurgery.nn.standin import Attribute, Opaque, RecordedCall
+from yolosurgery.nn.standin import MethodReference, Opaque, RecordedCall
 from yolosurgery.safety import audit, limits
-from yolosurgery.safety.audit import Size
+from yolosurgery.safety.audit import ExpandedSize
 
 # The containers that every nn.Module has, such as `_parameters` and `_forward_hooks`, with the type that each must be.
 _REGISTRY_TYPES = {
@@ -32,7 +32,7 @@ def _damaged_error(problem: str) -> InputError:
 
 def _check_registry(name: str, registry: Any) -> None:
     """Check what one of a module's containers holds: no function as a hook, and members of the right type."""
-    if name.endswith("_hooks") and any(isinstance(hook, type | Attribute) for hook in registry.values()):
+    if name.endswith("_hooks") and any(isinstance(hook, type | MethodReference) for hook in registry.values()):
         raise unsafe_file_error("attaches a function to a module as a hook")
     if name in _MEMBER_TYPES:
         for key, member in registry.items():
@@ -54,7 +54,7 @@ def _check_module(module: nn.Module) -> list[Any]:
             if value:
                 _check_registry(name, value)
                 children.append(value)
-        elif isinstance(value, Attribute) and value.__self__ is module:
+        elif isinstance(value, MethodReference) and value.__self__ is module:
             continue  # its own bound method, as a fused Conv's `forward` is; following it would look like a cycle
         elif name in _FORWARD_ATTRIBUTES and value is not None:
             raise unsafe_file_error("replaces a module's forward with other code")
@@ -63,18 +63,18 @@ def _check_module(module: nn.Module) -> list[Any]:
     return children
 
 
-def _expand(value: Any) -> tuple[Size, Iterable[Any]]:
+def _expand(value: Any) -> tuple[ExpandedSize, Iterable[Any]]:
     """Return the size and the children of a value that is not plain data. Refuse a type that no checkpoint stores."""
     if isinstance(value, Tensor):
-        return Size(tensor_bytes=value.numel() * value.element_size()), ()
+        return ExpandedSize(tensor_bytes=value.numel() * value.element_size()), ()
     if isinstance(value, nn.Module):
-        return Size(modules=1), _check_module(value)
-    if isinstance(value, Opaque | RecordedCall | Attribute):
-        return Size(), vars(value).values()
+        return ExpandedSize(modules=1), _check_module(value)
+    if isinstance(value, Opaque | RecordedCall | MethodReference):
+        return ExpandedSize(), vars(value).values()
     if isinstance(value, np.ndarray):
-        return Size(values=value.size), ()
+        return ExpandedSize(values=value.size), ()
     if isinstance(value, type | range | slice | torch.dtype | torch.device):
-        return Size(), ()
+        return ExpandedSize(), ()
     raise unsafe_file_error("keeps a function or a bare storage as a value")
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from yolosurgery.checkpoint.pickler import to_portable
 from yolosurgery.nn.block import class_path
-from yolosurgery.nn.standin import Attribute, Opaque, RecordedCall
+from yolosurgery.nn.standin import MethodReference, Opaque, RecordedCall
 
 _HERE = ""  # the path to a difference in the values themselves
 _OMITTED_FROM_PATHS = ("_modules", "_parameters", "_buffers")  # as they are from a state dict's keys
@@ -18,7 +18,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().flatten().contiguous().view(torch.uint8)
 
 
-def same_bits(a: Tensor, b: Tensor) -> bool:
+def is_identical_tensor(a: Tensor, b: Tensor) -> bool:
     """Return whether two tensors have the same dtype, shape and values. NaNs with the same bits count as equal."""
     if a.dtype != b.dtype or a.shape != b.shape:
         return False
@@ -43,13 +43,13 @@ def _first_item_difference(a: dict[Any, Any], b: dict[Any, Any], ignore: frozens
             continue
         if type(item_a) is type(item_b) and isinstance(item_a, dict | set) and not item_a and not item_b:
             continue  # a shortcut for a module's many empty hook tables
-        path = first_difference(item_a, item_b, ignore)
+        path = find_first_difference(item_a, item_b, ignore)
         if path is not None:
             return path if key in _OMITTED_FROM_PATHS else f".{key}{path}"
     return None
 
 
-def first_difference(a: Any, b: Any, ignore: frozenset[str] = frozenset()) -> str | None:
+def find_first_difference(a: Any, b: Any, ignore: frozenset[str] = frozenset()) -> str | None:
     """Return the path to the first place where `a` and `b` differ, such as ".model.0.conv.weight", or None.
 
     The path is empty if they differ at the top. `b` comes from a file, and `a` may hold the live objects that were
@@ -58,10 +58,10 @@ def first_difference(a: Any, b: Any, ignore: frozenset[str] = frozenset()) -> st
     a = to_portable(a)
     b = to_portable(b)
     if isinstance(a, Tensor):
-        return _here_unless(isinstance(b, Tensor) and same_bits(a, b))
+        return _here_unless(isinstance(b, Tensor) and is_identical_tensor(a, b))
 
     # Methods, calls, classes and functions are read back as inert records, so only their names can be compared.
-    if isinstance(b, Attribute):
+    if isinstance(b, MethodReference):
         return _here_unless(b.__name__ == getattr(a, "__name__", None))
     if isinstance(b, RecordedCall) and not isinstance(a, RecordedCall):
         return None

@@ -9,7 +9,7 @@ import pickletools
 from yolosurgery.checkpoint import allowlist
 from yolosurgery.checkpoint.allowlist import GlobalName
 from yolosurgery.errors import InputError
-from yolosurgery.model.origin import generation_with
+from yolosurgery.model.origin import generation_of_classes
 
 # What a configuration names that the allowlist refuses.
 _CONFIGURATION_GLOBALS = {
@@ -45,7 +45,7 @@ def explain_refusal(pickled: bytes) -> InputError | None:
     except InputError:
         return None
     ultralytics_classes = {name for module, name in pickle_globals if module.startswith("ultralytics.")}
-    if generation := generation_with(ultralytics_classes):
+    if generation := generation_of_classes(ultralytics_classes):
         return InputError(f"this is {generation}, and no YOLOv5. Use the ultralytics package's own `yolo` command.")
     return InputError(
         "it holds an omegaconf configuration, which we do not read. Load it where it was made, and save it without."

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from yolosurgery.nn.standin import Attribute, RecordedCall
+from yolosurgery.nn.standin import MethodReference, RecordedCall
 
 _PythonPickler: Any = pickle._Pickler  # the C pickler insists on importing each class that it names
 _PROTOCOL = 2  # torch.save's default
@@ -91,7 +91,7 @@ class _StandInPickler(_PythonPickler):
         super().save(to_portable(obj), save_persistent_id and cls not in _PLAIN_TYPES)
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is Attribute:
+        if type(obj) is MethodReference:
             return getattr, (obj.__self__, obj.__name__)
         if type(obj) is RecordedCall:
             return obj.function, obj.arguments, obj.state

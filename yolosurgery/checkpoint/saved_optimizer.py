@@ -67,7 +67,7 @@ def _role_in_musgd(info: ParameterInfo) -> str:
 
 
 _MUSGD_ROLES = ("weight+", "weight", "norm+", "norm", "bias+", "bias", "muon+", "muon")
-LAYOUTS = {
+PARAM_GROUP_LAYOUTS = {
     "norm first": ParamGroupLayout(("norm", "weight", "bias"), _role_by_attribute),  # v4.0 to v6.1
     "bias first": ParamGroupLayout(("bias", "weight", "norm"), _role_by_module),  # v7.0 and later
     "norm first, by path": ParamGroupLayout(("norm", "weight", "bias"), _role_by_path),  # through v3.1
@@ -85,7 +85,7 @@ def _iterate_parameters(network: Network) -> Iterator[ParameterInfo]:
             yield ParameterInfo(f"{prefix}.{name}", name, module, parameter, in_class_branch=module in class_branches)
 
 
-def _grouped(network: Network, layout: ParamGroupLayout) -> list[list[Tensor]]:
+def group_parameters(network: Network, layout: ParamGroupLayout) -> list[list[Tensor]]:
     """Return the network's parameters in the groups, and in the order, that `layout` gives them."""
     groups: dict[str, list[Tensor]] = {role: [] for role in layout.roles}
     for info in _iterate_parameters(network):
@@ -147,14 +147,14 @@ class SavedOptimizer:
         self.training = TrainingState(bound_groups, state)
 
     @classmethod
-    def of(cls, saved: Any, network: Network) -> "SavedOptimizer | None":
+    def from_state_dict(cls, saved: Any, network: Network) -> "SavedOptimizer | None":
         """Bind a state dict to the network's parameters.
 
         Returns None if no release's layout fits it, or if those that fit disagree on which parameter is which.
         """
         if saved is None:
             return None
-        candidates = {name: _grouped(network, layout) for name, layout in LAYOUTS.items()}
+        candidates = {name: group_parameters(network, layout) for name, layout in PARAM_GROUP_LAYOUTS.items()}
         matching = {name: groups for name, groups in candidates.items() if _matches_groups(saved, groups)}
         parameter_orders = {tuple(map(id, chain.from_iterable(groups))) for groups in matching.values()}
         if len(parameter_orders) != 1:
@@ -167,10 +167,10 @@ class SavedOptimizer:
 
         `layout_name` names that release's layout. The default is the one that the state was saved in.
         """
-        layout = LAYOUTS[layout_name or self._layout_name]
+        layout = PARAM_GROUP_LAYOUTS[layout_name or self._layout_name]
         state = self.training.state
-        settings_by_role = dict(zip(LAYOUTS[self._layout_name].roles, self.training.groups, strict=True))
-        groups = _grouped(network, layout)
+        settings_by_role = dict(zip(PARAM_GROUP_LAYOUTS[self._layout_name].roles, self.training.groups, strict=True))
+        groups = group_parameters(network, layout)
         keys = {parameter: key for key, parameter in enumerate(chain.from_iterable(groups))}
         if settings_by_role.keys() != set(layout.roles) or not state.keys() <= keys.keys():
             raise RequestError(

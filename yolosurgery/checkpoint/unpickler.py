@@ -18,7 +18,7 @@ from yolosurgery.checkpoint.allowlist import GlobalName, is_opaque_class, unsafe
 from yolosurgery.checkpoint.pickler import keeps_numpy_arrays
 from yolosurgery.nn.block import class_path
 from yolosurgery.nn.standin import Opaque, RecordedCall, stand_in_class
-from yolosurgery.nn.torch_layers import LATER_ATTRIBUTES
+from yolosurgery.nn.torch_layers import NEWER_TORCH_ATTRIBUTES
 from yolosurgery.safety import limits
 
 _PythonUnpickler: Any = pickle._Unpickler
@@ -177,7 +177,7 @@ class RestrictedUnpickler(_PythonUnpickler):
         if isinstance(module, Opaque):
             module.__class__ = stand_in_class(*module.pickled_as)
         nn.Module.__init__(module)  # fills what newer torch expects of every module
-        vars(module).update(LATER_ATTRIBUTES.get(type(module), {}))
+        vars(module).update(NEWER_TORCH_ATTRIBUTES.get(type(module), {}))
         module.__setstate__(state)
 
     def _replace_placeholder(self, value: Any) -> None:

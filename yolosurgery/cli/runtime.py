@@ -24,7 +24,7 @@ from yolosurgery.errors import ParityError, UndecidedError, YolosurgeryError
 from yolosurgery.report.encodings import ASCII_FALLBACK
 from yolosurgery.report.formatting import printable
 from yolosurgery.results import Document, Failure
-from yolosurgery.safety.memory import plain_out_of_memory
+from yolosurgery.safety.memory import translate_out_of_memory
 
 # The exit statuses.
 DIFFERENT = 1
@@ -188,7 +188,7 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
         try:
             with _treat_termination_as_ctrl_c(), redirect_stdout(sys.stderr), _scratch_settings():
                 _import_torch()
-                with notices.redirected(_show_notice), plain_out_of_memory():
+                with notices.redirect(_show_notice), translate_out_of_memory():
                     document = command(**arguments)
         except ParityError as error:
             if error.report is None:

@@ -35,7 +35,7 @@ def bench(options: BenchOptions) -> Benchmark:
 def _runtime_for(model: object, requested: str) -> str:
     """Return the runtime that a model is timed in. A format other than ONNX has only its own."""
     if files.is_path(model) and files.is_graph(model) and not files.is_onnx(model):
-        return files.RUNTIMES[Path(model).suffix.lower()]
+        return files.RUNTIME_BY_SUFFIX[Path(model).suffix.lower()]
     if requested in ("litert", "ncnn"):
         raise RequestError(
             f"{requested} cannot run {name_of(model)}. `yolosurgery export --for {requested}` shows how to convert it."

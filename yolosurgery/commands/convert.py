@@ -2,13 +2,13 @@
 
 from yolosurgery.backends.repo.process import run_with_repo
 from yolosurgery.backends.repo.settings import Repo
-from yolosurgery.checkpoint.checkpoint import check_ending
+from yolosurgery.checkpoint.checkpoint import check_checkpoint_suffix
 from yolosurgery.commands.entry_points import takes
 from yolosurgery.options import ConvertOptions
 from yolosurgery.pipeline.convert import convert_checkpoint
 from yolosurgery.pipeline.model_yamls import convert_yaml, extract_yaml
 from yolosurgery.results import Conversion
-from yolosurgery.rewrites.table import chosen
+from yolosurgery.rewrites.table import select_rewrites
 from yolosurgery.safety import files
 
 
@@ -19,7 +19,7 @@ def convert(options: ConvertOptions) -> Conversion:
     Raises ParityError, and writes no `new`, if the result does not compute the same, or drops more than `max_map_drop`.
     A recovery calls `progress` with what is done of its present stage, of how much, and a few words on it.
     """
-    chosen(options)  # refuses a lossy option that is not allowed, before any file is read
+    select_rewrites(options)  # refuses a lossy option that is not allowed, before any file is read
     _check_paths(options)
     repo = Repo.from_options(options)
     if files.is_yaml(options.old):
@@ -33,9 +33,9 @@ def _check_paths(options: ConvertOptions) -> None:
         inputs.append(options.cfg)
     outputs = [options.new]
     if not files.is_yaml(options.new):
-        check_ending(options.new)
+        check_checkpoint_suffix(options.new)
     if options.report:
-        files.check_page_name(options.report)
+        files.check_report_suffix(options.report)
         outputs.append(options.report)
     with files.reading(options.old):
         files.check_destinations(outputs, options.force, inputs)

@@ -11,7 +11,7 @@ from torch import Tensor
 from yolosurgery.checkpoint.checkpoint import save
 from yolosurgery.commands.convert import convert
 from yolosurgery.model.network import Network
-from yolosurgery.nn.torch_layers import norms
+from yolosurgery.nn.torch_layers import batch_norms_in
 from yolosurgery.parity.conversion import probes_for
 from yolosurgery.results import Conversion
 from yolosurgery.yamls import build
@@ -35,7 +35,7 @@ def seed_weights(network: Network, seed: int = 0) -> Network:
         # The floor keeps a nearly constant channel from amplifying rounding errors.
         norm.running_var += norm.running_var.mean() / 4
 
-    batch_norms = norms(network.root)
+    batch_norms = batch_norms_in(network.root)
     with torch.no_grad():
         for parameter in network.root.parameters():
             deviation = parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from yolosurgery.flags import spelled_as_keywords
 from yolosurgery.options import Options
-from yolosurgery.safety.memory import plain_out_of_memory
+from yolosurgery.safety.memory import translate_out_of_memory
 
 Arguments = ParamSpec("Arguments")
 CommandOptions = TypeVar("CommandOptions", bound=Options)
@@ -49,7 +49,7 @@ def for_python(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        with spelled_as_keywords(), plain_out_of_memory():
+        with spelled_as_keywords(), translate_out_of_memory():
             return command(*arguments, **keywords)
 
     return call

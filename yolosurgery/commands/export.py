@@ -9,7 +9,7 @@ from yolosurgery.backends.repo.process import run_with_repo
 from yolosurgery.backends.repo.settings import Repo
 from yolosurgery.commands.entry_points import takes
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.sources import named_images
+from yolosurgery.data.sources import collect_images
 from yolosurgery.deploy import calibration, side_files
 from yolosurgery.deploy.presets import check_preset_allows
 from yolosurgery.errors import OutputError
@@ -27,7 +27,7 @@ def export(options: ExportOptions) -> Export:
     `for_` is the command line's --for. `progress` is called as in `convert`.
     """
     check_preset_allows(options)
-    images = [] if options.images is None else named_images(options.images)
+    images = [] if options.images is None else collect_images(options.images)
     repo = Repo.from_options(options, [options.model])
     dataset = None if options.data is None else Dataset.read(options.data)
 
@@ -37,10 +37,10 @@ def export(options: ExportOptions) -> Export:
     earlier_calibration_set: list[str] = []
     if options.calibration is not None:
         other_outputs = [graph, json_path, *side_files.decoder_paths(graph)]
-        images, earlier_calibration_set = calibration.sources_for(options.calibration, images, other_outputs)
+        images, earlier_calibration_set = calibration.plan_calibration_set(options.calibration, images, other_outputs)
     _check_destinations(options, has_stale_json, earlier_calibration_set)
-    dependencies.onnx()
-    dependencies.onnxruntime()
+    dependencies.import_onnx()
+    dependencies.import_onnxruntime()
 
     report = run_with_repo(repo, partial(export_model, ExportInputs(images, dataset)), options)
     if not has_stale_json:

@@ -16,18 +16,18 @@ from yolosurgery.checkpoint.checkpoint import Checkpoint
 from yolosurgery.commands.entry_points import takes
 from yolosurgery.data.images import load_image
 from yolosurgery.data.probes import sample_photos
-from yolosurgery.errors import RequestError, counted, some_of
+from yolosurgery.errors import RequestError, format_count, format_names
 from yolosurgery.flags import Label, flag, spelled_as_keywords
 from yolosurgery.graph import cost
-from yolosurgery.graph.describe import block_infos
+from yolosurgery.graph.describe import describe_layers
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model import one_class
-from yolosurgery.model.focus_order import focus_order_doubt
+from yolosurgery.model.focus_order import find_focus_order_problem
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.phases import STOCK_ORDER
-from yolosurgery.nn.stock import as_stock, stock_kind
+from yolosurgery.nn.stock import as_stock, fully_stock_kind
 from yolosurgery.options import InspectOptions, forms_of
 from yolosurgery.parity.decoding.layout_guess import describe_layout
 from yolosurgery.results import Cost, FileInfo, GraphInspection, Inspection, LayerInfo, RewriteStatus
@@ -35,8 +35,8 @@ from yolosurgery.rewrites import table
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike, is_path
 from yolosurgery.targets import toolchains, training
-from yolosurgery.targets.releases import candidate_dialects, likely_release
-from yolosurgery.targets.torch_versions import oldest_torch, portability_notes
+from yolosurgery.targets.releases import guess_release, rank_dialects
+from yolosurgery.targets.torch_versions import find_oldest_torch, notes_on_portability
 from yolosurgery.yamls import build
 from yolosurgery.yamls.model_yaml import ModelYaml
 
@@ -94,27 +94,27 @@ def _inspect_model(options: InspectOptions, loader: RepoLoader | None) -> Inspec
     checkpoint = model.checkpoint
     network = model.network
     head = network.head
-    costs = cost.layer_costs(network)
-    unknown_blocks = network.unknown_parts()
+    costs = cost.compute_layer_costs(network)
+    unknown_blocks = network.describe_non_stock()
 
-    release, dialect = likely_release(network, checkpoint.entries)
-    dialects = candidate_dialects(dialect, False) if has_weights else build.dialects_for(network.root.yaml)
+    release, dialect = guess_release(network, checkpoint.entries)
+    dialects = rank_dialects(dialect, False) if has_weights else build.dialects_for(network.root.yaml)
     model_yaml, notes = ModelYaml.read(network, dialects)
     if not has_weights:
         is_for_ultralytics = model_yaml and model_yaml.dialect.is_ultralytics
         release = "none: an architecture for ultralytics" if is_for_ultralytics else "none: an architecture"
 
     with spelled_as_keywords(False):  # these go into the report, which always shows flags
-        statuses = list(table.statuses(Draft.of(Weights(network), has_weights)))
-    focus_doubt = focus_order_doubt(network) if has_weights else None
-    obstacles = toolchains.obstacles(network, statuses, stem_needs_repo=bool(focus_doubt))
+        statuses = list(table.list_all_statuses(Draft.from_weights(Weights(network), has_weights)))
+    focus_doubt = find_focus_order_problem(network) if has_weights else None
+    obstacles = toolchains.find_obstacles(network, statuses, stem_needs_repo=bool(focus_doubt))
     if focus_doubt:
         notes.append(focus_doubt)
         statuses = list(map(_refuse_stem_without_repo, statuses))
     notes += network.anchor_warnings() + training.notes_on_eps(network, dialect)
     if has_weights:
         notes += _notes_on_contents(checkpoint)
-    notes += one_class.notes_on_file(network, checkpoint.has_training_copy)
+    notes += one_class.training_notes(network, checkpoint.has_training_copy)
 
     anchors = head.anchors.cpu().flatten(1) if head.is_anchored and head.anchors is not None else None
     dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in network.root.parameters()}
@@ -131,12 +131,12 @@ def _inspect_model(options: InspectOptions, loader: RepoLoader | None) -> Inspec
         yaml_anchors=None if anchors is None else _stale_yaml_anchors(network, anchors),
         training_state=checkpoint.training_state,
         layers=_layer_infos(network, costs),
-        cost=cost.total(costs),
+        cost=cost.sum_costs(costs),
         unknown_blocks=unknown_blocks,
         rewrites=statuses,
         deployment=obstacles,
         notes=notes,
-        oldest_torch=oldest_torch(checkpoint).number if checkpoint.named else None,
+        oldest_torch=find_oldest_torch(checkpoint).version_text if checkpoint.pickle_globals else None,
         trained_imgsz=network.trained_size,
     )
 
@@ -148,10 +148,10 @@ def _layer_infos(network: Network, costs: list[Cost]) -> list[LayerInfo]:
             index=index,
             inputs=network.sources(index) if is_wired else [],
             block=block,
-            stock=bool(stock_kind(layer)),
+            stock=bool(fully_stock_kind(layer)),
             multiply_adds=costs[index].multiply_adds,
         )
-        for index, (layer, block) in enumerate(zip(network.layers, block_infos(network), strict=True))
+        for index, (layer, block) in enumerate(zip(network.layers, describe_layers(network), strict=True))
     ]
 
 
@@ -174,20 +174,23 @@ def _stale_yaml_anchors(network: Network, in_use: torch.Tensor) -> list[list[flo
 
 def _notes_on_contents(checkpoint: Checkpoint) -> Iterator[str]:
     for subject, network in checkpoint.weights.labelled.items():
-        if broken := network.broken_tensors():
+        if broken := network.non_finite_tensors():
             yield (
-                f"The {subject} holds NaN or infinity in {counted(len(broken), 'tensor')} ({some_of(broken, 3)}), as "
-                "after a run that diverged or overflowed fp16. Use an earlier epoch."
+                f"The {subject} holds NaN or infinity in {format_count(len(broken), 'tensor')} "
+                f"({format_names(broken, 3)}), as after a run that diverged or overflowed fp16. Use an earlier epoch."
             )
     network = checkpoint.weights.predicting
     classes = network.head.classes
     if classes and len(network.names) != classes:
         why = ", as after training with --single-cls" if classes == 1 else ""
-        yield f"It lists {counted(len(network.names), 'name')}, but its head has {counted(classes, 'class')}{why}."
-    if not network.can_run and not network.is_ultralytics_own:
+        yield (
+            f"It lists {format_count(len(network.names), 'name')}, but its head has "
+            f"{format_count(classes, 'class')}{why}."
+        )
+    if not network.can_run and not network.is_ultralytics_model:
         yield "With --repo, its own code runs the blocks that are not stock, and may show that some of them are."
     focus = next((block for block in map(as_stock, network.layers) if isinstance(block, Focus)), None)
     if focus is not None and focus.order != STOCK_ORDER:
         yield f"Its Focus stacks the pixel phases in the order {focus.order}, not stock's. --stem follows that."
     yield from checkpoint.notes
-    yield from portability_notes(checkpoint)
+    yield from notes_on_portability(checkpoint)

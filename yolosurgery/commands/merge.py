@@ -3,11 +3,11 @@
 import os
 
 from yolosurgery.backends.open_model import OpenedModel, open_model, require_checkpoint
-from yolosurgery.checkpoint.checkpoint import check_ending
+from yolosurgery.checkpoint.checkpoint import check_checkpoint_suffix
 from yolosurgery.commands.entry_points import takes_any_number
 from yolosurgery.errors import OutputError
 from yolosurgery.flags import flag
-from yolosurgery.model.wrappers import check_is_all_there
+from yolosurgery.model.wrappers import check_wrappers_transparent
 from yolosurgery.nn import class_probes
 from yolosurgery.options import MergeOptions
 from yolosurgery.pipeline.merge import merge_models
@@ -23,7 +23,7 @@ def merge(options: MergeOptions) -> Merge:
     it gives each model's boxes and scores. If the models have a class name in common, `shared_classes` is required.
     """
     path = options.destination
-    check_ending(path)
+    check_checkpoint_suffix(path)
     if options.output is None and os.path.isfile(path) and not options.force:
         raise OutputError(
             f"merge writes to its last argument, and {path} already exists. If that is a model to merge, add the file "
@@ -37,5 +37,5 @@ def merge(options: MergeOptions) -> Merge:
 def _open_source(source: object) -> OpenedModel:
     require_checkpoint(source)
     model = open_model(source)
-    check_is_all_there(model.checkpoint.model)
+    check_wrappers_transparent(model.checkpoint.model)
     return model

@@ -11,9 +11,9 @@ from yolosurgery.backends.open_model import is_black_box, is_graph, open_black_b
 from yolosurgery.backends.repo.settings import Repo
 from yolosurgery.commands.entry_points import takes
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import images_under
+from yolosurgery.data.images import find_images_in_folder
 from yolosurgery.data.probes import sample_photos
-from yolosurgery.data.sources import named_images
+from yolosurgery.data.sources import collect_images
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.options import VerifyOptions
@@ -41,7 +41,7 @@ def verify(options: VerifyOptions) -> Verification:
     repo = Repo.from_options(options)
     device = resolve_device(options.device)
     if options.report:
-        files.check_page_name(options.report)
+        files.check_report_suffix(options.report)
         files.check_destination(options.report, options.force, list(filter(is_path, (options.a, options.b))))
     dataset = None if options.data is None else Dataset.read(options.data)
     images = _find_images(options)
@@ -97,12 +97,12 @@ def _check_models(options: VerifyOptions) -> None:
 def _find_images(options: VerifyOptions) -> list[Path]:
     """Return the images of --images, or by default those in a folder of tensors, or else the sample photos."""
     if options.images is not None:
-        return named_images(options.images)
+        return collect_images(options.images)
     if options.data is not None:
         return []
     if not (is_path(options.b) and is_black_box(options.b)):
         return sample_photos()
-    if images := images_under(Path(options.b)):
+    if images := find_images_in_folder(Path(options.b)):
         return images
     raise RequestError(
         f"{options.b} is a folder. If it holds a device's tensors, add {flag('--images')} with the folder that "

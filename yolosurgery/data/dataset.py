@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from yolosurgery.data.class_names import are_placeholders, pair_names
-from yolosurgery.data.images import UnusableImage, images_under
-from yolosurgery.errors import InputError, some_of
-from yolosurgery.model.network import listed_names
+from yolosurgery.data.class_names import are_placeholders, match_class_names
+from yolosurgery.data.images import UnusableImageError, find_images_in_folder
+from yolosurgery.errors import InputError, format_names
+from yolosurgery.model.network import class_name_list
 from yolosurgery.nn.block import is_count
 from yolosurgery.safety import files, limits
 from yolosurgery.yamls import text
@@ -47,7 +47,7 @@ def _parse_split_entry(entry: Any, split: str) -> list[str]:
 
 def _parse_class_names(config: dict[Any, Any]) -> list[str]:
     """Return a data yaml's class names. As in val.py, `nc` counts only where there are no `names`."""
-    names = listed_names(config.get("names"))
+    names = class_name_list(config.get("names"))
     if names is None and config.get("names") is None:
         count = config.get("nc")
         if isinstance(count, str) and count.strip().isdecimal() and len(count) <= _MAX_COUNT_DIGITS:
@@ -93,7 +93,7 @@ def list_images(source: Path) -> list[Path]:
     A relative path in the list starts beside that file if it begins with "./", or is not in the current folder.
     """
     if source.is_dir():
-        return images_under(source)
+        return find_images_in_folder(source)
     images = []
     for line in map(_use_forward_slashes, _read_lines(source)):
         is_usable_as_written = not line.startswith("./") and os.path.exists(line)
@@ -116,7 +116,7 @@ def list_training_images(path: files.PathLike) -> list[Path]:
 
 
 def label_path(image: Path) -> Path:
-    """Return the path of an image's label file: the last `images` folder becomes `labels`, and the suffix .txt."""
+    """Return the path of an image's label file: the last `images` folder becomes `read_labels`, and the suffix .txt."""
     parts = list(image.with_suffix(".txt").parts)
     for index in reversed(range(len(parts) - 1)):
         if parts[index] == "images":
@@ -141,7 +141,7 @@ class Dataset:
 
     images: list[Path]
     names: list[str]  # of its classes
-    places: list[Path]  # the folders or list files that `val` was taken to mean
+    sources: list[Path]  # the folders or list files that `val` was taken to mean
     is_one_class: bool = False  # every label counts as class 0
 
     @classmethod
@@ -155,7 +155,7 @@ class Dataset:
             images = [image for source in sources for image in list_images(source)]
             if not any(os.path.isfile(label_path(image)) for image in images):
                 raise InputError(
-                    f"there are no labelled images at {sources[0]}. Labels belong in `labels`, beside `images`."
+                    f"there are no labelled images at {sources[0]}. Labels belong in `read_labels`, beside `images`."
                 )
         return cls(images, names, sources)
 
@@ -182,7 +182,7 @@ class Dataset:
             ys = coordinates[1::2]
         return _Label(class_index, min(xs), min(ys), max(xs), max(ys))
 
-    def labels(self, image: Path) -> Tensor:
+    def read_labels(self, image: Path) -> Tensor:
         """Read an image's labels as (objects, 5): the class, then left, top, right, bottom in normalised coordinates.
 
         A polygon gives its bounding box, and duplicates count once. Raises UnusableImage for a bad label file.
@@ -191,33 +191,35 @@ class Dataset:
         try:
             lines = _read_lines(path) if os.path.exists(path) else []
         except OSError as error:
-            raise UnusableImage(f"its label file cannot be read ({error.strerror})") from error
+            raise UnusableImageError(f"its label file cannot be read ({error.strerror})") from error
         labels = set()
         for number, line in enumerate(lines, 1):
             label = self._parse_label(line)
             if label is None:
-                raise UnusableImage(f"entry {number} of {path.name} is not a class index and coordinates from 0 to 1")
+                raise UnusableImageError(
+                    f"entry {number} of {path.name} is not a class index and coordinates from 0 to 1"
+                )
             labels.add(label)
         return torch.tensor(sorted(labels), dtype=torch.float32).view(-1, 5)
 
-    def for_model(self, model_names: list[str], class_count: int | None) -> "Dataset":
+    def adapt_to_model(self, model_names: list[str], class_count: int | None) -> "Dataset":
         """Return the data set to score a model on, which is this one unless the model has a single class.
 
         Every label then counts as that class, as with val.py's --single-cls, unless it is one of several here by name.
         """
         if class_count != 1:
             return self
-        if len(model_names) == 1 and len(self.names) > 1 and pair_names(self.names, model_names):
+        if len(model_names) == 1 and len(self.names) > 1 and match_class_names(self.names, model_names):
             return self
         return replace(self, names=model_names[:1] or ["0"], is_one_class=True)
 
-    def model_indices(self, model_names: list[str]) -> Tensor:
+    def map_classes_to_model(self, model_names: list[str]) -> Tensor:
         """Return the index in the model of each of the data set's classes, or -1 where the model lacks it."""
         if self.is_one_class:
             return torch.zeros(1, dtype=torch.long)
         if len(model_names) == len(self.names) and (are_placeholders(model_names) or are_placeholders(self.names)):
             return torch.arange(len(model_names))
-        pairs = pair_names(self.names, model_names)
+        pairs = match_class_names(self.names, model_names)
         if not pairs:
             raise InputError(
                 f"The model has {len(model_names)} classes and the data set {len(self.names)}, and no name is in both "
@@ -230,6 +232,6 @@ class Dataset:
         """Return a note that names the model's classes that the data set lacks, if there are any."""
         if self.is_one_class:
             return []
-        scored = self.model_indices(model_names)
+        scored = self.map_classes_to_model(model_names)
         unscored = [name for index, name in enumerate(model_names) if index not in scored]
-        return [f"The data set has no class called {some_of(unscored)}: not scored."] if unscored else []
+        return [f"The data set has no class called {format_names(unscored)}: not scored."] if unscored else []

@@ -26,7 +26,7 @@ Size = tuple[int, int]  # height, width
 ImageSize = int | Size  # one number for a square
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".mpo", ".dng", ".pfm", ".avif", ".jp2")
-GRAY = 114  # what YOLOv5 pads a letterboxed image with
+LETTERBOX_GRAY = 114  # what YOLOv5 pads a letterboxed image with
 _JPEG_START_MARKER = b"\xff\xd8"
 _JPEG_END_MARKER = b"\xff\xd9"
 _JPEG_FILLER = b"\x5a" * 256  # arbitrary data, with no marker in it
@@ -36,18 +36,18 @@ _TOO_LARGE = "it has too many pixels to decode safely; scale it down"
 _EXTRA_CHANNEL_SHIFT = 17  # pixels
 
 
-class UnusableImage(InputError):
+class UnusableImageError(InputError):
     """One image or its labels cannot be used. A comparison skips that image and names it."""
 
 
-def images_under(folder: Path) -> list[Path]:
+def find_images_in_folder(folder: Path) -> list[Path]:
     """Return the image files in a folder and its subfolders, sorted. Hidden ones are left out."""
     pattern = os.path.join(glob.escape(str(folder)), "**", "*")
     paths = map(Path, glob.iglob(pattern, recursive=True))
     return sorted(path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir())
 
 
-def calibration_names(paths: Sequence[Path]) -> dict[Path, str]:
+def assign_calibration_names(paths: Sequence[Path]) -> dict[Path, str]:
     """Return a name for each image in a calibration set: its file's stem, made unique even without case.
 
     Whitespace becomes "_", since it ends a path in RKNN's lists.
@@ -77,10 +77,10 @@ def _open_image(source: Path | BytesIO) -> Image.Image:
         try:
             jpeg = JpegImagePlugin.JpegImageFile(rewound)
         except SyntaxError:  # it is no JPEG
-            raise UnusableImage(_TOO_LARGE) from error
+            raise UnusableImageError(_TOO_LARGE) from error
     if jpeg.width * jpeg.height > _MAX_JPEG_PIXELS:
         jpeg.close()
-        raise UnusableImage(_TOO_LARGE)
+        raise UnusableImageError(_TOO_LARGE)
     jpeg.draft("RGB", (jpeg.width // _MAX_JPEG_REDUCTION, jpeg.height // _MAX_JPEG_REDUCTION))
     return jpeg
 
@@ -117,28 +117,30 @@ def read_image(path: Path, at_least: Size | None = None) -> Image.Image:
     try:
         image = _decode_file(path, at_least)
     except FileNotFoundError as error:
-        raise UnusableImage("there is no such file") from error
+        raise UnusableImageError("there is no such file") from error
     except UnidentifiedImageError as error:
         is_tiff = path.suffix.lower() in (".tif", ".tiff", ".dng")
         expected = "a TIFF of 8 or 16 unsigned bits" if is_tiff else "an image in a format that Pillow reads"
-        raise UnusableImage(f"it is not {expected}") from error
+        raise UnusableImageError(f"it is not {expected}") from error
     except (OSError, ValueError, SyntaxError) as error:
         reason = getattr(error, "strerror", None) or first_line(error)
-        raise UnusableImage(f"it cannot be read ({reason})") from error
+        raise UnusableImageError(f"it cannot be read ({reason})") from error
     if image.mode in ("I", "F"):
-        raise UnusableImage("its pixels are signed or floating-point, so white is not defined; save it with 8 bits")
+        raise UnusableImageError(
+            "its pixels are signed or floating-point, so white is not defined; save it with 8 bits"
+        )
     if image.mode.startswith("I;16"):
         high_bytes = np.asarray(image) >> 8
         image = Image.fromarray(high_bytes.astype(np.uint8))
     return image.convert("RGB")
 
 
-def as_tensor(pixels: Image.Image | np.ndarray) -> Tensor:
+def pixels_to_tensor(pixels: Image.Image | np.ndarray) -> Tensor:
     """Convert 8-bit pixels of shape (height, width, 3) to a float tensor of shape (3, height, width) in 0..1."""
     return torch.from_numpy(np.array(pixels)).permute(2, 0, 1).float() / 255
 
 
-def with_channels(rgb: Tensor, channels: int) -> Tensor:
+def convert_channels(rgb: Tensor, channels: int) -> Tensor:
     """Convert RGB of shape (..., 3, height, width) to a model's number of input channels.
 
     One channel is the luma, rounded to 8 bits. Channels past the third are copies that are shifted sideways, so that no
@@ -158,7 +160,7 @@ class InputFormat:
     size: Size
     channels: int
     stride: int | None  # pad only to a multiple of this; None where a model needs exactly `size`
-    crops: bool  # centre-crop as classifiers do, in place of letterboxing
+    is_centre_cropped: bool  # centre-crop as classifiers do, in place of letterboxing
     is_gray: bool = False  # convert to gray, and repeat that in all three colour channels
 
 
@@ -167,24 +169,24 @@ class PreprocessedImage:
     """An image that has been letterboxed or centre-cropped to an input format."""
 
     rgb: Tensor  # (3, height, width) in 0..1
-    content: Tensor  # left, top, right and bottom of the image within its padding, in pixels
+    content_box: Tensor  # left, top, right and bottom of the image within its padding, in pixels
     channels: int = 3  # that the model takes
-    in_colour: Tensor | None = None  # `rgb` as it was before, if it was converted to gray
+    colour_rgb: Tensor | None = None  # `rgb` as it was before, if it was converted to gray
 
     @cached_property
     def tensor(self) -> Tensor:
         """The image as a batch of shape (1, channels, height, width), which both models of a comparison get."""
-        return with_channels(self.rgb, self.channels)[None].contiguous()
+        return convert_channels(self.rgb, self.channels)[None].contiguous()
 
-    def as_seen_by(self, channels: int, is_gray: bool) -> Tensor:
+    def to_model_input(self, channels: int, is_gray: bool) -> Tensor:
         """Return the batch for one model that is run on its own. Unless `is_gray`, it gets the original colours."""
-        rgb = self.rgb if is_gray or self.in_colour is None else self.in_colour
-        return with_channels(rgb, channels)[None].contiguous()
+        rgb = self.rgb if is_gray or self.colour_rgb is None else self.colour_rgb
+        return convert_channels(rgb, channels)[None].contiguous()
 
     @property
     def unpadded(self) -> Tensor:
         """The part of `rgb` that is not letterbox padding."""
-        left, top, right, bottom = map(int, self.content)
+        left, top, right, bottom = map(int, self.content_box)
         return self.rgb[:, top:bottom, left:right]
 
 
@@ -198,14 +200,14 @@ def _centre_crop(pixels: np.ndarray, input_format: InputFormat) -> PreprocessedI
     top = (image_height - crop_height) // 2
     left = (image_width - crop_width) // 2
     crop = pixels[top : top + crop_height, left : left + crop_width]
-    resized = dependencies.opencv().resize(crop, (input_width, input_height))
+    resized = dependencies.import_opencv().resize(crop, (input_width, input_height))
     content_box = torch.tensor([0, 0, input_width, input_height])
-    return PreprocessedImage(as_tensor(resized), content_box, input_format.channels)
+    return PreprocessedImage(pixels_to_tensor(resized), content_box, input_format.channels)
 
 
 def _letterbox(pixels: np.ndarray, input_format: InputFormat) -> PreprocessedImage:
     """Resize to fit the input's size exactly as val.py does, and centre the result on gray padding."""
-    cv2 = dependencies.opencv()
+    cv2 = dependencies.import_opencv()
     image_height, image_width = pixels.shape[:2]
     input_height, input_width = input_format.size
     scale = min(input_height / image_height, input_width / image_width)
@@ -220,7 +222,7 @@ def _letterbox(pixels: np.ndarray, input_format: InputFormat) -> PreprocessedIma
     top = (padded_height - height) // 2
     left = (padded_width - width) // 2
     padding = (left, padded_width - width - left, top, padded_height - height - top)
-    rgb = functional.pad(as_tensor(resized), padding, value=GRAY / 255)
+    rgb = functional.pad(pixels_to_tensor(resized), padding, value=LETTERBOX_GRAY / 255)
     content_box = torch.tensor([left, top, left + width, top + height], dtype=torch.float32)
     return PreprocessedImage(rgb, content_box, input_format.channels)
 
@@ -233,27 +235,27 @@ class ImageFile:
         self._pixels = np.asarray(read_image(path))
         self._preprocessed: dict[InputFormat, PreprocessedImage] = {}
 
-    def preprocessed(self, input_format: InputFormat) -> PreprocessedImage:
+    def preprocess(self, input_format: InputFormat) -> PreprocessedImage:
         """Return the image letterboxed, or centre-cropped for a classifier."""
         if input_format not in self._preprocessed:
-            resize = _centre_crop if input_format.crops else _letterbox
+            resize = _centre_crop if input_format.is_centre_cropped else _letterbox
             image = resize(self._pixels, input_format)
             if input_format.is_gray:
-                gray = with_channels(image.rgb, 1).repeat(3, 1, 1)
-                image = replace(image, rgb=gray, in_colour=image.rgb)
+                gray = convert_channels(image.rgb, 1).repeat(3, 1, 1)
+                image = replace(image, rgb=gray, colour_rgb=image.rgb)
             self._preprocessed[input_format] = image
         return self._preprocessed[input_format]
 
 
 def load_image(path: Path, input_format: InputFormat) -> PreprocessedImage:
     """Decode and preprocess one image. Raises UnusableImage."""
-    return ImageFile(path).preprocessed(input_format)
+    return ImageFile(path).preprocess(input_format)
 
 
-def usable_images(paths: Iterable[Path], input_format: InputFormat) -> Iterator[tuple[Path, PreprocessedImage]]:
+def load_usable_images(paths: Iterable[Path], input_format: InputFormat) -> Iterator[tuple[Path, PreprocessedImage]]:
     """Yield the path and the preprocessed image of each file that can be read. The others are skipped."""
     for path in paths:
         try:
             yield path, load_image(path, input_format)
-        except UnusableImage:
+        except UnusableImageError:
             continue

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yolosurgery.data.images import PreprocessedImage, as_tensor, read_image, with_channels
+from yolosurgery.data.images import PreprocessedImage, convert_channels, pixels_to_tensor, read_image
 from yolosurgery.errors import InputError
 from yolosurgery.nn.block import round_up
 
@@ -37,17 +37,17 @@ def sample_photos() -> list[Path]:
 @cache
 def _load_stretched(path: Path, height: int, width: int) -> Tensor:
     """Return a photo as (3, height, width) in 0..1, without regard to its aspect ratio."""
-    return as_tensor(read_image(path, at_least=(height, width)).resize((width, height)))
+    return pixels_to_tensor(read_image(path, at_least=(height, width)).resize((width, height)))
 
 
-def noise(*shape: int, signed: bool = False) -> Tensor:
+def make_noise(*shape: int, signed: bool = False) -> Tensor:
     """Return noise that is seeded by its shape: uniform in 0..1, or standard normal if `signed`."""
     generator = torch.Generator().manual_seed(sum(shape))
     draw = torch.randn if signed else torch.rand
     return draw(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def batches(channels: int, stride: float) -> list[Tensor]:
+def make_probe_batches(channels: int, stride: float) -> list[Tensor]:
     """Return a square batch and a rectangular one, each of one noise image and one photo, in 0..1."""
     photos = sample_photos()
     multiple = max(int(stride), _MIN_STRIDE)
@@ -59,14 +59,14 @@ def batches(channels: int, stride: float) -> list[Tensor]:
     result = []
     for index, (height, width) in enumerate([(square_side, square_side), (rectangle_height, rectangle_width)]):
         photo = _load_stretched(photos[index % len(photos)], height, width)
-        result.append(torch.stack([noise(channels, height, width), with_channels(photo, channels)]))
+        result.append(torch.stack([make_noise(channels, height, width), convert_channels(photo, channels)]))
     return result
 
 
-def photo_batch(channels: int, stride: int) -> Tensor:
+def make_photo_batch(channels: int, stride: int) -> Tensor:
     """Return the sample photos as one square batch in 0..1, for measuring a model's activation statistics."""
     side = round_up(_STATISTICS_SIDE, stride)
-    return torch.stack([with_channels(_load_stretched(path, side, side), channels) for path in sample_photos()])
+    return torch.stack([convert_channels(_load_stretched(path, side, side), channels) for path in sample_photos()])
 
 
 def _crop_randomly(rgb: Tensor, generator: torch.Generator) -> Tensor:
@@ -81,7 +81,7 @@ def _crop_randomly(rgb: Tensor, generator: torch.Generator) -> Tensor:
     return rgb[:, top : top + crop_height, left : left + crop_width]
 
 
-def views(images: Sequence[PreprocessedImage], count: int) -> Iterator[Tensor]:
+def make_augmented_crops(images: Sequence[PreprocessedImage], count: int) -> Iterator[Tensor]:
     """Yield `count` augmented crops of the images, each as a batch of shape (1, channels, height, width).
 
     The crops are seeded, and enlarged to their image's padded size. The images take turns, and are mirrored in every
@@ -96,7 +96,7 @@ def views(images: Sequence[PreprocessedImage], count: int) -> Iterator[Tensor]:
         if round_index % 2 == 0:
             enlarged = enlarged.flip(3)
         rounded = (enlarged * 255).round() / 255  # to 8 bits, so that a model with a uint8 input sees the same
-        yield with_channels(rounded, image.channels)
+        yield convert_channels(rounded, image.channels)
 
 
 def describe(inputs: list[Tensor]) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import ImageFile, UnusableImage
+from yolosurgery.data.images import ImageFile, UnusableImageError
 from yolosurgery.errors import InputError
 from yolosurgery.options import Progress
 from yolosurgery.results import SkippedImage
@@ -36,8 +36,8 @@ class ImageReader:
         """Yield each usable image. Raises InputError at the end if all were skipped."""
         for done, (path, dataset) in enumerate(self._sources, 1):
             try:
-                image = LabelledImage(ImageFile(path), dataset.labels(path) if dataset else None)
-            except UnusableImage as problem:
+                image = LabelledImage(ImageFile(path), dataset.read_labels(path) if dataset else None)
+            except UnusableImageError as problem:
                 self.skip(path, str(problem))
             else:
                 yield image

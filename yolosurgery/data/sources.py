@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from yolosurgery.data.dataset import list_images, list_training_images
-from yolosurgery.data.images import IMAGE_SUFFIXES, images_under
+from yolosurgery.data.images import IMAGE_SUFFIXES, find_images_in_folder
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
@@ -16,7 +16,7 @@ def find_images(source: PathLike) -> list[Path]:
     """Return the images at `source`: a folder with its subfolders, a data yaml, a .txt list, one image, or a glob."""
     path = Path(source)
     if os.path.isdir(path):
-        found = images_under(path)
+        found = find_images_in_folder(path)
     elif files.is_yaml(path):
         found = list_training_images(path)
     elif os.path.isfile(path) and path.suffix.lower() == ".txt":
@@ -34,7 +34,7 @@ def find_images(source: PathLike) -> list[Path]:
     return found
 
 
-def named_images(given: PathLike | Sequence[PathLike]) -> list[Path]:
+def collect_images(given: PathLike | Sequence[PathLike]) -> list[Path]:
     """Return the images at one source or several, as --images gives them, without duplicates."""
     sources = [given] if isinstance(given, str | os.PathLike) else given
     if not sources:

@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 
 from PIL import Image, PngImagePlugin
 
-from yolosurgery.data.images import InputFormat, UnusableImage, calibration_names, load_image
-from yolosurgery.errors import InputError, OutputError, RequestError, counted
+from yolosurgery.data.images import InputFormat, UnusableImageError, assign_calibration_names, load_image
+from yolosurgery.errors import InputError, OutputError, RequestError, format_count
 from yolosurgery.flags import flag
 from yolosurgery.options import StageProgress
 from yolosurgery.results import Calibration, SkippedImage
@@ -70,7 +70,9 @@ def _exclude_earlier_set(folder: Path, images: Sequence[Path]) -> list[Path]:
     return outside
 
 
-def sources_for(folder: PathLike, images: Sequence[Path], outputs: Sequence[Path]) -> tuple[list[Path], list[str]]:
+def plan_calibration_set(
+    folder: PathLike, images: Sequence[Path], outputs: Sequence[Path]
+) -> tuple[list[Path], list[str]]:
     """Check that a calibration set can be written to `folder`, and choose the images to make it from.
 
     `outputs` are the other files that the export will write. Returns `images` without those of an earlier set in
@@ -81,7 +83,7 @@ def sources_for(folder: PathLike, images: Sequence[Path], outputs: Sequence[Path
     _check_can_be_folder(folder, outputs)
     sources = _exclude_earlier_set(folder, images)
     earlier_set = set(_find_earlier_set(folder))
-    image_paths = [folder / f"{name}.png" for name in calibration_names(sources).values()]
+    image_paths = [folder / f"{name}.png" for name in assign_calibration_names(sources).values()]
     for path in (folder / LIST_FILE, *image_paths):
         if os.path.lexists(path) and path not in earlier_set:
             raise OutputError(
@@ -92,7 +94,7 @@ def sources_for(folder: PathLike, images: Sequence[Path], outputs: Sequence[Path
         raise OutputError(f"{folder} is not empty. Choose another folder.")
     if not earlier_set:
         return sources, []
-    return sources, [f"the calibration set in {folder} ({counted(len(earlier_set), 'file')})"]
+    return sources, [f"the calibration set in {folder} ({format_count(len(earlier_set), 'file')})"]
 
 
 def _write_image(source: Path, destination: Path, input_format: InputFormat) -> None:
@@ -127,7 +129,7 @@ def _publish(staging: Path, folder: Path, file_names: Sequence[str]) -> None:
 
 
 @contextmanager
-def staged_set(
+def stage_calibration_set(
     folder: PathLike, images: Sequence[Path], input_format: InputFormat, progress: StageProgress
 ) -> Iterator[Calibration]:
     """Write a calibration set, whose files appear in `folder` only if the `with` block ends without an error.
@@ -139,7 +141,7 @@ def staged_set(
             f"{flag('--calibration')} writes images, which cannot hold this model's {input_format.channels} channels."
         )
     folder = Path(folder)
-    names = calibration_names(images)
+    names = assign_calibration_names(images)
     written: list[str] = []
     skipped: list[SkippedImage] = []
     try:
@@ -149,7 +151,7 @@ def staged_set(
                 file_name = f"{name}.png"
                 try:
                     _write_image(source, staging / file_name, input_format)
-                except UnusableImage as problem:
+                except UnusableImageError as problem:
                     skipped.append(SkippedImage(str(source), str(problem)))
                     continue
                 written.append(file_name)

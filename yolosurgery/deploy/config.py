@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from yolosurgery.data.images import Size
-from yolosurgery.model.head import Head, Part
+from yolosurgery.model.head import ColumnGroup, Head
 from yolosurgery.options import DEFAULT_OPSET, PixelFormat
 
 
 class OutputMap(NamedTuple):
     """One of the maps that each detection level gives: the columns that it holds, and whether a Sigmoid ends it."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[ColumnGroup, ...]
     has_sigmoid: bool
 
 
@@ -39,8 +39,8 @@ class ExportConfig:
         parts = tuple(head.columns)
         if not (self.split or self.sigmoid):
             return [OutputMap(parts, has_sigmoid=False)]
-        sigmoid_parts: tuple[Part, ...] = ("box", "score") if head.is_anchored else ("score",)
-        groups: list[tuple[Part, ...]] = [(part,) for part in parts]
+        sigmoid_parts: tuple[ColumnGroup, ...] = ("box", "score") if head.is_anchored else ("score",)
+        groups: list[tuple[ColumnGroup, ...]] = [(part,) for part in parts]
         if head.is_anchored and not self.split:
             groups = [sigmoid_parts, *groups[2:]]  # boxes and scores stay in one map
         return [OutputMap(group, has_sigmoid=self.sigmoid and group[0] in sigmoid_parts) for group in groups]

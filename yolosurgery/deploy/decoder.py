@@ -15,7 +15,7 @@ from torch import Tensor
 from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.rendering import render
 from yolosurgery.deploy.side_files import CHECKSUM_PREFIX, decoder_paths
-from yolosurgery.model.head import Head, Part
+from yolosurgery.model.head import ColumnGroup, Head
 from yolosurgery.model.network import Network
 from yolosurgery.options import PixelFormat
 from yolosurgery.targets.toolchains import DeviceInput, Preset
@@ -26,7 +26,7 @@ _NO_ANCHORS = [[0.0, 0.0]]  # one placeholder, since the decoders loop over a le
 class _OutputColumns(NamedTuple):
     """What one output holds for each anchor."""
 
-    counts: Mapping[Part, int]
+    counts: Mapping[ColumnGroup, int]
     holds_logits: bool
 
 
@@ -71,7 +71,7 @@ def _describe_level(
     anchors: list[list[float]],
 ) -> _LevelTable:
     """Return the table of a level whose `outputs` are numbered from `first_output`."""
-    locations: dict[Part, _PartLocation] = {}
+    locations: dict[ColumnGroup, _PartLocation] = {}
     for number, output in enumerate(outputs, first_output):
         columns = sum(output.counts.values())
         first = 0
@@ -105,7 +105,7 @@ def _describe_decoded_output(head: Head, config: ExportConfig) -> _OutputTables:
     raw_levels = _describe_raw_outputs(head, config).levels
     candidates = sum(level.cells * len(level.anchors) for level in raw_levels)
     score_columns = int(_has_objectness(head, config)) + (head.classes or 0)
-    counts: dict[Part, int] = {**head.columns, "box": 4, "score": score_columns}
+    counts: dict[ColumnGroup, int] = {**head.columns, "box": 4, "score": score_columns}
     outputs = [_OutputColumns(counts, holds_logits=False)]
     level = _describe_level(outputs, 0, stride=1.0, width=candidates, cells=candidates, anchors=_NO_ANCHORS)
     return _OutputTables([level], [(sum(counts.values()), candidates)])
@@ -149,8 +149,10 @@ def _output_variables(network: Network, config: ExportConfig, sample: Sequence[T
         shapes.append(tuple(sample[-1].shape[1:]))
     has_objectness = _has_objectness(head, config)
     first_class = int(has_objectness)
-    if head.extras and config.has_classes_last(head):  # the extra columns lie between the objectness and the classes
-        first_class += head.extras
+    if head.extra_columns and config.has_classes_last(
+        head
+    ):  # the extra columns lie between the objectness and the classes
+        first_class += head.extra_columns
         levels = [level._replace(mask=level.mask._replace(first=level.score.first + 1)) for level in levels]
     return {
         "levels": levels,
@@ -161,7 +163,7 @@ def _output_variables(network: Network, config: ExportConfig, sample: Sequence[T
         "first_class": first_class,
         "classes": head.classes,
         "names": _class_names(network),
-        "extras": head.extras,
+        "extras": head.extra_columns,
         "masks": head.masks,
         "bins": [0.0] if head.bins is None else head.bins.tolist(),
         "channel_means": _channel_means(sample, shapes),
@@ -205,7 +207,7 @@ def _c_prefix(graph: Path) -> str:
     return prefix if prefix[:1].isalpha() else f"model_{prefix}"
 
 
-def decoder_sources(
+def render_decoders(
     network: Network, config: ExportConfig, preset: Preset | None, graph: Path, sample: Sequence[Tensor]
 ) -> dict[Path, str]:
     """Return the source code of each decoder, by its path. `sample` holds the graph's outputs for one photo."""

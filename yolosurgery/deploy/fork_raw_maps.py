@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from yolosurgery.model.head import Head, Part
-from yolosurgery.nn.heads import as_map
+from yolosurgery.model.head import ColumnGroup, Head
+from yolosurgery.nn.heads import to_raw_map
 
 _CONV_GROUPS_POSITION = 6  # in conv2d(input, weight, bias, stride, padding, dilation, groups)
 
@@ -95,17 +95,17 @@ class _OpRecorder(TorchFunctionMode):
         return pieces
 
 
-def compute_raw_maps(head: Head, groups: Sequence[Sequence[Part]], features: Sequence[Tensor]) -> list[Tensor]:
+def compute_raw_maps(head: Head, groups: Sequence[Sequence[ColumnGroup]], features: Sequence[Tensor]) -> list[Tensor]:
     """Run a fork's head, and return a map for each level and group of parts, followed by any mask prototypes.
 
     A single group keeps the fork's order of columns.
     """
     with _OpRecorder(head.candidates_per_cell, sum(head.columns.values())) as recorder:
-        outputs = head.training_outputs(features)
+        outputs = head.run_as_in_training(features)
     if len(recorder.reshaped_maps) >= head.levels:
         maps = recorder.reshaped_maps[: head.levels]
     else:
-        maps = [as_map(output) for output in outputs[: head.levels]]
+        maps = [to_raw_map(output) for output in outputs[: head.levels]]
     if len(groups) > 1:
         maps = [recorder.select_channels(level, head.channels_of(group)) for level in maps for group in groups]
     prototypes = outputs[-1:] if head.masks else []

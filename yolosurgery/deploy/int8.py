@@ -13,7 +13,7 @@ from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.data.images import InputFormat, usable_images
+from yolosurgery.data.images import InputFormat, load_usable_images
 from yolosurgery.deploy.presets import PreparedModel
 from yolosurgery.deploy.quantiser import Quantiser
 from yolosurgery.errors import InputError, RequestError
@@ -88,7 +88,7 @@ class Int8Export:
         assert original.network
         self._path = path
         self._original_layers = original.network.layers
-        self._layer_numbers = prepared.draft.numbers  # for each of the graph's layers, the checkpoint's number
+        self._layer_numbers = prepared.draft.input_numbers  # for each of the graph's layers, the checkpoint's number
         self._split = split
         self._progress = progress
         # A fork's head may be deep, and its root may compute too. The judge has no limits for INT8 rounding there.
@@ -98,15 +98,15 @@ class Int8Export:
 
         self._calibrated_images = 0
         runner = OnnxRunner(path)
-        batches = map(runner.batch_of, self._calibration_images(input_format))
-        full_range = runner.batch_of(probes.noise(1, input_format.channels, *input_format.size).round())
+        batches = map(runner.preprocess, self._calibration_images(input_format))
+        full_range = runner.preprocess(probes.make_noise(1, input_format.channels, *input_format.size).round())
         self._quantiser = Quantiser(graph, batches, full_range)
         scored = split.check[:: math.ceil(len(split.check) / _MAX_SCORED)]
-        self._agreement = AgreementMetric(original, list(usable_images(scored, input_format)), None)
+        self._agreement = AgreementMetric(original, list(load_usable_images(scored, input_format)), None)
 
     def _calibration_images(self, input_format: InputFormat) -> Iterator[Tensor]:
         paths = self._split.calibration
-        for _, image in usable_images(paths, input_format):
+        for _, image in load_usable_images(paths, input_format):
             self._calibrated_images += 1
             self._progress(self._calibrated_images, len(paths), "calibrating")
             yield image.tensor
@@ -119,7 +119,7 @@ class Int8Export:
 
     def _quantisable_layers(self) -> list[int]:
         """Return the checkpoint's numbers of the layers that have weights to quantise."""
-        layers = [layer for layer in self._quantiser.layers if layer not in self._never_quantised]
+        layers = [layer for layer in self._quantiser.quantisable_layers if layer not in self._never_quantised]
         return list(dict.fromkeys(self._layer_numbers[layer] for layer in layers))
 
     def _write_and_score(self, content: bytes) -> float:
@@ -133,7 +133,7 @@ class Int8Export:
                 f"{flag('--float-layers')} leaves nothing to quantise. Name fewer, or leave out {flag('--int8', True)}."
             )
         in_floats = (*self._graph_layers_of(float_layers), *self._never_quantised)
-        agreement = self._write_and_score(self._quantiser.quantised(lambda layer: layer not in in_floats))
+        agreement = self._write_and_score(self._quantiser.quantise(lambda layer: layer not in in_floats))
         return Quantisation(
             images=self._calibrated_images,
             float_layers=sorted(float_layers),
@@ -149,7 +149,7 @@ class Int8Export:
         numbers = [number for number in self._quantisable_layers() if number not in float_layers]
         losses = []
         for number in numbers:
-            agreement = self._write_and_score(self._quantiser.quantised(self._graph_layers_of([number]).__contains__))
+            agreement = self._write_and_score(self._quantiser.quantise(self._graph_layers_of([number]).__contains__))
             losses.append(LayerLoss(number, layer_name(self._original_layers[number]), agreement))
             self._progress(len(losses), len(numbers), "trying each layer alone")
         return sorted(losses, key=lambda loss: loss.agreement)[:_COSTLIEST_LAYERS]

@@ -8,7 +8,7 @@ from yolosurgery.backends.repo.runner import Repo
 from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.rendering import render
 from yolosurgery.model.network import Network
-from yolosurgery.nn.roots import IMAGENET
+from yolosurgery.nn.roots import IMAGENET_MEAN_STD
 from yolosurgery.options import Toolchain
 from yolosurgery.results import Export, NextStep
 
@@ -25,8 +25,8 @@ class _Normalisation(NamedTuple):
 
 def _input_normalisation(network: Network, config: ExportConfig, channels: int) -> _Normalisation:
     """Return the normalisation that is left to the graph's caller."""
-    if network.is_fed_normalised and not config.pixels:
-        mean, std = ([round(255 * value, 3) for value in values] for values in IMAGENET)
+    if network.expects_normalised and not config.pixels:
+        mean, std = ([round(255 * value, 3) for value in values] for values in IMAGENET_MEAN_STD)
         return _Normalisation(mean, std)
     divisor = 1 if "0-255" in config.pixels else 255
     return _Normalisation(mean=[0] * channels, std=[divisor] * channels)
@@ -39,7 +39,7 @@ def _split_into_steps(text: str) -> list[NextStep]:
     return [NextStep(purpose, language, code.strip()) for language, purpose, code in steps]
 
 
-def next_steps(
+def render_next_steps(
     toolchain: Toolchain, network: Network, config: ExportConfig, export: Export, repo: Repo | None
 ) -> list[NextStep]:
     """Return what to run next in `toolchain`, with the paths, size and normalisation of this export filled in."""

@@ -29,7 +29,7 @@ def _evaluate(model: Any, names: list[str], images: np.ndarray) -> list[np.ndarr
     """Run the model on `images`, and return the intermediate tensors with these names."""
     graph = model.graph
     output_count = len(graph.output)
-    graph.output.extend(dependencies.onnx().ValueInfoProto(name=name) for name in names)
+    graph.output.extend(dependencies.import_onnx().ValueInfoProto(name=name) for name in names)
     session = open_session(model.SerializeToString(), optimise=False)
     del graph.output[output_count:]
     return session.run(names, {graph.input[0].name: images})
@@ -53,7 +53,7 @@ def fold_constants(model: Any, images: np.ndarray) -> None:
     constant_names = list(dict.fromkeys(name for node in kept_nodes for name in node.input if name not in available))
     if constant_names:
         values = _evaluate(model, constant_names, images)
-        graph.initializer.extend(map(dependencies.onnx().numpy_helper.from_array, values, constant_names))
+        graph.initializer.extend(map(dependencies.import_onnx().numpy_helper.from_array, values, constant_names))
     _replace_nodes(graph, kept_nodes)
 
 
@@ -61,7 +61,7 @@ def _zero_border(pad: Any, initializers: Mapping[str, Any]) -> np.ndarray | None
     """Return a Pad's top, left, bottom and right, or None if it does anything but add zeros round the image."""
     if any(attribute.s != b"constant" for attribute in pad.attribute):
         return None
-    to_array = dependencies.onnx().numpy_helper.to_array
+    to_array = dependencies.import_onnx().numpy_helper.to_array
     amounts, *fill_value = (to_array(initializers[name]) for name in pad.input[1:] if name)
     if np.any(fill_value) or amounts.min() < 0 or amounts[_BATCH_AND_CHANNEL_PADS].any():
         return None
@@ -105,7 +105,7 @@ def find_stem_tensors(graph: Any) -> set[str]:
 
 def _tensor_to_fp16(tensor: Any) -> None:
     """Convert a TensorProto, if it is in fp32."""
-    onnx = dependencies.onnx()
+    onnx = dependencies.import_onnx()
     if tensor.data_type == onnx.TensorProto.FLOAT:
         values = onnx.numpy_helper.to_array(tensor).astype(np.float16)
         tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
@@ -113,7 +113,7 @@ def _tensor_to_fp16(tensor: Any) -> None:
 
 def _attributes_to_fp16(node: Any) -> None:
     """Convert a node's fp32 constants, and make a Cast to fp32 one to fp16."""
-    types = dependencies.onnx().TensorProto
+    types = dependencies.import_onnx().TensorProto
     for attribute in node.attribute:
         _tensor_to_fp16(attribute.t)
         if node.op_type == "Cast" and attribute.name == "to" and attribute.i == types.FLOAT:
@@ -128,7 +128,7 @@ def to_fp16(model: Any, keep_fp32_stem: bool) -> None:
     ONNX Runtime's `convert_float_to_float16` is slower, and for a dynamic graph or an fp32 stem it appends extra Casts
     out of topological order, which onnx.checker rejects and which misplaces the ends of the layers.
     """
-    onnx = dependencies.onnx()
+    onnx = dependencies.import_onnx()
     fp16 = onnx.TensorProto.FLOAT16
     graph = model.graph
     stem_names = find_stem_tensors(graph) if keep_fp32_stem else set()

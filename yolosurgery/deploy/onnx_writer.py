@@ -18,7 +18,7 @@ from yolosurgery.errors import InputError, RequestError, first_line
 from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import running
+from yolosurgery.nn.block import catch_model_errors
 from yolosurgery.options import DEFAULT_OPSET, OPSETS
 from yolosurgery.safety import dependencies
 
@@ -48,11 +48,11 @@ def decoding_metadata(network: Network, config: ExportConfig) -> dict[str, Any]:
         entries["bins"] = head.bins.tolist()
     if head.masks:
         entries["masks"] = head.masks
-    if head.extras:
-        is_column_order_known = head.own is not None and head.own.classes_come_last is not None
-        entries["extras"] = head.extras
+    if head.extra_columns:
+        is_column_order_known = head.fork_probe is not None and head.fork_probe.classes_come_last is not None
+        entries["extras"] = head.extra_columns
         entries["classes_come_last"] = config.has_classes_last(head) if is_column_order_known else None
-    if config.raw and head.own and not head.own.decodes_as_stock:
+    if config.raw and head.fork_probe and not head.fork_probe.decodes_as_stock:
         entries["decoding"] = "own"
     if config.raw:
         entries["maps"] = [list(output_map.parts) for output_map in config.output_maps(head)]
@@ -90,10 +90,12 @@ def _find_output_ranks(network: Network, config: ExportConfig, images: Tensor) -
     if config.raw:
         map_count = head.levels * len(config.output_maps(head))
         return [_MAP_RANK] * map_count + prototypes
-    if not network.unknown_parts():
+    if not network.describe_non_stock():
         return [_ROWS_RANK if head.is_detector else _LOGITS_RANK, *prototypes]
     height, width = config.size
-    with running(f"The model cannot be run at {width}×{height}", f"Pass the {flag('--imgsz')} that it takes."):
+    with catch_model_errors(
+        f"The model cannot be run at {width}×{height}", f"Pass the {flag('--imgsz')} that it takes."
+    ):
         module = TracedModel(network, config).eval()
         return [output.ndim for output in module(images)]
 
@@ -120,7 +122,7 @@ def _export_error(cause: BaseException, network: Network, config: ExportConfig) 
     remedies = []
     if config.opset < OPSETS[-1]:
         remedies.append(flag("--opset", OPSETS[-1] if config.opset >= DEFAULT_OPSET else DEFAULT_OPSET))
-    if network.head.own and not config.raw:
+    if network.head.fork_probe and not config.raw:
         remedies.append(f"{flag('--raw-heads', True)}, which leaves out the fork's own decoding")
     if config.dynamic:
         remedies.append(f"a fixed size in place of {flag('--dynamic', True)}")
@@ -157,7 +159,7 @@ def _trace(
         except (RuntimeError, ValueError, TypeError) as error:
             raise _export_error(error, network, config) from error
     serialised = buffer.getvalue()
-    if network.unknown_parts():  # torch can write a fork's code as a graph that is not valid
+    if network.describe_non_stock():  # torch can write a fork's code as a graph that is not valid
         try:
             open_session(serialised, optimise=False)
         except InputError as error:
@@ -174,9 +176,9 @@ def _declare_static_sizes(graph: Any, output_shapes: Sequence[Sequence[int]], dy
 
 
 @torch.no_grad()
-def onnx_model(network: Network, config: ExportConfig) -> Any:
+def build_onnx_model(network: Network, config: ExportConfig) -> Any:
     """Trace a copy of the network, and return it as an `onnx.ModelProto` that is not yet verified."""
-    onnx = dependencies.onnx()
+    onnx = dependencies.import_onnx()
     images = make_example_input(config.pixels, config.batch, network.channels, config.size)
     ranks = _find_output_ranks(network, config, images)
     output_ranks = {f"output{number}": rank for number, rank in enumerate(ranks)}

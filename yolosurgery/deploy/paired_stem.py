@@ -17,9 +17,9 @@ from torch.nn import functional
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.block import Block, pair, sequence
+from yolosurgery.nn.block import Block, as_pair, make_sequential
 from yolosurgery.nn.convs import Conv
-from yolosurgery.nn.stock import stock_kind
+from yolosurgery.nn.stock import fully_stock_kind
 
 _NPU_CHANNELS = 32
 _BLOCK_ROWS = 2  # the block of pixels that moves into the channels
@@ -29,23 +29,23 @@ _BLOCK_PIXELS = _BLOCK_ROWS * _BLOCK_COLUMNS
 
 def _is_stride_2_conv(layer: Block, kernel: int, padding: int) -> bool:
     """Return whether a layer is a stock, ungrouped Conv of this geometry, with a pointwise activation."""
-    if stock_kind(layer) is not Conv or not Activation.of(layer.act).is_pointwise:
+    if fully_stock_kind(layer) is not Conv or not Activation.of(layer.act).is_pointwise:
         return False
     conv = layer.conv
     return (
-        pair(conv.kernel_size) == pair(kernel)
-        and pair(conv.stride) == pair(2)
-        and pair(conv.padding) == pair(padding)
-        and pair(conv.dilation) == pair(1)
+        as_pair(conv.kernel_size) == as_pair(kernel)
+        and as_pair(conv.stride) == as_pair(2)
+        and as_pair(conv.padding) == as_pair(padding)
+        and as_pair(conv.dilation) == as_pair(1)
         and conv.groups == 1
         and conv.padding_mode == "zeros"
     )
 
 
-def can_pair(network: Network) -> bool:
+def can_pair_stem(network: Network) -> bool:
     """Return whether the stem can be paired, and gains from it. A wider stem fills the NPU's channels by itself."""
     layers = network.layers
-    if not network.has_stock_root or network.readers(0) != [1]:
+    if not network.has_stock_root or network.consumers(0) != [1]:
         return False
     if not (_is_stride_2_conv(layers[0], kernel=6, padding=2) and _is_stride_2_conv(layers[1], kernel=3, padding=1)):
         return False
@@ -56,7 +56,7 @@ def can_pair(network: Network) -> bool:
 def _make_conv(weight: Tensor, bias: Tensor | None, stride: tuple[int, int], padding: tuple[int, int]) -> Block:
     weight_parameter = nn.Parameter(weight.contiguous(), requires_grad=False)
     bias_parameter = None if bias is None else nn.Parameter(bias, requires_grad=False)
-    return family.convolution(weight_parameter, bias_parameter, stride, padding)
+    return family.make_conv2d(weight_parameter, bias_parameter, stride, padding)
 
 
 def _space_to_depth_kernel(weight: Tensor, rows: int, columns: int) -> Tensor:
@@ -82,9 +82,9 @@ def pair_stem(fused: Network) -> None:
     right_kernel = functional.pad(stem.weight, (2, 0))
     paired_kernel = _space_to_depth_kernel(torch.cat([left_kernel, right_kernel]), _BLOCK_ROWS, _BLOCK_COLUMNS)
     paired_conv = _make_conv(paired_kernel, stem.bias.repeat(2), stride=(1, 1), padding=(1, 0))
-    fused.layers[0].conv = sequence(space_to_depth, paired_conv)
+    fused.layers[0].conv = make_sequential(space_to_depth, paired_conv)
 
     # With a column of zeros on its left, the 3×3 kernel covers two whole pairs.
     second_kernel = _space_to_depth_kernel(functional.pad(second.weight, (1, 0)), 1, 2)
     second_conv = _make_conv(second_kernel, second.bias, stride=(2, 1), padding=(1, 0))
-    fused.layers[1].conv = sequence(nn.ZeroPad2d((1, 0, 0, 0)), second_conv)
+    fused.layers[1].conv = make_sequential(nn.ZeroPad2d((1, 0, 0, 0)), second_conv)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from yolosurgery.deploy.config import ExportConfig
-from yolosurgery.model.head import Head, Part
-from yolosurgery.nn.heads import cells
+from yolosurgery.model.head import ColumnGroup, Head
+from yolosurgery.nn.heads import cell_grid
 
 
 def _map_to_rows(raw_map: Tensor, anchors: int) -> Tensor:
@@ -36,7 +36,7 @@ def _expand_to_candidates(level_values: Sequence[Tensor], maps: Sequence[Tensor]
     return one_image.expand(maps[0].shape[0], -1, -1).reshape(1, -1, 2)
 
 
-def _slice_into_parts(rows: Tensor, head: Head) -> dict[Part, Tensor]:
+def _slice_into_parts(rows: Tensor, head: Head) -> dict[ColumnGroup, Tensor]:
     """Return the box, score and mask columns of the rows."""
     parts = {}
     start = 0
@@ -52,7 +52,7 @@ def _decode_anchored_boxes(logits: Tensor, maps: Sequence[Tensor], head: Head) -
     centre = (2σ(xy) − 0.5 + cell) × stride, and size = (2σ(wh))² × anchor.
     """
     assert head.anchors is not None
-    level_offsets = [(cells(raw_map) - 0.5) * stride for raw_map, stride in zip(maps, head.strides, strict=True)]
+    level_offsets = [(cell_grid(raw_map) - 0.5) * stride for raw_map, stride in zip(maps, head.strides, strict=True)]
     level_scales = [torch.tensor(2.0 * stride) for stride in head.strides]
     level_max_sizes = [4 * anchors.view(-1, 1, 1, 2) for anchors in head.anchors]
     offset = _expand_to_candidates(level_offsets, maps, head.candidates_per_cell)
@@ -68,7 +68,7 @@ def _decode_anchored_boxes(logits: Tensor, maps: Sequence[Tensor], head: Head) -
 def _decode_anchor_free_boxes(logits: Tensor, maps: Sequence[Tensor], head: Head) -> list[Tensor]:
     """Return the centres and the sizes in pixels, from each side's distribution over distances (DFL)."""
     assert head.bins is not None
-    level_centres = [(cells(raw_map) + 0.5) * stride for raw_map, stride in zip(maps, head.strides, strict=True)]
+    level_centres = [(cell_grid(raw_map) + 0.5) * stride for raw_map, stride in zip(maps, head.strides, strict=True)]
     level_strides = [torch.tensor(float(stride)) for stride in head.strides]
     cell_centre = _expand_to_candidates(level_centres, maps, anchors=1)
     stride = _expand_to_candidates(level_strides, maps, anchors=1)

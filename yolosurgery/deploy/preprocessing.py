@@ -9,22 +9,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.errors import RequestError, counted
+from yolosurgery.errors import RequestError, format_count
 from yolosurgery.flags import flag
 from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.convs import Conv, Focus
-from yolosurgery.nn.phases import Order
+from yolosurgery.nn.phases import PhaseOrder
 from yolosurgery.nn.stock import as_stock, kind_of
 from yolosurgery.options import PixelFormat
 
 
-def check_pixels(pixels: PixelFormat, network: Network) -> None:
+def check_pixel_format(pixels: PixelFormat, network: Network) -> None:
     """Raise RequestError if `bgr` or `gray` is asked of a model that does not take three channels."""
     if network.channels != 3 and ("bgr" in pixels or "gray" in pixels):
         raise RequestError(
             f"{flag('--input', 'bgr')} and gray are for colour models, and this one takes "
-            f"{counted(network.channels, 'channel')}. Leave that word out."
+            f"{format_count(network.channels, 'channel')}. Leave that word out."
         )
 
 
@@ -37,7 +37,7 @@ def make_example_input(pixels: PixelFormat, batch: int, model_channels: int, siz
 
 def _find_foldable_conv(original: Network, copy: Network) -> Block | None:
     """Return the first convolution of `copy`, if it is the image's only consumer and each filter reads every colour."""
-    if not original.has_stock_root or original.readers(IMAGE) != [0]:
+    if not original.has_stock_root or original.consumers(IMAGE) != [0]:
         return None
     if original.head.task == "classify":  # its preprocessing may subtract a mean
         return None
@@ -51,17 +51,17 @@ def _find_foldable_conv(original: Network, copy: Network) -> Block | None:
     return conv if isinstance(conv, nn.Conv2d) and conv.groups == 1 else None
 
 
-def _fold_into_weight(conv: Block, focus_order: Order | None, pixels: PixelFormat) -> None:
+def _fold_into_weight(conv: Block, focus_order: PhaseOrder | None, pixels: PixelFormat) -> None:
     """Fold the colour order and the scale into a convolution. `focus_order` is given if it belongs to a Focus."""
     weight = conv.weight.double()
     if focus_order:
-        weight = focus_order.interleaved(weight)  # so that dimension 1 holds just the colours
+        weight = focus_order.depth_to_space(weight)  # so that dimension 1 holds just the colours
     if "bgr" in pixels:
         weight = weight.flip(1)
     elif "gray" in pixels:
         weight = weight.sum(1, keepdim=True)
     if focus_order:
-        weight = focus_order.stacked(weight)
+        weight = focus_order.space_to_depth(weight)
     divisor = 255 if "0-255" in pixels else 1
     conv.weight = nn.Parameter((weight / divisor).float(), requires_grad=False)
 
@@ -91,7 +91,7 @@ def fold_preprocessing(original: Network, copy: Network, pixels: PixelFormat) ->
         if "nhwc" in pixels:
             images = images.permute(0, 3, 1, 2)
         if needs_operators:
-            images = original.as_fed(_to_unit_rgb(images, pixels))
+            images = original.normalise_input(_to_unit_rgb(images, pixels))
         return images
 
     return preprocess

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from yolosurgery.data.images import Size
 from yolosurgery.deploy.config import ExportConfig
-from yolosurgery.deploy.paired_stem import can_pair
-from yolosurgery.deploy.preprocessing import check_pixels
+from yolosurgery.deploy.paired_stem import can_pair_stem
+from yolosurgery.deploy.preprocessing import check_pixel_format
 from yolosurgery.errors import RequestError
 from yolosurgery.flags import Label, flag
 from yolosurgery.graph import engine
@@ -21,8 +21,8 @@ from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.options import DEFAULT_OPSET, ExportOptions, RewriteOptions
 from yolosurgery.results import Choice
-from yolosurgery.rewrites import merged_head
-from yolosurgery.rewrites.table import chosen
+from yolosurgery.rewrites import v1_head
+from yolosurgery.rewrites.table import select_rewrites
 from yolosurgery.targets import toolchains
 from yolosurgery.targets.toolchains import PRESETS, Preset
 
@@ -71,7 +71,7 @@ def prepare_model(original: Network, options: ExportOptions, size: Size) -> Prep
     head = original.head
     if options.head_flags:
         _require_detector(head, flag(min(options.head_flags), True), "A classifier's output is raw")
-    check_pixels(options.pixels, original)
+    check_pixel_format(options.pixels, original)
 
     preset = PRESETS[options.for_] if options.for_ else None
     uses_preset_heads = preset is not None and head.is_detector and not options.head_flags
@@ -90,12 +90,12 @@ def prepare_model(original: Network, options: ExportOptions, size: Size) -> Prep
     if options.decoder:
         _check_decodable(head, config)
 
-    prepared = PreparedModel(Draft.of(Weights(Network(eval_copy(original.root)))), config)
+    prepared = PreparedModel(Draft.from_weights(Weights(Network(eval_copy(original.root)))), config)
     if config.split or config.sigmoid:  # these work on the head's own convolutions, which v1.0 keeps outside it
-        prepared = _apply_edits(prepared, engine.survey(prepared.draft, merged_head.plan), Label("--split-heads", True))
+        prepared = _apply_edits(prepared, engine.survey(prepared.draft, v1_head.plan), Label("--split-heads", True))
     prepared = prepared.with_notes(*_notes_on_fork_head(head, config, options.decoder))
     if preset is None:
-        return prepared.with_notes(*toolchains.rejections(original))
+        return prepared.with_notes(*toolchains.notes_on_rejected_operators(original))
 
     prepared = _apply_preset(prepared, preset, options.int8)
     if uses_preset_heads:
@@ -116,7 +116,7 @@ def _require_detector(head: Head, option: str, reason_for_classifier: str) -> No
 
 def _check_decodable(head: Head, config: ExportConfig) -> None:
     _require_detector(head, flag("--decoder", True), "A classifier's answer is its largest output")
-    if head.own and config.raw and not head.own.decodes_as_stock:
+    if head.fork_probe and config.raw and not head.fork_probe.decodes_as_stock:
         raise RequestError(
             f"{flag('--decoder', True)} knows YOLOv5's formula for boxes, and this fork's head has its own. Leave out "
             f"{flag('--for')} and the options for raw heads, so that the graph does the decoding."
@@ -124,13 +124,13 @@ def _check_decodable(head: Head, config: ExportConfig) -> None:
 
 
 def _notes_on_fork_head(head: Head, config: ExportConfig, has_decoder: bool) -> Iterator[str]:
-    if head.own is None:
+    if head.fork_probe is None:
         return
-    if config.raw and not head.own.decodes_as_stock:
+    if config.raw and not head.fork_probe.decodes_as_stock:
         yield "This fork decodes its boxes in its own way. Follow its head's code, not YOLOv5's formula."
-    if config.raw and head.extras:
-        yield f"The {head.extras} extra columns are raw too: decode them as the fork's head does."
-    if head.own.classes_come_last is None and (config.split or config.sigmoid or has_decoder):
+    if config.raw and head.extra_columns:
+        yield f"The {head.extra_columns} extra columns are raw too: decode them as the fork's head does."
+    if head.fork_probe.classes_come_last is None and (config.split or config.sigmoid or has_decoder):
         yield "Its code does not show whether the classes or the extra columns come first. We assume the classes."
 
 
@@ -139,14 +139,14 @@ def _apply_edits(prepared: PreparedModel, outcomes: dict[int, Outcome], label: L
     if not outcomes:
         return prepared
     draft = replace(prepared.draft, weights=prepared.draft.weights.clone())
-    draft, _ = engine.apply(draft, engine.accepted(draft, outcomes, label), label)
+    draft, _ = engine.apply(draft, engine.accept_edits(draft, outcomes, label), label)
     return replace(prepared, draft=draft)
 
 
 def _apply_rewrite(prepared: PreparedModel, option: str, form: str, why: str | None) -> PreparedModel:
     """Apply one form of a `convert` option. If a layer refuses it, the model stays as it is, with a note."""
     options = RewriteOptions.parse({option: form})
-    (rewrite,) = chosen(options)
+    (rewrite,) = select_rewrites(options)
     label = rewrite.label(options)
     outcomes = rewrite.survey(prepared.draft, options)
     for outcome in outcomes.values():
@@ -162,11 +162,11 @@ def _apply_preset(prepared: PreparedModel, preset: Preset, int8: bool) -> Prepar
         # A classifier takes any size, and the stem's forms are the same only on whole blocks of pixels.
         any(side % 4 for side in prepared.config.size)
         or (int8 and preset.keeps_stem_in_int8)
-        or (preset.keeps_narrow_stem and can_pair(prepared.network))
+        or (preset.keeps_narrow_stem and can_pair_stem(prepared.network))
     )
     if preset.paired_stem and not keeps_stem:
         with_conv_stem = _apply_rewrite(prepared, "stem", "conv", why=None)
-        if can_pair(with_conv_stem.network):
+        if can_pair_stem(with_conv_stem.network):
             prepared = replace(with_conv_stem, config=replace(prepared.config, paired_stem=True))
             prepared = prepared.with_choice("paired stem", preset.paired_stem)
             keeps_stem = True

@@ -66,7 +66,7 @@ def _measure_extremes(model: Any, names: list[str], batches: Iterable[np.ndarray
 
     The tensors are added to the outputs of `model`.
     """
-    model.graph.output.extend(dependencies.onnx().ValueInfoProto(name=name) for name in names)
+    model.graph.output.extend(dependencies.import_onnx().ValueInfoProto(name=name) for name in names)
     session = open_session(model.SerializeToString(), threads=torch.get_num_threads())
     extremes = []
     for batch in batches:
@@ -104,14 +104,14 @@ class Quantiser:
         graph = self._model.graph
         first_conv = next(node for node in graph.node if node.op_type == "Conv")
         before_first_conv = find_stem_tensors(graph) - {first_conv.output[0]}
-        fp32 = dependencies.onnx().TensorProto.FLOAT
+        fp32 = dependencies.import_onnx().TensorProto.FLOAT
         floats = {value.name for value in inferred_model.graph.value_info if value.type.tensor_type.elem_type == fp32}
         outputs = (node.output[0] for node in self._body_nodes if node.op_type != "Constant")
         return [name for name in outputs if name in floats and name not in before_first_conv]
 
     def _calibrate(self, batches: Iterable[np.ndarray]) -> dict[str, _ActivationRange]:
         """Return the range of each activation, by its name."""
-        inferred_model = dependencies.onnx().shape_inference.infer_shapes(self._model)  # a copy
+        inferred_model = dependencies.import_onnx().shape_inference.infer_shapes(self._model)  # a copy
         names = self._find_activations(inferred_model)
         extremes = _measure_extremes(inferred_model, names, batches)
         if not np.isfinite(extremes).all():
@@ -127,7 +127,7 @@ class Quantiser:
         }
 
     @property
-    def layers(self) -> list[int]:
+    def quantisable_layers(self) -> list[int]:
         """The numbers of the layers that have weights to quantise."""
         layers = {layer_of(node) for node in self._body_nodes if node.op_type == "Conv"}
         return sorted(layer for layer in layers if layer is not None)
@@ -141,7 +141,7 @@ class Quantiser:
             overrides[name] = [{"rmin": np.float32(low), "rmax": np.float32(high)}]
         return overrides
 
-    def quantised(self, takes_layer: Callable[[Any], bool]) -> bytes:
+    def quantise(self, takes_layer: Callable[[Any], bool]) -> bytes:
         """Quantise the layers that `takes_layer` accepts, and return the serialised graph.
 
         `takes_layer` gets a layer's number, or None for a node that belongs to no layer.

@@ -43,7 +43,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def with_checksum(text: str) -> str:
+def add_checksum(text: str) -> str:
     """Return the text with its own digest written into it."""
     return text.replace(CHECKSUM_PREFIX, CHECKSUM_PREFIX + _digest(text), 1)
 
@@ -95,7 +95,7 @@ def check_replaceable(paths: Sequence[Path]) -> None:
         )
 
 
-def json_text(network: Network, config: ExportConfig, inputs: Shapes, outputs: Shapes) -> str:
+def render_export_json(network: Network, config: ExportConfig, inputs: Shapes, outputs: Shapes) -> str:
     """Return the text of OUT.json: what a program needs to preprocess the graph's input and to decode its outputs."""
     content = {
         "format_version": FORMAT_VERSION,

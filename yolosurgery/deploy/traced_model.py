@@ -15,15 +15,15 @@ from yolosurgery.deploy.fork_raw_maps import compute_raw_maps
 from yolosurgery.deploy.paired_stem import pair_stem
 from yolosurgery.deploy.postprocessing import postprocess
 from yolosurgery.deploy.preprocessing import fold_preprocessing
-from yolosurgery.model.copies import clone, for_inference
+from yolosurgery.model.copies import clone, fused_eval_copy
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import Block, pair, tensors_in
+from yolosurgery.nn.block import Block, as_pair, tensors_in
 
 
 def _pool_one_axis(pool: Block, x: Tensor) -> Tensor:
     """Compute an adaptive pool with an output size of (1, None) or (None, 1), as a reduction."""
-    axis = 2 + pair(pool.output_size).index(1)
+    axis = 2 + as_pair(pool.output_size).index(1)
     if isinstance(pool, nn.AdaptiveAvgPool2d):
         return x.mean(axis, keepdim=True)
     return x.max(axis, keepdim=True).values
@@ -46,10 +46,10 @@ def _threshold_with_where(module: nn.Threshold, x: Tensor) -> Tensor:
 def _make_traceable(module: Block) -> None:
     """Patch a module that the exporter cannot write, or writes badly, so that it computes the same in another way."""
     if isinstance(module, nn.Upsample):
-        if all(factor and factor == int(factor) for factor in pair(module.scale_factor)):
+        if all(factor and factor == int(factor) for factor in as_pair(module.scale_factor)):
             module.recompute_scale_factor = None  # it would be traced as arithmetic on shapes
     elif isinstance(module, nn.AdaptiveAvgPool2d | nn.AdaptiveMaxPool2d):
-        if set(pair(module.output_size)) == {None, 1}:
+        if set(as_pair(module.output_size)) == {None, 1}:
             vars(module)["forward"] = partial(_pool_one_axis, module)
     elif isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer):
         vars(module)["forward"] = partial(_forward_without_fast_path, module)
@@ -96,16 +96,16 @@ class TracedModel(nn.Module):
         super().__init__()
         self.head = network.head  # the original's, which describes the outputs and is never changed
         self.config = config
-        self.network = for_inference(network.root)
+        self.network = fused_eval_copy(network.root)
         copy = Network(self.network)
         self.preprocess = fold_preprocessing(network, copy, config.pixels)
         if config.paired_stem:
             pair_stem(copy)
         for module in self.network.modules():
             _make_traceable(module)
-        copy.head.stop_exporting()
+        copy.head.clear_export_flag()
 
-        has_stock_decoding = network.has_stock_root and not self.head.own
+        has_stock_decoding = network.has_stock_root and not self.head.fork_probe
         self.uses_our_postprocessing = self.head.is_detector and (config.raw or has_stock_decoding)
         self.is_classifier = self.head.task == "classify" and network.has_stock_root
 
@@ -119,10 +119,10 @@ class TracedModel(nn.Module):
     def _make_head_return_maps(self, head_copy: Head) -> None:
         """Patch a copy of the head to return the raw maps that `postprocess` takes."""
         groups = [output_map.parts for output_map in self.config.output_maps(self.head)]
-        if self.head.own:
+        if self.head.fork_probe:
             vars(head_copy.module)["forward"] = partial(compute_raw_maps, head_copy, groups)
         else:
-            head_copy.end_in_parts(self.head, groups)
+            head_copy.return_split_outputs(self.head, groups)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         head_inputs: list[Tensor] = []

@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from yolosurgery.graph.cost import MacCounter, make_empty_batch
-from yolosurgery.model.copies import ShapesOnly, eval_copy, shape_only_copy
+from yolosurgery.model.copies import ShapeOnlyMode, eval_copy, shape_only_copy
 from yolosurgery.model.network import Network
-from yolosurgery.model.probing import undisturbed
+from yolosurgery.model.probing import isolated_run
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.block import Block, running, tensors_in
+from yolosurgery.nn.block import Block, catch_model_errors, tensors_in
 
 NO_PRODUCER = ""  # for the image, and for channels that cannot be traced to one convolution
 _CHANNELWISE_FUNCTIONS = {"max_pool2d", "avg_pool2d", "interpolate", "pad", "dropout"}
@@ -214,7 +214,7 @@ def trace_stock_model(network: Network) -> StockTrace:
     for activation in pointwise_activations:
         vars(activation)["forward"] = lambda x: x  # the tracer would not know the calls inside it
     images = make_empty_batch(network)
-    with torch.no_grad(), ShapesOnly(), MacCounter() as counter:
+    with torch.no_grad(), ShapeOnlyMode(), MacCounter() as counter:
         channels = _ChannelTracer(gains={}).run(model, images)
     return StockTrace(channels, counter.macs)
 
@@ -226,6 +226,6 @@ def trace_any_model(network: Network, image_size: int, gains: Mapping[str, float
     here, so this trace is of no use for pruning.
     """
     model = eval_copy(network.root)
-    with undisturbed(), running(f"It cannot be run on a {image_size}×{image_size} image"):
+    with isolated_run(), catch_model_errors(f"It cannot be run on a {image_size}×{image_size} image"):
         images = torch.zeros(1, network.channels, image_size, image_size)
         return _ChannelTracer(gains or {}).run(model, images)

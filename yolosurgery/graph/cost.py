@@ -13,11 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 from yolosurgery.errors import InputError, RunError
 from yolosurgery.graph.lint import unrunnable_advice
-from yolosurgery.model.copies import ShapesOnly, eval_copy, shape_only_copy
+from yolosurgery.model.copies import ShapeOnlyMode, eval_copy, shape_only_copy
 from yolosurgery.model.network import IMAGE, Network
-from yolosurgery.model.probing import undisturbed
-from yolosurgery.nn.block import Block, norm_of, round_up, running
-from yolosurgery.nn.stock import kind_of, stock_kind
+from yolosurgery.model.probing import isolated_run
+from yolosurgery.nn.block import Block, batch_norm_of, catch_model_errors, round_up
+from yolosurgery.nn.stock import fully_stock_kind, kind_of
 from yolosurgery.nn.torch_layers import BatchNorm2d
 from yolosurgery.results import Cost
 from yolosurgery.safety import limits
@@ -26,16 +26,16 @@ COST_SIZE = 640  # the side of the image that MACs are counted for
 _ALLOCATING_FUNCTIONS = (torch.conv2d, torch.conv_transpose2d, torch.cat, functional.interpolate, functional.pad)
 
 
-def parameters(module: Block) -> int:
+def count_parameters(module: Block) -> int:
     """Count a module's parameters."""
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def fused_parameters(module: Block) -> int:
+def count_fused_parameters(module: Block) -> int:
     """Count a module's parameters after Conv-BatchNorm fusion, which turns each BatchNorm's two vectors into a bias."""
-    unfused = [part for part in module.modules() if "conv" in part._modules and norm_of(part) is not None]
+    unfused = [part for part in module.modules() if "conv" in part._modules and batch_norm_of(part) is not None]
     saved = sum(block.bn.num_features for block in unfused if kind_of(block.bn) is BatchNorm2d)
-    return parameters(module) - saved
+    return count_parameters(module) - saved
 
 
 class MacCounter(TorchFunctionMode):
@@ -69,7 +69,7 @@ class MacCounter(TorchFunctionMode):
 
 def make_empty_batch(network: Network) -> Tensor:
     """Return a batch of zero images, of the size that MACs are counted for."""
-    size = round_up(COST_SIZE, network.size_step) if network.head.is_detector else COST_SIZE
+    size = round_up(COST_SIZE, network.size_multiple) if network.head.is_detector else COST_SIZE
     return torch.empty(0, network.channels, size, size, dtype=torch.float32)
 
 
@@ -91,7 +91,7 @@ def _count_fork_macs(network: Network) -> Sequence[int | None]:
         layer.register_forward_pre_hook(partial(add_running_total, index, -1))
         layer.register_forward_hook(partial(add_running_total, index, 1))
     try:
-        with running("it takes no such image"), undisturbed(), sdpa_kernel(SDPBackend.MATH), counter:
+        with catch_model_errors("it takes no such image"), isolated_run(), sdpa_kernel(SDPBackend.MATH), counter:
             image_shape = make_empty_batch(network).shape[1:]
             copy.root(torch.zeros(1, *image_shape))
     except RunError:
@@ -117,16 +117,16 @@ def _run_layers(network: Network) -> Iterator[_LayerRun]:
             has_inputs = all(source in outputs for source in sources)
         else:
             has_inputs = index == 0  # a fork's forward may give the other layers anything
-        if not (has_inputs and stock_kind(layer)):
+        if not (has_inputs and fully_stock_kind(layer)):
             yield _LayerRun()
             continue
         copy = shape_only_copy(layer)
         x = network.input_of(index, outputs) if is_wired else outputs[IMAGE]
         macs_before = counter.macs
         with (
-            running(f"layer {index} does not fit its input", unrunnable_advice(), InputError),
+            catch_model_errors(f"layer {index} does not fit its input", unrunnable_advice(), InputError),
             torch.no_grad(),
-            ShapesOnly(),
+            ShapeOnlyMode(),
             counter,
         ):
             outputs[index] = copy(x)
@@ -140,13 +140,13 @@ def measure_strides(network: Network) -> list[float]:
     return [image_height / output.shape[2] for output in outputs if isinstance(output, Tensor) and output.ndim == 4]
 
 
-def layer_costs(network: Network, with_shapes: bool = True) -> list[Cost]:
+def compute_layer_costs(network: Network, with_shapes: bool = True) -> list[Cost]:
     """Return each layer's parameter counts, and its MACs for one 640-pixel image.
 
     In a file, MACs are None from the first block that is not stock. Without `with_shapes`, nothing is run and all are.
     """
     layers = network.layers
-    if with_shapes and not network.is_from_file and network.unknown_parts():
+    if with_shapes and not network.is_from_file and network.describe_non_stock():
         fork_macs = _count_fork_macs(network)
         return [_cost_of(layer, macs) for layer, macs in zip(layers, fork_macs, strict=True)]
     unsized = network.unsized_layers()
@@ -158,10 +158,10 @@ def layer_costs(network: Network, with_shapes: bool = True) -> list[Cost]:
 
 
 def _cost_of(layer: Block, macs: int | None) -> Cost:
-    return Cost(parameters(layer), fused_parameters(layer), macs)
+    return Cost(count_parameters(layer), count_fused_parameters(layer), macs)
 
 
-def total(costs: Sequence[Cost]) -> Cost:
+def sum_costs(costs: Sequence[Cost]) -> Cost:
     """Sum some costs. A figure is None if it is None in any of them."""
     return Cost(
         parameters=_sum_if_known([cost.parameters for cost in costs]),

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
-from yolosurgery.graph.cost import parameters
+from yolosurgery.graph.cost import count_parameters
 from yolosurgery.graph.edit import Edit
 from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import Block, class_name, members
-from yolosurgery.nn.stock import stacked, stock_kind
+from yolosurgery.nn.block import Block, class_name, layer_blocks
+from yolosurgery.nn.stock import concat_maps, fully_stock_kind
 from yolosurgery.results import BlockInfo, Change
 
 _MOST_BLOCKS_IN_FULL = 2  # a longer list leaves out 1×1 kernel sizes
@@ -16,14 +16,14 @@ _MOST_BLOCKS_IN_FULL = 2  # a longer list leaves out 1×1 kernel sizes
 
 def _label(layer: Block) -> str:
     """Return a layer's name in a report, with the number of its repeats."""
-    repeats = members(layer)
+    repeats = layer_blocks(layer)
     first = repeats[0]
-    kind = stock_kind(first)
+    kind = fully_stock_kind(first)
     name = kind(first).label() if kind else class_name(first)
     return f"{name} ×{len(repeats)}" if len(repeats) > 1 else name
 
 
-def block_infos(network: Network) -> list[BlockInfo]:
+def describe_layers(network: Network) -> list[BlockInfo]:
     """Describe each layer by its name, its input and output channels and its parameter count."""
     unsized = network.unsized_layers()
     infos = []
@@ -31,15 +31,15 @@ def block_infos(network: Network) -> list[BlockInfo]:
         input_widths, output_width = widths
         info = BlockInfo(
             name=_label(layer),
-            channels_in=stacked(*input_widths),
+            channels_in=concat_maps(*input_widths),
             channels_out=output_width,
-            parameters=None if index in unsized else parameters(layer),
+            parameters=None if index in unsized else count_parameters(layer),
         )
         infos.append(info)
     return infos
 
 
-def in_a_line(blocks: Sequence[BlockInfo]) -> str:
+def join_block_names(blocks: Sequence[BlockInfo]) -> str:
     """Join the blocks' names into one line, counting neighbours that have the same name."""
     names = [block.name for block in blocks]
     if len(names) > _MOST_BLOCKS_IN_FULL:
@@ -60,7 +60,7 @@ def _group_edits(edits: Mapping[int, Edit]) -> Iterator[list[int]]:
         yield list(indices)
 
 
-def changes(
+def describe_changes(
     label: str,
     is_exact: bool,
     edits: Mapping[int, Edit],
@@ -73,7 +73,7 @@ def changes(
     them, with its origin among `before`.
     """
     old_blocks = [block for block, _ in before]
-    input_numbers = [layer_origin.origin for _, layer_origin in before]
+    input_numbers = [layer_origin.old_layers for _, layer_origin in before]
     for group in _group_edits(edits):
         touched = [layer for index in group for layer in edits[index].touched_layers(index)]
         numbers = sorted({number for layer in touched for number in input_numbers[layer]})
@@ -81,13 +81,13 @@ def changes(
             yield Change(label, is_exact, numbers, *summary)
             continue
         old = [old_blocks[layer] for layer in touched]
-        new = [block for block, layer_origin in after if layer_origin.origin.start in touched]
+        new = [block for block, layer_origin in after if layer_origin.old_layers.start in touched]
         yield Change(
             option=label,
             exact=is_exact,
             layers=numbers,
-            before=in_a_line(old),
-            after=in_a_line(new),
+            before=join_block_names(old),
+            after=join_block_names(new),
             blocks_before=old,
             blocks_after=new,
         )

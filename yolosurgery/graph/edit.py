@@ -8,11 +8,11 @@ from typing import Any
 from yolosurgery.flags import flag
 from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.maker import Maker
-from yolosurgery.model.network import LEAVE_IT_OUT, Network
+from yolosurgery.model.network import DROP_OPTION_ADVICE, Network
 from yolosurgery.model.weights import Weights
-from yolosurgery.nn.block import Block, class_name, class_path, members
-from yolosurgery.nn.class_probes import known_name
-from yolosurgery.nn.stock import Kind, Width, foreign_parts, stock_kind
+from yolosurgery.nn.block import Block, class_name, class_path, layer_blocks
+from yolosurgery.nn.class_probes import stock_class_name
+from yolosurgery.nn.stock import Kind, Width, fully_stock_kind, non_stock_parts
 
 Build = Callable[[Maker], list[Block]]
 
@@ -47,7 +47,7 @@ class Site:
     @cached_property
     def kind(self) -> Kind | None:
         """The layer's stock kind, or None unless it is stock throughout. A Conv may have any activation."""
-        return stock_kind(self.layer, but_activations=True)
+        return fully_stock_kind(self.layer, but_activations=True)
 
     @property
     def is_head(self) -> bool:
@@ -57,7 +57,7 @@ class Site:
     @property
     def sole_consumer(self) -> Block | None:
         """The next layer, if this one is its only input and nothing else reads this one."""
-        if not self.network.is_wired or self.network.readers(self.index) != [self.index + 1]:
+        if not self.network.is_wired or self.network.consumers(self.index) != [self.index + 1]:
             return None
         following = self.network.layers[self.index + 1]
         return following if isinstance(following.f, int) else None
@@ -137,8 +137,8 @@ Plan = Callable[[Site], Outcome]
 def refuse_non_stock(site: Site, reason: str) -> Refusal:
     """Return a refusal that is due to a block that is not stock, with the advice that suits this model."""
     if not site.has_weights:
-        return NonStockRefusal(reason, LEAVE_IT_OUT)
-    advice = site.network.way_to_run
+        return NonStockRefusal(reason, DROP_OPTION_ADVICE)
+    advice = site.network.run_advice
     if site.network.is_from_file:
         advice += f". {flag('--strip', True)} alone saves it as it is"
     return NonStockRefusal(reason, advice)
@@ -146,10 +146,10 @@ def refuse_non_stock(site: Site, reason: str) -> Refusal:
 
 def refuse_lookalike(site: Site, *kinds: Kind) -> Refusal | None:
     """Return a refusal if the layer has the class name of one of these kinds, but is not stock or is repeated."""
-    first = members(site.layer)[0]
-    if known_name(first) not in [kind.name for kind in kinds]:
+    first = layer_blocks(site.layer)[0]
+    if stock_class_name(first) not in [kind.name for kind in kinds]:
         return None
-    if foreign := next(foreign_parts(site.layer, but_activations=True), None):
+    if foreign := next(non_stock_parts(site.layer, but_activations=True), None):
         part, difference = foreign
         subject = "it" if part is first else f"the {class_name(part)} in it"
         path = ".".join(class_path(part))

@@ -7,7 +7,7 @@ layers. The embedded yaml is all that it carries over from the model, so that is
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from yolosurgery.errors import ranges
+from yolosurgery.errors import format_ranges
 from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
@@ -65,10 +65,10 @@ def _layers_meant_by(network: Network, numbers: set[int]) -> set[int]:
 
 
 def _layers_made_from(old_layers: Collection[int], layer_origins: Sequence[LayerOrigin]) -> list[int]:
-    return [index for index, layer_origin in enumerate(layer_origins) if layer_origin.origin.start in old_layers]
+    return [index for index, layer_origin in enumerate(layer_origins) if layer_origin.old_layers.start in old_layers]
 
 
-def restore(network: Network) -> list[str]:
+def restore_frozen_layers(network: Network) -> list[str]:
     """If the model was frozen by its old numbers, freeze the layers that they meant instead, and return a note."""
     frozen = _frozen_layers(network)
     meant = _layers_meant_by(network, frozen)
@@ -77,17 +77,17 @@ def restore(network: Network) -> list[str]:
         return []
     for index in wrongly_set:
         network.layers[index].requires_grad_(index not in meant)
-    return [f"The run's --freeze has the old numbers of layers {ranges(meant)}, which are now frozen."]
+    return [f"The run's --freeze has the old numbers of layers {format_ranges(meant)}, which are now frozen."]
 
 
-def follow(weights: Weights, layer_origins: Sequence[LayerOrigin]) -> None:
+def renumber_record(weights: Weights, layer_origins: Sequence[LayerOrigin]) -> None:
     """Renumber the layers in the model's freeze record, if it has one."""
     if freeze_record := _read_record(weights.trained):
         meant = _layers_made_from(freeze_record["means"], layer_origins)
         _write_record(weights, {**freeze_record, "means": meant})
 
 
-def record(weights: Weights, original: Network, layer_origins: Sequence[LayerOrigin]) -> list[str]:
+def record_frozen_layers(weights: Weights, original: Network, layer_origins: Sequence[LayerOrigin]) -> list[str]:
     """Record which layers the `original` model's frozen ones have become, and return a note if that is news."""
     asked = _frozen_layers(original)
     with_parameters = _layers_with_parameters(original)
@@ -102,12 +102,14 @@ def record(weights: Weights, original: Network, layer_origins: Sequence[LayerOri
     weightless = sorted(set(range(len(original.layers))) - with_parameters)
     _write_record(weights, {"asks": sorted(asked), "weightless": weightless, "means": meant})
     return [
-        f"The frozen layers are now {ranges(meant)}, and the run's --freeze has their old numbers. "
+        f"The frozen layers are now {format_ranges(meant)}, and the run's --freeze has their old numbers. "
         "Keep this call in place for --resume, and it will freeze the same layers again."
     ]
 
 
-def renumbered(freeze: Any, list_of_one_is_count: bool, original: Network, layer_origins: Sequence[LayerOrigin]) -> Any:
+def renumber_freeze_option(
+    freeze: Any, list_of_one_is_count: bool, original: Network, layer_origins: Sequence[LayerOrigin]
+) -> Any:
     """Return a run's stored `freeze` option, renumbered for the new layers and in the form that it had.
 
     The option is a count of leading layers, or a list of layers. YOLOv5's train.py takes a list of one number for a

@@ -37,20 +37,20 @@ class Interface:
         )
 
     @property
-    def kept(self) -> tuple[ClassSelection, ClassSelection]:
+    def kept_classes(self) -> tuple[ClassSelection, ClassSelection]:
         """The classes that both models have: their indices in the old model, and the matching ones in the new."""
         if self.classes is None:
             return None, None
         in_old = [old for old in self.classes if old is not None]
         in_new = [new for new, old in enumerate(self.classes) if old is not None]
-        return in_old, (in_new if self.added else None)
+        return in_old, (in_new if self.added_classes else None)
 
     @property
-    def added(self) -> list[int]:
+    def added_classes(self) -> list[int]:
         """The indices of the classes that only the new model has."""
         return [new for new, old in enumerate(self.classes or ()) if old is None]
 
-    def old_images(self, images: Tensor) -> Tensor:
+    def to_old_images(self, images: Tensor) -> Tensor:
         """Convert a batch for the new model, (N, C, H, W), to the equivalent batch for the old one."""
         if self.mixing is None:
             return images

@@ -25,9 +25,9 @@ def lint(network: Network) -> None:
     check_wiring(network)
     if not network.is_from_file:
         return
-    misfits = network.misfits()
+    misfits = network.width_mismatches()
     # A fork may give a stock block's state another forward, and so other widths.
-    if misfits and not network.unknown_parts():
+    if misfits and not network.describe_non_stock():
         raise InputError(f"{misfits[0]}. {unrunnable_advice()}")
 
 
@@ -81,7 +81,7 @@ def _architecture_of(network: Network) -> object:
 
 def check_same_architecture(weights: Weights) -> None:
     """Raise InputError if the model and its EMA have different layers."""
-    if weights.raw and _architecture_of(weights.raw) != _architecture_of(weights.predicting):
+    if weights.non_ema and _architecture_of(weights.non_ema) != _architecture_of(weights.predicting):
         raise InputError(
             f"the model and its EMA have different layers. Pass {flag('--strip', True)} to keep the EMA alone."
         )

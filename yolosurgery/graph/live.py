@@ -84,7 +84,7 @@ def check_no_ema_is_left_behind(original: Block, rewritten: Block) -> None:
 
 
 @contextmanager
-def undone_on_failure(modules: Iterable[nn.Module], optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
+def roll_back_on_failure(modules: Iterable[nn.Module], optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
     """Roll the modules and the optimizer back if the block raises.
 
     Rewrites replace objects and never alter a tensor, so it is enough to restore the dicts and lists that hold them,

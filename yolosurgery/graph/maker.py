@@ -12,7 +12,7 @@ from yolosurgery.errors import RequestError
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
-from yolosurgery.nn.block import Block, ConvBlock, norm_of
+from yolosurgery.nn.block import Block, ConvBlock, batch_norm_of
 from yolosurgery.nn.class_probes import probe_of
 from yolosurgery.nn.convs import Conv, conv_blocks
 from yolosurgery.nn.stock import Kind
@@ -131,13 +131,13 @@ class Maker:
         """
         examples = [kind(module) for module in self.network.root.modules() if probe_of(module).kind is kind]
         if examples:
-            return family.like(examples, **parts)
+            return family.new_fork_block(examples, **parts)
         any_conv = next(conv_blocks(self.network.root), None)
         if any_conv is None:
             raise RequestError(
-                f"This model has no stock Conv block to take its classes from. {self.network.way_to_run}."
+                f"This model has no stock Conv block to take its classes from. {self.network.run_advice}."
             )
-        return family.Family(type(any_conv)).block(kind, **parts)
+        return family.ClassFamily(type(any_conv)).block(kind, **parts)
 
     def tensor(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return `values` on the model's device and in its dtype, or in `dtype` if that is wider."""
@@ -217,7 +217,7 @@ class Maker:
         self, like: Block, weight: Derived | Tensor, bias: Derived | Tensor, mean: Tensor, variance: Tensor
     ) -> Block:
         """Make a BatchNorm with these tensors, and with the class and settings of `like`."""
-        return family.batch_norm(self.parameter(weight), self.parameter(bias), mean, variance, like)
+        return family.make_batch_norm(self.parameter(weight), self.parameter(bias), mean, variance, like)
 
     def conv(
         self,
@@ -232,19 +232,19 @@ class Maker:
     ) -> ConvBlock:
         """Make a Conv block that is fused if `like` is, and has its activation unless given another."""
         bias = None if bias is None else self.parameter(bias)
-        conv = family.convolution(self.parameter(weight), bias, stride, padding)
+        conv = family.make_conv2d(self.parameter(weight), bias, stride, padding)
         if act is None:
             act = like.act if self._is_shared(like.act) else clone(like.act)
         block = self.block(Conv, conv=conv)
         if norm is not None or "bn" in like._modules:  # v1.0 and v2.0 fuse by setting `bn` to None
             block.add_module("bn", norm)
         block.act = act
-        if norm_of(like) is None:
-            family.fuse_forward(block, like.forward.__name__)
+        if batch_norm_of(like) is None:
+            family.use_fused_forward(block, like.forward.__name__)
         return block
 
     def conv_with_weight(self, like: ConvBlock, weight: Derived | Tensor, stride: Any, padding: Any) -> ConvBlock:
         """Make a Conv block with a new kernel, and with the very BatchNorm, bias and activation of `like`."""
         return self.conv(
-            like, weight, norm=norm_of(like), bias=like.conv.bias, stride=stride, padding=padding, act=like.act
+            like, weight, norm=batch_norm_of(like), bias=like.conv.bias, stride=stride, padding=padding, act=like.act
         )

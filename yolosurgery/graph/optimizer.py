@@ -26,7 +26,7 @@ def _role_of(module: Block, parameter_name: str) -> str:
     return "norm" if is_norm(module) else "weight"
 
 
-def roles(model: Block) -> dict[Tensor, str]:
+def classify_parameters(model: Block) -> dict[Tensor, str]:
     """Classify each parameter as "bias", "norm" or "weight", as YOLOv5 groups them, in registration order."""
     return {
         parameter: _role_of(module, name)
@@ -85,7 +85,7 @@ class TrainingState:
     groups: list[dict[str, Any]]
     state: MutableMapping[Tensor, dict[str, Any]]
 
-    def follow(
+    def replace_parameters(
         self,
         old_roles: Mapping[Tensor, str],
         model: Block,
@@ -101,7 +101,7 @@ class TrainingState:
             neighbours: For a new parameter with no sources, those of the layer that it replaces. It joins the group of
                 the ones with its role.
         """
-        new_roles = roles(model)
+        new_roles = classify_parameters(model)
         group_of: dict[Tensor, int | None] = {
             parameter: number for number, group in enumerate(self.groups) for parameter in group["params"]
         }

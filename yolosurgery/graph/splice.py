@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from yolosurgery.errors import RequestError
 from yolosurgery.graph.edit import Build, Edit
 from yolosurgery.graph.maker import Derived, Maker
-from yolosurgery.graph.optimizer import TrainingState, roles
-from yolosurgery.model.network import IMAGE, Network, absolute, saved_layers
-from yolosurgery.nn.block import Block, class_path, layer_name, members
-from yolosurgery.nn.torch_layers import norms
+from yolosurgery.graph.optimizer import TrainingState, classify_parameters
+from yolosurgery.model.network import IMAGE, Network, absolute_sources, saved_layers
+from yolosurgery.nn.block import Block, class_path, layer_blocks, layer_name
+from yolosurgery.nn.torch_layers import batch_norms_in
 
 
 @dataclass(frozen=True)
@@ -25,30 +25,30 @@ class LayerOrigin:
     A layer that was added has an empty range, which starts at the next earlier layer.
     """
 
-    origin: range  # the indices of those earlier layers
+    old_layers: range  # the indices of those earlier layers
     is_new: bool = False  # True if it was rebuilt
     is_comparable: bool = True  # False if its output channels changed, and its consumers were rebuilt for them
 
-    def through(self, earlier: Sequence["LayerOrigin"]) -> "LayerOrigin":
+    def trace_back(self, earlier: Sequence["LayerOrigin"]) -> "LayerOrigin":
         """Return this layer's origin one step further back, given the origin of each earlier layer."""
-        parents = earlier[self.origin.start : self.origin.stop]
+        parents = earlier[self.old_layers.start : self.old_layers.stop]
         return LayerOrigin(
-            range(parents[0].origin.start, parents[-1].origin.stop),
+            range(parents[0].old_layers.start, parents[-1].old_layers.stop),
             is_new=self.is_new or any(parent.is_new for parent in parents),
             is_comparable=self.is_comparable and parents[-1].is_comparable,
         )
 
 
-def untouched(count: int) -> list[LayerOrigin]:
+def make_unchanged_origins(count: int) -> list[LayerOrigin]:
     """Return the origins of `count` layers that are all as they were."""
     return [LayerOrigin(range(index, index + 1)) for index in range(count)]
 
 
-class Position(NamedTuple):
+class PlannedLayer(NamedTuple):
     """The plan for one layer of another architecture."""
 
-    place: LayerOrigin  # among the present layers
-    reads: Any  # its `from` field
+    layer_origin: LayerOrigin  # among the present layers
+    from_field: Any  # its `from` field
     build: Build  # used only if its origin says that it is new
 
 
@@ -59,7 +59,7 @@ class _LayerBuilder:
         self._network = network
         self._exact_dtype = exact_dtype
         self._has_weights = has_weights
-        self._old_roles = roles(network.root)
+        self._old_roles = classify_parameters(network.root)
         self._use_counts = Counter(parameter for _, parameter in network.root.named_parameters(remove_duplicate=False))
         self._lineage: dict[Tensor, Derived | None] = {}
         self._neighbours: dict[Tensor, Sequence[Tensor]] = {}
@@ -86,7 +86,7 @@ class _LayerBuilder:
     def update_optimizer(self, training: TrainingState | None) -> None:
         """Give the optimizer the new parameters, once the new layers are in the network."""
         if training:
-            training.follow(self._old_roles, self._network.root, self._lineage, self._neighbours)
+            training.replace_parameters(self._old_roles, self._network.root, self._lineage, self._neighbours)
 
 
 def _module_ids(network: Network) -> set[int]:
@@ -95,9 +95,9 @@ def _module_ids(network: Network) -> set[int]:
 
 def _label_new_layer(layer: Block, replaced: Block, existing_ids: set[int]) -> None:
     """Give a new layer YOLOv5's `type` and `np`, and give its new modules the mode of the layer that it replaces."""
-    layer.type = ".".join(class_path(members(layer)[0]))
+    layer.type = ".".join(class_path(layer_blocks(layer)[0]))
     layer.np = sum(parameter.numel() for parameter in layer.parameters())
-    replaced_norm = next(iter(norms(replaced)), replaced)  # a frozen BatchNorm may be in eval mode alone
+    replaced_norm = next(iter(batch_norms_in(replaced)), replaced)  # a frozen BatchNorm may be in eval mode alone
     for module in layer.modules():
         if id(module) not in existing_ids:
             module.training = replaced_norm.training if "running_mean" in module._buffers else replaced.training
@@ -108,11 +108,11 @@ def _install_layers(network: Network, layers: Sequence[Block]) -> None:
     network.root.model._modules.update((str(index), layer) for index, layer in enumerate(layers))
 
 
-def _rewired(from_field: Any, old_index: int, new_index: int, new_index_of: dict[int, int]) -> Any:
+def _renumber_from_field(from_field: Any, old_index: int, new_index: int, new_index_of: dict[int, int]) -> Any:
     """Return a layer's `from` after renumbering. Relative stays relative, since old parsers misread the other kind."""
     if not isinstance(from_field, int):
-        return [_rewired(entry, old_index, new_index, new_index_of) for entry in from_field]
-    source = new_index_of[absolute(from_field, old_index)[0]]
+        return [_renumber_from_field(entry, old_index, new_index, new_index_of) for entry in from_field]
+    source = new_index_of[absolute_sources(from_field, old_index)[0]]
     return source - new_index if from_field < 0 else source
 
 
@@ -167,7 +167,9 @@ def _insert_built_layers(
                 _label_new_layer(layer, old, existing_ids)
             if position == 0 and (is_renumbered or is_new):
                 layer.i = first_index
-                layer.f = _rewired(from_field, index, first_index, new_index_of) if is_renumbered else from_field
+                layer.f = (
+                    _renumber_from_field(from_field, index, first_index, new_index_of) if is_renumbered else from_field
+                )
             elif position > 0 and edit:
                 layer.i = first_index + position
                 layer.f = _inner_from_field(edit, position, first_index)
@@ -177,7 +179,7 @@ def _insert_built_layers(
         if replacements:
             new_index_of[replaced[-1]] = len(layers) - 1
         else:  # the consumers of a removed layer get that layer's input
-            new_index_of[replaced[-1]] = new_index_of[absolute(from_field, index)[0]]
+            new_index_of[replaced[-1]] = new_index_of[absolute_sources(from_field, index)[0]]
         index = replaced.stop
     _install_layers(network, layers)
     if is_renumbered:
@@ -223,7 +225,7 @@ def splice(
 
 def replace_all_layers(
     network: Network,
-    planned_layers: Sequence[Position],
+    planned_layers: Sequence[PlannedLayer],
     exact_dtype: torch.dtype | None,
     training: TrainingState | None,
 ) -> None:
@@ -232,9 +234,9 @@ def replace_all_layers(
     existing_ids = _module_ids(network)
     layers: list[Block] = []
     for layer_origin, _, build in planned_layers:
-        old_index = layer_origin.origin.start
+        old_index = layer_origin.old_layers.start
         # An added layer replaces nothing, and takes the model's mode.
-        old = network.layers[old_index] if layer_origin.origin else nn.Identity().train(network.root.training)
+        old = network.layers[old_index] if layer_origin.old_layers else nn.Identity().train(network.root.training)
         if layer_origin.is_new:
             (layer,) = builder.run(build, [old], old_index)
             _label_new_layer(layer, old, existing_ids)
@@ -243,7 +245,7 @@ def replace_all_layers(
             layers.append(old)
     for index, (layer, planned) in enumerate(zip(layers, planned_layers, strict=True)):
         layer.i = index
-        layer.f = copy(planned.reads)
+        layer.f = copy(planned.from_field)
     _install_layers(network, layers)
     network.root.save = saved_layers(layers)
     builder.update_optimizer(training)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from yolosurgery.model.head import Head
-from yolosurgery.nn.block import Block, ConvBlock, norm_of
-from yolosurgery.nn.convs import Conv, folded
-from yolosurgery.nn.standin import Attribute
+from yolosurgery.nn.block import Block, ConvBlock, batch_norm_of
+from yolosurgery.nn.convs import Conv, fuse_conv_bn
+from yolosurgery.nn.standin import MethodReference
 from yolosurgery.nn.stock import Stock, as_stock, kind_of
 from yolosurgery.nn.torch_layers import TorchLayer
 
@@ -39,7 +39,7 @@ class _Cloner:
         for name, value in vars(original).items():
             if type(value) in _IMMUTABLE_TYPES:
                 continue
-            if name == "_compiled_call_impl" and not isinstance(value, Attribute):
+            if name == "_compiled_call_impl" and not isinstance(value, MethodReference):
                 del state[name]  # what `.compile()` left would run the original, not the copy
             elif isinstance(value, _SHALLOW_COPIED_TYPES):
                 state[name] = value.copy()
@@ -47,8 +47,8 @@ class _Cloner:
                     state[name].update((key, self._copy_value(item)) for key, item in vars(original)[name].items())
             elif type(value) is list:
                 state[name] = [self._copy_value(item) for item in value]
-            elif isinstance(value, Attribute) and value.__self__ is original:
-                state[name] = Attribute(copy, value.__name__)
+            elif isinstance(value, MethodReference) and value.__self__ is original:
+                state[name] = MethodReference(copy, value.__name__)
             elif isinstance(value, MethodType) and value.__self__ is original:
                 state[name] = MethodType(value.__func__, copy)
             else:
@@ -69,7 +69,7 @@ def clone(module: Block, convert: Callable[[Tensor], Tensor] = lambda tensor: te
     return _Cloner(convert).copy_module(module)
 
 
-def like(tensor: Tensor, values: Tensor, requires_grad: bool = False) -> Tensor:
+def wrap_like(tensor: Tensor, values: Tensor, requires_grad: bool = False) -> Tensor:
     """Return `values`, wrapped as a parameter if `tensor` is one."""
     return nn.Parameter(values, requires_grad) if isinstance(tensor, nn.Parameter) else values
 
@@ -87,10 +87,10 @@ def _move_and_cast(tensor: Tensor, device: str, dtype: torch.dtype) -> Tensor:
 
 def eval_copy(module: Block, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Block:
     """Return a copy in eval mode, without gradients. Running it leaves the original's statistics and caches alone."""
-    copy = clone(module, lambda tensor: like(tensor, _move_and_cast(tensor.detach(), device, dtype)))
+    copy = clone(module, lambda tensor: wrap_like(tensor, _move_and_cast(tensor.detach(), device, dtype)))
     for part in copy.modules():
         part.training = False
-        Head(part).forget_caches(device)
+        Head(part).clear_caches(device)
     return copy
 
 
@@ -109,7 +109,7 @@ def stock_blocks(module: Block) -> list[Stock]:
     return blocks
 
 
-def with_our_forward(copy: Block) -> Block:
+def bind_stock_forwards(copy: Block) -> Block:
     """Bind each stock block of a copy to our `forward`, in place, and return the copy.
 
     A stand-in otherwise checks its state on every call.
@@ -121,21 +121,21 @@ def with_our_forward(copy: Block) -> Block:
 
 
 def _fuse_in_place(conv: ConvBlock, device: str) -> None:
-    weight, bias = folded(conv.conv, conv.bn)
+    weight, bias = fuse_conv_bn(conv.conv, conv.bn)
     conv.conv = clone(conv.conv)  # another Conv may share it
     conv.bn = None
     conv.conv.weight = nn.Parameter(weight.float().to(device), requires_grad=False)
     conv.conv.bias = nn.Parameter(bias.float().to(device), requires_grad=False)
 
 
-def for_inference(module: Block, device: str = "cpu") -> Block:
+def fused_eval_copy(module: Block, device: str = "cpu") -> Block:
     """Return an fp32 copy in eval mode as YOLOv5 deploys it, with each stock Conv's BatchNorm fused."""
     copy = eval_copy(module, device)
     # Listed first: once its `forward` is replaced, a Conv is no longer recognised.
     convs = dict.fromkeys(block.module for block in stock_blocks(copy) if isinstance(block, Conv))
-    with_our_forward(copy)
+    bind_stock_forwards(copy)
     for conv in convs:
-        if norm_of(conv) is not None and kind_of(conv.conv) and kind_of(conv.bn):
+        if batch_norm_of(conv) is not None and kind_of(conv.conv) and kind_of(conv.bn):
             _fuse_in_place(conv, device)
     return copy
 
@@ -148,16 +148,16 @@ def trainable_copy(module: Block, device: str = "cpu") -> Block:
 
     def copy_tensor(tensor: Tensor) -> Tensor:
         values = _move_and_cast(tensor.detach(), device, torch.float32).clone()
-        return like(tensor, values, requires_grad=tensor.is_floating_point())
+        return wrap_like(tensor, values, requires_grad=tensor.is_floating_point())
 
     copy = clone(module, copy_tensor)
     for part in copy.modules():
         Head(part).freeze_constants()
-        Head(part).forget_caches(device)
+        Head(part).clear_caches(device)
     return copy.train()
 
 
-class ShapesOnly(TorchFunctionMode):
+class ShapeOnlyMode(TorchFunctionMode):
     """A mode that makes convolutions on an empty batch cheap, for runs that only need shapes.
 
     torch would still copy each kernel. One channel of one filter is enough to find the output's size.
@@ -190,4 +190,4 @@ def shape_only_copy(layer: Block) -> Block:
     copy = clone(layer, expand_one)
     for part in copy.modules():
         part.training = False
-    return with_our_forward(copy)
+    return bind_stock_forwards(copy)

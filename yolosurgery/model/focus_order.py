@@ -14,10 +14,10 @@ from torch import Tensor
 from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
-from yolosurgery.model.origin import sign_of_a_fork
-from yolosurgery.nn.block import Block, pair
+from yolosurgery.model.origin import find_fork_sign
+from yolosurgery.nn.block import Block, as_pair
 from yolosurgery.nn.convs import Focus
-from yolosurgery.nn.phases import ORDERS, STOCK_ORDER, Order
+from yolosurgery.nn.phases import ORDERS, STOCK_ORDER, PhaseOrder
 from yolosurgery.nn.standin import StandIn
 from yolosurgery.nn.stock import as_stock, kind_of
 from yolosurgery.nn.torch_layers import Conv2d
@@ -31,7 +31,7 @@ _MIN_Z_SCORE = 4.5
 class OrderEvidence(NamedTuple):
     """What the smoothness of a Focus's kernel says about an assumed phase order."""
 
-    alternative: Order  # the smoothest of the other orders
+    alternative: PhaseOrder  # the smoothest of the other orders
     margin: float  # how much smoother the assumed order is, as a fraction of the rougher one; negative if it is rougher
     is_conclusive: bool
 
@@ -41,7 +41,7 @@ def _roughness(kernel: Tensor) -> float:
     return sum(float(kernel.diff(dim=dim).square().sum()) for dim in (2, 3))
 
 
-def roughness_by_order(weight: Tensor) -> dict[Order, float]:
+def roughness_by_order(weight: Tensor) -> dict[PhaseOrder, float]:
     """Return the roughness of the full-resolution kernel that each order makes of a Focus's weight.
 
     `weight` is (filters, 4 × channels, height, width). Each filter is normalised first.
@@ -49,7 +49,7 @@ def roughness_by_order(weight: Tensor) -> dict[Order, float]:
     normalised = torch.nn.functional.normalize(weight.detach().cpu().float().flatten(1)).view(weight.shape)
     has_several_channels = weight.shape[1] > 4  # with one, grouping by channel gives the same orders again
     orders = [order for order in ORDERS if has_several_channels or not order.by_channel]
-    return {order: _roughness(order.interleaved(normalised)) for order in orders}
+    return {order: _roughness(order.depth_to_space(normalised)) for order in orders}
 
 
 def _count_adjacent_taps(weight: Tensor) -> int:
@@ -60,7 +60,7 @@ def _count_adjacent_taps(weight: Tensor) -> int:
     return filters * (stacked_channels // 4) * (2 * height * width - height - width)
 
 
-def assess_order(weight: Tensor, assumed: Order = STOCK_ORDER) -> OrderEvidence:
+def assess_order(weight: Tensor, assumed: PhaseOrder = STOCK_ORDER) -> OrderEvidence:
     """Compare the assumed order with the best other one. Random, zero and NaN weights are inconclusive."""
     roughness = roughness_by_order(weight)
     lowest = min(roughness.values())
@@ -80,10 +80,10 @@ def _can_be_assessed(focus: Block) -> bool:
     conv = focus.conv._modules.get("conv")
     if conv is None or kind_of(conv) is not Conv2d:
         return False
-    return conv.groups == 1 and pair(conv.dilation) == (1, 1) and conv.in_channels % 4 == 0
+    return conv.groups == 1 and as_pair(conv.dilation) == (1, 1) and conv.in_channels % 4 == 0
 
 
-def check_code_trained_it(network: Network) -> None:
+def check_live_focus_order(network: Network) -> None:
     """Raise RequestError if a live model's Focus stem was trained in another order than its code has.
 
     It has the order of the code that loaded it, which may not be the code that trained it.
@@ -100,7 +100,7 @@ def check_code_trained_it(network: Network) -> None:
         )
 
 
-def focus_order_doubt(network: Network) -> str | None:
+def find_focus_order_problem(network: Network) -> str | None:
     """Return why a file's Focus cannot be taken for stock's without the code that trained it, or None if it can.
 
     A live model's Focus runs its own code, so it is never in doubt.
@@ -129,7 +129,7 @@ def focus_order_doubt(network: Network) -> str | None:
             f"{STOCK_ORDER}."
         )
 
-    sign = sign_of_a_fork(network)
+    sign = find_fork_sign(network)
     if sign is None:
         return None
     first_index, _ = focuses[0]

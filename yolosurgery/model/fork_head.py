@@ -7,9 +7,9 @@ from torch import Tensor
 
 from yolosurgery.errors import RunError
 from yolosurgery.model.head import Head
-from yolosurgery.nn.block import running, tensors_in
+from yolosurgery.nn.block import catch_model_errors, tensors_in
 from yolosurgery.nn.class_probes import ForkHead
-from yolosurgery.nn.heads import FIRST_CLASS_COLUMN, Detect, as_map
+from yolosurgery.nn.heads import FIRST_CLASS_COLUMN, Detect, to_raw_map
 
 
 def _has_yolov5_layout(head: Head, maps: Sequence[Tensor]) -> bool:
@@ -31,8 +31,8 @@ def probe_fork_head(head: Head, features: Sequence[Tensor]) -> ForkHead | None:
     The result is None unless the head gives YOLOv5's maps in training, and their rows of candidates in eval mode.
     """
     try:
-        with running("it cannot be run alone"):
-            maps = head.training_outputs([x.clone() for x in features])[: head.levels]
+        with catch_model_errors("it cannot be run alone"):
+            maps = head.run_as_in_training([x.clone() for x in features])[: head.levels]
             eval_output = head.module([x.clone() for x in features])
             candidates = next(tensors_in(eval_output), None)
     except RunError:
@@ -40,21 +40,21 @@ def probe_fork_head(head: Head, features: Sequence[Tensor]) -> ForkHead | None:
     if candidates is None or not _has_yolov5_layout(head, maps):
         return None
     logits = torch.cat([level.flatten(1, 3) for level in maps], 1)
-    if candidates.shape != logits.shape or (head.masks and head.extras):
+    if candidates.shape != logits.shape or (head.masks and head.extra_columns):
         return None
 
     # The classes' columns are those that hold the sigmoid of their logits.
     classes = head.classes or 0
     is_sigmoid = _compare_columns(candidates, logits.sigmoid())
     may_come_first = all(is_sigmoid[FIRST_CLASS_COLUMN:][:classes])
-    may_come_last = all(is_sigmoid[FIRST_CLASS_COLUMN + head.extras :][:classes])
+    may_come_last = all(is_sigmoid[FIRST_CLASS_COLUMN + head.extra_columns :][:classes])
     if not may_come_first and not may_come_last:
         return None
-    is_ambiguous = may_come_first and may_come_last and head.extras > 0
+    is_ambiguous = may_come_first and may_come_last and head.extra_columns > 0
 
-    stock_candidates = Detect(head.module).decode([as_map(level) for level in maps])
+    stock_candidates = Detect(head.module).decode([to_raw_map(level) for level in maps])
     return ForkHead(
         classes_come_last=None if is_ambiguous else not may_come_first,
         decodes_as_stock=all(_compare_columns(candidates, stock_candidates)[:FIRST_CLASS_COLUMN]),
-        inputs=tuple(x.shape for x in features),
+        input_shapes=tuple(x.shape for x in features),
     )

@@ -15,8 +15,10 @@ from yolosurgery.nn.heads import FIRST_CLASS_COLUMN, OBJECTNESS_COLUMN
 from yolosurgery.nn.stock import Stock, as_stock, kind_of
 from yolosurgery.results import Task
 
-QUIET = -7.0  # a logit whose score is under 0.001, the least that val.py counts
-Part = Literal["box", "score", "extra", "mask"]  # a group of a candidate's columns. "score" includes any objectness
+SUPPRESSED_LOGIT = -7.0  # a logit whose score is under 0.001, the least that val.py counts
+ColumnGroup = Literal[
+    "box", "score", "extra", "mask"
+]  # a group of a candidate's columns. "score" includes any objectness
 
 _LAYER_ATTRIBUTES = ("i", "f", "type", "np")  # what YOLOv5's parser sets on each layer
 
@@ -25,7 +27,7 @@ def _select_filters(conv: Block, filters: list[int]) -> Block:
     """Return a frozen convolution that gives only these output channels of `conv`."""
     bias = None if conv.bias is None else nn.Parameter(conv.bias[filters], requires_grad=False)
     weight = nn.Parameter(conv.weight[filters], requires_grad=False)
-    return family.convolution(weight, bias, conv.stride, conv.padding)
+    return family.make_conv2d(weight, bias, conv.stride, conv.padding)
 
 
 def _empty_grids(levels: int, device: str | None = None) -> list[Tensor]:
@@ -51,19 +53,19 @@ class Head:
         return as_stock(self.module)
 
     @property
-    def own(self) -> ForkHead | None:
+    def fork_probe(self) -> ForkHead | None:
         """The probe result of a fork's head that we understand, which runs in the fork's code. Otherwise None."""
         return probe_of(self.module).head
 
     @property
     def is_detector(self) -> bool:
         """Whether it is a head that we understand and that predicts boxes, with or without masks."""
-        return isinstance(self.block, heads.Detector) or self.own is not None
+        return isinstance(self.block, heads.Detector) or self.fork_probe is not None
 
     @property
     def is_anchored(self) -> bool:
         """Whether it is a head that we understand and that predicts boxes from anchors."""
-        return isinstance(self.block, heads.Detect) or self.own is not None
+        return isinstance(self.block, heads.Detect) or self.fork_probe is not None
 
     @property
     def is_for_ultralytics(self) -> bool:
@@ -83,7 +85,7 @@ class Head:
         )
 
     @property
-    def has_own_convs(self) -> bool:
+    def holds_convs(self) -> bool:
         """Whether it is anything but a v1.0 detector, whose convolutions are separate layers before it."""
         return bool(self.module._modules) or not (self.is_anchored or self.stores_anchor_grid)
 
@@ -98,7 +100,7 @@ class Head:
         return "anchor_grid" in self.module._buffers
 
     @property
-    def may_be_of_v4(self) -> bool:
+    def may_be_from_v4(self) -> bool:
         """Whether v4.0 could have saved it. It then lacks the `inplace` flag, which came between v5.0 and v6.0."""
         return self.stores_anchor_grid and "inplace" not in self._state
 
@@ -132,12 +134,12 @@ class Head:
         return heads.Detect(self.module).pixel_anchors() if self.has_anchors else None
 
     @property
-    def later_anchors(self) -> Tensor | None:
+    def v6_anchors(self) -> Tensor | None:
         """The sizes in pixels that v6.0 and later would decode with. An older file stores a second set."""
         return heads.Detect(self.module).scaled_anchors() if self.has_anchors else None
 
     @property
-    def listed_anchors(self) -> list[list[float]]:
+    def yaml_anchors(self) -> list[list[float]]:
         """The anchors as a yaml gives them: a flat list for each level, with whole numbers as ints."""
         anchors = self.anchors
         if anchors is None:
@@ -157,7 +159,7 @@ class Head:
         return [heads.branch_input_width(branch) for branch in self.block.branches()]
 
     @property
-    def level_parts(self) -> list[str]:
+    def per_level_list_names(self) -> list[str]:
         """The names of its lists that have a module or a parameter for each level."""
         return [
             name
@@ -188,27 +190,32 @@ class Head:
         return self.module.nm if "proto" in self.module._modules and is_count(self._state.get("nm")) else 0
 
     @property
-    def extras(self) -> int:
+    def extra_columns(self) -> int:
         """The number of further columns that a fork added, such as landmarks."""
         if not self.has_anchors:
             return 0
         return max(self.module.no - FIRST_CLASS_COLUMN - self.module.nc - self.masks, 0)
 
     @property
-    def columns(self) -> dict[Part, int]:
+    def columns(self) -> dict[ColumnGroup, int]:
         """The size of each group of columns that a detector's convolutions give for a candidate, in stock's order."""
         bins = self.bins
         if bins is not None:
             return {"box": 4 * len(bins), "score": self.module.nc}
-        columns: dict[Part, int] = {"box": 4, "score": 1 + self.module.nc, "extra": self.extras, "mask": self.masks}
+        columns: dict[ColumnGroup, int] = {
+            "box": 4,
+            "score": 1 + self.module.nc,
+            "extra": self.extra_columns,
+            "mask": self.masks,
+        }
         return {part: count for part, count in columns.items() if count}
 
     @property
     def classes_come_last(self) -> bool:
         """Whether it is a fork's head that puts its extra columns between the objectness and the classes."""
-        return bool(self.own and self.own.classes_come_last)
+        return bool(self.fork_probe and self.fork_probe.classes_come_last)
 
-    def channels_of(self, parts: Sequence[Part]) -> list[int]:
+    def channels_of(self, parts: Sequence[ColumnGroup]) -> list[int]:
         """Return the channels of an anchored head's raw map that hold these groups, for each anchor in turn."""
         group_of_column = [part for part, count in self.columns.items() for _ in range(count)]
         if self.classes_come_last:
@@ -242,7 +249,7 @@ class Head:
         """Return the modules that only score classes, which ultralytics can give a learning rate of their own."""
         return list(self.module.cv3.modules()) if isinstance(self.block, heads.AnchorFreeDetect) else []
 
-    def training_outputs(self, features: Sequence[Tensor]) -> list[Tensor]:
+    def run_as_in_training(self, features: Sequence[Tensor]) -> list[Tensor]:
         """Run a live head's own code as in training, and return what its loss would get.
 
         Its children stay in the mode that they are in. The head itself is left in eval mode.
@@ -267,7 +274,7 @@ class Head:
         module = self.module
         old_count = self.levels
         is_anchored = self.is_anchored
-        for name in self.level_parts:
+        for name in self.per_level_list_names:
             container = module._modules[name]
             setattr(module, name, type(container)([container[level] for level in levels]))
         per_level_attributes = ("stride", "anchors", "anchor_grid", "grid") if is_anchored else ("stride",)
@@ -279,9 +286,9 @@ class Head:
                 setattr(module, name, [value[level] for level in levels])
         module.nl = len(levels)
         if not is_anchored:
-            self.forget_caches()
+            self.clear_caches()
 
-    def recount(self) -> None:
+    def update_proto_width(self) -> None:
         """Update a segmenter's record of its prototype network's width, after that was pruned."""
         if self.masks:
             self.module.npr = self.module.proto.cv1.conv.out_channels
@@ -298,18 +305,18 @@ class Head:
         if self.stores_anchor_grid:
             self.module.anchor_grid = pixels.reshape(self.levels, 1, -1, 1, 1, 2).clone()
 
-    def silence(self, level: int, anchors: Sequence[int]) -> None:
+    def suppress_anchors(self, level: int, anchors: Sequence[int]) -> None:
         """Initialise these anchors of a level so that they detect nothing, but can be trained.
 
         They get zero weights, YOLOv5's initial class bias, and too little objectness to be counted. An anchor-free
         head has one candidate, whose class scores are suppressed if `anchors` is not empty.
         """
-        level_modules = [self.module._modules[name][level] for name in self.level_parts]
+        level_modules = [self.module._modules[name][level] for name in self.per_level_list_names]
         if not self.is_anchored:
             if anchors:
                 class_conv = self.module.cv3[level][-1]
                 class_conv.weight.data.zero_()
-                class_conv.bias.data.fill_(QUIET)
+                class_conv.bias.data.fill_(SUPPRESSED_LOGIT)
             return
         anchor_count = self.module.na
         columns = self.module.no
@@ -323,13 +330,13 @@ class Head:
     def _suppressed_bias(self) -> Tensor:
         """Return the bias, for each column, of an anchor that detects nothing."""
         classes = self.module.nc
-        first_class = FIRST_CLASS_COLUMN + (self.extras if self.classes_come_last else 0)
+        first_class = FIRST_CLASS_COLUMN + (self.extra_columns if self.classes_come_last else 0)
         bias = torch.zeros(self.module.no)
-        bias[OBJECTNESS_COLUMN] = QUIET
+        bias[OBJECTNESS_COLUMN] = SUPPRESSED_LOGIT
         bias[first_class : first_class + classes] = math.log(0.6 / (classes - 0.99999))  # as in `_initialize_biases`
         return bias
 
-    def take_convs(self, convs: Sequence[Any]) -> None:
+    def adopt_convs(self, convs: Sequence[Any]) -> None:
         """Move into a v1.0 head the convolutions that were separate layers before it."""
         self.module.m = nn.ModuleList(convs)
         for conv in convs:
@@ -338,9 +345,9 @@ class Head:
 
     # Changing what a copy of it returns, in place.
 
-    def stop_decoding(self, original: "Head") -> None:
+    def return_raw_outputs(self, original: "Head") -> None:
         """Make this copy of `original` return each level's raw map and any prototypes, or a classifier's logits."""
-        if original.own:
+        if original.fork_probe:
             self._state["forward"] = self._run_fork_for_raw_outputs
             return
         assert original.block
@@ -357,21 +364,21 @@ class Head:
 
     def _run_fork_for_raw_outputs(self, features: Sequence[Tensor]) -> list[Tensor]:
         """Return a fork's raw maps, with their channels in stock's order, and then any prototypes."""
-        outputs = self.training_outputs(features)
+        outputs = self.run_as_in_training(features)
         stock_order = self.channels_of(list(self.columns))
-        maps = [heads.as_map(level) for level in outputs[: self.levels]]
+        maps = [heads.to_raw_map(level) for level in outputs[: self.levels]]
         if self.classes_come_last:
             maps = [level[:, stock_order] for level in maps]
         prototypes = outputs[-1:] if self.masks else []
         return maps + prototypes
 
-    def end_in_parts(self, original: "Head", groups: Sequence[Sequence[Part]]) -> None:
+    def return_split_outputs(self, original: "Head", groups: Sequence[Sequence[ColumnGroup]]) -> None:
         """Make this copy of `original` return, on each level, a raw map for each group, and then any prototypes.
 
         Each map comes from a convolution of its own. More than one group needs a stock head.
         """
         if len(groups) == 1:
-            self.stop_decoding(original)
+            self.return_raw_outputs(original)
             return
         module = self.module
         protos = self._protos()
@@ -395,14 +402,14 @@ class Head:
         if "dfl" in self.module._modules:
             self.module.dfl.requires_grad_(False)
 
-    def stop_exporting(self) -> None:
+    def clear_export_flag(self) -> None:
         """Clear the `export` flag, which torch.hub's wrapper sets to drop the raw maps."""
         if self._state.get("export") is True:
             self.module.export = False
 
     # Fitting its state to the code that will run it, in place.
 
-    def forget_caches(self, device: str = "cpu") -> None:
+    def clear_caches(self, device: str = "cpu") -> None:
         """Clear a head's cached grids, which may be in fp16 or another release's. Any other module is left alone."""
         if self.stores_anchors and isinstance(self._state.get("grid"), list):
             self._state["grid"] = _empty_grids(len(self._state["grid"]), device)
@@ -434,7 +441,7 @@ class Head:
             pixels = self.block.pixel_anchors()
             self.module.anchor_grid = [level.reshape(1, -1, 1, 1, 2).clone().cpu() for level in pixels]
 
-    def restate(self, anchor_grid_is_buffer: bool, for_ultralytics: bool) -> None:
+    def adapt_state(self, anchor_grid_is_buffer: bool, for_ultralytics: bool) -> None:
         """Give it the state that another release's code expects. Releases up to v5.0 need `anchor_grid_is_buffer`."""
         module = self.module
         had_anchor_grid = self.stores_anchor_grid
@@ -455,11 +462,11 @@ class Head:
         if self.masks and not for_ultralytics:
             module.detect = heads.detect_forward_reference()
 
-    def take_form_of(self, other: "Head") -> None:
+    def match_release_of(self, other: "Head") -> None:
         """Give a stand-in that was just built from a yaml the class and state of the release that saved `other`."""
         self.module.__class__ = type(other.module)
-        self.restate(other.stores_anchor_grid, other.is_for_ultralytics)
-        if other.may_be_of_v4:
+        self.adapt_state(other.stores_anchor_grid, other.is_for_ultralytics)
+        if other.may_be_from_v4:
             self._state.pop("inplace")
         if "export" in other._state:  # the first releases need it
             self.module.export = other.module.export

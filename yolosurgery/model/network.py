@@ -7,24 +7,33 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from yolosurgery.errors import RequestError, layer_list
+from yolosurgery.errors import RequestError, format_layers
 from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
-from yolosurgery.model.copies import clone, like
+from yolosurgery.model.copies import clone, wrap_like
 from yolosurgery.model.head import Head
-from yolosurgery.model.wrappers import holders
+from yolosurgery.model.wrappers import wrapper_chain
 from yolosurgery.nn.activations import IDENTITY, SILU, Activation
-from yolosurgery.nn.block import Block, class_path, is_count, members, norm_of
+from yolosurgery.nn.block import Block, batch_norm_of, class_path, is_count, layer_blocks
 from yolosurgery.nn.class_probes import measured_width, probe_of
 from yolosurgery.nn.convs import conv_blocks
-from yolosurgery.nn.roots import Model, NormalisingClassifier, imagenet_normalised
-from yolosurgery.nn.standin import StandIn, Unwired
-from yolosurgery.nn.stock import Width, WidthError, as_stock, foreign_parts, kind_of, recognise, stock_kind, through
+from yolosurgery.nn.roots import Model, NormalisingClassifier, normalise_imagenet
+from yolosurgery.nn.standin import StandIn, UnwiredRoot
+from yolosurgery.nn.stock import (
+    Width,
+    WidthError,
+    as_stock,
+    fully_stock_kind,
+    kind_of,
+    non_stock_parts,
+    recognise,
+    run_through,
+)
 
 IMAGE = -1  # the index that stands for the input image, as the source of the first layer
 LUMA = (0.299, 0.587, 0.114)  # the weights of R, G and B with which OpenCV and Pillow make gray
-LEAVE_IT_OUT = "Leave that option out"
-UNKNOWN_HOME = "unknown"  # the Python module of the empty block that stands for a yaml row that is not stock
+DROP_OPTION_ADVICE = "Leave that option out"
+UNKNOWN_MODULE = "unknown"  # the Python module of the empty block that stands for a yaml row that is not stock
 MAX_IMAGE_CHANNELS = 4096
 
 _MAX_STEM_CHANNELS = 4  # a layer that takes no more than this probably reads an image
@@ -46,7 +55,7 @@ class InferredWidth(NamedTuple):
     mismatch: str | None = None  # a phrase whose subject is the layer
 
 
-def absolute(raw: int | Sequence[int], index: int) -> list[int]:
+def absolute_sources(raw: int | Sequence[int], index: int) -> list[int]:
     """Return the absolute indices of the layers that the `from` entry of layer `index` names."""
     sources = [raw] if isinstance(raw, int) else raw
     return [source + index if source < 0 else source for source in sources]
@@ -61,7 +70,7 @@ def saved_layers(layers: Sequence[Block]) -> list[int]:
     return sorted(saved)
 
 
-def listed_names(names: object) -> list[str] | None:
+def class_name_list(names: object) -> list[str] | None:
     """Return class names in index order, from a list or from a dict by index. Return None for anything else."""
     if isinstance(names, dict):
         by_index = {str(index): name for index, name in names.items()}
@@ -73,9 +82,9 @@ def listed_names(names: object) -> list[str] | None:
 
 def _input_width(layer: Block) -> Width:
     """Return the channels that a layer's weights take, if it is stock."""
-    first = members(layer)[0]
+    first = layer_blocks(layer)[0]
     block = as_stock(first)
-    return block.input_width() if block and stock_kind(first, but_activations=True) else None
+    return block.input_width() if block and fully_stock_kind(first, but_activations=True) else None
 
 
 def _dotted_class_path(module: Block) -> str:
@@ -89,10 +98,10 @@ def infer_output_width(layer: Block, inputs: list[Width], is_list: bool | None) 
     then taken to get what its kind expects.
     """
     if is_list is None:
-        kind = kind_of(members(layer)[0])
+        kind = kind_of(layer_blocks(layer)[0])
         is_list = kind.takes_list if kind else False
     try:
-        return InferredWidth(through(inputs if is_list else inputs[0], layer))
+        return InferredWidth(run_through(inputs if is_list else inputs[0], layer))
     except WidthError as error:
         return InferredWidth(None, mismatch=str(error))
 
@@ -106,7 +115,7 @@ class Network:
     @classmethod
     def of(cls, model: Block) -> "Network":
         """Return the network inside any wrappers round a model. Raises InputError if there is none."""
-        return cls(holders(model)[-1])
+        return cls(wrapper_chain(model)[-1])
 
     def clone(self) -> "Network":
         """Return a copy with new modules around the same tensors."""
@@ -130,7 +139,7 @@ class Network:
         return isinstance(self.root, StandIn)
 
     @property
-    def is_ultralytics_own(self) -> bool:
+    def is_ultralytics_model(self) -> bool:
         """Whether its root is of one of the ultralytics package's classes."""
         return class_path(self.root)[0].startswith("ultralytics.")
 
@@ -152,23 +161,23 @@ class Network:
     @property
     def can_run(self) -> bool:
         """Whether it can be run in this process. A file's blocks that are not stock need their own code."""
-        return not (self.is_from_file and self.unknown_parts())
+        return not (self.is_from_file and self.describe_non_stock())
 
     @property
-    def way_to_run(self) -> str:
+    def run_advice(self) -> str:
         """The advice to give after refusing a block that is not stock, without a full stop."""
         if not self.is_from_file:
-            return LEAVE_IT_OUT
-        if isinstance(self.root, Unwired):
+            return DROP_OPTION_ADVICE
+        if isinstance(self.root, UnwiredRoot):
             return (
                 f"A model that takes two images cannot be checked. If it takes one, pass {flag('--repo')} with its "
                 "code's folder"
             )
-        if self.is_ultralytics_own:
+        if self.is_ultralytics_model:
             return "Load it with ultralytics, and give the live model to our Python API"
         return f"Pass {flag('--repo')} with the folder of its code"
 
-    def unknown_parts(self, numbers: Sequence[int | str] = ()) -> list[str]:
+    def describe_non_stock(self, numbers: Sequence[int | str] = ()) -> list[str]:
         """Return a line for each class in the model that is not stock, with the layers that hold it and the reason.
 
         `numbers` gives the number to show for each layer, if that is not its index.
@@ -181,11 +190,11 @@ class Network:
 
         layers_by_problem: dict[tuple[str, str], list[int | str]] = {}
         for number, layer in zip(numbers or range(len(self.layers)), self.layers, strict=True):
-            for part, reason in foreign_parts(layer):
+            for part, reason in non_stock_parts(layer):
                 layers_by_problem.setdefault((_dotted_class_path(part), reason), []).append(number)
         for (name, reason), layer_numbers in layers_by_problem.items():
             distinct_numbers = list(dict.fromkeys(layer_numbers))
-            lines.append(f"{name} ({layer_list(distinct_numbers)}): {reason}")
+            lines.append(f"{name} ({format_layers(distinct_numbers)}): {reason}")
         return lines
 
     # What it holds.
@@ -193,7 +202,7 @@ class Network:
     @property
     def is_fused(self) -> bool:
         """Whether any of its Convs has its BatchNorm fused."""
-        return any(norm_of(conv) is None for conv in conv_blocks(self.root))
+        return any(batch_norm_of(conv) is None for conv in conv_blocks(self.root))
 
     @property
     def yaml_key(self) -> str | None:
@@ -208,19 +217,21 @@ class Network:
     @property
     def names(self) -> list[str]:
         """The class names, or the classes' indices as text if it records none."""
-        return listed_names(vars(self.root).get("names")) or [str(index) for index in range(self.head.classes or 0)]
+        return class_name_list(vars(self.root).get("names")) or [str(index) for index in range(self.head.classes or 0)]
 
     @property
-    def usual_activation(self) -> Activation:
+    def default_activation(self) -> Activation:
         """The activation that most of its Convs have, as a yaml would give it, or SiLU if they have none."""
-        counts = Counter(Activation.of(conv.act).in_yaml for conv in conv_blocks(self.root) if kind_of(conv.act))
+        counts = Counter(
+            Activation.of(conv.act).yaml_equivalent for conv in conv_blocks(self.root) if kind_of(conv.act)
+        )
         del counts[IDENTITY]
         if not counts:
             return SILU
         activation, _ = counts.most_common(1)[0]
         return activation
 
-    def broken_tensors(self) -> list[str]:
+    def non_finite_tensors(self) -> list[str]:
         """Return the names of the tensors in its state dict that hold NaN or infinity."""
         return [
             name
@@ -232,7 +243,7 @@ class Network:
         """Return a note if old and new releases would decode its boxes with different anchors."""
         head = self.head
         anchors = head.anchors
-        later_anchors = head.later_anchors
+        later_anchors = head.v6_anchors
         if not head.is_anchored or anchors is None or later_anchors is None:
             return []
         if anchors.allclose(later_anchors, rtol=2e-3):
@@ -260,7 +271,7 @@ class Network:
         return max([*self.strides, *plausible_root_strides], default=None)
 
     @property
-    def size_step(self) -> int:
+    def size_multiple(self) -> int:
         """The number that the height and width of its images must be a multiple of."""
         return int(min(max(_MIN_SIZE_STEP, self.largest_stride or 0), _MAX_STRIDE))
 
@@ -273,7 +284,7 @@ class Network:
     def stems(self) -> list[int]:
         """The indices of the layers that read the image. In a merged model, an Identity hands it to several."""
         if self.is_wired and type(self.layers[0]) is nn.Identity:
-            return self.readers(0) or [0]
+            return self.consumers(0) or [0]
         return [0]
 
     @property
@@ -293,13 +304,13 @@ class Network:
         return any(width and width <= _MAX_STEM_CHANNELS for width in widths)
 
     @property
-    def is_fed_normalised(self) -> bool:
+    def expects_normalised(self) -> bool:
         """Whether it expects images that were normalised by ImageNet's mean and standard deviation."""
         return self.head.task == "classify" and kind_of(self.root) is not NormalisingClassifier and self.channels == 3
 
-    def as_fed(self, images: Tensor) -> Tensor:
+    def normalise_input(self, images: Tensor) -> Tensor:
         """Apply to (batch, channels, height, width) images in 0..1 any normalisation that the model expects."""
-        return imagenet_normalised(images) if self.is_fed_normalised and images.shape[1] == 3 else images
+        return normalise_imagenet(images) if self.expects_normalised and images.shape[1] == 3 else images
 
     # Its wiring.
 
@@ -311,9 +322,9 @@ class Network:
 
     def sources(self, index: int) -> list[int]:
         """Return the indices of the layers whose outputs this layer takes. `IMAGE` stands for the image."""
-        return absolute(self.layers[index].f, index)
+        return absolute_sources(self.layers[index].f, index)
 
-    def readers(self, index: int) -> list[int]:
+    def consumers(self, index: int) -> list[int]:
         """Return the indices of the layers that take this layer's output."""
         return [later for later in range(index + 1, len(self.layers)) if index in self.sources(later)]
 
@@ -333,7 +344,7 @@ class Network:
             inputs: list[Width] = [None]
             is_list = None
             if is_wired:
-                inputs = [output_widths[source] for source in absolute(layer.f, index)]
+                inputs = [output_widths[source] for source in absolute_sources(layer.f, index)]
                 is_list = not isinstance(layer.f, int)
             if inputs == [None] and trusts_weights:
                 inputs = [_input_width(layer)]
@@ -349,7 +360,7 @@ class Network:
         """
         return [widths for widths, _ in self._infer_widths(as_built)]
 
-    def misfits(self) -> list[str]:
+    def width_mismatches(self) -> list[str]:
         """Return a phrase for each layer whose weights do not fit the width of its input."""
         return [
             f"layer {index} does not fit its input (it {mismatch})"
@@ -359,7 +370,7 @@ class Network:
 
     def _unknown_rows(self) -> set[int]:
         """Return the indices of the empty layers that stand for a yaml's rows that are not stock."""
-        return {index for index, layer in enumerate(self.layers) if class_path(layer)[0] == UNKNOWN_HOME}
+        return {index for index, layer in enumerate(self.layers) if class_path(layer)[0] == UNKNOWN_MODULE}
 
     def unsized_layers(self) -> set[int]:
         """Return the layers of a model built from a yaml whose sizes are unknown.
@@ -375,12 +386,12 @@ class Network:
         return unsized
 
 
-def with_tensors(network: Network, tensors: Mapping[str, Tensor]) -> Network:
+def copy_with_tensors(network: Network, tensors: Mapping[str, Tensor]) -> Network:
     """Return a copy that has these values in its state dict, each cast to the dtype of the tensor that it replaces."""
     state = network.root.state_dict(keep_vars=True)
     new_values = {tensor: tensors[name] for name, tensor in state.items() if name in tensors}
 
     def replace_tensor(tensor: Tensor) -> Tensor:
-        return like(tensor, new_values[tensor].to(tensor)) if tensor in new_values else tensor
+        return wrap_like(tensor, new_values[tensor].to(tensor)) if tensor in new_values else tensor
 
     return Network(clone(network.root, replace_tensor))

@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yolosurgery.model.copies import clone, like
+from yolosurgery.model.copies import clone, wrap_like
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import Block
 
 # The root's attributes that mark those two cases. train.py builds a new root, so a model that it trained has neither.
-MARK = "kept_one_class"
-WAS_ALONE = "had_one_class"
+KEPT_ONE_CLASS = "kept_one_class"
+HAD_ONE_CLASS = "had_one_class"
 
 _SATURATED_LOGIT = 11.0  # its sigmoid is 0.99998
 _TRAINABLE_LOGIT = 3.0  # its sigmoid is 0.95
@@ -33,8 +33,10 @@ _WHY_LOWERED = (
     "A class that was trained alone scores 1 for every box, and fine-tuning beside other classes needs its bias "
     f"lowered to {_TRAINABLE_LOGIT:g}."
 )
-IN_A_FORKS_HEAD = f"{_WHY_HELD} This fork's head predicts exactly, but do not train it with one class."
-LOWER_IT_YOURSELF = f"{_WHY_LOWERED} This fork's head predicts exactly: lower that bias yourself before you train it."
+FORK_ONE_CLASS_NOTE = f"{_WHY_HELD} This fork's head predicts exactly, but do not train it with one class."
+FORK_SATURATED_BIAS_NOTE = (
+    f"{_WHY_LOWERED} This fork's head predicts exactly: lower that bias yourself before you train it."
+)
 
 
 def _class_rows(head: Head) -> list[tuple[Block, list[Any]]]:
@@ -42,33 +44,35 @@ def _class_rows(head: Head) -> list[tuple[Block, list[Any]]]:
     return head.class_rows(range(head.classes or 0), with_other_columns=False)
 
 
-def has_scoring_row(network: Network) -> bool:
+def has_trained_class_row(network: Network) -> bool:
     """Return whether this is a one-class model whose class row was trained among other classes."""
     head = network.head
-    return vars(network.root).get(MARK) is True and head.is_anchored and head.classes == 1 and head.has_own_convs
+    return (
+        vars(network.root).get(KEPT_ONE_CLASS) is True and head.is_anchored and head.classes == 1 and head.holds_convs
+    )
 
 
 def has_saturated_row(network: Network) -> bool:
     """Return whether one of this model's several classes was trained alone, and still has the bias from then."""
     head = network.head
-    if vars(network.root).get(WAS_ALONE) is not True or head.block is None or not head.is_anchored:
+    if vars(network.root).get(HAD_ONE_CLASS) is not True or head.block is None or not head.is_anchored:
         return False
-    if head.classes == 1 or not head.has_own_convs:
+    if head.classes == 1 or not head.holds_convs:
         return False
     return any(conv.bias is not None and conv.bias[rows].max() > _TRAINABLE_LOGIT for conv, rows in _class_rows(head))
 
 
 def needs_training_copy(network: Network) -> bool:
     """Return whether training needs other class rows than the model predicts with."""
-    return has_scoring_row(network) or has_saturated_row(network)
+    return has_trained_class_row(network) or has_saturated_row(network)
 
 
 def _explain_training_copy(network: Network) -> str:
-    return _WHY_HELD if has_scoring_row(network) else _WHY_LOWERED
+    return _WHY_HELD if has_trained_class_row(network) else _WHY_LOWERED
 
 
 def _clear_marks(network: Network) -> None:
-    for mark in (MARK, WAS_ALONE):
+    for mark in (KEPT_ONE_CLASS, HAD_ONE_CLASS):
         vars(network.root).pop(mark, None)
 
 
@@ -85,7 +89,7 @@ def _hold_score_at_one(network: Network, optimizer_state: Mapping[Tensor, dict[s
 @torch.no_grad()
 def _make_trainable(network: Network, optimizer_state: Mapping[Tensor, dict[str, Any]]) -> None:
     """Give the model the class rows that training needs, in place."""
-    if has_scoring_row(network):
+    if has_trained_class_row(network):
         _hold_score_at_one(network, optimizer_state)
     else:
         for conv, rows in _class_rows(network.head):
@@ -99,14 +103,14 @@ def training_copy(network: Network) -> Network:
 
     def copy_tensor(tensor: Tensor) -> Tensor:
         values = tensor.detach().clone() if tensor in head_parameters else tensor.detach()
-        return like(tensor, values, tensor.requires_grad)
+        return wrap_like(tensor, values, tensor.requires_grad)
 
     copy = Network(clone(network.root, copy_tensor))
     _make_trainable(copy, optimizer_state={})
     return copy
 
 
-def notes_on_file(network: Network, has_training_copy: bool) -> list[str]:
+def training_notes(network: Network, has_training_copy: bool) -> list[str]:
     """Return a note on how to train from a file of this model, if it needs a training copy."""
     if not needs_training_copy(network):
         return []
@@ -130,13 +134,13 @@ def keep_live_model_trainable(weights: Weights, optimizer_state: Mapping[Tensor,
     """
     why = _explain_training_copy(weights.trained)
     if weights.ema and optimizer_state is not None:
-        effect = "now its objectness alone" if has_scoring_row(weights.trained) else "now slightly lower"
+        effect = "now its objectness alone" if has_trained_class_row(weights.trained) else "now slightly lower"
         _make_trainable(weights.trained, optimizer_state)
         _clear_marks(weights.ema)  # it will follow the model
         return (
             f"{why} After the check, that was done to the model, whose scores are {effect}. The EMA predicts exactly."
         )
-    conversion_step = ", convert that with --target v5.0 or later" if weights.trained.head.may_be_of_v4 else ""
+    conversion_step = ", convert that with --target v5.0 or later" if weights.trained.head.may_be_from_v4 else ""
     return (
         f"{why} This model predicts exactly, but do not train it as it is. Either write it with "
         f"yolosurgery.save{conversion_step} and train from the file, or give rewrite both `ema` and `optimizer`."

@@ -8,14 +8,14 @@ from torch import nn
 from yolosurgery.model import one_class, trained_size
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import class_name, class_path
-from yolosurgery.nn.stock import KINDS, foreign_parts
+from yolosurgery.nn.stock import KINDS, non_stock_parts
 
 # The attributes that stock's constructors, training scripts and loaders leave on a root, and those that we do.
-ROOT_STATE = {
+STOCK_ROOT_ATTRIBUTES = {
     *vars(nn.Module()),
     *("save", "stride", "names", "nc", "inplace", "yaml", "yaml_file", "md", "hyp", "gr", "class_weights"),
     *("transforms", "task", "args", "pt_path", "total_ops", "total_params"),
-    *(one_class.MARK, one_class.WAS_ALONE, trained_size.KEY),
+    *(one_class.KEPT_ONE_CLASS, one_class.HAD_ONE_CLASS, trained_size.KEY),
 }
 _STOCK_YAML_KEYS = {
     *("nc", "ch", "anchors", "backbone", "head", "depth_multiple", "width_multiple", "channel_multiple"),
@@ -43,7 +43,7 @@ def _fork_signs_in_classes(network: Network) -> Iterator[str]:
     if not network.is_wired:
         yield f"its root class {'.'.join(class_path(network.root))} is not stock"
     for index, layer in enumerate(network.layers):
-        for part, _ in foreign_parts(layer):
+        for part, _ in non_stock_parts(layer):
             if not class_path(part)[0].startswith("torch."):  # stock code can build any of torch's modules
                 yield f"the {class_name(part)} of layer {index} is not stock"
 
@@ -73,27 +73,27 @@ def _fork_signs_in_yaml(config: dict[Any, Any]) -> Iterator[str]:
 
 def _fork_signs(network: Network) -> Iterator[str]:
     yield from _fork_signs_in_classes(network)
-    if network.is_ultralytics_own:  # the package adds attributes and yaml keys from one version to the next
+    if network.is_ultralytics_model:  # the package adds attributes and yaml keys from one version to the next
         return
-    for name in sorted(map(str, vars(network.root).keys() - ROOT_STATE)):
+    for name in sorted(map(str, vars(network.root).keys() - STOCK_ROOT_ATTRIBUTES)):
         yield f"the model holds `{name}`, which stock's does not"
     yield from _fork_signs_in_yaml(network.yaml or {})
 
 
-def sign_of_a_fork(network: Network) -> str | None:
+def find_fork_sign(network: Network) -> str | None:
     """Return a phrase for the first sign that a fork made this model, or None if there is none."""
     return next(_fork_signs(network), None)
 
 
-def generation_with(class_names: set[str]) -> str | None:
+def generation_of_classes(class_names: set[str]) -> str | None:
     """Return the generation after YOLOv5 that these classes of the ultralytics package belong to, if any."""
     generations = _ULTRALYTICS_BLOCKS_BY_GENERATION.items()
     return next((generation for generation, blocks in generations if class_names & blocks), None)
 
 
-def later_yolo(network: Network) -> str | None:
+def later_generation(network: Network) -> str | None:
     """Return the name of the generation after YOLOv5 that the model belongs to, if any."""
-    if network.is_ultralytics_own:
-        return generation_with(set(map(class_name, network.root.modules())))
+    if network.is_ultralytics_model:
+        return generation_of_classes(set(map(class_name, network.root.modules())))
     head_name = class_name(network.head.module)
     return next((generation for generation, heads in _HEADS_BY_GENERATION.items() if head_name in heads), None)

@@ -22,8 +22,8 @@ from yolosurgery.errors import RunError
 from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.fork_head import probe_fork_head
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import Block, class_name, class_path, round_up, running, tensors_in
-from yolosurgery.nn.bottlenecks import Textbook
+from yolosurgery.nn.block import Block, catch_model_errors, class_name, class_path, round_up, tensors_in
+from yolosurgery.nn.bottlenecks import FullBottleneckKind
 from yolosurgery.nn.class_probes import ClassKey, ClassProbe, class_key, record_probe, record_width
 from yolosurgery.nn.convs import Focus, MixConv2d
 from yolosurgery.nn.heads import Classify, Detector
@@ -55,7 +55,7 @@ class _ForwardRecorder(TorchFunctionMode):
         self.layer_inputs: dict[Block, list[Tensor]] = {}
         self.layer_outputs: dict[Block, Any] = {}
         self.activation_calls: dict[Block, set[str]] = defaultdict(set)  # the functions that its own code calls
-        self.formula_children: dict[Block, set[str]] = defaultdict(set)  # as `ClassProbe.in_formulas`
+        self.formula_children: dict[Block, set[str]] = defaultdict(set)  # as `ClassProbe.formula_children`
         self._call_stack: list[Block] = []
         self._last_shifted: Tensor | None = None  # the latest result of adding a constant, as in relu6(x + 3)
 
@@ -95,7 +95,7 @@ class _ForwardRecorder(TorchFunctionMode):
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
+def isolated_run() -> Iterator[None]:
     """Run this block on the CPU with no gradients and no autocast, and restore the caller's random state after it."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
@@ -107,7 +107,7 @@ def undisturbed() -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
-def noise(shapes: Any) -> Any:
+def seeded_noise(shapes: Any) -> Any:
     """Return seeded Gaussian noise of this shape or, for a list of shapes, a list of such tensors."""
     generator = torch.Generator().manual_seed(0)
     if isinstance(shapes, list):
@@ -118,7 +118,7 @@ def noise(shapes: Any) -> Any:
 def _record_forward(root: Block, channels: int, height: int, width: int) -> _ForwardRecorder:
     """Run a model on one random image, and return the record. Raises RunError if its code fails."""
     recorder = _ForwardRecorder()
-    with ExitStack() as hooks, running(f"its code cannot run it on one {width}×{height} image"):
+    with ExitStack() as hooks, catch_model_errors(f"its code cannot run it on one {width}×{height} image"):
         for module in root.modules():
             hooks.enter_context(module.register_forward_pre_hook(recorder.before_forward, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(recorder.after_forward))
@@ -148,7 +148,7 @@ def _run_seeded(forward: Callable[[Any], Any], shapes: _InputShapes) -> list[Ten
     random.seed(0)
     np.random.seed(0)
     try:
-        outputs = list(tensors_in(forward(noise(shapes))))
+        outputs = list(tensors_in(forward(seeded_noise(shapes))))
         next_draws = torch.tensor([float(torch.rand(())), random.random(), np.random.rand()])
     except Exception:  # either side may be running on a state that was never meant for it
         return None
@@ -231,7 +231,9 @@ def _candidate_kinds(module: Block, is_root: bool) -> list[Kind]:
     promised = recognise_by_path(module)
     if isinstance(promised, Stock):
         return [type(promised)]
-    kinds = [kind for kind in KINDS if kind.is_root == is_root and not issubclass(kind, TorchLayer | Textbook)]
+    kinds = [
+        kind for kind in KINDS if kind.is_root == is_root and not issubclass(kind, TorchLayer | FullBottleneckKind)
+    ]
     return sorted(kinds, key=lambda kind: kind.name != class_name(module))
 
 
@@ -267,8 +269,8 @@ def _probe_class(modules: list[Block], recorder: _ForwardRecorder, is_root: bool
             return results.pop()
     return ClassProbe(
         differs_from_stock=any(isinstance(recognise_by_path(module), Stock) for module in modules),
-        activations=frozenset(name for module in modules for name in recorder.activation_calls[module]),
-        in_formulas=frozenset(name for module in modules for name in recorder.formula_children[module]),
+        activation_calls=frozenset(name for module in modules for name in recorder.activation_calls[module]),
+        formula_children=frozenset(name for module in modules for name in recorder.formula_children[module]),
     )
 
 
@@ -291,7 +293,7 @@ def _follows_its_wiring(network: Network, recorder: _ForwardRecorder) -> bool:
 
 def _record_small_or_full_size(copy: Block, network: Network, size: tuple[int, int] | None) -> _ForwardRecorder:
     """Record a run of a copy of the network's root on a small image or, if that fails, on one of `size`."""
-    step = network.size_step
+    step = network.size_multiple
     try:
         return _record_forward(copy, network.channels, 2 * step, 3 * step)
     except RunError:
@@ -329,9 +331,9 @@ def probe_classes(network: Network, size: tuple[int, int] | None = None) -> None
 
     Raises RunError if the model takes neither a small image nor one of `size`, a height and a width.
     """
-    with undisturbed():
+    with isolated_run():
         copy = Network(eval_copy(network.root))
-        copy.head.stop_exporting()
+        copy.head.clear_export_flag()
         recorder = _record_small_or_full_size(copy.root, network, size)
         _record_widths(recorder)
         for modules in _group_by_class(recorder):
@@ -341,12 +343,12 @@ def probe_classes(network: Network, size: tuple[int, int] | None = None) -> None
             probe = _probe_class(unhooked or modules, recorder, is_root)
             record_probe(modules[0], replace(probe, is_wired=is_root and _follows_its_wiring(copy, recorder)))
             if is_head and not probe.kind and copy.head.has_anchors:
-                features = noise(recorder.input_shapes[copy.head.module])
+                features = seeded_noise(recorder.input_shapes[copy.head.module])
                 record_probe(copy.head.module, replace(probe, head=probe_fork_head(copy.head, features)))
 
 
 def probe_new_focus(focus: Block, channels: int) -> None:
     """Probe a Focus that was just made of a live model's class and takes this many channels, and record the result."""
-    with undisturbed():
+    with isolated_run():
         probe = _probe_module(Focus(eval_copy(focus)), torch.Size((1, channels, 1, 1)))
         record_probe(focus, probe or ClassProbe())

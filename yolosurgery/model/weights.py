@@ -37,7 +37,7 @@ class Weights:
         return self.ema or self.trained
 
     @property
-    def raw(self) -> Network | None:
+    def non_ema(self) -> Network | None:
         """The model if there is also an EMA, which predicts in its place. Otherwise None."""
         return self.model if self.ema else None
 

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from yolosurgery.errors import InputError, counted
+from yolosurgery.errors import InputError, format_count
 from yolosurgery.nn.block import Block, class_name
 
 # Where torch.hub and ultralytics, DataParallel, and torch.compile keep the module that they wrap.
@@ -10,7 +10,7 @@ _INNER_MODULE_NAMES = ("model", "module", "_orig_mod")
 _TRANSPARENT_WRAPPERS = ("AutoShape", "autoShape", "DetectMultiBackend", "AutoBackend", "OptimizedModule", "YOLO")
 
 
-def unwrap(model: object) -> Block:
+def unwrap_ema(model: object) -> Block:
     """Return the module inside a ModelEMA, or the model itself. Raises InputError if it is neither."""
     if not isinstance(model, nn.Module):
         model = getattr(model, "ema", model)
@@ -23,7 +23,7 @@ def unwrap(model: object) -> Block:
 
 def _no_root_error(outermost: Block, innermost: Block) -> InputError:
     if class_name(innermost) == "Ensemble":
-        members = counted(len(innermost._modules), "model")
+        members = format_count(len(innermost._modules), "model")
         return InputError(
             f"this is an Ensemble of {members}, whose boxes are pooled. Give each on its own: use the files that it "
             "was loaded from, or in YOLOv5 write torch.save({'model': ensemble[0]}, 'first.pt') and so on."
@@ -31,7 +31,7 @@ def _no_root_error(outermost: Block, innermost: Block) -> InputError:
     return InputError(f"{class_name(outermost)} is not a YOLOv5 model: it has no sequence of layers under `.model`.")
 
 
-def holders(model: Block) -> list[Block]:
+def wrapper_chain(model: Block) -> list[Block]:
     """Return the modules from a model down to its root: any wrappers, outermost first, and then the root.
 
     The root is the module that holds the Sequential of layers. Raises InputError if there is none.
@@ -49,14 +49,14 @@ def holders(model: Block) -> list[Block]:
 
 def refresh_wrappers(model: Block) -> None:
     """Update the copies that a model's wrappers keep of the root's names, class count and yaml."""
-    *wrappers, root = holders(model)
+    *wrappers, root = wrapper_chain(model)
     for wrapper in wrappers:
         for name in ("names", "nc", "yaml"):
             if name in vars(wrapper) and name in vars(root):
                 vars(wrapper)[name] = vars(root)[name]
 
 
-def only_wraps(module: Block) -> bool:
+def is_transparent_wrapper(module: Block) -> bool:
     """Return whether a wrapper is of a known class that can be dropped.
 
     A fork's class round a model may compute something, such as a normalisation, and has to stay.
@@ -65,10 +65,10 @@ def only_wraps(module: Block) -> bool:
     return any(name in _TRANSPARENT_WRAPPERS or name.endswith("DataParallel") for name in names)
 
 
-def check_is_all_there(model: Block) -> None:
+def check_wrappers_transparent(model: Block) -> None:
     """Raise InputError if running the root alone would leave out a wrapper that may compute something."""
-    for wrapper in holders(model)[:-1]:
-        if not only_wraps(wrapper):
+    for wrapper in wrapper_chain(model)[:-1]:
+        if not is_transparent_wrapper(wrapper):
             raise InputError(
                 f"The model is inside a {class_name(wrapper)}, whose code may change its inputs or outputs. "
                 "If it does not, save the model that it holds: torch.save({'model': wrapper.model}, 'inner.pt')."

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from yolosurgery.nn.block import Block
-from yolosurgery.nn.class_probes import known_name
+from yolosurgery.nn.class_probes import stock_class_name
 
 # torch's activations that treat each element alone.
 ELEMENTWISE_NAMES = (
@@ -17,8 +17,8 @@ ELEMENTWISE_NAMES = (
     *("ELU", "CELU", "SELU", "PReLU", "RReLU", "Softplus", "Softsign", "Hardtanh", "LogSigmoid", "Threshold"),
     *("Tanhshrink", "Hardshrink", "Softshrink"),
 )
-ACROSS_CHANNELS = ("Softmax", "Softmin", "LogSoftmax", "Softmax2d")
-TORCH_NAMES = (*ELEMENTWISE_NAMES, *ACROSS_CHANNELS)
+CROSS_CHANNEL_NAMES = ("Softmax", "Softmin", "LogSoftmax", "Softmax2d")
+TORCH_NAMES = (*ELEMENTWISE_NAMES, *CROSS_CHANNEL_NAMES)
 
 # The classes of YOLOv5's utils/activations.py that compute the same as one of torch's under another name.
 TORCH_EQUIVALENTS = {
@@ -95,7 +95,7 @@ class Activation(NamedTuple):
     @classmethod
     def of(cls, module: Block) -> "Activation":
         """Return the activation that a module computes, under torch's name for it if there is one."""
-        name = known_name(module)
+        name = stock_class_name(module)
         name = TORCH_EQUIVALENTS.get(name, name)
         values = [vars(module).get(key, default) for key, default in default_settings(name).items()]
         return cls(name, tuple(value if isinstance(value, int | float | str) else None for value in values))
@@ -134,15 +134,15 @@ class Activation(NamedTuple):
         return self.name in ELEMENTWISE_NAMES and not has_channel_weights
 
     @property
-    def in_yaml(self) -> "Activation":
+    def yaml_equivalent(self) -> "Activation":
         """The activation that a yaml gives in its place.
 
         A yaml cannot name one that is sized to its Conv, or a fork's. Its rows then say nothing, which means SiLU.
         """
-        return self if self.is_pointwise or self.name in ACROSS_CHANNELS else SILU
+        return self if self.is_pointwise or self.name in CROSS_CHANNEL_NAMES else SILU
 
     @property
-    def spelling(self) -> str:
+    def yaml_text(self) -> str:
         """The text that names it in a yaml, such as `nn.LeakyReLU(0.1)`."""
         return f"nn.{self.name}({self._format_settings(repr)})"
 
@@ -163,4 +163,4 @@ class Activation(NamedTuple):
 
 SILU = Activation("SiLU")
 IDENTITY = Activation("Identity")
-OLD_LEAKY = Activation("LeakyReLU", (0.1,))  # what YOLOv5 used before SiLU
+LEGACY_LEAKY_RELU = Activation("LeakyReLU", (0.1,))  # what YOLOv5 used before SiLU

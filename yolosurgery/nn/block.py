@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from yolosurgery.errors import InputError, RunError, YolosurgeryError, first_line
 
 # The Python modules that stock classes are pickled under. The `yolov5.` prefix is that of the PyPI package.
-ADAPTERS = "yolosurgery.backends.ultralytics_models"
+ADAPTER_MODULE = "yolosurgery.backends.ultralytics_models"
 YOLO_MODULES = ("models.yolo", "yolov5.models.yolo")
 COMMON_MODULES = ("models.common", "models.experimental", "yolov5.models.common", "yolov5.models.experimental")
 ULTRALYTICS_MODULES = (
@@ -92,7 +92,7 @@ class KindLike(Protocol):
         """Return the module and name of the block's class in a YOLOv5 release or, for None, in ultralytics."""
 
 
-def norm_of(conv: Block) -> Block | None:
+def batch_norm_of(conv: Block) -> Block | None:
     """Return a Conv's BatchNorm, or None if it is fused."""
     return conv._modules.get("bn")
 
@@ -108,7 +108,7 @@ def class_name(thing: object) -> str:
     return class_path(thing)[1]
 
 
-def members(layer: Block) -> list[Block]:
+def layer_blocks(layer: Block) -> list[Block]:
     """Return the blocks of a layer: itself, or each repeat if its row's count made it a Sequential."""
     if type(layer) is nn.Sequential and layer._modules:
         return list(layer._modules.values())
@@ -117,17 +117,17 @@ def members(layer: Block) -> list[Block]:
 
 def layer_name(layer: Block) -> str:
     """Return the class name that users know a layer by, looking through any repeats."""
-    return class_name(members(layer)[0])
+    return class_name(layer_blocks(layer)[0])
 
 
-def sequence(*blocks: Any) -> nn.Sequential:
+def make_sequential(*blocks: Any) -> nn.Sequential:
     """Return an `nn.Sequential` of these blocks. Unlike the constructor, it is typed to accept a `Block`."""
     return nn.Sequential(*blocks)
 
 
-def repeated(blocks: list[Block]) -> Block:
+def layer_of_repeats(blocks: list[Block]) -> Block:
     """Return the layer that a row with these repeats builds: a Sequential, or the block itself if it is alone."""
-    return sequence(*blocks) if len(blocks) > 1 else blocks[0]
+    return make_sequential(*blocks) if len(blocks) > 1 else blocks[0]
 
 
 def is_count(value: object, least: int = 1, most: int = 1 << 24) -> TypeGuard[int]:
@@ -140,7 +140,7 @@ def has_shape(value: object, *shape: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and tuple(value.shape) == shape
 
 
-def pair(value: Any) -> tuple[Any, ...]:
+def as_pair(value: Any) -> tuple[Any, ...]:
     """Return a setting such as a kernel size as a tuple. A scalar stands for both height and width."""
     return tuple(value) if isinstance(value, (tuple, list)) else (value, value)
 
@@ -161,7 +161,7 @@ def tensors_in(output: object) -> Iterator[Tensor]:
 
 
 @contextmanager
-def running(problem: str, advice: str = "", raises: type[InputError] = RunError) -> Iterator[None]:
+def catch_model_errors(problem: str, advice: str = "", raises: type[InputError] = RunError) -> Iterator[None]:
     """Turn what torch or a model's own code raises inside this block into an error for the user.
 
     The error is of class `raises`, and reads "problem (cause). advice". A bug of ours keeps its traceback.

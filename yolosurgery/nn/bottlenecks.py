@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from yolosurgery.nn.activations import SILU, Activation
-from yolosurgery.nn.block import COMMON_MODULES, Block, Conv2dLike, ConvLike, class_name, pair, sequence
-from yolosurgery.nn.convs import THREE_CONVS, TWO_CONVS, GhostConv, conv, is_batch_norm, is_conv, is_conv2d
+from yolosurgery.nn.block import COMMON_MODULES, Block, Conv2dLike, ConvLike, as_pair, class_name, make_sequential
+from yolosurgery.nn.convs import THREE_CONVS, TWO_CONVS, GhostConv, build_conv, is_batch_norm, is_conv, is_conv2d
 from yolosurgery.nn.full_bottleneck import FullBottleneck
 from yolosurgery.nn.pools import SPP
 from yolosurgery.nn.row_types import Dialect, PartBuilder, RowBody, RowWriter, to_row_size
@@ -16,14 +16,14 @@ from yolosurgery.nn.stock import (
     Kind,
     MapOrWidth,
     Stock,
-    added,
-    flag,
+    add_maps,
+    concat_maps,
     is_a,
+    is_flag,
     is_module,
     is_sequence_of,
     kind_of,
-    stacked,
-    through,
+    run_through,
 )
 from yolosurgery.nn.torch_layers import BatchNorm2d, Conv2d
 from yolosurgery.nn.transformers import TransformerBlock
@@ -45,15 +45,15 @@ def _build_bottleneck(
 ) -> Block:
     """Build a Bottleneck from the arguments that it takes in ultralytics."""
     hidden = int(c2 * float(e))
-    cv1 = conv(make, c1, hidden, k[0])
-    cv2 = conv(make, hidden, c2, k[1], g=g)
+    cv1 = build_conv(make, c1, hidden, k[0])
+    cv2 = build_conv(make, hidden, c2, k[1], g=g)
     return make.block(Bottleneck, cv1=cv1, cv2=cv2, add=bool(shortcut) and c1 == c2)
 
 
 class Bottleneck(Stock):
     """Two Convs, with a residual if `add` is set."""
 
-    parts = {**TWO_CONVS, "add": flag}
+    parts = {**TWO_CONVS, "add": is_flag}
     settings = ("add",)
     row_follows_input = True
 
@@ -62,8 +62,8 @@ class Bottleneck(Stock):
     add: bool
 
     def forward(self, x: MapOrWidth) -> MapOrWidth:
-        y = through(x, self.cv1, self.cv2)
-        return added(x, y) if self.add else y
+        y = run_through(x, self.cv1, self.cv2)
+        return add_maps(x, y) if self.add else y
 
     def free_widths(self) -> list[list[Block | None]]:
         return [[None, self.cv2.conv], [self.cv1.conv]]
@@ -85,7 +85,7 @@ class Bottleneck(Stock):
         return RowBody(writer.written_number(follows_depth=True), "Bottleneck", arguments)
 
     def in_yolov5(self) -> Kind:
-        has_oblong_kernel = len(set(pair(self.cv1.conv.kernel_size))) > 1
+        has_oblong_kernel = len(set(as_pair(self.cv1.conv.kernel_size))) > 1
         return CrossConv if has_oblong_kernel else type(self)
 
 
@@ -113,8 +113,8 @@ class CrossConv(Bottleneck):
         shortcut: bool = False,
     ) -> Block:
         hidden = int(c2 * float(e))
-        horizontal = conv(make, c1, hidden, (1, k), (1, s))
-        vertical = conv(make, hidden, c2, (k, 1), (s, 1), g=g)
+        horizontal = build_conv(make, c1, hidden, (1, k), (1, s))
+        vertical = build_conv(make, hidden, c2, (k, 1), (s, 1), g=g)
         return make.block(cls, cv1=horizontal, cv2=vertical, add=bool(shortcut) and c1 == c2)
 
     def to_row(self, writer: RowWriter) -> RowBody:
@@ -135,7 +135,7 @@ class GhostBottleneck(Stock):
     shortcut: Block
 
     def forward(self, x: MapOrWidth) -> MapOrWidth:
-        return added(through(x, self.shortcut), through(x, self.conv))
+        return add_maps(run_through(x, self.shortcut), run_through(x, self.conv))
 
     @classmethod
     def build(cls, make: PartBuilder, c1: int, c2: int, k: int = 3, s: int = 1) -> Block:
@@ -143,9 +143,11 @@ class GhostBottleneck(Stock):
         downsample: Block = nn.Identity()
         shortcut: Block = nn.Identity()
         if s == 2:
-            downsample = conv(make, half, half, k, s, g=half, act=False)
-            shortcut = sequence(conv(make, c1, c1, k, s, g=c1, act=False), conv(make, c1, c2, act=False))
-        main = sequence(GhostConv.build(make, c1, half), downsample, GhostConv.build(make, half, c2, act=False))
+            downsample = build_conv(make, half, half, k, s, g=half, act=False)
+            shortcut = make_sequential(
+                build_conv(make, c1, c1, k, s, g=c1, act=False), build_conv(make, c1, c2, act=False)
+            )
+        main = make_sequential(GhostConv.build(make, c1, half), downsample, GhostConv.build(make, half, c2, act=False))
         return make.block(cls, conv=main, shortcut=shortcut)
 
 
@@ -153,12 +155,12 @@ def _is_conv_bn_act(value: Any) -> bool:
     return list(value._modules) == ["conv", "bn", "act"]
 
 
-class Textbook(Stock):
+class FullBottleneckKind(Stock):
     """The kind of our own `FullBottleneck`."""
 
     name = "FullBottleneck"
     python_modules = ("yolosurgery.nn",)
-    parts = {"cv1": _is_conv_bn_act, "cv2": _is_conv_bn_act, "cv3": _is_conv_bn_act, "add": flag}
+    parts = {"cv1": _is_conv_bn_act, "cv2": _is_conv_bn_act, "cv3": _is_conv_bn_act, "add": is_flag}
     settings = ("add",)
     scaled_since = NEVER
     fixes_input = True
@@ -172,8 +174,8 @@ class Textbook(Stock):
         return all(is_conv2d(child.conv) and is_module(child.act) for child in self.children())
 
     def forward(self, x: MapOrWidth) -> MapOrWidth:
-        y = through(x, self.cv1, self.cv2, self.cv3)
-        return added(x, y) if self.add else y
+        y = run_through(x, self.cv1, self.cv2, self.cv3)
+        return add_maps(x, y) if self.add else y
 
     @classmethod
     def row_names(cls, dialect: Dialect) -> list[str]:
@@ -243,9 +245,9 @@ class C3(CrossStage):
     cv3: ConvLike
 
     def forward(self, x: MapOrWidth) -> MapOrWidth:
-        main = through(x, self.cv1, self.m)
-        bypass = through(x, self.cv2)
-        return through(stacked(main, bypass), self.cv3)
+        main = run_through(x, self.cv1, self.m)
+        bypass = run_through(x, self.cv2)
+        return run_through(concat_maps(main, bypass), self.cv3)
 
     @classmethod
     def build_inner(cls, make: PartBuilder, channels: int, n: Any, shortcut: bool, g: int) -> Block:
@@ -253,7 +255,7 @@ class C3(CrossStage):
         bottlenecks = [
             _build_bottleneck(make, channels, channels, shortcut, g, _YOLOV5_KERNELS, e=1.0) for _ in range(n)
         ]
-        return sequence(*bottlenecks)
+        return make_sequential(*bottlenecks)
 
     @classmethod
     def build(
@@ -262,9 +264,9 @@ class C3(CrossStage):
         hidden = int(c2 * float(e))
         return make.block(
             cls,
-            cv1=conv(make, c1, hidden),
-            cv2=conv(make, c1, hidden),
-            cv3=conv(make, 2 * hidden, c2),
+            cv1=build_conv(make, c1, hidden),
+            cv2=build_conv(make, c1, hidden),
+            cv3=build_conv(make, 2 * hidden, c2),
             m=cls.build_inner(make, hidden, n, shortcut, g),
         )
 
@@ -281,7 +283,7 @@ class C3x(C3):
 
     @classmethod
     def build_inner(cls, make: PartBuilder, channels: int, n: int, shortcut: bool, g: int) -> Block:
-        return sequence(*(CrossConv.build(make, channels, channels, g=g, shortcut=shortcut) for _ in range(n)))
+        return make_sequential(*(CrossConv.build(make, channels, channels, g=g, shortcut=shortcut) for _ in range(n)))
 
 
 class C3Ghost(C3):
@@ -292,7 +294,7 @@ class C3Ghost(C3):
 
     @classmethod
     def build_inner(cls, make: PartBuilder, channels: int, n: int, shortcut: bool, g: int) -> Block:
-        return sequence(*(GhostBottleneck.build(make, channels, channels) for _ in range(n)))
+        return make_sequential(*(GhostBottleneck.build(make, channels, channels) for _ in range(n)))
 
 
 class C3TR(C3):
@@ -344,9 +346,9 @@ class BottleneckCSP(CrossStage):
     act: Block
 
     def forward(self, x: MapOrWidth) -> MapOrWidth:
-        main = through(x, self.cv1, self.m, self.cv3)
-        bypass = through(x, self.cv2)
-        return through(stacked(main, bypass), self.bn, self.act, self.cv4)
+        main = run_through(x, self.cv1, self.m, self.cv3)
+        bypass = run_through(x, self.cv2)
+        return run_through(concat_maps(main, bypass), self.bn, self.act, self.cv4)
 
     @classmethod
     def build(
@@ -355,10 +357,10 @@ class BottleneckCSP(CrossStage):
         hidden = int(c2 * float(e))
         return make.block(
             cls,
-            cv1=conv(make, c1, hidden),
+            cv1=build_conv(make, c1, hidden),
             cv2=Conv2d.build(make, c1, hidden, 1, bias=False),
             cv3=Conv2d.build(make, hidden, hidden, 1, bias=False),
-            cv4=conv(make, 2 * hidden, c2),
+            cv4=build_conv(make, 2 * hidden, c2),
             bn=BatchNorm2d.build(make, 2 * hidden),
             act=nn.SiLU(),
             m=C3.build_inner(make, hidden, n, shortcut, g),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from yolosurgery.nn.block import Block, KindLike, class_name
-from yolosurgery.nn.phases import STOCK_ORDER, Order
+from yolosurgery.nn.phases import STOCK_ORDER, PhaseOrder
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class ForkHead:
 
     classes_come_last: bool | None  # after its extra columns; None if its code treats both alike
     decodes_as_stock: bool  # whether its boxes and its objectness are stock's
-    inputs: tuple[tuple[int, ...], ...]  # the shapes of the feature maps that it was probed with
+    input_shapes: tuple[tuple[int, ...], ...]  # the shapes of the feature maps that it was probed with
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class ClassProbe:
     kind: KindLike | None = None  # the stock block whose forward it computes
     differs_from_stock: bool = False  # it has a stock block's name and state, and computes something else
     is_wired: bool = False  # it is a root that feeds each layer from its `f`, whatever else it does
-    order: Order = STOCK_ORDER  # in which a Focus stacks its pixel phases
+    order: PhaseOrder = STOCK_ORDER  # in which a Focus stacks its pixel phases
     head: ForkHead | None = None
-    activations: frozenset[str] = frozenset()  # those that its own code calls as functions, such as "silu"
-    in_formulas: frozenset[str] = frozenset()  # its children that activate no feature map, as in relu6(x + 3) / 6
+    activation_calls: frozenset[str] = frozenset()  # those that its own code calls as functions, such as "silu"
+    formula_children: frozenset[str] = frozenset()  # its children that activate no feature map, as in relu6(x + 3) / 6
 
 
 # A class, the names of its children, and the classes that its `m` repeats.
@@ -94,7 +94,7 @@ def probe_of(module: Block) -> ClassProbe:
     return results.classes.get(class_key(module), _NOT_PROBED)
 
 
-def known_name(module: Block) -> str:
+def stock_class_name(module: Block) -> str:
     """Return the name of the stock block that a probe showed the module to be, or else its own class name."""
     kind = probe_of(module).kind
     return kind.name if kind else class_name(module)

@@ -10,24 +10,24 @@ from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_weights
 
 from yolosurgery.nn.activations import IDENTITY, Activation
-from yolosurgery.nn.block import COMMON_MODULES, Block, Conv2dLike, ConvBlock, ConvLike, norm_of, pair
+from yolosurgery.nn.block import COMMON_MODULES, Block, Conv2dLike, ConvBlock, ConvLike, as_pair, batch_norm_of
 from yolosurgery.nn.class_probes import probe_of
-from yolosurgery.nn.phases import Order
-from yolosurgery.nn.precision import in_fp64
+from yolosurgery.nn.phases import PhaseOrder
+from yolosurgery.nn.precision import to_fp64
 from yolosurgery.nn.row_types import PartBuilder, RowBody, RowWriter, to_row_size
 from yolosurgery.nn.stock import (
     NEVER,
     MapOrWidth,
     Stock,
     Width,
-    added,
+    add_maps,
     as_stock,
+    concat_maps,
     is_a,
     is_anything,
     is_module,
     is_sequence_of,
-    stacked,
-    through,
+    run_through,
 )
 from yolosurgery.nn.torch_layers import GEOMETRY, BatchNorm2d, Conv2d, Convolution, ConvTranspose2d, kernel_label
 
@@ -42,10 +42,10 @@ _DILATION_POSITION = 6  # in Conv's arguments: c1, c2, k, s, p, g, d, act
 
 def same_padding(kernel: Any, dilation: Any = 1) -> tuple[int, ...]:
     """Return the padding that keeps a feature map's size at stride 1, as YOLOv5's `autopad` does."""
-    return tuple((d * (k - 1) + 1) // 2 for k, d in zip(pair(kernel), pair(dilation), strict=True))
+    return tuple((d * (k - 1) + 1) // 2 for k, d in zip(as_pair(kernel), as_pair(dilation), strict=True))
 
 
-def conv(
+def build_conv(
     make: PartBuilder, c1: int, c2: int, k: Any = 1, s: Any = 1, p: Any = None, g: int = 1, d: Any = 1, act: Any = True
 ) -> ConvBlock:
     """Build a Conv with uninitialised weights, from the arguments that it takes in v7.0."""
@@ -54,16 +54,16 @@ def conv(
     return make.block(Conv, conv=conv2d, bn=BatchNorm2d.build(make, c2), act=make.build_activation(act))
 
 
-def folded(conv2d: Block, norm: Block | None) -> tuple[Tensor, Tensor]:
+def fuse_conv_bn(conv2d: Block, norm: Block | None) -> tuple[Tensor, Tensor]:
     """Fuse a convolution with the BatchNorm after it, if any. Return the weight and the bias, in fp64."""
-    weight = in_fp64(conv2d.weight.detach())
-    bias = weight.new_zeros(len(weight)) if conv2d.bias is None else in_fp64(conv2d.bias.detach())
+    weight = to_fp64(conv2d.weight.detach())
+    bias = weight.new_zeros(len(weight)) if conv2d.bias is None else to_fp64(conv2d.bias.detach())
     if norm is None:
         return weight, bias
-    scale = in_fp64(norm.weight.detach())
-    shift = in_fp64(norm.bias.detach())
-    mean = in_fp64(norm.running_mean)
-    variance = in_fp64(norm.running_var)
+    scale = to_fp64(norm.weight.detach())
+    shift = to_fp64(norm.bias.detach())
+    mean = to_fp64(norm.running_mean)
+    variance = to_fp64(norm.running_var)
     return fuse_conv_bn_weights(weight, bias, mean, variance, norm.eps, scale, shift)
 
 
@@ -82,19 +82,19 @@ class Conv(Stock):
 
     def is_consistent(self) -> bool:
         has_fused_forward = "forward" in vars(self.module)
-        is_fused = norm_of(self.module) is None
+        is_fused = batch_norm_of(self.module) is None
         return has_fused_forward == is_fused
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv(x)
-        if norm_of(self.module) is not None:
+        if batch_norm_of(self.module) is not None:
             x = self.bn(x)
         return self.act(x)
 
     def width(self, x: Width) -> Width:
-        width = through(x, self.conv)
-        norm = norm_of(self.module)
-        return through(width, norm) if norm else width
+        width = run_through(x, self.conv)
+        norm = batch_norm_of(self.module)
+        return run_through(width, norm) if norm else width
 
     def free_widths(self) -> list[list[Block | None]]:
         return [[self.conv]]
@@ -106,7 +106,7 @@ class Conv(Stock):
     def build(cls, make: PartBuilder, *arguments: Any) -> Block:
         if not make.dialect.has_dilation and len(arguments) > _DILATION_POSITION:
             arguments = (*arguments[:_DILATION_POSITION], 1, *arguments[_DILATION_POSITION:])
-        return conv(make, *arguments)
+        return build_conv(make, *arguments)
 
     def row_arguments(self, writer: RowWriter, has_dilation: bool, min_length: int) -> list[Any]:
         """Return the arguments of its row. Trailing defaults are left off, down to `min_length` arguments."""
@@ -131,12 +131,12 @@ class Conv(Stock):
         return [value for value, _ in values_and_defaults]
 
     def _act_argument(self, yaml_default: Activation) -> bool | str:
-        activation = Activation.of(self.act).in_yaml
+        activation = Activation.of(self.act).yaml_equivalent
         if activation == yaml_default:
             return True
         if activation == IDENTITY:
             return False
-        return activation.spelling
+        return activation.yaml_text
 
     def to_row(self, writer: RowWriter) -> RowBody:
         arguments = self.row_arguments(writer, writer.builder.dialect.has_dilation, min_length=3)
@@ -144,13 +144,13 @@ class Conv(Stock):
 
     def structure(self) -> object:
         """Return a comparable value for all that a row decides. It is the same whether or not the Conv is fused."""
-        geometry = [pair(vars(self.conv).get(name)) for name in GEOMETRY]
+        geometry = [as_pair(vars(self.conv).get(name)) for name in GEOMETRY]
         weight = getattr(self.conv, "weight", None)  # a corrupt file may lack it
-        return "Conv", geometry, getattr(weight, "shape", None), Activation.of(self.act).in_yaml
+        return "Conv", geometry, getattr(weight, "shape", None), Activation.of(self.act).yaml_equivalent
 
     def missing_from(self, release: float) -> str | None:
         # Before v7.0, YOLOv5 drops the dilation when it fuses a Conv.
-        if release < 7 and norm_of(self.module) and pair(self.conv.dilation) != (1, 1):
+        if release < 7 and batch_norm_of(self.module) and as_pair(self.conv.dilation) != (1, 1):
             return "a dilated Conv"
         return None
 
@@ -174,7 +174,7 @@ class DWConv(Conv):
         if not make.dialect.has_dilation:
             dilation_and_act = (1, *dilation_and_act)
         groups = math.gcd(c1, c2)
-        as_conv = conv(make, c1, c2, k, s, None, groups, *dilation_and_act)
+        as_conv = build_conv(make, c1, c2, k, s, None, groups, *dilation_and_act)
         return make.block(cls, **as_conv._modules)
 
     @classmethod
@@ -220,17 +220,17 @@ class Focus(Stock):
     conv: ConvLike
 
     @property
-    def order(self) -> Order:
+    def order(self) -> PhaseOrder:
         """The order in which it stacks its pixel phases: stock's, unless a probe of its class showed another."""
         return probe_of(self.module).order
 
-    def forward(self, x: Tensor, order: Order | None = None) -> Tensor:
+    def forward(self, x: Tensor, order: PhaseOrder | None = None) -> Tensor:
         """Compute the block's output, with the phases in `order` if that is given."""
         order = order or self.order
-        return self.conv(order.stacked(x))
+        return self.conv(order.space_to_depth(x))
 
     def width(self, x: Width) -> Width:
-        return through(x and 4 * x, self.conv)
+        return run_through(x and 4 * x, self.conv)
 
     def input_width(self) -> Width:
         return self.conv.conv.in_channels // 4
@@ -245,7 +245,7 @@ class Focus(Stock):
     def build(
         cls, make: PartBuilder, c1: int, c2: int, k: Any = 1, s: Any = 1, p: Any = None, g: int = 1, act: Any = True
     ) -> Block:
-        return make.block(cls, conv=conv(make, 4 * c1, c2, k, s, p, g, act=act))
+        return make.block(cls, conv=build_conv(make, 4 * c1, c2, k, s, p, g, act=act))
 
     def to_row(self, writer: RowWriter) -> RowBody:
         arguments = Conv(self.conv).row_arguments(writer, has_dilation=False, min_length=2)
@@ -264,14 +264,14 @@ class GhostConv(Stock):
     cv2: ConvLike
 
     def forward(self, x: MapOrWidth) -> MapOrWidth:
-        half = through(x, self.cv1)
-        return stacked(half, through(half, self.cv2))
+        half = run_through(x, self.cv1)
+        return concat_maps(half, run_through(half, self.cv2))
 
     @classmethod
     def build(cls, make: PartBuilder, c1: int, c2: int, k: int = 1, s: int = 1, g: int = 1, act: Any = True) -> Block:
         half = c2 // 2
-        depthwise = conv(make, half, half, 5, g=half, act=act)
-        primary = conv(make, c1, half, k, s, g=g, act=act)
+        depthwise = build_conv(make, half, half, 5, g=half, act=act)
+        primary = build_conv(make, c1, half, k, s, g=g, act=act)
         return make.block(cls, cv1=primary, cv2=depthwise)
 
 
@@ -292,9 +292,9 @@ class MixConv2d(Stock):
         return isinstance(self.act, nn.LeakyReLU)
 
     def forward(self, x: MapOrWidth) -> MapOrWidth:
-        branches = [through(x, branch) for branch in self.m]
-        y = through(stacked(*branches), self.bn, self.act)
-        return added(x, y) if self.adds_input() else y
+        branches = [run_through(x, branch) for branch in self.m]
+        y = run_through(concat_maps(*branches), self.bn, self.act)
+        return add_maps(x, y) if self.adds_input() else y
 
     @classmethod
     def build(cls, make: PartBuilder, c1: int, c2: int, k: Any = (1, 3), s: int = 1) -> Block:
@@ -326,4 +326,4 @@ class ConvPlus(Stock):
     cv2: Conv2dLike
 
     def forward(self, x: MapOrWidth) -> MapOrWidth:
-        return added(through(x, self.cv1), through(x, self.cv2))
+        return add_maps(run_through(x, self.cv1), run_through(x, self.cv2))

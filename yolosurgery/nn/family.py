@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from yolosurgery.errors import RequestError
 from yolosurgery.nn.block import Block, ConvBlock, KindLike, class_path
-from yolosurgery.nn.standin import Attribute, StandIn, stand_in_class
+from yolosurgery.nn.standin import MethodReference, StandIn, stand_in_class
 from yolosurgery.nn.stock import Stock
 
 _CONV2D_ARGUMENTS = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "groups", "dilation")
 
 
-def instance(cls: Any, **parts: Any) -> Block:
+def new_module(cls: Any, **parts: Any) -> Block:
     """Create a module of this class with these children and attributes, without calling its constructor."""
     block = cls.__new__(cls)
     nn.Module.__init__(block)
@@ -47,12 +47,12 @@ def _stores_argument(examples: Sequence[Stock], name: str, position: int) -> boo
     )
 
 
-def like(examples: Sequence[Stock], **parts: Any) -> Block:
+def new_fork_block(examples: Sequence[Stock], **parts: Any) -> Block:
     """Create a block of the same fork's class as `examples`, with a copy of the first one's extra attributes.
 
     An attribute in which the class stores a constructor argument, such as the kernel size, gets the new block's value.
     """
-    block = instance(type(examples[0].module), **parts)
+    block = new_module(type(examples[0].module), **parts)
     for name, value in examples[0].extras().items():
         for position, argument in enumerate(_conv_arguments(block)):
             if _stores_argument(examples, name, position):
@@ -63,12 +63,12 @@ def like(examples: Sequence[Stock], **parts: Any) -> Block:
     return block
 
 
-def fuse_forward(conv: ConvBlock, name: str) -> None:
+def use_fused_forward(conv: ConvBlock, name: str) -> None:
     """Point a Conv without BatchNorm at its fused forward method, `name`, as YOLOv5's `fuse` does."""
-    conv.forward = Attribute(conv, name) if isinstance(conv, StandIn) else getattr(conv, name)
+    conv.forward = MethodReference(conv, name) if isinstance(conv, StandIn) else getattr(conv, name)
 
 
-def convolution(
+def make_conv2d(
     weight: nn.Parameter,
     bias: nn.Parameter | None = None,
     stride: Any = 1,
@@ -96,7 +96,7 @@ def convolution(
     return conv
 
 
-def batch_norm(weight: nn.Parameter, bias: nn.Parameter, mean: Tensor, variance: Tensor, like: Block) -> Block:
+def make_batch_norm(weight: nn.Parameter, bias: nn.Parameter, mean: Tensor, variance: Tensor, like: Block) -> Block:
     """Create a BatchNorm that holds these very tensors, with the class and settings of `like`."""
     cls: Any = type(like)
     norm = cls(len(weight), like.eps, like.momentum, device="meta")
@@ -111,7 +111,7 @@ def batch_norm(weight: nn.Parameter, bias: nn.Parameter, mean: Tensor, variance:
     return norm
 
 
-class Family:
+class ClassFamily:
     """The package whose classes a model is made of: `models`, `yolov5.models` or `ultralytics.nn`.
 
     `member` is any of those classes, such as the model's Conv.
@@ -123,7 +123,7 @@ class Family:
 
     def block(self, kind: KindLike, **parts: Any) -> Block:
         """Create a block of this package's class for `kind`, with these children and attributes."""
-        return instance(self._find_class(kind), **parts)
+        return new_module(self._find_class(kind), **parts)
 
     def _find_class(self, kind: KindLike) -> type:
         if self._member_module.startswith("ultralytics.nn.modules."):

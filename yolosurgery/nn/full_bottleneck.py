@@ -44,7 +44,7 @@ def _build_conv_bn_act(channels: int, kernel: int, activation: Activation) -> nn
     return nn.Sequential(parts)
 
 
-def nearest_it_takes(activation: Activation) -> tuple[str, float]:
+def activation_arguments(activation: Activation) -> tuple[str, float]:
     """Return FullBottleneck's `activation` and `slope` for this activation, or SiLU's if it cannot take it."""
     name = activation.name.lower()
     if name not in _ACTIVATION_NAMES:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from yolosurgery.nn import family
 from yolosurgery.nn.block import (
-    ADAPTERS,
+    ADAPTER_MODULE,
     COMMON_MODULES,
     ULTRALYTICS_MODULES,
     YOLO_MODULES,
@@ -20,22 +20,22 @@ from yolosurgery.nn.block import (
     ConvLike,
     has_shape,
     is_count,
-    sequence,
+    make_sequential,
 )
-from yolosurgery.nn.convs import THREE_CONVS, conv, is_conv, is_conv2d
+from yolosurgery.nn.convs import THREE_CONVS, build_conv, is_conv, is_conv2d
 from yolosurgery.nn.row_types import Dialect, PartBuilder, RowBody, RowWriter
-from yolosurgery.nn.standin import Attribute, Opaque, stand_in_class
+from yolosurgery.nn.standin import MethodReference, Opaque, stand_in_class
 from yolosurgery.nn.stock import (
     Kind,
     MapOrWidth,
     Stock,
     Width,
+    concat_maps,
     is_a,
     is_anything,
     is_sequence_of,
     is_small_count,
-    stacked,
-    through,
+    run_through,
 )
 from yolosurgery.nn.torch_layers import Conv2d
 from yolosurgery.safety import limits
@@ -63,14 +63,14 @@ _LEVEL_PARTS = {"m": is_sequence_of("Conv2d")}
 _MASK_PARTS = {"nm": is_count, "npr": is_count, "proto": is_a("Proto")}
 
 
-def cells(like: Tensor) -> Tensor:
+def cell_grid(like: Tensor) -> Tensor:
     """Return the x and y index of each cell of a feature map, as (height, width, 2) in its dtype and on its device."""
     rows, columns = (torch.arange(size, device=like.device).to(like.dtype) for size in like.shape[2:])
     y, x = torch.meshgrid(rows, columns, indexing="ij")
     return torch.stack([x, y], 2)
 
 
-def as_map(by_anchor: Tensor) -> Tensor:
+def to_raw_map(by_anchor: Tensor) -> Tensor:
     """Turn a head's (batch, anchors, height, width, columns) back into the raw map that its convolution gave."""
     return by_anchor.permute(0, 1, 4, 2, 3).flatten(1, 2)
 
@@ -88,7 +88,7 @@ def decode_anchor_free(maps: Sequence[Tensor], strides: Tensor, bins: Tensor) ->
         probabilities = side_logits.reshape(side_logits.shape[0], 4, bin_count, side_logits.shape[2]).softmax(2)
         distances = (probabilities * bins.view(1, 1, bin_count, 1)).sum(2)
         left_top, right_bottom = distances.chunk(2, 1)
-        cell_centres = (cells(raw) + 0.5).flatten(0, 1).T
+        cell_centres = (cell_grid(raw) + 0.5).flatten(0, 1).T
         centre = cell_centres + (right_bottom - left_top) / 2
         size = left_top + right_bottom
         boxes = torch.cat([centre, size], 1) * strides[level].to(raw)
@@ -102,9 +102,9 @@ def branch_input_width(branch: Block) -> int:
     return first_kernel.shape[1]
 
 
-def detect_forward_reference() -> Attribute:
+def detect_forward_reference() -> MethodReference:
     """Return a stand-in for `Detect.forward`, which a Segment keeps under `detect`."""
-    return Attribute(stand_in_class("models.yolo", "Detect", Opaque), "forward")
+    return MethodReference(stand_in_class("models.yolo", "Detect", Opaque), "forward")
 
 
 class Proto(Stock):
@@ -120,7 +120,7 @@ class Proto(Stock):
     cv3: ConvLike
 
     def forward(self, x: MapOrWidth) -> MapOrWidth:
-        return through(x, self.cv1, self.upsample, self.cv2, self.cv3)
+        return run_through(x, self.cv1, self.upsample, self.cv2, self.cv3)
 
 
 class Detector(Stock, is_base=True):
@@ -148,7 +148,7 @@ class Detector(Stock, is_base=True):
 
     def width(self, x: list[Width]) -> Width:
         for width, branch in zip(x, self.branches(), strict=False):
-            through(width, branch)  # raises if the branch takes another width
+            run_through(width, branch)  # raises if the branch takes another width
         return None
 
     def input_width(self) -> Width:
@@ -217,7 +217,7 @@ class Detect(Detector):
         for level, raw in enumerate(maps):
             logits = self.split_by_anchor(raw)
             xy, wh, scores = logits[..., :first_mask_column].sigmoid().split([2, 2, 1 + self.nc], 4)
-            centre = (2 * xy + (cells(raw) - 0.5)) * self.stride[level].to(raw)
+            centre = (2 * xy + (cell_grid(raw) - 0.5)) * self.stride[level].to(raw)
             size = (2 * wh) ** 2 * anchors[level].to(raw).view(1, self.na, 1, 1, 2)
             columns = [centre, size, scores]
             if self.no > first_mask_column:
@@ -236,7 +236,7 @@ class Detect(Detector):
     def width(self, x: list[Width]) -> Width:
         proto = self._modules.get("proto")
         if proto:
-            through(x[0], proto)  # raises if it takes another width
+            run_through(x[0], proto)  # raises if it takes another width
         return super().width(x)
 
     def free_widths(self) -> list[list[Block | None]]:
@@ -255,7 +255,7 @@ class Detect(Detector):
         if not _is_class_count(nc):
             raise ValueError("`nc` must be the number of classes")
         pixel_anchors = torch.as_tensor(anchors, dtype=torch.float32).view(levels, -1, 2)
-        head = family.instance(
+        head = family.new_module(
             stand_in_class(*cls.path_in(7)),
             nc=nc,
             no=nc + FIRST_CLASS_COLUMN + masks,
@@ -274,7 +274,7 @@ class Detect(Detector):
 
     @classmethod
     def path_in(cls, release: float | None) -> tuple[str, str]:
-        return (ADAPTERS, "AnchorDetect") if release is None else ("models.yolo", cls.name)
+        return (ADAPTER_MODULE, "AnchorDetect") if release is None else ("models.yolo", cls.name)
 
 
 class Segment(Detect):
@@ -293,10 +293,10 @@ class Segment(Detect):
         head.npr = hidden
         head.proto = make.block(
             Proto,
-            cv1=conv(make, widths[0], hidden, 3),
+            cv1=build_conv(make, widths[0], hidden, 3),
             upsample=nn.Upsample(scale_factor=2),
-            cv2=conv(make, hidden, hidden, 3),
-            cv3=conv(make, hidden, masks),
+            cv2=build_conv(make, hidden, hidden, 3),
+            cv3=build_conv(make, hidden, masks),
         )
         head.detect = detect_forward_reference()
         return head
@@ -305,7 +305,7 @@ class Segment(Detect):
 class AnchorDetect(Detect):
     """A Detect or Segment in a file for ultralytics: columns come first, and objectness is multiplied into scores."""
 
-    python_modules = (ADAPTERS,)
+    python_modules = (ADAPTER_MODULE,)
     parts = {**_ANCHORED_PARTS, **_LEVEL_PARTS}
     optional_parts = {**_CACHE_PARTS, **_MASK_PARTS}
     has_row = False
@@ -347,7 +347,11 @@ class DFL(Stock):
 
 def _build_anchor_free_branches(make: PartBuilder, widths: list[int], hidden: int, outputs: int) -> nn.ModuleList:
     branches = [
-        sequence(conv(make, width, hidden, 3), conv(make, hidden, hidden, 3), Conv2d.build(make, hidden, outputs, 1))
+        make_sequential(
+            build_conv(make, width, hidden, 3),
+            build_conv(make, hidden, hidden, 3),
+            Conv2d.build(make, hidden, outputs, 1),
+        )
         for width in widths
     ]
     return nn.ModuleList(branches)
@@ -432,8 +436,8 @@ class Classify(Stock):
         return self.linear(self.drop(self.pool(features).flatten(1)))
 
     def width(self, x: Width | list[Width]) -> Width:
-        input_width = stacked(*x) if isinstance(x, list) else x
-        through(input_width, self.conv)  # raises if it takes another width
+        input_width = concat_maps(*x) if isinstance(x, list) else x
+        run_through(input_width, self.conv)  # raises if it takes another width
         return None
 
 

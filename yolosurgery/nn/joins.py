@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from yolosurgery.nn.block import COMMON_MODULES, Block, is_count
 from yolosurgery.nn.row_types import PartBuilder, RowBody, RowWriter
-from yolosurgery.nn.stock import NEVER, Stock, Width, added, flag, is_small_count, stacked
+from yolosurgery.nn.stock import NEVER, Stock, Width, add_maps, concat_maps, is_flag, is_small_count
 
 
 class Concat(Stock):
@@ -26,7 +26,7 @@ class Concat(Stock):
     def width(self, x: list[Width]) -> Width:
         # Along any other dimension, the widths have to agree, as for a sum.
         is_along_channels = self.d in (1, -3)
-        return stacked(*x) if is_along_channels else added(*x)
+        return concat_maps(*x) if is_along_channels else add_maps(*x)
 
     @classmethod
     def build(cls, make: PartBuilder, dimension: int = 1) -> Block:
@@ -40,7 +40,7 @@ class Sum(Stock):
     """The sum of its inputs. If `weight` is set, each but the first has a learned weight between 0 and 2."""
 
     python_modules = COMMON_MODULES
-    parts = {"weight": flag, "iter": lambda value: isinstance(value, range)}
+    parts = {"weight": is_flag, "iter": lambda value: isinstance(value, range)}
     optional_parts = {"w": lambda value: isinstance(value, Tensor)}
     takes_list = True
     has_row = False
@@ -56,10 +56,10 @@ class Sum(Stock):
             terms = [x[index + 1] * (2 * self.w[index].sigmoid()) for index in self.iter]
         else:
             terms = [x[index + 1] for index in self.iter]
-        return added(x[0], *terms)
+        return add_maps(x[0], *terms)
 
     def width(self, x: list[Width]) -> Width:
-        return added(*x)
+        return add_maps(*x)
 
 
 class Contract(Stock):

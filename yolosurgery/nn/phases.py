@@ -13,13 +13,13 @@ from torch import Tensor
 PHASES = ((0, 0), (1, 0), (0, 1), (1, 1))  # (row, column) offsets, in stock's order
 
 
-class Order(NamedTuple):
+class PhaseOrder(NamedTuple):
     """The channel order of a space-to-depth with 2×2 blocks."""
 
     phases: tuple[tuple[int, int], ...]
     by_channel: bool  # each channel's four phases are adjacent, as pixel_unshuffle leaves them
 
-    def stacked(self, x: Tensor) -> Tensor:
+    def space_to_depth(self, x: Tensor) -> Tensor:
         """Rearrange (N, C, H, W) into (N, 4C, H/2, W/2), as a Focus does before its Conv.
 
         Applied to the kernel of a stride-2 convolution, it gives the kernel of the equivalent Focus.
@@ -29,7 +29,7 @@ class Order(NamedTuple):
             return torch.stack(phases, 2).flatten(1, 2)
         return torch.cat(phases, 1)
 
-    def interleaved(self, x: Tensor) -> Tensor:
+    def depth_to_space(self, x: Tensor) -> Tensor:
         """Rearrange (N, 4C, H, W) into (N, C, 2H, 2W), which undoes the space-to-depth."""
         phases: Sequence[Tensor] = x.unflatten(1, (-1, 4)).unbind(2) if self.by_channel else x.chunk(4, 1)
         full_size = x.new_zeros(*phases[0].shape[:2], 2 * x.shape[2], 2 * x.shape[3])
@@ -42,6 +42,6 @@ class Order(NamedTuple):
         return f"{offsets} within each channel" if self.by_channel else offsets
 
 
-STOCK_ORDER = Order(PHASES, by_channel=False)
+STOCK_ORDER = PhaseOrder(PHASES, by_channel=False)
 # All 48, with stock's first.
-ORDERS = [Order(phases, by_channel) for by_channel in (False, True) for phases in permutations(PHASES)]
+ORDERS = [PhaseOrder(phases, by_channel) for by_channel in (False, True) for phases in permutations(PHASES)]

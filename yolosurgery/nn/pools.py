@@ -4,25 +4,35 @@ from typing import Any
 
 from torch import nn
 
-from yolosurgery.nn.block import Block, ConvLike, pair
-from yolosurgery.nn.convs import TWO_CONVS, conv
+from yolosurgery.nn.block import Block, ConvLike, as_pair
+from yolosurgery.nn.convs import TWO_CONVS, build_conv
 from yolosurgery.nn.row_types import PartBuilder, RowBody, RowWriter, to_row_size
-from yolosurgery.nn.stock import MapOrWidth, Stock, added, flag, is_a, is_sequence_of, is_small_count, stacked, through
+from yolosurgery.nn.stock import (
+    MapOrWidth,
+    Stock,
+    add_maps,
+    concat_maps,
+    is_a,
+    is_flag,
+    is_sequence_of,
+    is_small_count,
+    run_through,
+)
 
 _SPPF_STAGES = 3  # in YOLOv5, and by default in ultralytics
 
 
-def pool(side: int) -> nn.MaxPool2d:
+def make_max_pool(side: int) -> nn.MaxPool2d:
     """Create a max pool of stride 1 that keeps the size of its input."""
     return nn.MaxPool2d(side, 1, side // 2)
 
 
-def window(module: Block) -> int | None:
+def regular_pool_size(module: Block) -> int | None:
     """Return a max pool's kernel size if it is regular: square, odd and size-keeping. Otherwise return None."""
-    side = pair(module.kernel_size)[0]
+    side = as_pair(module.kernel_size)[0]
     settings = (module.kernel_size, module.stride, module.padding, module.dilation)
     regular_settings = (side, 1, side // 2, 1)
-    is_regular = list(map(pair, settings)) == list(map(pair, regular_settings))
+    is_regular = list(map(as_pair, settings)) == list(map(as_pair, regular_settings))
     return side if is_regular and side % 2 else None
 
 
@@ -48,7 +58,7 @@ class Pyramid(Stock, is_base=True):
         return [[self.cv2.conv], [None, self.cv1.conv]]
 
     def label(self) -> str:
-        sizes = [str(pair(module.kernel_size)[0]) for module in self.pools()]
+        sizes = [str(as_pair(module.kernel_size)[0]) for module in self.pools()]
         return f"{self.name} {','.join(sizes)}"
 
 
@@ -61,19 +71,19 @@ class SPP(Pyramid):
         return list(self.m)
 
     def windows(self) -> list[int | None]:
-        return [window(module) for module in self.m]
+        return [regular_pool_size(module) for module in self.m]
 
     def forward(self, x: MapOrWidth) -> MapOrWidth:
-        reduced = through(x, self.cv1)
-        pooled = [through(reduced, module) for module in self.m]
-        return through(stacked(reduced, *pooled), self.cv2)
+        reduced = run_through(x, self.cv1)
+        pooled = [run_through(reduced, module) for module in self.m]
+        return run_through(concat_maps(reduced, *pooled), self.cv2)
 
     @classmethod
     def build(cls, make: PartBuilder, c1: int, c2: int, k: Any = (5, 9, 13)) -> Block:
         hidden = c1 // 2
-        cv1 = conv(make, c1, hidden)
-        cv2 = conv(make, hidden * (len(k) + 1), c2)
-        return make.block(cls, cv1=cv1, cv2=cv2, m=nn.ModuleList(map(pool, k)))
+        cv1 = build_conv(make, c1, hidden)
+        cv2 = build_conv(make, hidden * (len(k) + 1), c2)
+        return make.block(cls, cv1=cv1, cv2=cv2, m=nn.ModuleList(map(make_max_pool, k)))
 
     def to_row(self, writer: RowWriter) -> RowBody:
         width = writer.written_width(self.cv2.conv.out_channels)
@@ -88,7 +98,7 @@ class SPPF(Pyramid):
     """
 
     parts = {**TWO_CONVS, "m": is_a("MaxPool2d")}
-    optional_parts = {"n": is_small_count, "add": flag}
+    optional_parts = {"n": is_small_count, "add": is_flag}
     since = 6.0
 
     m: Block
@@ -101,17 +111,17 @@ class SPPF(Pyramid):
         return [self.m]
 
     def windows(self) -> list[int | None]:
-        side = window(self.m)
+        side = regular_pool_size(self.m)
         if side is None:
             return [None] * self.stage_count()
         return [stage * (side - 1) + 1 for stage in range(1, self.stage_count() + 1)]
 
     def forward(self, x: MapOrWidth) -> MapOrWidth:
-        stages = [through(x, self.cv1)]
+        stages = [run_through(x, self.cv1)]
         for _ in range(self.stage_count()):
-            stages.append(through(stages[-1], self.m))
-        y = through(stacked(*stages), self.cv2)
-        return added(x, y) if self.adds_input() else y
+            stages.append(run_through(stages[-1], self.m))
+        y = run_through(concat_maps(*stages), self.cv2)
+        return add_maps(x, y) if self.adds_input() else y
 
     @classmethod
     def build(cls, make: PartBuilder, c1: int, c2: int, k: int = 5, *count_and_shortcut: Any) -> Block:
@@ -122,9 +132,9 @@ class SPPF(Pyramid):
             shortcut = count_and_shortcut[1] if len(count_and_shortcut) > 1 else False
             ultralytics_parts = {"n": count, "add": bool(shortcut) and c1 == c2}
         hidden = c1 // 2
-        cv1 = conv(make, c1, hidden, act=not count_and_shortcut)
-        cv2 = conv(make, hidden * (count + 1), c2)
-        return make.block(cls, cv1=cv1, cv2=cv2, m=pool(k), **ultralytics_parts)
+        cv1 = build_conv(make, c1, hidden, act=not count_and_shortcut)
+        cv2 = build_conv(make, hidden * (count + 1), c2)
+        return make.block(cls, cv1=cv1, cv2=cv2, m=make_max_pool(k), **ultralytics_parts)
 
     def to_row(self, writer: RowWriter) -> RowBody:
         old_row = writer.old_row

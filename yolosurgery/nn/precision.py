@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-def in_fp64(tensor: Tensor) -> Tensor:
+def to_fp64(tensor: Tensor) -> Tensor:
     """Convert a tensor to fp64. It stays on its device, unless that is MPS, which has no fp64."""
     if tensor.device.type == "mps":
         tensor = tensor.cpu()
@@ -23,7 +23,7 @@ def _restore_precision(operator: Any, value: str) -> None:
 
 
 @contextmanager
-def true_fp32() -> Iterator[None]:
+def disable_tf32() -> Iterator[None]:
     """Stop torch from using TF32 or bf16 in place of fp32 inside this block.
 
     Later versions of torch have a switch for each operator, and raise if the old switches are mixed in.

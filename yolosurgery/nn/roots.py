@@ -4,17 +4,17 @@ from typing import Any
 
 from torch import Tensor
 
-from yolosurgery.nn.block import ADAPTERS, YOLO_MODULES
+from yolosurgery.nn.block import ADAPTER_MODULE, YOLO_MODULES
 from yolosurgery.nn.stock import Stock, is_a
 
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and the standard deviation of R, G and B
+IMAGENET_MEAN_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and the standard deviation of R, G and B
 
 _YOLOV5_ROOT_NAMES = ("Model", "DetectionModel", "SegmentationModel", "ClassificationModel")
 
 
-def imagenet_normalised(images: Tensor) -> Tensor:
+def normalise_imagenet(images: Tensor) -> Tensor:
     """Normalise (batch, 3, height, width) RGB images in 0..1, as YOLOv5 does for its classifiers."""
-    mean, std = (images.new_tensor(values).view(1, 3, 1, 1) for values in IMAGENET)
+    mean, std = (images.new_tensor(values).view(1, 3, 1, 1) for values in IMAGENET_MEAN_STD)
     return (images - mean) / std
 
 
@@ -30,7 +30,7 @@ class Model(Stock):
     @classmethod
     def class_paths(cls) -> list[tuple[str, str]]:
         in_yolov5 = [(module, name) for module in YOLO_MODULES for name in _YOLOV5_ROOT_NAMES]
-        adapters = [(ADAPTERS, "AnchorDetectionModel"), (ADAPTERS, "AnchorSegmentationModel")]
+        adapters = [(ADAPTER_MODULE, "AnchorDetectionModel"), (ADAPTER_MODULE, "AnchorSegmentationModel")]
         return [*in_yolov5, ("ultralytics.nn.tasks", "DetectionModel"), *adapters]
 
     def width(self, x: Any) -> None:
@@ -54,7 +54,7 @@ class NormalisingClassifier(Model):
 
     @classmethod
     def class_paths(cls) -> list[tuple[str, str]]:
-        return [(ADAPTERS, cls.name)]
+        return [(ADAPTER_MODULE, cls.name)]
 
     def forward(self, x: Tensor) -> Any:
-        return super().forward(imagenet_normalised(x))
+        return super().forward(normalise_imagenet(x))

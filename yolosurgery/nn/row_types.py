@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import nn
 
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.block import Block, KindLike, pair
+from yolosurgery.nn.block import Block, KindLike, as_pair
 
 
 @dataclass(frozen=True)
@@ -76,5 +76,5 @@ class RowWriter(Protocol):
 
 def to_row_size(value: Any) -> int | list[int]:
     """Return a kernel size, stride or padding as a row gives it: one number, unless its two sides differ."""
-    height, width = pair(value)
+    height, width = as_pair(value)
     return height if height == width else [height, width]

@@ -9,7 +9,7 @@ from torch import nn
 
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import Block, KindLike, is_count, round_up
-from yolosurgery.nn.family import Family
+from yolosurgery.nn.family import ClassFamily
 from yolosurgery.nn.row_types import Dialect, PartBuilder
 from yolosurgery.nn.standin import stand_in_class
 from yolosurgery.safety import limits
@@ -18,14 +18,14 @@ V1 = Dialect("v1.0", 1)
 V2 = Dialect("v2.0 to v6.1", 2)
 V6_2 = Dialect("v6.2", 6.2)
 V7 = Dialect("v7.0 and later", 7)
-ULTRALYTICS_PARSER = Dialect("ultralytics", 7, is_ultralytics=True)
-NEWEST_FIRST = (V7, V6_2, V2)
+ULTRALYTICS_DIALECT = Dialect("ultralytics", 7, is_ultralytics=True)
+YOLOV5_DIALECTS = (V7, V6_2, V2)
 
 _WIDTH_LIMIT = 1 << 24
 
 
 @dataclass
-class Builder(PartBuilder):
+class StandInBuilder(PartBuilder):
     """Makes blocks as stand-ins, with one yaml's settings and in one dialect. Their weights are uninitialised."""
 
     dialect: Dialect
@@ -38,7 +38,7 @@ class Builder(PartBuilder):
     def __post_init__(self) -> None:
         self._shared_activation = self.activation.build()
         conv_module = "ultralytics.nn.modules.conv" if self.dialect.is_ultralytics else "models.common"
-        self._family = Family(stand_in_class(conv_module, "Conv"))
+        self._family = ClassFamily(stand_in_class(conv_module, "Conv"))
         self.reset_size_counters()
 
     def reset_size_counters(self) -> None:

@@ -30,7 +30,7 @@ class StandIn(nn.Module):
         return super()._apply(fn, recurse)
 
 
-class Unwired(StandIn):
+class UnwiredRoot(StandIn):
     """A root that has stock's name and state, but layers that stock's forward could not run."""
 
     why_not_stock = "its layers do not fit together as stock code wires them, as when a fork takes two images"
@@ -48,7 +48,7 @@ def stand_in_class(module: str, name: str, base: type = StandIn) -> Any:
     return type(name, (base,), {"pickled_as": (module, name)})
 
 
-class Attribute:
+class MethodReference:
     """A pickled `getattr(owner, name)` that is never evaluated. YOLOv5 pickles a fused Conv's `forward` this way.
 
     It looks like a bound method. Calling it runs the owner as the stock block that it is.

@@ -16,13 +16,13 @@ from yolosurgery.nn.block import (
     COMMON_MODULES,
     ULTRALYTICS_MODULES,
     Block,
+    as_pair,
     class_name,
     class_path,
     is_count,
-    pair,
-    repeated,
+    layer_of_repeats,
 )
-from yolosurgery.nn.class_probes import known_name, probe_of
+from yolosurgery.nn.class_probes import probe_of, stock_class_name
 from yolosurgery.nn.row_types import Dialect, PartBuilder, RowBody, RowWriter
 
 Width = int | None  # a number of channels; None where a block that is not stock hides it
@@ -189,7 +189,7 @@ class Stock:
             arguments = [input_width, make.scaled_width(arguments[0]), *arguments[1:]]
         if cls.takes_count:
             return cls.build(make, *arguments[:2], count, *arguments[2:])
-        return repeated([cls.build(make, *arguments) for _ in range(max(count, 1))])
+        return layer_of_repeats([cls.build(make, *arguments) for _ in range(max(count, 1))])
 
     def to_row(self, writer: RowWriter) -> RowBody:
         """Return the row that would build this block.
@@ -209,7 +209,7 @@ class Stock:
         children = {
             name: structure(child) for name, child in self._modules.items() if name not in ignored and child is not None
         }
-        settings = [pair(vars(self.module).get(name)) for name in self.settings]
+        settings = [as_pair(vars(self.module).get(name)) for name in self.settings]
         return self.same_as or self.name, settings, shapes, children
 
     # The releases that have it.
@@ -243,7 +243,7 @@ def _has_weights(value: object) -> bool:
 
 def is_a(*names: str) -> PartCheck:
     """Return a check for a module of one of these classes. Only the name is compared."""
-    return lambda value: isinstance(value, nn.Module) and known_name(value) in names
+    return lambda value: isinstance(value, nn.Module) and stock_class_name(value) in names
 
 
 def is_sequence_of(*names: str) -> PartCheck:
@@ -263,7 +263,7 @@ def is_anything(value: object) -> bool:
     return True
 
 
-def flag(value: object) -> bool:
+def is_flag(value: object) -> bool:
     """Accept a bool, or an int in its place."""
     return isinstance(value, int)
 
@@ -347,7 +347,7 @@ def kind_of(module: Block) -> Kind | None:
     return type(block) if isinstance(block, Stock) else None
 
 
-def foreign_parts(module: Block, but_activations: bool = False) -> Iterator[tuple[Block, str]]:
+def non_stock_parts(module: Block, but_activations: bool = False) -> Iterator[tuple[Block, str]]:
     """Yield the outermost modules, from this one down, that are not stock, each with the reason.
 
     With `but_activations`, a block's `act` may be anything.
@@ -362,12 +362,12 @@ def foreign_parts(module: Block, but_activations: bool = False) -> Iterator[tupl
     distinct_children = dict.fromkeys(child for name, child in module._modules.items() if name not in skipped)
     for child in distinct_children:
         if child is not None:
-            yield from foreign_parts(child, but_activations)
+            yield from non_stock_parts(child, but_activations)
 
 
-def stock_kind(module: Block, but_activations: bool = False) -> Kind | None:
+def fully_stock_kind(module: Block, but_activations: bool = False) -> Kind | None:
     """Return the module's kind if it and everything inside it are stock, and otherwise None."""
-    if next(foreign_parts(module, but_activations), None):
+    if next(non_stock_parts(module, but_activations), None):
         return None
     return kind_of(module)
 
@@ -381,7 +381,7 @@ def structure(module: Block) -> object:
 # Operations that take feature maps or their widths, so that one `forward` gives both.
 
 
-def through(x: Any, *modules: Block) -> Any:
+def run_through(x: Any, *modules: Block) -> Any:
     """Run a feature map, or its width, through these modules in turn."""
     for module in modules:
         x = module(x) if isinstance(x, Tensor) else _width_after(module, x)
@@ -397,14 +397,14 @@ def _width_after(module: Block, widths: Width | list[Width]) -> Width:
     return block.width(widths)
 
 
-def stacked(*parts: Any) -> Any:
+def concat_maps(*parts: Any) -> Any:
     """Concatenate feature maps along their channels, or return the width that this would give."""
     if isinstance(parts[0], Tensor):
         return torch.cat(parts, 1)
     return None if None in parts else sum(parts)
 
 
-def added(*parts: Any) -> Any:
+def add_maps(*parts: Any) -> Any:
     """Add feature maps, or return the width that this would give. Raises WidthError if known widths differ."""
     if isinstance(parts[0], Tensor):
         return sum(parts[1:], parts[0])

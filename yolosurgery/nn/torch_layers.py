@@ -8,14 +8,14 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from yolosurgery.nn import family
 from yolosurgery.nn.activations import TORCH_NAMES, Activation, default_settings, is_valid_setting
-from yolosurgery.nn.block import Block, class_name, class_path, has_shape, is_count, pair, repeated
+from yolosurgery.nn.block import Block, as_pair, class_name, class_path, has_shape, is_count, layer_of_repeats
 from yolosurgery.nn.row_types import Dialect, PartBuilder, RowBody, RowWriter, to_row_size
-from yolosurgery.nn.stock import KINDS, NEVER, Stock, Width, WidthError, structure, through
+from yolosurgery.nn.stock import KINDS, NEVER, Stock, Width, WidthError, run_through, structure
 
 # The attributes of a convolution or pool that a yaml row decides, beside its widths.
 GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "output_padding", "groups", "padding_mode", "ceil_mode")
 # Attributes that today's torch reads and that older versions did not store, with their defaults.
-LATER_ATTRIBUTES: dict[type[nn.Module], dict[str, Any]] = {
+NEWER_TORCH_ATTRIBUTES: dict[type[nn.Module], dict[str, Any]] = {
     nn.Upsample: {"recompute_scale_factor": None},
     nn.Hardswish: {"inplace": False},
     nn.Hardsigmoid: {"inplace": False},
@@ -27,7 +27,7 @@ _MAX_EXTENT = 255  # of a kernel, stride, padding or scale factor
 
 def _is_extent(value: object, least: int = 1) -> bool:
     """Return whether the value is a plausible kernel size, stride, dilation or padding, as one number or two."""
-    sides = pair(value)
+    sides = as_pair(value)
     return len(sides) == 2 and is_count(sides[0], least, _MAX_EXTENT) and is_count(sides[1], least, _MAX_EXTENT)
 
 
@@ -43,8 +43,8 @@ def _check_groups(in_channels: int, out_channels: int, groups: int) -> None:
 
 def kernel_label(module: Block) -> str:
     """Return the kernel size of a convolution or pool, with any stride above 1, such as "3×3/2"."""
-    stride = pair(module.stride)[0]
-    kernel = "{}×{}".format(*pair(module.kernel_size))
+    stride = as_pair(module.stride)[0]
+    kernel = "{}×{}".format(*as_pair(module.kernel_size))
     return f"{kernel}/{stride}" if stride > 1 else kernel
 
 
@@ -109,7 +109,7 @@ class Convolution(Stock, is_base=True):
             channel_dims = (self.in_channels, self.out_channels // self.groups)
         else:
             channel_dims = (self.out_channels, self.in_channels // self.groups)
-        if not has_shape(self.weight, *channel_dims, *pair(self.kernel_size)):
+        if not has_shape(self.weight, *channel_dims, *as_pair(self.kernel_size)):
             return False
         return self.bias is None or has_shape(self.bias, self.out_channels)
 
@@ -147,11 +147,11 @@ class Conv2d(Convolution, TorchLayer):
         bias: bool = True,
     ) -> Block:
         _check_groups(c1, c2, g)
-        if not all(is_count(side, 1, _MAX_EXTENT) for side in (*pair(k), *pair(d))):
+        if not all(is_count(side, 1, _MAX_EXTENT) for side in (*as_pair(k), *as_pair(d))):
             raise ValueError("its kernel size or dilation is out of range")
-        weight = make.empty_parameter(c2, c1 // g, *pair(k))
+        weight = make.empty_parameter(c2, c1 // g, *as_pair(k))
         bias_parameter = make.empty_parameter(c2) if bias else None
-        return family.convolution(weight, bias_parameter, stride=s, padding=p, groups=g, dilation=d)
+        return family.make_conv2d(weight, bias_parameter, stride=s, padding=p, groups=g, dilation=d)
 
 
 class ConvTranspose2d(Convolution, TorchLayer):
@@ -174,10 +174,10 @@ class ConvTranspose2d(Convolution, TorchLayer):
         bias: bool = True,
     ) -> Block:
         _check_groups(c1, c2, g)
-        weight = make.empty_parameter(c1, c2 // g, *pair(k))
+        weight = make.empty_parameter(c1, c2 // g, *as_pair(k))
         bias_parameter = make.empty_parameter(c2) if bias else None
-        conv = family.convolution(weight, bias_parameter, stride=s, padding=p, groups=g, transposed=True)
-        conv.output_padding = pair(output_padding)
+        conv = family.make_conv2d(weight, bias_parameter, stride=s, padding=p, groups=g, transposed=True)
+        conv.output_padding = as_pair(output_padding)
         return conv
 
     def to_row(self, writer: RowWriter) -> RowBody:
@@ -229,7 +229,7 @@ class BatchNorm2d(TorchLayer):
         return super().from_row(make, name, count, arguments=widths, widths=widths)
 
 
-def norms(module: Block) -> list[Block]:
+def batch_norms_in(module: Block) -> list[Block]:
     """Return every BatchNorm in a module, even one that we do not run."""
     return [part for part in module.modules() if "running_var" in part._buffers and hasattr(part, "eps")]
 
@@ -283,7 +283,7 @@ class Container(TorchLayer):
         return None not in self._modules.values()
 
     def width(self, x: Any) -> Width:
-        return through(x, *self._modules.values())
+        return run_through(x, *self._modules.values())
 
     def structure(self) -> object:
         return class_name(self.module), {name: structure(child) for name, child in self._modules.items()}
@@ -300,7 +300,7 @@ class Weightless(TorchLayer):
     @classmethod
     def from_row(cls, make: PartBuilder, name: str, count: int, arguments: list[Any], widths: list[int]) -> Block:
         torch_class = getattr(nn, name.removeprefix("nn."))
-        return repeated([torch_class(*arguments) for _ in range(max(count, 1))])
+        return layer_of_repeats([torch_class(*arguments) for _ in range(max(count, 1))])
 
     def structure(self) -> object:
         return class_name(self.module), super().structure()
@@ -396,7 +396,7 @@ class Upsample(Weightless):
     settings = ("scale_factor", "mode", "size")
 
     def is_consistent(self) -> bool:
-        factors = pair(self.scale_factor) if self.size is None else ()
+        factors = as_pair(self.scale_factor) if self.size is None else ()
         if not isinstance(self.mode, str):
             return False
         return all(isinstance(factor, int | float) and 0 < factor <= _MAX_EXTENT for factor in factors)

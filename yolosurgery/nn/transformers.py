@@ -2,10 +2,10 @@
 
 from torch import Tensor, nn
 
-from yolosurgery.nn.block import Block, ConvLike, is_count, sequence
+from yolosurgery.nn.block import Block, ConvLike, is_count, make_sequential
 from yolosurgery.nn.convs import is_conv
 from yolosurgery.nn.row_types import PartBuilder
-from yolosurgery.nn.stock import Stock, Width, is_a, is_sequence_of, through
+from yolosurgery.nn.stock import Stock, Width, is_a, is_sequence_of, run_through
 from yolosurgery.nn.torch_layers import Linear
 
 _ATTENTION_HEADS = 4
@@ -65,10 +65,10 @@ class TransformerBlock(Stock):
 
     def width(self, x: Width) -> Width:
         if self.conv:
-            x = through(x, self.conv)
-        return through(x, self.linear)
+            x = run_through(x, self.conv)
+        return run_through(x, self.linear)
 
     @classmethod
     def build(cls, make: PartBuilder, width: int, n: int) -> Block:
-        layers = sequence(*(TransformerLayer.build(make, width) for _ in range(n)))
+        layers = make_sequential(*(TransformerLayer.build(make, width) for _ in range(n)))
         return make.block(cls, conv=None, linear=Linear.build(make, width, bias=True), tr=layers, c2=width)

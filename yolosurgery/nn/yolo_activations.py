@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from yolosurgery.nn.activations import TORCH_EQUIVALENTS
-from yolosurgery.nn.block import ADAPTERS, Block, Conv2dLike, class_path, has_shape
+from yolosurgery.nn.block import ADAPTER_MODULE, Block, Conv2dLike, class_path, has_shape
 from yolosurgery.nn.convs import is_batch_norm, is_conv2d
-from yolosurgery.nn.stock import Stock, Width, as_stock, is_anything, through
+from yolosurgery.nn.stock import Stock, Width, as_stock, is_anything, run_through
 from yolosurgery.nn.torch_layers import TorchActivation
 
 _ACTIVATIONS_MODULE = "utils.activations"
@@ -68,11 +68,11 @@ class Mish(TorchEquivalent):
 class LearnedActivation(YoloActivation, is_base=True):
     """An activation with weights for each channel. ultralytics has none of these, so we supply adapters."""
 
-    python_modules = (*YoloActivation.python_modules, ADAPTERS)
+    python_modules = (*YoloActivation.python_modules, ADAPTER_MODULE)
 
     @classmethod
     def path_in(cls, release: float | None) -> tuple[str, str]:
-        module = _ACTIVATIONS_MODULE if release else ADAPTERS
+        module = _ACTIVATIONS_MODULE if release else ADAPTER_MODULE
         return module, cls.name
 
 
@@ -85,7 +85,7 @@ class FReLU(LearnedActivation):
     bn: Block
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.max(x, through(x, self.conv, self.bn))
+        return torch.max(x, run_through(x, self.conv, self.bn))
 
 
 class Acon(LearnedActivation, is_base=True):
@@ -129,7 +129,7 @@ class MetaAconC(Acon):
 
     def forward(self, x: Tensor) -> Tensor:
         channel_means = x.mean((2, 3), keepdim=True)
-        beta = through(channel_means, self.fc1, self.fc2).sigmoid()
+        beta = run_through(channel_means, self.fc1, self.fc2).sigmoid()
         return self.activate(x, beta)
 
 

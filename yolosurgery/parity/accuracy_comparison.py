@@ -12,7 +12,7 @@ from torch import Tensor
 
 from yolosurgery.backends.image_size import deployed_format, trained_size
 from yolosurgery.backends.runner import Runner
-from yolosurgery.data.class_names import are_placeholders, pair_names
+from yolosurgery.data.class_names import are_placeholders, match_class_names
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, Size
 from yolosurgery.data.reader import ImageReader
@@ -63,8 +63,8 @@ def compare_accuracy(
     """Score both models on A's classes, each with its own of `formats`."""
     format_a, format_b = formats
     names = (a.metadata.names or b.metadata.names or dataset.names)[: a.metadata.classes]
-    dataset = dataset.for_model(a.metadata.names or [], a.metadata.classes)
-    label_classes = dataset.model_indices(names)
+    dataset = dataset.adapt_to_model(a.metadata.names or [], a.metadata.classes)
+    label_classes = dataset.map_classes_to_model(names)
     pair, class_count_b = _find_layouts(a, b, (format_a.size, format_b.size), dataset)
     classes_of_b = _map_classes(names, b.metadata.names, class_count_b)
 
@@ -90,7 +90,7 @@ def _map_classes(names_a: list[str], names_b: list[str] | None, count_b: int) ->
     """Return for each of B's classes the index of A's class of that name, or -1."""
     if count_b == len(names_a) and (not names_b or are_placeholders(names_b) or are_placeholders(names_a)):
         return torch.arange(count_b, dtype=torch.float32)
-    pairs = pair_names((names_b or [])[:count_b], names_a)
+    pairs = match_class_names((names_b or [])[:count_b], names_a)
     if not pairs:
         raise InputError(
             "A and B have no class name in common, so their mAP cannot be compared. Give them the same names."
@@ -119,7 +119,7 @@ def _find_layouts(a: Runner, b: Runner, sizes: Sequence[Size], dataset: Dataset)
 
 def _find_layouts_at(a: Runner, b: Runner, size: Size, dataset: Dataset) -> _Layouts:
     file = next(iter(ImageReader(dataset=dataset))).file
-    images = file.preprocessed(deployed_format([a.metadata, b.metadata], size)).tensor
+    images = file.preprocess(deployed_format([a.metadata, b.metadata], size)).tensor
     b.select_image(file.path, images)
     outputs = a.run(images), b.run(images)
     pair = match_outputs(a, b.with_precision_from(outputs[1]), images, outputs, (None, None))
@@ -127,6 +127,6 @@ def _find_layouts_at(a: Runner, b: Runner, size: Size, dataset: Dataset) -> _Lay
         raise RequestError(
             f"{flag('--accuracy-only', True)} measures box mAP, which needs two detectors whose outputs we know."
         )
-    scores = pair.b.read(outputs[1], images).classes
+    scores = pair.b.decode(outputs[1], images).classes
     assert scores is not None
     return _Layouts(pair, scores.shape[2])

@@ -20,9 +20,9 @@ from yolosurgery.graph.lint import unrunnable_advice
 from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import Block, class_name, layer_name, round_up, running, tensors_in
+from yolosurgery.nn.block import Block, catch_model_errors, class_name, layer_name, round_up, tensors_in
 from yolosurgery.nn.convs import conv_blocks
-from yolosurgery.nn.stock import Width, stock_kind
+from yolosurgery.nn.stock import Width, fully_stock_kind
 from yolosurgery.nn.torch_layers import MaxPool2d
 from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.parity.evidence import ConversionEvidence, LayerProblem
@@ -38,17 +38,17 @@ _LARGE_PROBE_GAIN = 3
 
 def probes_for(network: Network) -> list[Tensor]:
     """Return the probe batches for one model."""
-    return probes.batches(network.channels, network.size_step)
+    return probes.make_probe_batches(network.channels, network.size_multiple)
 
 
 def probes_for_both(old: Network, new: Network, mapping: LayerMapping) -> list[Tensor]:
     """Return probe batches with the new model's channels, at sizes that both models take."""
-    step = max(old.size_step, new.size_step)
-    batches = probes.batches(new.channels, step)
+    step = max(old.size_multiple, new.size_multiple)
+    batches = probes.make_probe_batches(new.channels, step)
     if mapping.is_rewired:
         # No block is checked alone. A large image shows a wrong pool window, and a bright one a wrong clamp.
         side = round_up(_LARGE_PROBE_SIZE, step)
-        batches.append(_LARGE_PROBE_GAIN * probes.noise(1, new.channels, side, side))
+        batches.append(_LARGE_PROBE_GAIN * probes.make_noise(1, new.channels, side, side))
     return batches
 
 
@@ -205,35 +205,35 @@ class _Measurement:
         layer = self._old.layers[span.old.start]
         if not span.is_comparable:
             return False
-        if not Head(layer).has_own_convs:  # v1.0's head takes other inputs once it has convolutions of its own
+        if not Head(layer).holds_convs:  # v1.0's head takes other inputs once it has convolutions of its own
             return False
-        if self._evidence.was_run_whole and not stock_kind(layer, but_activations=True):
+        if self._evidence.was_run_whole and not fully_stock_kind(layer, but_activations=True):
             return False  # a fork's block may need a special input, which the whole model has given it
         return not self._incomparable_layers or self._incomparable_layers.isdisjoint(self._old.sources(span.old.start))
 
     def _block_inputs(self, span: Span, width: Width) -> list[tuple[Any, Any]]:
         """Return pairs of inputs, for the old block and for the new one."""
         if span.old.start == 0:
-            images = map(self._new.as_fed, self._probes)
-            return [(self._mapping.interface.old_images(batch), batch) for batch in images]
+            images = map(self._new.normalise_input, self._probes)
+            return [(self._mapping.interface.to_old_images(batch), batch) for batch in images]
         if span.old.stop == len(self._old.layers) and self._old.head.is_detector:
             features = _random_head_inputs(self._old)
             return [(features, self._mapping.kept_head_inputs(self._old, features))]
         # A feature map that is smaller than a pool's window would hide a wrong window.
         has_pool = any(class_name(module) == MaxPool2d.name for module in self._old.layers[span.old.start].modules())
         size = (16, 20) if has_pool else (8, 12)
-        feature_map = probes.noise(2, width or 8, *size, signed=True)
+        feature_map = probes.make_noise(2, width or 8, *size, signed=True)
         return [(feature_map, feature_map)]
 
     def _compare_block(self, span: Span, width: Width) -> None:
         is_head = span.old.stop == len(self._old.layers) and self._old.head.task != "unknown"
         for old_input, new_input in self._block_inputs(span, width):
-            with running(
+            with catch_model_errors(
                 f"layer {self._number(span)} ({self._name(span)}) cannot be run", unrunnable_advice(), InputError
             ):
                 expected = _run_layers(self._old, span.old, old_input)
             try:
-                with running("The rewritten layer cannot be run"):
+                with catch_model_errors("The rewritten layer cannot be run"):
                     found = _run_layers(self._new, span.new, new_input)
             except RunError as error:
                 self._record_problem(span, LayerProblem("crashes", first_line(error.__cause__ or error)))
@@ -252,20 +252,20 @@ class _Measurement:
             for result in (expected, found)
         )
         pair = self._mapping.match_outputs(self._old_runner, self._new_runner, images, (old, new))
-        self._evidence.outputs[0].add(pair.a.read(old, images), pair.b.read(new, images))
+        self._evidence.outputs[0].add(pair.a.decode(old, images), pair.b.decode(new, images))
         self._record_silent_scores(pair, new, images)
 
 
 def _head_image_size(network: Network) -> tuple[int, int]:
     """Return the image size that a head is tried at on its own. It is not square, so that swapped axes show."""
-    return 2 * network.size_step, 3 * network.size_step
+    return 2 * network.size_multiple, 3 * network.size_multiple
 
 
 def _random_head_inputs(network: Network) -> list[Tensor]:
     height, width = _head_image_size(network)
     levels = zip(network.head.input_widths, network.head.strides, strict=True)
     return [
-        probes.noise(2, channels, int(height // stride), int(width // stride), signed=True)
+        probes.make_noise(2, channels, int(height // stride), int(width // stride), signed=True)
         for channels, stride in levels
     ]
 
@@ -278,7 +278,7 @@ def _runnable_layer(network: Network, index: int) -> Block:
     layer = eval_copy(network.layers[index])
     if network.is_from_file:
         for conv in list(conv_blocks(layer)):
-            if not stock_kind(conv.act):
+            if not fully_stock_kind(conv.act):
                 conv.act = nn.SiLU()
     return layer
 

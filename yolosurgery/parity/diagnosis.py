@@ -20,8 +20,8 @@ from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.phases import PHASES
-from yolosurgery.nn.roots import imagenet_normalised
-from yolosurgery.nn.torch_layers import norms
+from yolosurgery.nn.roots import normalise_imagenet
+from yolosurgery.nn.torch_layers import batch_norms_in
 from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.findings import cause
@@ -98,8 +98,8 @@ def find_common_mistake(
 
 def _gap(a: Prediction, b: Prediction, precision: Precision) -> float:
     """Return a distance between two predictions that a wrong hypothesis cannot shrink by chance."""
-    if "logits" in a.others and "logits" in b.others:  # probabilities saturate
-        return float((a.others["logits"] - b.others["logits"]).abs().mean().nan_to_num(torch.inf))
+    if "logits" in a.auxiliary and "logits" in b.auxiliary:  # probabilities saturate
+        return float((a.auxiliary["logits"] - b.auxiliary["logits"]).abs().mean().nan_to_num(torch.inf))
     # INT8 may round scores to zero, which any hypothesis that lowers them would seem to explain. So only boxes count.
     if precision == "int8" and a.boxes is not None and b.boxes is not None:
         sizes = (a.boxes[..., 2:] + b.boxes[..., 2:]).abs().repeat(1, 1, 2) + 16
@@ -128,7 +128,7 @@ def _input_mistakes(channels: int, can_declare: bool) -> Iterator[tuple[Finding,
     """Yield each mistake with what it does to an image. `can_declare` says whether --input could explain it."""
     if channels == 3:
         yield cause("bgr_input", can_declare=can_declare), lambda images: images.flip(1)
-        yield cause("normalised_twice"), imagenet_normalised
+        yield cause("normalised_twice"), normalise_imagenet
     yield cause("extra_division_by_255", can_declare=can_declare), lambda images: images / 255
     yield cause("missing_division_by_255"), lambda images: images * 255
     for first, second in combinations(range(len(PHASES)), 2):
@@ -158,15 +158,15 @@ def _model_mistakes(runner: TorchRunner, **labels: str) -> Iterator[tuple[Findin
     if runner.raw_weights:
         yield cause("raw_weights_for_ema", **labels), runner.raw_weights
 
-    present_eps = {norm.eps for norm in norms(runner.network.root)}
+    present_eps = {norm.eps for norm in batch_norms_in(runner.network.root)}
     if len(present_eps) == 1:
         for eps in sorted(_COMMON_EPS - present_eps):
             network = runner.network.clone()
-            for norm in norms(network.root):
+            for norm in batch_norms_in(network.root):
                 norm.eps = eps
             yield cause("other_batchnorm_eps", eps=eps, other_eps=min(present_eps), **labels), network
 
-    usual = runner.network.usual_activation
+    usual = runner.network.default_activation
     if confused := _CONFUSED_ACTIVATIONS.get(usual.name):
         network = runner.network.clone()
         for conv in conv_blocks(network.root):
@@ -185,7 +185,7 @@ def _model_mistakes(runner: TorchRunner, **labels: str) -> Iterator[tuple[Findin
 
 
 def _not_finite(runner: Runner, label: str) -> Finding:
-    tensors = runner.network.broken_tensors() if runner.network else []
+    tensors = runner.network.non_finite_tensors() if runner.network else []
     return cause("not_finite", model=label, tensor=tensors[0] if tensors else None)
 
 
@@ -235,7 +235,7 @@ def _layer_difference(layer: int, a: Block, b: Block) -> Finding | None:
         activations = Activation.of(conv_a.act), Activation.of(conv_b.act)
         if activations[0] != activations[1]:
             return cause("layer_activation", layer=layer, a=str(activations[0]), b=str(activations[1]))
-    for norm_a, norm_b in zip(norms(a), norms(b), strict=False):
+    for norm_a, norm_b in zip(batch_norms_in(a), batch_norms_in(b), strict=False):
         if norm_a.eps != norm_b.eps:
             return cause("layer_batchnorm_eps", layer=layer, a=norm_a.eps, b=norm_b.eps)
 

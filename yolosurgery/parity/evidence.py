@@ -62,19 +62,19 @@ class Evidence:
     dtype: torch.dtype = torch.float32  # that the models were run in
 
     def __post_init__(self) -> None:
-        names = (self.pair.a.names or self.pair.b.names) if self.pair else None
+        names = (self.pair.a.class_names or self.pair.b.class_names) if self.pair else None
         self.outputs = [OutputErrors(MAIN_SCOPE, self.profile, names)]
-        for further in self.pair.further if self.pair else ():
+        for further in self.pair.secondary_pairs if self.pair else ():
             graph = further.b if further.b.runner.network is None else further.a
             self.outputs.append(OutputErrors(graph.layout.name, self.profile, names))
 
     def add(self, images: Tensor, output_a: Output, output_b: Output) -> tuple[Prediction, Prediction, float]:
         """Compare both models' outputs for one batch. Return A's predictions, B's, and their worst score error."""
         assert self.pair
-        for further, errors in zip(self.pair.further, self.outputs[1:], strict=True):
-            errors.add(further.a.read(output_a, images), further.b.read(output_b, images))
-        a = self.pair.a.read(output_a, images)
-        b = self.pair.b.read(output_b, images)
+        for further, errors in zip(self.pair.secondary_pairs, self.outputs[1:], strict=True):
+            errors.add(further.a.decode(output_a, images), further.b.decode(output_b, images))
+        a = self.pair.a.decode(output_a, images)
+        b = self.pair.b.decode(output_b, images)
         return a, b, self.outputs[0].add(a, b)
 
     def measures(self) -> Iterator[tuple[OutputErrors, Measure]]:
@@ -121,7 +121,7 @@ class VerificationEvidence(Evidence):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.detections = DetectionSummary((self.pair.a.names, self.pair.b.names))
+        self.detections = DetectionSummary((self.pair.a.class_names, self.pair.b.class_names))
         self._layer_errors: dict[bool, list[LayerDifference]] = {}
 
     def add(self, images: Tensor, output_a: Output, output_b: Output) -> tuple[Prediction, Prediction, float]:
@@ -133,7 +133,7 @@ class VerificationEvidence(Evidence):
     def _update_highest_scores(self, row: int, prediction: Prediction) -> None:
         if prediction.boxes is None or prediction.classes is None:
             return
-        scores = prediction.confidences_of((prediction.best[0] >= CONFIDENT).nonzero()[:, 0])
+        scores = prediction.confidences_at((prediction.best_confidences[0] >= CONFIDENT).nonzero()[:, 0])
         if self.highest_scores is None:
             self.highest_scores = scores.new_zeros(2, scores.shape[1])
         if scores.shape[1] == self.highest_scores.shape[1]:
@@ -213,7 +213,7 @@ class VerificationEvidence(Evidence):
         if self.isolated_layers:
             return self.isolated_layers.layers
         # A merged model runs its sources' layers one after another, so they do not pair up with one source's.
-        if self.profile.tolerances.relative is None or self.pair.a.anchors:
+        if self.profile.tolerances.relative is None or self.pair.a.kept_anchors:
             return []
         if not (outputs_differ or self.is_input_independent or self.are_torch_models):
             return []

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import Output, Runner
-from yolosurgery.checkpoint.equality import first_difference
+from yolosurgery.checkpoint.equality import find_first_difference
 from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.splice import LayerOrigin
 from yolosurgery.model.network import IMAGE, Network
@@ -44,7 +44,7 @@ class LayerMapping:
     def spans(self) -> list[Span]:
         """The spans in the new model's order. An added layer is in none."""
         spans = []
-        for old_layers, group in groupby(enumerate(self.origins), key=lambda item: item[1].origin):
+        for old_layers, group in groupby(enumerate(self.origins), key=lambda item: item[1].old_layers):
             indices, origins = zip(*group, strict=True)
             if old_layers:
                 is_rewritten = any(origin.is_new for origin in origins)
@@ -68,21 +68,21 @@ class LayerMapping:
 
     def match_outputs(self, old: Runner, new: Runner, images: Tensor, outputs: Sequence[Output]) -> ModelPair:
         """Pair up the two models' outputs, with only the classes and anchors that both have."""
-        pair = match_outputs(old, new, images, outputs, self.interface.kept)
-        return pair.of_anchors(*self.interface.anchors) if self.interface.anchors else pair
+        pair = match_outputs(old, new, images, outputs, self.interface.kept_classes)
+        return pair.select_anchors(*self.interface.anchors) if self.interface.anchors else pair
 
     def silent_scores(self, pair: ModelPair, new_output: Output, images: Tensor) -> Iterator[Tensor]:
         """Yield the scores of the classes and anchors that only the new model has, which must be near zero.
 
         A class's score is not multiplied by objectness, since the probes give little of that.
         """
-        all_classes = replace(pair.b, kept=None)
-        if self.interface.added:
-            scores = all_classes.read(new_output, images).classes
+        all_classes = replace(pair.b, kept_classes=None)
+        if self.interface.added_classes:
+            scores = all_classes.decode(new_output, images).classes
             if scores is not None:
-                yield scores[..., [index for index in self.interface.added if index < scores.shape[-1]]]
+                yield scores[..., [index for index in self.interface.added_classes if index < scores.shape[-1]]]
         if self.interface.silent_anchors:
-            added = replace(all_classes, anchors=self.interface.silent_anchors).read(new_output, images)
+            added = replace(all_classes, kept_anchors=self.interface.silent_anchors).decode(new_output, images)
             yield from tensors_in(added.classes if added.objectness is None else added.objectness)
 
     def kept_head_inputs(self, old: Network, inputs: Sequence[Any]) -> list[Any]:
@@ -120,7 +120,7 @@ class LayerMapping:
             if not new.is_from_file:  # a live module has hooks and other state that cannot be compared
                 before = before.state_dict()
                 after = after.state_dict()
-            if first_difference(before, after, _RENUMBERED_ATTRIBUTES) is not None:
+            if find_first_difference(before, after, _RENUMBERED_ATTRIBUTES) is not None:
                 yield span
 
     def find_reweighted(self, old: Network, new: Network) -> Iterator[Span]:
@@ -131,7 +131,7 @@ class LayerMapping:
             has_same_tensors = {name: t.shape for name, t in before.items()} == {
                 name: t.shape for name, t in after.items()
             }
-            if has_same_tensors and span.is_comparable and first_difference(before, after) is not None:
+            if has_same_tensors and span.is_comparable and find_first_difference(before, after) is not None:
                 yield span
 
 
@@ -147,7 +147,7 @@ class InputAdapter(Runner):
         self.metadata = replace(original.metadata, channels=interface.mixing.shape[1])
 
     def run(self, images: Tensor, with_layers: bool = False) -> Output:
-        return self._original.run(self._interface.old_images(images), with_layers)
+        return self._original.run(self._interface.to_old_images(images), with_layers)
 
     def with_dtype(self, dtype: torch.dtype) -> Runner | None:
         original = self._original.with_dtype(dtype)

@@ -43,5 +43,5 @@ def measure_output_change(old: Network, new: Network, mapping: LayerMapping) -> 
         except RunError as error:
             return LossyEvidence(crash=str(error))
         pair = mapping.match_outputs(old_runner, new_runner, images, (old_output, new_output))
-        evidence.errors.add(pair.a.read(old_output, images), pair.b.read(new_output, images))
+        evidence.errors.add(pair.a.decode(old_output, images), pair.b.decode(new_output, images))
     return evidence

@@ -61,12 +61,12 @@ class ImageComparison:
     @cached_property
     def scored_dataset(self) -> Dataset | None:
         """The data set as A is scored on it. For a model of one class, every label may count as that class."""
-        return self.dataset and self.dataset.for_model(self.a.metadata.names or [], self.a.metadata.classes)
+        return self.dataset and self.dataset.adapt_to_model(self.a.metadata.names or [], self.a.metadata.classes)
 
     def scored_names(self, pair: ModelPair) -> list[str]:
         """Return the names of the classes that the mAP is for."""
         assert self.scored_dataset
-        return pair.a.names or pair.b.names or self.scored_dataset.names
+        return pair.a.class_names or pair.b.class_names or self.scored_dataset.names
 
     def measure(self, dtype: torch.dtype = torch.float32, precision: Precision | None = None) -> VerificationEvidence:
         """Run both models on every image, and return the evidence.
@@ -86,7 +86,7 @@ class _Measurement:
         self._a = in_dtype(comparison.a, dtype)
         self._b = in_dtype(comparison.b, dtype)
         self._deployed_format = replace(comparison.input_format, stride=None)
-        self._min_inputs = _MIN_CLASSIFIER_INPUTS if comparison.input_format.crops else _MIN_INPUTS
+        self._min_inputs = _MIN_CLASSIFIER_INPUTS if comparison.input_format.is_centre_cropped else _MIN_INPUTS
         self._crop_sources: list[PreprocessedImage] = []
         self._evaluators: list[MapEvaluator] = []  # of A and of B; then of A at its trained size, if that is another
 
@@ -96,7 +96,7 @@ class _Measurement:
         evidence = None
         for source in reader:
             is_labelled = source.labels is not None
-            image = source.file.preprocessed(self._deployed_format if is_labelled else comparison.input_format)
+            image = source.file.preprocess(self._deployed_format if is_labelled else comparison.input_format)
             if not is_labelled and (image.unpadded == image.unpadded[:, :1, :1]).all():
                 reader.skip(source.file.path, "it is all one colour, so it shows little of a model")
                 continue
@@ -104,7 +104,7 @@ class _Measurement:
             output_b = self._b.run(image.tensor)  # first, since a runtime needs more memory while it runs than A does
             outputs = [self._a.run(image.tensor), output_b]
             evidence = evidence or self._start(image, outputs)
-            outputs = evidence.pair.narrowed(outputs)
+            outputs = evidence.pair.drop_unread_arrays(outputs)
             self._compare_image(evidence, source, image, outputs)
 
         assert evidence, "the reader raises if it skipped every image"
@@ -138,12 +138,12 @@ class _Measurement:
                 f"{flag('--data')} measures box mAP, which needs two detectors whose outputs we know. Use "
                 f"{flag('--images')}."
             )
-        label_classes = dataset.model_indices(self._comparison.scored_names(pair))
+        label_classes = dataset.map_classes_to_model(self._comparison.scored_names(pair))
         evaluators = []
         for model in (pair.a, pair.b):
             is_gray = self._deployed_format.is_gray and not model.runner.metadata.sees_colour
             input_format = replace(self._deployed_format, is_gray=is_gray)
-            evaluators.append(MapEvaluator(replace(model, anchors=None), input_format, MapMeter(label_classes)))
+            evaluators.append(MapEvaluator(replace(model, kept_anchors=None), input_format, MapMeter(label_classes)))
         if trained_format := self._comparison.trained_format:
             evaluators.append(MapEvaluator(evaluators[0].model, trained_format, MapMeter(label_classes)))
         return evaluators
@@ -179,8 +179,8 @@ class _Measurement:
         for index, evaluator in enumerate(self._evaluators):
             if evaluator.input_format != self._deployed_format:
                 evaluator.add(source)
-            elif pair.a.anchors:  # only some of the anchors were compared
-                evaluator.add(source, evaluator.model.read(outputs[index], image.tensor))
+            elif pair.a.kept_anchors:  # only some of the anchors were compared
+                evaluator.add(source, evaluator.model.decode(outputs[index], image.tensor))
             else:
                 evaluator.add(source, compared[index])
 
@@ -189,7 +189,9 @@ class _Measurement:
         if not self._crop_sources:
             return
         evidence.crops = max(self._min_inputs - evidence.images, 0)
-        for number, crop in enumerate(probes.views(self._crop_sources, max(evidence.crops, _KEPT_INPUTS))):
+        for number, crop in enumerate(
+            probes.make_augmented_crops(self._crop_sources, max(evidence.crops, _KEPT_INPUTS))
+        ):
             if number < evidence.crops:
                 evidence.add(crop, self._a.run(crop), self._b.run(crop))
             if len(evidence.inputs) < _KEPT_INPUTS:

@@ -21,8 +21,8 @@ from yolosurgery.backends.timed_calls import ForwardPass
 from yolosurgery.data import probes
 from yolosurgery.data.images import Size
 from yolosurgery.deploy.config import ExportConfig
-from yolosurgery.deploy.onnx_writer import onnx_model
-from yolosurgery.errors import InputError, RequestError, RunError, size_text
+from yolosurgery.deploy.onnx_writer import build_onnx_model
+from yolosurgery.errors import InputError, RequestError, RunError, format_size
 from yolosurgery.flags import flag
 from yolosurgery.model.network import Network
 from yolosurgery.options import BenchOptions, Progress
@@ -38,7 +38,7 @@ def time_models(groups: Sequence[Sequence[str]], options: BenchOptions, loader: 
     device = str(options.device)
     names = list(map(name_of, options.models))
     models = [_open(model, loader, options.imgsz) for model in options.models]
-    metadata = [ModelMetadata.of(model) if isinstance(model, Network) else model.metadata for model in models]
+    metadata = [ModelMetadata.from_network(model) if isinstance(model, Network) else model.metadata for model in models]
     for name, each in zip(names, metadata, strict=True):
         if (each.fixed_batch or 1) > 1:
             raise InputError(
@@ -47,20 +47,20 @@ def time_models(groups: Sequence[Sequence[str]], options: BenchOptions, loader: 
     sizes, notes = _choose_sizes(names, metadata, options.imgsz)
 
     timings = []
-    with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder, timed_calls.same_arithmetic(device):
+    with tempfile.TemporaryDirectory(prefix="yolosurgery-") as folder, timed_calls.match_onnxruntime_settings(device):
 
         def prepare_call(index: int, runtime: str) -> ForwardPass:
             model = models[index]
-            images = probes.noise(1, metadata[index].channels, *sizes[index])
+            images = probes.make_noise(1, metadata[index].channels, *sizes[index])
             if isinstance(model, Network):
                 if runtime == "torch":
-                    return timed_calls.on_torch(model, images, device)
+                    return timed_calls.make_torch_forward(model, images, device)
                 path = Path(folder, f"{index}.onnx")
                 if not path.exists():
-                    path.write_bytes(onnx_model(model, ExportConfig(sizes[index])).SerializeToString())
+                    path.write_bytes(build_onnx_model(model, ExportConfig(sizes[index])).SerializeToString())
                 model = open_graph(path)
             with files.reading(model.info.path):
-                return timed_calls.on_runtime(model, runtime, images, device)
+                return timed_calls.make_runtime_forward(model, runtime, images, device)
 
         for runtimes in groups:
             calls = [prepare_call(index, runtime) for index, runtime in enumerate(runtimes)]
@@ -133,7 +133,7 @@ def _choose_sizes(
             sizes[index] = common_input_format([model], None if all(model.fixed_size) else imgsz).size
     if imgsz and imgsz not in sizes.values():
         raise RequestError(
-            f"Every model has a fixed size, and none has {size_text(imgsz)}. Leave out {flag('--imgsz')}."
+            f"Every model has a fixed size, and none has {format_size(imgsz)}. Leave out {flag('--imgsz')}."
         )
 
     notes = []

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from yolosurgery.errors import RequestError, counted, ranges
+from yolosurgery.errors import RequestError, format_count, format_ranges
 from yolosurgery.flags import flag
 from yolosurgery.graph import describe, engine
-from yolosurgery.graph.splice import Position
-from yolosurgery.model.network import Network, absolute
+from yolosurgery.graph.splice import PlannedLayer
+from yolosurgery.model.network import Network, absolute_sources
 from yolosurgery.nn.activations import Activation
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.convs import conv_blocks
@@ -35,18 +35,18 @@ def transfer_into_cfg(job: Job, dialects: Sequence[Dialect]) -> Job:
     config = read_yaml(options.cfg)
     plan = TransferPlan(job.draft.weights, config)
     job = _follow_channels_and_classes(job, config)
-    positions = list(plan.positions())
-    transfer = plan.transfer()
+    positions = list(plan.plan_layers())
+    transfer = plan.summarise()
     old_layer_count = len(job.blocks)
     is_unchanged = _is_same_architecture(job.original.predicting, positions)
 
-    draft, notes = engine.rearrange(job.draft, positions, plan.config, plan.interface, dialects)
+    draft, notes = engine.replace_architecture(job.draft, positions, plan.config, plan.interface, dialects)
     for network in draft.weights:
         network.root.stride = plan.root_stride
     mapping = LayerMapping(
-        draft.places, job.from_baseline.numbers, plan.interface, is_rewired=True, substitutes=plan.substitutes
+        draft.layer_origins, job.from_baseline.numbers, plan.interface, is_rewired=True, substitutes=plan.substitutes
     )
-    blocks = describe.block_infos(draft.weights.trained)
+    blocks = describe.describe_layers(draft.weights.trained)
     job = replace(job, draft=draft, blocks=blocks, from_baseline=mapping, transfer=transfer).with_notes(*notes)
     if is_unchanged:
         return job.with_notes("--cfg changed no layer: the yaml describes the model as it is.")
@@ -65,20 +65,20 @@ def transfer_into_cfg(job: Job, dialects: Sequence[Dialect]) -> Job:
         option="--cfg",
         exact=why_lossy is None,
         layers=list(range(old_layer_count)),
-        before=counted(old_layer_count, "layer"),
+        before=format_count(old_layer_count, "layer"),
         after=f"the yaml's {len(positions)}",
     )
     return replace(job, changes=[change])
 
 
-def _is_same_architecture(original: Network, positions: Sequence[Position]) -> bool:
+def _is_same_architecture(original: Network, positions: Sequence[PlannedLayer]) -> bool:
     """Return whether every layer stays where it is, as it is, with the same inputs."""
     if len(positions) != len(original.layers):
         return False
     return all(
-        position.place.origin == range(index, index + 1)
-        and not position.place.is_new
-        and absolute(position.reads, index) == original.sources(index)
+        position.layer_origin.old_layers == range(index, index + 1)
+        and not position.layer_origin.is_new
+        and absolute_sources(position.from_field, index) == original.sources(index)
         for index, position in enumerate(positions)
     )
 
@@ -95,15 +95,15 @@ def _follow_channels_and_classes(job: Job, config: Config) -> Job:
     if config.get("nc") == network.head.classes or options.classes or options.add_classes:
         return job
     return job.with_notes(
-        f"The model keeps its {counted(network.head.classes or 0, 'class')}, whatever the yaml's `nc`. --add-classes "
-        "and --classes change them."
+        f"The model keeps its {format_count(network.head.classes or 0, 'class')}, whatever the yaml's `nc`. "
+        "--add-classes and --classes change them."
     )
 
 
 def _why_lossy(job: Job, plan: TransferPlan, transfer: Transfer) -> str | None:
     """Return a clause on why the transferred model computes something else, or None if it computes the same."""
     if transfer.dropped:
-        layers = ranges(row.old_layer for row in transfer.layers if row.dropped and row.old_layer is not None)
+        layers = format_ranges(row.old_layer for row in transfer.layers if row.dropped and row.old_layer is not None)
         reason = f"{transfer.dropped:,} parameters of old layer {layers} have no place in it"
         if not set(job.original.predicting.head.strides) <= {level.stride for level in plan.levels}:
             reason += " (--strides alone drops a level, and keeps the other boxes exact)"
@@ -130,10 +130,10 @@ def _explain_layer(job: Job, plan: TransferPlan, old_index: int) -> str:
         return {str(Activation.of(conv.act)) for layer in layers for conv in conv_blocks(layer)}
 
     new_layers = job.draft.weights.predicting.layers
-    now = activations(new_layers[new] for new, old in plan.layers.items() if old == old_index)
+    now = activations(new_layers[new] for new, old in plan.old_layer_of.items() if old == old_index)
     lost = activations([job.original.predicting.layers[old_index]]) - now
     if lost and now:
         return f", as it has {min(lost)} and the yaml gives it {min(now)}"
-    if plan.has_plain_newcomers:
+    if plan.has_plain_new_modules:
         return ", and a new block can start as the identity only if it has a shortcut"
     return ""

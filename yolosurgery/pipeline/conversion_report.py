@@ -138,7 +138,7 @@ def _judge_lossy_job(job: Job, to_baseline: LayerMapping, delivered: Weights) ->
     if damaged := lossy.find_damaged_layer(job.original, after_lossy, to_baseline, keeps_weights):
         evidence = LossyEvidence(damaged)
     else:
-        overall = LayerMapping(job.draft.places, to_baseline.numbers, job.draft.interface)
+        overall = LayerMapping(job.draft.layer_origins, to_baseline.numbers, job.draft.interface)
         evidence = lossy.measure_output_change(job.original.predicting, delivered.predicting, overall)
     verdict += judge_lossy_rewrites(evidence)
     parity = replace(parity, passed=not verdict.failed, failure=first_sentence(verdict, "failure"))
@@ -163,7 +163,7 @@ def build_report(job: Job, parts: JudgedParts, source: FileInfo | None) -> Conve
 
     network = job.draft.weights.trained
     is_sound = parts.rewrites is None or not parts.rewrites.verdict.failed
-    costs = cost.layer_costs(network, with_shapes=is_sound)  # a wrong model's layers may not fit together
+    costs = cost.compute_layer_costs(network, with_shapes=is_sound)  # a wrong model's layers may not fit together
     if parts.recovery:
         job = job.with_notes(*parts.recovery.notes)
     return Conversion(
@@ -173,9 +173,9 @@ def build_report(job: Job, parts: JudgedParts, source: FileInfo | None) -> Conve
         output=None,
         changes=[_with_costs(change, job, costs) for change in job.changes],
         notes=list(job.notes),
-        unknown_blocks=network.unknown_parts(job.draft.labels),
-        cost_before=cost.total(job.original_costs),
-        cost_after=cost.total(costs),
+        unknown_blocks=network.describe_non_stock(job.draft.layer_labels),
+        cost_before=cost.sum_costs(job.original_costs),
+        cost_after=cost.sum_costs(costs),
         parity=parts.rewrites.parity if parts.rewrites else None,
         lossy_difference=parts.lossy_difference,
         repo_parity=parts.in_repo.parity if parts.in_repo else None,
@@ -188,5 +188,5 @@ def build_report(job: Job, parts: JudgedParts, source: FileInfo | None) -> Conve
 
 def _with_costs(change: Change, job: Job, new_costs: Sequence[Cost]) -> Change:
     before = [job.original_costs[number] for number in change.layers]
-    after = [each for each, number in zip(new_costs, job.draft.numbers, strict=True) if number in change.layers]
-    return replace(change, cost_before=cost.total(before), cost_after=cost.total(after))
+    after = [each for each, number in zip(new_costs, job.draft.input_numbers, strict=True) if number in change.layers]
+    return replace(change, cost_before=cost.sum_costs(before), cost_after=cost.sum_costs(after))

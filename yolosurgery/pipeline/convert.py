@@ -33,9 +33,9 @@ from yolosurgery.pipeline.stages import start_job
 from yolosurgery.report.command_line import command_line
 from yolosurgery.results import Conversion, FileInfo, Transfer
 from yolosurgery.safety import files
-from yolosurgery.safety.memory import plain_out_of_memory
+from yolosurgery.safety.memory import translate_out_of_memory
 from yolosurgery.targets import retarget, training
-from yolosurgery.targets.releases import candidate_dialects, likely_release
+from yolosurgery.targets.releases import guess_release, rank_dialects
 from yolosurgery.transfer import state_dicts
 from yolosurgery.transfer.architecture import read_yaml
 
@@ -51,11 +51,11 @@ class Source(NamedTuple):
 
 def convert_checkpoint(options: ConvertOptions, loader: RepoLoader | None) -> Conversion:
     """Convert `options.old`, and publish `options.new` only if the judge passes the bytes that were written."""
-    with RecoveryStage(options.new) as recovery, plain_out_of_memory():
+    with RecoveryStage(options.new) as recovery, translate_out_of_memory():
         source = open_source(options, loader)
         job = rewrite_checkpoint(source, options, recovery, loader)
         job = preflight.check_conversion(job, has_repo=loader is not None)
-        with files.staged(options.new, options.force) as temporary:
+        with files.atomic_write(options.new, options.force) as temporary:
             job, written = _write_and_read_back(job, source.checkpoint, temporary, options, loader)
             del source  # the optimizer state is half of a file, and the comparison needs the room
             parts = judge_rewrites(job, written)
@@ -78,7 +78,7 @@ def convert_checkpoint(options: ConvertOptions, loader: RepoLoader | None) -> Co
 def open_source(options: ConvertOptions, loader: RepoLoader | None) -> Source:
     """Read the old file: as a state dict for --cfg, as a live model of its repo's classes, or with no code at all."""
     if options.cfg and (stored := read_state_dict(options.old)):
-        checkpoint = state_dicts.checkpoint_of(*stored, read_yaml(options.cfg), loader.build if loader else None)
+        checkpoint = state_dicts.build_checkpoint(*stored, read_yaml(options.cfg), loader.build if loader else None)
         return Source(checkpoint, is_state_dict=True)
 
     model = open_model(options.old, is_fork=loader is not None)
@@ -99,7 +99,7 @@ def rewrite_checkpoint(
 ) -> Job:
     """Rewrite the checkpoint's models in place, and bring along all else that it holds, such as the optimizer state."""
     checkpoint = source.checkpoint
-    parameter_count = cost.parameters(checkpoint.model)
+    parameter_count = cost.count_parameters(checkpoint.model)
     checkpoint.drop_training_copy()  # it is made anew from the result
     strip_notes = checkpoint.strip() if options.strip else []
     if options.recover and checkpoint.training_state:
@@ -108,10 +108,10 @@ def rewrite_checkpoint(
     network = checkpoint.weights.trained
     old_parameters = set(network.root.parameters())
     optimizer_state = checkpoint.entries.get("optimizer")
-    optimizer = SavedOptimizer.of(optimizer_state, network)
-    _, dialect = likely_release(network, checkpoint.entries)
-    dialects = candidate_dialects(dialect, optimizer_state is not None or not network.is_from_file)
-    draft = replace(Draft.of(checkpoint.weights), training=optimizer.training if optimizer else None)
+    optimizer = SavedOptimizer.from_state_dict(optimizer_state, network)
+    _, dialect = guess_release(network, checkpoint.entries)
+    dialects = rank_dialects(dialect, optimizer_state is not None or not network.is_from_file)
+    draft = replace(Draft.from_weights(checkpoint.weights), training=optimizer.training if optimizer else None)
 
     job = start_job(draft, replace(options, cfg=None) if source.is_state_dict else options, dialects)
     if source.is_state_dict:
@@ -125,7 +125,7 @@ def rewrite_checkpoint(
             f"{flag('--strip', True)} to drop the training state."
         )
     if job.draft.interface.classes:
-        checkpoint.check_run_is_over()
+        checkpoint.check_not_resumable()
     if job.unrecovered:
         checkpoint.update_trained_size()
     if job.release:
@@ -137,7 +137,7 @@ def rewrite_checkpoint(
     for model in checkpoint.models.values():
         refresh_wrappers(model)
 
-    freeze_notes = checkpoint.renumber_frozen_layers(job.original.trained, job.draft.places)
+    freeze_notes = checkpoint.renumber_frozen_layers(job.original.trained, job.draft.layer_origins)
     job = replace(job, draft=replace(job.draft, training=None)).with_notes(
         *checkpoint.notes, *freeze_notes, *strip_notes
     )
@@ -151,7 +151,7 @@ def _write_and_read_back(
     network = job.draft.weights.trained
     has_training_copy = checkpoint.add_training_copy()
     written = write_and_reread(checkpoint, path, is_fork=loader is not None)
-    job = job.with_notes(*one_class.notes_on_file(network, has_training_copy))
+    job = job.with_notes(*one_class.training_notes(network, has_training_copy))
     if job.options.strides and job.draft.interface.anchors:
         job = job.with_notes(*training.notes_on_dropped_levels(network, options.new))
     if job.release:
@@ -170,7 +170,7 @@ def _judge_with_repo(
     network = written.predicting
     rebuilding_notes = []
     if job.changes and not network.is_from_file:
-        rebuilding_notes = notes_on_rebuilding(job.original.predicting, network, job.draft.numbers)
+        rebuilding_notes = notes_on_rebuilding(job.original.predicting, network, job.draft.input_numbers)
     parts.in_repo, notes = judge_in_repo(
         loader, job, options.old, ModelFile(network, options.new, path), parts.rewrites
     )
@@ -214,10 +214,10 @@ def _write_page(options: ConvertOptions, report: Conversion, job: Job, written: 
 def _sample_detections(job: Job, written: Weights) -> DetectionSummary | None:
     """Return both models' detections in the sample photos, for the page."""
     interface = job.draft.interface
-    if interface.kept[0] == []:  # they have no class in common
+    if interface.kept_classes[0] == []:  # they have no class in common
         return None
     old = adapt_input(TorchRunner.for_report(job.original.predicting, "old", None), interface)
     new = TorchRunner.for_report(written.predicting, "new", None)
     with suppress(InputError):  # a model that failed may not run at all
-        return ImageComparison(old, new, sample_photos(), classes=interface.kept).measure().detections
+        return ImageComparison(old, new, sample_photos(), classes=interface.kept_classes).measure().detections
     return None

@@ -20,10 +20,10 @@ from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import load_image
 from yolosurgery.deploy import calibration, side_files
-from yolosurgery.deploy.decoder import decoder_sources
+from yolosurgery.deploy.decoder import render_decoders
 from yolosurgery.deploy.int8 import MAX_CHECKED, Int8Export, split_calibration
-from yolosurgery.deploy.next_steps import next_steps
-from yolosurgery.deploy.onnx_writer import onnx_model
+from yolosurgery.deploy.next_steps import render_next_steps
+from yolosurgery.deploy.onnx_writer import build_onnx_model
 from yolosurgery.deploy.presets import prepare_model
 from yolosurgery.errors import ParityError
 from yolosurgery.options import ExportOptions
@@ -89,11 +89,11 @@ class _Exporter:
         options = self._options
         # Every file has a temporary name until this block ends without an error.
         with ExitStack() as staging:
-            temporary = staging.enter_context(files.staged(self._path, options.force))
+            temporary = staging.enter_context(files.atomic_write(self._path, options.force))
             report, graph = self._write_and_verify(temporary)
             report = replace(report, output=FileInfo.of(options.output, temporary))
             if writes_json(options):
-                text = side_files.json_text(
+                text = side_files.render_export_json(
                     self._prepared.network, self._prepared.config, report.inputs, report.outputs
                 )
                 report = replace(report, sidecar=self._stage_side_file(staging, side_files.json_path(self._path), text))
@@ -103,20 +103,20 @@ class _Exporter:
                 ]
                 report = replace(report, decoders=decoders)
             if options.calibration is not None:
-                staged_set = calibration.staged_set(
+                staged_set = calibration.stage_calibration_set(
                     options.calibration, self._inputs.images, self._input_format, self._progress
                 )
                 report = replace(report, calibration=staging.enter_context(staged_set))
         if options.for_ is None:
             return report
-        steps = next_steps(options.for_, self._prepared.network, self._prepared.config, report, repo)
+        steps = render_next_steps(options.for_, self._prepared.network, self._prepared.config, report, repo)
         return replace(report, toolchain=ToolchainPlan(options.for_, self._prepared.choices, steps))
 
     def _write_and_verify(self, path: Path) -> tuple[Export, OnnxRunner]:
         """Write the graph to `path`, and return its report and its runner. Raises unless the judge passes it."""
         options = self._options
         float_layers = options.float_layers or []
-        model = onnx_model(self._prepared.network, self._prepared.config)
+        model = build_onnx_model(self._prepared.network, self._prepared.config)
         path.write_bytes(model.SerializeToString())
         input_shapes = _shapes(model.graph.input)
         output_shapes = _shapes(model.graph.output)
@@ -133,7 +133,7 @@ class _Exporter:
         else:
             check_images = _sample(self._inputs.images, MAX_CHECKED) or probes.sample_photos()
 
-        graph = OnnxRunner(path, shown_as=options.output)
+        graph = OnnxRunner(path, display_path=options.output)
         comparison = ImageComparison(
             self._original,
             graph,
@@ -176,12 +176,12 @@ class _Exporter:
         photo = load_image(probes.sample_photos()[0], self._input_format).tensor
         sample_outputs = list(graph.run(photo).arrays.values())
         preset = PRESETS[self._options.for_] if self._options.for_ else None
-        return decoder_sources(self._prepared.network, self._prepared.config, preset, self._path, sample_outputs)
+        return render_decoders(self._prepared.network, self._prepared.config, preset, self._path, sample_outputs)
 
     def _stage_side_file(self, staging: ExitStack, path: Path, text: str) -> FileInfo:
         side_files.check_replaceable([path])  # it may have been edited while we worked
-        temporary = staging.enter_context(files.staged(path, self._options.force))
-        temporary.write_text(side_files.with_checksum(text), encoding="ascii")
+        temporary = staging.enter_context(files.atomic_write(path, self._options.force))
+        temporary.write_text(side_files.add_checksum(text), encoding="ascii")
         return FileInfo.of(path, temporary)
 
 

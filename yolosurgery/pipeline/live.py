@@ -12,13 +12,13 @@ from yolosurgery.graph import freezing, live
 from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.lint import lint
 from yolosurgery.graph.maker import Derived
-from yolosurgery.graph.optimizer import TrainingState, roles
+from yolosurgery.graph.optimizer import TrainingState, classify_parameters
 from yolosurgery.model import one_class, prune_masks
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
 from yolosurgery.model.probing import probe_classes
 from yolosurgery.model.weights import Weights
-from yolosurgery.model.wrappers import holders, refresh_wrappers, unwrap
+from yolosurgery.model.wrappers import refresh_wrappers, unwrap_ema, wrapper_chain
 from yolosurgery.nn import class_probes
 from yolosurgery.nn.block import Block
 from yolosurgery.options import LiveRewriteOptions
@@ -29,8 +29,8 @@ from yolosurgery.pipeline.job import Job
 from yolosurgery.pipeline.recovery_stage import RecoveryStage
 from yolosurgery.pipeline.stages import start_job
 from yolosurgery.results import Conversion
-from yolosurgery.safety.memory import plain_out_of_memory
-from yolosurgery.targets.releases import candidate_dialects, likely_release
+from yolosurgery.safety.memory import translate_out_of_memory
+from yolosurgery.targets.releases import guess_release, rank_dialects
 
 _CLASSES_NOTE = (
     "The classes have changed. Before training goes on, rebuild all that knows the old ones: the labels and their "
@@ -45,9 +45,9 @@ class LiveRewrite:
     def __init__(self, options: LiveRewriteOptions) -> None:
         """Check that the three belong together, and can be rewritten."""
         self._options = options
-        self._modules = [unwrap(options.model)]
+        self._modules = [unwrap_ema(options.model)]
         if options.ema is not None and options.ema is not NOT_GIVEN:
-            self._modules.append(unwrap(options.ema))
+            self._modules.append(unwrap_ema(options.ema))
         for module in self._modules:
             live.check_rewritable(module)
         self._weights = Weights(*map(Network.of, self._modules))
@@ -71,8 +71,8 @@ class LiveRewrite:
         submodules = [submodule for module in self._modules for submodule in module.modules()]
         with (
             RecoveryStage() as recovery,
-            plain_out_of_memory(),
-            live.undone_on_failure(submodules, self._optimizer),
+            translate_out_of_memory(),
+            live.roll_back_on_failure(submodules, self._optimizer),
             class_probes.probe_scope(),
         ):
             with torch.inference_mode(False), torch.device("cpu"):
@@ -82,33 +82,35 @@ class LiveRewrite:
             for module in self._modules:
                 refresh_wrappers(module)
                 if report.changes:
-                    live.forget_stale_state(holders(module)[0])
+                    live.forget_stale_state(wrapper_chain(module)[0])
         return replace(report, notes=report.notes + notes)
 
     def _rewrite(self, recovery: RecoveryStage) -> Job:
         network = self._network
-        dialects = candidate_dialects(likely_release(network)[1], True)
+        dialects = rank_dialects(guess_release(network)[1], True)
         as_given = clone(network.root)
         mask_notes = self._fold_prune_masks()
         if not network.is_from_file:
             with suppress(RunError):  # the report then says that the whole model was not run
                 probe_classes(network, self._options.imgsz)
-        freeze_notes = freezing.restore(network)
+        freeze_notes = freezing.restore_frozen_layers(network)
 
-        draft = replace(Draft.of(self._weights), training=self._training, exact_dtype=None)
+        draft = replace(Draft.from_weights(self._weights), training=self._training, exact_dtype=None)
         job = recovery.apply_rewrites(start_job(draft, self._options, dialects))
         if job.changes or mask_notes:
             self._check_nothing_is_left_behind(as_given, network.root.parameters())
-        freeze_notes = freeze_notes or freezing.record(self._weights, job.original.trained, job.draft.places)
+        freeze_notes = freeze_notes or freezing.record_frozen_layers(
+            self._weights, job.original.trained, job.draft.layer_origins
+        )
         return job.with_notes(*mask_notes, *freeze_notes)
 
     def _fold_prune_masks(self) -> list[str]:
         """Fold the masks of `torch.nn.utils.prune` into the weights, and return a note if there were any."""
-        former_roles = roles(self._network.root)
+        former_roles = classify_parameters(self._network.root)
         in_model, *in_ema = [prune_masks.fold_masks(network.root) for network in self._weights]
         if self._training and in_model:
             lineage = {new: Derived((old,), mask.to(old).mul) for new, (old, mask) in in_model.items()}
-            self._training.follow(former_roles, self._network.root, lineage, {})
+            self._training.replace_parameters(former_roles, self._network.root, lineage, {})
         return [prune_masks.NOTE] if in_model or any(in_ema) else []
 
     def _check_nothing_is_left_behind(self, original: Block, new_parameters: Iterable[Tensor]) -> None:

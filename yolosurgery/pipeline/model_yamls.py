@@ -29,9 +29,9 @@ def convert_yaml(options: ConvertOptions) -> Conversion:
     """Build the old yaml's model, rewrite it, and write its yaml."""
     with files.reading(options.old) as path:
         network = build.read(path)
-    draft = Draft.of(Weights(network), has_weights=False)
+    draft = Draft.from_weights(Weights(network), has_weights=False)
     job = apply_rewrites(start_job(draft, options, build.dialects_for(network.root.yaml)))
-    with files.staged(options.new, options.force) as temporary:
+    with files.atomic_write(options.new, options.force) as temporary:
         if problems := _write_and_read_back(network.root.yaml, job, temporary):
             raise ParityError(f"The yaml that was written does not build the rewritten model. {problems[0]}")
         return _report(job, options, temporary)
@@ -43,7 +43,7 @@ def extract_yaml(options: ConvertOptions, loader: RepoLoader | None) -> Conversi
     source.checkpoint.drop_training_copy()
     source.checkpoint.strip()
     job = rewrite_checkpoint(source, options, RecoveryStage(), loader)
-    with files.staged(options.new, options.force) as temporary:
+    with files.atomic_write(options.new, options.force) as temporary:
         problems = ["It has no yaml that describes it, as is usual for a classifier."]
         if job.draft.model_yaml is not None:
             problems = _write_and_read_back(_current_config(job.draft.weights.trained), job, temporary)
@@ -65,12 +65,12 @@ def _write_and_read_back(config: Config, job: Job, path: Path) -> list[str]:
     path.write_text(text.render(config), encoding="ascii")
     setattr(network.root, network.yaml_key or "yaml", text.read(path))
     dialects = [job.draft.model_yaml.dialect] if job.draft.model_yaml else []
-    return yaml_problems(*ModelYaml.read(network, dialects, job.draft.numbers), network)
+    return yaml_problems(*ModelYaml.read(network, dialects, job.draft.input_numbers), network)
 
 
 def yaml_problems(model_yaml: ModelYaml | None, notes: list[str], network: Network) -> list[str]:
     """Return the notes of `ModelYaml.read`, unless they concern only activations that no yaml could express."""
-    if model_yaml and model_yaml.untrue <= set(model_yaml.with_lost_activations(network)):
+    if model_yaml and model_yaml.mismatched_layers <= set(model_yaml.layers_losing_activations(network)):
         return []
     return notes
 
@@ -80,11 +80,11 @@ def _current_config(network: Network) -> Config:
     config = {key: deepcopy(value) for key, value in (network.yaml or {}).items() if key != freezing.KEY}
     for section in text.SECTIONS:
         config[section] = [[row[0], row[1], module_name(row), row[3]] for row in config[section]]
-    if anchors := network.head.listed_anchors:
+    if anchors := network.head.yaml_anchors:
         config["anchors"] = anchors
         config["nc"] = network.head.classes
         head_row = (config["head"] or config["backbone"])[-1]
         head_row[3][:2] = ["nc", "anchors"]
-    if network.usual_activation != SILU:
-        config["activation"] = network.usual_activation.spelling
+    if network.default_activation != SILU:
+        config["activation"] = network.default_activation.yaml_text
     return config

@@ -8,7 +8,7 @@ model would pass.
 from yolosurgery.backends.open_model import OpenedModel
 from yolosurgery.errors import InputError, RequestError, YolosurgeryError
 from yolosurgery.flags import flag
-from yolosurgery.model.focus_order import check_code_trained_it, focus_order_doubt
+from yolosurgery.model.focus_order import check_live_focus_order, find_focus_order_problem
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import layer_name
@@ -26,7 +26,7 @@ def _require_finite(
 ) -> None:
     """Refuse a model that holds NaN or infinity: in its parameters, or with `in_buffers` in any tensor."""
     parameters = dict(network.root.named_parameters())
-    for tensor in network.broken_tensors():
+    for tensor in network.non_finite_tensors():
         if in_buffers or tensor in parameters:
             raise error(f"{name}: its {tensor} holds NaN or infinity, so nothing can be checked against it. {advice}.")
 
@@ -35,7 +35,7 @@ def _require_known_focus_order(
     network: Network, name: str, advice: str, error: type[YolosurgeryError] = RequestError
 ) -> None:
     """Refuse a file whose Focus may not be stock's."""
-    if doubt := focus_order_doubt(network):
+    if doubt := find_focus_order_problem(network):
         raise error(f"{name}: {doubt} {advice}.")
 
 
@@ -45,8 +45,10 @@ def check_original_is_finite(original: Weights) -> None:
     An infinite BatchNorm variance can be harmless. So a conversion asks only before it computes with the weights, and
     after a failure.
     """
-    if original.raw and not original.predicting.broken_tensors():
-        _require_finite(original.raw, "The model", f"Pass {flag('--strip', True)} to keep only its EMA, which is sound")
+    if original.non_ema and not original.predicting.non_finite_tensors():
+        _require_finite(
+            original.non_ema, "The model", f"Pass {flag('--strip', True)} to keep only its EMA, which is sound"
+        )
     for subject, network in original.labelled.items():
         _require_finite(network, f"The {subject}")
 
@@ -67,24 +69,24 @@ def check_conversion(job: Job, has_repo: bool) -> Job:
     network = job.original.predicting
     if not has_repo:
         advice = (
-            f"Rewritten as stock's, it could give a wrong model that still passes the check. {network.way_to_run}. "
+            f"Rewritten as stock's, it could give a wrong model that still passes the check. {network.run_advice}. "
             f"{flag('--strip', True)} alone saves it as it is"
         )
         _require_known_focus_order(network, "The model", advice)
         return job
 
-    check_code_trained_it(network)
+    check_live_focus_order(network)
     if job.options.target or job.to_baseline:  # with these, --python never runs the original
         advice = f"First convert with only {flag('--stem', 'conv')} and {flag('--repo')}; then convert the result"
         _require_known_focus_order(network, "The model", advice)
-    elif doubt := focus_order_doubt(network):
+    elif doubt := find_focus_order_problem(network):
         return job.with_notes(f"{doubt} The verdict holds only if --repo is the code that trained it.")
     return job
 
 
 def runs_without_repo(network: Network) -> bool:
     """Return whether our own code can be trusted to run a file's model."""
-    return network.can_run and not focus_order_doubt(network)
+    return network.can_run and not find_focus_order_problem(network)
 
 
 def check_teacher(network: Network) -> None:
@@ -92,9 +94,9 @@ def check_teacher(network: Network) -> None:
     recover = flag("--recover")
     if not network.can_run:
         raise RequestError(
-            f"{recover} has to run the model, and cannot run {network.unknown_parts()[0]}. {network.way_to_run}."
+            f"{recover} has to run the model, and cannot run {network.describe_non_stock()[0]}. {network.run_advice}."
         )
-    _require_known_focus_order(network, "The model", f"{recover} would copy the wrong model. {network.way_to_run}")
+    _require_known_focus_order(network, "The model", f"{recover} would copy the wrong model. {network.run_advice}")
     if network.head.task == "unknown":
         raise RequestError(
             f"{recover} needs a head that gives YOLOv5's maps and rows, or classes. Use {flag('--allow-lossy', True)} "
@@ -110,9 +112,9 @@ def check_export(model: OpenedModel, has_repo: bool) -> None:
     model.require_runnable()
     network = model.network
     if has_repo:
-        check_code_trained_it(network)
-    _require_known_focus_order(network, model.name, network.way_to_run, InputError)
-    if network.head.task == "unknown" and not network.unknown_parts():
+        check_live_focus_order(network)
+    _require_known_focus_order(network, model.name, network.run_advice, InputError)
+    if network.head.task == "unknown" and not network.describe_non_stock():
         raise RequestError(
             f"{model.name} does not end in a Detect, Segment or Classify layer, so it has no standard outputs."
         )
@@ -124,8 +126,8 @@ def check_merge_source(model: OpenedModel) -> None:
     network = model.network
     head = network.head
     refused = f"{model.name} cannot be merged"
-    unknown = network.unknown_parts()
-    if unknown and not network.is_ultralytics_own:
+    unknown = network.describe_non_stock()
+    if unknown and not network.is_ultralytics_model:
         raise RequestError(
             f"{refused}: it has {unknown[0]}, and the result is a stock model. If its blocks are only renamed, first "
             f"convert it with {flag('--target', 'v7.0')} and {flag('--repo')}."

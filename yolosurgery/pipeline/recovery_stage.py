@@ -11,7 +11,7 @@ from torch import Tensor
 from yolosurgery.flags import Label
 from yolosurgery.graph import engine
 from yolosurgery.model import trained_size
-from yolosurgery.model.network import Network, with_tensors
+from yolosurgery.model.network import Network, copy_with_tensors
 from yolosurgery.model.weights import Weights
 from yolosurgery.parity.evidence import RecoveryEvidence
 from yolosurgery.parity.judge import judge_recovery
@@ -22,7 +22,7 @@ from yolosurgery.recovery.backup import Backup
 from yolosurgery.recovery.progress import InterruptHandler
 from yolosurgery.report.findings import sentences
 from yolosurgery.report.summaries import recovery_remedies
-from yolosurgery.rewrites import reweighted
+from yolosurgery.rewrites import load_tensors
 from yolosurgery.safety.files import PathLike
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class RecoveryStage:
             try_delivery(rehearsal)
         tensors = [tensor for network in rehearsal.draft.weights for tensor in network.root.state_dict().values()]
         self._backup.reserve(sum(tensor.nbytes for tensor in tensors))
-        kept_classes = rehearsal.draft.interface.kept[0]
+        kept_classes = rehearsal.draft.interface.kept_classes[0]
         del copy, rehearsal, tensors
 
         from yolosurgery.recovery.trainer import RecoveryTrainer  # a plain conversion does without its imports
@@ -98,8 +98,8 @@ class RecoveryStage:
                 job.draft.training.state.pop(parameter, None)  # that optimizer state is the history of other weights
 
         label = Label("--recover")
-        outcomes = engine.survey(job.draft, partial(reweighted.plan, tensors=result.tensors))
-        engine.apply(job.draft, engine.accepted(job.draft, outcomes, label), label)
+        outcomes = engine.survey(job.draft, partial(load_tensors.plan, tensors=result.tensors))
+        engine.apply(job.draft, engine.accept_edits(job.draft, outcomes, label), label)
         return replace(job, baseline=job.draft.weights.clone(), unrecovered=job.baseline).with_notes(*trainer.notes)
 
     def judge(self, job: Job, delivered: Weights) -> JudgedRecovery | None:
@@ -108,7 +108,7 @@ class RecoveryStage:
             return None
         trainer, result = self._trained
         network = delivered.predicting
-        recovery, detections = trainer.evaluate(result, network, job.draft.interface.kept[1])
+        recovery, detections = trainer.evaluate(result, network, job.draft.interface.kept_classes[1])
         verdict = judge_recovery(RecoveryEvidence(recovery, has_masks=bool(network.head.masks)))
         self._exceeded_map_limit = verdict.failed
         shortfalls = verdict.with_severity("shortfall")
@@ -126,6 +126,6 @@ class RecoveryStage:
 
 def _trained_baseline(job: Job, tensors: Mapping[str, Tensor]) -> Network:
     """Return the model as the training left it, with a true yaml and none of the later stages."""
-    network = with_tensors(job.baseline.predicting, tensors)
+    network = copy_with_tensors(job.baseline.predicting, tensors)
     engine.write_yaml(replace(job.draft, weights=Weights(network)))
     return network

@@ -10,11 +10,11 @@ from yolosurgery.backends.repo.runner import RepoRunner
 from yolosurgery.backends.runner import Runner
 from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.checkpoint.checkpoint import read
-from yolosurgery.errors import RunError, ranges
+from yolosurgery.errors import RunError, format_ranges
 from yolosurgery.model.network import Network
-from yolosurgery.model.probing import undisturbed
+from yolosurgery.model.probing import isolated_run
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.block import Block, running
+from yolosurgery.nn.block import Block, catch_model_errors
 from yolosurgery.nn.yolo_activations import is_activation
 from yolosurgery.parity.conversion import ConversionComparison, probes_for
 from yolosurgery.parity.evidence import LossyEvidence
@@ -29,7 +29,7 @@ class ModelFile(NamedTuple):
     """A model, with the file that the repo can load it from."""
 
     network: Network
-    shown_as: PathLike
+    display_path: PathLike
     path: PathLike | None  # None if no file holds this model for this repo, as after a lossy step or --target
 
 
@@ -71,7 +71,7 @@ def _judge_that_it_runs(runner: Runner, network: Network) -> tuple[JudgedParity 
 
 def _open_in_repo(loader: RepoLoader, model: ModelFile) -> Runner:
     """Return a runner of the repo's code: under --python if that is given, and else in this process."""
-    name = str(model.shown_as)
+    name = str(model.display_path)
     if model.path and loader.repo.has_own_python:
         return RepoRunner(loader.repo, model.path, ModelInfo(name, None, "checkpoint", "fp32", ""), model.network)
     if model.path and model.network.is_from_file:
@@ -91,7 +91,7 @@ def _activations(layer: Block) -> object:
 def _rebuild_layers(network: Network) -> list[Block] | None:
     """Build a live model's yaml with its own class, as its train.py does. Return None if that fails."""
     try:
-        with running("its parser fails"), undisturbed():
+        with catch_model_errors("its parser fails"), isolated_run():
             return Network(type(network.root)(deepcopy(network.yaml))).layers  # type: ignore[call-arg]
     except (RunError, TypeError):  # its constructor may take other arguments
         return None
@@ -116,6 +116,7 @@ def notes_on_rebuilding(old: Network, new: Network, numbers: Sequence[int]) -> l
         layers = [number for number, rebuilt, actual in each_layer if aspect(rebuilt) != aspect(actual)]
         if layers and held_before(aspect):
             notes.append(
-                f"{opening}, which gives {difference} in layers {ranges(layers)}. Change its code before you fine-tune."
+                f"{opening}, which gives {difference} in layers {format_ranges(layers)}. Change its code before you "
+                "fine-tune."
             )
     return notes

@@ -12,9 +12,9 @@ from yolosurgery.graph import cost, describe, engine, freezing
 from yolosurgery.graph.edit import Outcome
 from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.lint import check_same_architecture
-from yolosurgery.graph.splice import untouched
+from yolosurgery.graph.splice import make_unchanged_origins
 from yolosurgery.model.network import Network
-from yolosurgery.model.origin import later_yolo
+from yolosurgery.model.origin import later_generation
 from yolosurgery.nn.block import layer_name
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.pools import SPPF
@@ -24,9 +24,9 @@ from yolosurgery.parity.layer_mapping import LayerMapping
 from yolosurgery.pipeline import preflight
 from yolosurgery.pipeline.cfg_stage import transfer_into_cfg
 from yolosurgery.pipeline.job import Job
-from yolosurgery.rewrites import merged_head, norm_eps, prune, spp, stem
-from yolosurgery.rewrites.narrowing import Rank
-from yolosurgery.rewrites.table import chosen
+from yolosurgery.rewrites import norm_eps, prune, spp, stem, v1_head
+from yolosurgery.rewrites.pruning_planner import ChannelRanker
+from yolosurgery.rewrites.table import select_rewrites
 from yolosurgery.targets import retarget, training
 from yolosurgery.targets.releases import RELEASES
 from yolosurgery.yamls.model_yaml import ModelYaml
@@ -42,11 +42,11 @@ def start_job(draft: Draft, options: RewriteOptions, dialects: Sequence[Dialect]
     check_same_architecture(draft.weights)
     if options.stem:
         _refuse_later_yolo_without_focus(network)
-    costs = cost.layer_costs(network)
+    costs = cost.compute_layer_costs(network)
     original = draft.weights.clone()
     model_yaml, yaml_notes = ModelYaml.read(network, dialects)
     if release and not options.cfg:
-        retarget.check_expressible(network, release)
+        retarget.check_release_can_run(network, release)
     network.check_has_layers(options.layers or ())
     if draft.has_weights and (options.allow_lossy or options.cfg):  # these compute with the weights before any check
         preflight.check_original_is_finite(draft.weights)
@@ -58,12 +58,12 @@ def start_job(draft: Draft, options: RewriteOptions, dialects: Sequence[Dialect]
 
     job = Job(
         options=options,
-        release=None if network.is_ultralytics_own else release,
+        release=None if network.is_ultralytics_model else release,
         original=original,
         baseline=original,
         draft=replace(draft, model_yaml=model_yaml),
-        from_baseline=LayerMapping(draft.places, draft.numbers),
-        blocks=describe.block_infos(network),
+        from_baseline=LayerMapping(draft.layer_origins, draft.input_numbers),
+        blocks=describe.describe_layers(network),
         original_costs=costs,
     )
     if not options.cfg:
@@ -72,12 +72,12 @@ def start_job(draft: Draft, options: RewriteOptions, dialects: Sequence[Dialect]
         job = job.with_notes(*network.anchor_warnings())
     job = transfer_into_cfg(job, dialects)
     if job.release and options.cfg:
-        retarget.check_expressible(job.draft.weights.trained, job.release, job.draft.labels)
+        retarget.check_release_can_run(job.draft.weights.trained, job.release, job.draft.layer_labels)
     return job
 
 
 def _refuse_later_yolo_without_focus(network: Network) -> None:
-    later = later_yolo(network)
+    later = later_generation(network)
     if later and network.is_from_file and Focus.name not in map(layer_name, network.layers):
         raise RequestError(
             f"This is {later}, and no YOLOv5: it has no Focus to convert. {flag('--strip', True)} alone saves it as "
@@ -91,7 +91,7 @@ def apply_rewrites(job: Job) -> Job:
     return apply_exact_rewrites(job)
 
 
-def apply_lossy_rewrites(job: Job, ranking: Rank | None = None) -> tuple[Job, Mapping[str, Tensor]]:
+def apply_lossy_rewrites(job: Job, ranking: ChannelRanker | None = None) -> tuple[Job, Mapping[str, Tensor]]:
     """Prune, apply the other lossy rewrites, and make the result the baseline.
 
     `ranking` orders the channels for --prune; without one, their weights do. Return the job, and for each pruned
@@ -99,14 +99,14 @@ def apply_lossy_rewrites(job: Job, ranking: Rank | None = None) -> tuple[Job, Ma
     """
     kept_channels: Mapping[str, Tensor] = {}
     if fraction := job.options.prune:
-        selection = prune.select(job.original.predicting, fraction, job.draft.has_weights, ranking)
+        selection = prune.select_channels(job.original.predicting, fraction, job.draft.has_weights, ranking)
         outcomes = engine.survey(job.draft, partial(prune.plan, selection=selection))
         job = _apply_edits(job, outcomes, Label("--prune", fraction), is_exact=False)
-        job = replace(job, widths=prune.widths(job.original.trained, job.draft.weights.trained))
+        job = replace(job, widths=prune.compare_widths(job.original.trained, job.draft.weights.trained))
         kept_channels = selection.outputs
     job = _apply_chosen_rewrites(job, lossy=True)
     if not all(change.exact for change in job.changes):
-        identity = LayerMapping(untouched(len(job.draft.places)), job.draft.numbers)
+        identity = LayerMapping(make_unchanged_origins(len(job.draft.layer_origins)), job.draft.input_numbers)
         job = replace(job, baseline=job.draft.weights.clone(), to_baseline=job.from_baseline, from_baseline=identity)
     return job, kept_channels
 
@@ -116,7 +116,7 @@ def apply_exact_rewrites(job: Job) -> Job:
     release = job.release
     target = Label("--target", job.options.target)
     if release:
-        job = _apply_edits(job, engine.survey(job.draft, merged_head.plan), target)
+        job = _apply_edits(job, engine.survey(job.draft, v1_head.plan), target)
         rebuilds_to_train = release.optimizer_layout and job.draft.weights.trained.yaml
         if rebuilds_to_train:
             job = _apply_edits(job, engine.survey(job.draft, norm_eps.plan), target)
@@ -131,7 +131,7 @@ def apply_exact_rewrites(job: Job) -> Job:
 
 
 def _apply_chosen_rewrites(job: Job, lossy: bool) -> Job:
-    for rewrite in chosen(job.options):
+    for rewrite in select_rewrites(job.options):
         if rewrite.lossy == lossy:
             outcomes = rewrite.survey(job.draft, job.options)
             notes = rewrite.remarks(job.draft, job.options, outcomes)
@@ -141,19 +141,19 @@ def _apply_chosen_rewrites(job: Job, lossy: bool) -> Job:
 
 def _apply_edits(job: Job, outcomes: dict[int, Outcome], label: Label, is_exact: bool = True) -> Job:
     """Apply one rewrite's edits, and extend the report and the mapping from the baseline."""
-    edits = engine.accepted(job.draft, outcomes, label)
+    edits = engine.accept_edits(job.draft, outcomes, label)
     if not edits:
         return job
     draft, origins = engine.apply(job.draft, edits, label)
-    blocks = describe.block_infos(draft.weights.trained)
-    before = list(zip(job.blocks, job.draft.places, strict=True))
+    blocks = describe.describe_layers(draft.weights.trained)
+    before = list(zip(job.blocks, job.draft.layer_origins, strict=True))
     after = list(zip(blocks, origins, strict=True))
-    changes = [*job.changes, *describe.changes(str(label), is_exact, edits, before, after)]
+    changes = [*job.changes, *describe.describe_changes(str(label), is_exact, edits, before, after)]
 
     interface = job.from_baseline.interface
     for edit in edits.values():
         interface = interface.then(edit.interface)
-    origins_in_baseline = [origin.through(job.from_baseline.origins) for origin in origins]
+    origins_in_baseline = [origin.trace_back(job.from_baseline.origins) for origin in origins]
     mapping = replace(job.from_baseline, origins=origins_in_baseline, interface=interface)
     job = replace(
         job, draft=draft, blocks=blocks, changes=changes, from_baseline=mapping, applied=job.applied | {label.name}
@@ -165,17 +165,17 @@ def _update_yaml(job: Job) -> Job:
     """Make the yaml describe the new layers, for the release that was named or else for the likeliest."""
     release = job.release
     if release:
-        job = replace(job, draft=retarget.fitted(job.draft, release))
-        job = job.with_notes(*training.notes_for(release, job.draft.weights.trained))
+        job = replace(job, draft=retarget.adapt_wiring_and_yaml(job.draft, release))
+        job = job.with_notes(*training.notes_on_fine_tuning(release, job.draft.weights.trained))
     elif job.options.target:
         job = job.with_notes("--target ultralytics: this is already a model of the ultralytics package.")
     if job.changes or release:
         engine.write_yaml(job.draft)
         job = job.with_notes(*training.notes_on_activations(job.draft), *training.notes_on_tensorflow(job.options))
     if release and not job.original.trained.is_from_file:
-        _, yaml_notes = ModelYaml.read(job.draft.weights.trained, [release.dialect], job.draft.numbers)
+        _, yaml_notes = ModelYaml.read(job.draft.weights.trained, [release.dialect], job.draft.input_numbers)
         job = job.with_notes(*yaml_notes)
-    freezing.follow(job.draft.weights, job.draft.places)
+    freezing.renumber_record(job.draft.weights, job.draft.layer_origins)
     if job.changes and not release:
         job = job.with_notes(*training.notes_on_rows(job.draft, job.options))
     return job

@@ -7,7 +7,7 @@ from yolosurgery.backends.image_size import announce_assumed_size, is_size_assum
 from yolosurgery.backends.runner import ModelMetadata, Runner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import Size
-from yolosurgery.errors import RequestError, counted, size_text, some_of
+from yolosurgery.errors import RequestError, format_count, format_names, format_size
 from yolosurgery.flags import flag
 from yolosurgery.options import Progress
 from yolosurgery.parity.accuracy_comparison import choose_input_formats, compare_accuracy
@@ -108,7 +108,7 @@ def verify_accuracy(
         *_notes_on_pairing(measured.pair),
     ]
     if measured.missing_in_b:
-        notes.append(f"B has no class called {some_of(measured.missing_in_b)}, and scores 0 there.")
+        notes.append(f"B has no class called {format_names(measured.missing_in_b)}, and scores 0 there.")
     if measured.b_has_other_classes:
         notes.append("Only A's classes are scored.")
     return Verification(
@@ -148,11 +148,11 @@ def _scope(pair: ModelPair) -> str | None:
         limits.append("for gray images")
     elif a.sees_colour and a.channels != b.channels:
         limits.append(f"from the {min(a.channels, b.channels)} channels in both")
-    if pair.a.anchors:
-        limits.append(f"on the {counted(sum(map(len, pair.a.anchors.values())), 'anchor')} in both")
-    if pair.a.kept and pair.b.kept:
-        renumbered = "" if list(pair.a.kept) == list(pair.b.kept) else " (under other numbers)"
-        limits.append(f"on the {counted(len(pair.b.kept), 'class')} in both{renumbered}")
+    if pair.a.kept_anchors:
+        limits.append(f"on the {format_count(sum(map(len, pair.a.kept_anchors.values())), 'anchor')} in both")
+    if pair.a.kept_classes and pair.b.kept_classes:
+        renumbered = "" if list(pair.a.kept_classes) == list(pair.b.kept_classes) else " (under other numbers)"
+        limits.append(f"on the {format_count(len(pair.b.kept_classes), 'class')} in both{renumbered}")
     return ", ".join(limits) or None
 
 
@@ -176,7 +176,9 @@ def _notes(comparison: ImageComparison, judgement: Judgement[VerificationEvidenc
     if judgement.verdict.failed:
         if evidence.are_torch_models and a.metadata.task == b.metadata.task != "classify":
             yield "If they are meant to differ, --data with --accuracy-only compares just their mAP."
-    elif evidence.profile.precision == "int8" and not evidence.accuracy and not comparison.input_format.crops:
+    elif (
+        evidence.profile.precision == "int8" and not evidence.accuracy and not comparison.input_format.is_centre_cropped
+    ):
         yield "INT8 rounding has a cost in accuracy of its own, even with no fault. Only --data measures it."
 
 
@@ -188,23 +190,26 @@ def _notes_on_pairing(pair: ModelPair) -> Iterator[str]:
                 f"{model.runner.info.path} records no anchors, so it was decoded with the other model's. Check your "
                 "decoder's."
             )
-    if pair.a.kept and pair.b.kept:
+    if pair.a.kept_classes and pair.b.kept_classes:
         names_a = pair.a.runner.metadata.names or []
         names_b = pair.b.runner.metadata.names or []
-        compared = ", ".join((pair.b.names or [])[:8]) + (", …" if len(pair.b.kept) > 8 else "")
+        compared = ", ".join((pair.b.class_names or [])[:8]) + (", …" if len(pair.b.kept_classes) > 8 else "")
         yield (
-            f"A has {counted(len(names_a), 'class')} and B has {len(names_b)}. These were compared, by name: "
+            f"A has {format_count(len(names_a), 'class')} and B has {len(names_b)}. These were compared, by name: "
             f"{compared}."
         )
-        if left_out := [name for index, name in enumerate(names_a) if index not in pair.a.kept]:
-            yield f"These classes of A were neither compared nor scored: {some_of(left_out)}."
-    if pair.a.anchors:
+        if left_out := [name for index, name in enumerate(names_a) if index not in pair.a.kept_classes]:
+            yield f"These classes of A were neither compared nor scored: {format_names(left_out)}."
+    if pair.a.kept_anchors:
         yield (
             "One model has more anchors than the other, as after a merge. What those detect was not compared. With "
             "--data, the mAP counts every anchor."
         )
-    if pair.unread:
-        yield f"These outputs are no part of the predictions, and were not compared: {', '.join(pair.unread[:8])}."
+    if pair.unread_outputs:
+        yield (
+            "These outputs are no part of the predictions, and were not compared: "
+            f"{', '.join(pair.unread_outputs[:8])}."
+        )
 
 
 def _notes_on_size(comparison: ImageComparison) -> list[str]:
@@ -217,10 +222,10 @@ def _notes_on_size(comparison: ImageComparison) -> list[str]:
         return _notes_on_unknown_trained_size(models, comparison.a.info.path, size)
     if comparison.trained_format is None:
         return []
-    advice = "" if comparison.input_format.crops else " --data measures what that costs."
+    advice = "" if comparison.input_format.is_centre_cropped else " --data measures what that costs."
     return [
-        f"The model was trained at {size_text(comparison.trained_format.size)}, and here it runs at "
-        f"{size_text(size)}, where it may be less accurate.{advice}"
+        f"The model was trained at {format_size(comparison.trained_format.size)}, and here it runs at "
+        f"{format_size(size)}, where it may be less accurate.{advice}"
     ]
 
 
@@ -228,6 +233,6 @@ def _notes_on_unknown_trained_size(models: Sequence[ModelMetadata], name: str, s
     if trained_size(models) or any(models[0].fixed_size):
         return []
     return [
-        f"{name} does not record the image size that it was trained at, so it was scored at {size_text(size)} too. If "
-        "it was trained at another size, what this one costs is not counted."
+        f"{name} does not record the image size that it was trained at, so it was scored at {format_size(size)} too. "
+        "If it was trained at another size, what this one costs is not counted."
     ]

@@ -14,15 +14,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from yolosurgery.model.copies import stock_blocks, trainable_copy, with_our_forward
+from yolosurgery.model.copies import bind_stock_forwards, stock_blocks, trainable_copy
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import Block, norm_of
+from yolosurgery.nn.block import Block, batch_norm_of
 from yolosurgery.nn.convs import Conv
-from yolosurgery.nn.torch_layers import norms
+from yolosurgery.nn.torch_layers import batch_norms_in
 from yolosurgery.recovery.fused_model import collect_layer_outputs
 from yolosurgery.recovery.importance import fisher_gradients
-from yolosurgery.recovery.loss import Loss
+from yolosurgery.recovery.loss import DistillationLoss
 
 _MAX_CURVATURE_RATIO = 4  # of the model's total curvature to the original's
 _MAX_VARIANCE = 1e4  # of a BatchNorm's running variance, which fp16 has to hold
@@ -32,21 +32,23 @@ def _measure_curvatures(network: Network, batches: Sequence[Tensor]) -> dict[str
     """Return the loss's curvature in train mode, summed over the weights, for each stock Conv that has a BatchNorm."""
     device = str(batches[0].device)
     generator = torch.Generator().manual_seed(0)
-    loss = Loss(network.head, device)
+    loss = DistillationLoss(network.head, device)
     model = trainable_copy(network.root, device).eval()
     stock_convs = {block.module for block in stock_blocks(model) if isinstance(block, Conv)}
-    with_our_forward(model)
-    Head(model.model[-1]).stop_decoding(network.head)
-    for norm in norms(model):
+    bind_stock_forwards(model)
+    Head(model.model[-1]).return_raw_outputs(network.head)
+    for norm in batch_norms_in(model):
         norm.train()
 
-    weights = {name: part.conv.weight for name, part in model.named_modules() if part in stock_convs and norm_of(part)}
+    weights = {
+        name: part.conv.weight for name, part in model.named_modules() if part in stock_convs and batch_norm_of(part)
+    }
     if not weights:
         return {}
     curvatures = dict.fromkeys(weights, 0.0)
     for images in batches:
         with torch.enable_grad():
-            raw_outputs = collect_layer_outputs(model, network.as_fed(images).contiguous())[-1]
+            raw_outputs = collect_layer_outputs(model, network.normalise_input(images).contiguous())[-1]
             gradients = fisher_gradients(raw_outputs, list(weights.values()), loss, generator)
         for name, gradient in zip(weights, gradients, strict=True):
             curvatures[name] += float(gradient.square().sum())
@@ -65,7 +67,7 @@ def _scale_filters(name: str, block: Block, factor: int) -> dict[str, Tensor]:
     return tensors
 
 
-def steadied(network: Network, original: Network, batches: Sequence[Tensor]) -> dict[str, Tensor]:
+def rescale_high_curvature_filters(network: Network, original: Network, batches: Sequence[Tensor]) -> dict[str, Tensor]:
     """Return the tensors that rescale the high-curvature filters of `network` without changing its function.
 
     The result is empty unless the total curvature, measured on `batches` of images, is far above the original's.

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from yolosurgery.model.probing import undisturbed
+from yolosurgery.model.probing import isolated_run
 from yolosurgery.nn.block import Block, tensors_in
 
 
@@ -31,7 +31,7 @@ class ConvBnActTracer(TorchFunctionMode):
         self._call_counts: Counter[Block] = Counter()
         self._used_externally: set[Block] = set()  # outside code reads their parameters or buffers
         self._depth = 0  # the number of watched modules that are running
-        with ExitStack() as hooks, undisturbed():
+        with ExitStack() as hooks, isolated_run():
             for module in watched:
                 hooks.enter_context(module.register_forward_pre_hook(self._enter_module))
                 hooks.enter_context(module.register_forward_hook(self._leave_module))

@@ -14,12 +14,12 @@ from yolosurgery.backends.runner import Runner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, PreprocessedImage, load_image
 from yolosurgery.data.sources import find_images
-from yolosurgery.errors import InputError, counted, some_of
+from yolosurgery.errors import InputError, format_count, format_names
 from yolosurgery.flags import flag
 from yolosurgery.graph.interface import ClassSelection
 from yolosurgery.options import RewriteOptions, StageProgress
 from yolosurgery.parity.metrics.agreement import pseudo_labels, selected_names
-from yolosurgery.recovery.loader import usable
+from yolosurgery.recovery.loader import find_usable_photos
 from yolosurgery.results import SkippedImage
 
 # All of these are numbers of photos.
@@ -80,7 +80,7 @@ def split_photos(
     paths, notes = _leave_out_scored(paths, dataset)
     usable_in_training = max(options.steps * options.batch, _ALWAYS_READ)
     paths = random.Random(options.seed).sample(paths, min(len(paths), usable_in_training))
-    photos, skipped = usable(paths, options.seed, progress)
+    photos, skipped = find_usable_photos(paths, options.seed, progress)
     _check_enough_photos(photos, len(paths), skipped)
 
     def label(paths: list[Path], at: InputFormat) -> dict[Path, Tensor]:
@@ -94,7 +94,7 @@ def split_photos(
     detected = {path: set(found[:, 0].long().tolist()) for path, found in labels.items()}
     _check_teacher_finds_something(detected, input_format, classes)
     held_out_count = min(max(len(photos) // 8, _MIN_HELD_OUT), _MAX_HELD_OUT)
-    held_out = _choose_held_out(detected, held_out_count, is_classifier=input_format.crops)
+    held_out = _choose_held_out(detected, held_out_count, is_classifier=input_format.is_centre_cropped)
 
     size = trained_size([teacher.metadata])
     if size not in (None, input_format.size):  # a loss that the image size causes is a loss
@@ -112,7 +112,7 @@ def _leave_out_scored(paths: list[Path], dataset: Dataset | None) -> tuple[list[
     unscored = [path for path in paths if os.path.realpath(path) not in scored]
     if len(unscored) == len(paths):
         return paths, []
-    overlap = counted(len(paths) - len(unscored), "photo")
+    overlap = format_count(len(paths) - len(unscored), "photo")
     if len(unscored) >= _MIN_PHOTOS:
         return unscored, [f"Recovery left out the {overlap} that --data scores, so that its mAP is fair."]
     return paths, [
@@ -123,7 +123,9 @@ def _leave_out_scored(paths: list[Path], dataset: Dataset | None) -> tuple[list[
 def _check_enough_photos(photos: list[Path], file_count: int, skipped: list[SkippedImage]) -> None:
     if len(photos) >= _MIN_PHOTOS:
         return
-    sentences = [f"{flag('--recover')} has {counted(len(photos), 'usable photo')}, and needs at least {_MIN_PHOTOS}."]
+    sentences = [
+        f"{flag('--recover')} has {format_count(len(photos), 'usable photo')}, and needs at least {_MIN_PHOTOS}."
+    ]
     sentences += [f"{image.path} is skipped: {image.reason}." for image in skipped[:5]]
     if len(skipped) > 5:
         sentences.append(f"So are {len(skipped) - 5} more.")
@@ -143,7 +145,7 @@ def _check_teacher_finds_something(
         problem = f"finds {'nothing' if classes is None else 'none of the kept classes'} in any of {photos}"
     elif with_detections < max(_MIN_FRACTION_WITH_DETECTIONS * len(detected), 2 * _MIN_HELD_OUT):
         problem = f"finds {'something' if classes is None else 'a kept class'} in only {with_detections} of {photos}"
-    elif input_format.crops and len(set().union(*detected.values())) == 1:
+    elif input_format.is_centre_cropped and len(set().union(*detected.values())) == 1:
         problem = f"gives one answer for all of {photos}"
     else:
         return
@@ -173,7 +175,7 @@ def _notes_on_rare_classes(detected: DetectedClasses, names: Sequence[str]) -> l
     rare = sorted((counts[index], name) for index, name in enumerate(names) if counts[index] < _MIN_OF_A_CLASS)
     if not rare:
         return []
-    listed = some_of([f"{name} ({count})" for count, name in rare])
+    listed = format_names([f"{name} ({count})" for count, name in rare])
     return [
         f"These classes are in fewer than {_MIN_OF_A_CLASS} of the {len(detected)} photos that the original was tried "
         f"on: {listed}. They may be lost, and that cannot be measured without labels. Add photos of those that matter."

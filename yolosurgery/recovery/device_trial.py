@@ -41,13 +41,13 @@ class _StepResult(NamedTuple):
     gradients: Tensor
 
 
-def _step(network: Network, arithmetic: Arithmetic, images: Tensor) -> _StepResult:
+def _run_trial_step(network: Network, arithmetic: Arithmetic, images: Tensor) -> _StepResult:
     """Run a forward and a backward pass on the whole batch. Only the first `_COMPARED_IMAGES` count in the result."""
     model = FusedModel(network, arithmetic, (images.shape[2], images.shape[3]))
     parameters = [parameter for parameter in model.root.parameters() if parameter.requires_grad]
     with torch.enable_grad():
-        with arithmetic.mixed():
-            outputs = [output.float() for output in model.outputs(images)[-1]]
+        with arithmetic.autocast():
+            outputs = [output.float() for output in model.layer_outputs(images)[-1]]
         compared = [output[:_COMPARED_IMAGES] for output in outputs]
         loss = torch.stack([output.square().mean() for output in compared]).sum()
         gradients = torch.autograd.grad(loss * arithmetic.loss_scale, parameters, materialize_grads=True)
@@ -59,7 +59,7 @@ def _step(network: Network, arithmetic: Arithmetic, images: Tensor) -> _StepResu
 def _find_problem(network: Network, arithmetic: Arithmetic, images: Tensor, reference: _StepResult) -> str | None:
     """Run a trial step, and return what went wrong in it, if anything did."""
     try:
-        result = _step(network, arithmetic, images)
+        result = _run_trial_step(network, arithmetic, images)
     except (RuntimeError, TypeError, AssertionError, MemoryError) as error:  # torch raises each of these for a device
         return "ran out of memory" if is_out_of_memory(error) else f"failed ({first_line(error)})"
     if not normalised_rms_error(reference.logits, result.logits) <= _MAX_OUTPUT_ERROR:
@@ -84,7 +84,7 @@ def _candidates(preferred_device: str, may_use_cpu: bool) -> Iterator[Arithmetic
         devices.append("cpu")
     for device in devices:
         try:
-            half_dtype = precision.mixed_dtype(device)
+            half_dtype = precision.native_half_dtype(device)
         except (RuntimeError, AssertionError):  # CUDA does not start, which the step in fp32 will report
             half_dtype = None
         if half_dtype:
@@ -98,14 +98,14 @@ def choose_arithmetic(network: Network, options: RewriteOptions, size: Size) -> 
     A device that the user named never falls back to the CPU: if it fails, this raises RequestError.
     """
     device = _default_device(network) if options.device is None else resolve_device(options.device)
-    photos = functional.interpolate(probes.photo_batch(network.channels, 1)[:_COMPARED_IMAGES], size)
+    photos = functional.interpolate(probes.make_photo_batch(network.channels, 1)[:_COMPARED_IMAGES], size)
     reference = None
     problems: list[str] = []
     for arithmetic in _candidates(device, may_use_cpu=options.device is None):
         if arithmetic == _CPU_FP32:
             break  # the reference itself needs no trial
         if reference is None:
-            reference = _step(network, _CPU_FP32, photos)
+            reference = _run_trial_step(network, _CPU_FP32, photos)
         # A whole batch shows whether a GPU has the memory.
         batch_size = _COMPARED_IMAGES if arithmetic.device == "cpu" else max(options.batch, _COMPARED_IMAGES)
         images = photos[torch.arange(batch_size) % len(photos)]

@@ -41,7 +41,7 @@ class _PseudoLabelScores:
         for path, image, prediction in predict_each(model, photos, classes):
             self.photos += 1
             if prediction.boxes is not None:
-                self.meter.add(prediction, labels[path], image.content)
+                self.meter.add(prediction, labels[path], image.content_box)
             elif len(labels[path]) and prediction.classes is not None:
                 expected = int(labels[path][0, 0])
                 self.answers.append((expected, int(prediction.classes.argmax()) == expected))

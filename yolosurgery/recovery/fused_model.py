@@ -22,13 +22,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from yolosurgery.data.images import Size
-from yolosurgery.model.copies import eval_copy, stock_blocks, trainable_copy, with_our_forward
+from yolosurgery.model.copies import bind_stock_forwards, eval_copy, stock_blocks, trainable_copy
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.block import Block, norm_of, pair
-from yolosurgery.nn.convs import folded
+from yolosurgery.nn.block import Block, as_pair, batch_norm_of
+from yolosurgery.nn.convs import fuse_conv_bn
 from yolosurgery.nn.stock import Stock, kind_of
 from yolosurgery.nn.torch_layers import BatchNorm2d, Conv2d
 from yolosurgery.nn.yolo_activations import is_activation
@@ -80,7 +80,7 @@ class FusedConv:
         The result is (groups, positions, taps × inputs), so `patches @ to_matrix(weight).mT` is the convolution.
         """
         conv = self.conv
-        top, left = pair(conv.padding)
+        top, left = as_pair(conv.padding)
         if top or left:
             mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
             x = functional.pad(x, (left, left, top, top), mode)
@@ -92,9 +92,9 @@ class FusedConv:
 
     def _receptive_field(self, coordinates: Tensor, axis: int) -> Tensor:
         """Map output coordinates on one axis to those that they read in the padded input: (positions, kernel size)."""
-        kernel_size = pair(self.conv.kernel_size)[axis]
-        stride = pair(self.conv.stride)[axis]
-        dilation = pair(self.conv.dilation)[axis]
+        kernel_size = as_pair(self.conv.kernel_size)[axis]
+        stride = as_pair(self.conv.stride)[axis]
+        dilation = as_pair(self.conv.dilation)[axis]
         return coordinates[:, None] * stride + torch.arange(kernel_size, device=coordinates.device) * dilation
 
 
@@ -148,7 +148,7 @@ def _stock_chains(blocks: Iterable[Stock]) -> Iterator[_Chain]:
             if child is None or kind_of(child) not in (Conv2d, BatchNorm2d):
                 continue
             if key == "conv":
-                yield _Chain(child, norm_of(parent), children.get("act"))
+                yield _Chain(child, batch_norm_of(parent), children.get("act"))
             elif key != "bn":
                 yield _Chain(child, None, None)
             elif "conv" not in children:  # as in BottleneckCSP, whose BatchNorm follows a concatenation
@@ -187,7 +187,7 @@ def _fork_chains(source: Network, copy: Block, size: Size) -> Iterator[_Chain]:
 def _identity_conv(norm: Block) -> Block:
     """Return a depthwise 1×1 identity convolution, into which a BatchNorm that follows none can be fused."""
     weight = nn.Parameter(torch.ones_like(norm.weight).view(-1, 1, 1, 1))
-    return family.convolution(weight, groups=len(norm.weight))
+    return family.make_conv2d(weight, groups=len(norm.weight))
 
 
 def _freeze_all_but_layer_weights(root: Block) -> None:
@@ -209,7 +209,7 @@ class FusedModel:
         self.source = source
         self.arithmetic = arithmetic
         self.device = arithmetic.device
-        is_stock = not source.unknown_parts()
+        is_stock = not source.describe_non_stock()
         is_channels_last = is_stock and arithmetic.supports_channels_last  # a fork may `view` its feature maps
         self._memory_format = torch.channels_last if is_channels_last else torch.contiguous_format
 
@@ -218,8 +218,8 @@ class FusedModel:
         chains = list(_stock_chains(stock_blocks(self.root)))
         if not is_stock:
             chains.extend(_fork_chains(source, self.root, size))
-        with_our_forward(self.root)
-        Head(self.root.model[-1]).stop_decoding(source.head)
+        bind_stock_forwards(self.root)
+        Head(self.root.model[-1]).return_raw_outputs(source.head)
 
         self.convs: dict[str, FusedConv] = {}
         self._norm_names: dict[str, str] = {}  # for each of `convs` that had a BatchNorm, the name of that
@@ -237,7 +237,7 @@ class FusedModel:
         conv = _identity_conv(chain.first) if is_lone_norm else chain.first
         norm = chain.first if is_lone_norm else chain.norm
         if norm is not None:
-            weight, bias = folded(conv, norm)
+            weight, bias = fuse_conv_bn(conv, norm)
             conv.weight = nn.Parameter(weight.detach().float().to(self.device))
             conv.bias = nn.Parameter(bias.detach().float().to(self.device))
             self._norm_names[name] = names[norm]
@@ -251,7 +251,7 @@ class FusedModel:
             fused.conv.to(self.arithmetic.dtype)
 
     def _preprocess(self, images: Tensor) -> Tensor:
-        return self.source.as_fed(images.to(self.device)).contiguous(memory_format=self._memory_format)
+        return self.source.normalise_input(images.to(self.device)).contiguous(memory_format=self._memory_format)
 
     def first_layer_input(self, images: Tensor) -> Tensor:
         """Return what the root hands to its first layer for these images. A fork's root may preprocess them."""
@@ -265,7 +265,7 @@ class FusedModel:
         """Run one layer, given the outputs of the earlier layers by their indices."""
         return self.root.model[index](self.source.input_of(index, outputs))
 
-    def outputs(self, images: Tensor) -> list[Any]:
+    def layer_outputs(self, images: Tensor) -> list[Any]:
         """Run on images in 0..1, and return each layer's output. The last is the head's list of raw outputs."""
         return collect_layer_outputs(self.root, self._preprocess(images))
 

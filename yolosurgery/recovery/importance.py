@@ -19,8 +19,8 @@ from torch import Tensor
 
 from yolosurgery.nn.block import tensors_in
 from yolosurgery.recovery.fused_model import FusedModel
-from yolosurgery.recovery.loss import Loss
-from yolosurgery.rewrites.narrowing import Ranking, Tap
+from yolosurgery.recovery.loss import DistillationLoss
+from yolosurgery.rewrites.pruning_planner import Consumer, Ranking
 
 # For each height and width of feature map, how much each position matters: (batch, height, width).
 Saliency = Mapping[torch.Size, Tensor]
@@ -35,7 +35,7 @@ def _random_signs(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def fisher_gradients(
-    raw_outputs: Sequence[Tensor], inner_tensors: Sequence[Tensor], loss: Loss, generator: torch.Generator
+    raw_outputs: Sequence[Tensor], inner_tensors: Sequence[Tensor], loss: DistillationLoss, generator: torch.Generator
 ) -> list[Tensor]:
     """Return a random gradient for each of `inner_tensors`, whose square estimates its Fisher information.
 
@@ -59,12 +59,14 @@ def _position_weights(fisher: Tensor) -> Tensor:
     return root / root.mean().clamp(min=1e-30) + _WEIGHT_FLOOR
 
 
-def compute_saliency(teacher: FusedModel, images: Tensor, loss: Loss, generator: torch.Generator) -> Saliency:
+def compute_saliency(
+    teacher: FusedModel, images: Tensor, loss: DistillationLoss, generator: torch.Generator
+) -> Saliency:
     """Return how much each position matters for one batch, averaged over the layer outputs of each size."""
     with torch.enable_grad():
-        with teacher.arithmetic.mixed():
+        with teacher.arithmetic.autocast():
             # The teacher's weights are frozen, so it is the images that make autograd record a graph.
-            outputs = teacher.outputs(images.detach().requires_grad_())
+            outputs = teacher.layer_outputs(images.detach().requires_grad_())
         maps = [tensor for tensor in tensors_in(outputs) if tensor.ndim == 4 and tensor.requires_grad]
         gradients = fisher_gradients(outputs[-1], maps, loss, generator)
     by_size = defaultdict(list)
@@ -130,14 +132,16 @@ def _eliminate_greedily(precision: Tensor, fisher: Tensor) -> Ranking:
     return Ranking(torch.tensor(order), torch.tensor(removal_costs, dtype=torch.float64))
 
 
-class Importance:
+class ChannelImportance:
     """Ranks channels for pruning, by how much the loss grows if a channel is removed and its consumers are refitted.
 
     Only the part of a channel that the other channels cannot predict is lost. The constructor runs the teacher on
     `batches`, and measures the input of each of its convolutions.
     """
 
-    def __init__(self, teacher: FusedModel, batches: Iterable[Tensor], loss: Loss, generator: torch.Generator) -> None:
+    def __init__(
+        self, teacher: FusedModel, batches: Iterable[Tensor], loss: DistillationLoss, generator: torch.Generator
+    ) -> None:
         self._stats: dict[str, _InputStats] = {}
         inputs: dict[str, Tensor] = {}
 
@@ -151,20 +155,20 @@ class Importance:
                 hooks.enter_context(fused.conv.register_forward_pre_hook(partial(capture_input, name)))
             for images in batches:
                 with torch.enable_grad():
-                    with teacher.arithmetic.mixed():
-                        raw_outputs = teacher.outputs(images.detach().requires_grad_())[-1]
+                    with teacher.arithmetic.autocast():
+                        raw_outputs = teacher.layer_outputs(images.detach().requires_grad_())[-1]
                     gradients = fisher_gradients(raw_outputs, list(inputs.values()), loss, generator)
                 for (name, x), gradient in zip(inputs.items(), gradients, strict=True):
                     stats = _measure_input(x.detach().float(), gradient)
                     self._stats[name] = self._stats[name].add(stats) if name in self._stats else stats
 
-    def rank(self, producers: Sequence[str], taps: Sequence[Tap]) -> Ranking:
+    def rank(self, producers: Sequence[str], taps: Sequence[Consumer]) -> Ranking:
         """Rank a set of channels by removing them one by one, as Optimal Brain Surgeon does weights.
 
         `taps` says where those channels lie in the input of each of their consumers, and all consumers count at once.
         `producers` is part of the `Rank` signature, and is not needed here.
         """
-        consumers = [self._stats[tap.reader].select(tap.lanes) for tap in taps]
+        consumers = [self._stats[tap.name].select(tap.channels) for tap in taps]
         covariance = torch.stack([stats.covariance for stats in consumers]).cpu().double()
         fisher = torch.stack([stats.fisher for stats in consumers]).cpu().double()
         gate_fisher = torch.stack([stats.gate_fisher for stats in consumers]).cpu().double()

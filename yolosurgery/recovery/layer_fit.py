@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.nn.block import Block, members
+from yolosurgery.nn.block import Block, layer_blocks
 from yolosurgery.nn.bottlenecks import C3
 from yolosurgery.nn.full_bottleneck import FullBottleneck
 from yolosurgery.nn.stock import kind_of
@@ -93,7 +93,7 @@ class LayerFit:
 
     @property
     def _student_blocks(self) -> list[Block]:
-        return members(self._student.root.model[self._span.new[-1]])
+        return layer_blocks(self._student.root.model[self._span.new[-1]])
 
     @property
     def _is_textbook(self) -> bool:
@@ -225,7 +225,7 @@ class LayerFit:
         targets = self._layer_targets()
 
         def solve_next(conv: Block, inputs: tuple[Tensor]) -> None:
-            with self._student.arithmetic.mixed(enabled=False):
+            with self._student.arithmetic.autocast(enabled=False):
                 target, sample = next(targets)
                 self._solve_conv(conv, inputs[0], target, sample)
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.data.images import GRAY, InputFormat, UnusableImage, read_image, with_channels
+from yolosurgery.data.images import LETTERBOX_GRAY, InputFormat, UnusableImageError, convert_channels, read_image
 from yolosurgery.errors import InputError
 from yolosurgery.options import StageProgress
 from yolosurgery.results import SkippedImage
@@ -44,7 +44,7 @@ def _fingerprint(path: Path) -> bytes | SkippedImage:
     """Return a hash of the photo's pixels, or the reason why it cannot be used."""
     try:
         image = read_image(path, at_least=_FINGERPRINT_SIZE)
-    except UnusableImage as problem:
+    except UnusableImageError as problem:
         return SkippedImage(str(path), str(problem))
     ranges = (band.getextrema() for band in image.split())
     if all(low == high for low, high in ranges):
@@ -52,7 +52,9 @@ def _fingerprint(path: Path) -> bytes | SkippedImage:
     return hashlib.sha256(image.tobytes()).digest()
 
 
-def usable(paths: Sequence[Path], seed: int, progress: StageProgress) -> tuple[list[Path], list[SkippedImage]]:
+def find_usable_photos(
+    paths: Sequence[Path], seed: int, progress: StageProgress
+) -> tuple[list[Path], list[SkippedImage]]:
     """Return the usable photos in shuffled order, and the files that were skipped.
 
     The order depends only on the seed and the pixels, so neither file names nor unusable files change the result.
@@ -76,12 +78,12 @@ def usable(paths: Sequence[Path], seed: int, progress: StageProgress) -> tuple[l
 
 def _random_resize(image: np.ndarray, input_format: InputFormat, rng: random.Random) -> np.ndarray:
     """Scale the image to fit the input size, or to cover it for a model that crops, with a random zoom and stretch."""
-    cv2 = dependencies.opencv()
+    cv2 = dependencies.import_opencv()
     height, width = image.shape[:2]
     input_height, input_width = input_format.size
     ratios = (input_height / height, input_width / width)
-    base_scale = max(ratios) if input_format.crops else min(ratios)
-    min_log_zoom = 0 if input_format.crops else -_MAX_LOG_ZOOM
+    base_scale = max(ratios) if input_format.is_centre_cropped else min(ratios)
+    min_log_zoom = 0 if input_format.is_centre_cropped else -_MAX_LOG_ZOOM
     scale = base_scale * math.exp(rng.uniform(min_log_zoom, _MAX_LOG_ZOOM))
     stretch = math.exp(rng.uniform(-_MAX_LOG_STRETCH, _MAX_LOG_STRETCH))
     new_width = max(round(width * scale * stretch), 1)
@@ -96,7 +98,7 @@ def _random_shift_and_flip(image: np.ndarray, input_format: InputFormat, rng: ra
     def offset(canvas_side: int, image_side: int) -> int:
         return (canvas_side - image_side) // 2 + round(canvas_side * rng.uniform(-_MAX_SHIFT, _MAX_SHIFT))
 
-    cv2 = dependencies.opencv()
+    cv2 = dependencies.import_opencv()
     height, width = image.shape[:2]
     canvas_height, canvas_width = input_format.size
     left = offset(canvas_width, width)
@@ -108,8 +110,8 @@ def _random_shift_and_flip(image: np.ndarray, input_format: InputFormat, rng: ra
         np.array([x_transform, [0, 1, top]], np.float32),
         (canvas_width, canvas_height),
         flags=cv2.INTER_NEAREST,
-        borderMode=cv2.BORDER_REFLECT if input_format.crops else cv2.BORDER_CONSTANT,
-        borderValue=(GRAY,) * 3,
+        borderMode=cv2.BORDER_REFLECT if input_format.is_centre_cropped else cv2.BORDER_CONSTANT,
+        borderValue=(LETTERBOX_GRAY,) * 3,
     )
 
 
@@ -119,7 +121,7 @@ def _random_colour_jitter(image: np.ndarray, rng: random.Random) -> np.ndarray:
     brightness = 1 + rng.uniform(-_MAX_BRIGHTNESS_CHANGE, _MAX_BRIGHTNESS_CHANGE)
     gains = np.array([[brightness + rng.uniform(-_MAX_TINT, _MAX_TINT)] for _ in range(3)])
     saturation_matrix = saturation * np.eye(3) + (1 - saturation) / 3
-    return dependencies.opencv().transform(image, gains * saturation_matrix)
+    return dependencies.import_opencv().transform(image, gains * saturation_matrix)
 
 
 class AugmentedLoader:
@@ -133,15 +135,15 @@ class AugmentedLoader:
         self._paths = paths
         self._input_format = input_format
         self._rng = random.Random(seed)
-        self.lost: dict[Path, str] = {}  # the photos that became unreadable while in use, each with the reason
+        self.unreadable: dict[Path, str] = {}  # the photos that became unreadable while in use, each with the reason
 
     def _load_augmented(self, path: Path, rng: random.Random) -> np.ndarray:
         """Read and augment this photo or, if it has become unreadable, a random other one."""
         for _ in range(_MAX_READ_ATTEMPTS):
             try:
                 image = np.asarray(read_image(path, at_least=self._input_format.size))
-            except UnusableImage:
-                self.lost[path] = "it became unreadable during the run"
+            except UnusableImageError:
+                self.unreadable[path] = "it became unreadable during the run"
                 path = rng.choice(self._paths)
                 continue
             image = _random_resize(image, self._input_format, rng)
@@ -160,7 +162,7 @@ class AugmentedLoader:
             sample[:, seam:] = second_photo[:, : width - seam]
         return sample
 
-    def views(self, batch_size: int, device: str) -> Generator[Tensor, None, None]:
+    def batches(self, batch_size: int, device: str) -> Generator[Tensor, None, None]:
         """Yield batches of (batch, channels, height, width) in 0..1, without end. The next one is prefetched."""
         epochs = (self._rng.sample(self._paths, len(self._paths)) for _ in count())
         paths = chain.from_iterable(epochs)
@@ -178,4 +180,4 @@ class AugmentedLoader:
                 prefetched = submit_batch()
                 pixels = torch.from_numpy(np.stack([sample.result() for sample in current])).to(device)
                 rgb = pixels.permute(0, 3, 1, 2).float().div_(255)
-                yield rgb if channels == 3 else with_channels(rgb, channels)
+                yield rgb if channels == 3 else convert_channels(rgb, channels)

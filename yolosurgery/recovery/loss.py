@@ -75,7 +75,7 @@ def _classifier_loss(student: Tensor, teacher: Tensor) -> Tensor:
     return _TEMPERATURE**2 * divergence + _LOGIT_WEIGHT * difference.var(1).mean()
 
 
-class Loss:
+class DistillationLoss:
     """The distillation loss for raw outputs in the shape of one head."""
 
     def __init__(self, head: Head, device: str) -> None:
@@ -145,7 +145,7 @@ class Loss:
         log_size_errors = 2 * (functional.logsigmoid(student[:, 2:4]) - functional.logsigmoid(teacher[:, 2:4]))
         losses = _box_loss(torch.cat([centre_errors, log_size_errors], 1))
         losses = losses + _binary_kl(student[:, classes], teacher[:, classes]).sum(1)
-        if self._head.extras:
+        if self._head.extra_columns:
             extras_errors = functional.smooth_l1_loss(student[:, rest], teacher[:, rest], reduction="none")
             losses = losses + _EXTRAS_WEIGHT * extras_errors.mean(1)
         if mask_gram is not None:

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from yolosurgery.nn.precision import in_fp64
+from yolosurgery.nn.precision import to_fp64
 from yolosurgery.recovery.fused_model import ChannelStats, FusedConv, FusedModel, Positions
 from yolosurgery.recovery.precision import Arithmetic
 
@@ -105,14 +105,14 @@ def measure_activations(
 
     def record(name: str, conv: Any, inputs: tuple[Tensor], output: Tensor) -> None:
         positions = _random_positions(output, generator)
-        with model.arithmetic.mixed(enabled=False):
+        with model.arithmetic.autocast(enabled=False):
             moments[name].append(_batch_moments(model.convs[name], inputs[0], output, positions))
 
-    with ExitStack() as hooks, model.arithmetic.mixed():
+    with ExitStack() as hooks, model.arithmetic.autocast():
         for name, fused in model.convs.items():
             hooks.enter_context(fused.conv.register_forward_hook(partial(record, name)))
         for images in batches:
-            model.outputs(images)
+            model.layer_outputs(images)
     return {name: _average_moments(of_each_batch) for name, of_each_batch in moments.items()}
 
 
@@ -120,12 +120,12 @@ def _damped_inverse(covariance: Tensor) -> Tensor:
     """Invert a covariance matrix, or a batch of them, after adding a little to its diagonal."""
     variance = covariance.diagonal(0, -2, -1)
     damping = _INPUT_DAMPING * (variance + _VARIANCE_FLOOR * variance.mean(-1, keepdim=True)) + 1e-12
-    return in_fp64(covariance + torch.diag_embed(damping)).inverse().float().to(covariance.device)
+    return to_fp64(covariance + torch.diag_embed(damping)).inverse().float().to(covariance.device)
 
 
 def _inverse_square_root(matrices: Tensor) -> Tensor:
     """Return the damped inverse square roots of a batch of symmetric matrices, up to one common factor."""
-    eigenvalues, eigenvectors = torch.linalg.eigh(in_fp64(matrices))  # in fp32 it can fail on a matrix of low rank
+    eigenvalues, eigenvectors = torch.linalg.eigh(to_fp64(matrices))  # in fp32 it can fail on a matrix of low rank
     relative_eigenvalues = eigenvalues.clamp(min=0) / eigenvalues.mean().clamp(min=1e-300)
     gains = (relative_eigenvalues + _EIGENVALUE_DAMPING).rsqrt().float()
     eigenvectors = eigenvectors.float()
@@ -206,7 +206,7 @@ class _ConvUpdater:
             self.conv.bias.sub_(bias_step.flatten(), alpha=learning_rate)
 
 
-class Optimizer:
+class ShampooOptimizer:
     """Updates the trainable `parameters` of a fused model. Call `adapt` before the first step."""
 
     def __init__(self, model: FusedModel) -> None:

@@ -8,7 +8,7 @@ _FP16_LOSS_SCALE = 1024.0  # without loss scaling, small gradients underflow in 
 _FIRST_CUDA_CAPABILITY_WITH_BF16 = 8  # Ampere
 
 
-def mixed_dtype(device: str) -> torch.dtype | None:
+def native_half_dtype(device: str) -> torch.dtype | None:
     """Return the 16-bit type that the device multiplies natively, or None. Most CPUs have none."""
     if device == "mps":
         return None
@@ -50,7 +50,7 @@ class Arithmetic:
         """Whether the channels-last memory format is safe here. MPS has given wrong gradients with it."""
         return self.device != "mps"
 
-    def mixed(self, enabled: bool = True) -> torch.autocast:
+    def autocast(self, enabled: bool = True) -> torch.autocast:
         """Return a context for mixed precision or, if not `enabled`, for fp32 whatever context it is inside."""
         dtype = self.half_dtype if enabled else None
         device_type = "cpu" if self.device == "mps" else torch.device(self.device).type

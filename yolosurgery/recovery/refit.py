@@ -21,7 +21,7 @@ from yolosurgery.recovery.fused_model import FusedModel
 from yolosurgery.recovery.importance import compute_saliency
 from yolosurgery.recovery.layer_fit import LayerFit
 
-MOST_VIEWS = 512  # the most samples that a refit is worth
+MAX_REFIT_SAMPLES = 512  # the most samples that a refit is worth
 _MIN_SAMPLES = 64  # the memory budget never cuts them to fewer
 _CACHE_BUDGET_BYTES = 1 << 30  # for the feature maps that both models keep between layers
 _MAX_LAYER_ELEMENTS = 1 << 25  # in the input or the output of the layer being fitted
@@ -65,8 +65,8 @@ class _Footprint(NamedTuple):
 
 
 def _measure_footprint(model: FusedModel, image: Tensor) -> _Footprint:
-    with model.arithmetic.mixed():
-        outputs = model.outputs(image)
+    with model.arithmetic.autocast():
+        outputs = model.layer_outputs(image)
     elements = {index: sum(tensor.numel() for tensor in tensors_in(output)) for index, output in enumerate(outputs)}
     elements[IMAGE] = image.numel()
     return _Footprint(elements, outputs[0].element_size())
@@ -81,8 +81,8 @@ def _affordable_samples(teacher: FusedModel, footprint: _Footprint) -> int:
 
 def _map_sizes(model: FusedModel, image: Tensor) -> list[list[torch.Size]]:
     """Return, for each layer, the height and width of each tensor in its output."""
-    with model.arithmetic.mixed():
-        return [[tensor.shape[2:] for tensor in tensors_in(output)] for output in model.outputs(image)]
+    with model.arithmetic.autocast():
+        return [[tensor.shape[2:] for tensor in tensors_in(output)] for output in model.layer_outputs(image)]
 
 
 @torch.no_grad()
@@ -117,7 +117,7 @@ def refit(context: DistillationContext, batches: Iterator[Tensor], sample_count:
         used_batches = max(_MAX_LAYER_ELEMENTS // (largest_map * batch_size), 1)
         layer_fit = LayerFit(context, span, saliency[:used_batches])
         if layer_fit.is_possible and teacher_sizes[span.old[-1]] == student_sizes[span.new[-1]]:
-            with teacher.arithmetic.mixed():
+            with teacher.arithmetic.autocast():
                 layer_fit.record_teacher(_gather_input(span.old.start, teacher_caches[:used_batches]))
                 layer_fit.fit_student(_gather_input(span.new.start, student_caches[:used_batches]))
         progress(batch_count + 3 * batch_count * done // len(spans), progress_total)

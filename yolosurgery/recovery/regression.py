@@ -22,7 +22,7 @@ from torch import Tensor
 
 from yolosurgery.nn.activations import IDENTITY, Activation
 from yolosurgery.nn.block import Block
-from yolosurgery.nn.precision import in_fp64
+from yolosurgery.nn.precision import to_fp64
 from yolosurgery.recovery.fused_model import FusedConv
 from yolosurgery.recovery.precision import Arithmetic
 
@@ -104,8 +104,8 @@ def _fit_prior(weight: Tensor, covariance: Tensor, cross_covariance: Tensor, tap
     groups, _, patch_size = weight.shape
     inputs = patch_size // taps
     # The normal equations for one gain on each column of the weight, summed over the taps of each channel.
-    normal_matrix = in_fp64(((weight.mT @ weight) * covariance).view(groups, taps, inputs, taps, inputs).sum((1, 3)))
-    right_side = in_fp64((weight * cross_covariance).sum(1).view(groups, taps, inputs).sum(1))
+    normal_matrix = to_fp64(((weight.mT @ weight) * covariance).view(groups, taps, inputs, taps, inputs).sum((1, 3)))
+    right_side = to_fp64((weight * cross_covariance).sum(1).view(groups, taps, inputs).sum(1))
     ridge = _PRIOR_RIDGE * normal_matrix.diagonal(0, 1, 2) + 1e-12
     gains = torch.linalg.solve(normal_matrix + torch.diag_embed(ridge), right_side + ridge).float().to(weight.device)
     return weight * gains.repeat(1, taps)[:, None]
@@ -136,7 +136,7 @@ class _LeastSquares:
         variance = self._covariance.diagonal(0, 1, 2)
         ridge = _RIDGE * (variance + _VARIANCE_FLOOR * variance.mean(1, keepdim=True)) + 1e-12
         self._ridge = ridge[:, None]  # (groups, 1, taps × inputs)
-        regularised = in_fp64(self._covariance + torch.diag_embed(ridge))
+        regularised = to_fp64(self._covariance + torch.diag_embed(ridge))
         self._inverse = torch.linalg.inv(regularised).float().to(patches.device)
 
     def _weighted_mean(self, values: Tensor) -> Tensor:
@@ -156,10 +156,10 @@ class _LeastSquares:
         weight_velocity = torch.zeros_like(weight)
         bias_velocity = torch.zeros_like(bias)
         for _ in range(_GAUSS_NEWTON_ITERATIONS):
-            with arithmetic.mixed():
+            with arithmetic.autocast():
                 weighted_output = self._design @ weight.mT
             error = self._backpropagate_error(weighted_output / self._root_weights + bias, act, target)
-            with arithmetic.mixed():
+            with arithmetic.autocast():
                 data_term = (self._root_weights * error).mT @ self._design
             ridge_term = (start.weight - weight) * self._ridge
             weight_velocity = _MOMENTUM * weight_velocity + (data_term + ridge_term) @ self._inverse

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.graph.interface import Interface
-from yolosurgery.model.head import QUIET, Head
+from yolosurgery.model.head import SUPPRESSED_LOGIT, Head
 
 _LOGIT_EPS = 1e-4  # a sigmoid is clamped this far inside 0..1 before it is turned back into a logit
 
@@ -33,14 +33,14 @@ def _split_anchors(raw_map: Tensor, head: Head) -> Tensor:
     return raw_map.unflatten(1, (head.candidates_per_cell, -1))
 
 
-class Targets:
+class HeadTargets:
     """Maps the teacher's raw outputs to the targets for the student's. `interface` says which anchors correspond."""
 
     def __init__(self, teacher: Head, student: Head, interface: Interface) -> None:
         self._teacher = teacher
         self._student = student
         # Whether the teacher's outputs are the targets as they stand.
-        self.are_the_teachers = interface.anchors is None and _have_same_anchors(teacher, student)
+        self.is_identity = interface.anchors is None and _have_same_anchors(teacher, student)
         all_anchors = dict.fromkeys(teacher.strides, range(teacher.candidates_per_cell))
         self._teacher_indices, self._student_indices = interface.anchors or (all_anchors, all_anchors)
 
@@ -49,13 +49,13 @@ class Targets:
 
         For an anchor that only the student has, the target is its current output with a negligible objectness.
         """
-        if self.are_the_teachers:
+        if self.is_identity:
             return list(teacher_outputs)
         student_maps = student_outputs[: self._student.levels]
         targets = [_split_anchors(raw_map.detach().float().clone(), self._student) for raw_map in student_maps]
         if self._student.is_anchored:
             for target in targets:
-                target[:, :, 4] = QUIET
+                target[:, :, 4] = SUPPRESSED_LOGIT
         for stride in self._teacher_indices:
             self._copy_shared_anchors(stride, teacher_outputs, targets)
         prototypes = teacher_outputs[self._teacher.levels :]

@@ -17,32 +17,32 @@ from torch import Tensor
 from yolosurgery.backends.image_size import announce_assumed_size, common_input_format, trained_size
 from yolosurgery.backends.runner import ModelMetadata, Runner
 from yolosurgery.backends.torch_runner import TorchRunner
-from yolosurgery.data.images import PreprocessedImage, usable_images
+from yolosurgery.data.images import PreprocessedImage, load_usable_images
 from yolosurgery.errors import RunError, first_line
 from yolosurgery.flags import flag
 from yolosurgery.graph.interface import ClassSelection
-from yolosurgery.model.network import Network, with_tensors
+from yolosurgery.model.network import Network, copy_with_tensors
 from yolosurgery.options import RewriteOptions
 from yolosurgery.parity.layer_mapping import LayerMapping
 from yolosurgery.parity.metrics.agreement import AgreementMetric, selected_names
 from yolosurgery.parity.metrics.detections import DetectionSummary
-from yolosurgery.recovery.conditioning import steadied
+from yolosurgery.recovery.conditioning import rescale_high_curvature_filters
 from yolosurgery.recovery.data_split import split_photos
 from yolosurgery.recovery.device_trial import choose_arithmetic
 from yolosurgery.recovery.distillation import Distillation, DistillationContext
 from yolosurgery.recovery.estimate import estimate_accuracy
 from yolosurgery.recovery.fused_model import FusedModel
-from yolosurgery.recovery.importance import Importance
+from yolosurgery.recovery.importance import ChannelImportance
 from yolosurgery.recovery.loader import AugmentedLoader
-from yolosurgery.recovery.loss import Loss
+from yolosurgery.recovery.loss import DistillationLoss
 from yolosurgery.recovery.precision import Arithmetic
 from yolosurgery.recovery.progress import InterruptHandler, ProgressReporter
-from yolosurgery.recovery.refit import MOST_VIEWS, refit
-from yolosurgery.recovery.targets import Targets
+from yolosurgery.recovery.refit import MAX_REFIT_SAMPLES, refit
+from yolosurgery.recovery.targets import HeadTargets
 from yolosurgery.recovery.validation import Validator
 from yolosurgery.results import AccuracyEstimate, Agreement, CurvePoint, Recovery, SkippedImage
-from yolosurgery.rewrites.narrowing import Rank
-from yolosurgery.safety.memory import plain_out_of_memory
+from yolosurgery.rewrites.pruning_planner import ChannelRanker
+from yolosurgery.safety.memory import translate_out_of_memory
 
 _EVALUATIONS = 10  # of the agreement, during distillation
 _MIN_STEPS_BETWEEN_EVALUATIONS = 50
@@ -86,7 +86,7 @@ class RecoveryTrainer:
         self._classes = classes
         self._interrupts = interrupts
         self._progress = ProgressReporter(options.progress, interrupts)
-        metadata = [ModelMetadata.of(original)]
+        metadata = [ModelMetadata.from_network(original)]
         self._input_format = common_input_format(metadata, options.imgsz)
         size = self._input_format.size
         self.notes = announce_assumed_size("The model", metadata, options.imgsz)
@@ -105,7 +105,7 @@ class RecoveryTrainer:
 
         self._teacher = FusedModel(original, self._arithmetic, size)
         self._teacher.freeze()
-        self._loss = Loss(original.head, self._device)
+        self._loss = DistillationLoss(original.head, self._device)
         self._generator = torch.Generator().manual_seed(options.seed)
         self._loader = AugmentedLoader(self._data.training, self._input_format, options.seed)
 
@@ -123,18 +123,18 @@ class RecoveryTrainer:
     @contextmanager
     def _augmented_batches(self, batch_size: int) -> Iterator[Iterator[Tensor]]:
         """Yield an endless iterator of training batches, with any autocast of the caller's turned off."""
-        batches = self._loader.views(batch_size, self._device)
+        batches = self._loader.batches(batch_size, self._device)
         advice = (
             f"Lower {flag('--batch')} or {flag('--imgsz')}, close other programs, or choose another {flag('--device')}."
         )
-        with plain_out_of_memory(advice), closing(batches), self._arithmetic.mixed(enabled=False):
+        with translate_out_of_memory(advice), closing(batches), self._arithmetic.autocast(enabled=False):
             yield batches
 
     def _sample_count(self, limit: int) -> int:
         """Return the number of augmented samples for a least-squares fit or a covariance."""
         return min(limit, _MAX_SAMPLES_PER_PHOTO * len(self._data.training))
 
-    def channel_ranking(self) -> Rank:
+    def channel_ranking(self) -> ChannelRanker:
         """Measure the importance of the teacher's channels on the photos, and return the ranking for --prune."""
         batch_size = min(self._options.batch, _MAX_REFIT_BATCH)
         batch_count = max(self._sample_count(_IMPORTANCE_SAMPLES) // batch_size, 1)
@@ -145,7 +145,7 @@ class RecoveryTrainer:
                 yield next(batches)
 
         with self._augmented_batches(batch_size) as batches:
-            return Importance(self._teacher, with_progress(batches), self._loss, self._generator).rank
+            return ChannelImportance(self._teacher, with_progress(batches), self._loss, self._generator).rank
 
     def train(self, network: Network, mapping: LayerMapping, kept_channels: Mapping[str, Tensor]) -> TrainingResult:
         """Refit and distil a copy of `network`, and return its best weights.
@@ -157,9 +157,9 @@ class RecoveryTrainer:
         """
         before, _ = self._agreement.score_in_detail(self._make_runner(network), self._classes)
         student = FusedModel(network, self._arithmetic, self._input_format.size)
-        targets = Targets(self._teacher.source.head, network.head, mapping.interface)
+        targets = HeadTargets(self._teacher.source.head, network.head, mapping.interface)
         spans = mapping.spans_for_refit
-        if not targets.are_the_teachers:  # a head with other anchors has no counterpart to be fitted to
+        if not targets.is_identity:  # a head with other anchors has no counterpart to be fitted to
             spans = spans[:-1]
         context = DistillationContext(
             self._teacher, student, spans, kept_channels, self._loss, targets, self._generator
@@ -169,7 +169,9 @@ class RecoveryTrainer:
         self._interrupts.install()  # from here on there is work to lose
         if network.is_wired:
             with self._augmented_batches(min(self._options.batch, _MAX_REFIT_BATCH)) as batches:
-                refit(context, batches, self._sample_count(MOST_VIEWS), partial(self._progress, stage="refitting"))
+                refit(
+                    context, batches, self._sample_count(MAX_REFIT_SAMPLES), partial(self._progress, stage="refitting")
+                )
         else:
             self.notes.append(
                 "This fork's root wires the layers itself, so there was no refit. More --steps make up for it."
@@ -199,23 +201,25 @@ class RecoveryTrainer:
         interval = max(distillation.steps // _EVALUATIONS, _MIN_STEPS_BETWEEN_EVALUATIONS)
         while True:
             tensors = distillation.snapshot()
-            runner = self._make_runner(with_tensors(distillation.student.source, tensors))
+            runner = self._make_runner(copy_with_tensors(distillation.student.source, tensors))
             score = self._agreement.score(runner, self._classes)
             if score > result.best_score:
                 result.tensors = tensors
-                result.best_step = distillation.done
-            result.curve.append(CurvePoint(distillation.done, score))
+                result.best_step = distillation.steps_done
+            result.curve.append(CurvePoint(distillation.steps_done, score))
 
             next_evaluation = min(result.steps + interval, distillation.steps)
-            while distillation.done < next_evaluation and not self._interrupts.stop_requested:
+            while distillation.steps_done < next_evaluation and not self._interrupts.stop_requested:
                 distillation.step()
-                self._progress(distillation.done, distillation.steps, f"distilling; agreement {result.best_score:.1%}")
-            if distillation.done == result.steps:
+                self._progress(
+                    distillation.steps_done, distillation.steps, f"distilling; agreement {result.best_score:.1%}"
+                )
+            if distillation.steps_done == result.steps:
                 return
 
     def _draw_rescaling_batches(self) -> list[Tensor]:
         batch_size = min(max(self._options.batch // 2, 2), 4)  # these run in fp32, and BatchNorm needs two images
-        with closing(AugmentedLoader(self._data.training, self._input_format, 0).views(batch_size, "cpu")) as batches:
+        with closing(AugmentedLoader(self._data.training, self._input_format, 0).batches(batch_size, "cpu")) as batches:
             return list(islice(batches, _RESCALING_SAMPLES // batch_size))
 
     def _rescale_filters(
@@ -224,9 +228,11 @@ class RecoveryTrainer:
         """Return tensors that make high-curvature filters safe to fine-tune. It tries the device, and then the CPU."""
         for device in dict.fromkeys([self._device, "cpu"]):
             try:
-                with Arithmetic(device).mixed(enabled=False):
+                with Arithmetic(device).autocast(enabled=False):
                     on_device = [images.to(device) for images in batches]
-                    return steadied(with_tensors(network, tensors), self._teacher.source, on_device)
+                    return rescale_high_curvature_filters(
+                        copy_with_tensors(network, tensors), self._teacher.source, on_device
+                    )
             except Exception as error:  # this step changes no output, so no failure in it is worth losing the training
                 reason = first_line(error)
         self.notes.append(
@@ -258,7 +264,7 @@ class RecoveryTrainer:
         runner = self._make_runner(delivered)
         after, detections = self._agreement.score_in_detail(runner, classes)
         skipped = list(self._data.skipped)
-        skipped += [SkippedImage(str(path), reason) for path, reason in sorted(self._loader.lost.items())]
+        skipped += [SkippedImage(str(path), reason) for path, reason in sorted(self._loader.unreadable.items())]
         accuracy = None
         if self._validator:
             accuracy, unscored = self._validator.validate(runner, classes)
@@ -289,7 +295,7 @@ class RecoveryTrainer:
         labelled = [path for path in self._data.training if path in self._data.pseudo_labels]
 
         def training_sample() -> Iterator[tuple[Path, PreprocessedImage]]:
-            for done, photo in enumerate(usable_images(labelled, self._input_format), 1):
+            for done, photo in enumerate(load_usable_images(labelled, self._input_format), 1):
                 yield photo
                 self._progress(done, len(labelled), "estimating the accuracy")
 

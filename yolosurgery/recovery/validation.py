@@ -32,7 +32,9 @@ class Validator:
         self._size = size
         self._max_drop = options.max_map_drop
         self._progress = progress
-        self.dataset = Dataset.read(options.data).for_model(original.metadata.names or [], original.metadata.classes)
+        self.dataset = Dataset.read(options.data).adapt_to_model(
+            original.metadata.names or [], original.metadata.classes
+        )
         self._original, skipped = self._evaluate(original, classes, trained_size([original.metadata]) or size)
 
         against_itself = compare_map(self._original, self._original, self._names, self.dataset, self._max_drop)
@@ -48,9 +50,9 @@ class Validator:
 
     def _evaluate(self, model: Runner, classes: ClassSelection, size: Size) -> tuple[MapEvaluator, list[SkippedImage]]:
         input_format = deployed_format([model.metadata], size)
-        first_image = next(iter(ImageReader(dataset=self.dataset))).file.preprocessed(input_format).tensor
+        first_image = next(iter(ImageReader(dataset=self.dataset))).file.preprocess(input_format).tensor
         output = model.run(first_image)
         predictor = match_outputs(model, model, first_image, (output, output), (classes, classes)).a
-        evaluator = MapEvaluator(predictor, input_format, MapMeter(self.dataset.model_indices(self._names)))
+        evaluator = MapEvaluator(predictor, input_format, MapMeter(self.dataset.map_classes_to_model(self._names)))
         skipped = evaluate([evaluator], self.dataset, lambda done, total: self._progress(done, total, "measuring mAP"))
         return evaluator, skipped

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from yolosurgery.data.images import as_tensor, read_image
+from yolosurgery.data.images import pixels_to_tensor, read_image
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.graph.edit import Site
 from yolosurgery.model.network import Network
@@ -17,7 +17,7 @@ from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import round_up
 from yolosurgery.nn.phases import PHASES, STOCK_ORDER
 from yolosurgery.results import LayerDifference
-from yolosurgery.rewrites.stem import Stem, recognise
+from yolosurgery.rewrites.stem import Stem, recognise_stem
 
 _FILTERS_SHOWN = 32
 _TOP_MARGIN = 8  # of a chart, in SVG units
@@ -65,7 +65,7 @@ class PercentAxis:
 
 def changed_stems(networks: Sequence[Network | None]) -> list[Stem]:
     """Return both models' stems if they are of different forms, and else none."""
-    found = [recognise(Site(Weights(network))) for network in networks if network]
+    found = [recognise_stem(Site(Weights(network))) for network in networks if network]
     stems = [stem for stem in found if isinstance(stem, Stem)]
     return stems if len({stem.form for stem in stems}) == 2 else []
 
@@ -74,7 +74,7 @@ def photo_phases() -> Iterator[tuple[tuple[int, int], Tensor]]:
     """Yield the four half-size images that Focus makes of a sample photo, each with its row and column offset."""
     photo = read_image(sample_photos()[-1])
     photo.thumbnail((128, 128))  # small enough for single pixels to show
-    pixels = as_tensor(photo)
+    pixels = pixels_to_tensor(photo)
     for row, column in PHASES:
         yield (row, column), pixels[:, row::2, column::2]
 
@@ -87,7 +87,7 @@ def filters(stem: Stem) -> list[list[Tensor]]:
     weights = stem.trained.conv.weight.detach().float().cpu()[:_FILTERS_SHOWN]
     reads_phases = stem.form in ("focus", "conv2-3")
     if reads_phases:
-        weights = STOCK_ORDER.stacked(stem.merged(weights))
+        weights = STOCK_ORDER.space_to_depth(stem.to_conv_kernel(weights))
     weights = torch.nan_to_num(weights / weights.abs().amax((1, 2, 3), keepdim=True)) / 2 + 0.5
     if reads_phases:
         return [[_as_rgb(kernel.chunk(4)[phase]) for phase in (0, 2, 1, 3)] for kernel in weights]

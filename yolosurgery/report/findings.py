@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from yolosurgery.errors import UndecidedError, size_text, some_of
+from yolosurgery.errors import UndecidedError, format_names, format_size
 from yolosurgery.flags import flag
 from yolosurgery.parity.checks.accuracy import MIN_CLASSIFIED_IMAGES, MIN_LABELLED_IMAGES, Remedy
 from yolosurgery.parity.evidence import HEAD_SCOPE, MAIN_SCOPE
@@ -199,7 +199,7 @@ def map_dropped(metric: str, drop: float, limit: float, sizes: Sizes) -> str:
 def class_ap_dropped(classes: Sequence[Mapping[str, Any]], limit: float, sizes: Sizes) -> str:
     listed = ["{name!r} ({metric} {a:.3f} to {b:.3f} on {instances} objects)".format(**entry) for entry in classes]
     opening = "These classes lose" if len(classes) > 1 else "This class loses"
-    return f"{opening} far more than the {limit:g} allowed{_between(sizes)}: {some_of(listed, 4)}."
+    return f"{opening} far more than the {limit:g} allowed{_between(sizes)}: {format_names(listed, 4)}."
 
 
 @_sentence
@@ -255,7 +255,7 @@ def layer_too_noisy(layer: LayerDifference, limit: float) -> str:
 @_sentence
 def outlier_images(images: Sequence[str]) -> str:
     return (
-        f"B is far further from A on {some_of(images)} than on the other images, as if those outputs were another "
+        f"B is far further from A on {format_names(images)} than on the other images, as if those outputs were another "
         "image's. Run the device on them again."
     )
 
@@ -339,20 +339,20 @@ def batch_output_differs(batch: int, measure: Measure, shapes: Shapes | None) ->
 
 @_sentence
 def other_size_crashed(size: Sequence[int], error: str) -> str:
-    return f"At {size_text(size)}, {error}"
+    return f"At {format_size(size)}, {error}"
 
 
 @_sentence
 def other_size_differs(path: str, size: Sequence[int]) -> str:
     return (
-        f"{path} declares a free image size, but at {size_text(size)} its outputs are wrong, as they are when a size "
+        f"{path} declares a free image size, but at {format_size(size)} its outputs are wrong, as they are when a size "
         "was traced as a constant. Export it for one fixed size, or with `yolosurgery export --dynamic`."
     )
 
 
 def _cannot_score(model: str, highest: float, classes: Sequence[str | int] | None) -> str:
     names = [repr(each) if isinstance(each, str) else f"class {each}" for each in classes or ()]
-    for_classes = f" for {some_of(names, 4)}" if names else ""
+    for_classes = f" for {format_names(names, 4)}" if names else ""
     return f"{model} cannot give a score above {highest:.2f}{for_classes}"
 
 
@@ -510,7 +510,7 @@ def classes_lost(classes: Sequence[Mapping[str, Any]]) -> str:
     by_labels = "{name!r} (AP50 {ap50_a:.3f} to {ap50_b:.3f})"
     by_pseudo_labels = "{name!r} ({kept:.0%} of the original's {instances} detections)"
     listed = [(by_pseudo_labels if "kept" in entry else by_labels).format(**entry) for entry in classes]
-    return f"It has all but lost {some_of(listed, 5)}."
+    return f"It has all but lost {format_names(listed, 5)}."
 
 
 @_sentence

@@ -4,7 +4,7 @@ import math
 import unicodedata
 from collections.abc import Sequence
 
-from yolosurgery.errors import size_text
+from yolosurgery.errors import format_size
 
 _UNPRINTABLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
@@ -58,4 +58,4 @@ def count_change(before: int | None, after: int | None) -> str:
 
 def size_change(size_a: Sequence[int], size_b: Sequence[int], template: str = "{a} → {b}") -> str:
     """Format two image sizes with `template`, or return an empty text if they are the same."""
-    return "" if size_a == size_b else template.format(a=size_text(size_a), b=size_text(size_b))
+    return "" if size_a == size_b else template.format(a=format_size(size_a), b=format_size(size_b))

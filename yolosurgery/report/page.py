@@ -5,7 +5,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from yolosurgery.errors import ranges
+from yolosurgery.errors import format_ranges
 from yolosurgery.model.network import Network
 from yolosurgery.parity.metrics.detections import DetectionSummary
 from yolosurgery.report import drawings, formatting, summaries, tables
@@ -42,7 +42,7 @@ def write_page(
         formatting=formatting,
         summaries=summaries,
         tables=tables,
-        ranges=ranges,
+        format_ranges=format_ranges,
         Path=Path,
         version=__version__,
     )
@@ -53,5 +53,5 @@ def write_page(
     page = environment.get_template(f"{report.kind}.html").render(
         report=report, word=report.verdict, sentences=sentences, samples=detections, networks=networks, command=command
     )
-    with files.staged(path, force) as temporary:
+    with files.atomic_write(path, force) as temporary:
         temporary.write_text(page, encoding="utf-8")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from yolosurgery.errors import ranges, size_text, some_of
+from yolosurgery.errors import format_names, format_ranges, format_size
 from yolosurgery.flags import flag
 from yolosurgery.options import DEFAULT_STEPS
 from yolosurgery.parity.checks.recovery import MIN_MAP_RATIO, trusted_accuracy
@@ -96,7 +96,7 @@ def recovery_remedies(
     if not trusted_accuracy(recovery) and recovery.estimate.kept >= MIN_MAP_RATIO:
         yield "--data with labelled images, to measure it"
     if lost := _find(shortfalls, "classes_lost"):
-        yield f"more photos of {some_of([entry['name'] for entry in lost.values['classes']], 5)}"
+        yield f"more photos of {format_names([entry['name'] for entry in lost.values['classes']], 5)}"
     if trained_size and max(recovery.image_size) < trained_size:
         yield f"the trained size, --imgsz {trained_size}"
     if recovery.photos < _PLENTY_OF_PHOTOS:
@@ -162,7 +162,7 @@ def _renumbering_notes(layer_map: Sequence[Sequence[int]]) -> list[str]:
         if key != 0:
             old_layers = list(group)
             new_layers = [new for old in old_layers for new in layer_map[old]]
-            runs.append(f"{ranges(old_layers)} → {ranges(new_layers) or 'removed'}")
+            runs.append(f"{format_ranges(old_layers)} → {format_ranges(new_layers) or 'removed'}")
     return [f"Layers go by their old numbers here. In the new model: {'; '.join(runs)}."] if runs else []
 
 
@@ -193,8 +193,8 @@ def _cost_of_size(report: Verification) -> list[str]:
         return []
     mean_ap = accuracy.overall.map50_95
     return [
-        f"Its mAP50-95 is {mean_ap.b:.3f} at {size_text(accuracy.image_size_b)}. The original has {mean_ap.a:.3f} at "
-        f"its trained size, {size_text(accuracy.image_size_a)}."
+        f"Its mAP50-95 is {mean_ap.b:.3f} at {format_size(accuracy.image_size_b)}. The original has {mean_ap.a:.3f} at "
+        f"its trained size, {format_size(accuracy.image_size_a)}."
     ]
 
 
@@ -239,5 +239,5 @@ def accuracy_caption(accuracy: Accuracy, labels: Sequence[str]) -> str:
     """Return sentences on the image sizes and the images behind a mAP. `labels` name the two models."""
     template = f"Scored at {{a}} for {labels[0]}, and at {{b}} for {labels[1]}."
     sizes = size_change(accuracy.image_size_a, accuracy.image_size_b, template)
-    sizes = sizes or f"Both were scored at {size_text(accuracy.image_size_a)}."
+    sizes = sizes or f"Both were scored at {format_size(accuracy.image_size_a)}."
     return f"{sizes} The labelled images are those in {' and '.join(accuracy.sources)}."

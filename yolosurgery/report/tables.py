@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import get_args
 
-from yolosurgery.errors import counted, ranges
+from yolosurgery.errors import format_count, format_ranges
 from yolosurgery.parity.evidence import HEAD_SCOPE, MAIN_SCOPE
 from yolosurgery.parity.metrics.black_box_stats import CONFIDENT_SCOPE
 from yolosurgery.report.formatting import count_change, error, full_count, percent, short_count
@@ -80,8 +80,8 @@ def transfer_rows(transfer: Transfer | None) -> list[Row]:
     for _, group in groupby(transfer.layers if transfer else (), group_key):
         layers = list(group)
         row = [
-            ranges(layer.old_layer for layer in layers if layer.old_layer is not None) or "–",
-            ranges(layer.new_layer for layer in layers if layer.new_layer is not None) or "–",
+            format_ranges(layer.old_layer for layer in layers if layer.old_layer is not None) or "–",
+            format_ranges(layer.new_layer for layer in layers if layer.new_layer is not None) or "–",
             "kept whole" if len(layers) > 1 else layers[0].name,
             count(sum(layer.kept for layer in layers)),
             count(sum(layer.new for layer in layers)),
@@ -100,12 +100,14 @@ def merge_rows(report: Merge) -> list[Row]:
     rows = []
     shared_layers = []
     for part in report.sources:
-        classes = ranges(index for index in part.classes if index is not None)
-        layers = ranges(layer for new_layers in part.layer_map[:-1] for layer in new_layers)  # the last is the head
+        classes = format_ranges(index for index in part.classes if index is not None)
+        layers = format_ranges(
+            layer for new_layers in part.layer_map[:-1] for layer in new_layers
+        )  # the last is the head
         rows.append(row(part.source.path, classes, layers, part.cost))
         shared_layers += [layer for old in part.shared_layers for layer in part.layer_map[old]]
     if report.saved.parameters:
-        rows.append(row("saved by sharing", "", ranges(shared_layers), report.saved))
+        rows.append(row("saved by sharing", "", format_ranges(shared_layers), report.saved))
     return [*rows, row("merged", f"{len(report.names)} in all", "", report.cost)]
 
 
@@ -124,7 +126,7 @@ def recovery_rows(recovery: Recovery) -> list[Row]:
     """Return how a recovery ran."""
     training = "the refit alone"
     if recovery.steps:
-        training = f"the refit, then {counted(recovery.steps, 'step')} of {recovery.batch}"
+        training = f"the refit, then {format_count(recovery.steps, 'step')} of {recovery.batch}"
     if recovery.steps < recovery.planned_steps:
         training += f" (stopped early: {recovery.planned_steps} were planned)"
     special_steps = {None: "the unrecovered ones, which nothing beat", 0: "the refit's"}
@@ -216,7 +218,7 @@ def model_line(info: ModelInfo) -> str:
 
 def inputs_line(report: Verification) -> str:
     """Describe the images of a verification."""
-    line = counted(report.images, "image")
+    line = format_count(report.images, "image")
     if report.skipped_images:
         line += f" ({len(report.skipped_images)} skipped)"
     if report.views:

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
-from yolosurgery.errors import counted, ranges, size_text
+from yolosurgery.errors import format_count, format_ranges, format_size
 from yolosurgery.report import summaries, tables
 from yolosurgery.report.formatting import error, full_count, percent, short_count, size_change
 from yolosurgery.report.screen import Screen
@@ -90,7 +90,7 @@ def _change_row(change: Change) -> Row:
     def before_and_after(before: int | None, after: int | None) -> str:
         return short_count(before) if before == after else f"{short_count(before)} → {short_count(after)}"
 
-    row = [ranges(change.layers), f"{change.before} → {change.after}"]
+    row = [format_ranges(change.layers), f"{change.before} → {change.after}"]
     if change.cost_before and change.cost_after:
         row.append(before_and_after(change.cost_before.parameters, change.cost_after.parameters))
         row.append(before_and_after(change.cost_before.multiply_adds, change.cost_after.multiply_adds))
@@ -147,7 +147,7 @@ def _overview_rows(report: Inspection) -> list[Row]:
         names += ", … (--json lists all)"
     rows = [
         ["likely release", report.release],
-        ["task", f"{report.task}, {counted(report.input_channels, 'input channel')}"],
+        ["task", f"{report.task}, {format_count(report.input_channels, 'input channel')}"],
         [f"classes ({len(report.names)})", names],
     ]
     if report.precision:  # a yaml has no weights
@@ -178,7 +178,7 @@ def _layer_row(layer: LayerInfo) -> Row:
 def _rewrite_row(rewrite: RewriteStatus) -> Row:
     detail = rewrite.detail
     if rewrite.status == "applies":
-        detail = f"{'layers' if len(rewrite.layers) > 1 else 'layer'} {ranges(rewrite.layers)}; {detail}"
+        detail = f"{'layers' if len(rewrite.layers) > 1 else 'layer'} {format_ranges(rewrite.layers)}; {detail}"
     return [rewrite.option, rewrite.status, detail]
 
 
@@ -192,7 +192,7 @@ def _draw_inspection(report: Inspection, screen: Screen) -> None:
     )
     screen.table(["rewrite", "", ""], map(_rewrite_row, report.rewrites))
     obstacles = [
-        [each.construct, ranges(each.layers), ", ".join(each.rejected_by), ", ".join(each.slows), each.remedy]
+        [each.construct, format_ranges(each.layers), ", ".join(each.rejected_by), ", ".join(each.slows), each.remedy]
         for each in report.deployment
     ]
     screen.table(["in deployment", "layers", "fails in", "slows", "removed by"], obstacles)
@@ -280,8 +280,8 @@ def _export_rows(report: Export) -> list[Row]:
         rows.append(["takes", ", ".join(report.input)])
     rows.append([f"opset {report.opset}", _operator_counts(report.operators)])
     if int8 := report.quantisation:
-        in_floats = f"layer {ranges(int8.float_layers)} and the head" if int8.float_layers else "the head"
-        rows.append(["INT8", f"calibrated on {counted(int8.images, 'image')}, with {in_floats} in floats"])
+        in_floats = f"layer {format_ranges(int8.float_layers)} and the head" if int8.float_layers else "the head"
+        rows.append(["INT8", f"calibrated on {format_count(int8.images, 'image')}, with {in_floats} in floats"])
         if int8.agreement is None:
             rows.append(["agreement", "unknown: it finds nothing"])
         else:
@@ -290,7 +290,7 @@ def _export_rows(report: Export) -> list[Row]:
     if side_files := [info.path for info in (report.sidecar, *report.decoders) if info]:
         rows.append(["for decoding", ", ".join(side_files)])
     if calibration := report.calibration:
-        rows.append(["calibration", f"{counted(calibration.images, 'image')}, listed in {calibration.list_file}"])
+        rows.append(["calibration", f"{format_count(calibration.images, 'image')}, listed in {calibration.list_file}"])
     return rows
 
 
@@ -319,7 +319,7 @@ def _draw_timings(screen: Screen, timings: Sequence[Timing], shows_sizes: bool) 
     for timing in timings:
         name = timing.model if has_one_runtime else f"{timing.model} ({timing.runtime})"
         if shows_sizes:
-            name += f" at {size_text(timing.image_size)}"
+            name += f" at {format_size(timing.image_size)}"
         row = [name, f"{timing.median_ms:.1f} ms", "{:.1f}–{:.1f}".format(*timing.quartiles_ms)]
         if rows:
             direction = "slower" if timing.ratio > 1 else "faster"
@@ -335,7 +335,7 @@ def _draw_timings(screen: Screen, timings: Sequence[Timing], shows_sizes: bool) 
 @_draw.register
 def _draw_benchmark(report: Benchmark, screen: Screen) -> None:
     height, width = report.image_size
-    device = f"the CPU, {counted(report.threads, 'thread')}" if report.device == "cpu" else report.device
+    device = f"the CPU, {format_count(report.threads, 'thread')}" if report.device == "cpu" else report.device
     has_one_size = all(timing.image_size == report.image_size for timing in report.timings)
     size = f" {width}×{height}" if has_one_size else ""
     screen.line(f"One{size} image on {device}; {report.rounds} interleaved rounds", "bold")

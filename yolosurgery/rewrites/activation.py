@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from yolosurgery.errors import layer_list
+from yolosurgery.errors import format_layers
 from yolosurgery.graph.edit import Already, Edit, Outcome, Refusal, Site, refuse_non_stock
 from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.maker import Maker
 from yolosurgery.model.copies import clone
-from yolosurgery.nn.activations import ACROSS_CHANNELS, IDENTITY, Activation
-from yolosurgery.nn.block import Block, class_name, class_path, members
+from yolosurgery.nn.activations import CROSS_CHANNEL_NAMES, IDENTITY, Activation
+from yolosurgery.nn.block import Block, class_name, class_path, layer_blocks
 from yolosurgery.nn.bottlenecks import BottleneckCSP
 from yolosurgery.nn.class_probes import probe_of
 from yolosurgery.nn.convs import Conv, Focus, MixConv2d, conv_blocks
@@ -20,7 +20,7 @@ from yolosurgery.options import RewriteOptions
 
 _CLASS_OF_FORM = {"relu": "ReLU", "relu6": "ReLU6", "leaky": "LeakyReLU", "hardswish": "Hardswish"}
 _DEFAULT_SLOPE = 0.1
-_GATES = ("Sigmoid", "Hardsigmoid", "Tanh", "Softplus", "Softsign", "LogSigmoid", "Hardtanh", *ACROSS_CHANNELS)
+_GATES = ("Sigmoid", "Hardsigmoid", "Tanh", "Softplus", "Softsign", "LogSigmoid", "Hardtanh", *CROSS_CHANNEL_NAMES)
 _KEPT_AS_GATE = "it gates or weighs"
 _KEPT_AS_CUSTOM = "it is the fork's own"
 _CSP_NOTE = (
@@ -53,7 +53,7 @@ def _is_fork_formula(module: Block) -> bool:
 
 def _has_activation(module: Block) -> bool:
     """Return whether a module contains an activation, or its code calls one."""
-    return any(is_activation(part) or probe_of(part).activations for part in module.modules())
+    return any(is_activation(part) or probe_of(part).activation_calls for part in module.modules())
 
 
 def _is_gate(act: Block) -> bool:
@@ -67,7 +67,7 @@ def _find_slots(module: Block, is_in_fork_block: bool = False) -> Iterator[_Acti
         if child is None or (kind_of(child) and Activation.of(child) == IDENTITY):
             continue
         if is_activation(child):
-            is_kept = (is_in_fork_block and _is_gate(child)) or name in probe_of(module).in_formulas
+            is_kept = (is_in_fork_block and _is_gate(child)) or name in probe_of(module).formula_children
             yield _ActivationSlot(module, name, _KEPT_AS_GATE if is_kept else None)
         elif as_stock(child) is None and (name == "act" or (_is_fork_formula(child) and _has_activation(child))):
             yield _ActivationSlot(module, name, _KEPT_AS_CUSTOM)
@@ -98,7 +98,7 @@ def _can_be_yaml_default(site: Site, options: RewriteOptions, wanted: Activation
     The row of a Conv or a Focus can name its activation. Every other block takes the yaml's.
     """
     for index, layer in enumerate(site.network.layers):
-        if _is_selected(index, options) or kind_of(members(layer)[0]) in (Conv, Focus):
+        if _is_selected(index, options) or kind_of(layer_blocks(layer)[0]) in (Conv, Focus):
             continue
         if any(Activation.of(conv.act) not in (wanted, IDENTITY) for conv in conv_blocks(layer)):
             return False
@@ -140,7 +140,7 @@ def plan(site: Site, options: RewriteOptions) -> Outcome:
 
     return Edit(
         partial(_build, wanted),
-        yaml={"activation": wanted.spelling} if _can_be_yaml_default(site, options, wanted) else {},
+        yaml={"activation": wanted.yaml_text} if _can_be_yaml_default(site, options, wanted) else {},
         summary=("activations", str(wanted)),
         note=_CSP_NOTE if site.kind and issubclass(site.kind, BottleneckCSP) else None,
     )
@@ -163,18 +163,18 @@ def _describe_kept(layer: Block) -> Iterator[str]:
     inside_slots = {module for slot in slots for module in slot.act.modules()}
     for module in layer.modules():
         if module not in inside_slots:
-            for function in sorted(probe_of(module).activations):
+            for function in sorted(probe_of(module).activation_calls):
                 yield f"{function}(), which the code of {class_name(module)} calls"
 
 
 def notes_on_kept(draft: Draft, options: RewriteOptions) -> list[str]:
     """Return a note for each kind of activation that --act does not replace, with the layers that have it."""
     layers_with: dict[str, list[int]] = {}
-    for number, layer in zip(draft.numbers, draft.weights.trained.layers, strict=True):
+    for number, layer in zip(draft.input_numbers, draft.weights.trained.layers, strict=True):
         if not _is_selected(number, options):
             continue
         for phrase in _describe_kept(layer):
             numbers = layers_with.setdefault(phrase, [])
             if number not in numbers:
                 numbers.append(number)
-    return [f"--act left {phrase} ({layer_list(numbers)})." for phrase, numbers in layers_with.items()]
+    return [f"--act left {phrase} ({format_layers(numbers)})." for phrase, numbers in layers_with.items()]

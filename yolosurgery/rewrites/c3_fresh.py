@@ -10,8 +10,8 @@ from yolosurgery.graph.edit import Edit, Outcome, Site, refuse_unknown_width
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn import FullBottleneck
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.block import Block, repeated
-from yolosurgery.nn.full_bottleneck import nearest_it_takes
+from yolosurgery.nn.block import Block, layer_of_repeats
+from yolosurgery.nn.full_bottleneck import activation_arguments
 from yolosurgery.options import RewriteOptions
 from yolosurgery.rewrites.c3 import plan_if_selected_c3
 from yolosurgery.rewrites.conv_builder import ConvBuilder
@@ -22,10 +22,10 @@ _NOTE = (
 )
 
 
-def _fresh(make: Maker, width: int, shortcut: bool, activation: Activation) -> Block:
+def _build_bottleneck(make: Maker, width: int, shortcut: bool, activation: Activation) -> Block:
     """Make a FullBottleneck with random kernels and with BatchNorms as torch initialises them."""
     with torch.device("meta"):
-        block: Block = FullBottleneck(width, shortcut, *nearest_it_takes(activation))
+        block: Block = FullBottleneck(width, shortcut, *activation_arguments(activation))
 
     def filled(value: float) -> torch.Tensor:
         return make.tensor(torch.full((width,), value))
@@ -49,8 +49,8 @@ def _plan_c3(site: Site) -> Outcome:
         projection = [ConvBuilder(make, c3.cv3, out_channels, in_channels).build()] if changes_width else []
         activation = Activation.of(c3.cv3.act)
         has_shortcuts = bool(c3.m[0].add)
-        bottlenecks = [_fresh(make, out_channels, has_shortcuts, activation) for _ in c3.m]
-        return [*projection, repeated(bottlenecks)]
+        bottlenecks = [_build_bottleneck(make, out_channels, has_shortcuts, activation) for _ in c3.m]
+        return [*projection, layer_of_repeats(bottlenecks)]
 
     return Edit(build, becomes=2 if changes_width else 1, note=_NOTE)
 

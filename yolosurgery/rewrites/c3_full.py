@@ -20,7 +20,7 @@ from yolosurgery.graph.edit import Edit, Outcome, Refusal, Site
 from yolosurgery.graph.maker import Maker
 from yolosurgery.model.copies import eval_copy
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.block import Block, ConvBlock, norm_of, repeated, round_up
+from yolosurgery.nn.block import Block, ConvBlock, batch_norm_of, layer_of_repeats, round_up
 from yolosurgery.nn.bottlenecks import Bottleneck
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.yolo_activations import is_activation
@@ -75,7 +75,7 @@ def _estimate_output_moments(conv: ConvBlock) -> Moments:
 
     They are empty for a fused Conv, whose replacement has no BatchNorm to need them.
     """
-    norm = norm_of(conv)
+    norm = batch_norm_of(conv)
     if norm is None:
         return Moments(torch.zeros(0), torch.zeros(0))
 
@@ -134,7 +134,7 @@ def _build(make: Maker) -> list[Block]:
     main_outputs = c3.m[-1].cv2.conv.out_channels  # cv3 reads these, and then b
     moves = [InputMove(channel_slice(0, main_outputs), new_start=0)]
     moves += [InputMove(channel_slice(main_outputs, bypass_width), start, sign) for start, sign in copies]
-    return [first, repeated(bottlenecks), move_inputs(make, c3.cv3, width, moves)]
+    return [first, layer_of_repeats(bottlenecks), move_inputs(make, c3.cv3, width, moves)]
 
 
 def _refuse_structure(c3: Block) -> Refusal | None:
@@ -148,7 +148,7 @@ def _refuse_structure(c3: Block) -> Refusal | None:
     if len(activations) > 1:
         names = " and ".join(sorted(map(str, activations)))
         return Refusal(f"it mixes the activations {names}, and a Conv has only one")
-    norm_settings = {(getattr(norm_of(conv), "eps", None), conv.conv.bias is None) for conv in convs}
+    norm_settings = {(getattr(batch_norm_of(conv), "eps", None), conv.conv.bias is None) for conv in convs}
     if len(norm_settings) > 1:
         return Refusal("its convolutions differ in BatchNorm eps or in being fused, so they cannot be stacked")
     if len({bool(bottleneck.add) for bottleneck in c3.m}) > 1:

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from yolosurgery.errors import RequestError, some_of
+from yolosurgery.errors import RequestError, format_names
 from yolosurgery.flags import flag
 from yolosurgery.graph.edit import Already, Edit, Outcome, Site
 from yolosurgery.options import RewriteOptions, comma_separated
@@ -32,7 +32,7 @@ def find_class(wanted: str | int, names: list[str]) -> int:
     if suggestions := _find_similar_names(str(wanted), names):
         sentences.append(f"The nearest are {', '.join(map(repr, suggestions))}.")
     if len(names) <= _MOST_NAMES_LISTED:
-        sentences.append(f"It has {some_of(names, _MOST_NAMES_LISTED)}.")
+        sentences.append(f"It has {format_names(names, _MOST_NAMES_LISTED)}.")
     else:
         sentences.append("`yolosurgery inspect` lists them.")
     raise RequestError(" ".join(sentences))
@@ -116,7 +116,7 @@ def _apply_renames(site: Site, renames: Mapping[str, str]) -> tuple[list[str], l
     names = list(site.network.names)
     original_names = list(site.original_names)
     original_indices = list(site.interface.classes or range(len(original_names)))
-    known_names = original_names + [names[index] for index in site.interface.added]
+    known_names = original_names + [names[index] for index in site.interface.added_classes]
     skipped = []
     for old, new in renames.items():
         if not isinstance(new, str) or not new.strip():

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yolosurgery.errors import RequestError, counted, some_of
+from yolosurgery.errors import RequestError, format_count, format_names
 from yolosurgery.flags import flag
 from yolosurgery.graph.edit import (
     Already,
@@ -29,8 +29,8 @@ from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.maker import Maker, select_entries
 from yolosurgery.model import one_class
 from yolosurgery.model.copies import clone
-from yolosurgery.model.head import QUIET, Head
-from yolosurgery.model.network import LEAVE_IT_OUT
+from yolosurgery.model.head import SUPPRESSED_LOGIT, Head
+from yolosurgery.model.network import DROP_OPTION_ADVICE
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.stock import recognise
 from yolosurgery.options import RewriteOptions
@@ -57,7 +57,7 @@ def _new_class_row(name: str, trained: Tensor, head: Head, class_count: int) -> 
         mean_row = trained.detach().float().mean(0)
         return mean_row - _LOGIT_MARGIN if name == "bias" else mean_row
     prior = math.log(0.6 / (class_count - 0.99))  # where YOLOv5 starts each class
-    return torch.tensor(min(prior, QUIET) if name == "bias" else 0.0)
+    return torch.tensor(min(prior, SUPPRESSED_LOGIT) if name == "bias" else 0.0)
 
 
 def _build(make: Maker, old_classes: Sequence[int | None]) -> list[Block]:
@@ -76,15 +76,17 @@ def _build(make: Maker, old_classes: Sequence[int | None]) -> list[Block]:
 def _refuse_head(site: Site) -> Refusal | None:
     """Return a refusal if this head's classes cannot be changed."""
     head = site.network.head
-    if (site.kind is None and not head.own) or head.classes is None:
+    if (site.kind is None and not head.fork_probe) or head.classes is None:
         recognised = recognise(site.layer)
         difference = recognised if isinstance(recognised, str) else "a part of it is not stock"
         return refuse_non_stock(site, f"it is not a stock head ({difference})")
-    if not head.has_own_convs:
+    if not head.holds_convs:
         return refuse_separate_head_convs()
     name_count = len(site.network.names)
     if head.classes not in (name_count, 1):
-        return Refusal(f"it has {counted(head.classes, 'class')} but the model lists {name_count} names", LEAVE_IT_OUT)
+        return Refusal(
+            f"it has {format_count(head.classes, 'class')} but the model lists {name_count} names", DROP_OPTION_ADVICE
+        )
     return None
 
 
@@ -96,18 +98,18 @@ def _head_class_names(site: Site) -> list[str]:
 def _one_class_marks(site: Site, class_count: int) -> dict[str, Any]:
     """Return the attributes that record whether the model now has one class, or was trained with one."""
     head = site.network.head
-    is_stock_anchored = head.is_anchored and site.has_weights and not head.own
+    is_stock_anchored = head.is_anchored and site.has_weights and not head.fork_probe
     needs_training_copy = class_count == 1 and is_stock_anchored
     marks = {}
-    if needs_training_copy or one_class.MARK in vars(site.network.root):
-        marks[one_class.MARK] = needs_training_copy
+    if needs_training_copy or one_class.KEPT_ONE_CLASS in vars(site.network.root):
+        marks[one_class.KEPT_ONE_CLASS] = needs_training_copy
     if head.classes == 1 and class_count > 1 and is_stock_anchored:
-        marks[one_class.WAS_ALONE] = True
+        marks[one_class.HAD_ONE_CLASS] = True
     return marks
 
 
 def _plan_build(head: Head, old_classes: Sequence[int | None]) -> Build | Refusal:
-    if head.own:
+    if head.fork_probe:
         return plan_fork_head(head, old_classes)
     return lambda make: _build(make, old_classes)
 
@@ -124,7 +126,7 @@ def _plan_new_classes(site: Site, old_classes: Sequence[int | None], names: list
     class_weights = vars(site.network.root).get("class_weights")
     if isinstance(class_weights, Tensor) and class_weights.shape == (head.classes,):
         root["class_weights"] = select_entries(class_weights, old_classes, class_weights.mean()).value()
-    before = counted(head.classes or 0, "class")
+    before = format_count(head.classes or 0, "class")
     after = ", ".join(names) if len(names) <= _MOST_NAMES_SHOWN else f"{len(names)} classes"
     return Edit(build, root=root, yaml=yaml, interface=Interface(old_classes), summary=(before, after))
 
@@ -140,10 +142,10 @@ def plan_selection(site: Site, options: RewriteOptions) -> Outcome:
     kept = [find_class(wanted, names) for wanted in split_class_list(options.classes or (), names)]
     if repeated := next((names[index] for index in kept if kept.count(index) > 1), None):
         raise RequestError(f"{flag('--classes')} names {repeated!r} twice. Name each class once.")
-    kept += [index for index in site.interface.added if index not in kept]
+    kept += [index for index in site.interface.added_classes if index not in kept]
     if kept == list(range(len(names))):
         return Already("those are its classes")
-    if set(kept) == set(site.interface.added) and (options.recover or not head.is_anchored):
+    if set(kept) == set(site.interface.added_classes) and (options.recover or not head.is_anchored):
         return Refusal("it would keep no trained class, and leave nothing to compare", "Keep at least one")
 
     edit = _plan_new_classes(site, kept, [names[index] for index in kept])
@@ -152,8 +154,8 @@ def plan_selection(site: Site, options: RewriteOptions) -> Outcome:
     note = None
     if site.has_weights and len(kept) < len(names):
         note = _CLASSIFIER_NOTE if head.task == "classify" else _DETECTOR_NOTE
-    if len(kept) == 1 and head.own:
-        note = f"{note} {one_class.IN_A_FORKS_HEAD}"
+    if len(kept) == 1 and head.fork_probe:
+        note = f"{note} {one_class.FORK_ONE_CLASS_NOTE}"
     return replace(edit, note=note)
 
 
@@ -174,8 +176,8 @@ def _notes_on_added(site: Site, added: list[str], names: list[str]) -> list[str]
         if new.casefold() == old.casefold()
     ][:_MOST_CASE_NOTES]
     if site.has_weights:
-        if len(names) == 1 and site.network.head.own:
-            notes.append(one_class.LOWER_IT_YOURSELF)
+        if len(names) == 1 and site.network.head.fork_probe:
+            notes.append(one_class.FORK_SATURATED_BIAS_NOTE)
         notes.append(_TRAINING_NOTE)
     return notes
 
@@ -196,6 +198,6 @@ def plan_addition(site: Site, options: RewriteOptions) -> Outcome:
     edit = _plan_new_classes(site, old_classes, names + added)
     if isinstance(edit, Refusal):
         return edit
-    before = counted(len(names), "class")
-    after = f"{len(old_classes)}, ending with {some_of(added, _MOST_NAMES_SHOWN)}"
+    before = format_count(len(names), "class")
+    after = f"{len(old_classes)}, ending with {format_names(added, _MOST_NAMES_SHOWN)}"
     return replace(edit, summary=(before, after), note=" ".join(_notes_on_added(site, added, names)) or None)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from yolosurgery.graph.edit import Refusal
 from yolosurgery.graph.maker import Maker, Piece, assemble_pieces
-from yolosurgery.nn.block import Block, ConvBlock, norm_of, pair
+from yolosurgery.nn.block import Block, ConvBlock, as_pair, batch_norm_of
 
 _NORM_TENSORS = ("bn.weight", "bn.bias", "bn.running_mean", "bn.running_var")
 _NEARBY_FACTORS = 1 + torch.arange(-64, 65, dtype=torch.float64, device="cpu") / 2048
@@ -64,7 +64,7 @@ class ConvBuilder:
     def __init__(self, make: Maker, like: ConvBlock, out_channels: int, in_channels: int, kernel: int = 1) -> None:
         self._make = make
         self._like = like
-        self._norm = norm_of(like)
+        self._norm = batch_norm_of(like)
         self._weight = make.random_weights(out_channels, in_channels, kernel, kernel)
 
         def filled(value: int) -> Tensor:
@@ -174,9 +174,9 @@ def refuse_unless_plain(block: ConvBlock, kernel: int) -> Refusal | None:
     """Return a refusal unless a Conv block is an ungrouped, size-preserving convolution with this kernel."""
     required = {
         "groups": 1,
-        "kernel_size": pair(kernel),
+        "kernel_size": as_pair(kernel),
         "stride": (1, 1),
-        "padding": pair(kernel // 2),
+        "padding": as_pair(kernel // 2),
         "dilation": (1, 1),
         "padding_mode": "zeros",
     }

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.errors import RequestError, counted
+from yolosurgery.errors import RequestError, format_count
 from yolosurgery.graph.edit import Already, Build, Edit, LeftAlone, Outcome, Plan, Refusal, Site
 from yolosurgery.graph.maker import Maker
-from yolosurgery.model.copies import clone, like
+from yolosurgery.model.copies import clone, wrap_like
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import Block, class_name
-from yolosurgery.nn.stock import foreign_parts
+from yolosurgery.nn.stock import non_stock_parts
 from yolosurgery.options import RewriteOptions
 
 
@@ -28,7 +28,7 @@ def _name_of(plan: object) -> str:
 
 
 def _copy_tensor(tensor: Tensor) -> Tensor:
-    return like(tensor, tensor.detach().clone(), tensor.requires_grad)
+    return wrap_like(tensor, tensor.detach().clone(), tensor.requires_grad)
 
 
 def _deep_copy(network: Network | None) -> Network | None:
@@ -56,7 +56,7 @@ class CustomPlan:
         if not 0 < outcome.replaces <= layers_left or outcome.becomes < 0:
             raise RequestError(f"The Edit of {self.name} replaces layers that the model does not have.")
         for index in range(site.index, site.index + outcome.replaces - 1):
-            if site.network.readers(index) != [index + 1]:
+            if site.network.consumers(index) != [index + 1]:
                 return Refusal("another layer reads the inside of what would be replaced")
 
         def wrap(build: Build, becomes: int) -> Build:
@@ -75,10 +75,10 @@ class CustomPlan:
         are_modules = isinstance(layers, list) and all(isinstance(layer, nn.Module) for layer in layers)
         if not are_modules or len(layers) != becomes:
             raise RequestError(
-                f"The build of {self.name} has to return a list of {counted(becomes, 'module')}: see `becomes`."
+                f"The build of {self.name} has to return a list of {format_count(becomes, 'module')}: see `becomes`."
             )
         for layer in layers:
-            non_stock = [module for module, _ in foreign_parts(layer) if type(module) not in existing_classes]
+            non_stock = [module for module, _ in non_stock_parts(layer) if type(module) not in existing_classes]
             if non_stock and make.network.is_from_file:
                 raise RequestError(
                     f"{self.name} puts in a {class_name(non_stock[0])}, which is not stock, so YOLOv5 could not load "

@@ -16,9 +16,9 @@ from yolosurgery.errors import RunError
 from yolosurgery.graph.edit import Build, Refusal
 from yolosurgery.graph.maker import Derived, select_entries
 from yolosurgery.model.copies import clone, eval_copy, trainable_copy
-from yolosurgery.model.head import QUIET, Head
-from yolosurgery.model.probing import noise, undisturbed
-from yolosurgery.nn.block import Block, running, tensors_in
+from yolosurgery.model.head import SUPPRESSED_LOGIT, Head
+from yolosurgery.model.probing import isolated_run, seeded_noise
+from yolosurgery.nn.block import Block, catch_model_errors, tensors_in
 
 _BOX_AND_OBJECTNESS = 5  # columns
 _COUNT_ATTRIBUTES = re.compile(r"nc|no|no_\w+|\w*classes|channel")  # the names that may hold a count of columns
@@ -59,20 +59,20 @@ def _reindex_entries(
 def _new_class_value(head_module: Block, parameter_name: str) -> float:
     """Return what a parameter holds for a new class. The parity check finds out whether that class is silent."""
     if parameter_name.endswith("bias"):
-        return QUIET
+        return SUPPRESSED_LOGIT
     owner = head_module.get_submodule(parameter_name.rpartition(".")[0])
     return 0.0 if isinstance(owner, nn.Conv2d) else 1.0  # what is neither a bias nor a kernel is taken for a gain
 
 
 def _find_class_axes(head: Head, first_class_column: int, old_classes: Sequence[int | None]) -> dict[str, _ClassAxis]:
     """Find, by their gradients, the parameters that have entries for each class. Keys are their names."""
-    assert head.own and head.classes
+    assert head.fork_probe and head.classes
     copy = Head(trainable_copy(head.module).eval())
     names, parameters = zip(*copy.module.named_parameters(), strict=True)
     with torch.enable_grad():
-        outputs = copy.training_outputs(noise(list(head.own.inputs)))
+        outputs = copy.run_as_in_training(seeded_noise(list(head.fork_probe.input_shapes)))
         levels = [output for output in outputs if output.ndim == 5]  # (batch, anchors, height, width, columns)
-        mixes = noise([level.shape for level in levels])
+        mixes = seeded_noise([level.shape for level in levels])
         column_sums = sum((level * mix).flatten(0, 3).sum(0) for level, mix in zip(levels, mixes, strict=True))
         assert isinstance(column_sums, Tensor)
         gradients_of = partial(torch.autograd.grad, column_sums, parameters, retain_graph=True, materialize_grads=True)
@@ -129,7 +129,7 @@ def _copy_with_classes(
 
 def _predict(head_module: Block, features: list[Tensor]) -> Tensor:
     """Return a head's decoded rows, (batch, candidates, columns)."""
-    with running("it does not run once it is narrowed"):
+    with catch_model_errors("it does not run once it is narrowed"):
         outputs = eval_copy(head_module)([x.clone() for x in features])
         return next(tensors_in(outputs))
 
@@ -148,23 +148,23 @@ def plan_fork_head(head: Head, old_classes: Sequence[int | None]) -> Build | Ref
 
     `old_classes` has the present index of each class, or None if it is new.
     """
-    assert head.own and head.classes
+    assert head.fork_probe and head.classes
     if None in old_classes:
         advice = "Let its own train.py make a new head"
     else:
         advice = "Filter the classes after the model instead"
-    if head.own.classes_come_last is None:
+    if head.fork_probe.classes_come_last is None:
         return Refusal(
-            f"its code treats its {head.extras} extra columns as it treats the classes, so it does not show which "
-            "come first",
+            f"its code treats its {head.extra_columns} extra columns as it treats the classes, so it does not show "
+            "which come first",
             advice,
         )
-    first_class_column = _BOX_AND_OBJECTNESS + (head.extras if head.own.classes_come_last else 0)
+    first_class_column = _BOX_AND_OBJECTNESS + (head.extra_columns if head.fork_probe.classes_come_last else 0)
     class_count = len(old_classes)
     try:
-        with undisturbed(), running("its columns cannot be followed to its weights"):
+        with isolated_run(), catch_model_errors("its columns cannot be followed to its weights"):
             axes = _find_class_axes(head, first_class_column, old_classes)
-            features = noise(list(head.own.inputs))
+            features = seeded_noise(list(head.fork_probe.input_shapes))
             trial = _copy_with_classes(head.module, axes, class_count, lambda derived: nn.Parameter(derived.value()))
             original_rows = _predict(head.module, features)
             trial_rows = _predict(trial, features)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolosurgery.errors import counted
+from yolosurgery.errors import format_count
 from yolosurgery.graph.edit import Already, Edit, Outcome, Refusal, Site, refuse_non_stock
 from yolosurgery.graph.interface import Interface
 from yolosurgery.graph.maker import Derived, Maker
@@ -20,7 +20,7 @@ from yolosurgery.model.network import LUMA
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.class_probes import probe_of
 from yolosurgery.nn.convs import Conv, Focus, conv_blocks
-from yolosurgery.nn.stock import as_stock, stock_kind
+from yolosurgery.nn.stock import as_stock, fully_stock_kind
 from yolosurgery.options import RewriteOptions
 
 _LOADERS_NOTE = "YOLOv5's own image loaders always give three channels, so detect.py, val.py and train.py need yours."
@@ -70,10 +70,10 @@ def _build(mixing: Tensor, make: Maker) -> list[Block]:
         if not only_adds_zeros:
             weight = make.tensor(weight, make.exact_dtype)  # fp16 would round the sums
         if phase_order:
-            weight = phase_order.interleaved(weight)
+            weight = phase_order.depth_to_space(weight)
         # (out, old, 1, height, width) times (old, new, 1, 1), summed over the old channels
         weight = (weight[:, :, None] * mixing.to(weight)[:, :, None, None]).sum(1)
-        return phase_order.stacked(weight) if phase_order else weight
+        return phase_order.space_to_depth(weight) if phase_order else weight
 
     for conv in _find_image_convs(layer, len(mixing)):
         conv.weight = make.parameter(Derived((conv.weight,), mix_inputs))
@@ -99,7 +99,7 @@ def plan(site: Site, options: RewriteOptions) -> Outcome:
     old_channels = network.channels
     new_channels = options.channels or 0
     if old_channels == new_channels:
-        return Already(f"it takes {counted(new_channels, 'channel')}")
+        return Already(f"it takes {format_count(new_channels, 'channel')}")
     if network.head.task == "classify":
         return Refusal("YOLOv5 normalises a classifier's images by the three colours, outside the model")
     mixing = _mixing_matrix(old_channels, new_channels)
@@ -110,7 +110,7 @@ def plan(site: Site, options: RewriteOptions) -> Outcome:
         )
     for index in network.stems:
         stem = network.layers[index]
-        if not stock_kind(stem, but_activations=True) and network.is_from_file:
+        if not fully_stock_kind(stem, but_activations=True) and network.is_from_file:
             return refuse_non_stock(site, "it is not stock, so we cannot tell what reads the image")
         if not _find_image_convs(stem, old_channels):
             return Refusal("it does not start with an ungrouped convolution of the image")
@@ -123,6 +123,6 @@ def plan(site: Site, options: RewriteOptions) -> Outcome:
         readers=dict.fromkeys(network.stems, build) if is_merged_model else {},
         yaml={yaml_key: new_channels},
         interface=Interface(mixing=mixing),
-        summary=(counted(old_channels, "input channel"), str(new_channels)),
+        summary=(format_count(old_channels, "input channel"), str(new_channels)),
         note=_note(old_channels, new_channels) if site.has_weights else None,
     )

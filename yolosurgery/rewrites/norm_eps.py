@@ -8,23 +8,23 @@ from yolosurgery.graph.edit import Edit, Outcome, Site
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.model.copies import clone
 from yolosurgery.nn.block import Block
-from yolosurgery.nn.precision import in_fp64
+from yolosurgery.nn.precision import to_fp64
 from yolosurgery.nn.stock import kind_of
-from yolosurgery.nn.torch_layers import norms
+from yolosurgery.nn.torch_layers import batch_norms_in
 
 REBUILT_EPS = 1e-3  # in every release after v1.0
 
 
-def other_norms(module: Block) -> list[Block]:
+def find_norms_with_other_eps(module: Block) -> list[Block]:
     """Return the BatchNorms in a module whose eps a rebuild would change."""
-    return [norm for norm in norms(module) if kind_of(norm) and norm.eps != REBUILT_EPS]
+    return [norm for norm in batch_norms_in(module) if kind_of(norm) and norm.eps != REBUILT_EPS]
 
 
 def _build(make: Maker) -> list[Block]:
     layer = clone(make.layer)
-    for norm in other_norms(layer):
-        variance = in_fp64(norm.running_var)
-        gamma = in_fp64(norm.weight.detach())
+    for norm in find_norms_with_other_eps(layer):
+        variance = to_fp64(norm.running_var)
+        gamma = to_fp64(norm.weight.detach())
         new_gamma = gamma * ((variance + REBUILT_EPS) / (variance + norm.eps)).sqrt()
         # fp16 cannot hold the new γ, and a BatchNorm's tensors share one dtype. So all four are widened.
         increment = make.tensor(new_gamma - gamma, make.exact_dtype)
@@ -40,7 +40,7 @@ def plan(site: Site) -> Outcome:
     """Plan to change the eps of a layer's BatchNorms, if any in the model or its EMA has another."""
     if not site.has_weights:
         return None
-    affected = [norm for layer in site.versions for norm in other_norms(layer)]
+    affected = [norm for layer in site.versions for norm in find_norms_with_other_eps(layer)]
     if not affected:
         return None
     before = f"BatchNorm eps {affected[0].eps:g}"

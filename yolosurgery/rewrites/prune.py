@@ -17,20 +17,20 @@ from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.model.copies import clone
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import Block, layer_name, members, norm_of
-from yolosurgery.nn.convs import folded
+from yolosurgery.nn.block import Block, batch_norm_of, layer_blocks, layer_name
+from yolosurgery.nn.convs import fuse_conv_bn
 from yolosurgery.nn.stock import as_stock
-from yolosurgery.nn.torch_layers import norms
+from yolosurgery.nn.torch_layers import batch_norms_in
 from yolosurgery.results import LayerWidths
-from yolosurgery.rewrites.narrowing import PruningPlanner, Rank, Ranking, Selection, Tap
+from yolosurgery.rewrites.pruning_planner import ChannelRanker, Consumer, PruningPlanner, Ranking, Selection
 
 
 def refuse_model(network: Network, has_weights: bool) -> Refusal | None:
     """Return a refusal if this model cannot be pruned at all."""
     if not has_weights:
         return Refusal("it chooses channels by their weights, and a yaml has none", "Lower its width_multiple instead")
-    if unknown := network.unknown_parts():
-        return NonStockRefusal(f"we cannot follow the channels through {unknown[0]}", network.way_to_run)
+    if unknown := network.describe_non_stock():
+        return NonStockRefusal(f"we cannot follow the channels through {unknown[0]}", network.run_advice)
     return None
 
 
@@ -47,24 +47,26 @@ def find_layers(module_names: Iterable[str]) -> list[int]:
 def _norm_after(network: Network, conv_name: str) -> Block | None:
     """Return the BatchNorm that follows a convolution in its Conv block, if there is one."""
     parent_name, _, attribute = conv_name.rpartition(".")
-    return norm_of(network.root.get_submodule(parent_name)) if attribute == "conv" else None
+    return batch_norm_of(network.root.get_submodule(parent_name)) if attribute == "conv" else None
 
 
-def _rank_by_weights(network: Network, producers: Sequence[str], consumers: Sequence[Tap]) -> Ranking:
+def _rank_by_weights(network: Network, producers: Sequence[str], consumers: Sequence[Consumer]) -> Ranking:
     """Rank channels with no images: by their BatchNorm scale, times their fraction of each consumer's kernel."""
     producer_norms = [norm for name in producers if (norm := _norm_after(network, name)) is not None]
     variances = sum(norm.weight.detach().cpu().double().square() for norm in producer_norms) + torch.tensor(1e-6)
     width = network.root.get_submodule(producers[0]).out_channels
     importance = torch.zeros(width, dtype=torch.float64)
     for name, channels in consumers:
-        fused_weight, _ = folded(network.root.get_submodule(name), _norm_after(network, name))
+        fused_weight, _ = fuse_conv_bn(network.root.get_submodule(name), _norm_after(network, name))
         energy = variances * fused_weight.cpu().square().sum((0, 2, 3))[channels]
         importance += energy / energy.sum().clamp(min=1e-30)
     ascending = importance.sort(stable=True)
     return Ranking(order=ascending.indices, importance=ascending.values)
 
 
-def select(network: Network, fraction: float, has_weights: bool, rank: Rank | None = None) -> Selection:
+def select_channels(
+    network: Network, fraction: float, has_weights: bool, rank: ChannelRanker | None = None
+) -> Selection:
     """Choose the channels to keep so that `fraction` of the MACs goes. Without `rank`, the weights alone decide."""
     if refusal := refuse_model(network, has_weights):
         raise RequestError(f"{flag('--prune')} cannot be applied: {refusal.message}.")
@@ -92,7 +94,7 @@ def _keep_channels(kept_outputs: Tensor | None, kept_inputs: Tensor | None, tens
 
 def _build(selection: Selection, index: int, make: Maker) -> list[Block]:
     layer = clone(make.layer)
-    batch_norms = set(norms(layer))
+    batch_norms = set(batch_norms_in(layer))
     for module_name, module in layer.named_modules(prefix=f"model.{index}"):
         kept_outputs = selection.outputs.get(module_name)
         kept_inputs = selection.inputs.get(module_name)
@@ -107,7 +109,7 @@ def _build(selection: Selection, index: int, make: Maker) -> list[Block]:
             module.num_features = len(module.weight)
         else:
             module.out_channels, module.in_channels = module.weight.shape[:2]
-    Head(layer).recount()
+    Head(layer).update_proto_width()
     return [layer]
 
 
@@ -133,14 +135,14 @@ def plan(site: Site, selection: Selection) -> Outcome:
 
 def _row_widths(layer: Block) -> list[int]:
     """Return the present value of each width that a layer's yaml row sets."""
-    block = as_stock(members(layer)[0])
+    block = as_stock(layer_blocks(layer)[0])
     if block is None:
         return []
     last_convs = [convs[-1] for convs in block.free_widths()]
     return [conv.out_channels for conv in last_convs if conv is not None]
 
 
-def widths(before: Network, after: Network) -> list[LayerWidths]:
+def compare_widths(before: Network, after: Network) -> list[LayerWidths]:
     """List the widths before and after pruning, for each layer whose row sets any."""
     return [
         LayerWidths(index, layer_name(old), _row_widths(old), _row_widths(new))

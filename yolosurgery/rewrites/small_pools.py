@@ -17,9 +17,9 @@ from yolosurgery.graph.edit import (
 )
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.block import Block, pair, round_up
+from yolosurgery.nn.block import Block, as_pair, round_up
 from yolosurgery.nn.joins import Concat
-from yolosurgery.nn.pools import SPP, SPPF, pool, window
+from yolosurgery.nn.pools import SPP, SPPF, make_max_pool, regular_pool_size
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.torch_layers import MaxPool2d
 from yolosurgery.options import RewriteOptions
@@ -28,11 +28,11 @@ from yolosurgery.rewrites.spp import as_pyramid, pool_windows
 
 
 def _has_large_pool(layer: Block) -> bool:
-    return any(kind_of(module) is MaxPool2d and max(pair(module.kernel_size)) > 3 for module in layer.modules())
+    return any(kind_of(module) is MaxPool2d and max(as_pair(module.kernel_size)) > 3 for module in layer.modules())
 
 
 def _make_pool_chain(length: int) -> list[Block]:
-    return [pool(3) for _ in range(length)]
+    return [make_max_pool(3) for _ in range(length)]
 
 
 def _build_pyramid(depths: list[int], make: Maker) -> list[Block]:
@@ -58,7 +58,7 @@ def plan(site: Site, options: RewriteOptions) -> Outcome:
         return None
     if refusal := refuse_lookalike(site, SPP, SPPF):
         return refusal
-    if site.kind is MaxPool2d and (size := window(layer)):
+    if site.kind is MaxPool2d and (size := regular_pool_size(layer)):
         length = size // 2
         return Edit(lambda make: _make_pool_chain(length), becomes=length)
 

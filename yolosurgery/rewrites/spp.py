@@ -10,7 +10,7 @@ from torch import nn
 from yolosurgery.graph.edit import Already, Edit, Outcome, Refusal, Site, refuse_lookalike
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn.block import Block
-from yolosurgery.nn.pools import SPP, SPPF, Pyramid, pool
+from yolosurgery.nn.pools import SPP, SPPF, Pyramid, make_max_pool
 from yolosurgery.options import RewriteOptions
 
 _SPPF_NOTE = "SPPF exists from YOLOv5 v6.0 on; earlier releases will not load this file."
@@ -33,12 +33,12 @@ def pool_windows(pyramid: Pyramid) -> list[int] | Refusal:
 
 
 def _build_spp(sizes: list[int], make: Maker) -> list[Block]:
-    pools = nn.ModuleList(map(pool, sizes))
+    pools = nn.ModuleList(map(make_max_pool, sizes))
     return [make.block(SPP, cv1=make.layer.cv1, cv2=make.layer.cv2, m=pools)]
 
 
 def _build_sppf(size: int, make: Maker) -> list[Block]:
-    return [make.block(SPPF, cv1=make.layer.cv1, cv2=make.layer.cv2, m=pool(size))]
+    return [make.block(SPPF, cv1=make.layer.cv1, cv2=make.layer.cv2, m=make_max_pool(size))]
 
 
 def plan(site: Site, options: RewriteOptions) -> Outcome:

@@ -31,10 +31,10 @@ from yolosurgery.graph.edit import (
 from yolosurgery.graph.maker import Derived, Maker
 from yolosurgery.model.probing import probe_new_focus
 from yolosurgery.nn.activations import IDENTITY, Activation
-from yolosurgery.nn.block import Block, ConvBlock, layer_name, norm_of, pair, round_up
-from yolosurgery.nn.convs import Conv, Focus, folded
-from yolosurgery.nn.phases import PHASES, STOCK_ORDER, Order
-from yolosurgery.nn.stock import stock_kind
+from yolosurgery.nn.block import Block, ConvBlock, as_pair, batch_norm_of, layer_name, round_up
+from yolosurgery.nn.convs import Conv, Focus, fuse_conv_bn
+from yolosurgery.nn.phases import PHASES, STOCK_ORDER, PhaseOrder
+from yolosurgery.nn.stock import fully_stock_kind
 from yolosurgery.options import RewriteOptions, StemForm
 from yolosurgery.rewrites.conv_builder import ConvBuilder, Moments, SignedInput, channel_slice
 
@@ -58,7 +58,7 @@ class Stem:
 
     form: StemForm
     trained: ConvBlock  # the Conv block that holds the learned kernel
-    merged: KernelTransform  # from that kernel to the `conv` form's
+    to_conv_kernel: KernelTransform  # from that kernel to the `conv` form's
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     channels: int  # of its input
@@ -74,7 +74,7 @@ def _layer_count(form: StemForm | None) -> int:
 
 
 def _scale_sides(sides: tuple[int, ...], factor: float) -> tuple[int, ...]:
-    return tuple(int(side * factor) for side in pair(sides))
+    return tuple(int(side * factor) for side in as_pair(sides))
 
 
 def _find_obstacle(conv: Block) -> str | None:
@@ -85,11 +85,11 @@ def _find_obstacle(conv: Block) -> str | None:
     return None
 
 
-def _describe_sliced_stem(form: StemForm, trained: ConvBlock, channels: int, order: Order) -> Stem:
+def _describe_sliced_stem(form: StemForm, trained: ConvBlock, channels: int, order: PhaseOrder) -> Stem:
     """Describe a stem whose trained Conv reads the four pixel phases, stacked in `order`."""
 
     def to_conv_kernel(weight: Tensor) -> Tensor:
-        return order.interleaved(weight[:, : 4 * channels])  # any further inputs only pad the width
+        return order.depth_to_space(weight[:, : 4 * channels])  # any further inputs only pad the width
 
     stride = _scale_sides(trained.conv.stride, 2)
     padding = _scale_sides(trained.conv.padding, 2)
@@ -100,9 +100,9 @@ def _has_slicer_shape(block: ConvBlock) -> bool:
     """Return whether a Conv block has the settings of the first layer of `conv2-3`."""
     conv = block.conv
     return (
-        pair(conv.kernel_size) == (2, 2)
-        and pair(conv.stride) == (2, 2)
-        and pair(conv.padding) == (0, 0)
+        as_pair(conv.kernel_size) == (2, 2)
+        and as_pair(conv.stride) == (2, 2)
+        and as_pair(conv.padding) == (0, 0)
         and conv.out_channels == round_up(4 * conv.in_channels)
         and Activation.of(block.act) == IDENTITY
         and _find_obstacle(conv) is None
@@ -112,9 +112,9 @@ def _has_slicer_shape(block: ConvBlock) -> bool:
 def _has_slicer_weights(block: ConvBlock) -> bool:
     """Return whether a Conv block with that shape does nothing but stack the pixel phases."""
     conv = block.conv
-    weight, bias = folded(conv, norm_of(block))
+    weight, bias = fuse_conv_bn(conv, batch_norm_of(block))
     one_hot = torch.eye(conv.out_channels, 4 * conv.in_channels, dtype=torch.float64)[..., None, None]
-    weight_error = (weight.cpu() - STOCK_ORDER.interleaved(one_hot)).abs().max()
+    weight_error = (weight.cpu() - STOCK_ORDER.depth_to_space(one_hot)).abs().max()
     bias_error = bias.cpu().abs().max()
     return bool(weight_error < _SLICER_TOLERANCE and bias_error < _SLICER_TOLERANCE)
 
@@ -124,7 +124,7 @@ def _recognise_two_convs(site: Site) -> Stem | None:
     if site.width is None and site.index > 0:
         return None
     trained = site.sole_consumer if _has_slicer_shape(site.layer) else None
-    if trained is None or stock_kind(trained, but_activations=True) is not Conv:
+    if trained is None or fully_stock_kind(trained, but_activations=True) is not Conv:
         return None
     stem = _describe_sliced_stem("conv2-3", trained, site.layer.conv.in_channels, STOCK_ORDER)
     if site.has_weights and not all(map(_has_slicer_weights, site.versions)):
@@ -137,7 +137,7 @@ def _recognise_two_convs(site: Site) -> Stem | None:
 def _has_zero_border(site: Site) -> bool:
     """Return whether the top row and left column of a Conv's kernel are zero. For a yaml, its size has to tell."""
     if not site.has_weights:
-        return min(pair(site.layer.conv.kernel_size)) >= 7
+        return min(as_pair(site.layer.conv.kernel_size)) >= 7
     kernels = [version.conv.weight for version in site.versions]
     return not any(kernel[..., 0, :].any() or kernel[..., 0].any() for kernel in kernels)
 
@@ -147,9 +147,9 @@ def _recognise_one_conv(site: Site) -> Stem | str:
     conv = site.layer.conv
     if obstacle := _find_obstacle(conv):
         return obstacle
-    kernel = pair(conv.kernel_size)
-    stride = pair(conv.stride)
-    padding = pair(conv.padding)
+    kernel = as_pair(conv.kernel_size)
+    stride = as_pair(conv.stride)
+    padding = as_pair(conv.padding)
     has_even_stride = all(side % 2 == 0 for side in stride)
     parities = {side % 2 for side in (*kernel, *padding)}
     if has_even_stride and parities == {0}:
@@ -167,7 +167,7 @@ def _recognise_one_conv(site: Site) -> Stem | str:
     )
 
 
-def recognise(site: Site) -> Stem | str:
+def recognise_stem(site: Site) -> Stem | str:
     """Return the stem that starts at this layer, or why there is none."""
     if site.kind is Focus:
         trained = site.layer.conv
@@ -197,7 +197,7 @@ def _build(make: Maker, stem: Stem, form: StemForm | None) -> list[Block]:
     stem = replace(stem, trained=stem.find_trained_block(make.layers))
 
     def build_conv(from_conv_kernel: KernelTransform, stride: tuple[int, ...], padding: tuple[int, ...]) -> Block:
-        weight = Derived((stem.trained.conv.weight,), lambda stored: from_conv_kernel(stem.merged(stored)))
+        weight = Derived((stem.trained.conv.weight,), lambda stored: from_conv_kernel(stem.to_conv_kernel(stored)))
         return make.conv_with_weight(stem.trained, weight, stride, padding)
 
     if form == "conv":
@@ -209,18 +209,18 @@ def _build(make: Maker, stem: Stem, form: StemForm | None) -> list[Block]:
     half_stride = _scale_sides(stem.stride, 0.5)
     half_padding = _scale_sides(stem.padding, 0.5)
     if form == "focus":
-        focus = make.block(Focus, conv=build_conv(STOCK_ORDER.stacked, half_stride, half_padding))
+        focus = make.block(Focus, conv=build_conv(STOCK_ORDER.space_to_depth, half_stride, half_padding))
         if not make.network.is_from_file:  # only running a live repo's Focus shows its order of phases
             probe_new_focus(focus, stem.channels)
         order = Focus(focus).order
         if order != STOCK_ORDER:
-            focus.conv = build_conv(order.stacked, half_stride, half_padding)
+            focus.conv = build_conv(order.space_to_depth, half_stride, half_padding)
         return [focus]
 
     unused_inputs = round_up(4 * stem.channels) - 4 * stem.channels
 
     def to_padded_phases(kernel: Tensor) -> Tensor:
-        return functional.pad(STOCK_ORDER.stacked(kernel), (0, 0, 0, 0, 0, unused_inputs))
+        return functional.pad(STOCK_ORDER.space_to_depth(kernel), (0, 0, 0, 0, 0, unused_inputs))
 
     return [_build_slicer(make, stem), build_conv(to_padded_phases, half_stride, half_padding)]
 
@@ -257,7 +257,7 @@ def plan(site: Site, options: RewriteOptions) -> Outcome:
     if site.index == 0 and site.kind is None:
         return _plan_fork_stem(site, options)
     form = options.stem
-    stem = recognise(site)
+    stem = recognise_stem(site)
     if isinstance(stem, str):
         if site.index > 0:
             return None
@@ -270,7 +270,7 @@ def plan(site: Site, options: RewriteOptions) -> Outcome:
         return Refusal(stem.obstacle)
     if form == "conv2-3" and site.width is None:
         return refuse_unknown_width(site)
-    if form == "focus" and site.has_weights and not (site.network.can_run or site.network.is_ultralytics_own):
+    if form == "focus" and site.has_weights and not (site.network.can_run or site.network.is_ultralytics_model):
         return refuse_non_stock(
             site, "it is a fork's model, and that fork's Focus may stack the pixels in another order"
         )

@@ -62,11 +62,11 @@ def _refuse_head(site: Site, kept_levels: Sequence[int]) -> Refusal | None:
         return Refusal("a classifier has no detection levels")
     if not head.is_detector or not network.is_wired:
         return refuse_non_stock(site, "it is not known to be a YOLOv5 head that reads one layer for each level")
-    if not site.has_weights and network.unknown_parts():
+    if not site.has_weights and network.describe_non_stock():
         return Refusal(
             "the strides of a yaml with a fork's rows are unknown", f"Convert the checkpoint, with {flag('--repo')}"
         )
-    if not head.has_own_convs:
+    if not head.holds_convs:
         return refuse_separate_head_convs()
     if head.masks and 0 not in kept_levels:
         return Refusal(f"its masks are made from the level of stride {head.strides[0]:g}", "Keep that one")
@@ -84,7 +84,7 @@ def _plan_head(site: Site, kept_levels: list[int], summary: tuple[str, str]) -> 
         root_strides.append(deepest)
     yaml = {}
     if head.is_anchored and isinstance((network.yaml or {}).get("anchors"), list):
-        yaml["anchors"] = [head.listed_anchors[level] for level in kept_levels]
+        yaml["anchors"] = [head.yaml_anchors[level] for level in kept_levels]
     kept_anchors = dict.fromkeys(kept_strides, range(head.candidates_per_cell))
     return Edit(
         partial(_build, kept_levels),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from yolosurgery.errors import RequestError, layer_list
+from yolosurgery.errors import RequestError, format_layers
 from yolosurgery.flags import Label, flag
 from yolosurgery.graph.edit import Already, Edit, LeftAlone, NonStockRefusal, Outcome, Refusal, Site
 from yolosurgery.graph.engine import Draft, survey
@@ -26,7 +26,7 @@ from yolosurgery.rewrites import (
     upsample,
 )
 from yolosurgery.rewrites.custom import CustomPlan
-from yolosurgery.rewrites.narrowing import PruningPlanner
+from yolosurgery.rewrites.pruning_planner import PruningPlanner
 
 _LOSSY_DETAIL = "needs --recover, or training"
 
@@ -128,8 +128,8 @@ def _describe_skipped_layers(draft: Draft, outcomes: dict[int, Outcome]) -> list
     for index, outcome in outcomes.items():
         if isinstance(outcome, LeftAlone):
             name = layer_name(draft.weights.trained.layers[index])
-            skipped.setdefault((name, outcome.reason), []).append(draft.numbers[index])
-    return [f"{layer_list(numbers)} ({name}): {reason}" for (name, reason), numbers in skipped.items()]
+            skipped.setdefault((name, outcome.reason), []).append(draft.input_numbers[index])
+    return [f"{format_layers(numbers)} ({name}): {reason}" for (name, reason), numbers in skipped.items()]
 
 
 def _describe_refusal(refusal: Refusal, draft: Draft) -> str:
@@ -200,7 +200,7 @@ def _check_lossy_options(rewrites: Sequence[Rewrite], options: RewriteOptions) -
         )
 
 
-def chosen(options: RewriteOptions) -> list[Rewrite]:
+def select_rewrites(options: RewriteOptions) -> list[Rewrite]:
     """Return the requested rewrites that are applied through `Rewrite.survey`, the user's first.
 
     Raise RequestError if the options do not allow all that they request.
@@ -214,7 +214,7 @@ def chosen(options: RewriteOptions) -> list[Rewrite]:
     return surveyed
 
 
-def statuses(draft: Draft) -> Iterator[RewriteStatus]:
+def list_all_statuses(draft: Draft) -> Iterator[RewriteStatus]:
     """Yield what each form of each option would do to a model. Exact forms come first, as do their options."""
     by_option: dict[str, list[Rewrite]] = {}
     for rewrite in sorted(REWRITES, key=lambda rewrite: rewrite.lossy):

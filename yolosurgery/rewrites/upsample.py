@@ -9,7 +9,7 @@ from functools import partial
 from yolosurgery.graph.edit import Edit, LeftAlone, Outcome, Refusal, Site, refuse_unknown_width
 from yolosurgery.graph.maker import Maker
 from yolosurgery.nn import family
-from yolosurgery.nn.block import Block, class_name, pair
+from yolosurgery.nn.block import Block, as_pair, class_name
 from yolosurgery.nn.torch_layers import Upsample
 from yolosurgery.options import RewriteOptions
 
@@ -21,7 +21,7 @@ def _has_upsample(layer: Block) -> bool:
 def _build(width: int, factors: tuple[int, ...], make: Maker) -> list[Block]:
     weight = make.zeros(width, width, *factors)
     weight.diagonal().fill_(1)
-    return [family.convolution(make.parameter(weight), stride=factors, transposed=True)]
+    return [family.make_conv2d(make.parameter(weight), stride=factors, transposed=True)]
 
 
 def plan(site: Site, options: RewriteOptions) -> Outcome:
@@ -33,7 +33,7 @@ def plan(site: Site, options: RewriteOptions) -> Outcome:
         return None
     if layer.mode not in ("nearest", "nearest-exact"):
         return Refusal(f"its mode is {layer.mode!r}, and only nearest-neighbour upsampling is a copy")
-    factors = pair(layer.scale_factor)
+    factors = as_pair(layer.scale_factor)
     if layer.size is not None or any(factor != int(factor) for factor in factors):
         return Refusal("it does not scale by a whole number")
     if site.width is None:

@@ -10,7 +10,7 @@ _FIXED_SIZE_SCALARS = {type(None), bool, float}
 _CHARACTERS_PER_VALUE = 64  # a long string counts as several values
 
 
-class Size(NamedTuple):
+class ExpandedSize(NamedTuple):
     """The size of a value, counting a shared part once for each reference to it.
 
     That is how much a copy, a print or a forward pass would visit.
@@ -23,29 +23,29 @@ class Size(NamedTuple):
 
 
 # Given a value that is not plain data, returns its size without its children, and those children.
-Expander = Callable[[Any], tuple[Size, Iterable[Any]]]
+Expander = Callable[[Any], tuple[ExpandedSize, Iterable[Any]]]
 
 
-def _expand_as_leaf(value: Any) -> tuple[Size, Iterable[Any]]:
-    return Size(), ()
+def _expand_as_leaf(value: Any) -> tuple[ExpandedSize, Iterable[Any]]:
+    return ExpandedSize(), ()
 
 
-def measure(root: Any, max_values: int, expand_other: Expander = _expand_as_leaf) -> Size:
+def measure(root: Any, max_values: int, expand_other: Expander = _expand_as_leaf) -> ExpandedSize:
     """Return the size of `root`. Raises UnsafeFileError if it is cyclic, too deep, or has over `max_values` values.
 
     Each object is visited once, however often it is shared. `expand_other` handles all but scalars and built-in
     containers.
     """
-    sizes: dict[int, Size | None] = {}  # by id; None while the object's children are being visited
+    sizes: dict[int, ExpandedSize | None] = {}  # by id; None while the object's children are being visited
 
-    def expand(value: Any) -> tuple[Size, Iterable[Any]]:
+    def expand(value: Any) -> tuple[ExpandedSize, Iterable[Any]]:
         if isinstance(value, dict):
-            return Size(), (*value.keys(), *value.values())
+            return ExpandedSize(), (*value.keys(), *value.values())
         if isinstance(value, list | tuple | set | frozenset):
-            return Size(), value
+            return ExpandedSize(), value
         return expand_other(value)
 
-    def visit(value: Any, level: int) -> Size:
+    def visit(value: Any, level: int) -> ExpandedSize:
         if id(value) in sizes:
             known_size = sizes[id(value)]
             if known_size is None:
@@ -77,7 +77,7 @@ def measure(root: Any, max_values: int, expand_other: Expander = _expand_as_leaf
         limits.enforce(values, max_values, "the number of values it expands to")
         # `level` alone misses a shared object that was first met nearer the top.
         limits.enforce(depth, limits.NESTING, "its nesting depth")
-        size = Size(values, depth, modules, tensor_bytes)
+        size = ExpandedSize(values, depth, modules, tensor_bytes)
         sizes[id(value)] = size
         return size
 

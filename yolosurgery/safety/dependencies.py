@@ -22,31 +22,31 @@ def require(name: str, install_command: str) -> Any:
         ) from error
 
 
-def opencv() -> Any:
+def import_opencv() -> Any:
     """Import cv2. The build that ultralytics installs needs a desktop's libraries, which slim containers lack."""
     return require(
         "cv2", "apt-get install libgl1 libglib2.0-0, or pip install --force-reinstall opencv-python-headless"
     )
 
 
-def onnx() -> Any:
+def import_onnx() -> Any:
     """Import onnx."""
     return require("onnx", ONNX_INSTALL)
 
 
-def onnxruntime() -> Any:
+def import_onnxruntime() -> Any:
     """Import onnxruntime, with its telemetry off."""
     # Unless told so before it starts, ONNX Runtime stores a device identifier and uploads usage events.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     return require("onnxruntime", ONNX_INSTALL)
 
 
-def litert() -> Any:
+def import_litert() -> Any:
     """Import LiteRT's interpreter module."""
     return require("ai_edge_litert.interpreter", "pip install ai-edge-litert")
 
 
-def ncnn() -> Any:
+def import_ncnn() -> Any:
     """Import ncnn."""
     return require("ncnn", "pip install ncnn")
 
@@ -58,7 +58,7 @@ def _lazy_openvino_getattr(name: str) -> Any:
     return import_module(_OPENVINO_CONVERTER).convert_model
 
 
-def openvino() -> Any:
+def import_openvino() -> Any:
     """Import openvino without its converter, which reports usage over the network as it is imported.
 
     A host that uses `openvino.convert_model` later still gets it, imported at that point.

@@ -9,14 +9,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeGuard
 
-from yolosurgery.errors import InputError, OutputError, some_of
+from yolosurgery.errors import InputError, OutputError, format_names
 from yolosurgery.flags import flag
 from yolosurgery.safety import limits
 
 PathLike = str | os.PathLike[str]
 
 PICKLE_NAME = "data.pkl"  # in a checkpoint's archive
-RUNTIMES = {".onnx": "onnxruntime", ".tflite": "litert", ".xml": "openvino", ".param": "ncnn"}  # by suffix
+RUNTIME_BY_SUFFIX = {".onnx": "onnxruntime", ".tflite": "litert", ".xml": "openvino", ".param": "ncnn"}  # by suffix
 _UNZIPPED_SEARCH_DEPTH = 2  # how many folders above data.pkl a user may name
 _TORCH_ARCHIVE_ENTRY = re.compile(r"\.?data/.*|data\.pkl|constants\.pkl|version|byteorder")
 
@@ -38,7 +38,7 @@ def is_onnx(path: PathLike) -> bool:
 
 def is_graph(path: PathLike) -> bool:
     """Return whether `path` has the suffix of an exported graph: ONNX, LiteRT, OpenVINO or ncnn."""
-    return Path(path).suffix.lower() in RUNTIMES
+    return Path(path).suffix.lower() in RUNTIME_BY_SUFFIX
 
 
 def _is_exported_model(path: Path) -> bool:
@@ -49,7 +49,7 @@ def _is_exported_model(path: Path) -> bool:
     return path.suffix.lower() != ".xml" or path.with_suffix(".bin").exists()
 
 
-def graph_in_folder(path: PathLike) -> PathLike:
+def find_graph_in_folder(path: PathLike) -> PathLike:
     """Return the model in an exporter's folder, such as `best_openvino_model/`. Any other path is returned as it is."""
     if not os.path.isdir(path):
         return path
@@ -61,11 +61,11 @@ def graph_in_folder(path: PathLike) -> PathLike:
         return path
     graphs = [child for child in children if _is_exported_model(child)]
     if len(graphs) > 1:
-        raise InputError(f"{path} holds several models: {some_of([graph.name for graph in graphs], 4)}. Name one.")
+        raise InputError(f"{path} holds several models: {format_names([graph.name for graph in graphs], 4)}. Name one.")
     return graphs[0] if graphs else path
 
 
-def unzipped_checkpoint(path: PathLike) -> Path | None:
+def find_unzipped_checkpoint(path: PathLike) -> Path | None:
     """Return the folder that holds data.pkl if `path` is a checkpoint that was unzipped, or else None.
 
     Browsers and archivers do that. `path` may be data.pkl, its folder, or a folder up to two levels above that.
@@ -98,7 +98,7 @@ def _check_input(path: Path) -> None:
     if path.is_file():
         if path.stat().st_size == 0:
             raise InputError("the file is empty. Copy or download it again.")
-    elif is_yaml(path) or is_graph(path) or not unzipped_checkpoint(path):
+    elif is_yaml(path) or is_graph(path) or not find_unzipped_checkpoint(path):
         raise InputError("this is a folder or a device. Name a file.")
     limits.enforce(path.stat().st_size, limits.FILE_BYTES, "the file's size in bytes")
 
@@ -120,7 +120,7 @@ def reading(path: PathLike) -> Iterator[Path]:
 
 def sha256(path: PathLike) -> str:
     """Return the hex SHA-256 of a file, or of an unzipped checkpoint's files one after another."""
-    folder = unzipped_checkpoint(path)
+    folder = find_unzipped_checkpoint(path)
     parts: Iterable[PathLike] = list_checkpoint_files(folder).values() if folder else [path]
     digest = hashlib.sha256()
     for part in parts:
@@ -130,7 +130,7 @@ def sha256(path: PathLike) -> str:
     return digest.hexdigest()
 
 
-def for_runtime(path: PathLike) -> str:
+def to_utf8_path(path: PathLike) -> str:
     """Return a path as a C++ runtime takes it: its bytes read as UTF-8, whatever the locale has made of them."""
     return os.fsencode(path).decode(errors="replace")
 
@@ -204,14 +204,14 @@ def check_destinations(
         raise _already_exists_error(replaced)
 
 
-def check_page_name(path: PathLike) -> None:
+def check_report_suffix(path: PathLike) -> None:
     """Refuse a path for --report that does not have an HTML suffix."""
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise OutputError(f"{flag('--report')} writes a web page, so {path} must end in .html.")
 
 
 @contextmanager
-def staged(path: PathLike, force: bool) -> Iterator[Path]:
+def atomic_write(path: PathLike, force: bool) -> Iterator[Path]:
     """Write a file atomically: yield a temporary path, which becomes `path` only if the block ends without an error."""
     path = Path(path)
     check_destination(path, force)

@@ -25,7 +25,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def plain_out_of_memory(advice: str | None = None) -> Iterator[None]:
+def translate_out_of_memory(advice: str | None = None) -> Iterator[None]:
     """Turn a failed allocation inside this block into a RequestError. `advice` replaces the usual next step."""
     try:
         yield

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from yolosurgery.model.network import Network
-from yolosurgery.model.origin import later_yolo
-from yolosurgery.nn.activations import OLD_LEAKY, SILU, Activation
-from yolosurgery.nn.block import ADAPTERS, class_name, class_path
+from yolosurgery.model.origin import later_generation
+from yolosurgery.nn.activations import LEGACY_LEAKY_RELU, SILU, Activation
+from yolosurgery.nn.block import ADAPTER_MODULE, class_name, class_path
 from yolosurgery.nn.bottlenecks import C3
 from yolosurgery.nn.convs import conv_blocks
-from yolosurgery.nn.rows import NEWEST_FIRST, ULTRALYTICS_PARSER, V1, V2, V6_2, V7, Dialect
+from yolosurgery.nn.rows import ULTRALYTICS_DIALECT, V1, V2, V6_2, V7, YOLOV5_DIALECTS, Dialect
 from yolosurgery.options import Target
 
 
@@ -31,7 +31,7 @@ class Release:
     predicts_with_ema: bool = False  # its loader prefers the checkpoint's `ema` to its `model`
     names_are_dict: bool = False  # `model.names` is {index: name}, and not a list
     reads_yaml_activation: bool = False  # its parser obeys the yaml's `activation` key
-    csp_activation: Activation = OLD_LEAKY  # the one that it builds a BottleneckCSP with
+    csp_activation: Activation = LEGACY_LEAKY_RELU  # the one that it builds a BottleneckCSP with
     has_transform_classes: bool = False  # those that a classifier's pickled `transforms` name
     oldest_torch: tuple[int, int] = (1, 7)  # that its requirements allow
 
@@ -77,12 +77,12 @@ class ReleaseGuess(NamedTuple):
 
 def _describe_release_before_v6(network: Network, checkpoint_keys: Collection[str]) -> str:
     """Tell apart the releases from v2.0 on whose Detect keeps `anchor_grid` as a buffer."""
-    if not network.head.may_be_of_v4:
+    if not network.head.may_be_from_v4:
         return "between v5.0 and v6.0"
-    activation = network.usual_activation
+    activation = network.default_activation
     if activation.name == "Hardswish":
         return "v3.1"
-    if activation == OLD_LEAKY and C3.name not in map(class_name, network.layers):
+    if activation == LEGACY_LEAKY_RELU and C3.name not in map(class_name, network.layers):
         return "v2.0 or v3.0"
     return "v5.0" if "ema" in checkpoint_keys else "v4.0 or v5.0"
 
@@ -94,20 +94,20 @@ def _has_default_activation(network: Network) -> bool:
     return len(set(activations)) < len(activations) or any(hasattr(conv, "default_act") for conv in convs)
 
 
-def likely_release(network: Network, checkpoint_keys: Collection[str] = ()) -> ReleaseGuess:
+def guess_release(network: Network, checkpoint_keys: Collection[str] = ()) -> ReleaseGuess:
     """Guess the release that saved a model, from the traces that each leaves in it and in the checkpoint dict."""
     head = network.head
     root_module, root_class = class_path(network.root)
-    later_generation = later_yolo(network)
-    if network.is_ultralytics_own:
-        if later_generation:
-            return ReleaseGuess(f"{later_generation}, of the ultralytics package", ULTRALYTICS_PARSER)
-        return ReleaseGuess("the ultralytics package", ULTRALYTICS_PARSER)
-    if later_generation:
-        return ReleaseGuess(f"{later_generation}, or a fork with its head", V2)
-    if root_module == ADAPTERS:
+    generation = later_generation(network)
+    if network.is_ultralytics_model:
+        if generation:
+            return ReleaseGuess(f"{generation}, of the ultralytics package", ULTRALYTICS_DIALECT)
+        return ReleaseGuess("the ultralytics package", ULTRALYTICS_DIALECT)
+    if generation:
+        return ReleaseGuess(f"{generation}, or a fork with its head", V2)
+    if root_module == ADAPTER_MODULE:
         return ReleaseGuess("made for ultralytics by yolosurgery", V7)
-    if network.yaml_key == "md" or (head.stores_anchor_grid and not head.has_own_convs):
+    if network.yaml_key == "md" or (head.stores_anchor_grid and not head.holds_convs):
         return ReleaseGuess("v1.0", V1)
     if head.stores_anchor_grid:
         return ReleaseGuess(_describe_release_before_v6(network, checkpoint_keys), V2)
@@ -118,13 +118,13 @@ def likely_release(network: Network, checkpoint_keys: Collection[str] = ()) -> R
     return ReleaseGuess("v6.1" if "date" in checkpoint_keys else "v6.0 or v6.1", V2)
 
 
-def candidate_dialects(source_dialect: Dialect, trains_where_it_is: bool) -> list[Dialect]:
+def rank_dialects(source_dialect: Dialect, stays_in_release: bool) -> list[Dialect]:
     """Return the yaml dialects to write new rows in, best first.
 
     A model that goes on training in the release that it came from prefers that release's dialect. A finished model is
     most likely fine-tuned in today's code. v1.0's and ultralytics' dialects have no alternative.
     """
-    if source_dialect not in NEWEST_FIRST:
+    if source_dialect not in YOLOV5_DIALECTS:
         return [source_dialect]
-    preferred = [source_dialect] if trains_where_it_is else []
-    return list(dict.fromkeys([*preferred, *NEWEST_FIRST]))
+    preferred = [source_dialect] if stays_in_release else []
+    return list(dict.fromkeys([*preferred, *YOLOV5_DIALECTS]))

@@ -13,15 +13,15 @@ from yolosurgery.flags import flag
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model import trained_size
 from yolosurgery.model.network import Network
-from yolosurgery.model.origin import ROOT_STATE, later_yolo
-from yolosurgery.model.wrappers import check_is_all_there
+from yolosurgery.model.origin import STOCK_ROOT_ATTRIBUTES, later_generation
+from yolosurgery.model.wrappers import check_wrappers_transparent
 from yolosurgery.nn import family
 from yolosurgery.nn.activations import SILU
-from yolosurgery.nn.block import ADAPTERS, Block, class_path, members, norm_of
-from yolosurgery.nn.bottlenecks import Textbook
+from yolosurgery.nn.block import ADAPTER_MODULE, Block, batch_norm_of, class_path, layer_blocks
+from yolosurgery.nn.bottlenecks import FullBottleneckKind
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.pools import SPPF
-from yolosurgery.nn.standin import Unwired, stand_in_class
+from yolosurgery.nn.standin import UnwiredRoot, stand_in_class
 from yolosurgery.nn.stock import as_stock
 from yolosurgery.nn.torch_layers import TorchLayer
 from yolosurgery.targets.releases import RELEASES, Release
@@ -60,34 +60,34 @@ def _suggest_another_release(network: Network, refused: Release) -> str:
 
 def _explain_unknown_part(network: Network, part: str) -> str:
     """Return why no release can run a model that has a part that is not stock, and what to do instead."""
-    later_generation = later_yolo(network)
+    generation = later_generation(network)
     reason = f"no release can run {part}."
-    if later_generation:
-        reason = f"this is {later_generation}, and {reason}"
-    if isinstance(network.root, Unwired):
+    if generation:
+        reason = f"this is {generation}, and {reason}"
+    if isinstance(network.root, UnwiredRoot):
         return f"{reason} Use it in its own repo."
     if network.is_from_file and not later_generation:
         reason += f" If its blocks are only renamed or pruned, {flag('--repo')} with its code can show that."
     return f"{reason} To run it elsewhere, use `yolosurgery export` with {flag('--repo')}."
 
 
-def check_expressible(network: Network, release: Release, layer_labels: Sequence[int | str] = ()) -> None:
+def check_release_can_run(network: Network, release: Release, layer_labels: Sequence[int | str] = ()) -> None:
     """Raise RequestError unless the release has a class for each of the model's blocks.
 
     `layer_labels` gives the numbers that the user knows the layers by, if a rewrite has changed them.
     """
     target = flag("--target", release.name)
-    if network.is_ultralytics_own:
+    if network.is_ultralytics_model:
         if release.is_ultralytics:
             return
-        description = later_yolo(network)
+        description = later_generation(network)
         if not description:
-            description = "a model" if network.unknown_parts() else "the anchor-free YOLOv5"
+            description = "a model" if network.describe_non_stock() else "the anchor-free YOLOv5"
         raise RequestError(
             f"{target} is not possible: this is {description} of the ultralytics package, and no YOLOv5 release has "
             "its head. Use it with ultralytics, whose `yolo export` writes ONNX."
         )
-    if unknown_parts := network.unknown_parts(layer_labels):
+    if unknown_parts := network.describe_non_stock(layer_labels):
         raise RequestError(f"{target} is not possible: {_explain_unknown_part(network, unknown_parts[0])}")
     if network.head.task == "unknown":
         raise RequestError(f"{target} is not possible: the model does not end in a Detect, Segment or Classify layer.")
@@ -101,7 +101,7 @@ def check_expressible(network: Network, release: Release, layer_labels: Sequence
 
 def _check_training_state(checkpoint: Checkpoint, release: Release) -> None:
     """Refuse an optimizer state or an EMA that the release would ignore or misuse."""
-    has_separate_ema = checkpoint.weights.raw is not None
+    has_separate_ema = checkpoint.weights.non_ema is not None
     if release.optimizer_layout is None and (checkpoint.has_optimizer or has_separate_ema):
         reason = "ultralytics cannot train an anchor-based head"
     elif has_separate_ema and not release.predicts_with_ema:
@@ -128,7 +128,9 @@ def _retarget_modules(network: Network, release: Release) -> None:
     """Give each module inside the layers the class and the attributes that it has in the release."""
     # A block is recognised by its class and its state, so all are looked up before either changes.
     modules = list(network.root.model.modules())
-    blocks = [block for block in map(as_stock, modules) if block and not isinstance(block, TorchLayer | Textbook)]
+    blocks = [
+        block for block in map(as_stock, modules) if block and not isinstance(block, TorchLayer | FullBottleneckKind)
+    ]
     release_number = None if release.is_ultralytics else release.number
     class_paths = [block.in_yolov5().path_in(release_number) for block in blocks]
     convs = list(conv_blocks(network.root))
@@ -136,13 +138,13 @@ def _retarget_modules(network: Network, release: Release) -> None:
     for block in blocks:  # a fork's block that was shown to be stock may have more attributes
         for name in block.extras():
             delattr(block.module, name)
-    network.head.restate(release.anchor_grid_is_buffer, release.is_ultralytics)
+    network.head.adapt_state(release.anchor_grid_is_buffer, release.is_ultralytics)
     for block, path in zip(blocks, class_paths, strict=True):
         _set_class(block.module, path)
     for conv in convs:
-        if norm_of(conv) is None:
+        if batch_norm_of(conv) is None:
             conv._modules.pop("bn", None)  # an empty slot makes later releases try to fuse again
-            family.fuse_forward(conv, release.fused_forward)
+            family.use_fused_forward(conv, release.fused_forward)
     for module in modules:
         if isinstance(module, nn.SyncBatchNorm):  # it needs a process group, and old releases cannot fuse it
             module.__class__ = nn.BatchNorm2d  # type: ignore[assignment]
@@ -150,7 +152,7 @@ def _retarget_modules(network: Network, release: Release) -> None:
         elif isinstance(module, nn.Linear):  # attention's private subclass differs between torch versions
             module.__class__ = nn.Linear
     for layer in network.layers:
-        layer.type = ".".join(class_path(members(layer)[0]))
+        layer.type = ".".join(class_path(layer_blocks(layer)[0]))
 
 
 def _retarget_network(network: Network, release: Release) -> None:
@@ -169,7 +171,7 @@ def _retarget_network(network: Network, release: Release) -> None:
 
     unwanted = set(_ULTRALYTICS_STATE)
     if not network.is_from_file:  # a fork's live root may hold anything
-        unwanted |= state.keys() - ROOT_STATE
+        unwanted |= state.keys() - STOCK_ROOT_ATTRIBUTES
     for name in unwanted:
         state.pop(name, None)
     if "md" in state:  # v1.0's name for the yaml
@@ -183,7 +185,7 @@ def _retarget_network(network: Network, release: Release) -> None:
     if release.is_ultralytics:
         root.task = task
         state.setdefault("stride", torch.tensor([_DEFAULT_STRIDE]))
-        root.__class__ = stand_in_class(ADAPTERS, _ADAPTER_ROOT_CLASSES.get(task, "AnchorDetectionModel"))
+        root.__class__ = stand_in_class(ADAPTER_MODULE, _ADAPTER_ROOT_CLASSES.get(task, "AnchorDetectionModel"))
     else:
         root.__class__ = stand_in_class("models.yolo", _ROOT_CLASSES.get(task, release.detection_root))
 
@@ -210,7 +212,7 @@ def _retarget_entries(entries: dict[Any, Any], release: Release, image_size: int
 def retarget(checkpoint: Checkpoint, release: Release) -> None:
     """Change the models' classes and state, and the checkpoint's keys, in place. No layer is added or removed."""
     _check_training_state(checkpoint, release)
-    check_is_all_there(checkpoint.model)
+    check_wrappers_transparent(checkpoint.model)
     image_size = checkpoint.weights.predicting.trained_size
     entries = dict(checkpoint.entries)
     if entries.get("model") is None:  # ultralytics saves only the EMA
@@ -236,7 +238,7 @@ def _make_wiring_portable(network: Network) -> None:
             network.root.save = sorted({*network.root.save, *layer.f})
 
 
-def fitted(draft: Draft, release: Release) -> Draft:
+def adapt_wiring_and_yaml(draft: Draft, release: Release) -> Draft:
     """Return the draft with a yaml that the release's parser reads correctly. Its models' wiring changes in place."""
     for network in draft.weights:
         _make_wiring_portable(network)
@@ -246,12 +248,12 @@ def fitted(draft: Draft, release: Release) -> Draft:
 
     trained = draft.weights.trained
     settings: dict[str, Any] = {}
-    if anchors := trained.head.listed_anchors:  # AutoAnchor leaves the yaml's stale
+    if anchors := trained.head.yaml_anchors:  # AutoAnchor leaves the yaml's stale
         settings["anchors"] = anchors
         settings["nc"] = trained.head.classes
-    if trained.usual_activation != SILU:
-        settings["activation"] = trained.usual_activation.spelling
+    if trained.default_activation != SILU:
+        settings["activation"] = trained.default_activation.yaml_text
     if release.optimizer_layout:  # it trains, and so rebuilds from the yaml; only master reads `channel_multiple`
         model_yaml = model_yaml.without_channel_multiple()
-    model_yaml = model_yaml.for_parser(release.dialect, trained).with_settings(settings)
+    model_yaml = model_yaml.for_dialect(release.dialect, trained).with_settings(settings)
     return replace(draft, model_yaml=model_yaml)

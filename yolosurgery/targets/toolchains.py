@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import SILU
-from yolosurgery.nn.block import Block, pair
-from yolosurgery.nn.class_probes import known_name
+from yolosurgery.nn.block import Block, as_pair
+from yolosurgery.nn.class_probes import stock_class_name
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.nn.torch_layers import Conv2d
@@ -146,17 +146,17 @@ PRESETS: dict[Toolchain, Preset] = {
 
 
 def _contains_focus(block: Block) -> bool:
-    return Focus.name in map(known_name, block.modules())
+    return Focus.name in map(stock_class_name, block.modules())
 
 
 def _contains_silu(block: Block) -> bool:
-    return SILU.name in map(known_name, block.modules())
+    return SILU.name in map(stock_class_name, block.modules())
 
 
 def _contains_large_first_kernel(block: Block) -> bool:
     """Return whether the block has a kernel of 6×6 or more on an input with as few channels as an image."""
     convs = (module for module in block.modules() if kind_of(module) is Conv2d)
-    return any(conv.in_channels <= 4 and conv.groups == 1 and min(pair(conv.kernel_size)) >= 6 for conv in convs)
+    return any(conv.in_channels <= 4 and conv.groups == 1 and min(as_pair(conv.kernel_size)) >= 6 for conv in convs)
 
 
 class _Construct(NamedTuple):
@@ -213,7 +213,7 @@ def has_silu(network: Network) -> bool:
     return _contains_silu(network.root)
 
 
-def rejections(network: Network) -> list[str]:
+def notes_on_rejected_operators(network: Network) -> list[str]:
     """Return a note on each construct that some converters will reject, if the model is exported with no preset."""
     return [
         f"{' and '.join(construct.rejected_by)} reject its {construct.name}. For those, export with --for ncnn or "
@@ -223,7 +223,9 @@ def rejections(network: Network) -> list[str]:
     ]
 
 
-def obstacles(network: Network, statuses: Sequence[RewriteStatus], stem_needs_repo: bool = False) -> list[Obstacle]:
+def find_obstacles(
+    network: Network, statuses: Sequence[RewriteStatus], stem_needs_repo: bool = False
+) -> list[Obstacle]:
     """List what stands in the way of deploying the model, with the layers concerned and the remedy.
 
     `statuses` says which layers each rewrite applies to; in any other layer, the construct has no remedy. With

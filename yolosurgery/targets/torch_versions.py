@@ -29,7 +29,7 @@ class TorchRequirement(NamedTuple):
     needed_for: str
 
     @property
-    def number(self) -> str:
+    def version_text(self) -> str:
         """The version as text, such as "1.9"."""
         return format_version(self.version)
 
@@ -40,13 +40,13 @@ def format_version(version: tuple[int, int]) -> str:
     return f"{major}.{minor}"
 
 
-def oldest_torch(checkpoint: Checkpoint) -> TorchRequirement:
+def find_oldest_torch(checkpoint: Checkpoint) -> TorchRequirement:
     """Return the oldest torch that loads the file and computes the same with it."""
     if checkpoint.legacy_container:
         requirements = [TorchRequirement((1, 4), "any YOLOv5")]
     else:
         requirements = [TorchRequirement((1, 6), "its zip container")]
-    for python_module, name in sorted(checkpoint.named):
+    for python_module, name in sorted(checkpoint.pickle_globals):
         path = f"{python_module}.{name}".removeprefix(_LAYER_PREFIX)
         for version, prefixes in _INTRODUCED_IN.items():
             if path.startswith(tuple(prefixes)):
@@ -61,11 +61,11 @@ def oldest_torch(checkpoint: Checkpoint) -> TorchRequirement:
     return max(requirements, key=lambda requirement: requirement.version)
 
 
-def portability_notes(checkpoint: Checkpoint) -> list[str]:
+def notes_on_portability(checkpoint: Checkpoint) -> list[str]:
     """Return a note if `torch.load` reads the file only on one operating system, or with a recent Python or numpy."""
-    python_modules = {module for module, _ in checkpoint.named}
+    python_modules = {module for module, _ in checkpoint.pickle_globals}
     needs = []
-    if any(name == "WindowsPath" for _, name in checkpoint.named):
+    if any(name == "WindowsPath" for _, name in checkpoint.pickle_globals):
         needs.append("Windows")
     if "pathlib._local" in python_modules:
         needs.append("Python 3.13")

@@ -8,19 +8,19 @@ import os
 import shlex
 
 from yolosurgery.checkpoint.checkpoint import Checkpoint
-from yolosurgery.errors import layer_list, ranges
+from yolosurgery.errors import format_layers, format_ranges
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import SILU, Activation
 from yolosurgery.nn.bottlenecks import BottleneckCSP
 from yolosurgery.nn.convs import conv_blocks
-from yolosurgery.nn.rows import NEWEST_FIRST, V1, Dialect
+from yolosurgery.nn.rows import V1, YOLOV5_DIALECTS, Dialect
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.options import RewriteOptions
 from yolosurgery.rewrites import norm_eps
 from yolosurgery.safety.files import PathLike
 from yolosurgery.targets.releases import Release
-from yolosurgery.targets.torch_versions import format_version, oldest_torch
+from yolosurgery.targets.torch_versions import find_oldest_torch, format_version
 
 _TRAINING_STRIDE = 32  # train.py pads images to at least this, whatever the head's strides
 
@@ -28,7 +28,7 @@ _TRAINING_STRIDE = 32  # train.py pads images to at least this, whatever the hea
 def _notes_on_rebuilt_activations(release: Release, network: Network) -> list[str]:
     """Return a note on each kind of activation that the release's train.py would replace."""
     notes = []
-    usual_activation = network.usual_activation
+    usual_activation = network.default_activation
     if usual_activation != SILU and not release.reads_yaml_activation:
         notes.append(
             f"{release.name} predicts with the file's {usual_activation}, but fine-tuning there rebuilds it with SiLU, "
@@ -44,7 +44,7 @@ def _notes_on_rebuilt_activations(release: Release, network: Network) -> list[st
         )
 
     conv_activations = {Activation.of(conv.act) for conv in conv_blocks(network.root)}
-    inexpressible = [str(activation) for activation in conv_activations if activation.in_yaml != activation]
+    inexpressible = [str(activation) for activation in conv_activations if activation.yaml_equivalent != activation]
     if inexpressible:
         notes.append(
             f"No yaml can name {min(inexpressible)}, so stock train.py rebuilds the model without it. To fine-tune, "
@@ -53,7 +53,7 @@ def _notes_on_rebuilt_activations(release: Release, network: Network) -> list[st
     return notes
 
 
-def notes_for(release: Release, network: Network) -> list[str]:
+def notes_on_fine_tuning(release: Release, network: Network) -> list[str]:
     """Return notes on what fine-tuning the model in `release` would lose."""
     if release.optimizer_layout is None:
         return ["ultralytics can predict, validate, track and export with this file. To train it, use --target v7.0."]
@@ -102,12 +102,12 @@ def notes_on_tensorflow(options: RewriteOptions) -> list[str]:
 
 def notes_on_torch(release: Release, written: Checkpoint) -> list[str]:
     """Return a note if the written file needs a newer torch than the oldest that `release` allows."""
-    requirement = oldest_torch(written)
+    requirement = find_oldest_torch(written)
     if requirement.version <= release.oldest_torch:
         return []
     return [
         f"{release.name} came with torch {format_version(release.oldest_torch)} or later, and this file needs torch "
-        f"{requirement.number}, for {requirement.needed_for}."
+        f"{requirement.version_text}, for {requirement.needed_for}."
     ]
 
 
@@ -120,26 +120,26 @@ def notes_on_rows(draft: Draft, options: RewriteOptions) -> list[str]:
     notes = []
     if model_yaml.dialect is V1:
         notes.append("v1.0 loads this model, but its yaml parser may not read the new rows. To train, add --target.")
-    if model_yaml.dialect in NEWEST_FIRST:
-        if layers := model_yaml.unportable_layers(network, NEWEST_FIRST):
+    if model_yaml.dialect in YOLOV5_DIALECTS:
+        if layers := model_yaml.unportable_layers(network, YOLOV5_DIALECTS):
             notes.append(
-                f"Releases write the new yaml row of {layer_list(sorted(set(layers)))} differently. It is for "
+                f"Releases write the new yaml row of {format_layers(sorted(set(layers)))} differently. It is for "
                 f"{model_yaml.dialect.name}; to train in another release, add --target."
             )
-        if options.act and not network.unknown_parts():
+        if options.act and not network.describe_non_stock():
             notes.append("Training keeps the new activation in v7.0 and later; earlier releases ignore it.")
     return notes
 
 
 def notes_on_activations(draft: Draft) -> list[str]:
     """Return a note if the model mixes activations in a way that its yaml cannot express."""
-    layers = draft.model_yaml.with_lost_activations(draft.weights.trained) if draft.model_yaml else []
+    layers = draft.model_yaml.layers_losing_activations(draft.weights.trained) if draft.model_yaml else []
     if not layers:
         return []
     return [
-        f"A yaml has one activation for all blocks but plain Convs, so train.py would rebuild layer {ranges(layers)} "
-        "with another activation than it has now. Prediction and export are not affected. To fine-tune, first give "
-        "every layer the same one, with --act and --recover."
+        "A yaml has one activation for all blocks but plain Convs, so train.py would rebuild layer "
+        f"{format_ranges(layers)} with another activation than it has now. Prediction and export are not affected. To "
+        "fine-tune, first give every layer the same one, with --act and --recover."
     ]
 
 
@@ -148,9 +148,9 @@ def notes_on_eps(network: Network, source_dialect: Dialect) -> list[str]:
 
     v1.0 rebuilds with the eps that its files have, and a fork may too, so those get no note.
     """
-    if source_dialect not in NEWEST_FIRST or network.yaml is None or network.unknown_parts():
+    if source_dialect not in YOLOV5_DIALECTS or network.yaml is None or network.describe_non_stock():
         return []
-    norms = norm_eps.other_norms(network.root)
+    norms = norm_eps.find_norms_with_other_eps(network.root)
     if not norms:
         return []
     return [

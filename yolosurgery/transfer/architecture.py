@@ -11,9 +11,9 @@ import torch
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.model.copies import trainable_copy
-from yolosurgery.model.network import UNKNOWN_HOME, Network
-from yolosurgery.model.probing import probe_classes, undisturbed
-from yolosurgery.nn.block import Block, class_name, class_path, running
+from yolosurgery.model.network import UNKNOWN_MODULE, Network
+from yolosurgery.model.probing import isolated_run, probe_classes
+from yolosurgery.nn.block import Block, catch_model_errors, class_name, class_path
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 from yolosurgery.yamls import build, text
@@ -68,7 +68,7 @@ def _build_with_our_parser(config: Config) -> Network:
     except InputError as error:
         raise type(error)(f"The yaml of {flag('--cfg')} cannot be built: {error}") from error
     for index, layer in enumerate(network.layers):
-        if class_path(layer)[0] == UNKNOWN_HOME:
+        if class_path(layer)[0] == UNKNOWN_MODULE:
             raise RequestError(
                 f"Row {index} of the yaml is {class_name(layer)}, which stock YOLOv5 does not have. "
                 f"Pass {flag('--repo')} with the folder of the code that defines it."
@@ -80,7 +80,7 @@ def _build_with_our_parser(config: Config) -> Network:
 def _build_with_repo_parser(config: Config, parser: RepoParser) -> Network:
     advice = "Check that this is the code with the yaml's blocks, and that its train.py takes the yaml."
     with (
-        running(f"The repo's own parser cannot build the yaml of {flag('--cfg')}", advice),
+        catch_model_errors(f"The repo's own parser cannot build the yaml of {flag('--cfg')}", advice),
         redirect_stdout(io.StringIO()),
     ):
         model = parser(deepcopy(config))
@@ -111,7 +111,7 @@ def find_repo_parser(network: Network) -> RepoParser | None:
 
 def build_untrained(config: Config, parser: RepoParser | None) -> Network:
     """Build a yaml's model with seeded weights, in fp32 and in eval mode. Without a `parser`, ours builds it."""
-    with undisturbed():
+    with isolated_run():
         torch.default_generator.manual_seed(0)
         network = _build_with_repo_parser(config, parser) if parser else _build_with_our_parser(config)
     network.root.eval()

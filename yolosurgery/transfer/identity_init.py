@@ -16,12 +16,12 @@ from yolosurgery.data import probes
 from yolosurgery.graph.channels import ChannelTrace
 from yolosurgery.model.copies import eval_copy, trainable_copy
 from yolosurgery.model.network import Network
-from yolosurgery.model.probing import noise
-from yolosurgery.nn.block import Block, ConvBlock, norm_of, running
+from yolosurgery.model.probing import seeded_noise
+from yolosurgery.nn.block import Block, ConvBlock, batch_norm_of, catch_model_errors
 from yolosurgery.nn.bottlenecks import C3, Bottleneck
 from yolosurgery.nn.convs import Conv, conv_blocks
 from yolosurgery.nn.stock import kind_of
-from yolosurgery.nn.torch_layers import norms
+from yolosurgery.nn.torch_layers import batch_norms_in
 
 _BIAS_BEFORE_RELU = 1e-7  # ReLU has no gradient at zero
 _LEAST_GAIN = 0.01  # that consumers are rescaled for
@@ -79,7 +79,7 @@ def _zero_modules(block: Block, names: list[str]) -> None:
 
 def _try_zero_init(block: Block, input_shape: torch.Size) -> float | None:
     """Zero a block's last weights if it then only scales its input, and return that gain. Otherwise, return None."""
-    x = noise(input_shape)
+    x = seeded_noise(input_shape)
     last_modules = _find_last_weighted_modules(block, x)
     trial = trainable_copy(block).eval()
     _zero_modules(trial, last_modules)
@@ -109,7 +109,7 @@ def _try_dirac_init(block: Block) -> list[Block]:
     """
     kind = kind_of(block)
     convs = list(conv_blocks(block))
-    if kind not in (Conv, Bottleneck, C3) or any(conv.conv.groups > 1 or not norm_of(conv) for conv in convs):
+    if kind not in (Conv, Bottleneck, C3) or any(conv.conv.groups > 1 or not batch_norm_of(conv) for conv in convs):
         return []
     last = block.cv3 if kind is C3 else convs[-1]
     if convs[0].conv.in_channels > last.conv.out_channels:
@@ -133,7 +133,7 @@ def initialise_new_modules(network: Network, transferred: Collection[str], trace
         for name, block in _find_new_modules(layer, f"model.{index}", transferred):
             gain = None
             if name in trace.input_shapes:
-                with running(f"The new {name} cannot be run on its own"):
+                with catch_model_errors(f"The new {name} cannot be run on its own"):
                     gain = _try_zero_init(block, trace.input_shapes[name])
             if gain:
                 gains[name] = gain
@@ -163,9 +163,9 @@ def calibrate_norms(
             norm.bias[:] = mean
 
     copy = eval_copy(network.root)  # which shares the network's tensors
-    batch_norms = set(norms(copy))
-    with ExitStack() as hooks, running("The edited model cannot be run"):
+    batch_norms = set(batch_norms_in(copy))
+    with ExitStack() as hooks, catch_model_errors("The edited model cannot be run"):
         for name, module in copy.named_modules():
             if module in batch_norms:
                 hooks.enter_context(module.register_forward_pre_hook(partial(calibrate, name)))
-        copy(probes.photo_batch(network.channels, network.size_step))
+        copy(probes.make_photo_batch(network.channels, network.size_multiple))

@@ -12,8 +12,8 @@ import torch
 
 from yolosurgery.graph.channels import ChannelTrace
 from yolosurgery.model.network import IMAGE, Network
-from yolosurgery.nn.block import Block, members
-from yolosurgery.nn.class_probes import known_name
+from yolosurgery.nn.block import Block, layer_blocks
+from yolosurgery.nn.class_probes import stock_class_name
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.stock import kind_of
 
@@ -39,7 +39,7 @@ def key_modules(layer: Block, prefix: str) -> dict[str, NamedModule]:
     """
     names = {module: name for name, module in layer.named_modules(prefix=prefix)}
     by_key = {}
-    for repeat, member in enumerate(members(layer)):
+    for repeat, member in enumerate(layer_blocks(layer)):
         block = member.conv if kind_of(member) is Focus else member
         for key, module in block.named_modules(prefix=str(repeat)):
             by_key[key] = NamedModule(names[module], module)
@@ -69,7 +69,7 @@ def _list_signatures(network: Network, trace: ChannelTrace) -> list[_LayerSignat
             for name, parameter in module.named_parameters(recurse=False)
         }
         strides = (trace.input_strides.get(f"model.{index}"), trace.output_strides.get(f"model.{index}"))
-        signatures.append(_LayerSignature(known_name(members(layer)[0]), strides, shapes))
+        signatures.append(_LayerSignature(stock_class_name(layer_blocks(layer)[0]), strides, shapes))
     return signatures
 
 
@@ -115,7 +115,7 @@ def _align(score: Callable[[int, int], float], old_count: int, new_count: int) -
 
 def _list_neighbours(network: Network) -> list[set[int]]:
     """Return, for each layer, those that it reads and those that read it."""
-    return [{*network.sources(index), *network.readers(index)} for index in range(len(network.layers))]
+    return [{*network.sources(index), *network.consumers(index)} for index in range(len(network.layers))]
 
 
 def match_layers(old: Network, new: Network, old_trace: ChannelTrace, new_trace: ChannelTrace) -> dict[int, int]:

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from yolosurgery.graph.interface import Interface
 from yolosurgery.model import one_class, trained_size
-from yolosurgery.model.copies import clone, like
+from yolosurgery.model.copies import clone, wrap_like
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.nn.activations import SILU, Activation
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.heads import Detect
 from yolosurgery.nn.joins import Concat
-from yolosurgery.nn.rows import Builder, Dialect
+from yolosurgery.nn.rows import Dialect, StandInBuilder
 from yolosurgery.nn.stock import structure
 from yolosurgery.nn.yolo_activations import is_activation
 from yolosurgery.transfer.merged_classes import MergedClasses
@@ -42,20 +42,20 @@ class MergedBranch:
     classes: list[int | None]  # the merged index of each of its classes, or None for one that is dropped
     layers: list[int] = field(default_factory=list)  # the merged index of each of its layers but the head
     # By their indices in the source: the layers that an earlier branch has too, so that they are stored once,
-    shared: list[int] = field(default_factory=list)
+    shared_layers: list[int] = field(default_factory=list)
     # and those with an earlier branch's weights, but with other inputs or other BatchNorm statistics.
-    nearly_shared: list[int] = field(default_factory=list)
+    nearly_shared_layers: list[int] = field(default_factory=list)
     anchors: dict[float, list[int]] = field(default_factory=dict)  # by stride, the merged index of each of its anchors
 
 
-class Merged(NamedTuple):
+class MergedModel(NamedTuple):
     """A merged model, with what became of each source."""
 
     network: Network
-    streams: list[MergedBranch]
+    branches: list[MergedBranch]
     padding_anchors: dict[float, list[int]]  # by stride, the silent anchors that give every level the same number
 
-    def interface(self, branch: MergedBranch) -> Interface:
+    def interface_for(self, branch: MergedBranch) -> Interface:
         """Return how the merged model's classes and anchors correspond to one source's."""
         source_class_of = {merged: source for source, merged in enumerate(branch.classes)}
         classes = [source_class_of.get(merged) for merged in range(len(self.network.names))]
@@ -89,7 +89,7 @@ class _LevelAnchors(NamedTuple):
     padding: list[int]  # the indices of those that belong to no source
 
 
-def names_of(network: Network) -> list[str]:
+def head_class_names(network: Network) -> list[str]:
     """Return one name for each of a model's classes. After --single-cls, it lists more."""
     return network.names[: network.head.classes]
 
@@ -118,10 +118,10 @@ def _apply_multiples(network: Network, dialect: Dialect) -> list[Row]:
     parser = Parser(config, dialect)
     rows = []
     for from_field, count, name, arguments in rows_of(config):
-        kind = parser.kind([from_field, count, name, arguments])
+        kind = parser.kind_of_row([from_field, count, name, arguments])
         if kind and kind.is_scaled(dialect.release) and not kind.takes_list:
             with suppress(ValueError, IndexError):  # such a row builds nothing, which the report says
-                arguments = [parser.make.scaled_width(arguments[0]), *arguments[1:]]
+                arguments = [parser.builder.scaled_width(arguments[0]), *arguments[1:]]
         rows.append([from_field, parser.scaled_count(count), name, arguments])
     return rows
 
@@ -131,14 +131,14 @@ class _Merger:
 
     def __init__(self, sources: Sequence[Network], classes: MergedClasses, dialect: Dialect) -> None:
         self.branches = [
-            MergedBranch(source, class_map) for source, class_map in zip(sources, classes.of_sources, strict=True)
+            MergedBranch(source, class_map) for source, class_map in zip(sources, classes.class_maps, strict=True)
         ]
         self.layers: list[Block] = []
         self.rows: list[Row] = []
         self._inputs: list[list[int]] = []  # of each layer
         self._class_count = len(classes.names)
         self._dialect = dialect
-        self._make = Builder(dialect, SILU)
+        self._make = StandInBuilder(dialect, SILU)
         self._append(nn.Identity(), [IMAGE], [1, "nn.Identity", []])
 
     def _append(self, layer: Block, inputs: list[int], row: Sequence[Any], takes_list: bool = False) -> int:
@@ -148,7 +148,7 @@ class _Merger:
             from_field: Any = [-1 if source == index - 1 else source for source in inputs]
         else:
             from_field = inputs[0] - index
-        self.layers.append(build.label(layer, index, from_field))
+        self.layers.append(build.mark_layer(layer, index, from_field))
         self.rows.append([from_field, *row])
         self._inputs.append(inputs)
         return index
@@ -170,13 +170,13 @@ class _Merger:
             ]
             duplicate = self._find_duplicate(layer, inputs, with_equal_weights)
             if duplicate is not None:
-                branch.shared.append(index)
+                branch.shared_layers.append(index)
                 branch.layers.append(duplicate)
                 continue
             has_parameters = next(layer.parameters(), None) is not None
             if with_equal_weights and has_parameters:
-                branch.nearly_shared.append(index)
-            copy = clone(layer, lambda tensor: like(tensor, tensor.detach().cpu()))
+                branch.nearly_shared_layers.append(index)
+            copy = clone(layer, lambda tensor: wrap_like(tensor, tensor.detach().cpu()))
             branch.layers.append(self._append(copy, inputs, row[1:], takes_list=not isinstance(layer.f, int)))
 
     def _find_duplicate(self, layer: Block, inputs: list[int], candidates: Sequence[int]) -> int | None:
@@ -206,7 +206,7 @@ class _Merger:
         owners = []
         sizes = []
         for source in self._levels_at(stride):
-            sides = source.head.listed_anchors[source.level]
+            sides = source.head.yaml_anchors[source.level]
             sizes += [sides[start : start + 2] for start in range(0, len(sides), 2)]
             owners += [source.branch] * source.head.candidates_per_cell
         sizes = list(islice(cycle(sizes), anchor_count))
@@ -260,7 +260,7 @@ class _Merger:
         head.set_strides(torch.tensor(strides))
         for level, stride in enumerate(strides):
             self._fill_output_conv(head.module.m[level], stride, anchor_count)
-            head.silence(level, anchors[stride].padding)
+            head.suppress_anchors(level, anchors[stride].padding)
         source_dtypes = {parameter.dtype for source in source_heads for parameter in source.module.parameters()}
         if source_dtypes == {torch.float16}:
             head.module.m.half()
@@ -283,16 +283,16 @@ def _set_root_attributes(network: Network, sources: Sequence[Network], names: li
     deepest_stride = max(source.largest_stride or 0 for source in sources)
     root.stride = torch.tensor(sorted({*network.head.strides, deepest_stride}))
     root.names = names
-    if len(names) == 1 and any(map(one_class.has_scoring_row, sources)):
-        setattr(root, one_class.MARK, True)
+    if len(names) == 1 and any(map(one_class.has_trained_class_row, sources)):
+        setattr(root, one_class.KEPT_ONE_CLASS, True)
     if any(source.head.classes == 1 or one_class.has_saturated_row(source) for source in sources):
-        setattr(root, one_class.WAS_ALONE, True)
+        setattr(root, one_class.HAD_ONE_CLASS, True)
     size = sources[0].trained_size
     if size and all(source.trained_size == size for source in sources):
         trained_size.record(root, size)
 
 
-def merged_model(sources: Sequence[Network], classes: MergedClasses, dialect: Dialect) -> Merged:
+def build_merged_model(sources: Sequence[Network], classes: MergedClasses, dialect: Dialect) -> MergedModel:
     """Build one model that predicts what all the sources do. Each is stock, with a yaml in this dialect."""
     merger = _Merger(sources, classes, dialect)
     for branch in merger.branches:
@@ -307,12 +307,12 @@ def merged_model(sources: Sequence[Network], classes: MergedClasses, dialect: Di
         "depth_multiple": 1.0,
         "width_multiple": 1.0,
     }
-    if first.usual_activation != SILU:
-        config["activation"] = first.usual_activation.spelling
-    config["anchors"] = Head(merger.layers[-1]).listed_anchors
+    if first.default_activation != SILU:
+        config["activation"] = first.default_activation.yaml_text
+    config["anchors"] = Head(merger.layers[-1]).yaml_anchors
     config["backbone"] = merger.rows[:backbone_length]
     config["head"] = merger.rows[backbone_length:]
-    network = build.around(merger.layers, config, dialect)
+    network = build.build_root(merger.layers, config, dialect)
     network.root.requires_grad_(False)
     _set_root_attributes(network, sources, classes.names)
-    return Merged(network, merger.branches, padding_anchors)
+    return MergedModel(network, merger.branches, padding_anchors)

@@ -9,18 +9,18 @@ from torch import Tensor, nn
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.graph.channels import has_running_stats, trace_any_model
-from yolosurgery.graph.cost import parameters
+from yolosurgery.graph.cost import count_parameters
 from yolosurgery.graph.maker import Derived, Maker
-from yolosurgery.graph.splice import LayerOrigin, Position
+from yolosurgery.graph.splice import LayerOrigin, PlannedLayer
 from yolosurgery.model.copies import clone
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
-from yolosurgery.model.probing import undisturbed
+from yolosurgery.model.probing import isolated_run
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.activations import SILU
 from yolosurgery.nn.block import Block, class_name, layer_name
 from yolosurgery.nn.bottlenecks import BottleneckCSP
-from yolosurgery.nn.stock import kind_of, stock_kind, structure
+from yolosurgery.nn.stock import fully_stock_kind, kind_of, structure
 from yolosurgery.results import LayerTransfer, Transfer
 from yolosurgery.transfer import architecture, identity_init
 from yolosurgery.transfer.architecture import Config
@@ -37,7 +37,7 @@ def _check_trained_model(network: Network) -> None:
     head = network.head
     cfg = flag("--cfg")
     if not network.can_run:
-        raise RequestError(f"{cfg} cannot run {network.unknown_parts()[0]}. {network.way_to_run}.")
+        raise RequestError(f"{cfg} cannot run {network.describe_non_stock()[0]}. {network.run_advice}.")
     if not head.is_detector:
         raise RequestError(
             f"{cfg} is for detectors with YOLOv5's levels, and this model has another head. Leave it out."
@@ -46,11 +46,11 @@ def _check_trained_model(network: Network) -> None:
         raise RequestError(f"{cfg} follows the layers' `from`, and this model's own code wires them. Leave it out.")
     if network.is_fused:
         raise RequestError(f"{cfg} needs the BatchNorms, and this model is fused. Use the file that training saved.")
-    if not head.has_own_convs or (head.is_anchored and head.is_for_ultralytics):
+    if not head.holds_convs or (head.is_anchored and head.is_for_ultralytics):
         raise RequestError(
             f"{cfg} needs the head as v2.0 and later have it. First convert with {flag('--target', 'v7.0')}."
         )
-    if broken := network.broken_tensors():
+    if broken := network.non_finite_tensors():
         raise InputError(f"The model's {broken[0]} holds NaN or infinity. Use an earlier epoch.")
 
 
@@ -66,8 +66,8 @@ def _check_heads(old: Head, new: Head) -> None:
 def _complete_config(wanted: Config, old: Network) -> Config:
     """Return the user's yaml with the model's classes and input channels, and its activation unless it names one."""
     config = dict(wanted)
-    if old.usual_activation != SILU:
-        config.setdefault("activation", old.usual_activation.spelling)
+    if old.default_activation != SILU:
+        config.setdefault("activation", old.default_activation.yaml_text)
     config["nc"] = old.head.classes
     config["ch"] = old.channels
     config.pop("channels", None)
@@ -78,7 +78,7 @@ def _complete_config(wanted: Config, old: Network) -> Config:
 
 def _settings_of(layer: Block) -> object:
     """Return a value that is equal for two layers that differ in nothing but the values of their tensors."""
-    if kind := stock_kind(layer, but_activations=True):
+    if kind := fully_stock_kind(layer, but_activations=True):
         return kind, structure(layer)
     settings = []
     for module in layer.modules():
@@ -120,12 +120,12 @@ class TransferPlan:
         self.levels = match_levels(old, new, wanted.get("anchors"))
         self.interface = describe_interface(self.levels, old.head)
 
-        image_size = 2 * max(old.size_step, new.size_step)
+        image_size = 2 * max(old.size_multiple, new.size_multiple)
         self._old_trace = trace_any_model(old, image_size)
         untrained_trace = trace_any_model(new, image_size)
-        self.layers = match_layers(old, new, self._old_trace, untrained_trace)
-        pairs = pair_modules(old, new, self.layers, self.levels)
-        with undisturbed():
+        self.old_layer_of = match_layers(old, new, self._old_trace, untrained_trace)
+        pairs = pair_modules(old, new, self.old_layer_of, self.levels)
+        with isolated_run():
             self._prepare_head()
             for pair in pairs:
                 _copy_unlisted_settings(pair)
@@ -137,19 +137,19 @@ class TransferPlan:
             self._sources = matcher.sources
             self._old_name_of = matcher.old_name_of
             self._calibrate_new_channels(identity_norms)
-        self.has_plain_newcomers = bool(identity_norms)
+        self.has_plain_new_modules = bool(identity_norms)
 
     def _prepare_head(self) -> None:
         """Give the untrained head its anchors, silence the added ones, and give it the old head's release."""
         head = self._new.head
         for index, level in enumerate(self.levels):
-            head.silence(index, level.added_anchors)
+            head.suppress_anchors(index, level.added_anchors)
         if not head.is_anchored:
             return
         head.set_anchors(torch.stack([level.anchor_sizes for level in self.levels if level.anchor_sizes is not None]))
-        self.config["anchors"] = head.listed_anchors
+        self.config["anchors"] = head.yaml_anchors
         if self._old.is_from_file:
-            head.take_form_of(self._old.head)
+            head.match_release_of(self._old.head)
 
     def _calibrate_new_channels(self, identity_norms: set[str]) -> None:
         """Measure the new channels' BatchNorm statistics, once the weights before them are transferred."""
@@ -167,9 +167,9 @@ class TransferPlan:
 
     def _is_unchanged(self, index: int) -> bool:
         """Return whether an old layer can serve as this new one just as it is."""
-        if index not in self.layers:
+        if index not in self.old_layer_of:
             return False
-        old = self._old.layers[self.layers[index]]
+        old = self._old.layers[self.old_layer_of[index]]
         new = self._new.layers[index]
         if new is self._new.head.module and (self.interface.anchors or self.has_resized_anchors):
             return False
@@ -185,7 +185,7 @@ class TransferPlan:
 
     def _has_same_output_channels(self, index: int) -> bool:
         """Return whether a matched layer gives the old one's channels, in their order and at their scale."""
-        old = self._old_trace.outputs.get(f"model.{self.layers[index]}")
+        old = self._old_trace.outputs.get(f"model.{self.old_layer_of[index]}")
         new = self._new_trace.outputs.get(f"model.{index}")
         if not old or not new:  # as for the head, which gives no single feature map
             return True
@@ -221,7 +221,7 @@ class TransferPlan:
         is_head = index == len(self._new.layers) - 1
         if is_head:
             layer.stride = layer.stride.to(make.network.head.stride_tensor)
-            Head(layer).forget_caches(str(layer.stride.device))
+            Head(layer).clear_caches(str(layer.stride.device))
         return [layer]
 
     @property
@@ -234,53 +234,55 @@ class TransferPlan:
             strides = [*strides, float(deepest)]
         return torch.tensor(strides).to(self._old.head.stride_tensor)
 
-    def positions(self) -> Iterator[Position]:
+    def plan_layers(self) -> Iterator[PlannedLayer]:
         """Yield the plan for each new layer, for the engine."""
         for index, layer in enumerate(self._new.layers):
-            if index in self.layers:
-                old_index = self.layers[index]
+            if index in self.old_layer_of:
+                old_index = self.old_layer_of[index]
                 layer_origin = LayerOrigin(
                     range(old_index, old_index + 1),
                     is_new=not self._is_unchanged(index),
                     is_comparable=self._has_same_output_channels(index),
                 )
             else:
-                next_old_index = next(old for new, old in self.layers.items() if new > index)
+                next_old_index = next(old for new, old in self.old_layer_of.items() if new > index)
                 layer_origin = LayerOrigin(range(next_old_index, next_old_index), is_new=True)
-            yield Position(layer_origin, layer.f, partial(self._build_layer, index))
+            yield PlannedLayer(layer_origin, layer.f, partial(self._build_layer, index))
 
     @property
     def substitutes(self) -> dict[int, int]:
         """For each added layer that is read where an old layer was, the index of that old layer."""
         head_index = len(self._new.layers) - 1
         substitutes = {}
-        for new_index, old_index in self.layers.items():
+        for new_index, old_index in self.old_layer_of.items():
             old_inputs = self._old.sources(old_index)
             old_positions: Sequence[int | None] = range(len(old_inputs))
             if new_index == head_index:  # its inputs are matched by stride, not by position
                 old_positions = [level.old_level for level in self.levels]
             for new_input, position in zip(self._new.sources(new_index), old_positions, strict=False):
-                is_added_layer = new_input >= 0 and new_input not in self.layers
+                is_added_layer = new_input >= 0 and new_input not in self.old_layer_of
                 if is_added_layer and position is not None and old_inputs[position] >= 0:
                     substitutes[new_input] = old_inputs[position]
         return substitutes
 
     def _count_transfer(self, index: int) -> LayerTransfer:
         layer = self._new.layers[index]
-        old_index = self.layers.get(index)
+        old_index = self.old_layer_of.get(index)
         names = [name for name, _ in layer.named_parameters(prefix=f"model.{index}")]
         kept = sum(self._sources[name].element_count for name in names if name in self._sources)
-        old_count = 0 if old_index is None else parameters(self._old.layers[old_index])
+        old_count = 0 if old_index is None else count_parameters(self._old.layers[old_index])
         return LayerTransfer(
-            old_index, index, layer_name(layer), kept=kept, new=parameters(layer) - kept, dropped=old_count - kept
+            old_index, index, layer_name(layer), kept=kept, new=count_parameters(layer) - kept, dropped=old_count - kept
         )
 
-    def transfer(self) -> Transfer:
+    def summarise(self) -> Transfer:
         """Count the parameters that are kept, new and dropped, in each layer and in all."""
         rows = [self._count_transfer(index) for index in range(len(self._new.layers))]
         for old_index, layer in enumerate(self._old.layers):
-            if old_index not in self.layers.values():
-                rows.append(LayerTransfer(old_index, None, layer_name(layer), kept=0, new=0, dropped=parameters(layer)))
+            if old_index not in self.old_layer_of.values():
+                rows.append(
+                    LayerTransfer(old_index, None, layer_name(layer), kept=0, new=0, dropped=count_parameters(layer))
+                )
         return Transfer(
             kept=sum(row.kept for row in rows),
             new=sum(row.new for row in rows),

@@ -24,7 +24,7 @@ from yolosurgery.graph.channels import (
 )
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
-from yolosurgery.nn.block import Block, members
+from yolosurgery.nn.block import Block, layer_blocks
 from yolosurgery.nn.convs import Focus
 from yolosurgery.nn.heads import CACHED_GRIDS
 from yolosurgery.nn.stock import as_stock
@@ -126,17 +126,17 @@ class ModulePair(NamedTuple):
 
 def _find_stem_conversion(old_layer: Block, new_layer: Block) -> StemConversion | None:
     """Return what converts the old layer's kernel to the new one's form, if just one of them is a Focus."""
-    old = as_stock(members(old_layer)[0])
-    new = as_stock(members(new_layer)[0])
+    old = as_stock(layer_blocks(old_layer)[0])
+    new = as_stock(layer_blocks(new_layer)[0])
     if isinstance(old, Focus):
-        return None if isinstance(new, Focus) else old.order.interleaved
+        return None if isinstance(new, Focus) else old.order.depth_to_space
     if not isinstance(new, Focus):
         return None
     order = new.order
 
     def to_focus_kernel(kernel: Tensor) -> Tensor:
         padding_to_even = (0, kernel.shape[3] % 2, 0, kernel.shape[2] % 2)
-        return order.stacked(functional.pad(kernel, padding_to_even))
+        return order.space_to_depth(functional.pad(kernel, padding_to_even))
 
     return to_focus_kernel
 
@@ -155,7 +155,7 @@ def _pair_layer_modules(old: Network, new: Network, old_index: int, new_index: i
 def _pair_head_modules(old: Network, new: Network, levels: Sequence[LevelMatch]) -> Iterator[ModulePair]:
     """Pair the heads' modules by name, but those in a list with an entry for each level by their strides."""
     old_modules = dict(old.head.module.named_modules())
-    level_lists = new.head.level_parts
+    level_lists = new.head.per_level_list_names
     for key, module in new.head.module.named_modules():
         path = key.split(".")
         level = None

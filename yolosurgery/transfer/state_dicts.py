@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from yolosurgery.checkpoint.checkpoint import Checkpoint
 from yolosurgery.data import probes
 from yolosurgery.data.class_names import are_placeholders
-from yolosurgery.errors import InputError, counted
+from yolosurgery.errors import InputError, format_count
 from yolosurgery.flags import flag
 from yolosurgery.model.copies import eval_copy
-from yolosurgery.model.network import Network, listed_names
-from yolosurgery.model.probing import undisturbed
+from yolosurgery.model.network import Network, class_name_list
+from yolosurgery.model.probing import isolated_run
 from yolosurgery.nn import family
-from yolosurgery.nn.activations import IDENTITY, OLD_LEAKY, SILU, Activation
-from yolosurgery.nn.block import Block, running
+from yolosurgery.nn.activations import IDENTITY, LEGACY_LEAKY_RELU, SILU, Activation
+from yolosurgery.nn.block import Block, catch_model_errors
 from yolosurgery.nn.bottlenecks import BottleneckCSP
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.stock import kind_of
-from yolosurgery.nn.torch_layers import norms
+from yolosurgery.nn.torch_layers import batch_norms_in
 from yolosurgery.transfer import architecture
 from yolosurgery.transfer.architecture import Config, RepoParser
 
@@ -33,7 +33,7 @@ _FROM_LAYER_INDEX = re.compile(r"(?:^|\.)(\d+\..*)")
 _NOT_WEIGHTS = ("num_batches_tracked", "anchor_grid", "total_ops", "total_params")
 _USUAL_ACTIVATIONS = (
     SILU,
-    OLD_LEAKY,
+    LEGACY_LEAKY_RELU,
     Activation.named("ReLU"),
     Activation.named("Hardswish"),
     Activation.named("Mish"),
@@ -57,7 +57,7 @@ def _infer_class_count(network: Network, state: StateDict) -> int | None:
     train.py takes that number from the data set, so the yaml's is often another.
     """
     head = network.head
-    if not head.is_detector or not head.has_own_convs or head.classes is None:
+    if not head.is_detector or not head.holds_convs or head.classes is None:
         return None
     for name, parameter in head.module.named_parameters(prefix=f"model.{len(network.layers) - 1}"):
         if name.endswith("bias") and name in state and state[name].numel() != len(parameter):
@@ -73,7 +73,7 @@ def _fuse_as_stored(network: Network, state: StateDict) -> None:
         if block in convs and f"{name}.conv.bias" in state and f"{name}.bn.weight" not in state:
             block.conv.bias = nn.Parameter(torch.zeros(block.conv.out_channels))
             del block.bn
-            family.fuse_forward(block, "fuseforward" if hasattr(type(block), "fuseforward") else "forward_fuse")
+            family.use_fused_forward(block, "fuseforward" if hasattr(type(block), "fuseforward") else "forward_fuse")
 
 
 def _only_weights(state: StateDict) -> dict[str, Tensor]:
@@ -93,7 +93,7 @@ def _load_strictly(network: Network, state: StateDict) -> None:
     ]
     if problems:
         raise InputError(
-            f"The state dict does not fit the yaml in {counted(len(problems), 'tensor')}: {problems[0]}. "
+            f"The state dict does not fit the yaml in {format_count(len(problems), 'tensor')}: {problems[0]}. "
             f"{flag('--cfg')} has to be the yaml that it was trained with. Carry the result into an edited one in a "
             "second run."
         )
@@ -124,10 +124,10 @@ def _measure_norm_mismatch(network: Network, activation: Activation | None = Non
         scale_error = ((variance + norm.eps).sqrt() / recorded_deviation).log().abs()
         mismatches.append(float((mean_error + scale_error).mean().nan_to_num(math.inf)))
 
-    with undisturbed(), ExitStack() as hooks, running("The model of this yaml cannot be run"):
-        for norm in norms(copy):
+    with isolated_run(), ExitStack() as hooks, catch_model_errors("The model of this yaml cannot be run"):
+        for norm in batch_norms_in(copy):
             hooks.enter_context(norm.register_forward_pre_hook(measure))
-        copy(probes.photo_batch(network.channels, network.size_step))
+        copy(probes.make_photo_batch(network.channels, network.size_multiple))
     return sum(mismatches)
 
 
@@ -141,8 +141,8 @@ def _check_activation(network: Network) -> None:
     best = min(mismatch_with, key=mismatch_with.__getitem__)
     if mismatch > _CLEARLY_WORSE * mismatch_with[best]:
         raise InputError(
-            f"The yaml gives it {network.usual_activation}, but its BatchNorm statistics fit {best} far better. "
-            f"Add the activation that it was trained with to the yaml, such as `activation: {best.spelling}`."
+            f"The yaml gives it {network.default_activation}, but its BatchNorm statistics fit {best} far better. "
+            f"Add the activation that it was trained with to the yaml, such as `activation: {best.yaml_text}`."
         )
 
 
@@ -157,25 +157,25 @@ def _restore_csp_activations(network: Network, config: Config) -> None:
             "to the yaml: `activation: nn.Hardswish()` for v3.1, `nn.LeakyReLU(0.1)` before, or `nn.SiLU()` after."
         )
     for block in blocks:
-        block.act = OLD_LEAKY.build()
+        block.act = LEGACY_LEAKY_RELU.build()
 
 
 def _set_root_attributes(network: Network, stored_names: object) -> None:
     """Give the model the class names, class count and yaml anchors that train.py would have saved with it."""
     head = network.head
     class_count = head.classes or 0
-    names = listed_names(stored_names) or network.names
+    names = class_name_list(stored_names) or network.names
     if len(names) != class_count:
         names = [str(index) for index in range(class_count)]
     network.root.names = names
     network.root.nc = class_count
     config = dict(network.root.yaml)
     if head.is_anchored:
-        config["anchors"] = head.listed_anchors
+        config["anchors"] = head.yaml_anchors
     network.root.yaml = config
 
 
-def checkpoint_of(content: Any, state: StateDict, config: Config, parser: RepoParser | None) -> Checkpoint:
+def build_checkpoint(content: Any, state: StateDict, config: Config, parser: RepoParser | None) -> Checkpoint:
     """Build a yaml's model, load a state dict into it, and return it as a finished checkpoint.
 
     `content` is all that the file holds, of which `state` is the weights. Without a `parser`, ours builds the model.
@@ -194,7 +194,7 @@ def checkpoint_of(content: Any, state: StateDict, config: Config, parser: RepoPa
         # Only releases before v6.0 store this, and they decode with it.
         head.set_anchors(anchor_grid.reshape(head.anchors.shape))
         _restore_csp_activations(network, config)
-    if "activation" not in config and not network.unknown_parts():
+    if "activation" not in config and not network.describe_non_stock():
         _check_activation(network)
     _set_root_attributes(network, content.get("names"))
 

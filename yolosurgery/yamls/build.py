@@ -9,22 +9,22 @@ from typing import Any
 import torch
 
 from yolosurgery.errors import InputError
-from yolosurgery.model.copies import ShapesOnly, eval_copy
+from yolosurgery.model.copies import ShapeOnlyMode, eval_copy
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import (
     IMAGE,
     MAX_IMAGE_CHANNELS,
-    UNKNOWN_HOME,
+    UNKNOWN_MODULE,
     Network,
-    absolute,
+    absolute_sources,
     infer_output_width,
     saved_layers,
 )
 from yolosurgery.nn import family
 from yolosurgery.nn.activations import Activation
-from yolosurgery.nn.block import Block, class_path, is_count, running, sequence
+from yolosurgery.nn.block import Block, catch_model_errors, class_path, is_count, make_sequential
 from yolosurgery.nn.row_types import Dialect
-from yolosurgery.nn.rows import NEWEST_FIRST, ULTRALYTICS_PARSER, V1
+from yolosurgery.nn.rows import ULTRALYTICS_DIALECT, V1, YOLOV5_DIALECTS
 from yolosurgery.nn.standin import stand_in_class
 from yolosurgery.nn.stock import Width
 from yolosurgery.yamls import text
@@ -54,17 +54,17 @@ def dialects_for(config: dict[Any, Any]) -> tuple[Dialect, ...]:
     """Return the dialects that a yaml could be written in, newest first. Its head's row shows which."""
     rows = rows_of(config)
     if not rows:
-        return NEWEST_FIRST
+        return YOLOV5_DIALECTS
     head_source, _, _, head_arguments = rows[-1]
     head_name = module_name(rows[-1])
     is_anchor_free = "anchors" not in config and len(head_arguments) != 2
     if head_name in ("Detect", "Segment") and is_anchor_free:
-        return (ULTRALYTICS_PARSER,)
+        return (ULTRALYTICS_DIALECT,)
     # In v1.0, the head's convolutions are rows of their own, and its `from` may be empty.
     follows_bare_conv = len(rows) > 1 and module_name(rows[-2]) == "nn.Conv2d"
     if head_name == "Detect" and (head_source == [] or follows_bare_conv):
         return (V1,)
-    return NEWEST_FIRST
+    return YOLOV5_DIALECTS
 
 
 def build(config: dict[Any, Any]) -> Network:
@@ -95,8 +95,8 @@ def _build_in_dialect(config: dict[Any, Any], dialect: Dialect) -> Network:
             if key not in config:
                 raise InputError(f"the yaml has no `{key}`, which YOLOv5 needs. Add it.")
 
-    network = around(_build_layers(parser, rows, channels), config, dialect)
-    if network.head.is_detector and not network.unknown_parts():
+    network = build_root(_build_layers(parser, rows, channels), config, dialect)
+    if network.head.is_detector and not network.describe_non_stock():
         _measure_strides(network)
     return network
 
@@ -106,13 +106,13 @@ def _build_layers(parser: Parser, rows: list[Row], channels: int) -> list[Block]
     layers = []
     for index, row in enumerate(rows):
         source = _read_source(rows, index)
-        widths = [output_widths[earlier] for earlier in absolute(source, index)]
+        widths = [output_widths[earlier] for earlier in absolute_sources(source, index)]
         try:
             layer = _build_layer(parser, row, widths)
         except BadRow as error:
             raise BadRow(f"row {index}: {error}") from error
         output_widths[index] = infer_output_width(layer, widths, is_list=not isinstance(source, int)).width
-        layers.append(label(layer, index, source))
+        layers.append(mark_layer(layer, index, source))
     return layers
 
 
@@ -123,7 +123,7 @@ def _read_source(rows: list[Row], index: int) -> int | list[int]:
         source = list(source)
     if source == []:  # v1.0's head finds its own convolutions
         source = [earlier for earlier in reversed(range(index)) if module_name(rows[earlier]) == "nn.Conv2d"]
-    indices = absolute(source, index)
+    indices = absolute_sources(source, index)
     names_earlier_layers = bool(indices) and all(0 <= earlier < index for earlier in indices)
     if source != -1 and not names_earlier_layers:  # in the first row, -1 is the image
         raise InputError(f"row {index} reads from {source}, which is not an earlier layer. Correct its `from`.")
@@ -132,20 +132,20 @@ def _read_source(rows: list[Row], index: int) -> int | list[int]:
 
 def _build_layer(parser: Parser, row: Row, widths: list[Width]) -> Block:
     """Build a row's layer, with a placeholder for each unknown input width."""
-    if parser.kind(row) is None:
-        return family.instance(stand_in_class(UNKNOWN_HOME, module_name(row)))
+    if parser.kind_of_row(row) is None:
+        return family.new_module(stand_in_class(UNKNOWN_MODULE, module_name(row)))
     try:
-        return parser.layer(row, [width or _PLACEHOLDER_WIDTH for width in widths])
+        return parser.build_layer(row, [width or _PLACEHOLDER_WIDTH for width in widths])
     except BadRow:
         if None not in widths:
             raise
         # The row's groups are among these numbers, and must divide its input.
         possible_groups = [argument for argument in row[3][1:] if is_count(argument, 1, _MAX_GROUPS)]
         divisible_width = math.lcm(_PLACEHOLDER_WIDTH, *possible_groups)
-        return parser.layer(row, [width or divisible_width for width in widths])
+        return parser.build_layer(row, [width or divisible_width for width in widths])
 
 
-def label(layer: Block, index: int, origin: Any) -> Block:
+def mark_layer(layer: Block, index: int, origin: Any) -> Block:
     """Set the attributes that YOLOv5's parser gives each layer, with `origin` as its `from`, and return the layer."""
     layer.i = index
     layer.f = origin
@@ -154,13 +154,15 @@ def label(layer: Block, index: int, origin: Any) -> Block:
     return layer
 
 
-def around(layers: Sequence[Block], config: dict[Any, Any], dialect: Dialect) -> Network:
+def build_root(layers: Sequence[Block], config: dict[Any, Any], dialect: Dialect) -> Network:
     """Put layers, which already have their index and their `from`, in a new root that embeds this yaml."""
     if dialect.is_ultralytics:
         root_class = stand_in_class("ultralytics.nn.tasks", "DetectionModel")
     else:
         root_class = stand_in_class("models.yolo", "SegmentationModel" if Head(layers[-1]).masks else "Model")
-    root = family.instance(root_class, yaml=config, model=sequence(*layers), save=saved_layers(layers), inplace=True)
+    root = family.new_module(
+        root_class, yaml=config, model=make_sequential(*layers), save=saved_layers(layers), inplace=True
+    )
     network = Network(root.eval())
     if network.head.is_detector:
         root.nc = network.head.classes
@@ -172,10 +174,10 @@ def _measure_strides(network: Network) -> None:
     """Set a detector's strides from the sizes of its raw maps. Raises InputError if it cannot run."""
     problem = "its layers do not fit together"
     advice = "Check the `from` column."
-    mismatches = network.misfits()
+    mismatches = network.width_mismatches()
     if mismatches:
         raise InputError(f"{problem}: {mismatches[0]}. {advice}")
-    with running(problem, advice, InputError), ShapesOnly():
+    with catch_model_errors(problem, advice, InputError), ShapeOnlyMode():
         empty_batch = torch.empty(0, network.channels, _STRIDE_PROBE_SIZE, _STRIDE_PROBE_SIZE)  # costs nothing to run
         maps = eval_copy(network.root)(empty_batch)[-1]
     network.root.stride = torch.tensor([_STRIDE_PROBE_SIZE / level.shape[2] for level in maps])

@@ -9,17 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from yolosurgery.errors import RequestError, layer_list
+from yolosurgery.errors import RequestError, format_layers
 from yolosurgery.flags import flag
 from yolosurgery.model.copies import clone
 from yolosurgery.model.head import Head
-from yolosurgery.model.network import Network, absolute
+from yolosurgery.model.network import Network, absolute_sources
 from yolosurgery.nn.activations import IDENTITY, Activation
-from yolosurgery.nn.block import Block, class_name, is_count, layer_name, members
-from yolosurgery.nn.class_probes import known_name
+from yolosurgery.nn.block import Block, class_name, is_count, layer_blocks, layer_name
+from yolosurgery.nn.class_probes import stock_class_name
 from yolosurgery.nn.convs import conv_blocks
 from yolosurgery.nn.row_types import Dialect
-from yolosurgery.nn.stock import Width, kind_of, stock_kind, structure
+from yolosurgery.nn.stock import Width, fully_stock_kind, kind_of, structure
 from yolosurgery.yamls.parser import (
     BadRow,
     Parser,
@@ -39,16 +39,16 @@ _PORTABLE_ARGUMENT_COUNT = 5  # the dialects agree on a row with no more argumen
 def _layers_with_input_widths(network: Network) -> Iterator[tuple[Block, list[Width]]]:
     """Pair each layer with the input widths that it was built for."""
     input_widths = [widths.inputs for widths in network.widths(as_built=True)]
-    if stock_kind(network.head.module) and network.head.input_widths:
+    if fully_stock_kind(network.head.module) and network.head.input_widths:
         input_widths[-1] = [*network.head.input_widths]
     return zip(network.layers, input_widths, strict=True)
 
 
 def _row_builds(parser: Parser, row: Row, layer: Block, widths: list[Width]) -> bool:
     """Return whether the row builds a layer of the same structure as this one."""
-    parser.make.reset_size_counters()
+    parser.builder.reset_size_counters()
     try:
-        return structure(parser.layer(row, [width or 0 for width in widths])) == structure(layer)
+        return structure(parser.build_layer(row, [width or 0 for width in widths])) == structure(layer)
     except BadRow:
         return False
 
@@ -63,7 +63,7 @@ def _row_builds_but_for_activations(parser: Parser, row: Row, layer: Block, widt
     with_default_activation = clone(layer)
     for conv in list(conv_blocks(with_default_activation)):
         if Activation.of(conv.act) != IDENTITY:
-            conv.act = parser.make.activation.build()
+            conv.act = parser.builder.activation.build()
     return _row_builds(parser, row, with_default_activation, widths)
 
 
@@ -72,11 +72,11 @@ def _match_rows(network: Network, rows: list[Row], parser: Parser) -> Iterator[b
     is_wired = network.is_wired
     for index, (row, (layer, widths)) in enumerate(zip(rows, _layers_with_input_widths(network), strict=True)):
         source, _, module, _ = row
-        names_unknown_block = isinstance(module, str) and parser.kind(row) is None
-        if stock_kind(layer, but_activations=True) is None or names_unknown_block:
+        names_unknown_block = isinstance(module, str) and parser.kind_of_row(row) is None
+        if fully_stock_kind(layer, but_activations=True) is None or names_unknown_block:
             yield None
             continue
-        has_same_inputs = not is_wired or source == [] or absolute(source, index) == network.sources(index)
+        has_same_inputs = not is_wired or source == [] or absolute_sources(source, index) == network.sources(index)
         yield has_same_inputs and _row_builds(parser, row, layer, widths)
 
 
@@ -90,7 +90,7 @@ def _unusable_yaml_note(cause: str) -> str:
 
 
 def _mismatched_layers_note(numbers: list[int]) -> str:
-    listed = layer_list(numbers[:_MAX_LISTED_LAYERS])
+    listed = format_layers(numbers[:_MAX_LISTED_LAYERS])
     if len(numbers) > _MAX_LISTED_LAYERS:
         listed += " and more"
     return f"The embedded yaml does not describe {listed}; training from it would drop or change those."
@@ -128,7 +128,7 @@ class ModelYaml:
         that is not its index.
         """
         config = network.yaml
-        activation = network.usual_activation
+        activation = network.default_activation
         if config is None:
             return None, []
         problem = find_row_problem(config)
@@ -160,12 +160,12 @@ class ModelYaml:
             entries=entries,
             settings_when_read=_global_settings(config, best_dialect),
         )
-        mismatched = sorted(model_yaml.untrue)
+        mismatched = sorted(model_yaml.mismatched_layers)
         notes = [_mismatched_layers_note(mismatched)] if mismatched else []
         return model_yaml, notes
 
     @property
-    def untrue(self) -> set[int]:
+    def mismatched_layers(self) -> set[int]:
         """The numbers of the layers that their rows did not describe when the yaml was read."""
         return {entry.number for entry in self.entries if entry.matched is False}
 
@@ -175,7 +175,7 @@ class ModelYaml:
         """Return a copy with these top-level keys set."""
         return replace(self, config={**self.config, **updates})
 
-    def following(self, origins: Sequence[tuple[int, bool]]) -> "ModelYaml":
+    def with_layer_origins(self, origins: Sequence[tuple[int, bool]]) -> "ModelYaml":
         """Return a copy for a new list of layers.
 
         For each new layer, `origins` has the index of the present layer whose row it takes over, and whether it
@@ -204,7 +204,7 @@ class ModelYaml:
         channel_multiple = config.pop("channel_multiple", None)
         return replace(self, config=config, dropped_channel_multiple=channel_multiple)
 
-    def for_parser(self, dialect: Dialect, network: Network) -> "ModelYaml":
+    def for_dialect(self, dialect: Dialect, network: Network) -> "ModelYaml":
         """Return a copy for another dialect.
 
         Every row gives its module's stock name as text, and the head's row reads `nc` and `anchors` from the yaml.
@@ -221,7 +221,7 @@ class ModelYaml:
 
     # Writing it.
 
-    def written(self, network: Network) -> dict[Any, Any]:
+    def to_config(self, network: Network) -> dict[Any, Any]:
         """Return the yaml for the model as it is now. Rows that still describe their layers are kept.
 
         Raises RequestError if a row did describe its layer, and none can describe what took that layer's place.
@@ -236,10 +236,10 @@ class ModelYaml:
         for entry, (layer, widths) in zip(self.entries, _layers_with_input_widths(network), strict=True):
             row = entry.row
             may_be_stale = entry.is_new or (entry.matched and settings_changed)
-            names_forks_block = parser.kind(row) is None and module_name(row) == layer_name(layer)
+            names_forks_block = parser.kind_of_row(row) is None and module_name(row) == layer_name(layer)
             if may_be_stale and not names_forks_block and not _row_builds(parser, row, layer, widths):
                 row = self._rewrite_row(parser, entry, layer, widths, is_unsized=layer.i in unsized_layers)
-            keeps_empty_source = row[0] == [] and not Head(layer).has_own_convs  # as v1.0's head has
+            keeps_empty_source = row[0] == [] and not Head(layer).holds_convs  # as v1.0's head has
             if is_wired and not keeps_empty_source:
                 source = list(layer.f) if isinstance(layer.f, list) else layer.f
                 row = [source, *row[1:]]
@@ -254,7 +254,7 @@ class ModelYaml:
         """
         if not self.dialect.is_ultralytics or scale_name(self.config) is None:
             return self.config
-        builder = Parser(self.config, self.dialect).make
+        builder = Parser(self.config, self.dialect).builder
         new_widths = [
             widths.output or 0
             for layer, widths, entry in zip(network.layers, network.widths(), self.entries, strict=True)
@@ -271,7 +271,7 @@ class ModelYaml:
 
     def _rewrite_row(self, parser: Parser, entry: _Entry, layer: Block, widths: list[Width], is_unsized: bool) -> Row:
         """Return a new row for a layer. With `is_unsized`, its input width is only a placeholder."""
-        kind = kind_of(members(layer)[0])
+        kind = kind_of(layer_blocks(layer)[0])
         if is_unsized and kind and kind.row_follows_input:
             raise self._no_row_error(entry, layer)
         row = LayerRowWriter(parser, entry.row, layer).write_row()
@@ -293,9 +293,9 @@ class ModelYaml:
 
     # Checking the yaml that was written into a model.
 
-    def with_lost_activations(self, network: Network) -> list[int]:
+    def layers_losing_activations(self, network: Network) -> list[int]:
         """Return the numbers of the layers that the model's embedded yaml builds rightly but for their activations."""
-        activations = {Activation.of(conv.act).in_yaml for conv in conv_blocks(network.root)} - {IDENTITY}
+        activations = {Activation.of(conv.act).yaml_equivalent for conv in conv_blocks(network.root)} - {IDENTITY}
         if len(activations) < 2:
             return []
         config = network.yaml or {}
@@ -325,9 +325,9 @@ def _with_stock_name(entry: _Entry, layer: Block, parser: Parser) -> _Entry:
     """Return the entry with its module as text. If that changes the name, the row counts as new."""
     source, number = entry.row[:2]
     arguments = entry.row[3]
-    stock_name = known_name(members(layer)[0])
+    stock_name = stock_class_name(layer_blocks(layer)[0])
     is_stock_under_another_name = stock_name != layer_name(layer)
-    names_another_unknown_block = parser.kind(entry.row) is None and module_name(entry.row) != layer_name(layer)
+    names_another_unknown_block = parser.kind_of_row(entry.row) is None and module_name(entry.row) != layer_name(layer)
     if is_stock_under_another_name or names_another_unknown_block:
         return replace(entry, row=[source, number, stock_name, arguments], is_new=True)
     return replace(entry, row=[source, number, module_name(entry.row), arguments])

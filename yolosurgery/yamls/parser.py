@@ -8,8 +8,8 @@ from yolosurgery.nn.activations import SILU, Activation
 from yolosurgery.nn.block import Block, class_path, is_count
 from yolosurgery.nn.heads import FIRST_CLASS_COLUMN
 from yolosurgery.nn.row_types import Dialect
-from yolosurgery.nn.rows import Builder
-from yolosurgery.nn.stock import KINDS, Kind, foreign_parts
+from yolosurgery.nn.rows import StandInBuilder
+from yolosurgery.nn.stock import KINDS, Kind, non_stock_parts
 from yolosurgery.safety import limits
 from yolosurgery.yamls.text import SECTIONS
 
@@ -141,7 +141,7 @@ class Parser:
             raise _BAD_SCALING.to_error()
         default_activation = SILU if dialect.is_ultralytics else activation
         self.depth_multiple = scaling.depth_multiple
-        self.make = Builder(
+        self.builder = StandInBuilder(
             dialect=dialect,
             activation=Activation.parse(config.get("activation")) or default_activation,
             width_multiple=scaling.width_multiple,
@@ -163,13 +163,13 @@ class Parser:
         """Return the number of repeats that a row's `number` gives after `depth_multiple`."""
         return max(round(written * self.depth_multiple), 1) if written > 1 else written
 
-    def kind(self, row: Row) -> Kind | None:
+    def kind_of_row(self, row: Row) -> Kind | None:
         """Return the kind of block that a row names, or None if it is not stock."""
         return self._kinds.get(module_name(row))
 
-    def layer(self, row: Row, widths: list[int]) -> Block:
+    def build_layer(self, row: Row, widths: list[int]) -> Block:
         """Build a row's layer for inputs of these widths, with uninitialised weights. Raises BadRow if it cannot."""
-        kind = self.kind(row)
+        kind = self.kind_of_row(row)
         name = module_name(row)
         if kind is None:
             raise BadRow(f"{name} is not a stock block")
@@ -177,9 +177,9 @@ class Parser:
         count = self.scaled_count(row[1])
         limits.enforce(count, limits.YAML_REPEATS, "the number of repeats in one row")
         try:
-            layer = kind.from_row(self.make, name, count, arguments, widths)
+            layer = kind.from_row(self.builder, name, count, arguments, widths)
         except (TypeError, ValueError, IndexError, KeyError, RuntimeError, OverflowError) as error:
             raise BadRow(f"its arguments do not fit {name} ({first_line(error)})") from error
-        if next(foreign_parts(layer), None):
+        if next(non_stock_parts(layer), None):
             raise BadRow(f"its arguments are out of range for {name}")
         return layer

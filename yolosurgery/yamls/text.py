@@ -21,10 +21,10 @@ _MODULE_NAME = re.compile(r"((torch\.)?nn\.|torchvision\.ops\.)?[A-Za-z_]\w{0,19
 _CLASS_NAME_OR_EMPTY = re.compile(r"(nn\.)?[A-Z]\w*|")
 
 
-def _open_node(node: Any) -> tuple[audit.Size, Any]:
+def _open_node(node: Any) -> tuple[audit.ExpandedSize, Any]:
     """Give `audit.measure` the children of one of PyYAML's nodes."""
     children = node.value if isinstance(node, yaml.CollectionNode) else ()
-    return audit.Size(), children
+    return audit.ExpandedSize(), children
 
 
 def _parse(raw: bytes) -> Any:

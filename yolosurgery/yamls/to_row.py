@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from yolosurgery.nn.block import Block, is_count, members
+from yolosurgery.nn.block import Block, is_count, layer_blocks
 from yolosurgery.nn.row_types import RowBody, RowWriter
 from yolosurgery.nn.stock import as_stock
 from yolosurgery.yamls.parser import Parser, Row, module_name
@@ -16,15 +16,15 @@ class LayerRowWriter(RowWriter):
     """Writes a layer's row for one parser, preferring the numbers of `old_row`, which stood in the layer's place."""
 
     def __init__(self, parser: Parser, old_row: Row, layer: Block) -> None:
-        self.builder = parser.make
+        self.builder = parser.builder
         self.old_row = RowBody(number=old_row[1], module=module_name(old_row), arguments=old_row[3])
         self._parser = parser
         self._source = old_row[0]
-        self._old_kind = parser.kind(old_row)
-        self._blocks = members(layer)
+        self._old_kind = parser.kind_of_row(old_row)
+        self._blocks = layer_blocks(layer)
 
     def written_width(self, channels: int, preferred: Sequence[Any] = ()) -> int:
-        builder = self._parser.make
+        builder = self._parser.builder
         candidates = list(preferred)
         if not preferred and self._old_kind and self._old_kind.is_scaled(builder.dialect.release):
             candidates = self.old_row.arguments[:1]

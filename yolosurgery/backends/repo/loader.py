@@ -29,7 +29,7 @@ from yolosurgery.errors import RunError
 from yolosurgery.flags import flag
 from yolosurgery.model.probing import probe_classes
 from yolosurgery.nn.block import Block
-from yolosurgery.nn.torch_layers import LATER_ATTRIBUTES
+from yolosurgery.nn.torch_layers import NEWER_TORCH_ATTRIBUTES
 from yolosurgery.safety.files import PathLike
 
 _PRINT_SYS_PATH = "import json, sys; print(json.dumps([entry for entry in sys.path if entry]))"
@@ -104,20 +104,20 @@ class RepoLoader:
             ) from error
         return checkpoint
 
-    def load_with_repo_classes(self, checkpoint: Checkpoint, path: PathLike, shown_as: PathLike) -> Checkpoint:
+    def load_with_repo_classes(self, checkpoint: Checkpoint, path: PathLike, display_path: PathLike) -> Checkpoint:
         """Replace the models of `checkpoint` with live ones, unpickled from `path`, and return it.
 
         `checkpoint` is our own reading of `path`, which has already refused any file that would run code.
         """
         with tempfile.TemporaryDirectory(prefix="yolosurgery-") as scratch:
-            readable = archive.for_torch(Path(path).absolute(), Path(scratch, "packed.pt"))
-            live = Checkpoint(self._call_in_repo(partial(worker.unpickle, str(readable)), shown_as))
+            readable = archive.make_torch_loadable(Path(path).absolute(), Path(scratch, "packed.pt"))
+            live = Checkpoint(self._call_in_repo(partial(worker.unpickle, str(readable)), display_path))
         live.standardise()
         for key in ("model", "ema"):
             if isinstance(checkpoint.content.get(key), nn.Module):
                 checkpoint.content[key] = live.content[key]
                 for module in live.content[key].modules():
-                    for name, default in LATER_ATTRIBUTES.get(type(module), {}).items():
+                    for name, default in NEWER_TORCH_ATTRIBUTES.get(type(module), {}).items():
                         vars(module).setdefault(name, default)
         return checkpoint
 
@@ -125,11 +125,11 @@ class RepoLoader:
         """Build a model yaml with the repo's own parser."""
         return self._call_in_repo(lambda: import_module("models.yolo").Model(config), f"the yaml of {flag('--cfg')}")
 
-    def _call_in_repo(self, function: Callable[[], Any], shown_as: PathLike) -> Any:
+    def _call_in_repo(self, function: Callable[[], Any], display_path: PathLike) -> Any:
         """Call a function that imports the repo's code, from the repo's folder and under the time limit."""
         previous_folder = os.getcwd()
         folder = str(self.repo.folder)
-        with self._timed_step(f"load {shown_as}"):
+        with self._timed_step(f"load {display_path}"):
             sys.path.insert(0, folder)
             os.chdir(folder)
             try:
@@ -137,10 +137,10 @@ class RepoLoader:
             except (Exception, SystemExit) as error:
                 problem = format_exception_only(error)[-1].strip()
                 if not self.repo.has_own_python:
-                    raise self.repo.run_error(f"load {shown_as}", problem) from error
+                    raise self.repo.run_error(f"load {display_path}", problem) from error
                 raise NotImportable(
                     f"This command has to import the code in {folder} into yolosurgery's own Python, where it cannot "
-                    f"load {shown_as} ({problem[:300]}). Check {flag('--repo')}, or install there what it lacks. "
+                    f"load {display_path} ({problem[:300]}). Check {flag('--repo')}, or install there what it lacks. "
                     f"`verify` needs only {flag('--python')}, so it can check the repo's own export."
                 ) from error
             finally:

@@ -27,7 +27,7 @@ from yolosurgery.errors import YolosurgeryError
 from yolosurgery.flags import spelled_as_keywords, uses_keywords
 from yolosurgery.nn import class_probes
 from yolosurgery.options import RepoOptions
-from yolosurgery.safety.memory import plain_out_of_memory
+from yolosurgery.safety.memory import translate_out_of_memory
 
 Result = TypeVar("Result")
 CommandOptions = TypeVar("CommandOptions", bound=RepoOptions)
@@ -122,8 +122,8 @@ def serve() -> None:
         with (
             class_probes.probe_scope(),
             spelled_as_keywords(as_keywords),
-            notices.redirected(lambda notice: parent.send(("notice", notice))),
-            plain_out_of_memory(),
+            notices.redirect(lambda notice: parent.send(("notice", notice))),
+            translate_out_of_memory(),
         ):
             parent.send(("result", command(options, RepoLoader(repo, timed_step))))
     except (YolosurgeryError, KeyboardInterrupt) as error:

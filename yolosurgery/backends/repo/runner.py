@@ -31,13 +31,13 @@ class RepoRunner(Runner):
         """Start loading `path`. `network` is our own reading of it, which has refused any file that would run code."""
         self.info = info
         self.network = network
-        self.metadata = ModelMetadata.of(network)
+        self.metadata = ModelMetadata.from_network(network)
         self._repo = repo
         self._dtype = torch.float32
         self._is_loaded = threading.Event()  # an object, so that the copies of `with_dtype` share it
         self._child = ChildProcess([repo.python, worker.__file__], repo.environment, cwd=repo.folder)
         try:
-            readable = archive.for_torch(Path(path), self._child.folder / "packed.pt")
+            readable = archive.make_torch_loadable(Path(path), self._child.folder / "packed.pt")
         except BaseException:
             self.close()
             raise
@@ -69,7 +69,7 @@ class RepoRunner(Runner):
             self._is_loaded.set()
 
         folder = self._child.folder
-        batch = self.network.as_fed(images[:, : self.metadata.channels])
+        batch = self.network.normalise_input(images[:, : self.metadata.channels])
         np.save(folder / "input.npy", batch.to(self._dtype).numpy())
         injected_arrays: dict[str, Any] = {str(index): tensor.numpy() for index, tensor in (injected or {}).items()}
         np.savez(folder / "injected.npz", **injected_arrays)

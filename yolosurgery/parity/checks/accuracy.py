@@ -123,7 +123,7 @@ def is_accuracy_validated(evidence: VerificationEvidence) -> bool:
         return evidence.is_classification and evidence.images >= MIN_CLASSIFIED_IMAGES
     if _why_verified_map_proves_little(evidence) or _loses_more_than_rounding(evidence):
         return False
-    covers_a_third_of_the_classes = 3 * len(evidence.accuracy.classes) >= len(evidence.pair.a.names or ())
+    covers_a_third_of_the_classes = 3 * len(evidence.accuracy.classes) >= len(evidence.pair.a.class_names or ())
     return evidence.images >= MIN_LABELLED_IMAGES and covers_a_third_of_the_classes
 
 

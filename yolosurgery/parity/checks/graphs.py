@@ -45,14 +45,14 @@ def _compare_batch_positions(
 
     if profile.precision == "int8":
         # Dynamic quantisation takes its ranges from the whole batch, so both images are in every run.
-        in_first_position = [graph(two_images[(alternating + first) % 2]).image(0) for first in (0, 1)]
+        in_first_position = [graph(two_images[(alternating + first) % 2]).for_image(0) for first in (0, 1)]
         tolerances = PROFILES["fp16"].tolerances
     else:
-        in_first_position = [graph(single).image(0) for single in two_images.split(1)]
+        in_first_position = [graph(single).for_image(0) for single in two_images.split(1)]
         tolerances = profile.tolerances
     errors = ErrorAccumulator()
     for position in range(batch_size):
-        errors.add(in_first_position[position % 2], batch.image(position))
+        errors.add(in_first_position[position % 2], batch.for_image(position))
     for measure in errors.measures(tolerances):
         if not measure.passed:
             yield failure("batch_output_differs", batch=batch_size, **excess_values(measure, errors))
@@ -144,7 +144,7 @@ def _find_ceiling(
     output = graph.runner.run_saturated(image) if graph.layout.task in ("detect", "segment") else None
     if output is None:
         return None
-    saturated = graph.read(output, image)
+    saturated = graph.decode(output, image)
     ceilings = _class_ceilings(saturated, on_worst_anchor=False)
     if (seen[0] > ceilings + _CEILING_MARGIN).any():  # so this head does not score highest when it is saturated
         return None
@@ -167,7 +167,7 @@ def _find_ceiling(
     is_low = ceilings < max(limit, CONFIDENT)
     if not is_low.any():
         return None
-    names = graph.names or other.names or []
+    names = graph.class_names or other.class_names or []
     low_classes = [names[index] if index < len(names) else index for index in is_low.nonzero()[:, 0].tolist()]
     return _Ceiling(
         highest=float(ceilings[is_low].max()),

@@ -77,8 +77,8 @@ def check_mask_alignment(evidence: VerificationEvidence) -> Iterator[Finding]:
     unshifted_error = 0.0
     shifted_errors = dict.fromkeys(_MASK_SHIFTS, 0.0)
     for images in evidence.typical_inputs[:_MASK_INPUTS]:
-        a = pair.a(images).others["mask prototypes"]
-        b = pair.b(images).others["mask prototypes"]
+        a = pair.a(images).auxiliary["mask prototypes"]
+        b = pair.b(images).auxiliary["mask prototypes"]
         unshifted_error += _inner_variance(b - a)
         for direction, shift in _MASK_SHIFTS.items():
             shifted_errors[direction] += _inner_variance(b - a.roll(shift, (2, 3)))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import ModelMetadata
-from yolosurgery.data.class_names import pair_names
-from yolosurgery.errors import counted
+from yolosurgery.data.class_names import match_class_names
+from yolosurgery.errors import format_count
 from yolosurgery.graph.interface import ClassSelection
 from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.parity.evidence import VerificationEvidence
@@ -32,7 +32,8 @@ def check_reordered_names(evidence: VerificationEvidence) -> Iterator[Finding]:
     """
     pair = evidence.pair
     if_agreeing, if_differing = (
-        _compare_names(pair.a.runner.metadata, pair.b.runner.metadata, pair.a.kept, agree) for agree in (True, False)
+        _compare_names(pair.a.runner.metadata, pair.b.runner.metadata, pair.a.kept_classes, agree)
+        for agree in (True, False)
     )
     if if_agreeing.same and not if_differing.same:
         yield failure("metadata_differs", name=if_differing.name, detail=if_differing.detail)
@@ -42,7 +43,7 @@ def compare_metadata(pair: ModelPair, outputs_agree: bool) -> list[MetadataCheck
     """Return the rows of the report's metadata table. `outputs_agree` is with the classes paired by name."""
     a = pair.a.runner.metadata
     b = pair.b.runner.metadata
-    rows = [_compare_names(a, b, pair.a.kept, outputs_agree)]
+    rows = [_compare_names(a, b, pair.a.kept_classes, outputs_agree)]
     tasks = pair.a.layout.task, pair.b.layout.task
     if "unknown" not in tasks and tasks[0] != tasks[1]:
         rows.append(MetadataCheck("tasks", False, f"A is for {tasks[0]} and B for {tasks[1]}"))
@@ -53,8 +54,8 @@ def compare_metadata(pair: ModelPair, outputs_agree: bool) -> list[MetadataCheck
             rows.append(MetadataCheck(f"outputs and metadata of {label}", False, model.layout.contradiction))
     if "classify" in tasks:
         return rows
-    if pair.a.anchors:
-        shared = counted(sum(map(len, pair.a.anchors.values())), "anchor")
+    if pair.a.kept_anchors:
+        shared = format_count(sum(map(len, pair.a.kept_anchors.values())), "anchor")
         return [*rows, MetadataCheck("anchors", None, f"{shared} are in both, paired by their boxes")]
     return [*rows, _compare_strides(a, b), _compare_all_anchors(pair)]
 
@@ -66,13 +67,13 @@ def _compare_names(a: ModelMetadata, b: ModelMetadata, compared: ClassSelection,
     if a.names is None or b.names is None:
         return row(None, _UNRECORDED)
     is_same_count = len(a.names) == len(b.names)
-    pairs = pair_names(a.names, b.names)
+    pairs = match_class_names(a.names, b.names)
     moved = [index for index in range(min(len(a.names), len(b.names))) if pairs.get(index) != index]
     if is_same_count and not moved:
         spelling = "" if a.names == b.names else ", but for case and spacing"
-        return row(True, counted(len(a.names), "class") + spelling)
+        return row(True, format_count(len(a.names), "class") + spelling)
     if compared and (outputs_agree or not is_same_count):
-        return row(True, f"{counted(len(compared), 'class')} in both, paired by name")
+        return row(True, f"{format_count(len(compared), 'class')} in both, paired by name")
     if not is_same_count:
         return row(False, f"A has {len(a.names)} classes and B has {len(b.names)}")
     first = moved[0]
@@ -107,7 +108,7 @@ def _compare_all_anchors(pair: ModelPair) -> MetadataCheck:
     strides_a = a.strides or pair.a.layout.strides
     strides_b = b.strides or pair.b.layout.strides
     in_use = _compare_anchors(_finest_first(a.anchors, strides_a), _finest_first(b.anchors, strides_b))
-    later = _compare_anchors(_finest_first(a.later_anchors, strides_a), _finest_first(b.later_anchors, strides_b))
+    later = _compare_anchors(_finest_first(a.v6_anchors, strides_a), _finest_first(b.v6_anchors, strides_b))
     if in_use.same and later.same is False:
         return MetadataCheck("anchors", False, f"of those that v6.0 and later use, {later.detail}")
     return in_use

@@ -6,7 +6,7 @@ import torch
 
 from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.data.images import Size
-from yolosurgery.errors import counted
+from yolosurgery.errors import format_count
 from yolosurgery.parity.decoding import reduced_outputs
 from yolosurgery.parity.decoding.layouts import recognise_layouts
 from yolosurgery.parity.decoding.tensor_layouts import Arrays, spatial_axes, stride_for_cells
@@ -79,7 +79,7 @@ def describe_layout(arrays: Arrays, size: Size, metadata: ModelMetadata) -> str:
     for guess in guesses:
         if layouts := next(recognise_layouts(arrays, size, metadata, peer_metadata=guess), None):
             assert guess.anchors is not None
-            anchors = counted(guess.anchors.shape[1], "anchor")
-            classes = counted(guess.classes or 0, "class")
+            anchors = format_count(guess.anchors.shape[1], "anchor")
+            classes = format_count(guess.classes or 0, "class")
             return f"probably {layouts[0].description} (with {anchors} in a cell, {classes})"
     return "not one that we know. `yolosurgery verify` can tell more, from its checkpoint"

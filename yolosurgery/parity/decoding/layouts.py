@@ -42,8 +42,8 @@ _BoxValues = Literal["decoded", "logits", "sigmoids"]
 _BoxEncoding = Literal[_BoxValues, "corners", "normalised"]
 
 # The names in a prediction of a fork's extra columns, after and before its code has decoded them.
-EXTRAS = "extra columns"
-RAW_EXTRAS = "raw extra columns"
+EXTRA_COLUMNS = "extra columns"
+RAW_EXTRA_COLUMNS = "raw extra columns"
 
 _SIGMOID_SLACK = 0.01  # how far quantisation may push a sigmoid outside 0..1
 _PROBABILITY_SUM_SLACK = 0.2  # how far from 1 a classifier's probabilities may sum
@@ -152,7 +152,7 @@ class _Decoder:
 
         auxiliary = {}
         if columns.extras:
-            extras_name = EXTRAS if self.box_encoding == "decoded" else RAW_EXTRAS
+            extras_name = EXTRA_COLUMNS if self.box_encoding == "decoded" else RAW_EXTRA_COLUMNS
             auxiliary[extras_name] = rest[..., : columns.extras]
         if self.prototypes:
             auxiliary["mask coefficients"] = rest[..., columns.extras :]
@@ -161,7 +161,7 @@ class _Decoder:
             boxes=self._decode_boxes(boxes, levels, size),
             classes=classes,
             objectness=objectness if columns.objectness else None,
-            others=auxiliary,
+            auxiliary=auxiliary,
             levels=levels,
         )
 
@@ -188,7 +188,7 @@ class _Decoder:
         sigmoids = raw.sigmoid() if self.box_encoding == "logits" else raw
         doubled = 2 * sigmoids
         anchor_sizes = self.anchors[index].repeat_interleave(level.height * level.width, 0)
-        centres = (doubled[..., :2] + (level.cells() - 0.5)) * level.stride
+        centres = (doubled[..., :2] + (level.cell_indices() - 0.5)) * level.stride
         sizes = doubled[..., 2:] ** 2 * anchor_sizes
         return torch.cat([centres, sizes], 2)
 
@@ -259,7 +259,7 @@ def _centres_follow_grid(table: CandidateTable, size: Size) -> bool:
     height, width = size
     normalised = table.values[0, : finest.candidates, :2]
     centres = normalised * normalised.new_tensor([width, height]) / finest.stride  # in cells
-    cell_centres = finest.cells() + 0.5
+    cell_centres = finest.cell_indices() + 0.5
     error = (centres - cell_centres).abs().mean()
     error_of_constant = (cell_centres - cell_centres.mean(0)).abs().mean()
     return bool(error < error_of_constant / 2)
@@ -438,8 +438,8 @@ def passthrough_layout(name: str, array_names: Sequence[str], starts_with_boxes:
     def decode(arrays: Arrays, size: Size) -> Prediction:
         if starts_with_boxes:
             rows = arrays[array_names[0]]
-            return Prediction(rows[..., :BOX_COLUMNS], others={"other outputs": rows[..., BOX_COLUMNS:]})
-        return Prediction(others={f"output {index}": arrays[key].float() for index, key in enumerate(array_names)})
+            return Prediction(rows[..., :BOX_COLUMNS], auxiliary={"other outputs": rows[..., BOX_COLUMNS:]})
+        return Prediction(auxiliary={f"output {index}": arrays[key].float() for index, key in enumerate(array_names)})
 
     return OutputLayout(decode, name, task="unknown", values="decoded", array_names=array_names)
 

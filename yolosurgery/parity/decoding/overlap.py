@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import ModelMetadata, Runner
-from yolosurgery.data.class_names import pair_names
+from yolosurgery.data.class_names import match_class_names
 from yolosurgery.graph.interface import Anchors, ClassSelection
 from yolosurgery.parity.decoding.prediction import Prediction
 
@@ -50,7 +50,7 @@ def _match_classes_by_name(a: ModelMetadata, b: ModelMetadata) -> _ClassMap:
         return {}
     if len(a.names) != a.classes or len(b.names) != b.classes:
         return {}
-    return pair_names(a.names, b.names)
+    return match_class_names(a.names, b.names)
 
 
 def _to_selections(class_map: _ClassMap, a: ModelMetadata, b: ModelMetadata) -> tuple[ClassSelection, ClassSelection]:
@@ -168,7 +168,7 @@ def _find_embedding(
             level.stride: [anchor for anchor in range(level.anchors) if anchor not in matched.get(level.stride, ())]
             for level in whole.levels
         }
-        if float(whole.select_anchors(unmatched).best.max()) >= _SILENT_SCORE:
+        if float(whole.select_anchors(unmatched).best_confidences.max()) >= _SILENT_SCORE:
             return None
     elif class_map:
         on_part = whole.select_anchors(matched)

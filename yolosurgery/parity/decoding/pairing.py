@@ -14,7 +14,7 @@ from torch import Tensor
 
 from yolosurgery.backends.runner import UNDECODED, ModelMetadata, Output, Runner
 from yolosurgery.data.images import Size
-from yolosurgery.errors import InputError, counted
+from yolosurgery.errors import InputError, format_count
 from yolosurgery.graph.interface import Anchors, ClassSelection
 from yolosurgery.parity.decoding import reduced_outputs
 from yolosurgery.parity.decoding.layouts import OutputLayout, is_in_unit_range, passthrough_layout, recognise_layouts
@@ -37,28 +37,28 @@ class Predictor:
 
     runner: Runner
     layout: OutputLayout
-    kept: ClassSelection = None  # the classes that are compared; None for all
-    anchors: Anchors | None = None  # the anchors that are compared; None for all
+    kept_classes: ClassSelection = None  # the classes that are compared; None for all
+    kept_anchors: Anchors | None = None  # the anchors that are compared; None for all
 
     def __call__(self, images: Tensor) -> Prediction:
-        return self.read(self.runner.run(images), images)
+        return self.decode(self.runner.run(images), images)
 
-    def read(self, output: Output, images: Tensor) -> Prediction:
+    def decode(self, output: Output, images: Tensor) -> Prediction:
         """Decode an output that the runner has given for `images`.
 
         If it lacks a compared class, all its classes stay, and the comparison reports the difference in shape.
         """
-        prediction = self.layout.decode(output.arrays, _image_size(images)).select_anchors(self.anchors)
-        highest_class = max(self.kept or [0])
+        prediction = self.layout.decode(output.arrays, _image_size(images)).select_anchors(self.kept_anchors)
+        highest_class = max(self.kept_classes or [0])
         if prediction.classes is None or highest_class >= prediction.classes.shape[-1]:
             return prediction
-        return prediction.select_classes(self.kept)
+        return prediction.select_classes(self.kept_classes)
 
     @property
-    def names(self) -> list[str] | None:
+    def class_names(self) -> list[str] | None:
         """The names of the compared classes, if the model records any."""
         names = self.runner.metadata.names
-        return [names[index] for index in self.kept] if names and self.kept else names
+        return [names[index] for index in self.kept_classes] if names and self.kept_classes else names
 
 
 @dataclass(frozen=True)
@@ -67,27 +67,33 @@ class ModelPair:
 
     a: Predictor
     b: Predictor
-    further: Sequence["ModelPair"] = ()  # for each additional output set, such as raw maps beside the decoded rows
-    unread: Sequence[str] = ()  # the names of a file's outputs that belong to no layout
+    secondary_pairs: Sequence[
+        "ModelPair"
+    ] = ()  # for each additional output set, such as raw maps beside the decoded rows
+    unread_outputs: Sequence[str] = ()  # the names of a file's outputs that belong to no layout
 
     def with_runners(self, a: Runner, b: Runner) -> "ModelPair":
         """Return the same pairing for two other runners with the same outputs, such as copies in another precision."""
-        further = [pair.with_runners(a, b) for pair in self.further]
-        return replace(self, a=replace(self.a, runner=a), b=replace(self.b, runner=b), further=further)
+        further = [pair.with_runners(a, b) for pair in self.secondary_pairs]
+        return replace(self, a=replace(self.a, runner=a), b=replace(self.b, runner=b), secondary_pairs=further)
 
-    def of_anchors(self, a: Anchors, b: Anchors) -> "ModelPair":
+    def select_anchors(self, a: Anchors, b: Anchors) -> "ModelPair":
         """Return a pair that compares only these anchors of A and of B."""
-        further = [pair.of_anchors(a, b) for pair in self.further]
-        return replace(self, a=replace(self.a, anchors=a), b=replace(self.b, anchors=b), further=further)
+        further = [pair.select_anchors(a, b) for pair in self.secondary_pairs]
+        return replace(
+            self, a=replace(self.a, kept_anchors=a), b=replace(self.b, kept_anchors=b), secondary_pairs=further
+        )
 
     def select_classes(self, a: ClassSelection, b: ClassSelection) -> "ModelPair":
         """Return a pair that compares only these classes of A and of B."""
-        further = [pair.select_classes(a, b) for pair in self.further]
-        return replace(self, a=replace(self.a, kept=a), b=replace(self.b, kept=b), further=further)
+        further = [pair.select_classes(a, b) for pair in self.secondary_pairs]
+        return replace(
+            self, a=replace(self.a, kept_classes=a), b=replace(self.b, kept_classes=b), secondary_pairs=further
+        )
 
-    def narrowed(self, outputs: Sequence[Output]) -> list[Output]:
+    def drop_unread_arrays(self, outputs: Sequence[Output]) -> list[Output]:
         """Return the outputs of A and of B with only the arrays that some layout reads."""
-        read_names = _names_read_by([self, *self.further])
+        read_names = _names_read_by([self, *self.secondary_pairs])
         return [
             Output({name: array for name, array in output.arrays.items() if name in names})
             for output, names in zip(outputs, read_names, strict=True)
@@ -185,7 +191,7 @@ def _unreadable_error(runner: Runner, arrays: Arrays, peer_metadata: ModelMetada
     else:
         advice = "If NMS or other post-processing is built in, export it without; or use `yolosurgery export`."
     shapes = ", ".join("×".join(map(str, array.shape)) for array in islice(arrays.values(), _MAX_SHAPES_SHOWN))
-    expected = f" for {counted(peer_metadata.classes, 'class')}" if peer_metadata.classes else ""
+    expected = f" for {format_count(peer_metadata.classes, 'class')}" if peer_metadata.classes else ""
     return InputError(
         f"{runner.info.path}: its outputs ({shapes}) are in no layout that we can read{expected}. {advice}"
     )
@@ -245,9 +251,9 @@ class _LayoutMatcher:
 
     def _misreads_extras_as_scores(self, index: int, predictor: Predictor) -> bool:
         """Return whether the class scores are out of range because a fork has put its extra columns before them."""
-        if not predictor.runner.metadata.extras:
+        if not predictor.runner.metadata.extra_columns:
             return False
-        scores = predictor.read(self._outputs[index], self._images).classes
+        scores = predictor.decode(self._outputs[index], self._images).classes
         return scores is not None and not is_in_unit_range(scores)
 
     def find_output_sets(self) -> tuple[list[list[_OutputSet]], int | None]:
@@ -293,8 +299,8 @@ class _LayoutMatcher:
         """
         if len(set_a) == len(set_b) == 1:
             return ModelPair(set_a[0], set_b[0])
-        predictions_a = [predictor.read(self._outputs[0], self._images) for predictor in set_a]
-        predictions_b = [predictor.read(self._outputs[1], self._images) for predictor in set_b]
+        predictions_a = [predictor.decode(self._outputs[0], self._images) for predictor in set_a]
+        predictions_b = [predictor.decode(self._outputs[1], self._images) for predictor in set_b]
         distances = {}
         for i, j in product(range(len(set_a)), range(len(set_b))):
             unusual_layouts = int(i > 0) + int(j > 0)
@@ -315,7 +321,7 @@ class _LayoutMatcher:
     def _pair_auxiliary_outputs(self, pairs: Sequence[ModelPair]) -> ModelPair | None:
         """Pair what a fork returns beside its boxes, such as a map of the road, if both give the same shapes."""
         a, b = self._runners
-        if not any(runner.network and runner.network.unknown_parts() for runner in (a, b)):
+        if not any(runner.network and runner.network.describe_non_stock() for runner in (a, b)):
             return None
         names_a, names_b = _names_read_by(pairs)
         shapes_a = _auxiliary_shapes(self._outputs[0], names_a)
@@ -344,7 +350,7 @@ class _LayoutMatcher:
             for name in self._outputs[index].arrays
             if name not in read_names[index]
         ]
-        return replace(pairs[0], further=pairs[1:], unread=unread)
+        return replace(pairs[0], secondary_pairs=pairs[1:], unread_outputs=unread)
 
 
 def _check_not_reduced(runner: Runner, prediction: Prediction, peer_prediction: Prediction) -> None:
@@ -383,4 +389,4 @@ def match_outputs(
         return pair
     overlap = find_overlap(a, b, prediction_a, prediction_b)
     pair = pair.select_classes(*overlap.classes)
-    return pair.of_anchors(*overlap.anchors) if overlap.anchors else pair
+    return pair.select_anchors(*overlap.anchors) if overlap.anchors else pair

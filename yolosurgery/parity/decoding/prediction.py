@@ -25,7 +25,7 @@ class DetectionLevel(NamedTuple):
         """The number of boxes that this level predicts."""
         return self.anchors * self.height * self.width
 
-    def cells(self) -> Tensor:
+    def cell_indices(self) -> Tensor:
         """Return the x and y index of each candidate's grid cell: (candidates, 2)."""
         rows = torch.arange(self.height, device="cpu")
         columns = torch.arange(self.width, device="cpu")
@@ -45,13 +45,13 @@ class Prediction:
     boxes: Tensor | None = None  # (batch, candidates, 4): centre and size in pixels
     classes: Tensor | None = None  # (batch, candidates, classes), or a classifier's (batch, classes) probabilities
     objectness: Tensor | None = None  # (batch, candidates, 1); None where `classes` is already multiplied by it
-    others: dict[str, Tensor] = field(default_factory=dict)  # such as mask prototypes, by the names that reports use
+    auxiliary: dict[str, Tensor] = field(default_factory=dict)  # such as mask prototypes, by the names that reports use
     levels: Sequence[DetectionLevel] = ()  # finest first; empty if they are not known
 
     @classmethod
     def from_logits(cls, logits: Tensor) -> "Prediction":
         """Return a classifier's prediction from its logits of (batch, classes), which it keeps as well."""
-        return cls(classes=logits.softmax(1), others={"logits": logits})
+        return cls(classes=logits.softmax(1), auxiliary={"logits": logits})
 
     @cached_property
     def confidences(self) -> Tensor | None:
@@ -61,38 +61,38 @@ class Prediction:
         return self.classes * self.objectness
 
     @cached_property
-    def best(self) -> Tensor:
+    def best_confidences(self) -> Tensor:
         """The highest confidence of each candidate: (batch, candidates). With no classes, it is the objectness."""
         assert self.classes is not None
         has_classes = self.classes.shape[2] > 0
         highest = self.classes.amax(2) if has_classes else self.classes.new_ones(self.classes.shape[:2])
         return highest if self.objectness is None else highest * self.objectness[..., 0]
 
-    def confidences_of(self, rows: Tensor | int) -> Tensor:
+    def confidences_at(self, rows: Tensor | int) -> Tensor:
         """Return the confidences of these candidates in the first image, without computing those of the rest."""
         assert self.classes is not None
         scores = self.classes[0, rows]
         return scores if self.objectness is None else scores * self.objectness[0, rows]
 
-    def detections(self, confidence: float, iou: float, every_label: bool) -> tuple[Tensor, Tensor]:
+    def run_nms(self, confidence: float, iou: float, multi_label: bool) -> tuple[Tensor, Tensor]:
         """Run NMS on the first image. Return (detections, 6) of corners, score and class, and each one's candidate.
 
-        With `every_label`, a box counts once for each class above the threshold, and not only for its best class.
+        With `multi_label`, a box counts once for each class above the threshold, and not only for its best class.
 
         For speed, NMS first gets only the best candidates, and more only if those leave it short of its maximum. That
         is exact, because a box is suppressed only by better ones.
         """
         assert self.boxes is not None
-        best = self.best[0]
-        limit = 2 * tools.MOST_FOUND
+        best = self.best_confidences[0]
+        limit = 2 * tools.MAX_DETECTIONS
         while True:
             threshold = _top_k_threshold(best, limit, confidence)
             rows = (best > threshold).nonzero().flatten()
-            scores = self.confidences_of(rows)
-            if every_label:
+            scores = self.confidences_at(rows)
+            if multi_label:
                 threshold = _top_k_threshold(scores.flatten(), limit, threshold)
-            detections, survivors = tools.suppress(self.boxes[0, rows], scores, threshold, iou, every_label)
-            if threshold == confidence or len(detections) == tools.MOST_FOUND:
+            detections, survivors = tools.non_max_suppression(self.boxes[0, rows], scores, threshold, iou, multi_label)
+            if threshold == confidence or len(detections) == tools.MAX_DETECTIONS:
                 return detections, rows[survivors]
             limit *= 3
 
@@ -104,7 +104,7 @@ class Prediction:
             boxes=apply(self.boxes),
             classes=apply(self.classes),
             objectness=apply(self.objectness),
-            others={name: function(tensor) for name, tensor in self.others.items()},
+            auxiliary={name: function(tensor) for name, tensor in self.auxiliary.items()},
             levels=levels,
         )
 
@@ -112,8 +112,8 @@ class Prediction:
         """Return the prediction for these classes only, or all for None. A classifier's is normalised again."""
         if indices is None or self.classes is None:
             return self
-        if "logits" in self.others:
-            return self.from_logits(self.others["logits"][:, indices])
+        if "logits" in self.auxiliary:
+            return self.from_logits(self.auxiliary["logits"][:, indices])
         scores = self.classes[..., indices]
         if self.boxes is None:
             scores = scores / scores.sum(1, keepdim=True).clamp(min=1e-30)
@@ -142,11 +142,11 @@ class Prediction:
         # Only the tensors of three dimensions have a row for each candidate. Mask prototypes do not.
         return self._map_tensors(lambda tensor: tensor[:, rows] if tensor.ndim == 3 else tensor, selected_levels)
 
-    def image(self, index: int) -> "Prediction":
+    def for_image(self, index: int) -> "Prediction":
         """Return the prediction for one image, as a batch of one."""
         return self._map_tensors(lambda tensor: tensor[index : index + 1], self.levels)
 
     def is_finite(self) -> bool:
         """Return whether no tensor holds NaN or infinity."""
-        tensors = (self.boxes, self.classes, self.objectness, *self.others.values())
+        tensors = (self.boxes, self.classes, self.objectness, *self.auxiliary.values())
         return all(torch.isfinite(tensor).all() for tensor in tensors if tensor is not None)

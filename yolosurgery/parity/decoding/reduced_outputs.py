@@ -85,7 +85,7 @@ def describe_reduction(runner: Runner, prediction: Prediction, peer_prediction: 
     candidates = prediction.boxes.shape[1]
     if peer_prediction.boxes is None or peer_prediction.boxes.shape[1] <= candidates:
         return None
-    is_sorted_by_confidence = _is_descending(prediction.best)
+    is_sorted_by_confidence = _is_descending(prediction.best_confidences)
     is_sorted_by_objectness = prediction.objectness is not None and _is_descending(prediction.objectness[..., 0])
     if is_sorted_by_confidence or is_sorted_by_objectness or not prediction.levels:
         return f"only {candidates} candidates, perhaps after a top-k"

@@ -135,7 +135,7 @@ def _possible_columns(
 ) -> list[Columns]:
     """Return the ways to divide a candidate that either model suggests. There are none if neither has a class count."""
     class_counts = dict.fromkeys(count for count in (metadata.classes, peer_metadata.classes) if count)
-    extra_counts = dict.fromkeys((metadata.extras, peer_metadata.extras))
+    extra_counts = dict.fromkeys((metadata.extra_columns, peer_metadata.extra_columns))
     return [
         Columns(box, objectness, classes, masks, extras)
         for classes, objectness, extras in product(class_counts, (1, 0), extra_counts)

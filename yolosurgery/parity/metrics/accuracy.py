@@ -31,7 +31,7 @@ class MapMeter:
 
     def __init__(self, label_classes: Tensor, model_classes: Tensor | None = None) -> None:
         """Both tensors map class indices, of the labels and of the model, to the scored ones. -1 is not scored."""
-        tools.prepare_for_many_boxes()
+        tools.enable_compiled_nms()
         self._label_classes = label_classes
         self._model_classes = model_classes
         # Flat buffers, because small tensors that are kept among large ones fragment the heap.
@@ -48,14 +48,14 @@ class MapMeter:
         corners = labels[:, 1:] * (end - origin) + origin
         labels_in_pixels = torch.cat([classes[:, None].float(), corners], 1)[classes >= 0]
 
-        detections, _ = prediction.detections(_MIN_SCORE, _NMS_IOU, every_label=True)
+        detections, _ = prediction.run_nms(_MIN_SCORE, _NMS_IOU, multi_label=True)
         if self._model_classes is not None:
             detections[:, 5] = self._model_classes[detections[:, 5].long()]
             detections = detections[detections[:, 5] >= 0]
         detections[:, :4] = detections[:, :4].clamp(origin, end)
 
         self._true_classes.extend(classes[classes >= 0].tolist())
-        self._true_positives += tools.correct_detections(detections, labels_in_pixels).numpy().tobytes()
+        self._true_positives += tools.find_true_positives(detections, labels_in_pixels).numpy().tobytes()
         self._scores.extend(detections[:, 4].tolist())
         self._predicted_classes.extend(detections[:, 5].tolist())
 
@@ -87,11 +87,11 @@ class MapEvaluator:
     def add(self, image: LabelledImage, prediction: Prediction | None = None) -> None:
         """Score one image. Pass the `prediction` if the model has already run on it in this input format."""
         assert image.labels is not None
-        preprocessed = image.file.preprocessed(self.input_format)
+        preprocessed = image.file.preprocess(self.input_format)
         if prediction is None:
             self.model.runner.select_image(image.file.path, preprocessed.tensor)
             prediction = self.model(preprocessed.tensor)
-        self.meter.add(prediction, image.labels, preprocessed.content)
+        self.meter.add(prediction, image.labels, preprocessed.content_box)
 
 
 def evaluate(evaluators: Sequence[MapEvaluator], dataset: Dataset, progress: Progress | None) -> list[SkippedImage]:
@@ -132,7 +132,7 @@ def compare_map(
         overall=_class_accuracy("all", len(true_classes), ap_a, ap_b),
         classes=classes,
         max_drop=math.inf if max_drop is None else max_drop,
-        sources=list(map(str, dataset.places)),
+        sources=list(map(str, dataset.sources)),
         image_size_a=list(a.input_format.size),
         image_size_b=list(b.input_format.size),
     )

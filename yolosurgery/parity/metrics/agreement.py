@@ -39,7 +39,7 @@ def _top_candidates(prediction: Prediction) -> Prediction:
     scores = scores * prediction.boxes.isfinite().all(2, keepdim=True)
     threshold = scores[0].amax(1).topk(min(_MAX_CANDIDATES, scores.shape[1])).values[-1]
     is_top = scores.amax(2, keepdim=True) >= threshold
-    return Prediction(prediction.boxes, scores * is_top, others=prediction.others)
+    return Prediction(prediction.boxes, scores * is_top, auxiliary=prediction.auxiliary)
 
 
 def predict_each(
@@ -51,18 +51,18 @@ def predict_each(
         output = model.run(image.tensor)
         if predictor is None:
             predictor = match_outputs(model, model, image.tensor, (output, output), (classes, classes)).a
-        yield path, image, _top_candidates(predictor.read(output, image.tensor))
+        yield path, image, _top_candidates(predictor.decode(output, image.tensor))
 
 
 def _instance_masks(prediction: Prediction, rows: Tensor, corners: Tensor, image_width: int) -> Tensor:
     """Return boolean masks of (detections, pixels), cropped to their boxes as YOLOv5 crops them."""
-    prototypes = prediction.others["mask prototypes"][0]
+    prototypes = prediction.auxiliary["mask prototypes"][0]
     _, height, width = prototypes.shape
     left, top, right, bottom = (corners * width / image_width).T[..., None, None]
     y = torch.arange(height)[:, None]
     x = torch.arange(width)
     is_in_box = (x >= left) & (x < right) & (y >= top) & (y < bottom)
-    logits = prediction.others["mask coefficients"][0, rows] @ prototypes.flatten(1)
+    logits = prediction.auxiliary["mask coefficients"][0, rows] @ prototypes.flatten(1)
     return (logits > 0) & is_in_box.flatten(1)
 
 
@@ -81,8 +81,8 @@ def _postprocess(prediction: Prediction, image: PreprocessedImage) -> _Result:
     assert prediction.classes is not None
     if prediction.boxes is None:
         return _Result(prediction.classes[0])
-    table, rows = prediction.detections(_MIN_SCORE, NMS_IOU, every_label=False)
-    if "mask prototypes" not in prediction.others:
+    table, rows = prediction.run_nms(_MIN_SCORE, NMS_IOU, multi_label=False)
+    if "mask prototypes" not in prediction.auxiliary:
         return _Result(table)
     return _Result(table, _instance_masks(prediction, rows, table[:, :4], image.rgb.shape[2]))
 
@@ -187,8 +187,8 @@ def pseudo_labels(model: Runner, images: Images, classes: ClassSelection) -> Ite
             scores, answers = prediction.classes.max(1)
             yield path, answers[scores > CONFIDENT, None].float()
             continue
-        table, _ = prediction.detections(CONFIDENT, NMS_IOU, every_label=False)
-        origin = image.content[:2].repeat(2)
-        end = image.content[2:].repeat(2)
+        table, _ = prediction.run_nms(CONFIDENT, NMS_IOU, multi_label=False)
+        origin = image.content_box[:2].repeat(2)
+        end = image.content_box[2:].repeat(2)
         corners = ((table[:, :4] - origin) / (end - origin)).clamp(0, 1)
         yield path, torch.cat([table[:, 5:], corners], 1)

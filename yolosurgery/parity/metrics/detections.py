@@ -80,7 +80,7 @@ class _Detections:
     def __init__(self, prediction: Prediction) -> None:
         self._prediction = prediction
         # `table` has the corners, score and class of each detection, and `rows` the candidate that it came from.
-        self.table, self.rows = prediction.detections(CONFIDENT, NMS_IOU, every_label=False)
+        self.table, self.rows = prediction.run_nms(CONFIDENT, NMS_IOU, multi_label=False)
         self.status: dict[int, Status] = {}
 
     def has_candidate_like(self, row: int, detection: Tensor, margin: float) -> bool:
@@ -89,11 +89,11 @@ class _Detections:
         boxes = self._prediction.boxes[0]
         if row >= len(boxes):
             return False
-        scores = self._prediction.confidences_of(row)
+        scores = self._prediction.confidences_at(row)
         label = int(detection[5])
         if label >= len(scores):
             return False
-        is_same_box = _corners_coincide(tools.corners(boxes[row : row + 1]), detection[None, :4])
+        is_same_box = _corners_coincide(tools.xywh_to_xyxy(boxes[row : row + 1]), detection[None, :4])
         return bool(is_same_box and abs(scores[label] - detection[4]) <= margin)
 
     def unpaired(self) -> list[int]:

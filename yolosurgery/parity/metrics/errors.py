@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from yolosurgery.parity.decoding.layouts import EXTRAS, RAW_EXTRAS
+from yolosurgery.parity.decoding.layouts import EXTRA_COLUMNS, RAW_EXTRA_COLUMNS
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.results import Measure
 
@@ -100,11 +100,11 @@ class ErrorAccumulator:
         else:
             score_error = self._compare(SCORES, a.confidences, b.confidences)
         if a.boxes is not None and b.boxes is not None and a.boxes.shape == b.boxes.shape and a.classes is not None:
-            is_confident = a.best >= CONFIDENT
+            is_confident = a.best_confidences >= CONFIDENT
             if is_confident.any():
                 self._compare(CONFIDENT_BOXES, a.boxes[is_confident], b.boxes[is_confident])
-        for name in dict.fromkeys([*a.others, *b.others]):
-            self._compare_relative(name, a.others.get(name), b.others.get(name))
+        for name in dict.fromkeys([*a.auxiliary, *b.auxiliary]):
+            self._compare_relative(name, a.auxiliary.get(name), b.auxiliary.get(name))
         return score_error
 
     def add_silent(self, scores: Tensor) -> None:
@@ -115,7 +115,7 @@ class ErrorAccumulator:
         """Compare an output that has no natural unit, relative to A's largest value."""
         if name == "logits" and (a is None or b is None):
             return  # an export may keep only the softmax
-        if name in (EXTRAS, RAW_EXTRAS) and a is not None and b is not None and a.shape == b.shape:
+        if name in (EXTRA_COLUMNS, RAW_EXTRA_COLUMNS) and a is not None and b is not None and a.shape == b.shape:
             column_scales = a.abs().amax((0, 1)).clamp(min=1)  # some columns are pixels, and some are scores
             a = a / column_scales
             b = b / column_scales

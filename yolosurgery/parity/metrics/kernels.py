@@ -11,8 +11,8 @@ from torch import Tensor
 
 from yolosurgery.backends.runner import Kernel
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import Block, norm_of
-from yolosurgery.nn.convs import folded
+from yolosurgery.nn.block import Block, batch_norm_of
+from yolosurgery.nn.convs import fuse_conv_bn
 from yolosurgery.nn.stock import as_stock, kind_of
 from yolosurgery.nn.torch_layers import BatchNorm2d
 
@@ -31,7 +31,7 @@ class ChangedKernel(NamedTuple):
 def _possible_norms(parent: Block, conv_name: str) -> list[Block | None]:
     """Return the BatchNorms that an exporter may have fused into a child convolution, with None for no fusing."""
     if as_stock(parent) and type(parent) is not torch.nn.Sequential:
-        return [norm_of(parent) if conv_name == "conv" else None]
+        return [batch_norm_of(parent) if conv_name == "conv" else None]
     return [None, *(child for child in parent.children() if kind_of(child) is BatchNorm2d)]
 
 
@@ -43,7 +43,7 @@ def _fused_kernels(network: Network) -> Iterator[tuple[str, Tensor]]:
                 continue
             for norm in _possible_norms(parent, name):
                 if norm is None or norm.num_features == conv.out_channels:
-                    yield f"{path}.{name}", folded(conv, norm)[0].float().cpu()
+                    yield f"{path}.{name}", fuse_conv_bn(conv, norm)[0].float().cpu()
 
 
 def _effective_scale(weight: Tensor, scale: Tensor) -> Tensor:

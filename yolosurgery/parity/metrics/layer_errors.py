@@ -8,7 +8,7 @@ from itertools import pairwise, product
 
 from torch import Tensor
 
-from yolosurgery.graph.describe import block_infos, in_a_line
+from yolosurgery.graph.describe import describe_layers, join_block_names
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import layer_name
 from yolosurgery.parity.decoding.pairing import ModelPair
@@ -73,8 +73,8 @@ def measure_layer_errors(pair: ModelPair, images: Tensor, search_unnamed: bool) 
 
 def find_changed_blocks(a: Network, b: Network, layers: Sequence[LayerDifference], tolerance: float) -> list[Change]:
     """Return the runs of layers, between two matching outputs, that are built differently in the two models."""
-    blocks_a = block_infos(a)
-    blocks_b = block_infos(b)
+    blocks_a = describe_layers(a)
+    blocks_b = describe_layers(b)
     image = LayerDifference(-1, -1, "", 0)
     changes = []
     for earlier, later in pairwise([image, *layers]):
@@ -85,8 +85,8 @@ def find_changed_blocks(a: Network, b: Network, layers: Sequence[LayerDifference
                 option="",
                 exact=later.error <= tolerance,
                 layers=list(range(earlier.layer + 1, later.layer + 1)),
-                before=in_a_line(before),
-                after=in_a_line(after),
+                before=join_block_names(before),
+                after=join_block_names(after),
                 blocks_before=before,
                 blocks_after=after,
             )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import layer_name
-from yolosurgery.nn.stock import stock_kind
+from yolosurgery.nn.stock import fully_stock_kind
 from yolosurgery.parity.decoding.pairing import ModelPair, Predictor
 from yolosurgery.parity.metrics.errors import ErrorAccumulator, normalised_rms_error
 from yolosurgery.parity.metrics.statistics import CandidateStatistics
@@ -112,7 +112,7 @@ def isolate_layers(pair: ModelPair, inputs: Sequence[Tensor], score_resolution: 
         return IsolatedLayers([], None)
     runs.clear()  # they are large
 
-    head = CandidateStatistics(score_resolution, reference.names or quantised.names)
+    head = CandidateStatistics(score_resolution, reference.class_names or quantised.class_names)
     head_errors = ErrorAccumulator()
     noise_by_input = []
     for images in inputs:
@@ -122,7 +122,7 @@ def isolate_layers(pair: ModelPair, inputs: Sequence[Tensor], score_resolution: 
         noise_by_input.append(
             [normalised_rms_error(reference_output.layers[tap], injected[tap]) for tap in sorted(matches)]
         )
-        predictions = [reference.read(reference_output, images), quantised.read(quantised_output, images)]
+        predictions = [reference.decode(reference_output, images), quantised.decode(quantised_output, images)]
         if reference is not pair.a:
             predictions.reverse()
         head_errors.add(*predictions)
@@ -136,7 +136,7 @@ def isolate_layers(pair: ModelPair, inputs: Sequence[Tensor], score_resolution: 
     depths = _depths_since_injection(network, matches)
     layers = []
     for index, noise in zip(sorted(matches), typical_noise, strict=True):
-        if stock_kind(network.layers[index]):  # how much noise a fork's block may add is not known
+        if fully_stock_kind(network.layers[index]):  # how much noise a fork's block may add is not known
             noise_per_layer = noise / math.sqrt(max(depths[index], 1))
             layers.append(LayerDifference(index, index, layer_name(network.layers[index]), noise_per_layer))
     return IsolatedLayers(layers, head if depths[-1] == 1 else None)

@@ -23,7 +23,7 @@ _FP32_EPSILON = 2**-23
 
 
 def _change_last_bit(images: Tensor) -> Tensor:
-    signs = probes.noise(*images.shape, signed=True).sign()
+    signs = probes.make_noise(*images.shape, signed=True).sign()
     return images + images * (_FP32_EPSILON * signs)
 
 
@@ -46,7 +46,7 @@ def measure_rounding_errors(model: Predictor, inputs: Sequence[Tensor]) -> dict[
     layer_error = 0.0
     for variant in variants:
         for images, expected, found in zip(inputs, baseline, variant, strict=True):
-            accumulator.add(model.read(found, images), model.read(expected, images))
+            accumulator.add(model.decode(found, images), model.decode(expected, images))
             for index, feature_map in found.layers.items():
                 layer_error = max(layer_error, relative_error(feature_map, expected.layers[index], MIN_LAYER_SCALE))
     errors = {measure.name: measure.worst for measure in accumulator.measures(Tolerances())}

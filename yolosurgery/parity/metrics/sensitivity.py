@@ -16,7 +16,7 @@ def is_input_independent(model: Predictor, inputs: Sequence[Tensor]) -> bool:
     for images in inputs[:2]:
         if len(images) > 1:
             batch = model(images)
-            predictions = batch.image(0), batch.image(1)
+            predictions = batch.for_image(0), batch.for_image(1)
         else:
             predictions = model(images), model(1 - images.flip(2, 3))
         if differ_clearly(*predictions):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from yolosurgery.parity.decoding.layouts import EXTRAS
+from yolosurgery.parity.decoding.layouts import EXTRA_COLUMNS
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.results import Aspect, Statistic
 
@@ -152,7 +152,7 @@ def _box_columns(a: Prediction, b: Prediction) -> dict[str, _Columns]:
     boxes = a.boxes[0], b.boxes[0]
     if levels := a.levels or b.levels:
         strides = torch.cat([torch.full((level.candidates, 1), level.stride) for level in levels])
-        origins = (torch.cat([level.cells() for level in levels]) + 0.5) * strides
+        origins = (torch.cat([level.cell_indices() for level in levels]) + 0.5) * strides
     else:
         strides = torch.full_like(boxes[0][:, :1], 16.0)
         origins = boxes[0][:, :2]
@@ -176,10 +176,10 @@ def _other_columns(a: Prediction, b: Prediction) -> dict[str, _Columns]:
     """Return the other outputs that have a row for each candidate, such as mask coefficients and landmarks."""
     assert a.boxes is not None
     columns = {}
-    for name, tensor in a.others.items():
+    for name, tensor in a.auxiliary.items():
         if tensor.ndim == 3:
-            position = _position_component(tensor[0], a.boxes[0, :, :2]) if name == EXTRAS else 0
-            columns[name] = _Columns(tensor[0] - position, b.others[name][0] - position)
+            position = _position_component(tensor[0], a.boxes[0, :, :2]) if name == EXTRA_COLUMNS else 0
+            columns[name] = _Columns(tensor[0] - position, b.auxiliary[name][0] - position)
     return columns
 
 
@@ -201,19 +201,19 @@ class CandidateStatistics:
 
     def add(self, a: Prediction, b: Prediction) -> None:
         """Add a batch of predictions, which must have the same shapes and no NaN."""
-        any_output = next(tensor for tensor in (a.boxes, a.classes, *a.others.values()) if tensor is not None)
+        any_output = next(tensor for tensor in (a.boxes, a.classes, *a.auxiliary.values()) if tensor is not None)
         for index in range(len(any_output)):
-            self._add_image(a.image(index), b.image(index))
+            self._add_image(a.for_image(index), b.for_image(index))
 
     def _add_image(self, a: Prediction, b: Prediction) -> None:
         if a.classes is None:  # a head that we do not know
-            for name in a.others:
+            for name in a.auxiliary:
                 self._add_unweighted(name, a, b)
         elif a.boxes is None:
             self._accumulate(LOGITS, "", torch.ones(1), self._centred_logits(a, b))
         else:
             self._add_candidates(a, b)
-            if _PROTOTYPES in a.others:
+            if _PROTOTYPES in a.auxiliary:
                 self._add_unweighted(_PROTOTYPES, a, b)
 
     def _accumulate(self, name: str, group: str, weights: Tensor, columns: _Columns) -> None:
@@ -222,13 +222,13 @@ class CandidateStatistics:
         self._moments[name].add(group, weights, columns.a, columns.b)
 
     def _add_unweighted(self, name: str, a: Prediction, b: Prediction) -> None:
-        columns = _Columns(_as_rows(a.others[name][0]), _as_rows(b.others[name][0]))
+        columns = _Columns(_as_rows(a.auxiliary[name][0]), _as_rows(b.auxiliary[name][0]))
         self._accumulate(name, "", torch.ones(len(columns.a)), columns)
 
     def _centred_logits(self, a: Prediction, b: Prediction) -> _Columns:
         """Return a classifier's logits less their mean, from its probabilities if a model gives only those."""
-        if LOGITS in a.others and LOGITS in b.others:
-            logits = [a.others[LOGITS], b.others[LOGITS]]
+        if LOGITS in a.auxiliary and LOGITS in b.auxiliary:
+            logits = [a.auxiliary[LOGITS], b.auxiliary[LOGITS]]
         else:
             assert a.classes is not None and b.classes is not None
             resolution = max(_resolution(side, side, self._coarsest_resolution) for side in (a.classes, b.classes))

@@ -16,18 +16,18 @@ _NOTE = (
 def _build(make: Maker) -> list[Block]:
     network = make.network
     head = Head(clone(make.layer))
-    head.take_convs([clone(network.layers[index]) for index in network.sources(make.layer.i)])
+    head.adopt_convs([clone(network.layers[index]) for index in network.sources(make.layer.i)])
     return [head.module]
 
 
 def plan(site: Site) -> Outcome:
     """Plan to remove a layer that is an output convolution of a v1.0 head, or to give that head all of those."""
     network = site.network
-    if network.head.has_own_convs:
+    if network.head.holds_convs:
         return None
     head_index = len(network.layers) - 1
     if site.index in network.sources(head_index):
-        if site.kind is Conv2d and network.readers(site.index) == [head_index] and isinstance(site.layer.f, int):
+        if site.kind is Conv2d and network.consumers(site.index) == [head_index] and isinstance(site.layer.f, int):
             return Edit(lambda make: [], becomes=0)
         return Refusal("it feeds a v1.0 head, but is not a convolution that only the head reads")
     if site.is_head:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from yolosurgery.graph.channels import trace_stock_model
 from yolosurgery.model.network import Network
-from yolosurgery.nn.block import Block, members, round_up
+from yolosurgery.nn.block import Block, layer_blocks, round_up
 from yolosurgery.nn.stock import Stock, as_stock
 
 _WIDTH_STEP = 8
@@ -25,11 +25,11 @@ Widths = Mapping[str, int]  # output channels, by the name of the convolution
 ConvGroup = tuple[str, ...]  # the names of convolutions that are pruned together
 
 
-class Tap(NamedTuple):
+class Consumer(NamedTuple):
     """Where a producer's channels lie in the input of one convolution that consumes them."""
 
-    reader: str  # the consumer's name
-    lanes: slice  # of its input channels
+    name: str  # the consumer's name
+    channels: slice  # of its input channels
 
 
 class Ranking(NamedTuple):
@@ -40,7 +40,7 @@ class Ranking(NamedTuple):
 
 
 # Ranks the channels that these producers sum into, given all their consumers.
-Rank = Callable[[Sequence[str], Sequence[Tap]], Ranking]
+ChannelRanker = Callable[[Sequence[str], Sequence[Consumer]], Ranking]
 
 
 class Selection(NamedTuple):
@@ -77,7 +77,7 @@ class PruningPlanner:
         set_by_rows = set()
         for layer in self._network.layers:
             producers = self._find_input_producers({names[module] for module in layer.modules()})
-            blocks = [block for block in map(as_stock, members(layer)) if block]
+            blocks = [block for block in map(as_stock, layer_blocks(layer)) if block]
             if any(block.fixes_input for block in blocks):
                 fixed.update(producers)
             for convs in _convs_by_row_width(blocks):
@@ -140,17 +140,17 @@ class PruningPlanner:
         return self._fraction_saved(widths)
 
     @cached_property
-    def _consumers_of(self) -> dict[str, list[Tap]]:
+    def _consumers_of(self) -> dict[str, list[Consumer]]:
         """For each producer, the convolutions that consume its channels."""
         consumers = defaultdict(list)
         for name in self._full_widths:
             start = 0
             for segment in self._trace.consumers[name]:
-                consumers[segment.producer].append(Tap(name, slice(start, start + segment.width)))
+                consumers[segment.producer].append(Consumer(name, slice(start, start + segment.width)))
                 start += segment.width
         return consumers
 
-    def select_channels(self, fraction: float, rank: Rank) -> Selection:
+    def select_channels(self, fraction: float, rank: ChannelRanker) -> Selection:
         """Choose the channels to keep so that `fraction` of the MACs goes, which is at most `max_fraction`."""
         rankings = self._rank_channels(rank)
         widths = self._choose_widths(fraction, rankings)
@@ -168,7 +168,7 @@ class PruningPlanner:
                 norm_channels[name] = kept
         return Selection(outputs | norm_channels, conv_inputs)
 
-    def _rank_channels(self, rank: Rank) -> dict[ConvGroup, Ranking]:
+    def _rank_channels(self, rank: ChannelRanker) -> dict[ConvGroup, Ranking]:
         """Rank the channels of each prunable convolution, together with any that it is summed with."""
         prunable = {name for group in self.width_groups for name in group}
         rankings = {}
@@ -190,7 +190,7 @@ class PruningPlanner:
                 for name in step
                 if name in importances
             )
-            affected = {*step, *(consumer.reader for name in step for consumer in self._consumers_of[name])}
+            affected = {*step, *(consumer.name for name in step for consumer in self._consumers_of[name])}
             macs_saved = self._count_macs(widths, affected) - self._count_macs(widths | step, affected)
             return loss / min(macs_saved, macs_needed)  # saving more than is needed counts for nothing
 
