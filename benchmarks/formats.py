@@ -22,7 +22,7 @@ from tests.verdict_cases import CROPS, FAULTS, RIGHT, Bench, raw
 from yolosurgery.backends.graph_runner import Overrides
 from yolosurgery.backends.open_model import open_runner
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.parity.verification import VerificationRun
+from yolosurgery.parity.verification import ImageComparison
 from yolosurgery.safety.files import sha256
 
 AS_ONNX = {"fp32": "fp32", "fp16": "fp16", "int8": "int8 static"}
@@ -71,8 +71,9 @@ FORMATS = {
 
 @functools.cache
 def _cost(bench, file, content):
-    run = VerificationRun(open_runner(bench.path), open_runner(file, overrides=Overrides(size=(320, 320))), 320)
-    overall = run.gather([], Dataset.read(bench.data)).accuracy.overall
+    b = open_runner(file, overrides=Overrides(size=(320, 320)))
+    comparison = ImageComparison(open_runner(bench.path), b, dataset=Dataset.read(bench.data), imgsz=(320, 320))
+    overall = comparison.measure().accuracy.overall
     return -min(overall.map50.difference, overall.map50_95.difference)
 
 

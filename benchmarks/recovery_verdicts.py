@@ -17,7 +17,9 @@ import yolosurgery
 from benchmarks.recovery import CROPS, TRAIN
 from benchmarks.verdicts import table
 from tests import material
-from yolosurgery.recovery import outcome
+from yolosurgery.parity.evidence import RecoveryEvidence
+from yolosurgery.parity.judge import judge_recovery
+from yolosurgery.report.findings import sentences
 
 SIZE = 320
 COCO_PHOTOS = sorted((material.COCO128 / "images" / "train2017").iterdir())
@@ -58,7 +60,8 @@ def run(number):
         old, photos, data = material_for(model, count, 100 + number, folder)
         recovery = yolosurgery.convert(old, folder / "new.pt", recover=photos, data=data, **options).recovery
     by_labels, estimate, change = recovery.shortfalls, recovery.estimate, recovery.accuracy.overall.map50_95
-    without = list(outcome.shortfalls(replace(recovery, accuracy=None), has_masks=False))
+    unlabelled = RecoveryEvidence(replace(recovery, accuracy=None), has_masks=False)
+    without = sentences(judge_recovery(unlabelled), "shortfall")
     flags = " ".join(f"--{name} {value}" for name, value in options.items())
     row = [model, f"`{flags}`", str(count), f"{estimate.kept:.0%}, {estimate.at_least:.0%}"]
     row += ["CHANGED" if without else "RECOVERED", f"{change.b / change.a:.0%}"]

@@ -23,9 +23,9 @@ from benchmarks.verdicts import table
 from tests import environments, material, opencv, stock
 from tests.verdict_cases import CROPS
 from yolosurgery.backends.graph_runner import Overrides
-from yolosurgery.backends.open_model import open_closed_box, open_runner
+from yolosurgery.backends.open_model import open_black_box, open_runner
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.parity.verification import VerificationRun
+from yolosurgery.parity.verification import ImageComparison
 
 SIZE, ROUNDS = 320, 60
 CHIPS = ("rk3588", "rk3576", "rk3566", "rv1106")
@@ -84,11 +84,12 @@ class Model:
         except yolosurgery.UndecidedError:
             a, dataset = open_runner(self.path), Dataset.read(self.data)
             other = (
-                open_closed_box(b, a.metadata, dataset.images, Overrides(size=(SIZE, SIZE)))
+                open_black_box(b, a.metadata, dataset.images, Overrides(size=(SIZE, SIZE)))
                 if b.is_dir()
                 else open_runner(b)
             )
-            word, accuracy = "no verdict", VerificationRun(a, other, SIZE).gather([], dataset).accuracy
+            word = "no verdict"
+            accuracy = ImageComparison(a, other, dataset=dataset, imgsz=(SIZE, SIZE)).measure().accuracy
         return f"{-accuracy.overall.map50_95.difference:.3f}" + f" ({word})" * (word != "PASS")
 
 

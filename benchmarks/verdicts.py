@@ -18,7 +18,7 @@ from tests.verdict_cases import FAULTS, MODELS, REDUCED, RIGHT, Bench, Case
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.open_model import open_runner
 from yolosurgery.data.dataset import Dataset
-from yolosurgery.parity.verification import VerificationRun
+from yolosurgery.parity.verification import ImageComparison
 
 HARMFUL = 0.02
 SIZES = {"crops_n": 320}  # the size that it was trained at; the other detectors run at 256
@@ -31,11 +31,11 @@ class Outcome(NamedTuple):
     size: str
     is_right: bool
     verdict: str  # "pass", "FAIL" or "undecided"
-    strain: float  # the figure that comes nearest to its limit, as a share of that
+    closeness: float  # the figure that comes nearest to its limit, as a fraction of that
     cost: float | None  # of a file that passed
 
 
-def strain(report):
+def closeness(report):
     figures = [(m.worst, m.tolerance) for m in report.outputs if m.tolerance]
     figures += [(abs(s.value), s.limit) for s in report.statistics]
     figures += [(layer.error, report.layer_tolerance) for layer in report.layers]
@@ -43,26 +43,25 @@ def strain(report):
 
 
 def cost(bench):
-    """The last file's drop in mAP50-95 or mAP50, or the share of a classifier's answers that it changes."""
-    comparison = VerificationRun(open_runner(bench.path), OnnxRunner(bench.folder / "b.onnx"))
+    """The last file's drop in mAP50-95 or mAP50, or the fraction of a classifier's answers that it changes."""
+    a = open_runner(bench.path)
+    b = OnnxRunner(bench.folder / "b.onnx")
     if bench.data is None:
-        counts = comparison.gather(sorted(verdict_cases.material.COCO128.rglob("*.jpg"))).counts
-        return counts.changed / 128
-    overall = comparison.gather([], Dataset.read(bench.data)).accuracy.overall
+        images = sorted(verdict_cases.material.COCO128.rglob("*.jpg"))
+        return ImageComparison(a, b, images).measure().detections.counts.changed / len(images)
+    overall = ImageComparison(a, b, dataset=Dataset.read(bench.data)).measure().accuracy.overall
     return -min(overall.map50.difference, overall.map50_95.difference)
 
 
 def outcome(name, bench, case: Case, precision):
     report, is_right = bench.verdict(case, precision), case not in FAULTS
     verdict = "undecided" if isinstance(report, str) else "pass" if report.passed else "FAIL"
-    price = None
+    lost = None
     if verdict == "pass" and (case is RIGHT[0] or not is_right):
-        price = cost(bench) if case.shows_in_map else 1.0
-    nearest = float("nan") if isinstance(report, str) else strain(report)
-    found = Outcome(name, precision, case.name, case.size, is_right, verdict, nearest, price)
-    print(
-        *found[:4], verdict, f"{nearest:.2f}", "" if price is None else f"costs {price:.3f}", sep="\t", file=sys.stderr
-    )
+        lost = cost(bench) if case.shows_in_map else 1.0
+    nearest = float("nan") if isinstance(report, str) else closeness(report)
+    found = Outcome(name, precision, case.name, case.size, is_right, verdict, nearest, lost)
+    print(*found[:4], verdict, f"{nearest:.2f}", "" if lost is None else f"costs {lost:.3f}", sep="\t", file=sys.stderr)
     return found
 
 
@@ -82,8 +81,8 @@ def table(headers, rows):
 
 def right_cell(outcomes):
     passed = [o for o in outcomes if o.verdict == "pass"]
-    nearest, price = max((o.strain for o in passed), default=0), next((o.cost for o in passed), None)
-    return f"{len(passed)}/{len(outcomes)}, {nearest:.2f}" + ("" if price is None else f", {round(price, 3) + 0:.3f}")
+    nearest, lost = max((o.closeness for o in passed), default=0), next((o.cost for o in passed), None)
+    return f"{len(passed)}/{len(outcomes)}, {nearest:.2f}" + ("" if lost is None else f", {round(lost, 3) + 0:.3f}")
 
 
 def fault_cell(outcomes, added):

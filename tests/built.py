@@ -35,7 +35,8 @@ def _narrow(rows=None, **settings):
 
 
 def _midrun():
-    model, ema = _narrow(OLD).half(), _narrow(OLD).half()
+    model = _narrow(OLD).half()
+    ema = _narrow(OLD).half()
     groups = group_parameters(Network(model), PARAM_GROUP_LAYOUTS["bias first"])
     numbers = {parameter: n for n, parameter in enumerate(p for group in groups for p in group)}
     state = {n: {"momentum_buffer": parameter.detach().float()} for parameter, n in numbers.items()}
@@ -72,7 +73,8 @@ MODELS = {
 
 @cache
 def checkpoint_path(name):
-    (make, release), path = MODELS[name], Path(_FOLDER.name, f"{name}.pt")
+    (make, release) = MODELS[name]
+    path = Path(_FOLDER.name, f"{name}.pt")
     content = make()
     yolosurgery.save(
         content if isinstance(content, dict) else content.half(), made := path.with_stem("made"), force=True
@@ -82,9 +84,11 @@ def checkpoint_path(name):
 
 
 def crops_of_the_sample_photos(folder, count):
-    draw, sources = random.Random(0), [Image.open(path).reduce(4) for path in sample_photos()]
+    draw = random.Random(0)
+    sources = [Image.open(path).reduce(4) for path in sample_photos()]
     for number in range(count):
-        left, top = draw.randrange(100), draw.randrange(100)
+        left = draw.randrange(100)
+        top = draw.randrange(100)
         sources[number % 2].crop((left, top, left + 96, top + 80)).save(folder / f"{number:02}.jpg")
     return folder
 

@@ -124,11 +124,7 @@ def convert(tmp_path):
 def converted(convert):
     """Convert a file, and return only the result's path."""
 
-    def path_of(source, **options):
-        path, path_of.report = convert(source, **options)
-        return path
-
-    return path_of
+    return lambda source, **options: convert(source, **options)[0]
 
 
 @pytest.fixture

@@ -26,7 +26,8 @@ def rows(config):
 
 def inserted(config, at, *added):
     """Whatever read the layer before them reads the last of them."""
-    every, backbone = deepcopy(rows(config)), len(config["backbone"])
+    every = deepcopy(rows(config))
+    backbone = len(config["backbone"])
 
     def moved(source):
         return source + len(added) if source >= max(at - 1, 0) else source
@@ -38,7 +39,8 @@ def inserted(config, at, *added):
 
 
 def with_rows(config, replaced, **settings):
-    every, backbone = [replaced.get(n, deepcopy(row)) for n, row in enumerate(rows(config))], len(config["backbone"])
+    every = [replaced.get(n, deepcopy(row)) for n, row in enumerate(rows(config))]
+    backbone = len(config["backbone"])
     return {**config, "backbone": every[:backbone], "head": every[backbone:], **settings}
 
 

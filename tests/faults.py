@@ -7,7 +7,8 @@ from yolosurgery.rewrites import stem
 
 
 def plant_in_stem(monkeypatch, fault, only_call=None):
-    build, calls = stem._build, []
+    build = stem._build
+    calls = []
 
     def faulty(*arguments):
         (layer,) = build(*arguments)

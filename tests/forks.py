@@ -37,7 +37,8 @@ AS_STOCK = {5: [-1, 1, "SPPF", [16, 5]], 7: [[-1, 3], 1, "Concat", [1]], 8: [-1,
 @cache
 def _modules():
     sys.path.insert(0, str(FOLDER))
-    writes, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    writes = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
     try:
         import_module("models.yolo")
     finally:
@@ -81,13 +82,15 @@ def of_trained(path):
             )
         if class_name(part) == "Conv":
             part.inputs = part.conv.in_channels
-    head, generator = live.model[-1], torch.Generator().manual_seed(0)
+    head = live.model[-1]
+    generator = torch.Generator().manual_seed(0)
     for conv in head.m:
         for tensor in conv.parameters():
             by_anchor = tensor.data.unflatten(0, (head.na, -1))
             tensor.data = torch.cat([by_anchor, by_anchor[:, :4] * torch.rand(1, generator=generator)], 1).flatten(0, 1)
         conv.out_channels = len(conv.weight)
-    head.no, head.gains = head.no + 4, torch.nn.ParameterList(torch.ones(1, len(conv.weight), 1, 1) for _ in head.m)
+    head.no = head.no + 4
+    head.gains = torch.nn.ParameterList(torch.ones(1, len(conv.weight), 1, 1) for _ in head.m)
     return live.eval().requires_grad_(False)
 
 

@@ -82,7 +82,8 @@ DATA = b"path: .\ntrain: images\nval: [images]\nnc: 2\nnames:\n  0: cat\n  1: do
 def mutate_bytes(content, rng, tokens=None):
     content = bytearray(content)
     for _ in range(rng.choice([1, 1, 2, 5])):
-        at, length = rng.randrange(len(content) + 1), rng.choice([0, 1, 1, 1, 4, 40, len(content)])
+        at = rng.randrange(len(content) + 1)
+        length = rng.choice([0, 1, 1, 1, 4, 40, len(content)])
         start = rng.randrange(len(content) + 1)
         filling = rng.choice(
             [rng.randbytes(min(length, 40)), b"", content[start : start + length % 100], *(tokens or ())]
@@ -113,7 +114,8 @@ def mutate_values(root, rng, odd):
 
 class Fuzzer:
     def __init__(self, folder):
-        self.folder, self.model = folder, tiny.model(replace={3: [-1, 1, "C3", [16]]}).half()
+        self.folder = folder
+        self.model = tiny.model(replace={3: [-1, 1, "C3", [16]]}).half()
         self.files = []
         for legacy in (False, True):
             pickler.write(self.checkpoint(), folder / "seed.pt", legacy)
@@ -147,7 +149,8 @@ class Fuzzer:
 
     def write_repacked(self, path, rng):
         """Zipped again or unzipped, with one entry lost, spoiled or doubled."""
-        entries, name = dict(self.entries), rng.choice(list(self.entries))
+        entries = dict(self.entries)
+        name = rng.choice(list(self.entries))
         spoiled = rng.choice([None, mutate_bytes(entries[name], rng), entries[name]])
         del entries[name]
         entries.update({} if spoiled is None else {rng.choice([name, name, f"copy/{name}"]): spoiled})
@@ -164,7 +167,8 @@ class Fuzzer:
     def checkpoint(self):
         model = clone(self.model)
         model.yaml = copy.deepcopy(model.yaml)
-        groups, numbers = group_parameters(Network(model), PARAM_GROUP_LAYOUTS["bias first"]), iter(range(1000))
+        groups = group_parameters(Network(model), PARAM_GROUP_LAYOUTS["bias first"])
+        numbers = iter(range(1000))
         optimizer = {"param_groups": [{"lr": 0.1, "params": [next(numbers) for _ in group]} for group in groups]}
         optimizer["state"] = {0: {"momentum_buffer": groups[0][0].detach().float()}}
         return {"epoch": 1, "model": model, "optimizer": optimizer, "opt": {"freeze": [2], "imgsz": 64}}
@@ -209,7 +213,8 @@ class Fuzzer:
         return path
 
     def use(self, path, rng):
-        out, chance = self.folder / "out.pt", rng.random()
+        out = self.folder / "out.pt"
+        chance = rng.random()
         if path.stem == "bare" or (chance < 0.05 and path.suffix == ".pt"):
             return yolosurgery.convert(
                 path, out, force=True, cfg=tiny.config(replace={3: [-1, 1, "C3", [16]]}), allow_lossy=True
@@ -234,5 +239,6 @@ class Fuzzer:
             report = self.use(path, rng)
         except yolosurgery.YolosurgeryError as error:
             return type(error).__name__
-        assert "\x1b" not in str(report) and report.to_json()
+        assert "\x1b" not in str(report)
+        assert report.to_json()
         return "ok"

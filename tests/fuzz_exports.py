@@ -75,7 +75,9 @@ def _other_bytes(path, rng):
 
 def run(folder, seed, kinds=KINDS):
     """Gives the kind, and "ok" or the name of our error. Any other exception is a bug, and is raised."""
-    rng, kind, case = random.Random(seed), kinds[seed % len(kinds)], folder / "case"
+    rng = random.Random(seed)
+    kind = kinds[seed % len(kinds)]
+    case = folder / "case"
     shutil.rmtree(case, ignore_errors=True)
     paths = sorted(shutil.copytree(folder / kind, case).iterdir())
     target = case if kind == "tensors" else paths[-1]
@@ -88,5 +90,6 @@ def run(folder, seed, kinds=KINDS):
             report = yolosurgery.verify(folder / "model.pt", target, images=folder / "set", imgsz=64)
     except yolosurgery.YolosurgeryError as error:
         return f"{kind}: {type(error).__name__}"
-    assert "\x1b" not in str(report) and report.to_json()
+    assert "\x1b" not in str(report)
+    assert report.to_json()
     return f"{kind}: ok"

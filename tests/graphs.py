@@ -45,7 +45,8 @@ def halved(model):
 
 
 def traced(function, examples, names):
-    module, buffer = torch.nn.Module(), io.BytesIO()
+    module = torch.nn.Module()
+    buffer = io.BytesIO()
     module.forward = function
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -77,7 +78,8 @@ def with_free_size(model):
 def with_ending(model, ending):
     """`ending` takes the model's outputs as a list, and gives a list of new ones."""
     model = copy.deepcopy(model)
-    graph, names = model.graph, [output.name for output in model.graph.output]
+    graph = model.graph
+    names = [output.name for output in model.graph.output]
     tail = traced(lambda *outputs: [part + 0 for part in ending(list(outputs))], map(_zeros, graph.output), names)
     tail = onnx.compose.add_prefix_graph(tail.graph, "ending/")
     graph.node.extend(onnx.helper.make_node("Identity", [name], [f"ending/{name}"]) for name in names)
@@ -91,7 +93,8 @@ def with_ending(model, ending):
 def with_input(model, example, beginning):
     """The model takes inputs like `example`, and `beginning` makes its own from them."""
     model = copy.deepcopy(model)
-    graph, front = model.graph, onnx.compose.add_prefix_graph(traced(beginning, [example], ["x"]).graph, "beginning/")
+    graph = model.graph
+    front = onnx.compose.add_prefix_graph(traced(beginning, [example], ["x"]).graph, "beginning/")
     nodes = [*front.node, onnx.helper.make_node("Identity", [front.output[0].name], ["images"]), *graph.node]
     nodes = copy.deepcopy(nodes)
     del graph.node[:], graph.input[:]
@@ -114,7 +117,9 @@ def rows_of(levels):
 def decoded_level(raw, stride, anchors, masks=0, offset=-0.5, reach=2.0, transposed_grid=False):
     """YOLOv5's decoding, written apart from the product's."""
     values = by_anchor(raw, len(anchors))
-    height, width, end = int(values.shape[2]), int(values.shape[3]), int(values.shape[4]) - masks
+    height = int(values.shape[2])
+    width = int(values.shape[3])
+    end = int(values.shape[4]) - masks
     grid = torch.tensor([[[y, x] if transposed_grid else [x, y] for x in range(width)] for y in range(height)])
     chances = values[..., :end].sigmoid()
     centres = (reach * chances[..., :2] + (grid + offset).float()) * stride

@@ -60,4 +60,5 @@ def errors(found, expected):
 
 def assert_agree(found, expected):
     boxes, scores = errors(found, expected)
-    assert boxes <= 0.05 and scores <= 1e-4, f"boxes differ by {boxes} px and scores by {scores}"
+    assert boxes <= 0.05, f"boxes differ by {boxes} px and scores by {scores}"
+    assert scores <= 1e-4, f"boxes differ by {boxes} px and scores by {scores}"

@@ -70,10 +70,12 @@ def example(containing):
 def test_the_examples_of_the_api(workplace, capsys):
     assert len(PYTHON) == 3, "an example was added: check here what it does"
     found = example("yolosurgery.bench(")
-    assert capsys.readouterr().out.startswith("Conv 6×6/2 ") and found["result"].b.path == "new.onnx"
+    assert capsys.readouterr().out.startswith("Conv 6×6/2 ")
+    assert found["result"].b.path == "new.onnx"
     assert yolosurgery.inspect("new.pt").names[2] == "vehicle"
     found = example("yolosurgery.focus_phases(")
-    assert found["predictions"].shape == (1, 160, 85) and found["top_left"].size == (405, 540)
+    assert found["predictions"].shape == (1, 160, 85)
+    assert found["top_left"].size == (405, 540)
     assert yolosurgery.load("noted.pt").content["note"] == "kept with the weights"
 
 
@@ -81,15 +83,17 @@ def test_the_example_of_a_users_rewrite(workplace):
     yolosurgery.convert("old.pt", "full.pt", c3="full")
     shutil.move("full.pt", "old.pt")
     report = example("def widen_kernels")["report"]
-    assert len(report.changes) == 4 and report.parity.whole_model
+    assert len(report.changes) == 4
+    assert report.parity.whole_model
     assert yolosurgery.load("wide.pt").model.yaml["backbone"][3] == [-1, 1, "Conv", [16, 3, 1]]
 
 
-def test_the_example_of_a_new_block(saved, converted):
+def test_the_example_of_a_new_block(saved, convert):
     kind = example("class Pair(Stock)")["Pair"]
     try:
-        converted(saved(tiny.model(replace={3: [-1, 1, "Pair", [16]]})))
-        assert converted.report.parity.whole_model and not converted.report.unknown_blocks + converted.report.notes
+        _, report = convert(saved(tiny.model(replace={3: [-1, 1, "Pair", [16]]})))
+        assert report.parity.whole_model
+        assert not report.unknown_blocks + report.notes
     finally:
         KINDS.remove(kind)
         _kinds_by_path.cache_clear()
@@ -118,4 +122,5 @@ def test_links():
     for page, link in links:
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
-        assert target.exists() and (target.suffix != ".md" or anchor in anchors(target)), f"{page.name}: {link}"
+        assert target.exists(), f"{page.name}: {link}"
+        assert target.suffix != ".md" or anchor in anchors(target), f"{page.name}: {link}"

@@ -15,7 +15,8 @@ OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_demo_and_a_conversion(small, tmp_path, route):
-    source, site = tmp_path / "source", tmp_path / "site"
+    source = tmp_path / "source"
+    site = tmp_path / "site"
     shutil.copytree(material.PROJECT, source, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__"))
     if route == "wheel":
         subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, source], check=True)

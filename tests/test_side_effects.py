@@ -69,8 +69,10 @@ def test_commands(shared, few_images, tmp_path):
     assert result.returncode == 0, result.stderr
     events = json.loads(result.stdout.splitlines()[-1])
     allowed = (str(work), str(temporary), os.devnull)
-    assert events and [event for event in events if event[0] != "write" or not event[1].startswith(allowed)] == []
-    assert not list(home.iterdir()) and not list(temporary.iterdir())
+    assert events
+    assert [event for event in events if event[0] != "write" or not event[1].startswith(allowed)] == []
+    assert not list(home.iterdir())
+    assert not list(temporary.iterdir())
     assert sorted(path.name for path in work.iterdir()) == [
         "int8.onnx",
         "new.html",

@@ -90,8 +90,10 @@ def tensors(path):
 
 
 def assert_same_tensors(first, second):
-    a, b = tensors(first), tensors(second)
-    assert a and a.keys() == b.keys()
+    a = tensors(first)
+    b = tensors(second)
+    assert a
+    assert a.keys() == b.keys()
     assert [name for name in a if not is_identical_tensor(a[name], b[name])] == []
 
 

@@ -47,21 +47,27 @@ def segmenter(detector, images, steps):
     """`detector` with a mask branch that has learnt to draw the ellipse in each of the detector's own boxes."""
     *rows, head = detector.yaml["head"]
     model = seed_weights(build({**detector.yaml, "head": [*rows, [head[0], 1, "Segment", [*head[3], 32, 256]]]})).root
-    model.names, old, new = detector.names, eval_copy(detector), model.model[-1]
+    model.names = detector.names
+    old = eval_copy(detector)
+    new = model.model[-1]
     model.model[:-1].load_state_dict(old.model[:-1].state_dict())
     new.anchors = old.model[-1].anchors
-    seen, columns = [], old.model[-1].no
+    seen = []
+    columns = old.model[-1].no
     old.model[-1].register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
     predictions = [old(image)[0][0] for image in images]
-    optimizer, size = torch.optim.Adam([*new.proto.parameters(), *new.m.parameters()], 3e-3), images[0].shape[2]
+    optimizer = torch.optim.Adam([*new.proto.parameters(), *new.m.parameters()], 3e-3)
+    size = images[0].shape[2]
     pixels = (torch.cartesian_prod(*[torch.arange(size // 4)] * 2).flip(1) + 0.5) * 4
     for step in range(steps):
         new.proto.train()
-        features, found = seen[step % len(images)], predictions[step % len(images)]
+        features = seen[step % len(images)]
+        found = predictions[step % len(images)]
         best = found[:, 4].topk(32).indices
         coefficients = rows_of([by_anchor(conv(x)) for conv, x in zip(new.m, features, strict=True)])[0, best, columns:]
         away = (pixels - found[best, None, :2]) / found[best, None, 2:4] * 2
-        logits, is_in_box = coefficients @ new.proto(features[0])[0].flatten(1), away.abs().amax(2) < 1.2
+        logits = coefficients @ new.proto(features[0])[0].flatten(1)
+        is_in_box = away.abs().amax(2) < 1.2
         optimizer.zero_grad()
         functional.binary_cross_entropy_with_logits(
             logits[is_in_box], (away.norm(dim=2) < 1)[is_in_box] * 1.0
@@ -98,7 +104,8 @@ class Bench:
 
     def __init__(self, name, folder, size=320, mask_steps=600):
         checkpoint, images, self.data = MODELS[name]
-        self.folder, self.size = folder, 224 if name == "classifier" else size
+        self.folder = folder
+        self.size = 224 if name == "classifier" else size
         self.path = material.checkpoint_path(checkpoint)
         if name == "segmenter":
             model = segmenter(yolosurgery.load(self.path).model, photos(images, min(64, mask_steps), size), mask_steps)
@@ -113,7 +120,8 @@ class Bench:
 
     def _body(self, weights, precision, options=()):
         """The graph up to the raw heads."""
-        model, path = yolosurgery.load(self.path).model.float(), self.folder / "body.onnx"
+        model = yolosurgery.load(self.path).model.float()
+        path = self.folder / "body.onnx"
         if precision != "fp32":
             onnx.save(self.body(weights, "fp32"), path)
             calibration = self.calibration if precision == "int8 static" else None
@@ -176,7 +184,8 @@ def bgr(model):
 def swapped_phases(model):
     weight = stem_weight(model)
     phases = weight.chunk(4, 1) if weight.shape[1] == 12 else [weight[..., dy::2, dx::2] for dy, dx in PHASES]
-    first, second = phases[1].clone(), phases[2].clone()
+    first = phases[1].clone()
+    second = phases[2].clone()
     phases[1].copy_(second), phases[2].copy_(first)
 
 
@@ -209,8 +218,10 @@ def columns(scale=1.0, shift=0.0, part=slice(None)):
     """Scales and shifts some of the last axis."""
 
     def change(values, metadata=None):
-        scales, shifts = torch.ones(int(values.shape[-1])), torch.zeros(int(values.shape[-1]))
-        scales[part], shifts[part] = scale, shift
+        scales = torch.ones(int(values.shape[-1]))
+        shifts = torch.zeros(int(values.shape[-1]))
+        scales[part] = scale
+        shifts[part] = shift
         return values * scales + shifts
 
     return change
@@ -220,8 +231,10 @@ def reordered(reorder):
     """`reorder` takes the list of class columns, and the list of mask columns, and gives them as one list."""
 
     def change(values, metadata):
-        start, width = 0 if metadata.task == "classify" else 5, int(values.shape[-1])
-        classes, masks = list(range(start, width - metadata.masks)), list(range(width - metadata.masks, width))
+        start = 0 if metadata.task == "classify" else 5
+        width = int(values.shape[-1])
+        classes = list(range(start, width - metadata.masks))
+        masks = list(range(width - metadata.masks, width))
         # As slices, since pnnx mistranslates a Gather.
         return torch.cat([values[..., n : n + 1] for n in (*range(start), *reorder(classes, masks))], -1)
 
@@ -286,7 +299,8 @@ def capped_classes(levels, metadata):
     return torch.minimum(levels, ceilings)
 
 
-EVERY_TASK, OURS = ("detect", "segment", "classify"), ("stride", "names", "strides", "anchors", "masks")
+EVERY_TASK = ("detect", "segment", "classify")
+OURS = ("stride", "names", "strides", "anchors", "masks")
 RIGHT = [
     Case("decoded", tasks=EVERY_TASK),
     Case("raw heads", ending=raw, metadata=(*OURS, "values")),

@@ -11,23 +11,25 @@ import yolosurgery
 from tests import formats, graphs, verdict_cases
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.backends.graph_runner import Overrides
-from yolosurgery.backends.open_model import open_closed_box, open_runner
+from yolosurgery.backends.open_model import open_black_box, open_runner
 from yolosurgery.data.images import InputFormat, load_image
 from yolosurgery.model.copies import eval_copy
-from yolosurgery.parity.judge import judge
-from yolosurgery.parity.verification import VerificationRun
+from yolosurgery.parity.judge import judge_verification
+from yolosurgery.parity.verification import ImageComparison
 
 
 @pytest.fixture(scope="module")
 def int8(crop_photos):
     """Raw heads that end in 8 bits, as an NPU's do."""
-    path, calibration = crop_photos.with_name("int8.onnx"), verdict_cases.photos(verdict_cases.CROPS / "train", 16, 320)
+    path = crop_photos.with_name("int8.onnx")
+    calibration = verdict_cases.photos(verdict_cases.CROPS / "train", 16, 320)
     graphs.quantised(crop_photos.with_name("raw.onnx"), path, calibration)
     return path
 
 
 def test_a_callable_gets_what_input_says_and_may_return_anything_with_arrays(small):
-    model, seen = eval_copy(yolosurgery.load(small).model), []
+    model = eval_copy(yolosurgery.load(small).model)
+    seen = []
 
     def device(images):
         seen.append((images.dtype, images.shape))
@@ -59,7 +61,8 @@ def test_fp16_may_round_the_factor_that_normalises_boxes(small):
 
 
 def test_accuracy_only_notices_a_repeated_frame(shared, crop_photos, crops, tmp_path):
-    run, form = formats.as_callable(crop_photos.with_name("raw.onnx")), InputFormat((320, 320), 3, None, False)
+    run = formats.as_callable(crop_photos.with_name("raw.onnx"))
+    form = InputFormat((320, 320), 3, None, False)
     paths = [Path(line) for line in crops.with_name("valid.txt").read_text().splitlines()]
     for path in paths:
         np.savez(tmp_path / f"{path.stem}.npz", *run(load_image(path, form).tensor.numpy()))
@@ -71,8 +74,9 @@ def test_accuracy_only_notices_a_repeated_frame(shared, crop_photos, crops, tmp_
 
 
 def test_the_layout_of_yolov5s_own_tflite(shared, crop_photos):
-    """Cell by cell, with boxes as shares of the image."""
-    raw, metadata = formats.as_callable(crop_photos.with_name("raw.onnx")), yolosurgery.inspect(shared("crops_n"))
+    """Cell by cell, with boxes in normalised coordinates."""
+    raw = formats.as_callable(crop_photos.with_name("raw.onnx"))
+    metadata = yolosurgery.inspect(shared("crops_n"))
 
     def own(images, stretch=1.0):
         each = zip(
@@ -82,14 +86,16 @@ def test_the_layout_of_yolov5s_own_tflite(shared, crop_photos):
         return graphs.rows_of(level.permute(0, 2, 3, 1, 4) for level in levels) / torch.tensor([320] * 4 + [1] * 7)
 
     report = yolosurgery.verify(shared("crops_n"), own, imgsz=320)
-    assert report.passed and report.b.layout == "decoded rows in shares of the image, anchors side by side"
+    assert report.passed
+    assert report.b.layout == "decoded rows in normalised coordinates, anchors side by side"
     assert not yolosurgery.verify(shared("crops_n"), lambda images: own(images, 1.01), imgsz=320).passed
 
 
 def test_int8_tensors_pass_on_images_of_what_the_model_finds(shared, crop_photos, int8, cli, tmp_path):
     folder = formats.as_tensors(int8, crop_photos, tmp_path / "device")
     result = cli("verify", shared("crops_n"), folder, "--images", crop_photos, "--report", tmp_path / "page.html")
-    assert result.exit_code == 0 and "judged as int8" in result.stdout, result.output
+    assert result.exit_code == 0, result.output
+    assert "judged as int8" in result.stdout, result.output
     assert "on the confident boxes" in (tmp_path / "page.html").read_text()
     with pytest.raises(UndecidedError, match="too few confident boxes"):
         yolosurgery.verify(shared("crops_n"), folder, images=sorted(crop_photos.glob("*.png"))[:3])
@@ -101,23 +107,30 @@ def test_a_small_fault_in_int8_tensors_fails(shared, crop_photos, int8, tmp_path
     for path in folder.iterdir():
         np.savez(path, *[level + shift for level in np.load(path).values()])
     report = yolosurgery.verify(shared("crops_n"), folder, images=crop_photos, precision="int8")
-    assert not report.passed and "On the confident boxes, B's box sizes are off by +" in report.failures[0]
+    assert not report.passed
+    assert "On the confident boxes, B's box sizes are off by +" in report.failures[0]
 
 
 def test_a_few_outputs_of_other_images_are_named(shared, crop_photos, int8, tmp_path):
     folder = formats.as_tensors(int8, crop_photos, tmp_path / "device")
     one, other = sorted(folder.iterdir())[:2]
-    first, second = one.read_bytes(), other.read_bytes()
+    first = one.read_bytes()
+    second = other.read_bytes()
     one.write_bytes(second)
     a = open_runner(shared("crops_n"))
-    for words in ("hold the same outputs", f"far further from A on {one.stem}.png, {other.stem}.png"):
-        b = open_closed_box(folder, a.metadata, images := sorted(crop_photos.glob("*.png")), Overrides())
-        verdict = judge(lambda dtype, b=b, images=images: VerificationRun(a, b).gather(images))
-        assert words in " ".join([b.doubt or "", *verdict.doubts])
-        other.write_bytes(first)
+    images = sorted(crop_photos.glob("*.png"))
+
+    def doubts():
+        b = open_black_box(folder, a.metadata, images, Overrides())
+        verdict = judge_verification(ImageComparison(a, b, images)).verdict
+        return {finding.code: finding.values for finding in verdict.with_severity("doubt")}
+
+    assert "outputs_repeat" in doubts()
+    other.write_bytes(first)  # now the two are swapped
+    assert doubts()["outlier_images"] == {"images": [f"{one.stem}.png", f"{other.stem}.png"]}
 
 
-def test_rounding_that_leaves_no_mark_is_not_called_a_difference(shared, crop_photos, int8):
+def test_quantisation_that_the_values_do_not_show_gets_no_verdict(shared, crop_photos, int8):
     raw = formats.as_callable(int8)
 
     def blurred(images):
@@ -137,14 +150,19 @@ def saved_set(small, photos, tmp_path):
 
 def test_a_folder_of_floats(small, saved_set, photos):
     report = yolosurgery.verify(small, saved_set)
-    assert report.passed and report.images == 3 and report.b.format == "tensors" and report.precision == "fp32"
+    assert report.passed
+    assert report.images == 3
+    assert report.b.format == "tensors"
+    assert report.precision == "fp32"
     from_originals = yolosurgery.verify(small, saved_set, images=sorted(photos.iterdir())[:2], imgsz=64)
-    assert from_originals.passed and "1 more file" in from_originals.notes[0]
+    assert from_originals.passed
+    assert "1 more file" in from_originals.notes[0]
     with pytest.raises(InputError, match="do not say what size"):
         yolosurgery.verify(small, saved_set, images=sorted(photos.iterdir())[:2])
     shutil.copyfile(saved_set / "01.npz", saved_set / "02.npz")
     report = yolosurgery.verify(small, saved_set)
-    assert not report.passed and report.detections.worst_images[0].path.endswith("02.png")
+    assert not report.passed
+    assert report.detections.worst_images[0].path.endswith("02.png")
 
 
 @pytest.mark.parametrize(
@@ -160,4 +178,5 @@ def test_a_folder_of_floats(small, saved_set, photos):
 def test_a_missing_or_misshapen_file_is_named(small, saved_set, cli, spoil, words):
     spoil(saved_set / "00.npz")
     result = cli("verify", small, saved_set)
-    assert result.exit_code == 2 and words in result.stderr, result.stderr
+    assert result.exit_code == 2, result.stderr
+    assert words in result.stderr, result.stderr

@@ -29,41 +29,48 @@ def other_python(folder, *packages):
 
 
 def test_convert_follows_its_own_refusal(weights, cli, tmp_path):
-    fork, new = forks.altered(tmp_path / "my fork", ""), tmp_path / "new.pt"
-    files, modules, environment = sorted(fork.rglob("*")), set(sys.modules), dict(os.environ)
+    fork = forks.altered(tmp_path / "my fork", "")
+    new = tmp_path / "new.pt"
+    files = sorted(fork.rglob("*"))
+    modules = set(sys.modules)
+    environment = dict(os.environ)
     refused = cli("convert", weights, new)
-    assert refused.exit_code == 2 and "Pass --repo" in refused.output and "--strip alone" in refused.output
+    assert refused.exit_code == 2
+    assert "Pass --repo" in refused.output
+    assert "--strip alone" in refused.output
     assert cli("convert", weights, tmp_path / "stripped.pt", "--strip").exit_code == 0
     result = cli("convert", weights, new, "--repo", fork, "--c3", "full", "--stem", "conv", "--classes", "dog,cat")
-    assert result.exit_code == 0 and "PASS  The new model computes the same, in your repo's code too." in result.stdout
+    assert result.exit_code == 0
+    assert "PASS  The new model computes the same, in your repo's code too." in result.stdout
     material.assert_agree([forks.rows(forks.load(new))], [forks.rows(forks.load(weights))[..., [*range(9), 10, 9]]])
-    assert "a fork that prints" not in result.output and "train.py rebuilds" not in result.stdout
-    assert (
-        sorted(fork.rglob("*")) == files and "models" not in sys.modules.keys() - modules and os.environ == environment
-    )
+    assert "a fork that prints" not in result.output
+    assert "train.py rebuilds" not in result.stdout
+    assert sorted(fork.rglob("*")) == files
+    assert "models" not in sys.modules.keys() - modules
+    assert os.environ == environment
 
 
 def test_export_then_the_printed_verify_on_an_unzipped_file(weights, cli, tmp_path):
     zipfile.ZipFile(weights).extractall(folder := tmp_path / "best.pt")
     refused = cli("export", folder, tmp_path / "m.onnx")
-    assert refused.exit_code == 2 and "Pass --repo" in refused.output
+    assert refused.exit_code == 2
+    assert "Pass --repo" in refused.output
     report = yolosurgery.export(folder, tmp_path / "m.onnx", for_="openvino", imgsz=64, repo=forks.FOLDER)
     check = shlex.split(report.toolchain.next_steps[0].code.splitlines()[-1])
     assert check[-2:] == ["--repo", str(forks.FOLDER)]
     assert cli("verify", check[2], tmp_path / "m.onnx", *check[4:]).exit_code == 0
 
 
-def test_a_fork_of_stock_blocks_becomes_a_stock_file(converted, yolov5, tmp_path):
+def test_a_fork_of_stock_blocks_becomes_a_stock_file(convert, yolov5, tmp_path):
     live = forks.model("Plain", replace=forks.AS_STOCK)
     live.model[3].cv1.act = forks.cls("Swish")()
     old = forks.save(live, tmp_path / "old.pt")
     with pytest.raises(RequestError, match="repo= with its code can show that"):
-        converted(old, target="v7.0")
-    new = converted(old, target="v7.0", repo=forks.FOLDER)
+        convert(old, target="v7.0")
+    new, report = convert(old, target="v7.0", repo=forks.FOLDER)
     material.assert_agree(yolov5().predict(new, [tiny.images().numpy()])[0], [forks.rows(live)])
-    assert (
-        yolosurgery.inspect(new).unknown_blocks == [] and "does not describe layers 3, 8" in converted.report.notes[-1]
-    )
+    assert yolosurgery.inspect(new).unknown_blocks == []
+    assert "does not describe layers 3, 8" in report.notes[-1]
 
 
 def test_another_interpreter_lends_its_packages_and_gives_the_verdict(weights, tmp_path):
@@ -79,16 +86,16 @@ def test_another_interpreter_lends_its_packages_and_gives_the_verdict(weights, t
         yolosurgery.export(weights, tmp_path / "m.onnx", imgsz=64, repo=fork, python=other_python(tmp_path, packages))
 
 
-def test_a_recovery_reports_its_progress_and_ctrl_c_ends_it_early(weights, converted, quick, request):
+def test_a_recovery_reports_its_progress_and_ctrl_c_ends_it_early(weights, convert, quick, request):
     def interrupt(done, total, doing):
         if doing.startswith("distilling") and done == 2:
             signal.raise_signal(signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
-    converted(weights, act="relu", repo=forks.FOLDER, progress=interrupt, **quick | {"steps": 5000})
-    assert 2 <= converted.report.recovery.steps < 5000
-    assert "gives other activations in layers 0–5, 8" in converted.report.notes[-1]
+    _, report = convert(weights, act="relu", repo=forks.FOLDER, progress=interrupt, **quick | {"steps": 5000})
+    assert 2 <= report.recovery.steps < 5000
+    assert "gives other activations in layers 0–5, 8" in report.notes[-1]
 
 
 @pytest.mark.parametrize("command", ["inspect", "verify"])
@@ -127,15 +134,18 @@ def test_a_repo_that_cannot_load_the_file(weights, converted, tmp_path):
         yolosurgery.inspect(forks.model(), repo=tmp_path)
 
 
-def test_a_real_release_with_a_file_made_for_it(shared, converted, release):
-    new = converted(shared(material.YOLOV5N), target="v5.0", repo=stock.root_of(release("v5.0")))
-    assert converted.report.repo_parity.whole_model and "SPP" in tiny.classes(new)
+def test_a_real_release_with_a_file_made_for_it(shared, convert, release):
+    new, report = convert(shared(material.YOLOV5N), target="v5.0", repo=stock.root_of(release("v5.0")))
+    assert report.repo_parity.whole_model
+    assert "SPP" in tiny.classes(new)
 
 
-def test_an_untrained_model_is_measured_in_fp64_there_too(shared, converted, release):
-    converted(shared("v5.0_p6"), repo=stock.root_of(release("v5.0")))
-    parity = converted.report.repo_parity
-    assert parity.passed and parity.precision == "fp64" and parity.outputs[0].tolerance == 0.05
+def test_an_untrained_model_is_measured_in_fp64_there_too(shared, convert, release):
+    _, report = convert(shared("v5.0_p6"), repo=stock.root_of(release("v5.0")))
+    parity = report.repo_parity
+    assert parity.passed
+    assert parity.precision == "fp64"
+    assert parity.outputs[0].tolerance == 0.05
 
 
 def test_the_help_says_that_it_runs_code(cli):

@@ -14,7 +14,8 @@ from yolosurgery.cli import main
 
 def test_demo(cli):
     result = cli("demo")
-    assert result.exit_code == 0 and "untrained" in result.stdout
+    assert result.exit_code == 0
+    assert "untrained" in result.stdout
     assert "PASS  The new model computes the same." in result.stdout
     assert all(
         f" → {new}" in result.stdout for new in ("Conv 6×6/2", "Conv, 6 MaxPool2d", "Conv, Bottleneck, Conv", "81")
@@ -23,7 +24,8 @@ def test_demo(cli):
 
 @pytest.mark.parametrize("name", main.commands)
 def test_each_help_has_examples_that_parse(cli, name):
-    command, printed = main.commands[name], cli(name, "--help").stdout
+    command = main.commands[name]
+    printed = cli(name, "--help").stdout
     examples = re.findall(rf"(?m)^  yolosurgery {name}(.*)", printed)
     assert len(examples) == len(command.examples) > 0
     assert all(command.make_context(name, example.split()).args == [] for example in examples)
@@ -32,8 +34,10 @@ def test_each_help_has_examples_that_parse(cli, name):
 
 def test_the_report_fits_one_screen(shared, cli, tmp_path):
     lines = cli("convert", shared(material.YOLOV5S), tmp_path / "new.pt").stdout.splitlines()
-    assert len(lines) <= 24 and max(map(len, lines[1:])) <= 80
-    assert "Focus 3×3 → Conv 6×6/2" in "".join(lines) and lines[-1].startswith("PASS")
+    assert len(lines) <= 24
+    assert max(map(len, lines[1:])) <= 80
+    assert "Focus 3×3 → Conv 6×6/2" in "".join(lines)
+    assert lines[-1].startswith("PASS")
 
 
 def test_json_is_one_document_even_for_errors(cli, small, tmp_path):
@@ -41,14 +45,17 @@ def test_json_is_one_document_even_for_errors(cli, small, tmp_path):
     assert (report["format_version"], report["kind"], report["passed"]) == (1, "conversion", True)
     for arguments in (["inspect", "absent.pt"], ["convert", small, "x.pt", "--stem", "round"]):
         result = cli(*arguments, "--json")
-        assert result.exit_code == 2 and json.loads(result.stdout)["kind"] == "error"
+        assert result.exit_code == 2
+        assert json.loads(result.stdout)["kind"] == "error"
 
 
 def test_a_bug_of_ours_is_no_verdict(cli, small, monkeypatch):
-    monkeypatch.setattr("yolosurgery.parity.judge.tells_apart", None)
+    monkeypatch.setattr("yolosurgery.parity.judge.run_checks", None)
     result = cli("verify", small, small, "--imgsz", 64, "--json")
-    assert result.exit_code == 3 and json.loads(result.stdout)["error"] == "TypeError"
-    assert "Traceback" in result.stderr and "a bug in yolosurgery" in result.stderr
+    assert result.exit_code == 3
+    assert json.loads(result.stdout)["error"] == "TypeError"
+    assert "Traceback" in result.stderr
+    assert "a bug in yolosurgery" in result.stderr
 
 
 def test_a_missing_libgl_gets_one_line_with_the_cure(cli, small, tmp_path, monkeypatch):
@@ -56,7 +63,9 @@ def test_a_missing_libgl_gets_one_line_with_the_cure(cli, small, tmp_path, monke
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "cv2", raising=False)
     result = cli("verify", small, small, "--imgsz", 64)
-    assert result.exit_code == 2 and result.stderr.count("\n") == 1 and "apt-get install libgl1" in result.stderr
+    assert result.exit_code == 2
+    assert result.stderr.count("\n") == 1
+    assert "apt-get install libgl1" in result.stderr
     assert cli("convert", small, tmp_path / "new.pt").exit_code == 0
 
 
@@ -104,8 +113,11 @@ def test_bad_input_gets_one_clear_message(cli, small, tmp_path, monkeypatch, mes
     monkeypatch.chdir(tmp_path)
     BAD_FILES[message](tmp_path / "bad.pt", small)
     result = cli("convert", "bad.pt", "new.pt")
-    assert result.exit_code == 2 and result.stdout == ""
-    assert message in result.stderr and result.stderr.startswith("Error: bad.pt: ") and result.stderr.count("\n") == 1
+    assert result.exit_code == 2
+    assert result.stdout == ""
+    assert message in result.stderr
+    assert result.stderr.startswith("Error: bad.pt: ")
+    assert result.stderr.count("\n") == 1
     assert {path.name for path in tmp_path.iterdir()} <= {small.name, "bad.pt"}
 
 
@@ -127,7 +139,8 @@ def test_bad_input_gets_one_clear_message(cli, small, tmp_path, monkeypatch, mes
 )
 def test_contradictory_options(cli, small, tmp_path, options, message):
     result = cli("convert", small, tmp_path / "new.pt", *options.split())
-    assert result.exit_code == 2 and message in result.stderr
+    assert result.exit_code == 2
+    assert message in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -138,4 +151,6 @@ def test_torch_is_not_imported_for(arguments):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True, check=True
     )
-    assert " yolosurgery" in result.stderr and "torch" not in result.stderr and "numpy" not in result.stderr
+    assert " yolosurgery" in result.stderr
+    assert "torch" not in result.stderr
+    assert "numpy" not in result.stderr

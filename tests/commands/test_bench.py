@@ -6,14 +6,15 @@ import pytest
 from tests import graphs, tiny
 from yolosurgery.backends import timed_calls
 from yolosurgery.backends.onnx_runtime import OnnxRunner
-from yolosurgery.commands.bench import WARM_UP, interleave, summarise
 from yolosurgery.model.network import Network
+from yolosurgery.pipeline.bench import WARM_UP, summarise, time_interleaved
 
 
 def test_calls_are_interleaved_and_warmed_up():
     order = []
-    times = interleave([lambda: order.append("a"), lambda: order.append("b")], rounds=6)
-    assert times.shape == (2, 6) and "".join(order) == ("abba" * 6)[: 2 * (6 + WARM_UP)]
+    times = time_interleaved([lambda: order.append("a"), lambda: order.append("b")], rounds=6)
+    assert times.shape == (2, 6)
+    assert "".join(order) == ("abba" * 6)[: 2 * (6 + WARM_UP)]
 
 
 def test_a_difference_is_told_from_noise():
@@ -22,7 +23,8 @@ def test_a_difference_is_told_from_noise():
     reference, same, slower = (drift * factor * rng.normal(1, 0.03, 30) for factor in (1, 1, 1.1))
     assert summarise("b", "torch", same, reference).within_noise
     timing = summarise("b", "torch", slower, reference)
-    assert not timing.within_noise and timing.ratio_interval[0] < 1.1 < timing.ratio_interval[1]
+    assert not timing.within_noise
+    assert timing.ratio_interval[0] < 1.1 < timing.ratio_interval[1]
 
 
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime", "openvino"])
@@ -34,7 +36,9 @@ def test_each_runtime(small, converted, cli, runtime):
 
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime", "openvino"])
 def test_what_is_timed_is_the_model(runtime, tmp_path):
-    model, images, path = tiny.model(), tiny.images(), tmp_path / "model.onnx"
+    model = tiny.model()
+    images = tiny.images()
+    path = tmp_path / "model.onnx"
     graphs.exported(model, path, (64, 96))
     if runtime == "torch":
         forward = timed_calls.make_torch_forward(Network(model), images, "cpu")

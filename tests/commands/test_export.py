@@ -33,7 +33,8 @@ def test_a_dynamic_graph_computes_the_recorded_output(shared, tmp_path, name):
 
 def test_stock_detect_py_takes_our_export(shared, yolov5, cli, tmp_path):
     result = cli("export", shared(material.YOLOV5N), tmp_path / "model.onnx", "--imgsz", "320,256", "--opset", 12)
-    assert result.exit_code == 0 and "1 × 5040 × 85" in result.stdout
+    assert result.exit_code == 0
+    assert "1 × 5040 × 85" in result.stdout
     arguments = ["--weights", tmp_path / "model.onnx", "--source", sample_photos()[0], "--imgsz", 320, 256, "--nosave"]
     assert "1 bus" in yolov5().run("detect.py", *arguments, "--project", tmp_path, cwd=tmp_path)
 
@@ -43,15 +44,18 @@ def test_raw_heads_record_the_trained_anchors(shared, tmp_path):
     assert list(report.outputs.values()) == [[1, 18, 8, 8], [1, 18, 4, 4], [1, 18, 2, 2]]
     sidecar = json.loads((tmp_path / "raw.json").read_text())
     metadata = {entry.key: entry.value for entry in onnx.load(tmp_path / "raw.onnx").metadata_props}
-    assert sidecar["anchors"][0][0] == pytest.approx([5.59, 5.06], abs=0.01) and sidecar["strides"] == [8, 16, 32]
-    assert json.loads(metadata["anchors"]) == sidecar["anchors"] and len(sidecar["names"]) == 1
+    assert sidecar["anchors"][0][0] == pytest.approx([5.59, 5.06], abs=0.01)
+    assert sidecar["strides"] == [8, 16, 32]
+    assert json.loads(metadata["anchors"]) == sidecar["anchors"]
+    assert len(sidecar["names"]) == 1
     (tmp_path / "raw.onnx").unlink()
     with pytest.raises(OutputError, match="raw.json already exists"):
         yolosurgery.export(shared("user_windows_n"), tmp_path / "raw.onnx", raw_heads=True)
 
 
 def test_a_new_graph_does_not_keep_the_old_ones_json(small, tmp_path):
-    graph, beside = tmp_path / "model.onnx", tmp_path / "model.json"
+    graph = tmp_path / "model.onnx"
+    beside = tmp_path / "model.json"
     yolosurgery.export(small, graph, imgsz=64, raw_heads=True)
     assert "was removed" in yolosurgery.export(small, graph, imgsz=64, force=True).notes[-1]
     assert not beside.exists()
@@ -76,7 +80,8 @@ def test_a_graph_for_an_older_accelerator(shared, converted, tmp_path, few_image
     assert max(max(a.ints) for node in graph.node for a in node.attribute if a.name == "kernel_shape") == 3
     assert {len(value.type.tensor_type.shape.dim) for value in (*graph.value_info, *graph.output)} == {4}
     report = yolosurgery.verify(shared(material.YOLOV5S), tmp_path / "edge.onnx", data=few_images)
-    assert report.passed and abs(report.accuracy.overall.map50_95.difference) < 1e-4
+    assert report.passed
+    assert abs(report.accuracy.overall.map50_95.difference) < 1e-4
 
 
 def test_a_wrong_graph_is_not_published(small, tmp_path, monkeypatch):
@@ -90,7 +95,8 @@ def test_a_wrong_graph_is_not_published(small, tmp_path, monkeypatch):
     monkeypatch.setattr(traced_model, "for_inference", spoiled)
     with pytest.raises(ParityError) as failure:
         yolosurgery.export(small, tmp_path / "model.onnx", imgsz=64, raw_heads=True)
-    assert failure.value.report.verification.first_divergence.layer == 2 and list(tmp_path.iterdir()) == [small]
+    assert failure.value.report.verification.first_divergence.layer == 2
+    assert list(tmp_path.iterdir()) == [small]
 
 
 def test_a_fork_needs_its_code(shared, tmp_path):

@@ -91,17 +91,21 @@ def test_bench_runs_each_file_at_its_own(at_96, tmp_path):
 def test_a_loss_that_shows_only_at_the_trained_size_fails(shared, converted, crops):
     coarse = converted(shared("crops_n"), strides=32)
     report = yolosurgery.verify(shared("crops_n"), coarse, data=crops, accuracy_only=True, max_map_drop=0.02)
-    assert not report.passed and report.accuracy.image_size_a == report.accuracy.image_size_b == [320, 320]
+    assert not report.passed
+    assert report.accuracy.image_size_a == report.accuracy.image_size_b == [320, 320]
 
 
 def test_the_cost_of_another_size_is_gated(shared, crops, tmp_path):
-    old, graph, gate = shared("crops_n"), tmp_path / "m.onnx", {"data": crops, "max_map_drop": 0.01}
+    old = shared("crops_n")
+    graph = tmp_path / "m.onnx"
+    gate = {"data": crops, "max_map_drop": 0.01}
     with pytest.raises(ParityError, match="drops by .* from 320 px to 128 px"):
         yolosurgery.export(old, graph, imgsz=128, **gate)
     assert not graph.exists()
     report = yolosurgery.export(old, graph, imgsz=128, data=crops).verification
     loss = report.accuracy_at_trained_size.overall.map50_95
-    assert report.accuracy.overall.map50_95.difference == pytest.approx(0, abs=1e-3) and loss.difference < -0.1
+    assert report.accuracy.overall.map50_95.difference == pytest.approx(0, abs=1e-3)
+    assert loss.difference < -0.1
 
     alone = yolosurgery.verify(old, graph, accuracy_only=True, **gate)
     assert not alone.passed

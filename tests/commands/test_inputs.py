@@ -25,7 +25,8 @@ def test_a_jpeg_past_pillows_limit_is_read_at_a_fraction(small, tmp_path, monkey
     Image.open(sample_photos()[0]).save(tmp_path / "large.png")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100_000)
     report = yolosurgery.verify(small, small, images=[sample_photos()[0], tmp_path / "large.png"], imgsz=64)
-    assert report.images == 1 and "too many pixels" in report.skipped_images[0].reason
+    assert report.images == 1
+    assert "too many pixels" in report.skipped_images[0].reason
 
 
 @pytest.mark.parametrize("command", ["convert", "export", "verify", "merge"])
@@ -35,7 +36,8 @@ def test_nan_weights_are_bad_input(saved, small, cli, tmp_path, command):
     model.model[4].conv.weight.data[0] = torch.nan
     more = {"convert": ["n.pt"], "export": ["n.onnx"], "verify": [small], "merge": [small, "n.pt"]}[command]
     result = cli(command, saved(model), *(tmp_path / name for name in more))
-    assert result.exit_code == 2 and "model.4.conv.weight" in result.stderr
+    assert result.exit_code == 2
+    assert "model.4.conv.weight" in result.stderr
 
 
 def naming(path, *names):
@@ -59,6 +61,6 @@ def test_an_early_yolov8_is_named_and_other_code_is_still_unsafe(tmp_path):
         yolosurgery.inspect(naming(tmp_path / "hostile.pt", *early, "os.system"))
 
 
-def test_relu_comes_with_the_way_to_tensorflow(small, converted):
-    converted(small, act="relu", allow_lossy=True)
-    assert any("refuses ReLU" in note and "--for litert" in note for note in converted.report.notes)
+def test_relu_comes_with_the_way_to_tensorflow(small, convert):
+    _, report = convert(small, act="relu", allow_lossy=True)
+    assert any("refuses ReLU" in note and "--for litert" in note for note in report.notes)

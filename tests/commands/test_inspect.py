@@ -13,19 +13,23 @@ from yolosurgery.yamls.parser import Parser
 def test_the_release_is_recognised_and_its_yaml_understood(shared, name):
     report = yolosurgery.inspect(shared(name))
     assert name.partition("_")[0] in report.release
-    assert report.fused == ("fused" in name) and not report.notes and not report.unknown_blocks
+    assert report.fused == ("fused" in name)
+    assert not report.notes
+    assert not report.unknown_blocks
 
 
 @pytest.mark.parametrize("name", material.FORKS + material.TRAINED_FILES)
 def test_every_real_file_prints(sample, cli, name):
     result = cli("inspect", sample(name))
-    assert result.exit_code == 0 and "--stem conv" in result.stdout
+    assert result.exit_code == 0
+    assert "--stem conv" in result.stdout
     assert ("Not stock" in result.stdout) == (name in material.FORKS)
 
 
 def test_live_anchors_and_a_stale_yaml(shared):
     report = yolosurgery.inspect(shared("user_windows_n"))
-    assert report.anchors[0][:2] == pytest.approx([5.59, 5.06], abs=0.01) and report.yaml_anchors[0][:2] == [10, 13]
+    assert report.anchors[0][:2] == pytest.approx([5.59, 5.06], abs=0.01)
+    assert report.yaml_anchors[0][:2] == [10, 13]
     assert yolosurgery.inspect(shared(material.YOLOV5N)).yaml_anchors is None
 
 
@@ -59,14 +63,14 @@ def test_stem_costs(row, weights, work):
     assert (stem.fused_parameters - 32, stem.multiply_adds) == (weights, work)
 
 
-def test_block_parameters_at_128_channels(saved, converted):
+def test_block_parameters_at_128_channels(saved, convert):
     simplified = [block("Conv", [64, kernel], 64) for kernel in (1, 1, 1, 3)] + [block("Conv", [128, 1], 128)]
     assert sum(map(cost.count_fused_parameters, simplified)) == 65_920
     assert cost.count_fused_parameters(FullBottleneck(128)) == 180_608
-    converted(
+    _, report = convert(
         saved(tiny.model(replace={2: [-1, 1, "Conv", [128, 3, 2]], 3: [-1, 1, "C3", [128]]})), c3="full", layers=[3]
     )
-    (change,) = converted.report.changes
+    (change,) = report.changes
     assert (change.cost_before.fused_parameters, change.cost_after.fused_parameters) == (74_112, 197_120)
 
 
@@ -74,7 +78,8 @@ def test_each_construct_names_who_minds_it_and_its_remedy_removes_it(small, conv
     def constructs(path):
         return {item.construct: item for item in yolosurgery.inspect(path).deployment}
 
-    focus, wide = constructs(small)["strided Slice"], constructs(converted(small))["large first kernel"]
+    focus = constructs(small)["strided Slice"]
+    wide = constructs(converted(small))["large first kernel"]
     assert (focus.layers, focus.remedy, focus.rejected_by[0]) == ([0], "--stem conv", "pnnx")
     assert (wide.remedy, wide.rejected_by, wide.slows[0]) == ("--stem conv2-3", [], "RKNN")
     assert list(constructs(converted(small, stem="conv2-3", act="relu", allow_lossy=True))) == ["decoded output"]
@@ -82,5 +87,6 @@ def test_each_construct_names_who_minds_it_and_its_remedy_removes_it(small, conv
 
 def test_a_rewrite_that_does_not_apply_says_why(shared):
     statuses = {entry.option: entry for entry in yolosurgery.inspect(shared("c3x_dwconv_coco_n")).rewrites}
-    assert statuses["--c3 full"].status == "no" and "C3x" in statuses["--c3 full"].detail
+    assert statuses["--c3 full"].status == "no"
+    assert "C3x" in statuses["--c3 full"].detail
     assert (statuses["--spp spp"].status, statuses["--spp sppf"].status) == ("applies", "already")

@@ -20,13 +20,14 @@ def test_a_report_prints_as_the_command_does(small, cli, tmp_path):
     assert pickle.loads(pickle.dumps(yolosurgery.convert)) is yolosurgery.convert
 
 
-def test_one_numbering(saved, converted):
+def test_one_numbering(saved, convert):
     model = tiny.model([-1, 1, "Conv", [16, 6, 2, 2]])
     tiny.make_foreign(model.model[5], "Attention")
-    converted(saved(model), stem="conv2-3", c3="full", layers=3)
-    report = converted.report
+    _, report = convert(saved(model), stem="conv2-3", c3="full", layers=3)
+    report = report
     assert report.layer_map == [[0, 1], [2], [3], [4, 5, 6], [7], [8], [9], [10], [11], [12]]
-    assert "Attention (layer 5)" in report.unknown_blocks[0] and "yaml row of layer 0 " in " ".join(report.notes)
+    assert "Attention (layer 5)" in report.unknown_blocks[0]
+    assert "yaml row of layer 0 " in " ".join(report.notes)
     assert "0 → 0, 1; 1, 2 → 2, 3; 3 → 4–6; 4–9 → 7–12" in re.sub(r"\s+", " ", str(report))
 
 
@@ -46,8 +47,10 @@ def test_accuracy_only(shared, converted, cli, few_images, tmp_path):
     old = shared(material.YOLOV5N)
     options = {"data": few_images, "imgsz": 192, "accuracy_only": True}
     report = yolosurgery.verify(old, converted(old, add_classes="new", classes=["new", *range(79, -1, -1)]), **options)
-    assert report.passed and report.accuracy.overall.map50.difference == 0 < report.accuracy.overall.map50.a
-    assert "PASS (accuracy only)" in str(report) and "same" not in str(report)
+    assert report.passed
+    assert report.accuracy.overall.map50.difference == 0 < report.accuracy.overall.map50.a
+    assert "PASS (accuracy only)" in str(report)
+    assert "same" not in str(report)
     coarse = converted(old, strides="8,16", channels=1)
     arguments = "--data", few_images, "--imgsz", 192, "--accuracy-only"
     assert "mAP50-95 drops" in cli("verify", old, coarse, *arguments, "--report", tmp_path / "page.html").stdout

@@ -20,7 +20,8 @@ def test_the_rest_of_the_training_set_up(small, yolov5, case):
 
 
 def test_a_compiled_model_is_never_compared_with_itself():
-    model, other = tiny.model(), tiny.model()
+    model = tiny.model()
+    other = tiny.model()
     model.compile(backend="eager")
     other.forward = torch.compile(other.forward, backend="eager")
     for compiled in (model, other):
@@ -52,17 +53,20 @@ def test_a_resumed_run_freezes_the_same_parameters(saved, converted, layers):
         yolosurgery.rewrite(resumed, classes="unicorn")
     assert frozen(resumed) != frozen(model)
     yolosurgery.rewrite(resumed, **options)
-    assert frozen(resumed) == frozen(model) and resumed.yaml == model.yaml
+    assert frozen(resumed) == frozen(model)
+    assert resumed.yaml == model.yaml
     yolosurgery.rewrite(frozen_as_train_py_does(resumed, []), **options)
     assert frozen(resumed) == []
 
 
-def test_convert_knows_what_such_a_runs_freeze_means(saved, converted):
+def test_convert_knows_what_such_a_runs_freeze_means(saved, convert):
     model = frozen_as_train_py_does(tiny.model(), range(4))
     yolosurgery.rewrite(model, c3="full")  # layer 3 becomes three
-    new = yolosurgery.load(converted(saved(model, epoch=1, opt={"freeze": [4]}), stem="conv2-3"))
-    assert new.content["opt"]["freeze"] == [7] and new.model.yaml["freeze_renumbered"]["means"] == list(range(7))
-    assert "set `freeze: [7]` there" in converted.report.notes[-1]
+    path, report = convert(saved(model, epoch=1, opt={"freeze": [4]}), stem="conv2-3")
+    new = yolosurgery.load(path)
+    assert new.content["opt"]["freeze"] == [7]
+    assert new.model.yaml["freeze_renumbered"]["means"] == list(range(7))
+    assert "set `freeze: [7]` there" in report.notes[-1]
 
 
 def test_other_live_models(shared, yolov5, tmp_path):
@@ -91,7 +95,8 @@ def test_pending_gradients_are_carried():
     model.zero_grad()
     sum(level.square().sum() for level in model(tiny.images())[1]).backward()
     computed = model.model[0].conv.weight.grad
-    assert carried is not computed and (carried - computed).abs().max() < 1e-3 * computed.abs().max()
+    assert carried is not computed
+    assert (carried - computed).abs().max() < 1e-3 * computed.abs().max()
 
 
 def test_a_parameter_group_is_never_guessed():
@@ -102,7 +107,8 @@ def test_a_parameter_group_is_never_guessed():
     )
     with pytest.raises(RequestError, match="different groups"):
         yolosurgery.rewrite(model, c3="full", optimizer=optimizer)
-    assert len(model.model) == 10 and optimizer.param_groups[0]["params"][0] is apart
+    assert len(model.model) == 10
+    assert optimizer.param_groups[0]["params"][0] is apart
 
 
 @pytest.mark.parametrize(

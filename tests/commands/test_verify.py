@@ -36,13 +36,16 @@ def test_each_fault_fails_with_a_message_that_points_at_it(shared, saved, cli, t
     if as_onnx:
         graphs.exported(model, path, (256, 256))
     result = cli("verify", original, path, "--imgsz", 256)
-    assert result.exit_code == 1 and "FAIL" in result.stdout and words in result.stdout, result.stdout
+    assert result.exit_code == 1, result.stdout
+    assert "FAIL" in result.stdout, result.stdout
+    assert words in result.stdout, result.stdout
 
 
 def test_ema_against_raw_weights(shared, saved):
     raw = saved(yolosurgery.load(shared(material.MIDRUN)).content["model"])
     report = yolosurgery.verify(shared(material.MIDRUN), raw, imgsz=128)
-    assert not report.passed and "raw weights" in report.likely_cause
+    assert not report.passed
+    assert "raw weights" in report.likely_cause
 
 
 def test_the_diverging_layer_is_found_across_a_renumbering(shared, saved, converted):
@@ -57,15 +60,19 @@ def test_the_diverging_layer_is_found_across_a_renumbering(shared, saved, conver
 def test_exact_conversions_pass(shared, converted, name):
     new = converted(shared(name), stem="conv2-3", c3="full", spp="pool3", upsample="deconv")
     report = yolosurgery.verify(shared(name), new, imgsz=256)
-    assert report.passed and report.changes and report.layers, report.failures
+    assert report.passed, report.failures
+    assert report.changes, report.failures
+    assert report.layers, report.failures
 
 
 def test_a_third_party_fp16_export(shared, cli):
     result = cli("verify", shared(material.YOLOV5N), FP16_ONNX, "--json")
     report = json.loads(result.stdout)
-    assert result.exit_code == 0 and (report["precision"], report["format_version"]) == ("fp16", 1)
+    assert result.exit_code == 0
+    assert (report["precision"], report["format_version"]) == ("fp16", 1)
     assert report["b"]["sha256"] == hashlib.sha256(FP16_ONNX.read_bytes()).hexdigest()
-    assert report["detections"]["counts"]["matched"] >= 6 and report["tool_version"] == yolosurgery.__version__
+    assert report["detections"]["counts"]["matched"] >= 6
+    assert report["tool_version"] == yolosurgery.__version__
     assert not yolosurgery.verify(shared(material.YOLOV5N), FP16_ONNX, box_tolerance=0.05).passed
 
 
@@ -77,7 +84,8 @@ def test_that_export_fails_against_other_models(shared, name):
 def test_rounding_to_fp16_chooses_its_own_tolerances(saved):
     model = tiny.model()
     report = yolosurgery.verify(saved(model), saved(model.half()), imgsz=64)
-    assert report.passed and report.precision == "fp16"
+    assert report.passed
+    assert report.precision == "fp16"
     assert yolosurgery.verify(saved(model), saved(model.float()), imgsz=64).precision == "fp32"
 
 
@@ -88,7 +96,8 @@ def test_raw_heads_without_metadata_borrow_anchors_and_say_so(shared, tmp_path):
     graph.graph.output.reverse()
     onnx.save(graph, tmp_path / "raw.onnx")
     report = yolosurgery.verify(shared("user_windows_n"), tmp_path / "raw.onnx")
-    assert report.passed and "records no anchors" in report.notes[0]
+    assert report.passed
+    assert "records no anchors" in report.notes[0]
     with pytest.raises(InputError, match="no anchors that fit"):
         yolosurgery.verify(tmp_path / "raw.onnx", tmp_path / "raw.onnx")
 
@@ -128,7 +137,8 @@ def test_map_on_coco128(shared):
     )
     overall = report.accuracy.overall
     assert (overall.map50.a, overall.map50_95.b) == pytest.approx((0.551, 0.350), abs=0.005)
-    assert report.passed and (overall.instances, len(report.accuracy.classes), seen[-1]) == (929, 71, (128, 128))
+    assert report.passed
+    assert (overall.instances, len(report.accuracy.classes), seen[-1]) == (929, 71, (128, 128))
 
 
 def test_the_map_gate(shared, saved, few_images):
@@ -144,11 +154,13 @@ def test_unreadable_images_are_named_and_no_image_is_no_pass(small, cli, tmp_pat
     folder.mkdir()
     (folder / "broken.jpg").write_text("not a picture")
     result = cli("verify", small, small, "--images", folder)
-    assert result.exit_code == 2 and "None of the 1 images is usable" in result.stderr
+    assert result.exit_code == 2
+    assert "None of the 1 images is usable" in result.stderr
     shutil.copy(sample_photos()[0], folder / "büs.JPG")
     for source in (folder, tmp_path / "**" / "*"):
         report = yolosurgery.verify(small, small, images=source, imgsz=64)
-        assert report.passed and (report.images, len(report.skipped_images)) == (1, 1)
+        assert report.passed
+        assert (report.images, len(report.skipped_images)) == (1, 1)
     assert "broken.jpg" in cli("verify", small, small, "--images", folder, "--imgsz", 64).stdout
 
 
@@ -183,7 +195,9 @@ def test_other_storage_does_not_loosen_the_tolerances_for_a_changed_weight(share
     model = yolosurgery.load(shared(material.YOLOV5N)).model.float()
     model.model[17].cv3.conv.weight.data[3] *= 1.01
     report = yolosurgery.verify(shared(material.YOLOV5N), saved(model), imgsz=128)
-    assert report.precision == "fp32" and report.first_divergence.layer == 17 and not report.passed
+    assert report.precision == "fp32"
+    assert report.first_divergence.layer == 17
+    assert not report.passed
 
 
 def test_features_that_differ_fail_even_if_these_outputs_agree(saved):
@@ -219,7 +233,8 @@ def test_a_model_against_some_of_its_own_classes(shared, converted, saved, tmp_p
     yolosurgery.export(subset, tmp_path / "subset.onnx", imgsz=128)
     for pair in ((shared(name), subset), (tmp_path / "subset.onnx", shared(name))):
         report = yolosurgery.verify(*pair, imgsz=128)
-        assert report.passed and "These were compared, by name" in report.notes[0]
+        assert report.passed
+        assert "These were compared, by name" in report.notes[0]
     mislabelled = yolosurgery.load(subset).model
     mislabelled.names = list(reversed(yolosurgery.inspect(subset).names))
     assert not yolosurgery.verify(shared(name), saved(mislabelled), imgsz=128).passed
@@ -232,7 +247,8 @@ def test_one_class_and_all_classes_in_another_order(shared, converted):
 
 @pytest.mark.parametrize("form", ["newer exporter", "external data"])
 def test_the_layer_is_named_in_other_forms_of_graph(saved, tmp_path, form):
-    model, path = tiny.model(), tmp_path / "model.onnx"
+    model = tiny.model()
+    path = tmp_path / "model.onnx"
     original = saved(model)
     model.model[4].conv.weight.data[3] *= 1.2
     if form == "newer exporter":
@@ -261,23 +277,29 @@ def test_rounding_that_the_model_amplifies_has_one_policy(shared, converted, tmp
     loud.model.model[-1].anchors.mul_(30)
     yolosurgery.save(loud, old := tmp_path / "loud.pt")
     between_checkpoints = yolosurgery.verify(old, converted(old, stem="conv", c3="full"), imgsz=256)
-    assert between_checkpoints.passed and "compared in fp64" in between_checkpoints.notes[0]
+    assert between_checkpoints.passed
+    assert "compared in fp64" in between_checkpoints.notes[0]
     assert between_checkpoints.outputs[0].tolerance == 0.05
     exported = yolosurgery.export(old, tmp_path / "loud.onnx", imgsz=256).verification
-    assert "10 times that" in exported.notes[0] and exported.outputs[0].tolerance > 0.05
+    assert "10 times that" in exported.notes[0]
+    assert exported.outputs[0].tolerance > 0.05
 
 
 def test_a_gray_graph_is_scored_against_the_model_in_colour(shared, converted, tmp_path):
-    old, graph, crops = shared("crops_n"), tmp_path / "gray.onnx", material.SHARED / "crops"
+    old = shared("crops_n")
+    graph = tmp_path / "gray.onnx"
+    crops = material.SHARED / "crops"
     (tmp_path / "val.txt").write_text("\n".join(map(str, sorted((crops / "valid" / "images").iterdir())[::30])))
     (data := tmp_path / "data.yaml").write_text(f"val: val.txt\nnames: {yolosurgery.inspect(old).names}")
     text = " ".join(str(yolosurgery.export(old, graph, input="gray", imgsz=160)).split())
     assert "the checkpoint for gray images" in text
     for options in ({}, {"accuracy_only": True}):
         report = yolosurgery.verify(old, graph, data=data, max_map_drop=0.05, **options)
-        assert not report.passed and report.accuracy.overall.map50.difference < -0.1
+        assert not report.passed
+        assert report.accuracy.overall.map50.difference < -0.1
     report = yolosurgery.verify(gray := converted(old, channels=1), graph, data=data)
-    assert report.passed and report.scope is None
+    assert report.passed
+    assert report.scope is None
     assert yolosurgery.verify(old, gray).scope == "for gray images"
     assert not yolosurgery.verify(old, gray, data=data).passed
 
@@ -286,4 +308,6 @@ def test_the_verdict_says_when_it_holds_for_some_classes(small, converted):
     scopes = {"bird,dog,cat": "on the 3 classes in both (under other numbers)", "cat,dog": "on the 2 classes in both"}
     for classes, scope in scopes.items():
         report = yolosurgery.verify(small, converted(small, classes=classes), imgsz=64)
-        assert report.passed and report.scope == scope and "same model" not in str(report)
+        assert report.passed
+        assert report.scope == scope
+        assert "same model" not in str(report)

@@ -18,7 +18,7 @@ def score(model, change, paths, size):
     with torch.no_grad():
         change(other.model[-1])
     original, new = (TorchRunner.named("", Network(side)) for side in (model, other))
-    return AgreementMetric(original, HeldOut(paths, InputFormat((size, size), 3, 32, False)), None).score(new, None)
+    return AgreementMetric(original, HeldOut(paths, InputFormat((size, size), 3, 32, False))).score(new)
 
 
 def biases(columns, by):
@@ -46,15 +46,14 @@ def test_a_classifier_that_always_gives_the_usual_answer_scores_badly(shared, ph
     def constant(answer):
         return lambda head: (head.linear.weight.zero_(), head.linear.bias.zero_()[answer].fill_(0.1))
 
-    model, paths = yolosurgery.load(shared(material.CLASSIFIER)).model, sorted(photos.iterdir())
+    model = yolosurgery.load(shared(material.CLASSIFIER)).model
+    paths = sorted(photos.iterdir())
     assert score(model, lambda head: None, paths, 64) == pytest.approx(1)
     assert max(score(model, constant(answer), paths, 64) for answer in range(len(model.names))) < 0.45
 
 
 def test_masks_count(photos):
-    model, paths = (
-        tiny.model(replace={9: [[8, 5], 1, "Segment", ["nc", "anchors", 8, 16]]}),
-        sorted(photos.iterdir())[:2],
-    )
+    model = tiny.model(replace={9: [[8, 5], 1, "Segment", ["nc", "anchors", 8, 16]]})
+    paths = sorted(photos.iterdir())[:2]
     assert score(model, lambda head: None, paths, 64) == pytest.approx(1)
     assert score(model, lambda head: head.proto.cv3.conv.weight.neg_(), paths, 64) < 0.8

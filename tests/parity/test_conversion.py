@@ -30,7 +30,8 @@ def test_a_planted_fault_fails_and_writes_nothing(sample, cli, tmp_path, monkeyp
     plant_in_stem(monkeypatch, FAULTS[fault])
     result = cli("convert", sample(material.YOLOV5S), tmp_path / "new.pt")
     assert result.exit_code == 1, result.output
-    assert "FAIL" in result.stdout and "layer 0 (Focus)" in result.stdout
+    assert "FAIL" in result.stdout
+    assert "layer 0 (Focus)" in result.stdout
     assert not list(tmp_path.iterdir())
 
 
@@ -81,12 +82,14 @@ def test_a_block_that_ignores_its_input_is_no_pass(saved, converted):
         converted(saved(model))
 
 
-def test_a_dead_output_is_not_counted_as_evidence(shared, converted):
-    converted(shared(material.MIDRUN))
-    assert converted.report.passed and not converted.report.parity.whole_model
-    assert {measure.subject for measure in converted.report.parity.outputs} == {"model", "EMA"}
+def test_a_dead_output_is_not_counted_as_evidence(shared, convert):
+    _, report = convert(shared(material.MIDRUN))
+    assert report.passed
+    assert not report.parity.whole_model
+    assert {measure.subject for measure in report.parity.outputs} == {"model", "EMA"}
 
 
 def test_a_model_that_amplifies_rounding_is_measured_in_fp64(shared, tmp_path):
     parity = yolosurgery.convert(shared("v5.0_p6"), tmp_path / "new.pt").parity
-    assert parity.precision == "fp64" and [measure.tolerance for measure in parity.outputs] == [0.05, 1e-4]
+    assert parity.precision == "fp64"
+    assert [measure.tolerance for measure in parity.outputs] == [0.05, 1e-4]

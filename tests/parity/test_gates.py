@@ -3,11 +3,9 @@
 import json
 
 import pytest
-from yolosurgery.parity.accuracy_checks import map_failures
 
 import yolosurgery
 from tests import material, tiny
-from yolosurgery.results import Accuracy, ClassAccuracy, MapComparison
 
 
 @pytest.mark.parametrize(
@@ -24,7 +22,8 @@ from yolosurgery.results import Accuracy, ClassAccuracy, MapComparison
 )
 def test_a_limit_that_cannot_fail_is_refused(small, cli, few_images, limit):
     result = cli("verify", small, small, "--data", few_images, "--imgsz", 64, *limit.split())
-    assert result.exit_code == 2 and limit.split()[0] in result.stderr
+    assert result.exit_code == 2
+    assert limit.split()[0] in result.stderr
 
 
 def test_so_it_is_in_every_command(small, cli, few_images, photos, tmp_path):
@@ -34,7 +33,8 @@ def test_so_it_is_in_every_command(small, cli, few_images, photos, tmp_path):
         ["convert", small, tmp_path / "m.pt", "--act", "relu", "--recover", photos],
     ):
         result = cli(*command, "--data", few_images, "--max-map-drop", 2)
-        assert result.exit_code == 2 and "For 2 points, write 0.02" in result.stderr
+        assert result.exit_code == 2
+        assert "For 2 points, write 0.02" in result.stderr
 
 
 def test_a_lost_class_fails_by_name_though_the_mean_holds(shared):
@@ -43,28 +43,8 @@ def test_a_lost_class_fails_by_name_though_the_mean_holds(shared):
         conv.bias.data.view(3, -1)[:, 5] = -30
     options = {"data": material.COCO128 / "data.yaml", "imgsz": 192, "accuracy_only": True, "max_map_drop": 0.02}
     (failure,) = yolosurgery.verify(shared(material.YOLOV5N), damaged, **options).failures
-    assert failure.startswith("This class loses") and "'person'" in failure
-
-
-@pytest.mark.parametrize(
-    ("objects", "after", "limit", "fails"),
-    [
-        (200, 0.6, 0.02, True),
-        (200, 0.76, 0.02, False),  # within three times the limit
-        (12, 0.6, 0.02, False),  # within its noise
-        (12, 0.0, 0.02, True),
-        (3, 0.0, 0.02, False),  # too few to measure
-        (200, 0.0, 0.3, True),  # three times that limit could never be exceeded
-    ],
-)
-def test_when_one_class_fails(objects, after, limit, fails):
-    def entry(name, instances, b):
-        change = MapComparison(0.8, b, b - 0.8)
-        return ClassAccuracy(name, instances, change, change)
-
-    classes = [entry("kept", 100, 0.8), entry("damaged", objects, after)]
-    accuracy = Accuracy(overall=entry("all", 100 + objects, 0.8), classes=classes, max_drop=limit)
-    assert ["'damaged'" in line for line in map_failures(accuracy)] == [True] * fails
+    assert failure.startswith("This class loses")
+    assert "'person'" in failure
 
 
 def test_the_json_has_the_verdict(small, saved, cli, tmp_path):

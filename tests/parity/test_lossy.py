@@ -9,7 +9,8 @@ from yolosurgery import ParityError
 from yolosurgery.graph import splice
 from yolosurgery.rewrites import activation, c3_fresh, table
 
-ACT, FRESH = {"act": "relu", "allow_lossy": True}, {"c3": "full-fresh", "allow_lossy": True}
+ACT = {"act": "relu", "allow_lossy": True}
+FRESH = {"c3": "full-fresh", "allow_lossy": True}
 
 
 @pytest.mark.parametrize("beside", [{}, {"stem": "focus"}], ids=str)
@@ -49,7 +50,8 @@ def test_fresh_blocks_that_give_nothing_usable(small, converted, monkeypatch):
         converted(small, **FRESH)
 
 
-def test_no_agreement_is_claimed_where_none_was_measured(small, converted):
-    converted(small, **ACT)
-    assert converted.report.parity.outputs == [] and not converted.report.parity.whole_model
-    assert converted.report.lossy_difference[0].worst > 0.1
+def test_no_agreement_is_claimed_where_none_was_measured(small, convert):
+    _, report = convert(small, **ACT)
+    assert report.parity.outputs == []
+    assert not report.parity.whole_model
+    assert report.lossy_difference[0].worst > 0.1

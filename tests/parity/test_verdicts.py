@@ -43,7 +43,9 @@ def bench(shared, tmp_path_factory):
 )
 def test_right_files_pass(bench, model, precision, name):
     report = bench(model).verdict(BY_NAME[name], precision)
-    assert report.passed and report.precision == precision.split()[0] and report.statistics, report.failures
+    assert report.passed, report.failures
+    assert report.precision == precision.split()[0], report.failures
+    assert report.statistics, report.failures
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,8 @@ def test_right_files_pass(bench, model, precision, name):
 )
 def test_faults_fail_and_are_named(bench, model, precision, name, words):
     report = bench(model).verdict(BY_NAME[name], precision)
-    assert not report.passed and words in " ".join([*report.failures, report.likely_cause or ""]), report.failures
+    assert not report.passed, report.failures
+    assert words in " ".join([*report.failures, report.likely_cause or ""]), report.failures
 
 
 def seeded_draws(count):
@@ -81,7 +84,8 @@ def test_a_seeded_draw_of_the_other_faults(bench, name, precision, case):
 @pytest.mark.parametrize("precision", [STATIC, DYNAMIC])
 def test_other_weights_do_not_pass_as_rounding(bench, precision):
     doubt = bench("crops_n").verdict(BY_NAME["one channel in the neck off by 5%"], precision)
-    assert "The quantised model.20.cv3.conv is up to" in doubt and "pass data=" in doubt
+    assert "The quantised model.20.cv3.conv is up to" in doubt
+    assert "pass data=" in doubt
 
 
 def test_filters_that_are_all_zero_do_not_pass_as_rounding(bench):
@@ -92,16 +96,18 @@ def test_another_network_is_not_put_down_to_rounding(bench, shared):
     assert not yolosurgery.verify(shared("c3x_dwconv_coco_n"), bench("yolov5n").file(RIGHT[1], STATIC)).passed
 
 
-def test_integer_operators_are_put_in_step_too(bench):
+def test_the_layers_of_integer_operators_are_isolated_too(bench):
     options = {"quant_format": quantization.QuantFormat.QOperator, "activation_type": quantization.QuantType.QUInt8}
     report = bench("crops_n").verdict(Case("", options=options), STATIC)
-    assert report.passed and "head" in {statistic.scope for statistic in report.statistics}
+    assert report.passed
+    assert "head" in {statistic.scope for statistic in report.statistics}
     assert len(OnnxRunner(bench("crops_n").folder / "b.onnx").kernels()) == 60
 
 
 def test_one_scale_for_pixels_and_scores_is_named(shared):
     report = yolosurgery.verify(material.SHARED / "cases/tiny.pt", material.SHARED / "cases/tiny_int8_decoded.onnx")
-    assert not report.passed and "one scale for pixels and scores" in report.likely_cause
+    assert not report.passed
+    assert "one scale for pixels and scores" in report.likely_cause
     assert "--raw-heads" in report.likely_cause
 
 
@@ -127,14 +133,16 @@ def test_the_map_gate_pairs_names_whatever_their_case_and_order(bench, few_crops
     crops = bench("crops_n")
     data = few_crops([name.replace("_", " ").title() for name in crops.metadata.names], [3, 5, 0, 1, 2, 4])
     report = crops.verdict(BY_NAME["anchors too large 10%"], STATIC, data=data)
-    assert report.accuracy.overall.map50.a > 0.7 and any("mAP50-95 drops" in line for line in report.failures)
-    blunt = few_crops(crops.metadata.names[1:] + crops.metadata.names[:1], list(range(6)))
-    assert "could not drop" in crops.verdict(RIGHT[0], STATIC, data=blunt)
+    assert report.accuracy.overall.map50.a > 0.7
+    assert any("mAP50-95 drops" in line for line in report.failures)
+    mislabelled = few_crops(crops.metadata.names[1:] + crops.metadata.names[:1], list(range(6)))
+    assert "could not drop" in crops.verdict(RIGHT[0], STATIC, data=mislabelled)
 
 
 def test_scores_too_coarse_for_these_images_are_no_verdict(bench, few_crops, tmp_path):
     """An 8-bit Sigmoid gives zero for all that the model does not find, and it finds no crop on a gray ramp."""
-    crops, path = bench("crops_n"), tmp_path / "sigmoid.onnx"
+    crops = bench("crops_n")
+    path = tmp_path / "sigmoid.onnx"
     floats = graphs.with_ending(crops.body(None, "fp32"), lambda maps: [level.sigmoid() for level in maps])
     onnx.save(graphs.with_metadata(floats), path)
     graphs.quantised(path, path, crops.calibration)
@@ -146,7 +154,7 @@ def test_scores_too_coarse_for_these_images_are_no_verdict(bench, few_crops, tmp
     ).passed
 
 
-def test_two_graphs_are_put_in_step_at_the_head(bench, few_crops, tmp_path):
+def test_between_two_graphs_the_head_is_isolated(bench, few_crops, tmp_path):
     crops = bench("crops_n")
     images = few_crops(crops.metadata.names, list(range(6))).parent / "images"
     floats = shutil.copyfile(crops.file(RIGHT[0], "fp32"), tmp_path / "fp32.onnx")
@@ -155,8 +163,9 @@ def test_two_graphs_are_put_in_step_at_the_head(bench, few_crops, tmp_path):
     assert "Given the same features, B's box sizes" in report.failures[0]
 
 
-def test_a_repos_code_is_put_in_step(bench, release):
-    crops, repo = bench("crops_n"), stock.root_of(release())
+def test_the_layers_of_a_repos_code_are_isolated(bench, release):
+    crops = bench("crops_n")
+    repo = stock.root_of(release())
     assert yolosurgery.verify(crops.path, crops.file(RIGHT[0], STATIC), repo=repo).passed
     report = yolosurgery.verify(crops.path, crops.file(BY_NAME["anchors too large 4%"], STATIC), repo=repo)
     assert "Given the same features, B's box sizes" in report.failures[0]
@@ -176,10 +185,11 @@ def test_a_ceiling_on_classes_that_the_images_lack_is_no_verdict(bench, precisio
 def test_a_free_size_is_tried_at_another_size(bench):
     assert bench("crops_n").verdict(BY_NAME["raw heads of any size"], "fp32").passed
     report = bench("crops_n").verdict(BY_NAME["a free size with a constant grid"], "fp32")
-    assert not report.passed and "traced as a constant" in report.failures[0]
+    assert not report.passed
+    assert "traced as a constant" in report.failures[0]
 
 
-def test_a_loose_limit_does_not_vouch_for_a_damaged_int8_graph(bench, few_crops):
+def test_a_loose_limit_does_not_validate_a_damaged_int8_graph(bench, few_crops):
     crops = bench("crops_n")
     data = few_crops(crops.metadata.names, list(range(6)))
     verdict = crops.verdict(BY_NAME["noise in every weight 12%"], STATIC, data=data, max_map_drop=0.6)
@@ -191,7 +201,7 @@ def test_prototypes_that_moved_by_one_cell_fail(bench):
     assert "B's mask prototypes are moved right." in report.failures
 
 
-def test_one_labelled_image_vouches_for_nothing(bench, few_crops):
+def test_one_labelled_image_validates_nothing(bench, few_crops):
     crops = bench("crops_n")
     data = few_crops(crops.metadata.names, list(range(6)))
     for image in sorted((data.parent / "images").iterdir())[1:]:
@@ -201,14 +211,16 @@ def test_one_labelled_image_vouches_for_nothing(bench, few_crops):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_every_place_in_a_fixed_batch_is_checked(small, tmp_path):
-    model, path = eval_copy(yolosurgery.load(small).model), tmp_path / "batch.onnx"
+def test_every_position_in_a_fixed_batch_is_checked(small, tmp_path):
+    model = eval_copy(yolosurgery.load(small).model)
+    path = tmp_path / "batch.onnx"
     for order, passes in (([0, 1, 2], True), ([0, 0, 2], False)):
         module = torch.nn.Sequential(model)
         module.forward = functools.partial(lambda order, images: model(images)[0][order], order)
         torch.onnx.export(module.eval(), (torch.zeros(3, 3, 64, 64),), path, dynamo=False)
         report = yolosurgery.verify(small, path)
-        assert report.passed == passes and all("In a batch of 3" in line for line in report.failures)
+        assert report.passed == passes
+        assert all("In a batch of 3" in line for line in report.failures)
 
 
 ON_THAT_CPU = """
@@ -225,7 +237,8 @@ numpy.save(sys.argv[2], session.run(None, {"images": numpy.load(sys.argv[2])})[0
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
 def test_a_cpu_without_vnni_computes_the_same(small, tmp_path, form):
     emulator = shutil.which("qemu-x86_64") or missing("needs qemu-user, to imitate an older CPU")
-    path, images = tmp_path / "model.onnx", tiny.images(size=(64, 64))
+    path = tmp_path / "model.onnx"
+    images = tiny.images(size=(64, 64))
     yolosurgery.export(small, path, imgsz=64, raw_heads=True)
     unsigned = {"activation_type": quantization.QuantType.QUInt8}
     graphs.quantised(path, path, [images], quant_format=quantization.QuantFormat[form], **unsigned)

@@ -18,7 +18,8 @@ class ImitatedDevice(TorchFunctionMode):
 
     def __init__(self, kind):
         super().__init__()
-        self.device, self.calls = torch.device(kind, 0), 0
+        self.device = torch.device(kind, 0)
+        self.calls = 0
 
     def holds(self, tensor):
         return isinstance(tensor, Tensor) and getattr(tensor.untyped_storage(), "is_imitated", False)
@@ -32,7 +33,8 @@ class ImitatedDevice(TorchFunctionMode):
         return result
 
     def moved(self, tensor, arguments, options):
-        options, is_there = dict(options), self.holds(tensor)
+        options = dict(options)
+        is_there = self.holds(tensor)
         must_copy = options.pop("copy", False)
         device, dtype, _, layout = torch._C._nn._parse_to(*arguments, **options)
         if device is not None and device.type == "meta":
@@ -61,7 +63,8 @@ class ImitatedDevice(TorchFunctionMode):
         if name in ("numpy", "__array__") and self.holds(first):
             raise TypeError(f"cannot convert a {self.device} tensor to numpy")
         tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor)]
-        is_there, wanted = any(map(self.holds, tensors)), options.get("device")
+        is_there = any(map(self.holds, tensors))
+        wanted = options.get("device")
         if name in ("__getitem__", "__setitem__"):  # an index may be on the CPU, and a slice may be copied into
             index = [leaf for leaf in tree_leaves(arguments[1]) if isinstance(leaf, Tensor | list)]
             is_copy = name == "__getitem__" or not index

@@ -54,12 +54,14 @@ def test_a_model_stays_where_it_is(small, device, options):
     model = yolosurgery.load(small).model.float().to(device)
     yolosurgery.rewrite(model, **options, optimizer=None)
     rows = model(tiny.images(options.get("channels", 3)).to(device))[0]
-    assert is_on(device, model) and rows.device.type == model.stride.device.type == device
+    assert is_on(device, model)
+    assert rows.device.type == model.stride.device.type == device
 
 
 def test_every_command_takes_a_model_from_there(small, device, tmp_path):
     model = yolosurgery.load(small).model.float().to(device)
-    assert yolosurgery.inspect(model).anchors and yolosurgery.export(model, tmp_path / "m.onnx", imgsz=64).passed
+    assert yolosurgery.inspect(model).anchors
+    assert yolosurgery.export(model, tmp_path / "m.onnx", imgsz=64).passed
     assert yolosurgery.merge(model, tiny.model(seed=1), tmp_path / "both.pt", shared_classes="separate").passed
     assert yolosurgery.bench(model, small, device=device, imgsz=64, rounds=6).device == device
     assert yolosurgery.verify(small, model, device=device, imgsz=64).passed
@@ -75,23 +77,27 @@ def test_a_live_fork_in_training_is_rewritten_and_saved(device, tmp_path):
     optimizer.step()
     yolosurgery.rewrite(live, stem="conv", c3="full", classes="bird,cat", optimizer=optimizer)
     optimizer.step()
-    assert is_on(device, live) and yolosurgery.inspect(live).cost.multiply_adds
+    assert is_on(device, live)
+    assert yolosurgery.inspect(live).cost.multiply_adds
     with forks.importable():
         yolosurgery.save({"model": live, "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
     state = yolosurgery.load(tmp_path / "last.pt").content["optimizer"]["state"]
-    assert state[0]["exp_avg"].is_cpu and optimizer.state_dict()["state"][0]["exp_avg"].device.type == device
+    assert state[0]["exp_avg"].is_cpu
+    assert optimizer.state_dict()["state"][0]["exp_avg"].device.type == device
 
 
-def test_recovery(small, converted, quick, device):
-    converted(small, act="relu", prune=0.2, c3="full-fresh", **quick | {"device": device})
-    recovery = converted.report.recovery
-    assert recovery.device == device and recovery.after.score > recovery.before.score
+def test_recovery(small, convert, quick, device):
+    _, report = convert(small, act="relu", prune=0.2, c3="full-fresh", **quick | {"device": device})
+    recovery = report.recovery
+    assert recovery.device == device
+    assert recovery.after.score > recovery.before.score
 
 
 def test_recovery_of_a_live_model_in_another_architecture(small, quick, device):
     model = yolosurgery.load(small).model.float().to(device)
     config = tiny.config(anchors=[[11, 13, 16, 30, 9, 9], [30, 61, 62, 45, 90, 90]])
-    assert yolosurgery.rewrite(model, cfg=config, **quick | {"device": device}).recovery and is_on(device, model)
+    assert yolosurgery.rewrite(model, cfg=config, **quick | {"device": device}).recovery
+    assert is_on(device, model)
 
 
 @needs_cuda
@@ -104,12 +110,13 @@ def test_a_repos_code_on_cuda(tmp_path):
 @needs_cuda
 @pytest.mark.parametrize("lossy", [{"act": "relu"}, {"prune": 0.3}, {"c3": "full-fresh"}], ids=str)
 @pytest.mark.parametrize("capability", [(9, 0), (7, 5)], ids=["bf16", "fp16"])
-def test_recovery_in_16_bits(shared, converted, monkeypatch, lossy, capability):
+def test_recovery_in_16_bits(shared, convert, monkeypatch, lossy, capability):
     monkeypatch.setattr(precision.torch.cuda, "get_device_capability", lambda device=None: capability)
     photos = sorted((material.SHARED / "crops" / "train" / "images").iterdir())[::10]
-    converted(shared("crops_n"), recover=photos, steps=50, **lossy)
-    recovery = converted.report.recovery
-    assert (recovery.device, recovery.steps) == ("cuda", 50) and recovery.after.score > 0.6
+    _, report = convert(shared("crops_n"), recover=photos, steps=50, **lossy)
+    recovery = report.recovery
+    assert (recovery.device, recovery.steps) == ("cuda", 50)
+    assert recovery.after.score > 0.6
 
 
 HOSTS = """

@@ -64,7 +64,8 @@ def test_a_quoted_glob_is_not_expanded_on_windows(small, photos, monkeypatch, ca
     monkeypatch.setattr(sys, "argv", ["yolosurgery", *map(str, arguments)])
     with pytest.raises(SystemExit) as ending:
         main()
-    assert ending.value.code == 0 and "2 images" in capsys.readouterr().out
+    assert ending.value.code == 0
+    assert "2 images" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("encoding", ["cp1251", "cp437"])
@@ -76,7 +77,9 @@ def test_a_pipe_that_lacks_our_signs(small, tmp_path, encoding):
 
     assert "one 6x6 convolution" in printed("convert", "--help")
     report = printed("convert", small, tmp_path / "猫.pt")
-    assert "Focus 3x3 -> Conv 6x6/2" in report and "\\u732b.pt" in report and "?" not in report
+    assert "Focus 3x3 -> Conv 6x6/2" in report
+    assert "\\u732b.pt" in report
+    assert "?" not in report
 
 
 @posix_only

@@ -14,7 +14,7 @@ from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.data.sources import find_images
 from yolosurgery.nn.phases import PhaseOrder
 from yolosurgery.recovery import trainer
-from yolosurgery.recovery.data_split import _held_out
+from yolosurgery.recovery.data_split import _choose_held_out
 
 
 @pytest.fixture
@@ -30,7 +30,8 @@ def test_each_way_to_name_them(photos, tmp_path):
     (folder.parent / "data.yaml").write_text("train: ../images\nval: elsewhere\n")  # no labels, and no classes
     for source in (folder, photos / "*.jpg", folder.parent / "list.txt", folder.parent / "data.yaml"):
         found = find_images(source)
-        assert [path.name for path in found] == names and all(path.is_file() for path in found)
+        assert [path.name for path in found] == names
+        assert all(path.is_file() for path in found)
     (folder.parent / "data.yaml").write_text("val: images\n")
     assert [path.name for path in find_images(folder.parent / "data.yaml")] == names
     (folder.parent / "data.yaml").write_text("nc: 1\n")
@@ -38,15 +39,15 @@ def test_each_way_to_name_them(photos, tmp_path):
         find_images(folder.parent / "data.yaml")
 
 
-def test_unusable_photos_are_named_and_change_nothing(small, converted, quick, photos, tmp_path, cli):
+def test_unusable_photos_are_named_and_change_nothing(small, convert, quick, photos, tmp_path, cli):
     folder = shutil.copytree(photos, tmp_path / "photos")
-    clean = converted(small, act="relu", **{**quick, "recover": folder})
+    clean, _ = convert(small, act="relu", **{**quick, "recover": folder})
     (folder / "cut short.jpg").write_bytes((folder / "00.jpg").read_bytes()[:900])
     (folder / "text.png").write_text("<html>")
     Image.new("RGB", (64, 64), "black").save(folder / "black.png")
     shutil.copy(folder / "01.jpg", folder / "01 copy.jpg")
-    new = converted(small, act="relu", **{**quick, "recover": folder})
-    skipped = [os.path.basename(image.path) for image in converted.report.recovery.skipped_images]
+    new, report = convert(small, act="relu", **{**quick, "recover": folder})
+    skipped = [os.path.basename(image.path) for image in report.recovery.skipped_images]
     assert skipped == ["black.png", "cut short.jpg", "text.png"]
     tiny.assert_same_tensors(new, clean)
     result = cli("convert", small, tmp_path / "n.pt", "--act", "relu", "--recover", folder, "--imgsz", 64, "--steps", 0)
@@ -54,24 +55,27 @@ def test_unusable_photos_are_named_and_change_nothing(small, converted, quick, p
 
 
 @pytest.mark.parametrize("left", [20, 0])
-def test_photos_that_vanish_lose_no_work(small, converted, quick, photos, tmp_path, monkeypatch, left):
+def test_photos_that_vanish_lose_no_work(small, convert, quick, photos, tmp_path, monkeypatch, left):
     def progress(done, total, doing):
         if doing.startswith("distilling") and done == 3:
             for path in sorted(folder.iterdir())[left:]:
                 path.unlink()
 
     folder = shutil.copytree(photos, tmp_path / "photos")
-    monkeypatch.setattr(trainer, "_LEAST_APART", 2)
-    converted(small, act="relu", **{**quick, "recover": folder, "steps": 6}, progress=progress)
-    recovery = converted.report.recovery
-    assert recovery.skipped_images and recovery.best_step is not None and (recovery.steps == 6) == bool(left)
-    assert any("ended early" in note for note in converted.report.notes) != bool(left)
+    monkeypatch.setattr(trainer, "_MIN_STEPS_BETWEEN_EVALUATIONS", 2)
+    _, report = convert(small, act="relu", **{**quick, "recover": folder, "steps": 6}, progress=progress)
+    recovery = report.recovery
+    assert recovery.skipped_images
+    assert recovery.best_step is not None
+    assert (recovery.steps == 6) == bool(left)
+    assert any("ended early" in note for note in report.notes) != bool(left)
 
 
 def test_some_held_out_photos_have_something_in_them():
     findings = {Path(str(number)): {0} if number < 8 else set() for number in range(40)}
-    chosen = _held_out(findings, 5, by_class=False)
-    assert len(chosen) == 5 and 4 <= sum(bool(findings[path]) for path in chosen) < 8
+    chosen = _choose_held_out(findings, 5, is_classifier=False)
+    assert len(chosen) == 5
+    assert 4 <= sum(bool(findings[path]) for path in chosen) < 8
 
 
 def test_too_few_photos(small, converted, quick, photos, tmp_path, no_work):
@@ -87,29 +91,31 @@ def test_photos_in_which_the_original_finds_nothing(shared, converted, quick, no
         converted(shared("crops_n"), prune=0.3, **quick)
 
 
-def test_classes_that_the_photos_lack_are_named(saved, converted, quick):
+def test_classes_that_the_photos_lack_are_named(saved, convert, quick):
     model = tiny.model()
     for conv in model.model[-1].m:
         conv.bias.data.view(2, -1)[:, 6] = -20
-    converted(saved(model), act="relu", **quick)
-    assert any("fewer than 5" in note and "dog (0)" in note for note in converted.report.notes)
+    _, report = convert(saved(model), act="relu", **quick)
+    assert any("fewer than 5" in note and "dog (0)" in note for note in report.notes)
 
 
-def test_one_photo_of_a_class_is_too_little_evidence(shared, converted, quick):
+def test_one_photo_of_a_class_is_too_little_evidence(shared, convert, quick):
     folder = material.SHARED / "crops" / "train" / "images"
     photos = [*sorted(folder.glob("carrot*"))[:20], next(folder.glob("orange*"))]
-    converted(shared("crops_n"), act="hardswish", **{**quick, "recover": photos, "imgsz": 160, "steps": 0})
-    (note,) = (note for note in converted.report.notes if "fewer than 5" in note)
-    assert "orange (1)" in note and "carrot" not in note
+    _, report = convert(shared("crops_n"), act="hardswish", **{**quick, "recover": photos, "imgsz": 160, "steps": 0})
+    (note,) = (note for note in report.notes if "fewer than 5" in note)
+    assert "orange (1)" in note
+    assert "carrot" not in note
 
 
-def test_the_scored_images_are_not_learned_from(shared, crops, converted, monkeypatch, brief):
+def test_the_scored_images_are_not_learned_from(shared, crops, convert, monkeypatch, brief):
     monkeypatch.setattr(trainer, "refit", lambda *arguments: None)
     options = {"act": "hardswish", "data": crops, "steps": 0, "imgsz": 160}
-    converted(shared("crops_n"), recover=[crops, crops.with_name("valid.txt")], **options)
-    assert converted.report.recovery.photos == 28 and "left out the 48 photos" in "".join(converted.report.notes)
-    converted(shared("crops_n"), recover=crops.with_name("valid.txt"), **options)
-    assert "learned from the images that --data scores" in "".join(converted.report.notes)
+    _, report = convert(shared("crops_n"), recover=[crops, crops.with_name("valid.txt")], **options)
+    assert report.recovery.photos == 28
+    assert "left out the 48 photos" in "".join(report.notes)
+    _, report = convert(shared("crops_n"), recover=crops.with_name("valid.txt"), **options)
+    assert "learned from the images that --data scores" in "".join(report.notes)
 
 
 @pytest.mark.parametrize(
@@ -160,10 +166,12 @@ def test_models_that_cannot_teach(shared, saved, converted, quick, no_work):
             converted(saved(model), act="relu", **quick)
 
 
-def test_a_model_that_has_the_form_already_keeps_its_weights(saved, converted, quick, no_work):
+def test_a_model_that_has_the_form_already_keeps_its_weights(saved, convert, quick, no_work):
     old = saved(tiny.model(activation="nn.ReLU()"))
-    tiny.assert_same_tensors(converted(old, act="relu", **quick), old)
-    assert converted.report.recovery is None and converted.report.parity.whole_model
+    new, report = convert(old, act="relu", **quick)
+    tiny.assert_same_tensors(new, old)
+    assert report.recovery is None
+    assert report.parity.whole_model
 
 
 @pytest.mark.parametrize(("stage", "steps"), [("refitting", 0), ("distilling", 1)])
@@ -182,7 +190,8 @@ def test_ctrl_c_writes_the_best_so_far_and_a_second_writes_nothing(small, quick,
     try:
         options = {"act": "relu", **quick, "steps": 10_000}
         recovery = yolosurgery.convert(small, tmp_path / "once.pt", progress=pressing(1), **options).recovery
-        assert (recovery.steps, recovery.planned_steps) == (steps, 10_000) and recovery.best_step is not None
+        assert (recovery.steps, recovery.planned_steps) == (steps, 10_000)
+        assert recovery.best_step is not None
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         with pytest.raises(KeyboardInterrupt):
             yolosurgery.convert(small, tmp_path / "twice.pt", progress=pressing(2), **options)

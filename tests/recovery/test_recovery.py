@@ -27,16 +27,22 @@ RELU = {"act": "relu"}
 
 def test_a_trained_model_gets_most_of_its_map_back(shared, crops, cli, converted, yolov5, tmp_path, brief):
     """A short run on 28 photos. Without recovery, either change leaves the model finding nothing."""
-    old, new, lossy = shared("crops_n"), tmp_path / "new.pt", ["--act", "relu", "--prune", 0.2]
+    old = shared("crops_n")
+    new = tmp_path / "new.pt"
+    lossy = ["--act", "relu", "--prune", 0.2]
     result = cli("convert", old, new, *lossy, "--recover", crops, "--data", crops, "--steps", 10, "--json")
     recovery = json.loads(result.stdout)["recovery"]
     both = recovery["accuracy"]["overall"]["map50_95"]
-    assert result.exit_code == 0 and recovery["image_size"] == [320, 320]
+    assert result.exit_code == 0
+    assert recovery["image_size"] == [320, 320]
     assert (recovery["photos"], recovery["held_out"], recovery["steps"]) == (28, 4, 10)
-    assert both["b"] > 0.6 * both["a"] > 0.3 and recovery["after"]["score"] > recovery["before"]["score"] + 0.4
-    untaught = yolosurgery.verify(old, converted(old, act="relu", prune=0.2, allow_lossy=True), data=crops, imgsz=320)
-    assert untaught.accuracy.overall.map50_95.b < 0.05
-    assert untaught.accuracy.overall.map50_95.a == pytest.approx(both["a"])
+    assert both["b"] > 0.6 * both["a"] > 0.3
+    assert recovery["after"]["score"] > recovery["before"]["score"] + 0.4
+    unrecovered = yolosurgery.verify(
+        old, converted(old, act="relu", prune=0.2, allow_lossy=True), data=crops, imgsz=320
+    )
+    assert unrecovered.accuracy.overall.map50_95.b < 0.05
+    assert unrecovered.accuracy.overall.map50_95.a == pytest.approx(both["a"])
     images = tiny.images().numpy()
     left_out, rebuilt = yolov5().rebuild(new, images)
     assert not left_out
@@ -64,11 +70,12 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_each_kind_of_change(saved, converted, yolov5, request, case):
+def test_each_kind_of_change(saved, convert, yolov5, request, case):
     quick = request.getfixturevalue("few_steps" if case == "masks" else "quick")
     settings, options = CASES[case]
-    new = converted(saved(tiny.model(**WIDE, **settings).half()), **options, **quick)
-    recovery, images = converted.report.recovery, tiny.images(settings.get("ch", 3)).numpy()
+    new, report = convert(saved(tiny.model(**WIDE, **settings).half()), **options, **quick)
+    recovery = report.recovery
+    images = tiny.images(settings.get("ch", 3)).numpy()
     # A seeded model has hundreds of boxes with near-equal scores, so NMS leaves little agreement to win.
     assert 1 - recovery.after.score < 0.8 * (1 - recovery.before.score)
     assert recovery.after.score == pytest.approx(max(point.score for point in recovery.curve), abs=1e-3)
@@ -78,20 +85,24 @@ def test_each_kind_of_change(saved, converted, yolov5, request, case):
     material.assert_agree(yolov5().predict(new, [images])[0], material.our_outputs(new, images))
 
 
-def test_a_narrower_bottleneck_csp(saved, converted, quick):
-    converted(saved(tiny.model(replace={3: [-1, 1, "BottleneckCSP", [96]]}, nc=2)), prune=0.5, **quick)
-    (block,), recovery = (n for n in converted.report.widths if n.layer == 3), converted.report.recovery
-    assert block.after[1] < block.before[1] and 1 - recovery.after.score < 0.8 * (1 - recovery.before.score)
+def test_a_narrower_bottleneck_csp(saved, convert, quick):
+    _, report = convert(saved(tiny.model(replace={3: [-1, 1, "BottleneckCSP", [96]]}, nc=2)), prune=0.5, **quick)
+    (block,) = (n for n in report.widths if n.layer == 3)
+    recovery = report.recovery
+    assert block.after[1] < block.before[1]
+    assert 1 - recovery.after.score < 0.8 * (1 - recovery.before.score)
 
 
-def test_a_fused_model(saved, converted, quick):
-    new = converted(saved(tiny.fuse(tiny.model(**WIDE))), **RELU, prune=0.2, **quick)
-    recovery = converted.report.recovery
-    assert yolosurgery.inspect(new).fused and 1 - recovery.after.score < 0.7 * (1 - recovery.before.score)
+def test_a_fused_model(saved, convert, quick):
+    new, report = convert(saved(tiny.fuse(tiny.model(**WIDE))), **RELU, prune=0.2, **quick)
+    recovery = report.recovery
+    assert yolosurgery.inspect(new).fused
+    assert 1 - recovery.after.score < 0.7 * (1 - recovery.before.score)
 
 
 def test_a_classifier(shared, converted, few_steps, crops, yolov5):
-    old, options = shared(material.CLASSIFIER), {**RELU, "prune": 0.2}
+    old = shared(material.CLASSIFIER)
+    options = {**RELU, "prune": 0.2}
     paths = map(Path, crops.with_name("valid.txt").read_text().splitlines()[:8])
     images = normalise_imagenet(torch.cat([load_image(p, InputFormat((96, 96), 3, None, True)).tensor for p in paths]))
     files = (
@@ -106,44 +117,52 @@ def test_a_classifier(shared, converted, few_steps, crops, yolov5):
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
-def test_distillation_improves_on_the_refit_in_each_arithmetic(saved, converted, quick, monkeypatch, dtype):
+def test_distillation_improves_on_the_refit_in_each_arithmetic(saved, convert, quick, monkeypatch, dtype):
     monkeypatch.setattr(precision, "native_half_dtype", lambda device: dtype)
     monkeypatch.setattr(trainer, "refit", lambda *arguments: None)  # which leaves the steps all of the work
-    converted(saved(tiny.model()), **RELU, **{**quick, "steps": 80})
-    first, *_, last = converted.report.recovery.curve
-    assert converted.report.recovery.arithmetic == str(dtype or torch.float32).removeprefix("torch.")
-    assert last.score > first.score + 0.05 and converted.report.recovery.best_step == 80
+    _, report = convert(saved(tiny.model()), **RELU, **{**quick, "steps": 80})
+    first, *_, last = report.recovery.curve
+    assert report.recovery.arithmetic == str(dtype or torch.float32).removeprefix("torch.")
+    assert last.score > first.score + 0.05
+    assert report.recovery.best_step == 80
 
 
-def test_it_never_ends_below_where_it_began(small, converted, quick, monkeypatch):
+def test_it_never_ends_below_where_it_began(small, convert, quick, monkeypatch):
     def ruin(model):
         for parameter in model.root.parameters():
             parameter.data.fill_(float("nan") if parameter.ndim == 1 else 1)
 
-    students, adapt = [], ShampooOptimizer.__init__
+    students = []
+    adapt = ShampooOptimizer.__init__
     monkeypatch.setattr(ShampooOptimizer, "__init__", lambda self, model: students.append(model) or adapt(self, model))
     monkeypatch.setattr(ShampooOptimizer, "step", lambda *arguments: ruin(students[-1]))
-    after_refit = converted(small, **RELU, **{**quick, "steps": 0})
-    tiny.assert_same_tensors(converted(small, **RELU, **quick), after_refit)
-    assert converted.report.recovery.best_step == 0 and converted.report.recovery.curve[-1].score == 0
+    after_refit, _ = convert(small, **RELU, **{**quick, "steps": 0})
+    new, report = convert(small, **RELU, **quick)
+    tiny.assert_same_tensors(new, after_refit)
+    assert report.recovery.best_step == 0
+    assert report.recovery.curve[-1].score == 0
 
-    monkeypatch.setattr(trainer, "refit", lambda pupil, *arguments: ruin(pupil.student))
-    tiny.assert_same_tensors(converted(small, **RELU, **{**quick, "steps": 0}), small)
-    recovery = converted.report.recovery
-    assert recovery.best_step is None and recovery.after == recovery.before
-    assert converted.report.verdict == "CHANGED"
+    monkeypatch.setattr(trainer, "refit", lambda context, *arguments: ruin(context.student))
+    new, report = convert(small, **RELU, **{**quick, "steps": 0})
+    tiny.assert_same_tensors(new, small)
+    recovery = report.recovery
+    assert recovery.best_step is None
+    assert recovery.after == recovery.before
+    assert report.verdict == "CHANGED"
 
 
 def test_the_seed_decides_the_file(small, converted, quick):
     state = torch.get_rng_state()
     files = [converted(small, **RELU, prune=0.2, **quick, seed=seed).read_bytes() for seed in (1, 1, 2)]
-    assert files[0] == files[1] != files[2] and torch.equal(torch.get_rng_state(), state)
+    assert files[0] == files[1] != files[2]
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_batch_norm_has_the_statistics_of_the_new_weights(saved, converted, quick, photos):
     """Or the first step of fine-tuning, in train mode, would undo the recovery."""
     old = saved(tiny.model(replace={3: [-1, 1, "BottleneckCSP", [16]]}))
-    model, gaps = trainable_copy(yolosurgery.load(converted(old, **RELU, **quick)).model).eval(), []
+    model = trainable_copy(yolosurgery.load(converted(old, **RELU, **quick)).model).eval()
+    gaps = []
 
     def measure(norm, inputs):
         variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
@@ -154,46 +173,50 @@ def test_batch_norm_has_the_statistics_of_the_new_weights(saved, converted, quic
     for norm in batch_norms_in(model):
         norm.register_forward_pre_hook(measure)
     model(torch.cat([load_image(path, InputFormat((64, 64), 3, None, False)).tensor for path in photos.iterdir()]))
-    assert len(gaps) > 15 and max(gaps) < 0.5
+    assert len(gaps) > 15
+    assert max(gaps) < 0.5
 
 
-def test_a_touchy_convolution_is_lengthened_and_computes_the_same():
-    original, touchy = Network(tiny.model()), Network(tiny.model())
-    conv, norm = touchy.layers[2].conv, touchy.layers[2].bn
+def test_a_high_curvature_convolution_is_rescaled_and_computes_the_same():
+    original = Network(tiny.model())
+    shrunk = Network(tiny.model())
+    conv = shrunk.layers[2].conv
+    norm = shrunk.layers[2].bn
     conv.weight.data /= 16
     norm.running_mean /= 16
     norm.running_var /= 256
     batches = [torch.rand(4, 3, 64, 64, generator=torch.Generator().manual_seed(0))]
     assert not rescale_high_curvature_filters(original, original, batches)
-    tensors = rescale_high_curvature_filters(touchy, original, batches)
+    tensors = rescale_high_curvature_filters(shrunk, original, batches)
     assert tensors["model.2.conv.weight"].norm() > 4 * conv.weight.norm()
-    expected = material.our_outputs(touchy.root, tiny.images())
-    touchy.root.load_state_dict(tensors, strict=False)
-    material.assert_agree(material.our_outputs(touchy.root, tiny.images()), expected)
+    expected = material.our_outputs(shrunk.root, tiny.images())
+    shrunk.root.load_state_dict(tensors, strict=False)
+    material.assert_agree(material.our_outputs(shrunk.root, tiny.images()), expected)
 
 
-def test_exact_options_come_after_and_are_checked(small, converted, quick, yolov5, monkeypatch):
+def test_exact_options_come_after_and_are_checked(small, convert, quick, yolov5, monkeypatch):
     exact = {"stem": "conv", "c3": "full", "classes": "bird,cat", "target": "v6.0"}
-    plain, images = converted(small, **RELU, **quick), tiny.images().numpy()
-    new = converted(small, **RELU, **quick, **{**exact, "classes": None})
-    assert converted.report.parity.whole_model
+    plain = convert(small, **RELU, **quick)[0]
+    images = tiny.images().numpy()
+    new, report = convert(small, **RELU, **quick, **{**exact, "classes": None})
+    assert report.parity.whole_model
     material.assert_agree(yolov5("v6.0").predict(new, [images])[0], material.our_outputs(plain, images))
     for target in ("v6.0", "ultralytics"):
-        converted(small, **RELU, **quick, **{**exact, "target": target})
-        recovery = converted.report.recovery
+        _, report = convert(small, **RELU, **quick, **{**exact, "target": target})
+        recovery = report.recovery
         assert recovery.after.score == pytest.approx(max(point.score for point in recovery.curve), abs=1e-3)
     plant_in_stem(monkeypatch, swap_phases)
     with pytest.raises(ParityError, match="layer 0"):
-        converted(small, **RELU, **quick, stem="conv")
+        convert(small, **RELU, **quick, stem="conv")
 
 
-def test_a_run_is_recovered_from_its_ema_and_keeps_no_training_state(saved, converted, quick):
+def test_a_run_is_recovered_from_its_ema_and_keeps_no_training_state(saved, convert, quick):
     ema = tiny.model()
     midrun = saved(tiny.model(seed=1), ema=ema, epoch=3, updates=9, optimizer={"state": {}, "param_groups": []})
-    new = converted(midrun, **RELU, **quick)
-    assert any("dropped: epoch 3, EMA, optimizer" in note for note in converted.report.notes)
+    new, report = convert(midrun, **RELU, **quick)
+    assert any("dropped: epoch 3, EMA, optimizer" in note for note in report.notes)
     assert not yolosurgery.inspect(new).training_state
-    tiny.assert_same_tensors(new, converted(saved(ema), **RELU, **quick))
+    tiny.assert_same_tensors(new, convert(saved(ema), **RELU, **quick)[0])
 
 
 def test_the_gate(cli, crops, shared, tmp_path, monkeypatch, brief):
@@ -202,10 +225,13 @@ def test_the_gate(cli, crops, shared, tmp_path, monkeypatch, brief):
     result = cli(
         *arguments, "--act", "relu", "--data", crops, "--max-map-drop", 0.1, "--report", tmp_path / "page.html"
     )
-    assert result.exit_code == 1 and re.search(r"FAIL .*mAP50-95 drops by 0\.[3-9]", result.stdout)
-    assert not (tmp_path / "new.pt").exists() and "Recovery" in (tmp_path / "page.html").read_text()
+    assert result.exit_code == 1
+    assert re.search(r"FAIL .*mAP50-95 drops by 0\.[3-9]", result.stdout)
+    assert not (tmp_path / "new.pt").exists()
+    assert "Recovery" in (tmp_path / "page.html").read_text()
     result = cli(*arguments, "--act", "relu")
-    assert result.exit_code == 0 and "CHANGED" in result.stdout
+    assert result.exit_code == 0
+    assert "CHANGED" in result.stdout
 
 
 def test_the_verdict_is_never_a_pass(small, cli, photos, tmp_path):
@@ -224,7 +250,9 @@ def test_the_verdict_is_never_a_pass(small, cli, photos, tmp_path):
         "--steps",
         0,
     )
-    assert "CHANGED" in result.stdout and "PASS" not in result.stdout and "the same" not in result.stdout
+    assert "CHANGED" in result.stdout
+    assert "PASS" not in result.stdout
+    assert "the same" not in result.stdout
 
 
 @pytest.mark.parametrize("name", ["v6.0", None])

@@ -23,7 +23,8 @@ def opened(chromium):
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
 
         def open_page(path, width=1100):
-            page, events = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+            page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+            events = []
             page.on("request", lambda request: events.append(request.url))
             page.on("console", lambda message: events.append(message.text))
             page.goto(path.as_uri())
@@ -40,32 +41,38 @@ def test_a_conversion(shared, converted, opened, tmp_path):
     converted(shared(material.YOLOV5N), stem="focus", c3="full", layers=[13], report=tmp_path / "report.html")
     page = opened(tmp_path / "report.html")
     assert page.locator("body > :first-child h1").inner_text() == "PASS"
-    assert page.locator(".change").count() == 2 and "256 → 192 ch" in page.locator(".change").nth(1).inner_text()
-    assert page.locator(".chart rect").count() == 24 and page.locator(".chart .rewritten").count() == 2
+    assert page.locator(".change").count() == 2
+    assert "256 → 192 ch" in page.locator(".change").nth(1).inner_text()
+    assert page.locator(".chart rect").count() == 24
+    assert page.locator(".chart .rewritten").count() == 2
     assert (page.locator(".phases img").count(), page.locator(".kernel img").count()) == (4, 16 * 5)
-    assert page.locator(".photo").count() == 4 and page.locator(".photo .matched").count() > 10
+    assert page.locator(".photo").count() == 4
+    assert page.locator(".photo .matched").count() > 10
     opened(tmp_path / "report.html", width=380)
 
 
-def test_a_recovery(saved, converted, opened, quick, tmp_path):
+def test_a_recovery(saved, convert, opened, quick, tmp_path):
     model = tiny.model(width_multiple=2.0, nc=2)
     model.names = ["<b>cat</b>", "dog"]
-    converted(saved(model), prune=0.3, **quick, report=tmp_path / "report.html")
-    page, report = opened(tmp_path / "report.html", width=380), converted.report
+    _, report = convert(saved(model), prune=0.3, **quick, report=tmp_path / "report.html")
+    page, report = opened(tmp_path / "report.html", width=380), report
     assert page.locator("#recovery circle").count() == len(report.recovery.curve) == 2
-    assert page.locator("#widths .bars").count() == len(report.widths) and "→" in page.locator("#widths").inner_text()
-    assert page.locator(".photo").count() == 8 and page.locator(".photo b").count() == 0
+    assert page.locator("#widths .bars").count() == len(report.widths)
+    assert "→" in page.locator("#widths").inner_text()
+    assert page.locator(".photo").count() == 8
+    assert page.locator(".photo b").count() == 0
 
 
-def test_a_page_says_what_made_it_and_what_it_compared(small, saved, converted, tmp_path):
-    converted(small, act="relu", allow_lossy=True, classes=["dog", "cat"], report=tmp_path / "a.html")
+def test_a_page_says_what_made_it_and_what_it_compared(small, saved, convert, tmp_path):
+    convert(small, act="relu", allow_lossy=True, classes=["dog", "cat"], report=tmp_path / "a.html")
     text = (tmp_path / "a.html").read_text(encoding="utf-8")
-    assert " --act relu --allow-lossy --classes dog,cat --report " in text and "does not mean that it equals" in text
+    assert " --act relu --allow-lossy --classes dog,cat --report " in text
+    assert "does not mean that it equals" in text
     fork = tiny.model()
     tiny.make_foreign(fork.model[5], "Attention")
-    converted(saved(fork), classes="dog,cat", report=tmp_path / "b.html")
+    _, report = convert(saved(fork), classes="dog,cat", report=tmp_path / "b.html")
     assert "alone, from random features" in (tmp_path / "b.html").read_text(encoding="utf-8")
-    assert "alone, from random features" in str(converted.report)
+    assert "alone, from random features" in str(report)
 
 
 def test_a_failed_conversion_still_gets_its_page(small, converted, opened, tmp_path, monkeypatch):
@@ -73,7 +80,8 @@ def test_a_failed_conversion_still_gets_its_page(small, converted, opened, tmp_p
     with pytest.raises(ParityError):
         converted(small, report=tmp_path / "report.html")
     page = opened(tmp_path / "report.html")
-    assert "layer 0 (Focus)" in page.locator("header.fail").inner_text() and page.locator(".chart .over").count() > 0
+    assert "layer 0 (Focus)" in page.locator("header.fail").inner_text()
+    assert page.locator(".chart .over").count() > 0
 
 
 def test_names_stay_text(shared, saved, opened, few_images, tmp_path):
@@ -94,7 +102,9 @@ def test_names_stay_text(shared, saved, opened, few_images, tmp_path):
 
 
 def test_focus_phases_are_what_focus_stacks():
-    images, focus, seen = tiny.images(), tiny.model().model[0], []
+    images = tiny.images()
+    focus = tiny.model().model[0]
+    seen = []
     focus.conv.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
     focus(images)
     assert torch.equal(torch.cat(yolosurgery.focus_phases(images), 1), seen[0])

@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from yolosurgery.nn.block import Block, class_name, is_count
+from yolosurgery.options.parsers import MAX_IMAGE_SIZE
 
 # The attribute on a root, and the key in a graph's metadata. None on a root overrides ultralytics' default size.
 KEY = "trained_imgsz"
-MAX_SIDE = 8192  # the largest side that we believe
 
 
 def longest_side(value: object) -> int | None:
     """Return the longest side of a recorded size, or None if the value is no size."""
     sides: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
-    if not sides or not all(is_count(side, 1, MAX_SIDE) for side in sides):
+    if not sides or not all(is_count(side, 1, MAX_IMAGE_SIZE) for side in sides):
         return None
     return int(max(sides))
 
