@@ -96,8 +96,10 @@ def test_another_network_is_not_put_down_to_rounding(bench, shared):
     assert not yolosurgery.verify(shared("c3x_dwconv_coco_n"), bench("yolov5n").file(RIGHT[1], STATIC)).passed
 
 
-def test_the_layers_of_integer_operators_are_isolated_too(bench):
-    options = {"quant_format": quantization.QuantFormat.QOperator, "activation_type": quantization.QuantType.QUInt8}
+@pytest.mark.parametrize("activations", ["QUInt8", "QInt8"])
+def test_the_layers_of_integer_operators_are_isolated_too(bench, activations):
+    activation_type = quantization.QuantType[activations]
+    options = {"quant_format": quantization.QuantFormat.QOperator, "activation_type": activation_type}
     report = bench("crops_n").verdict(Case("", options=options), STATIC)
     assert report.passed
     assert "head" in {statistic.scope for statistic in report.statistics}

@@ -57,6 +57,13 @@ def _is_quantised(graph: Any) -> bool:
     return False
 
 
+def has_signed_qlinear_convs(model: Any) -> bool:
+    """Return whether a QLinearConv takes int8 activations, which the type of its input's zero point shows."""
+    initializers = index_initializers(model.graph)
+    zero_points = (initializers.get(node.input[2]) for node in model.graph.node if node.op_type == "QLinearConv")
+    return any(tensor is not None and tensor.data_type == tensor.INT8 for tensor in zero_points)
+
+
 def _find_data_types(graph: Any) -> set[int]:
     """Return the types of a graph's initializers, inputs, outputs and constants, and those that it casts to."""
     data_types = {tensor.data_type for tensor in graph.initializer}

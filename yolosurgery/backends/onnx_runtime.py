@@ -103,9 +103,9 @@ class OnnxRunner(GraphRunner):
         """Open the file. `display_path` is the path that reports name, if `path` is only a temporary one."""
         with files.reading(path) as self._path:
             model = onnx_graph.read_model(self._path)
-            self._session = open_session(
-                self._path, device, threads=torch.get_num_threads(), settings=PORTABLE_INT8_SETTINGS
-            )
+            # The setting makes weights unsigned, and no QLinearConv kernel takes those with signed activations.
+            self._settings = {} if onnx_graph.has_signed_qlinear_convs(model) else PORTABLE_INT8_SETTINGS
+            self._session = open_session(self._path, device, threads=torch.get_num_threads(), settings=self._settings)
             raw_metadata = {entry.key: entry.value for entry in model.metadata_props}
             pixels = self._find_pixel_format(self._path, raw_metadata, overrides or Overrides())
             image_input = ImageInput.from_inputs(
@@ -154,7 +154,7 @@ class OnnxRunner(GraphRunner):
     def _open_edited(self, model: Any) -> Any:
         """Return a CPU session for an edited copy of the graph. External data is still read from beside the file."""
         folder = files.to_utf8_path(self._path.absolute().parent)
-        settings = {**PORTABLE_INT8_SETTINGS, "session.model_external_initializers_file_folder_path": folder}
+        settings = {**self._settings, "session.model_external_initializers_file_folder_path": folder}
         with files.reading(self._path):
             return open_session(model.SerializeToString(), threads=torch.get_num_threads(), settings=settings)
 
