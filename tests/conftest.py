@@ -32,6 +32,17 @@ IN_CI = os.environ.get("CI") == "true"
 _NO_SHARED = "needs the real checkpoints in ../shared (docs/development.md)"
 
 
+# A test that uses one of these, directly or through another fixture, is marked `slow`.
+HEAVY_FIXTURES = {"shared", "sample", "release", "chromium", "old_opencv"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if HEAVY_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 def missing(what):
     (pytest.fail if IN_CI else pytest.skip)(what)
 

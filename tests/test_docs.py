@@ -106,6 +106,17 @@ def test_every_part_is_on_the_map():
     assert len([part for part in parts if part.is_file() and part.suffix == ".py"]) + 2 <= 8
 
 
+def test_every_name_on_the_map_exists():
+    text = (material.PROJECT / "docs" / "architecture.md").read_text("utf-8")
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    paths = [
+        path for part in ("yolosurgery", "tests", "benchmarks") for path in (material.PROJECT / part).rglob("*.py")
+    ]
+    known = {word for path in paths for word in re.findall(r"\w+", f"{path} {path.read_text('utf-8')}")}
+    named = {word for span in re.findall(r"`([\w./]+)[`(]", prose) for word in re.findall(r"\w+", span)}
+    assert named - known == set()
+
+
 def test_every_json_key_is_documented():
     text = (material.PROJECT / "docs" / "reports.md").read_text()
     classes = [value for value in vars(results).values() if dataclasses.is_dataclass(value)]

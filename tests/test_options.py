@@ -17,7 +17,7 @@ from yolosurgery.options import Options, forms_of, parsers
 from yolosurgery.options.declaration import Needs, option
 from yolosurgery.rewrites.table import REWRITES
 
-PYTHON_ONLY = {"progress", "rewrites", "lossy_rewrites"}
+PYTHON_ONLY = {"output", "progress", "rewrites", "lossy_rewrites"}
 
 
 @dataclass(kw_only=True)

@@ -18,7 +18,7 @@ def score(model, change, paths, size):
     with torch.no_grad():
         change(other.model[-1])
     original, new = (TorchRunner.named("", Network(side)) for side in (model, other))
-    return AgreementMetric(original, HeldOut(paths, InputFormat((size, size), 3, 32, False))).score(new)
+    return AgreementMetric(original, HeldOut(paths, InputFormat((size, size), 3, 32, False)), None).score(new, None)
 
 
 def biases(columns, by):
