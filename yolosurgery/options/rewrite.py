@@ -198,7 +198,7 @@ class RewriteOptions(Options):
             )
 
     def implied(self) -> dict[str, Any]:
-        """With no option that says what to do, the command means `--stem conv`."""
+        """Return `--stem conv` if no option says what to do."""
         requested = self.given.keys() & RewriteOptions.declared().keys()
         return {} if requested - {"allow_lossy"} else {"stem": "conv"}
 

@@ -161,14 +161,14 @@ class VerificationEvidence(Evidence):
 
     @cached_property
     def isolated_layers(self) -> IsolatedLayers | None:
-        """In INT8, the error of each layer when both models give it the same input. None if B's are hidden."""
+        """The error of each INT8 layer when both models give it the same input. None if B's layers are hidden."""
         if not self.is_comparable_int8:
             return None
         return isolate_layers(self.pair, self.inputs, self.profile.score_resolution)
 
     @cached_property
     def changed_kernel(self) -> ChangedKernel | None:
-        """In INT8, the first of the graph's kernels that is not a rounding of the checkpoint's."""
+        """The first of an INT8 graph's kernels that is not a rounding of the checkpoint's."""
         model, graph = sorted((self.pair.a.runner, self.pair.b.runner), key=lambda runner: runner.network is None)
         if not self.is_comparable_int8 or model.network is None:
             return None
@@ -176,7 +176,7 @@ class VerificationEvidence(Evidence):
 
     @cached_property
     def int8_mistake(self) -> Finding | None:
-        """In INT8, a common mistake that brings A closer to B. Its effect can be as small as rounding's."""
+        """A common mistake that brings A closer to an INT8 B. Its effect can be as small as rounding's."""
         if not self.is_comparable_int8:
             return None
         return diagnosis.find_common_mistake(self.pair, self.typical_inputs, "int8")

@@ -85,7 +85,7 @@ def time_interleaved(calls: Sequence[ForwardPass], rounds: int, progress: Progre
 
 
 def summarise(model: str, runtime: str, times: np.ndarray, reference: np.ndarray) -> Timing:
-    """Return one model's median time, and its ratio to `reference`, taken round by round so that slow spells cancel."""
+    """Return one model's median time, and its ratio to `reference`, taken round by round so that drift cancels."""
     ratios = np.sort(times / reference)
     count = len(ratios)
     # The sign test's 95% interval for a median, which assumes nothing about how timings are distributed.

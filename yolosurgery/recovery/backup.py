@@ -45,7 +45,7 @@ class Backup:
             self._reservation = None
 
     def protect(self, build_trained: Callable[[], Network]) -> None:
-        """From now on, make `rescue` save the model that this function builds."""
+        """Register the function that builds the trained model, for `rescue` to save."""
         self._build_trained = build_trained
 
     def rescue(self, error: Exception) -> None:

@@ -82,7 +82,7 @@ class ConvBuilder:
         self._norm_dtype = torch.float16  # the narrowest that holds the BatchNorm's tensors
 
     def copy_conv(self, start: int, trained: ConvBlock) -> None:
-        """From output channel `start` on, compute what `trained` does from the first input channels."""
+        """Make the output channels from `start` on compute what `trained` does, from the first input channels."""
         outputs = channel_slice(start, trained.conv.out_channels)
         inputs = channel_slice(0, trained.conv.in_channels)
         self._weight[outputs] = 0

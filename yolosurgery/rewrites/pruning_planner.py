@@ -141,7 +141,7 @@ class PruningPlanner:
 
     @cached_property
     def _consumers_of(self) -> dict[str, list[Consumer]]:
-        """For each producer, the convolutions that consume its channels."""
+        """The convolutions that consume each producer's channels."""
         consumers = defaultdict(list)
         for name in self._full_widths:
             start = 0

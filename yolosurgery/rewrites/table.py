@@ -207,7 +207,9 @@ def select_rewrites(options: RewriteOptions) -> list[Rewrite]:
     """
     built_in = [rewrite for rewrite in REWRITES if rewrite.is_requested(options)]
     given_options = {rewrite.option for rewrite in REWRITES if getattr(options, rewrite.option) is not None}
-    assert given_options == {rewrite.option for rewrite in built_in}, "a form in options.py has no line in REWRITES"
+    assert given_options == {rewrite.option for rewrite in built_in}, (
+        "a form in options/rewrite.py has no line in REWRITES"
+    )
     planned_by_pipeline = [rewrite for rewrite in built_in if not rewrite.plan]
     surveyed = [*_wrap_custom_rewrites(options), *(rewrite for rewrite in built_in if rewrite.plan)]
     _check_lossy_options([*planned_by_pipeline, *surveyed], options)

@@ -251,7 +251,7 @@ class TransferPlan:
 
     @property
     def substitutes(self) -> dict[int, int]:
-        """For each added layer that is read where an old layer was, the index of that old layer."""
+        """Map each added layer that is read in place of an old layer to that old layer's index."""
         head_index = len(self._new.layers) - 1
         substitutes = {}
         for new_index, old_index in self.old_layer_of.items():

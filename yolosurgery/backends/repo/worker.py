@@ -47,7 +47,7 @@ def _tensors_in(output: Any) -> List[Any]:
 
 
 def _no_network(*arguments: Any, **options: Any) -> Any:
-    raise OSError("--repo lets its code download nothing")
+    raise OSError("yolosurgery lets a repo's code download nothing")
 
 
 class _NoProgram(subprocess.Popen):
