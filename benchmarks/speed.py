@@ -37,9 +37,9 @@ import sys, torch, yolosurgery
 from pathlib import Path
 from PIL import Image
 from yolosurgery.cli.runtime import keep_freed_memory
-from yolosurgery.model.copies import for_inference
+from yolosurgery.model.copies import fused_eval_copy
 keep_freed_memory()
-models = [for_inference(yolosurgery.load(path).model).to(memory_format=torch.channels_last) for path in sys.argv[2:]]
+models = [fused_eval_copy(yolosurgery.load(path).model).to(memory_format=torch.channels_last) for path in sys.argv[2:]]
 for path in Path(sys.argv[1]).rglob("*.jpg"):
     size = Image.open(path).size
     width, height = (-(-(-(-side * 640 // max(size)) + 16) // 32) * 32 for side in size)

@@ -92,7 +92,7 @@ def test_a_wrong_graph_is_not_published(small, tmp_path, monkeypatch):
         copy.model[2].conv.bias.data += 0.01
         return copy
 
-    monkeypatch.setattr(traced_model, "for_inference", spoiled)
+    monkeypatch.setattr(traced_model, "fused_eval_copy", spoiled)
     with pytest.raises(ParityError) as failure:
         yolosurgery.export(small, tmp_path / "model.onnx", imgsz=64, raw_heads=True)
     assert failure.value.report.verification.first_divergence.layer == 2

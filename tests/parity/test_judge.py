@@ -38,6 +38,11 @@ def test_the_severities_decide_the_word(found, word):
     assert Verdict(found).word == word
 
 
+def test_a_limitation_with_no_word_of_its_own_is_never_a_pass():
+    with pytest.raises(ValueError, match="newly_added"):
+        print(Verdict([limitation("newly_added")]).word)
+
+
 def test_a_doubt_is_never_a_pass():
     verdict = judge_conversion(ConversionScope(), Verdict([doubt("input_independent")]))
     with pytest.raises(UndecidedError, match="No verdict. A's output barely depends on the image"):
@@ -56,7 +61,7 @@ def test_the_order_of_the_checks_does_not_matter():
         b = synthetic.Detector("int8", on_images=lambda images: images.flip(1), anchors=synthetic.ANCHORS * 2)
         return sorted(finding.code for finding in run_checks(in_order, synthetic.verification(b)).findings)
 
-    every_check = [*judge.OUTPUT_CHECKS, *judge.FOLLOW_UP_CHECKS, *judge.CONTEXT_CHECKS]
+    every_check = [*judge.OUTPUT_CHECKS, *judge.FOLLOW_UP_CHECKS, *judge.NON_OUTPUT_CHECKS]
     assert len(set(codes(every_check))) >= 3
     assert codes(random.Random(0).sample(every_check, len(every_check))) == codes(every_check)
 

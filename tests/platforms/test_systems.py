@@ -113,7 +113,7 @@ def test_a_closed_or_full_stdout_gives_no_traceback(small):
 
 @pytest.mark.skipif(not Path("/proc").exists(), reason="needs a folder that not even root can write to")
 def test_outputs_are_tried_before_the_work(small, converted, tmp_path, monkeypatch):
-    monkeypatch.setattr(convert, "rewritten_file", None)
+    monkeypatch.setattr(convert, "rewrite_checkpoint", None)
     for report in ("/proc/page.html", tmp_path / f"{'long' * 80}.html"):
         with pytest.raises(OutputError, match="Cannot write"):
             converted(small, report=report)

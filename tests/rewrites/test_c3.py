@@ -135,7 +135,7 @@ def test_fresh_blocks(small, cli, tmp_path):
         assert all(map(torch.equal, before.state_dict().values(), after.state_dict().values()))
 
 
-def test_the_textbook_block():
+def test_the_full_bottleneck_block():
     block = FullBottleneck(8).eval()
     x = torch.randn(1, 8, 4, 4)
     assert [conv.conv.kernel_size[0] for conv in block.children()] == [1, 3, 1]

@@ -116,7 +116,7 @@ def list_training_images(path: files.PathLike) -> list[Path]:
 
 
 def label_path(image: Path) -> Path:
-    """Return the path of an image's label file: the last `images` folder becomes `read_labels`, and the suffix .txt."""
+    """Return the path of an image's label file: the last `images` folder becomes `labels`, and the suffix .txt."""
     parts = list(image.with_suffix(".txt").parts)
     for index in reversed(range(len(parts) - 1)):
         if parts[index] == "images":
@@ -155,7 +155,7 @@ class Dataset:
             images = [image for source in sources for image in list_images(source)]
             if not any(os.path.isfile(label_path(image)) for image in images):
                 raise InputError(
-                    f"there are no labelled images at {sources[0]}. Labels belong in `read_labels`, beside `images`."
+                    f"there are no labelled images at {sources[0]}. Labels belong in `labels`, beside `images`."
                 )
         return cls(images, names, sources)
 

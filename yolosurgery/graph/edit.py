@@ -47,7 +47,7 @@ class Site:
     @cached_property
     def kind(self) -> Kind | None:
         """The layer's stock kind, or None unless it is stock throughout. A Conv may have any activation."""
-        return fully_stock_kind(self.layer, but_activations=True)
+        return fully_stock_kind(self.layer, ignore_activations=True)
 
     @property
     def is_head(self) -> bool:
@@ -149,7 +149,7 @@ def refuse_lookalike(site: Site, *kinds: Kind) -> Refusal | None:
     first = layer_blocks(site.layer)[0]
     if stock_class_name(first) not in [kind.name for kind in kinds]:
         return None
-    if foreign := next(non_stock_parts(site.layer, but_activations=True), None):
+    if foreign := next(non_stock_parts(site.layer, ignore_activations=True), None):
         part, difference = foreign
         subject = "it" if part is first else f"the {class_name(part)} in it"
         path = ".".join(class_path(part))

@@ -170,7 +170,7 @@ def apply(draft: Draft, edits: dict[int, Edit], label: Label) -> tuple[Draft, li
 
 def _edit_yaml(model_yaml: ModelYaml, edits: Mapping[int, Edit], layer_origins: Sequence[LayerOrigin]) -> ModelYaml:
     """Return the yaml with a row for each layer after the edits, and with the settings and rows that they give."""
-    inherited_rows = [(layer_origin.old_layers[-1], layer_origin.is_new) for layer_origin in layer_origins]
+    inherited_rows = [(layer_origin.old_layers[-1], layer_origin.is_rebuilt) for layer_origin in layer_origins]
     model_yaml = model_yaml.with_layer_origins(inherited_rows)
     for index, edit in edits.items():
         new_layers = [new for new, layer_origin in enumerate(layer_origins) if layer_origin.old_layers.start == index]

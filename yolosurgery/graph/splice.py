@@ -26,7 +26,7 @@ class LayerOrigin:
     """
 
     old_layers: range  # the indices of those earlier layers
-    is_new: bool = False  # True if it was rebuilt
+    is_rebuilt: bool = False  # False if it is still the old module
     is_comparable: bool = True  # False if its output channels changed, and its consumers were rebuilt for them
 
     def trace_back(self, earlier: Sequence["LayerOrigin"]) -> "LayerOrigin":
@@ -34,7 +34,7 @@ class LayerOrigin:
         parents = earlier[self.old_layers.start : self.old_layers.stop]
         return LayerOrigin(
             range(parents[0].old_layers.start, parents[-1].old_layers.stop),
-            is_new=self.is_new or any(parent.is_new for parent in parents),
+            is_rebuilt=self.is_rebuilt or any(parent.is_rebuilt for parent in parents),
             is_comparable=self.is_comparable and parents[-1].is_comparable,
         )
 
@@ -162,10 +162,10 @@ def _insert_built_layers(
         first_index = len(layers)
         replacements = built.get(index, [old])
         for position, layer in enumerate(replacements):
-            is_new = layer is not old
-            if is_new:
+            is_rebuilt = layer is not old
+            if is_rebuilt:
                 _label_new_layer(layer, old, existing_ids)
-            if position == 0 and (is_renumbered or is_new):
+            if position == 0 and (is_renumbered or is_rebuilt):
                 layer.i = first_index
                 layer.f = (
                     _renumber_from_field(from_field, index, first_index, new_index_of) if is_renumbered else from_field
@@ -174,7 +174,7 @@ def _insert_built_layers(
                 layer.i = first_index + position
                 layer.f = _inner_from_field(edit, position, first_index)
             layers.append(layer)
-            layer_origins.append(LayerOrigin(replaced, is_new, is_comparable))
+            layer_origins.append(LayerOrigin(replaced, is_rebuilt, is_comparable))
 
         if replacements:
             new_index_of[replaced[-1]] = len(layers) - 1
@@ -237,7 +237,7 @@ def replace_all_layers(
         old_index = layer_origin.old_layers.start
         # An added layer replaces nothing, and takes the model's mode.
         old = network.layers[old_index] if layer_origin.old_layers else nn.Identity().train(network.root.training)
-        if layer_origin.is_new:
+        if layer_origin.is_rebuilt:
             (layer,) = builder.run(build, [old], old_index)
             _label_new_layer(layer, old, existing_ids)
             layers.append(layer)

@@ -84,7 +84,7 @@ def _input_width(layer: Block) -> Width:
     """Return the channels that a layer's weights take, if it is stock."""
     first = layer_blocks(layer)[0]
     block = as_stock(first)
-    return block.input_width() if block and fully_stock_kind(first, but_activations=True) else None
+    return block.input_width() if block and fully_stock_kind(first, ignore_activations=True) else None
 
 
 def _dotted_class_path(module: Block) -> str:

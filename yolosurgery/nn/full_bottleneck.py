@@ -1,4 +1,4 @@
-"""The textbook bottleneck at full width."""
+"""The ResNet-style bottleneck (1×1, 3×3, 1×1) at full width."""
 
 from collections import OrderedDict
 

@@ -347,27 +347,27 @@ def kind_of(module: Block) -> Kind | None:
     return type(block) if isinstance(block, Stock) else None
 
 
-def non_stock_parts(module: Block, but_activations: bool = False) -> Iterator[tuple[Block, str]]:
+def non_stock_parts(module: Block, ignore_activations: bool = False) -> Iterator[tuple[Block, str]]:
     """Yield the outermost modules, from this one down, that are not stock, each with the reason.
 
-    With `but_activations`, a block's `act` may be anything.
+    With `ignore_activations`, a block's `act` may be anything.
     """
     block_or_reason = recognise(module)
     if isinstance(block_or_reason, str):
         yield module, block_or_reason
         return
     skipped = set(block_or_reason.extras())
-    if but_activations:
+    if ignore_activations:
         skipped.add("act")
     distinct_children = dict.fromkeys(child for name, child in module._modules.items() if name not in skipped)
     for child in distinct_children:
         if child is not None:
-            yield from non_stock_parts(child, but_activations)
+            yield from non_stock_parts(child, ignore_activations)
 
 
-def fully_stock_kind(module: Block, but_activations: bool = False) -> Kind | None:
+def fully_stock_kind(module: Block, ignore_activations: bool = False) -> Kind | None:
     """Return the module's kind if it and everything inside it are stock, and otherwise None."""
-    if next(non_stock_parts(module, but_activations), None):
+    if next(non_stock_parts(module, ignore_activations), None):
         return None
     return kind_of(module)
 

@@ -59,7 +59,7 @@ class RewriteOptions(Options):
     c3: C3Form | None = option(
         None,
         "C3 as a plain chain of bottlenecks, with no split and no Concat, as for an ablation. full: exact, at about "
-        "three times the MACs. full-fresh: textbook blocks, which need --recover or training.",
+        "three times the MACs. full-fresh: ResNet-style blocks, which need --recover or training.",
         section=_EXACT,
     )
 

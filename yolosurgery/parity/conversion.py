@@ -1,7 +1,8 @@
-"""Measuring a rewritten model against its original: the whole model layer by layer, then each rewritten block alone.
+"""Measuring a rewritten model against its original. This collects evidence, and `checks/conversion.py` judges it.
 
-The inputs are probes, which are seeded noise and two small photos. A block runs alone on random features too, since a
-difference inside it could fade before the outputs, and since a fork's whole model may not be runnable here.
+Both whole models run on probe images, which are seeded noise and two small photos, and their outputs and feature maps
+are compared. Where possible, each rewritten block then runs alone on random features. A difference inside it could
+fade before the outputs, and a fork's whole model may not be runnable here.
 """
 
 import math
@@ -34,6 +35,8 @@ from yolosurgery.results import LayerDifference, Subject
 _MIN_RESPONSE = 1e-3  # two inputs must move a block's output by this fraction of it
 _LARGE_PROBE_SIZE = 416
 _LARGE_PROBE_GAIN = 3
+_BLOCK_BATCH = 2  # two inputs show whether a block's output depends on its input
+_WIDTH_IF_UNKNOWN = 8  # input channels, for a block that takes any number, such as an Upsample
 
 
 def probes_for(network: Network) -> list[Tensor]:
@@ -45,8 +48,8 @@ def probes_for_both(old: Network, new: Network, mapping: LayerMapping) -> list[T
     """Return probe batches with the new model's channels, at sizes that both models take."""
     step = max(old.size_multiple, new.size_multiple)
     batches = probes.make_probe_batches(new.channels, step)
-    if mapping.is_rewired:
-        # No block is checked alone. A large image shows a wrong pool window, and a bright one a wrong clamp.
+    if mapping.is_new_architecture:
+        # No block is checked alone. A large image shows a wrong pool window, and large values tell ReLU6 from ReLU.
         side = round_up(_LARGE_PROBE_SIZE, step)
         batches.append(_LARGE_PROBE_GAIN * probes.make_noise(1, new.channels, side, side))
     return batches
@@ -54,12 +57,12 @@ def probes_for_both(old: Network, new: Network, mapping: LayerMapping) -> list[T
 
 @dataclass(frozen=True)
 class ConversionComparison:
-    """A model and its rewritten form, ready to be measured. Both runners have torch modules."""
+    """A model and its rewritten form, ready to be measured. Both runners must have a `network`."""
 
     old: Runner
     new: Runner
     mapping: LayerMapping
-    subject: Subject = "model"
+    subject: Subject = "model"  # or "EMA": which of a checkpoint's two models this is
     in_repo: bool = False  # `new` is the user's own code, so only the whole model is run
     is_merge: bool = False
 
@@ -91,6 +94,7 @@ class _Measurement:
         self._probes = probes_for_both(self._old, self._new, self._mapping)
         self._errors: dict[Span, float] = {}
         self._problems: dict[int, LayerProblem] = {}
+        # Evidence needs the paired outputs. So the first whole run replaces this, before anything is recorded in it.
         self._evidence = self._new_evidence(pair=None)
 
     def _new_evidence(self, pair: ModelPair | None) -> ConversionEvidence:
@@ -102,7 +106,7 @@ class _Measurement:
             subject=self._comparison.subject,
             in_repo=self._comparison.in_repo,
             is_merge=self._comparison.is_merge,
-            is_rewired=self._mapping.is_rewired,
+            is_new_architecture=self._mapping.is_new_architecture,
         )
 
     def run(self) -> ConversionEvidence:
@@ -110,7 +114,7 @@ class _Measurement:
             self._compare_whole_models()
         else:
             self._compare_whole_models_if_possible()
-            self._evidence.needs_whole_run = self._mapping.is_rewired or bool(self._incomparable_layers)
+            self._evidence.needs_whole_run = self._mapping.is_new_architecture or bool(self._incomparable_layers)
             if self._evidence.was_run_whole or not self._evidence.needs_whole_run:
                 self._compare_structure()
                 self._compare_blocks()
@@ -130,7 +134,7 @@ class _Measurement:
 
     @cached_property
     def _incomparable_layers(self) -> set[int]:
-        """The old layers whose outputs changed together with a later layer."""
+        """The old layers whose output channels were changed on purpose, with their consumers rebuilt to match."""
         return {span.old[-1] for span in self._mapping.spans if not span.is_comparable}
 
     def _record_problem(self, span: Span, problem: LayerProblem) -> None:
@@ -149,6 +153,7 @@ class _Measurement:
             self._record_problem(span, LayerProblem("not_zero" if found.isfinite().all() else "not_finite"))
 
     def _record_silent_scores(self, pair: ModelPair, new_output: Output, images: Tensor) -> None:
+        """Record the scores of any added classes and anchors, which must stay near zero."""
         for scores in self._mapping.silent_scores(pair, new_output, images):
             self._evidence.outputs[0].errors.add_silent(scores)
 
@@ -193,7 +198,7 @@ class _Measurement:
             self._record_problem(span, LayerProblem("miswired"))
 
     def _compare_blocks(self) -> None:
-        if self._mapping.is_rewired:
+        if self._mapping.is_new_architecture:
             return
         input_widths = [inputs[0] for inputs, _ in self._old.widths()]
         for span in self._mapping.spans:
@@ -205,9 +210,10 @@ class _Measurement:
         layer = self._old.layers[span.old.start]
         if not span.is_comparable:
             return False
-        if not Head(layer).holds_convs:  # v1.0's head takes other inputs once it has convolutions of its own
+        is_v1_head = not Head(layer).holds_convs
+        if is_v1_head:  # the rewrite moves the output convolutions into it, so it then takes other inputs
             return False
-        if self._evidence.was_run_whole and not fully_stock_kind(layer, but_activations=True):
+        if self._evidence.was_run_whole and not fully_stock_kind(layer, ignore_activations=True):
             return False  # a fork's block may need a special input, which the whole model has given it
         return not self._incomparable_layers or self._incomparable_layers.isdisjoint(self._old.sources(span.old.start))
 
@@ -222,7 +228,7 @@ class _Measurement:
         # A feature map that is smaller than a pool's window would hide a wrong window.
         has_pool = any(class_name(module) == MaxPool2d.name for module in self._old.layers[span.old.start].modules())
         size = (16, 20) if has_pool else (8, 12)
-        feature_map = probes.make_noise(2, width or 8, *size, signed=True)
+        feature_map = probes.make_noise(_BLOCK_BATCH, width or _WIDTH_IF_UNKNOWN, *size, signed=True)
         return [(feature_map, feature_map)]
 
     def _compare_block(self, span: Span, width: Width) -> None:
@@ -265,15 +271,15 @@ def _random_head_inputs(network: Network) -> list[Tensor]:
     height, width = _head_image_size(network)
     levels = zip(network.head.input_widths, network.head.strides, strict=True)
     return [
-        probes.make_noise(2, channels, int(height // stride), int(width // stride), signed=True)
+        probes.make_noise(_BLOCK_BATCH, channels, int(height // stride), int(width // stride), signed=True)
         for channels, stride in levels
     ]
 
 
 def _runnable_layer(network: Network, index: int) -> Block:
-    """Copy a layer to run it.
+    """Return a copy of a layer that can run without a fork's code.
 
-    An activation that needs a fork's code becomes SiLU, since rewrites carry it unchanged.
+    A fork's own activation is replaced by SiLU. No rewrite changes it, so both models get the same replacement.
     """
     layer = eval_copy(network.layers[index])
     if network.is_from_file:

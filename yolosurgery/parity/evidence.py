@@ -247,7 +247,7 @@ class ConversionEvidence(Evidence):
     subject: Subject = "model"
     in_repo: bool = False  # the new model was run by the user's own code
     is_merge: bool = False
-    is_rewired: bool = False  # on purpose, so that no block can be checked alone
+    is_new_architecture: bool = False  # from --cfg or a merge, so that no block can be checked alone
     layers: list[LayerDifference] = field(default_factory=list)
     layer_problems: dict[int, LayerProblem] = field(default_factory=dict)
     crash: str | None = None  # the error that the new model raised

@@ -1,10 +1,12 @@
 """The judge: the only source of a verdict, for every command.
 
-It runs a list of independent checks on some evidence, and the severities of their findings decide:
+It runs a list of independent checks on some evidence. The severities of their findings, which `findings.py` defines,
+decide:
 
 1. Any failure gives FAIL.
 2. Otherwise, any doubt gives no verdict. A comparison that could not have failed is a doubt, never a pass.
-3. Otherwise, a shortfall or a limitation gives a weaker word than PASS.
+3. Otherwise, any shortfall gives CHANGED.
+4. Otherwise, the limitations choose the word from `_WORD_FOR_LIMITATION`. With none, it is PASS.
 """
 
 import copy
@@ -49,7 +51,7 @@ AnyEvidence = TypeVar("AnyEvidence")
 Measured = TypeVar("Measured", VerificationEvidence, ConversionEvidence)
 Check = Callable[[AnyEvidence], Iterable[Finding]]
 
-# The order within a list only sets the order of the sentences in the report.
+# The order within a list never changes the verdict. It orders the report, and the first failure is its headline.
 
 # For `verify` and `export`. A failure of one of these means that the outputs differ, so the judge looks for its cause.
 OUTPUT_CHECKS: Sequence[Check[VerificationEvidence]] = (
@@ -65,7 +67,7 @@ OUTPUT_CHECKS: Sequence[Check[VerificationEvidence]] = (
     outputs.check_statistics,
     outputs.check_rounding_noise,
 )
-# The same, but run only if none of those has failed. They assume outputs that agree, and cost further runs.
+# These run only if OUTPUT_CHECKS found no failure, since they assume outputs that agree, and run the models again.
 FOLLOW_UP_CHECKS: Sequence[Check[VerificationEvidence]] = (
     graphs.check_batch,
     graphs.check_free_size,
@@ -74,8 +76,8 @@ FOLLOW_UP_CHECKS: Sequence[Check[VerificationEvidence]] = (
     layers.check_input_independent_model,
     layers.check_head_features,
 )
-# These always run, and can fail a B whose outputs are right.
-CONTEXT_CHECKS: Sequence[Check[VerificationEvidence]] = (
+# These always run. They can fail a B whose outputs are right, so the judge looks for no cause of their failures.
+NON_OUTPUT_CHECKS: Sequence[Check[VerificationEvidence]] = (
     metadata.check_metadata,
     accuracy.check_map_at_trained_size,
     runners.check_b_is_faithful,
@@ -111,6 +113,9 @@ _WORD_FOR_LIMITATION: dict[str, VerdictWord] = {
     "from_state_dict": "DONE",
     **dict.fromkeys(_BLOCKS_ONLY, "PASS (blocks only)"),
     "accuracy_only": "PASS (accuracy only)",
+    # The sentence after the word says what these cover.
+    "kept_levels_only": "PASS",
+    "other_channels": "PASS",
 }
 
 _ROUNDING_MARGIN = 10  # how far apart two right fp32 runs may be, in units of one run's rounding error
@@ -132,7 +137,7 @@ class Verdict:
 
     @property
     def failed(self) -> bool:
-        """Whether the models differ."""
+        """Whether any check found a failure."""
         return bool(self.with_severity("failure"))
 
     @property
@@ -155,7 +160,10 @@ class Verdict:
         if self.with_severity("shortfall"):
             return "CHANGED"
         limitations = {finding.code for finding in self.with_severity("limitation")}
-        return next((word for code, word in _WORD_FOR_LIMITATION.items() if code in limitations), "PASS")
+        if not limitations:
+            return "PASS"
+        # A code that the table lacks raises here, so that it cannot pass unnoticed.
+        return _WORD_FOR_LIMITATION[min(limitations, key=list(_WORD_FOR_LIMITATION).index)]
 
 
 @dataclass(frozen=True)
@@ -164,7 +172,7 @@ class Judgement(Generic[Measured]):
 
     verdict: Verdict
     evidence: Measured
-    outputs_differ: bool  # False if only the metadata or the image size made it fail
+    outputs_differ: bool  # one of OUTPUT_CHECKS, FOLLOW_UP_CHECKS or CONVERSION_CHECKS failed
 
 
 def run_checks(checks: Iterable[Check[AnyEvidence]], evidence: AnyEvidence) -> Verdict:
@@ -181,12 +189,11 @@ def judge_verification(comparison: ImageComparison) -> Judgement[VerificationEvi
         if likely_cause is None and _may_be_coarser_precision(comparison, evidence):
             verdict = Verdict([doubt("precision_unknown", failure=verdict.with_severity("failure")[0])])
         else:
-            verdict = (
-                run_checks([metadata.check_reordered_names], evidence)
-                + verdict
-                + Verdict([likely_cause] if likely_cause else [])
-            )
-    return Judgement(run_checks(CONTEXT_CHECKS, evidence) + verdict, evidence, outputs_differ)
+            # This check is in no list, because it means something only once the outputs are known to differ.
+            verdict = run_checks([metadata.check_reordered_names], evidence) + verdict
+            if likely_cause:
+                verdict += Verdict([likely_cause])
+    return Judgement(run_checks(NON_OUTPUT_CHECKS, evidence) + verdict, evidence, outputs_differ)
 
 
 def judge_runners(*models: Runner) -> Verdict:
@@ -215,14 +222,14 @@ def judge_recovery(evidence: RecoveryEvidence) -> Verdict:
     return run_checks(RECOVERY_CHECKS, evidence)
 
 
-def judge_conversion(scope: ConversionScope, measured: Verdict, in_repo: Verdict | None = None) -> Verdict:
+def judge_conversion(scope: ConversionScope, measured: Verdict, repo_verdict: Verdict | None = None) -> Verdict:
     """Combine the verdicts on the parts of one conversion.
 
-    `in_repo` is the verdict on the user's own code running the new model. One run of the whole model, there or by us,
-    is enough for a plain PASS.
+    `measured` is from running the models in this process, and `repo_verdict` from running the new one in the user's own
+    code. If either ran the whole model, that is enough for a plain PASS.
     """
-    verdict = measured + (in_repo or Verdict())
-    if in_repo and (in_repo.covers_whole_model or measured.covers_whole_model):
+    verdict = measured + (repo_verdict or Verdict())
+    if repo_verdict and (repo_verdict.covers_whole_model or measured.covers_whole_model):
         verdict = Verdict([finding for finding in verdict.findings if finding.code not in _BLOCKS_ONLY])
     return verdict + run_checks([conversion.check_scope], scope)
 
@@ -251,7 +258,8 @@ def _find_cause(evidence: VerificationEvidence) -> Finding | None:
 def _may_be_coarser_precision(comparison: ImageComparison, evidence: VerificationEvidence) -> bool:
     """Return whether a B of unknown precision, which fails as fp32, may be right and quantised.
 
-    Coarser arithmetic touches every kind of output. So if one is exact, or B fails as INT8 too, it is wrong.
+    Quantisation adds error to every kind of output. So B is faulty if any output meets fp32's tolerance, or if B fails
+    INT8's limits too.
     """
     if not evidence.pair.b.runner.is_precision_assumed or any(measure.passed for _, measure in evidence.measures()):
         return False
@@ -286,7 +294,7 @@ def _judge_allowing_for_rounding(
 
 
 def _deciding_layers(evidence: Evidence) -> list[LayerDifference]:
-    """Return the layers whose errors count toward the verdict. A graph's otherwise only show where a failure starts."""
+    """Return the layers whose errors count toward the verdict. An exported graph's usually only locate a failure."""
     if isinstance(evidence, ConversionEvidence):
         return evidence.layers
     assert isinstance(evidence, VerificationEvidence)

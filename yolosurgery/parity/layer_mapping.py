@@ -37,8 +37,8 @@ class LayerMapping:
     origins: Sequence[LayerOrigin]  # for each new layer
     numbers: Sequence[int]  # for each old layer, the number that the user knows it by
     interface: Interface = Interface()
-    is_rewired: bool = False  # on purpose, so only the outputs can say whether it is the same
-    substitutes: Mapping[int, int] = field(default_factory=dict)  # added layers that are read in place of an old one
+    is_new_architecture: bool = False  # from --cfg or a merge, so only the outputs can say whether it is the same
+    substitutes: Mapping[int, int] = field(default_factory=dict)  # see `TransferPlan.substitutes`
 
     @property
     def spans(self) -> list[Span]:
@@ -47,7 +47,7 @@ class LayerMapping:
         for old_layers, group in groupby(enumerate(self.origins), key=lambda item: item[1].old_layers):
             indices, origins = zip(*group, strict=True)
             if old_layers:
-                is_rewritten = any(origin.is_new for origin in origins)
+                is_rewritten = any(origin.is_rebuilt for origin in origins)
                 spans.append(
                     Span(old_layers, range(indices[0], indices[-1] + 1), is_rewritten, origins[-1].is_comparable)
                 )
@@ -63,7 +63,7 @@ class LayerMapping:
         spans: list[Span] = []
         for span in sorted([*self.spans, *substitutes], key=lambda span: span.new.start):
             if not spans or span.old.start >= spans[-1].old.start:
-                spans.append(replace(span, rewritten=True) if self.is_rewired else span)
+                spans.append(replace(span, rewritten=True) if self.is_new_architecture else span)
         return spans
 
     def match_outputs(self, old: Runner, new: Runner, images: Tensor, outputs: Sequence[Output]) -> ModelPair:
@@ -94,7 +94,7 @@ class LayerMapping:
 
     def find_miswired(self, old: Network, new: Network) -> Iterator[Span]:
         """Yield each span that does not read the counterparts of the layers that it read before."""
-        if not old.is_wired or self.is_rewired:
+        if not old.is_wired or self.is_new_architecture:
             return
         new_index = {IMAGE: IMAGE, **{span.old[-1]: span.new[-1] for span in self.spans}}
 

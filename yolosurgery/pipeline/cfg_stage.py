@@ -44,7 +44,11 @@ def transfer_into_cfg(job: Job, dialects: Sequence[Dialect]) -> Job:
     for network in draft.weights:
         network.root.stride = plan.root_stride
     mapping = LayerMapping(
-        draft.layer_origins, job.from_baseline.numbers, plan.interface, is_rewired=True, substitutes=plan.substitutes
+        draft.layer_origins,
+        job.from_baseline.numbers,
+        plan.interface,
+        is_new_architecture=True,
+        substitutes=plan.substitutes,
     )
     blocks = describe.describe_layers(draft.weights.trained)
     job = replace(job, draft=draft, blocks=blocks, from_baseline=mapping, transfer=transfer).with_notes(*notes)
@@ -77,7 +81,7 @@ def _is_same_architecture(original: Network, positions: Sequence[PlannedLayer]) 
         return False
     return all(
         position.layer_origin.old_layers == range(index, index + 1)
-        and not position.layer_origin.is_new
+        and not position.layer_origin.is_rebuilt
         and absolute_sources(position.from_field, index) == original.sources(index)
         for index, position in enumerate(positions)
     )

@@ -161,8 +161,8 @@ def _map_into_merged(job: Job, branch: MergedBranch, merged: MergedModel) -> Lay
     origins = [LayerOrigin(range(0))] * layer_count  # the other sources' layers have no origin in this one
     for index, origin in zip([*branch.layers, layer_count - 1], job.draft.layer_origins, strict=True):
         origins[index] = origin
-    origins[-1] = replace(origins[-1], is_new=True)
-    return LayerMapping(origins, job.from_baseline.numbers, merged.interface_for(branch), is_rewired=True)
+    origins[-1] = replace(origins[-1], is_rebuilt=True)
+    return LayerMapping(origins, job.from_baseline.numbers, merged.interface_for(branch), is_new_architecture=True)
 
 
 def _judge_source(

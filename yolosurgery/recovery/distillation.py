@@ -42,7 +42,7 @@ class DistillationContext:
 
 
 class Distillation:
-    """A training run of `steps` steps, of which `steps_done` have been taken. Call `snapshot` before the first."""
+    """A training run of `steps` steps, of which `steps_done` have been taken. Call `calibrate_and_snapshot` first."""
 
     def __init__(self, context: DistillationContext, batches: Iterator[Tensor], steps: int) -> None:
         self.student = context.student
@@ -52,7 +52,7 @@ class Distillation:
         self._targets = context.targets
         self._generator = context.generator
         self._batches = batches
-        self._loss = DistillationLoss(self.student.source.head, self.student.device)
+        self._loss = DistillationLoss(self.student.unfused.head, self.student.device)
         self._optimizer = ShampooOptimizer(self.student)
         self._ema = [parameter.detach().clone() for parameter in self._optimizer.parameters]
         self._running_loss = 0.0
@@ -97,11 +97,11 @@ class Distillation:
         for index, parameter in enumerate(self._optimizer.parameters):
             parameter.data, self._ema[index] = self._ema[index], parameter.data
 
-    def snapshot(self) -> dict[str, Tensor]:
-        """Return the EMA of the weights as an unfused state dict on the CPU. It has less noise than any one step's.
+    def calibrate_and_snapshot(self) -> dict[str, Tensor]:
+        """Measure the activation statistics, and return the EMA of the weights as an unfused state dict on the CPU.
 
-        This measures the student's activation statistics on some batches, for the BatchNorms. It also hands them to
-        the optimizer, which cannot step without them.
+        One measurement serves twice: it gives the state dict its BatchNorm statistics, and the optimizer the
+        covariances that it cannot step without. The EMA has less noise than any one step's weights.
         """
         self._swap_with_ema()
         first_batch = next(self._batches)

@@ -155,12 +155,12 @@ def _stock_chains(blocks: Iterable[Stock]) -> Iterator[_Chain]:
                 yield _Chain(child, None, children.get("act"))
 
 
-def _fork_chains(source: Network, copy: Block, size: Size) -> Iterator[_Chain]:
-    """Trace `source` to find the chains outside its stock blocks, and yield them as the modules of its `copy`."""
-    traced = eval_copy(source.root)
+def _fork_chains(unfused: Network, copy: Block, size: Size) -> Iterator[_Chain]:
+    """Trace `unfused` to find the chains outside its stock blocks, and yield them as the modules of its `copy`."""
+    traced = eval_copy(unfused.root)
     names = {module: name for name, module in traced.named_modules()}
     watched = [module for module in names if kind_of(module) in (Conv2d, BatchNorm2d) or is_activation(module)]
-    tracer = ConvBnActTracer(traced, watched, torch.zeros(1, source.channels, *size))
+    tracer = ConvBnActTracer(traced, watched, torch.zeros(1, unfused.channels, *size))
     fusable = [module for module in watched if not is_activation(module) and tracer.is_fusable(module)]
 
     norm_after: dict[Block, Block] = {}
@@ -171,9 +171,9 @@ def _fork_chains(source: Network, copy: Block, size: Size) -> Iterator[_Chain]:
         if kind_of(module) is Conv2d and kind_of(consumer) is BatchNorm2d:
             norm_after[module] = consumer
 
-    stock_modules = {block.module for block in stock_blocks(source.root)}
+    stock_modules = {block.module for block in stock_blocks(unfused.root)}
     for module in fusable:
-        if module in norm_after.values() or source.root.get_submodule(names[module]) in stock_modules:
+        if module in norm_after.values() or unfused.root.get_submodule(names[module]) in stock_modules:
             continue
         norm = norm_after.get(module)
         consumer = tracer.sole_consumer(norm or module)
@@ -199,27 +199,27 @@ def _freeze_all_but_layer_weights(root: Block) -> None:
 
 
 class FusedModel:
-    """An fp32 copy of the network `source`, with its BatchNorms fused and a head that returns raw outputs.
+    """An fp32 copy of the network `unfused`, with its BatchNorms fused and a head that returns raw outputs.
 
-    `convs` holds the trainable convolutions by their module names in `source`. `size` is the image size at which a
+    `convs` holds the trainable convolutions by their module names in `unfused`. `size` is the image size at which a
     fork's blocks are traced.
     """
 
-    def __init__(self, source: Network, arithmetic: Arithmetic, size: Size) -> None:
-        self.source = source
+    def __init__(self, unfused: Network, arithmetic: Arithmetic, size: Size) -> None:
+        self.unfused = unfused
         self.arithmetic = arithmetic
         self.device = arithmetic.device
-        is_stock = not source.describe_non_stock()
+        is_stock = not unfused.describe_non_stock()
         is_channels_last = is_stock and arithmetic.supports_channels_last  # a fork may `view` its feature maps
         self._memory_format = torch.channels_last if is_channels_last else torch.contiguous_format
 
-        self.root = trainable_copy(source.root, self.device).eval()
+        self.root = trainable_copy(unfused.root, self.device).eval()
         _freeze_all_but_layer_weights(self.root)
         chains = list(_stock_chains(stock_blocks(self.root)))
         if not is_stock:
-            chains.extend(_fork_chains(source, self.root, size))
+            chains.extend(_fork_chains(unfused, self.root, size))
         bind_stock_forwards(self.root)
-        Head(self.root.model[-1]).return_raw_outputs(source.head)
+        Head(self.root.model[-1]).return_raw_outputs(unfused.head)
 
         self.convs: dict[str, FusedConv] = {}
         self._norm_names: dict[str, str] = {}  # for each of `convs` that had a BatchNorm, the name of that
@@ -251,7 +251,7 @@ class FusedModel:
             fused.conv.to(self.arithmetic.dtype)
 
     def _preprocess(self, images: Tensor) -> Tensor:
-        return self.source.normalise_input(images.to(self.device)).contiguous(memory_format=self._memory_format)
+        return self.unfused.normalise_input(images.to(self.device)).contiguous(memory_format=self._memory_format)
 
     def first_layer_input(self, images: Tensor) -> Tensor:
         """Return what the root hands to its first layer for these images. A fork's root may preprocess them."""
@@ -263,14 +263,14 @@ class FusedModel:
 
     def run_layer(self, index: int, outputs: Mapping[int, Any]) -> Any:
         """Run one layer, given the outputs of the earlier layers by their indices."""
-        return self.root.model[index](self.source.input_of(index, outputs))
+        return self.root.model[index](self.unfused.input_of(index, outputs))
 
     def layer_outputs(self, images: Tensor) -> list[Any]:
         """Run on images in 0..1, and return each layer's output. The last is the head's list of raw outputs."""
         return collect_layer_outputs(self.root, self._preprocess(images))
 
     def unfused_state_dict(self, stats: Mapping[str, ChannelStats]) -> dict[str, Tensor]:
-        """Return the current weights as a state dict for `source`, given the output statistics of each of `convs`.
+        """Return the current weights as a state dict for `unfused`, given the output statistics of each of `convs`.
 
         Each BatchNorm gets the true statistics of its input, so the model computes the same in train mode.
         """
@@ -294,7 +294,7 @@ class FusedModel:
             gain = weight.flatten()
             gain = gain.where(gain.abs() > _MIN_GAIN, _MIN_GAIN)
         else:
-            source_conv = self.source.root.get_submodule(name)
+            source_conv = self.unfused.root.get_submodule(name)
             # Filters keep their former L2 norm, which sets how fast fine-tuning will move them.
             source_norms = source_conv.weight.detach().to(weight).flatten(1).norm(dim=1)
             target_norms = source_norms.clamp(min=source_norms.mean() / 4 + 1e-3)
@@ -305,7 +305,7 @@ class FusedModel:
             if source_conv.bias is not None:
                 tensors[f"{name}.bias"] = torch.zeros_like(bias)
         running_var = stats.variance / gain**2
-        eps = self.source.root.get_submodule(norm_name).eps
+        eps = self.unfused.root.get_submodule(norm_name).eps
         tensors[f"{norm_name}.running_mean"] = (stats.mean - bias) / gain
         tensors[f"{norm_name}.running_var"] = running_var
         tensors[f"{norm_name}.weight"] = gain * (running_var + eps).sqrt()

@@ -166,7 +166,7 @@ class ChannelImportance:
         """Rank a set of channels by removing them one by one, as Optimal Brain Surgeon does weights.
 
         `taps` says where those channels lie in the input of each of their consumers, and all consumers count at once.
-        `producers` is part of the `Rank` signature, and is not needed here.
+        `producers` is part of the `ChannelRanker` signature, and is not needed here.
         """
         consumers = [self._stats[tap.name].select(tap.channels) for tap in taps]
         covariance = torch.stack([stats.covariance for stats in consumers]).cpu().double()

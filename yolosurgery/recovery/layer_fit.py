@@ -3,9 +3,10 @@
 The student's convolutions are solved from forward pre-hooks, during a single pass through the layer. So each one sees
 the input that the already refitted convolutions before it produce.
 
-A regression over every position would not fit in memory, so the positions are importance-sampled. One with saliency s
-is drawn with probability p = min(c·s, 1), and gets the inverse-probability weight s / p. The weighted sum over the
-sample is then an unbiased estimate of the saliency-weighted sum over all positions.
+A regression over every position would not fit in memory, so the positions are importance-sampled. A position's
+saliency s says how much an error there changes the detections (see `importance.py`). It is drawn with probability
+p = min(c·s, 1), where c sets the expected number of positions, and gets the inverse-probability weight s / p. The
+weighted sum over the sample is then an unbiased estimate of the saliency-weighted sum over all positions.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,14 +22,14 @@ from yolosurgery.nn.bottlenecks import C3
 from yolosurgery.nn.full_bottleneck import FullBottleneck
 from yolosurgery.nn.stock import kind_of
 from yolosurgery.parity.layer_mapping import Span
-from yolosurgery.recovery import textbook
+from yolosurgery.recovery import c3_imitation
+from yolosurgery.recovery.c3_imitation import LayerTarget
 from yolosurgery.recovery.distillation import DistillationContext
 from yolosurgery.recovery.fused_model import FusedModel, Positions, values_at
 from yolosurgery.recovery.importance import Saliency
 from yolosurgery.recovery.regression import RegressionTarget, fit_conv
-from yolosurgery.recovery.textbook import LayerTarget
 
-_MAX_POSITIONS = 32_000
+_TARGET_POSITIONS = 32_000  # the expected size of a sample
 _MAX_PATCH_ELEMENTS = 1 << 26  # positions × the size of one filter
 
 
@@ -86,7 +87,7 @@ class LayerFit:
         self._samples: dict[torch.Size, _PositionSample] = {}  # by the height and width of the feature map
         self._teacher_outputs: dict[str, _RecordedOutput] = {}  # by the teacher's names, in the order that they ran
         self._teacher_means: dict[str, Tensor] = {}  # for the modules that fit only a bias, by the student's names
-        self._shortcut = torch.empty(0)  # the input of the textbook block being fitted: (positions, channels)
+        self._shortcut = torch.empty(0)  # the input of the FullBottleneck being fitted: (positions, channels)
 
     def _student_name(self, teacher_name: str) -> str:
         return self._student_prefix + teacher_name.removeprefix(self._teacher_prefix)
@@ -96,17 +97,21 @@ class LayerFit:
         return layer_blocks(self._student.root.model[self._span.new[-1]])
 
     @property
-    def _is_textbook(self) -> bool:
-        """Whether the student has textbook bottlenecks where the teacher has a C3."""
-        teacher_layer = self._teacher.source.layers[self._span.old.start]
+    def _replaces_c3(self) -> bool:
+        """Whether the student has FullBottlenecks where the teacher has a C3, as after --c3 full-fresh."""
+        teacher_layer = self._teacher.unfused.layers[self._span.old.start]
         return isinstance(self._student_blocks[0], FullBottleneck) and kind_of(teacher_layer) is C3
 
     @property
     def is_possible(self) -> bool:
-        """Whether each of the student's modules has a counterpart in the teacher's layer that is at least as wide."""
+        """Whether the teacher's layer can give a target for each of the student's modules.
+
+        It can if FullBottlenecks replace a C3. Otherwise the span must be one old layer with the same modules, each as
+        wide as the student's, or wider if it is a convolution.
+        """
         if not self._student_modules:
             return False
-        if self._is_textbook:
+        if self._replaces_c3:
             return True
         if len(self._span.old) > 1:
             return False
@@ -124,7 +129,7 @@ class LayerFit:
     def _draw_positions(self, output: Tensor) -> _PositionSample:
         """Importance-sample positions in feature maps like `output`, with inverse-probability weights."""
         largest_filter = max(module.weight[0].numel() for module in self._student_modules.values())
-        count = min(_MAX_POSITIONS, _MAX_PATCH_ELEMENTS // largest_filter)
+        count = min(_TARGET_POSITIONS, _MAX_PATCH_ELEMENTS // largest_filter)
         size = output.shape[2:]
         batches = [by_size[size] for by_size in self._saliency if size in by_size]
         # A map of a size that no layer outputs has no saliency, and is sampled uniformly.
@@ -146,18 +151,18 @@ class LayerFit:
         if teacher_name in self._context.kept_channels:
             return self._context.kept_channels[teacher_name]
         counterpart = self._student_modules.get(self._student_name(teacher_name))
-        if counterpart is None or self._is_textbook:
+        if counterpart is None or self._replaces_c3:
             return slice(None)
-        return slice(len(counterpart.weight))
+        return slice(len(counterpart.weight))  # a layer that --cfg narrowed keeps its first channels
 
     def _record_conv(self, name: str, conv: Block, inputs: Any, output: Tensor) -> None:
-        fused = self._teacher.convs[name]
+        fused_conv = self._teacher.convs[name]
         sample = self._sample_for(output)
         channels = self._kept_channels(name)
         pre_activation = values_at(output, sample.positions)[:, channels]
         post_activation = None
-        if not fused.has_pointwise_act:
-            activated = fused.act(output.clone())  # an activation may work in place
+        if not fused_conv.has_pointwise_act:
+            activated = fused_conv.act(output.clone())  # an activation may work in place
             post_activation = values_at(activated, sample.positions)[:, channels]
         self._teacher_outputs[name] = _RecordedOutput(pre_activation, post_activation, sample)
 
@@ -182,21 +187,21 @@ class LayerFit:
 
     def _layer_targets(self) -> Iterator[tuple[LayerTarget, _PositionSample]]:
         """Yield the target of each of the student's convolutions with its positions, in the order that they run."""
-        if self._is_textbook:
+        if self._replaces_c3:
             sample = self._teacher_outputs[f"{self._teacher_prefix}.cv3.conv"].sample  # a C3's maps all have one size
-            for target in self._textbook_targets():
+            for target in self._c3_targets():
                 yield target, sample
         else:
             for name, recorded in self._teacher_outputs.items():
                 yield LayerTarget(self._student_name(name), self._regression_target(name)), recorded.sample
 
-    def _textbook_targets(self) -> Iterator[LayerTarget]:
+    def _c3_targets(self) -> Iterator[LayerTarget]:
         blocks = self._student_blocks
         block_names = [self._student_prefix]
         if len(blocks) > 1:
             block_names = [f"{self._student_prefix}.{index}" for index in range(len(blocks))]
-        has_adapter = len(self._span.new) > 1
-        return textbook.layer_targets(
+        has_adapter = len(self._span.new) > 1  # a 1×1 Conv that brings the input to the blocks' width
+        return c3_imitation.layer_targets(
             c3_output=lambda conv: self._regression_target(f"{self._teacher_prefix}.{conv}.conv"),
             adapter_name=f"model.{self._span.new.start}" if has_adapter else None,
             block_names=block_names,
@@ -204,16 +209,23 @@ class LayerFit:
         )
 
     def _solve_conv(self, conv: Block, x: Tensor, target: LayerTarget, sample: _PositionSample) -> None:
-        fused = self._student.convs[target.conv_name]
-        assert fused.conv is conv, "the student's convolutions run in another order than their targets"
+        fused_conv = self._student.convs[target.conv_name]
+        assert fused_conv.conv is conv, "the student's convolutions run in another order than their targets"
         values = target.values
         if target.starts_block:
             self._shortcut = values_at(x, sample.positions).float()
         if target.includes_shortcut:
-            # The convolution has to give only what the shortcut does not. Later fits absorb the shortcut's mean.
+            # The convolution has to give only what the shortcut does not. The shortcut's mean is left in, since the
+            # bias of the next convolution to be fitted cancels it.
             shortcut = self._shortcut - self._shortcut.mean(0)
             values = RegressionTarget(values.pre_activation - shortcut, values.post_activation - shortcut)
-        fit_conv(fused, fused.extract_patches(x, sample.positions), values, sample.weights, self._student.arithmetic)
+        fit_conv(
+            fused_conv,
+            fused_conv.extract_patches(x, sample.positions),
+            values,
+            sample.weights,
+            self._student.arithmetic,
+        )
 
     def _correct_bias(self, name: str, module: Block, inputs: Any, output: Tensor) -> Tensor:
         """Shift the module's bias so that its channel means are the teacher's, and return its new output."""
@@ -222,6 +234,7 @@ class LayerFit:
 
     def fit_student(self, x: Any) -> None:
         """Run the student's layers on their input `x`, solving each convolution just before it runs."""
+        # The targets are in call order. `convs` has only convolutions that run once, so each hook takes the next.
         targets = self._layer_targets()
 
         def solve_next(conv: Block, inputs: tuple[Tensor]) -> None:

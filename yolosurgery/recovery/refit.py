@@ -38,7 +38,7 @@ class _ActivationCache:
 
     def advance_to(self, index: int) -> Any:
         """Run the layers before this one, which must have been fitted by now, and return its input."""
-        network = self._model.source
+        network = self._model.unfused
         if not self._outputs:
             self._outputs = {IMAGE: self._model.first_layer_input(self._pixels / 255)}
         for layer in range(self._next_layer, index):
@@ -74,7 +74,7 @@ def _measure_footprint(model: FusedModel, image: Tensor) -> _Footprint:
 
 def _affordable_samples(teacher: FusedModel, footprint: _Footprint) -> int:
     """Return the number of samples whose cached feature maps, in both models, fit the memory budget."""
-    saved_elements = sum(footprint.elements[index] for index in set(teacher.source.root.save))
+    saved_elements = sum(footprint.elements[index] for index in set(teacher.unfused.root.save))
     bytes_per_sample = 2 * footprint.element_bytes * max(saved_elements, footprint.elements[IMAGE])
     return max(_CACHE_BUDGET_BYTES // bytes_per_sample, _MIN_SAMPLES)
 
@@ -112,7 +112,7 @@ def refit(context: DistillationContext, batches: Iterator[Tensor], sample_count:
     spans = list(dropwhile(lambda span: not span.rewritten, context.spans))
     for done, span in enumerate(spans, 1):
         # The first layers have so many positions in each sample that a few batches are enough.
-        layer_and_sources = [span.old.start, *teacher.source.sources(span.old.start)]
+        layer_and_sources = [span.old.start, *teacher.unfused.sources(span.old.start)]
         largest_map = max(footprint.elements[index] for index in layer_and_sources)
         used_batches = max(_MAX_LAYER_ELEMENTS // (largest_map * batch_size), 1)
         layer_fit = LayerFit(context, span, saliency[:used_batches])

@@ -1,7 +1,8 @@
-"""One recovery, from its photos to its figures: a layer-wise least-squares refit, then distillation.
+"""Running --recover: a layer-wise least-squares refit, then distillation, then the evaluation of the result.
 
-The original model is the teacher, and the model that the lossy rewrites left is the student. The student's agreement
-with the teacher is measured on held-out photos as it trains, and the best weights seen are kept.
+The original model is the teacher, and the model that the lossy rewrites left is the student. There are no labels, so
+the metric is their *agreement*: how much of the teacher's detections the student reproduces, from 0 to 1. It is
+measured on held-out photos during the training, and the best weights seen are kept.
 """
 
 from collections.abc import Iterator, Mapping
@@ -76,14 +77,14 @@ class RecoveryTrainer:
     """Trains a student to imitate `original`. Call `channel_ranking` if pruning, then `train`, then `evaluate`."""
 
     def __init__(
-        self, original: Network, options: RewriteOptions, classes: ClassSelection, interrupts: InterruptHandler
+        self, original: Network, options: RewriteOptions, teacher_classes: ClassSelection, interrupts: InterruptHandler
     ) -> None:
         """Choose the device and read the photos, so that any refusal comes before the training.
 
-        `classes` are those of the original's classes that the result will keep.
+        `teacher_classes` are those of the original's classes that the result will keep.
         """
         self._options = options
-        self._classes = classes
+        self._teacher_classes = teacher_classes
         self._interrupts = interrupts
         self._progress = ProgressReporter(options.progress, interrupts)
         metadata = [ModelMetadata.from_network(original)]
@@ -97,11 +98,13 @@ class RecoveryTrainer:
         self._evaluation_device = self._device
         self._original = self._make_runner(original, "The original model")
 
-        self._validator = Validator(options, self._original, size, classes, self._progress) if options.data else None
+        self._validator = (
+            Validator(options, self._original, size, teacher_classes, self._progress) if options.data else None
+        )
         dataset = self._validator.dataset if self._validator else None
-        self._data = split_photos(options, self._original, self._input_format, classes, dataset, self._progress)
+        self._data = split_photos(options, self._original, self._input_format, teacher_classes, dataset, self._progress)
         self.notes += self._data.notes
-        self._agreement = AgreementMetric(self._original, self._data.held_out, classes)
+        self._agreement = AgreementMetric(self._original, self._data.held_out, teacher_classes)
 
         self._teacher = FusedModel(original, self._arithmetic, size)
         self._teacher.freeze()
@@ -111,7 +114,7 @@ class RecoveryTrainer:
 
     @property
     def new_trained_size(self) -> int | None:
-        """The size that the result should record, if --imgsz made it another than the original's."""
+        """The size that the result should record, if --imgsz differs from the original's trained size."""
         side = max(self._input_format.size)
         recorded = trained_size([self._original.metadata])
         is_new = recorded is None or max(recorded) != side
@@ -155,33 +158,35 @@ class RecoveryTrainer:
             mapping: From the original's layers to the student's.
             kept_channels: For each convolution that was pruned, the original's output channels that it has.
         """
-        before, _ = self._agreement.score_in_detail(self._make_runner(network), self._classes)
+        before, _ = self._agreement.score_in_detail(self._make_runner(network), self._teacher_classes)
         student = FusedModel(network, self._arithmetic, self._input_format.size)
-        targets = HeadTargets(self._teacher.source.head, network.head, mapping.interface)
+        targets = HeadTargets(self._teacher.unfused.head, network.head, mapping.interface)
         spans = mapping.spans_for_refit
         if not targets.is_identity:  # a head with other anchors has no counterpart to be fitted to
             spans = spans[:-1]
         context = DistillationContext(
             self._teacher, student, spans, kept_channels, self._loss, targets, self._generator
         )
-        rescaling_batches = self._draw_rescaling_batches()  # now, since the files may be gone after the training
+        rescaling_batches = (
+            self._draw_rescaling_batches()
+        )  # now, in case the photos become unreadable during a long run
 
-        self._interrupts.install()  # from here on there is work to lose
+        # From here on, Ctrl-C keeps the work. It lets the refit finish, since a half-fitted model is of no use.
+        self._interrupts.install()
         if network.is_wired:
             with self._augmented_batches(min(self._options.batch, _MAX_REFIT_BATCH)) as batches:
                 refit(
                     context, batches, self._sample_count(MAX_REFIT_SAMPLES), partial(self._progress, stage="refitting")
                 )
         else:
-            self.notes.append(
-                "This fork's root wires the layers itself, so there was no refit. More --steps make up for it."
-            )
+            self.notes.append("This model has a custom forward(), so there was no refit. More --steps make up for it.")
 
         result = TrainingResult(before)
         try:
             with self._augmented_batches(self._options.batch) as batches:
                 self._distil(Distillation(context, batches, self._options.steps), result)
-        except Exception as error:  # whatever it is, the weights so far are sound
+        except Exception as error:  # whatever it is, the best weights so far are still valid
+            # An error before any training was evaluated, such as too large a --batch, is for the user to fix.
             if not result.steps:
                 raise
             self.notes.append(
@@ -200,9 +205,9 @@ class RecoveryTrainer:
         """Alternate evaluation and training until the last step or a Ctrl-C, and keep `result` up to date."""
         interval = max(distillation.steps // _EVALUATIONS, _MIN_STEPS_BETWEEN_EVALUATIONS)
         while True:
-            tensors = distillation.snapshot()
-            runner = self._make_runner(copy_with_tensors(distillation.student.source, tensors))
-            score = self._agreement.score(runner, self._classes)
+            tensors = distillation.calibrate_and_snapshot()
+            runner = self._make_runner(copy_with_tensors(distillation.student.unfused, tensors))
+            score = self._agreement.score(runner, self._teacher_classes)
             if score > result.best_score:
                 result.tensors = tensors
                 result.best_step = distillation.steps_done
@@ -214,24 +219,30 @@ class RecoveryTrainer:
                 self._progress(
                     distillation.steps_done, distillation.steps, f"distilling; agreement {result.best_score:.1%}"
                 )
-            if distillation.steps_done == result.steps:
+            has_trained_since_evaluation = distillation.steps_done > result.steps
+            if not has_trained_since_evaluation:
                 return
 
     def _draw_rescaling_batches(self) -> list[Tensor]:
         batch_size = min(max(self._options.batch // 2, 2), 4)  # these run in fp32, and BatchNorm needs two images
-        with closing(AugmentedLoader(self._data.training, self._input_format, 0).batches(batch_size, "cpu")) as batches:
+        # A separate loader, so that drawing these does not change the order of the training batches.
+        loader = AugmentedLoader(self._data.training, self._input_format, seed=0)
+        with closing(loader.batches(batch_size, "cpu")) as batches:
             return list(islice(batches, _RESCALING_SAMPLES // batch_size))
 
     def _rescale_filters(
         self, network: Network, tensors: Mapping[str, Tensor], batches: list[Tensor]
     ) -> dict[str, Tensor]:
-        """Return tensors that make high-curvature filters safe to fine-tune. It tries the device, and then the CPU."""
+        """Return rescaled tensors for the filters that would make train.py diverge (see `conditioning.py`).
+
+        It tries the device, and then the CPU.
+        """
         for device in dict.fromkeys([self._device, "cpu"]):
             try:
                 with Arithmetic(device).autocast(enabled=False):
                     on_device = [images.to(device) for images in batches]
                     return rescale_high_curvature_filters(
-                        copy_with_tensors(network, tensors), self._teacher.source, on_device
+                        copy_with_tensors(network, tensors), self._teacher.unfused, on_device
                     )
             except Exception as error:  # this step changes no output, so no failure in it is worth losing the training
                 reason = first_line(error)
@@ -242,32 +253,32 @@ class RecoveryTrainer:
         return {}
 
     def evaluate(
-        self, result: TrainingResult, delivered: Network, classes: ClassSelection
+        self, result: TrainingResult, delivered: Network, student_classes: ClassSelection
     ) -> tuple[Recovery, DetectionSummary]:
         """Measure the model as it will be delivered, on the CPU if the device fails.
 
-        `classes` are those of its classes that the original has too. The caller adds the judge's sentences.
+        `student_classes` are those of its classes that the original has too. The caller adds the judge's sentences.
         """
         try:
-            return self._measure(result, delivered, classes)
+            return self._measure(result, delivered, student_classes)
         except (RuntimeError, RunError) as error:
             if self._evaluation_device == "cpu":
                 raise
             self.notes.append(f"The result was measured on the CPU, since {self._device} failed. {first_line(error)}")
         self._evaluation_device = "cpu"
-        self._agreement.original = self._make_runner(self._teacher.source, "The original model")
-        return self._measure(result, delivered, classes)
+        self._agreement.original = self._make_runner(self._teacher.unfused, "The original model")
+        return self._measure(result, delivered, student_classes)
 
     def _measure(
-        self, result: TrainingResult, delivered: Network, classes: ClassSelection
+        self, result: TrainingResult, delivered: Network, student_classes: ClassSelection
     ) -> tuple[Recovery, DetectionSummary]:
         runner = self._make_runner(delivered)
-        after, detections = self._agreement.score_in_detail(runner, classes)
+        after, detections = self._agreement.score_in_detail(runner, student_classes)
         skipped = list(self._data.skipped)
         skipped += [SkippedImage(str(path), reason) for path, reason in sorted(self._loader.unreadable.items())]
         accuracy = None
         if self._validator:
-            accuracy, unscored = self._validator.validate(runner, classes)
+            accuracy, unscored = self._validator.validate(runner, student_classes)
             skipped += unscored
         recovery = Recovery(
             sources=list(map(str, self._options.recover or ())),
@@ -287,11 +298,11 @@ class RecoveryTrainer:
             after=after,
             accuracy=accuracy,
             failure=None,
-            estimate=self._estimate_accuracy(runner, classes),
+            estimate=self._estimate_accuracy(runner, student_classes),
         )
         return recovery, detections
 
-    def _estimate_accuracy(self, runner: Runner, classes: ClassSelection) -> AccuracyEstimate:
+    def _estimate_accuracy(self, runner: Runner, student_classes: ClassSelection) -> AccuracyEstimate:
         labelled = [path for path in self._data.training if path in self._data.pseudo_labels]
 
         def training_sample() -> Iterator[tuple[Path, PreprocessedImage]]:
@@ -299,7 +310,7 @@ class RecoveryTrainer:
                 yield photo
                 self._progress(done, len(labelled), "estimating the accuracy")
 
-        names = selected_names(self._original, self._classes)
+        names = selected_names(self._original, self._teacher_classes)
         return estimate_accuracy(
-            runner, classes, self._data.held_out, training_sample(), self._data.pseudo_labels, names
+            runner, student_classes, self._data.held_out, training_sample(), self._data.pseudo_labels, names
         )

@@ -1,4 +1,4 @@
-"""--c3 full-fresh: C3 as untrained textbook bottlenecks, x + 1×1(3×3(1×1 x)), with the C3's depth and shortcut flag.
+"""--c3 full-fresh: C3 as untrained FullBottlenecks, x + 1×1(3×3(1×1 x)), with the C3's depth and shortcut flag.
 
 C3's weights do not fit this block, so the function changes. Where the C3 changed the width, a 1×1
 Conv does that first, because a yaml parser assumes that a class it does not know keeps the width.

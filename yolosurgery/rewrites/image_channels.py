@@ -110,7 +110,7 @@ def plan(site: Site, options: RewriteOptions) -> Outcome:
         )
     for index in network.stems:
         stem = network.layers[index]
-        if not fully_stock_kind(stem, but_activations=True) and network.is_from_file:
+        if not fully_stock_kind(stem, ignore_activations=True) and network.is_from_file:
             return refuse_non_stock(site, "it is not stock, so we cannot tell what reads the image")
         if not _find_image_convs(stem, old_channels):
             return Refusal("it does not start with an ungrouped convolution of the image")

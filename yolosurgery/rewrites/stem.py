@@ -124,7 +124,7 @@ def _recognise_two_convs(site: Site) -> Stem | None:
     if site.width is None and site.index > 0:
         return None
     trained = site.sole_consumer if _has_slicer_shape(site.layer) else None
-    if trained is None or fully_stock_kind(trained, but_activations=True) is not Conv:
+    if trained is None or fully_stock_kind(trained, ignore_activations=True) is not Conv:
         return None
     stem = _describe_sliced_stem("conv2-3", trained, site.layer.conv.in_channels, STOCK_ORDER)
     if site.has_weights and not all(map(_has_slicer_weights, site.versions)):

@@ -66,7 +66,7 @@ def _explain_unknown_part(network: Network, part: str) -> str:
         reason = f"this is {generation}, and {reason}"
     if isinstance(network.root, UnwiredRoot):
         return f"{reason} Use it in its own repo."
-    if network.is_from_file and not later_generation:
+    if network.is_from_file and not generation:
         reason += f" If its blocks are only renamed or pruned, {flag('--repo')} with its code can show that."
     return f"{reason} To run it elsewhere, use `yolosurgery export` with {flag('--repo')}."
 

@@ -1,4 +1,9 @@
-"""--cfg: the plan for a trained model's tensors in an architecture that its user edited. The engine carries it out."""
+"""--cfg: planning where a trained model's weights go in an architecture that its user edited.
+
+train.py matches weights by layer number, and so loses all those after an inserted row. Here the new model is built
+untrained, and its layers, detection levels and channels are matched to the old ones by their structure. `graph.engine`
+then builds each layer from the plan, for the model and for its EMA.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -78,7 +83,7 @@ def _complete_config(wanted: Config, old: Network) -> Config:
 
 def _settings_of(layer: Block) -> object:
     """Return a value that is equal for two layers that differ in nothing but the values of their tensors."""
-    if kind := fully_stock_kind(layer, but_activations=True):
+    if kind := fully_stock_kind(layer, ignore_activations=True):
         return kind, structure(layer)
     settings = []
     for module in layer.modules():
@@ -106,13 +111,13 @@ class TransferPlan:
     Attributes:
         config: The yaml of the result.
         levels: What each of the new head's levels takes from the old head.
-        interface: The same, as the parity check follows it.
-        layers: The old index of each new layer that has one.
-        has_plain_newcomers: Whether a new block has no shortcut, so that it can only copy through its activations.
+        interface: Which anchors the two heads share, and which are added, for comparing the models.
+        old_layer_of: The old index of each new layer that has one.
+        has_plain_new_modules: Whether an added block has no shortcut, and so starts only close to the identity.
     """
 
     def __init__(self, weights: Weights, wanted: Config) -> None:
-        old = self._old = weights.predicting.clone()
+        old = self._old = weights.predicting.clone()  # the EMA, if there is one
         _check_trained_model(old)
         self.config = _complete_config(wanted, old)
         new = self._new = architecture.build_untrained(self.config, architecture.find_repo_parser(old))
@@ -121,6 +126,7 @@ class TransferPlan:
         self.interface = describe_interface(self.levels, old.head)
 
         image_size = 2 * max(old.size_multiple, new.size_multiple)
+        # A channel trace says which convolution produces each channel of each feature map.
         self._old_trace = trace_any_model(old, image_size)
         untrained_trace = trace_any_model(new, image_size)
         self.old_layer_of = match_layers(old, new, self._old_trace, untrained_trace)
@@ -129,18 +135,21 @@ class TransferPlan:
             self._prepare_head()
             for pair in pairs:
                 _copy_unlisted_settings(pair)
-            # Matching tensors once shows which modules are new. Their gains then change what their consumers need.
+            # Tensors are matched twice. The first pass shows which modules are new, so that they can be initialised.
+            # Such a module may scale its input by a constant gain, as a zeroed attention gate halves it. The second
+            # pass knows those gains, and divides the consumers' weights by them.
             transferred = TensorMatcher(weights, pairs, self._old_trace, untrained_trace).sources
             gains, identity_norms = identity_init.initialise_new_modules(new, transferred, untrained_trace)
             self._new_trace = trace_any_model(new, image_size, gains)
             matcher = TensorMatcher(weights, pairs, self._old_trace, self._new_trace)
             self._sources = matcher.sources
             self._old_name_of = matcher.old_name_of
-            self._calibrate_new_channels(identity_norms)
+            self._load_transferred_tensors()
+            identity_init.calibrate_norms(new, self._transferred_norm_channels(), identity_norms)
         self.has_plain_new_modules = bool(identity_norms)
 
     def _prepare_head(self) -> None:
-        """Give the untrained head its anchors, silence the added ones, and give it the old head's release."""
+        """Set the new head's anchors, suppress the added ones by their bias, and match the old head's YOLOv5 version."""
         head = self._new.head
         for index, level in enumerate(self.levels):
             head.suppress_anchors(index, level.added_anchors)
@@ -151,19 +160,23 @@ class TransferPlan:
         if self._old.is_from_file:
             head.match_release_of(self._old.head)
 
-    def _calibrate_new_channels(self, identity_norms: set[str]) -> None:
-        """Measure the new channels' BatchNorm statistics, once the weights before them are transferred."""
+    def _load_transferred_tensors(self) -> None:
+        """Copy the old weights into the plan's own new model, so that it can be run to calibrate the new channels."""
         old_state = self._old.root.state_dict()
         new_state = self._new.root.state_dict()
-        transferred_channels = {}
         for name, source in self._sources.items():
             tensor = new_state[name]
             old_tensor = old_state[source.old_name].cpu().to(tensor)
             tensor.copy_(source.arrange(old_tensor) + source.fresh_part(tensor))
+
+    def _transferred_norm_channels(self) -> dict[str, list[int]]:
+        """Return, by the name of each BatchNorm, the channels whose statistics come from the old model."""
+        channels = {}
+        for name, source in self._sources.items():
             module_name, _, attribute = name.rpartition(".")
             if attribute == "running_mean":
-                transferred_channels[module_name] = source.index_maps[0].new
-        identity_init.calibrate_norms(self._new, transferred_channels, identity_norms)
+                channels[module_name] = source.index_maps[0].new
+        return channels
 
     def _is_unchanged(self, index: int) -> bool:
         """Return whether an old layer can serve as this new one just as it is."""
@@ -175,6 +188,7 @@ class TransferPlan:
             return False
         if layer_name(old) != layer_name(new) or _settings_of(old) != _settings_of(new):
             return False
+        # A head's `anchors` and `anchor_grid` have no source: they were compared above.
         sources = [self._sources.get(f"model.{index}.{name}") for name in new.state_dict() if "anchor" not in name]
         return all(source and source.is_unchanged for source in sources)
 
@@ -206,9 +220,10 @@ class TransferPlan:
         old = old_state[source.old_name]
         if source.is_unchanged:
             return old
+        # The new tensor is the old elements in their new places, plus the untrained values of the rest.
         if is_parameter:
             return make.parameter(Derived((old,), source.arrange, source.fresh_part(untrained).to(old)))
-        if source.offset:  # fp16 would round the sum
+        if source.offset:  # a constant is added to the old values, and fp16 would round that sum
             old = make.tensor(old, make.exact_dtype)
         return source.arrange(old) + source.fresh_part(untrained).to(old)
 
@@ -241,17 +256,18 @@ class TransferPlan:
                 old_index = self.old_layer_of[index]
                 layer_origin = LayerOrigin(
                     range(old_index, old_index + 1),
-                    is_new=not self._is_unchanged(index),
+                    is_rebuilt=not self._is_unchanged(index),
                     is_comparable=self._has_same_output_channels(index),
                 )
             else:
-                next_old_index = next(old for new, old in self.old_layer_of.items() if new > index)
-                layer_origin = LayerOrigin(range(next_old_index, next_old_index), is_new=True)
+                # An added layer replaces the empty range before the next matched one. The head is always matched.
+                next_old_index = self.old_layer_of[min(new for new in self.old_layer_of if new > index)]
+                layer_origin = LayerOrigin(range(next_old_index, next_old_index), is_rebuilt=True)
             yield PlannedLayer(layer_origin, layer.f, partial(self._build_layer, index))
 
     @property
     def substitutes(self) -> dict[int, int]:
-        """Map each added layer that is read in place of an old layer to that old layer's index."""
+        """Map each added layer to the old layer whose output it replaces as some consumer's input, if there is one."""
         head_index = len(self._new.layers) - 1
         substitutes = {}
         for new_index, old_index in self.old_layer_of.items():

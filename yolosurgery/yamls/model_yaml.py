@@ -73,7 +73,7 @@ def _match_rows(network: Network, rows: list[Row], parser: Parser) -> Iterator[b
     for index, (row, (layer, widths)) in enumerate(zip(rows, _layers_with_input_widths(network), strict=True)):
         source, _, module, _ = row
         names_unknown_block = isinstance(module, str) and parser.kind_of_row(row) is None
-        if fully_stock_kind(layer, but_activations=True) is None or names_unknown_block:
+        if fully_stock_kind(layer, ignore_activations=True) is None or names_unknown_block:
             yield None
             continue
         has_same_inputs = not is_wired or source == [] or absolute_sources(source, index) == network.sources(index)
@@ -104,7 +104,7 @@ class _Entry:
     in_backbone: bool
     matched: bool | None  # whether it described its layer when read; None for a block that is not stock
     number: int  # that the user knows its layer by
-    is_new: bool = False  # whether its layer has been replaced since
+    is_rebuilt: bool = False  # whether its layer has been replaced since
 
 
 @dataclass(frozen=True)
@@ -182,9 +182,9 @@ class ModelYaml:
         replaces that layer.
         """
         entries = []
-        for index, is_new in origins:
+        for index, is_rebuilt in origins:
             entry = self.entries[index]
-            entries.append(replace(entry, is_new=entry.is_new or is_new))
+            entries.append(replace(entry, is_rebuilt=entry.is_rebuilt or is_rebuilt))
         return replace(self, entries=entries)
 
     def with_rows(self, rows: Mapping[int, Sequence[Any]]) -> "ModelYaml":
@@ -235,7 +235,7 @@ class ModelYaml:
         head: list[Row] = []
         for entry, (layer, widths) in zip(self.entries, _layers_with_input_widths(network), strict=True):
             row = entry.row
-            may_be_stale = entry.is_new or (entry.matched and settings_changed)
+            may_be_stale = entry.is_rebuilt or (entry.matched and settings_changed)
             names_forks_block = parser.kind_of_row(row) is None and module_name(row) == layer_name(layer)
             if may_be_stale and not names_forks_block and not _row_builds(parser, row, layer, widths):
                 row = self._rewrite_row(parser, entry, layer, widths, is_unsized=layer.i in unsized_layers)
@@ -258,7 +258,7 @@ class ModelYaml:
         new_widths = [
             widths.output or 0
             for layer, widths, entry in zip(network.layers, network.widths(), self.entries, strict=True)
-            if entry.is_new and list(layer.parameters())
+            if entry.is_rebuilt and list(layer.parameters())
         ]
         needed = math.ceil(max(new_widths, default=0) / builder.width_multiple)
         if needed <= builder.max_width:
@@ -315,7 +315,7 @@ class ModelYaml:
         rows = rows_of(config)
         numbers = []
         for entry, row, (layer, widths) in zip(self.entries, rows, _layers_with_input_widths(network), strict=True):
-            may_differ = entry.is_new and entry.matched and len(row[3]) > _PORTABLE_ARGUMENT_COUNT
+            may_differ = entry.is_rebuilt and entry.matched and len(row[3]) > _PORTABLE_ARGUMENT_COUNT
             if may_differ and not all(_row_builds(parser, row, layer, widths) for parser in parsers):
                 numbers.append(entry.number)
         return numbers
@@ -329,5 +329,5 @@ def _with_stock_name(entry: _Entry, layer: Block, parser: Parser) -> _Entry:
     is_stock_under_another_name = stock_name != layer_name(layer)
     names_another_unknown_block = parser.kind_of_row(entry.row) is None and module_name(entry.row) != layer_name(layer)
     if is_stock_under_another_name or names_another_unknown_block:
-        return replace(entry, row=[source, number, stock_name, arguments], is_new=True)
+        return replace(entry, row=[source, number, stock_name, arguments], is_rebuilt=True)
     return replace(entry, row=[source, number, module_name(entry.row), arguments])

@@ -42,12 +42,12 @@ def check_whole_model_was_run(evidence: ConversionEvidence) -> Iterator[Finding]
 def check_sensitivity(evidence: ConversionEvidence) -> Iterator[Finding]:
     """Limit the verdict to the rewritten blocks if the original's output barely depends on its input.
 
-    A rewired model has no block that was checked alone, so its response to the input is compared in fp64 instead.
+    A new architecture has no block that was checked alone, so its response to the input is compared in fp64 instead.
     """
     if not evidence.is_input_independent:
         return
     assert evidence.pair
-    error = measure_response_error(evidence.pair, evidence.inputs[0]) if evidence.is_rewired else None
+    error = measure_response_error(evidence.pair, evidence.inputs[0]) if evidence.is_new_architecture else None
     if error is None:
         yield limitation("output_ignores_input")
         if evidence.is_merge:

@@ -1,16 +1,16 @@
-"""The regression targets under which a stack of textbook bottlenecks (`FullBottleneck`) imitates the C3 it replaces.
+"""The regression targets under which a stack of FullBottlenecks imitates the C3 that it replaces.
 
 A C3 has two branches, each half as wide as its output, and `cv3` mixes them at the end:
 
     main    cv1, and then each bottleneck: m.N.cv1 and m.N.cv2, with or without a shortcut
     bypass  cv2 alone
 
-A textbook block (1×1, 3×3, 1×1) is as wide as both, so its channels hold the two branches side by side. A half that
+A FullBottleneck (1×1, 3×3, 1×1) is as wide as both, so its channels hold the two branches side by side. A half that
 should pass through a convolution unchanged is shifted up to where the activation is nearly linear. Without shortcuts,
 and after a 1×1 adapter Conv, that copies the C3 almost exactly. Otherwise the blocks are too shallow, and one
 convolution has to approximate two.
 
-A textbook block's shortcut adds its whole input, which has no counterpart in the C3 at either end of the stack. There
+A FullBottleneck's shortcut adds its whole input, which has no counterpart in the C3 at either end of the stack. There
 the block cancels that residual as far as it can, and scales its output up so that the remainder is negligible. The next
 layer's fit absorbs the scale.
 """
