@@ -149,7 +149,7 @@ class TransferPlan:
         self.has_plain_new_modules = bool(identity_norms)
 
     def _prepare_head(self) -> None:
-        """Set the new head's anchors, suppress the added ones by their bias, and match the old head's YOLOv5 version."""
+        """Set the new head's anchors, suppress the added ones by their bias, and match the old head's release."""
         head = self._new.head
         for index, level in enumerate(self.levels):
             head.suppress_anchors(index, level.added_anchors)
