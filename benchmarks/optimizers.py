@@ -6,7 +6,7 @@ them in coco128. Needs ../shared, and takes about an hour of one core.
 
 import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -17,22 +17,18 @@ from tests import material
 from yolosurgery.recovery import distillation, trainer
 
 STEPS = 600
-# (learning rate, whether it is relative to each tensor's RMS). Fused weights differ widely in scale, so both are tried.
-ADAMW_SETTINGS = [(1e-5, False), (1e-4, False), (3e-4, True), (3e-3, True)]
+LEARNING_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3)
+FIRST_RATE = 1e-4
 
 
 class AdamW:
     """torch's AdamW behind the interface of our optimizer, with the same warm-up and linear decay."""
 
-    def __init__(self, model, lr, is_relative, steps):
+    def __init__(self, model, lr):
         self.parameters = [parameter for parameter in model.root.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p], "lr": lr * (float(p.detach().square().mean().sqrt()) if is_relative else 1)}
-            for p in self.parameters
-        ]
-        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.01)
+        self._optimizer = torch.optim.AdamW(self.parameters, lr, betas=(0.9, 0.99), weight_decay=0.01)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
-            self._optimizer, lambda step: min((step + 1) / 10, 1) * (1 - step / steps)
+            self._optimizer, lambda step: min((step + 1) / 10, 1) * (1 - step / STEPS)
         )
 
     def adapt(self, activation_stats):
@@ -60,24 +56,33 @@ class CachedRefit:
         context.student.root.load_state_dict(self._state)
 
 
-def recover(name, options, adamw, seed):
-    """Run one recovery, with AdamW if its settings are given. Print a row, and return the last agreement."""
-    optimizer = distillation.ShampooOptimizer
-    if adamw:
-        optimizer = partial(AdamW, lr=adamw[0], is_relative=adamw[1], steps=STEPS)
+def recover(name, options, lr, seed):
+    """Run one recovery, with AdamW if it has a learning rate. Print a row, and return the last agreement."""
+    optimizer = partial(AdamW, lr=lr) if lr else distillation.ShampooOptimizer
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(distillation, "ShampooOptimizer", optimizer):
         recovery = yolosurgery.convert(new=Path(folder) / "new.pt", steps=STEPS, seed=seed, **options).recovery
-    label = f"AdamW, {adamw[0]:g}{' of the RMS' if adamw[1] else ''}" if adamw else "Shampoo"
+    label = f"AdamW, {lr:g}" if lr else "Shampoo"
     agreements = f"{recovery.curve[0].score:.1%} | {recovery.curve[-1].score:.1%}"
     print(f"| {name} | {label} | {seed} | {agreements} | {recovery.accuracy.overall.map50_95.b:.3f} |", flush=True)
     return recovery.curve[-1].score
+
+
+def tune(score):
+    """Return a learning rate that scores better than both of its neighbours."""
+    index = LEARNING_RATES.index(FIRST_RATE)
+    for direction in (1, -1):
+        while 0 <= index + direction < len(LEARNING_RATES):
+            if score(LEARNING_RATES[index + direction]) <= score(LEARNING_RATES[index]):
+                break
+            index += direction
+    return LEARNING_RATES[index]
 
 
 def compare(name, options):
     """Tune AdamW by the held-out agreement with one seed, then run both optimizers with another."""
     with mock.patch.object(trainer, "refit", CachedRefit()):
         recover(name, options, None, seed=0)
-        best = max(ADAMW_SETTINGS, key=lambda setting: recover(name, options, setting, seed=0))
+        best = tune(cache(lambda lr: recover(name, options, lr, seed=0)))
     with mock.patch.object(trainer, "refit", CachedRefit()):
         recover(name, options, None, seed=1)
         recover(name, options, best, seed=1)
