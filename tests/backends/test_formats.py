@@ -83,7 +83,7 @@ def test_ncnns_int8_between_relus(saved, photos):
 
 
 def test_the_host_keeps_openvinos_converter():
-    program = "from yolosurgery.safety import dependencies; dependencies.openvino(); import openvino, sys; "
+    program = "from yolosurgery.safety import dependencies; dependencies.import_openvino(); import openvino, sys; "
     program += "assert 'openvino.tools.ovc' not in sys.modules; assert callable(openvino.convert_model)"
     # CI=true turns off the converter's usage reports.
     subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "CI": "true"})

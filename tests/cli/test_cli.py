@@ -133,7 +133,7 @@ def test_bad_input_gets_one_clear_message(cli, small, tmp_path, monkeypatch, mes
         ("--slope 0.1", "--act leaky"),
         ("--act leaky --allow-lossy --slope 3/2", "between 0 and 1"),
         ("--rename-class cat", "old=new"),
-        ("--python python", "belong to --repo"),
+        ("--python python", "belongs to --repo"),
         ("--report page.txt", "must end in .html"),
     ],
 )

@@ -41,7 +41,7 @@ def test_a_repo_with_windows_pipes_and_a_path_from_python_3_13(tmp_path, monkeyp
         assert named in source.read("plain/data.pkl")
         for name in source.namelist():
             archive.writestr(name, source.read(name).replace(named, b"cpathlib._local\nWindowsPath\n"))
-    runner = open_runner(tmp_path / "windows.pt", repo=Repo.named(forks.FOLDER, None, None))
+    runner = open_runner(tmp_path / "windows.pt", repo=Repo(forks.FOLDER, sys.executable, timeout=300))
     try:
         assert runner.run(forks.tiny.images()).arrays["output0"].equal(forks.rows(forks.model()))
 
@@ -93,7 +93,7 @@ def test_a_name_that_the_c_locale_cannot_spell(small, tmp_path):
 @posix_only
 def test_a_hangup_leaves_no_temporary_file(small, cli, tmp_path, monkeypatch):
     previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    monkeypatch.setattr(convert, "judged", lambda *_: signal.raise_signal(signal.SIGHUP))
+    monkeypatch.setattr(convert, "judge_rewrites", lambda *_: signal.raise_signal(signal.SIGHUP))
     try:
         assert cli("convert", small, tmp_path / "new.pt").exit_code == 130
     finally:

@@ -122,7 +122,7 @@ def test_the_scored_images_are_not_learned_from(shared, crops, convert, monkeypa
     ("options", "reason"),
     [
         ({"act": None}, "Add one"),
-        ({"recover": None}, "batch= belongs to recover="),
+        ({"recover": None}, "steps= belongs to recover="),
         ({"recover": []}, "takes photos"),
         ({"steps": -1}, "steps= takes a whole number"),
         ({"batch": 0}, "batch= takes a whole number"),
