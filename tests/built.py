@@ -1,9 +1,11 @@
 """Seeded models and data in the form of the shared ones, for a checkout that lacks those. They are not trained."""
 
+import contextlib
 import random
 import tempfile
 from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import yaml
 from PIL import Image
@@ -98,3 +100,13 @@ def labelled_images(folder, count):
     for path in crops_of_the_sample_photos(folder / "images" / "train2017", count).iterdir():
         (folder / "labels" / "train2017" / f"{path.stem}.txt").write_text(f"{int(path.stem) % 3} 0.5 0.5 0.4 0.6\n")
     return yaml.safe_dump({"train": "images/train2017", "val": "images/train2017", "names": COCO})
+
+
+@contextlib.contextmanager
+def briefly():
+    """Make a recovery draw fewer samples from its photos."""
+    with (
+        mock.patch.multiple("yolosurgery.recovery.trainer", MAX_REFIT_SAMPLES=48, _IMPORTANCE_SAMPLES=16),
+        mock.patch("yolosurgery.recovery.distillation._SNAPSHOT_SAMPLES", 16),
+    ):
+        yield

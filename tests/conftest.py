@@ -33,7 +33,7 @@ _NO_SHARED = "needs the real checkpoints in ../shared (docs/development.md)"
 
 
 # A test that uses one of these, directly or through another fixture, is marked `slow`.
-HEAVY_FIXTURES = {"shared", "sample", "release", "chromium", "old_opencv"}
+HEAVY_FIXTURES = {"shared", "sample", "release", "chromium", "old_opencv", "photos", "device"}
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by the marks
@@ -199,14 +199,10 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture
-def brief(monkeypatch):
+def brief():
     """A recovery then draws fewer samples from its photos."""
-    for name, count in (
-        ("trainer.MAX_REFIT_SAMPLES", 64),
-        ("trainer._IMPORTANCE_SAMPLES", 32),
-        ("distillation._SNAPSHOT_SAMPLES", 24),
-    ):
-        monkeypatch.setattr(f"yolosurgery.recovery.{name}", count)
+    with built.briefly():
+        yield
 
 
 @pytest.fixture

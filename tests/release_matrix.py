@@ -1,5 +1,7 @@
 """One cell of the table in docs/releases.md: a shared checkpoint, converted for a target and judged there."""
 
+import functools
+
 import numpy as np
 
 import yolosurgery
@@ -9,6 +11,7 @@ from tests.material import our_outputs
 FILES = [*material.WITH_REFERENCE, material.MIDRUN]
 
 
+@functools.cache
 def inputs_and_outputs(name):
     """The recorded pair, at the size that the file's grids were cached for, and a pair at another size."""
     path = material.checkpoint_path(name)

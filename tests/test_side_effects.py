@@ -6,7 +6,11 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests import material
+
+pytestmark = pytest.mark.slow
 
 # ldconfig is how torch finds its libraries.
 WATCHED = """

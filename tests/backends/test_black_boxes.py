@@ -17,6 +17,8 @@ from yolosurgery.model.copies import eval_copy
 from yolosurgery.parity.judge import judge_verification
 from yolosurgery.parity.verification import ImageComparison
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def int8(crop_photos):

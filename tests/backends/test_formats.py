@@ -20,6 +20,8 @@ from tests.verdict_cases import BY_NAME, CAPPED, Bench, Case
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.backends.formats import open_graph
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def crops_bench(shared, tmp_path_factory):

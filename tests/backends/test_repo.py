@@ -13,6 +13,8 @@ import yolosurgery
 from tests import forks, material, stock, tiny
 from yolosurgery import InputError, ParityError, RequestError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):

@@ -12,6 +12,8 @@ from tests import fuzz_exports, tiny
 from tests.fuzz import Fuzzer
 from tests.hostile import FILES
 
+pytestmark = pytest.mark.slow
+
 # Converts each file that it is given, with 1 GiB of spare address space, and prints the error messages.
 CONVERT_UNDER_CAPS = """
 import json, resource, signal, sys, pathlib, yolosurgery

@@ -8,6 +8,8 @@ from tests import tiny
 from yolosurgery import InputError
 from yolosurgery.data.dataset import Dataset
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["Kätzchen", "犬", "птица"]
 SAVED_AS = {
     "byte-order mark": lambda text: b"\xef\xbb\xbf" + text.encode(),

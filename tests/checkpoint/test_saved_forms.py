@@ -17,6 +17,8 @@ from yolosurgery.checkpoint import pickler
 from yolosurgery.nn import family
 from yolosurgery.nn.standin import Opaque, stand_in_class
 
+pytestmark = pytest.mark.slow
+
 IMAGES = tiny.images().numpy()
 
 

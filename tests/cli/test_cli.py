@@ -147,6 +147,7 @@ def test_contradictory_options(cli, small, tmp_path, options, message):
     "arguments",
     [["-m", "yolosurgery", "convert", "--help"], ["-m", "yolosurgery", "--version"], ["-c", "import yolosurgery"]],
 )
+@pytest.mark.slow
 def test_torch_is_not_imported_for(arguments):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True, check=True

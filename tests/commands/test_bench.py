@@ -9,6 +9,8 @@ from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.model.network import Network
 from yolosurgery.pipeline.bench import WARM_UP, summarise, time_interleaved
 
+pytestmark = pytest.mark.slow
+
 
 def test_calls_are_interleaved_and_warmed_up():
     order = []

@@ -25,7 +25,7 @@ from yolosurgery.deploy import traced_model
     ],
 )
 def test_a_dynamic_graph_computes_the_recorded_output(shared, tmp_path, name):
-    yolosurgery.export(shared(name), tmp_path / "model.onnx", imgsz=256, dynamic=True)
+    yolosurgery.export(shared(name), tmp_path / "model.onnx", imgsz=128, dynamic=True)
     images, expected = material.reference(name)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     material.assert_agree(session.run([f"output{n}" for n in range(len(expected))], {"images": images}), expected)

@@ -10,6 +10,8 @@ import yolosurgery
 from tests import formats, tiny
 from yolosurgery import ParityError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def at_96(saved):

@@ -13,6 +13,8 @@ from tests import tiny
 from yolosurgery import InputError, UnsafeFileError
 from yolosurgery.data.probes import sample_photos
 
+pytestmark = pytest.mark.slow
+
 
 def test_images_may_be_a_list_or_a_data_yaml(small, photos, tmp_path):
     (tmp_path / "some.txt").write_text("\n".join(map(str, sorted(photos.iterdir())[:3])))

@@ -43,6 +43,7 @@ def frozen(model):
 
 
 @pytest.mark.parametrize("layers", [range(4), range(7), [4, 5]], ids=str)
+@pytest.mark.slow
 def test_a_resumed_run_freezes_the_same_parameters(saved, converted, layers):
     options = {"stem": "conv2-3", "c3": "full", "spp": "pool3", "upsample": "deconv"}
     model = frozen_as_train_py_does(tiny.model(), layers)

@@ -34,8 +34,8 @@ def test_each_fault_fails_with_a_message_that_points_at_it(shared, saved, cli, t
     original, model, words = faulty(shared, fault)
     path = tmp_path / "faulty.onnx" if as_onnx else saved(model)
     if as_onnx:
-        graphs.exported(model, path, (256, 256))
-    result = cli("verify", original, path, "--imgsz", 256)
+        graphs.exported(model, path, (160, 160))
+    result = cli("verify", original, path, "--imgsz", 160)
     assert result.exit_code == 1, result.stdout
     assert "FAIL" in result.stdout, result.stdout
     assert words in result.stdout, result.stdout
@@ -59,7 +59,7 @@ def test_the_diverging_layer_is_found_across_a_renumbering(shared, saved, conver
 @pytest.mark.parametrize("name", [material.YOLOV5N, "v5.0_p6", "v7.0_seg", material.CLASSIFIER, material.MIDRUN])
 def test_exact_conversions_pass(shared, converted, name):
     new = converted(shared(name), stem="conv2-3", c3="full", spp="pool3", upsample="deconv")
-    report = yolosurgery.verify(shared(name), new, imgsz=256)
+    report = yolosurgery.verify(shared(name), new, imgsz=128)
     assert report.passed, report.failures
     assert report.changes, report.failures
     assert report.layers, report.failures
@@ -246,6 +246,7 @@ def test_one_class_and_all_classes_in_another_order(shared, converted):
 
 
 @pytest.mark.parametrize("form", ["newer exporter", "external data"])
+@pytest.mark.slow
 def test_the_layer_is_named_in_other_forms_of_graph(saved, tmp_path, form):
     model = tiny.model()
     path = tmp_path / "model.onnx"

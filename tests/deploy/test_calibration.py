@@ -10,6 +10,8 @@ from PIL import Image
 import yolosurgery
 from yolosurgery import OutputError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def export(detector, tmp_path):

@@ -10,6 +10,8 @@ from tests import material, tiny
 from tests.deploy.decoder_case import DecoderCase
 from yolosurgery.errors import OutputError
 
+pytestmark = pytest.mark.slow
+
 CROP_IMAGES = material.SHARED / "crops" / "valid" / "images"
 
 

@@ -15,6 +15,8 @@ from yolosurgery import ParityError, RequestError
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.deploy.traced_model import TracedModel
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def graph(tmp_path):

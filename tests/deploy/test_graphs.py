@@ -14,6 +14,8 @@ from tests import graphs, material, opencv, tiny
 from yolosurgery import RequestError
 from yolosurgery.nn.roots import normalise_imagenet
 
+pytestmark = pytest.mark.slow
+
 SHAPE_ARITHMETIC = {"Shape", "Gather", "Expand", "Range", "Floor", "Cast", "Unsqueeze", "Where", "Split", "Identity"}
 
 

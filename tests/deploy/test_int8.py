@@ -9,6 +9,8 @@ import yolosurgery
 from tests import tiny
 from yolosurgery import ParityError
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_decoded_graph_survives_quantisation_to_7_bit_weights(shared, crop_photos, tmp_path):
     """Processors without VNNI overflow on 8-bit weights."""

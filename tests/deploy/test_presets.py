@@ -13,6 +13,8 @@ from yolosurgery.deploy import paired_stem
 from yolosurgery.nn.phases import ORDERS
 from yolosurgery.rewrites import stem
 
+pytestmark = pytest.mark.slow
+
 
 def list_choices(report):
     return [choice.what for choice in report.toolchain.choices]

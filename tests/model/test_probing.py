@@ -11,6 +11,8 @@ from yolosurgery.model import probing
 from yolosurgery.nn.class_probes import ClassProbe
 from yolosurgery.nn.phases import ORDERS
 
+pytestmark = pytest.mark.slow
+
 
 def rewrite_exactly(live, **options):
     """Rewrite a live model, check that its own code gives the same candidates as before, and return the report."""
@@ -161,7 +163,7 @@ def test_recovery_fits_a_forks_blocks(quick):
     assert recovery.after.score > recovery.before.score + 0.2
 
 
-def test_a_trained_fork_recovers_its_landmarks_too(shared):
+def test_a_trained_fork_recovers_its_landmarks_too(shared, brief):
     live = forks.of_trained(shared("crops_n"))
     photos = sorted((material.SHARED / "crops/train/images").iterdir())[::130]
     images = tiny.images(size=(128, 128))

@@ -23,6 +23,7 @@ def test_no_elementwise_activation_of_torch_is_left_out():
 
 
 @pytest.mark.parametrize("text", YAML_TEXTS)
+@pytest.mark.slow
 def test_a_torch_activation_is_built_written_and_exported(saved, tmp_path, text):
     model = tiny.model(activation=text)
     act = model.model[1].act

@@ -16,6 +16,8 @@ from yolosurgery import InputError
 from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.model.network import Network
 
+pytestmark = pytest.mark.slow
+
 ANCHORS = [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119]]
 HEADS = {"detect": None, "segment": {9: [[8, 5], 1, "Segment", ["nc", "anchors", 8, 16]]}}
 CASE_FILES = material.SHARED / "cases"

@@ -23,6 +23,8 @@ from yolosurgery import UndecidedError
 from yolosurgery.backends.onnx_runtime import PORTABLE_INT8_SETTINGS, OnnxRunner
 from yolosurgery.model.copies import eval_copy
 
+pytestmark = pytest.mark.slow
+
 STATIC, DYNAMIC = "int8 static", "int8 dynamic"
 
 

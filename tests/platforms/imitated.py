@@ -7,10 +7,19 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 _CPU = torch.device("cpu")
+_ONLY_READ_METADATA = {"_parse_to", "size", "dim", "numel", "is_floating_point", "__len__", "__hash__"}
 _MAY_MIX = {"copy_", "_has_compatible_shallow_copy_type", "__set__", "type_as", "expand_as", "view_as", "reshape_as"}
+
+
+def tree_leaves(value):
+    """Return what is inside any nest of lists, tuples and dicts. It is much faster than torch's pytree."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list | tuple):
+        return [value]
+    return [leaf for item in value for leaf in tree_leaves(item)]
 
 
 class ImitatedDevice(TorchFunctionMode):
@@ -52,7 +61,7 @@ class ImitatedDevice(TorchFunctionMode):
         if name == "__get__" and (attribute := function.__self__.__name__) in ("device", "is_cuda", "is_cpu"):
             device = self.device if self.holds(first) else first.device
             return device if attribute == "device" else device.type == attribute[3:]
-        if name == "_parse_to":
+        if name in _ONLY_READ_METADATA:
             return function(*arguments, **options)
         if name in ("to", "cuda", "cpu"):
             return self.moved(

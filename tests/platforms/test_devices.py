@@ -138,6 +138,7 @@ if is_new:
 """
 
 
+@pytest.mark.slow
 def test_tf32_is_off_inside_and_as_the_host_set_it_afterwards():
     result = subprocess.run([sys.executable, "-c", HOSTS], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -22,6 +22,8 @@ from yolosurgery.cli import main
 from yolosurgery.pipeline import convert
 from yolosurgery.report import page
 
+pytestmark = pytest.mark.slow
+
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and devices")
 TOOL = [sys.executable, "-m", "yolosurgery"]
 AS_ON_WINDOWS = """

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import yolosurgery
+from tests.built import briefly
 from yolosurgery.parity.evidence import RecoveryEvidence
 from yolosurgery.parity.judge import judge_recovery
 
@@ -17,7 +18,8 @@ def codes_without_labels(recovery):
 @pytest.fixture(scope="module")
 def mild(shared, crops, tmp_path_factory):
     new = tmp_path_factory.mktemp("mild") / "new.pt"
-    return yolosurgery.convert(shared("crops_n"), new, act="hardswish", recover=crops, data=crops, steps=0)
+    with briefly():
+        return yolosurgery.convert(shared("crops_n"), new, act="hardswish", recover=crops, data=crops, steps=0)
 
 
 def test_a_mild_change_is_recovered_with_labels_and_without(mild):

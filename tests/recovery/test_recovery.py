@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import yolosurgery
-from tests import material, tiny
+from tests import built, material, tiny
 from tests.faults import plant_in_stem, swap_phases
 from tests.stock import TRAINING
 from yolosurgery import InputError, ParityError, RequestError
@@ -83,6 +83,13 @@ def test_each_kind_of_change(saved, convert, yolov5, request, case):
     yolov5().register()
     assert not yolov5().rebuild(new, images)[0]
     material.assert_agree(yolov5().predict(new, [images])[0], material.our_outputs(new, images))
+
+
+def test_the_smallest_recovery(small, convert, tmp_path, brief):
+    """The one recovery among the fast tests. It has a few photos of its own."""
+    folder = built.crops_of_the_sample_photos(tmp_path, 16)
+    _, report = convert(small, **RELU, prune=0.2, recover=folder, imgsz=32, steps=2, batch=4, device="cpu")
+    assert report.recovery.after.score > report.recovery.before.score
 
 
 def test_a_narrower_bottleneck_csp(saved, convert, quick):

@@ -55,7 +55,7 @@ def test_a_recovery(saved, convert, opened, quick, tmp_path):
     model = tiny.model(width_multiple=2.0, nc=2)
     model.names = ["<b>cat</b>", "dog"]
     _, report = convert(saved(model), prune=0.3, **quick, report=tmp_path / "report.html")
-    page, report = opened(tmp_path / "report.html", width=380), report
+    page = opened(tmp_path / "report.html", width=380)
     assert page.locator("#recovery circle").count() == len(report.recovery.curve) == 2
     assert page.locator("#widths .bars").count() == len(report.widths)
     assert "→" in page.locator("#widths").inner_text()

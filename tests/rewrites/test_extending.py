@@ -56,6 +56,7 @@ def test_a_model_that_forgot_its_deepest_stride_gets_it_back(sample, convert, co
 @pytest.mark.parametrize(
     "steps", [[{"channels": 1}], [{"channels": 4}], [{"classes": "bird,cat"}, {"add_classes": "fox"}]]
 )
+@pytest.mark.slow
 def test_verify_takes_what_convert_passed(small, converted, steps):
     new = small
     for options in steps:

@@ -34,6 +34,7 @@ def test_the_identity_element_by_element(small, converted):
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(("channels", "arguments"), [(1, [16, 3]), (4, [16, 5]), (3, [16, 1]), (3, [16, [3, 1]])])
+@pytest.mark.slow
 def test_there_and_back_through_every_form(saved, convert, channels, arguments, fused):
     model = tiny.model([-1, 1, "Focus", arguments], ch=channels)
     if fused:

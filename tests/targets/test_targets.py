@@ -174,7 +174,7 @@ def test_strip_keeps_the_ema(sample, converted):
 
 def test_a_block_that_the_target_lacks_is_refused(saved, converted):
     dilated = tiny.model(replace={1: [-1, 1, "Conv", [16, 3, 2, None, 1, 2]]})
-    with pytest.raises(RequestError, match=r"a dilated Conv \(layer 1\).* is v7.0"):
+    with pytest.raises(RequestError, match=r'target="v6.2" cannot run a dilated Conv \(layer 1\).* is v7.0'):
         converted(saved(dilated), target="v6.2")
 
 

@@ -272,6 +272,7 @@ def test_a_stock_layer_under_a_forks_row_gets_a_stock_row(saved, converted, yolo
         assert not yolov5().rebuild(new, IMAGES)[0]
 
 
+@pytest.mark.slow
 def test_a_forks_state_dict(converted, tmp_path):
     model = forks.model()
     torch.save(model.state_dict(), tmp_path / "bare.pt")

@@ -135,6 +135,7 @@ def merged_file(tmp_path_factory):
 @pytest.mark.parametrize(
     "options", [{"channels": 1}, {"strides": 16, "classes": "owl,cat"}, {"c3": "full", "stem": "focus"}]
 )
+@pytest.mark.slow
 def test_a_merged_model_can_be_rewritten(merged_file, convert, options):
     _, report = convert(merged_file, **options)
     assert report.parity.whole_model

@@ -33,6 +33,7 @@ def written(tmp_path):
 
 
 @pytest.mark.parametrize("size", ["n", "s"])
+@pytest.mark.slow
 def test_the_shipped_yamls_are_what_the_product_writes(converted, size):
     source = model_yamls() / f"yolov5{size}_focus.yaml"
     assert converted(source, stem="focus").read_text() == source.read_text()
