@@ -13,8 +13,10 @@ Task = Literal["detect", "segment", "classify", "unknown"]
 Subject = Literal["model", "EMA"]
 Aspect = Literal["bias", "local bias", "scale", "noise", "mix-up"]
 Precision = Literal["fp32", "fp16", "int8"]
-Format = Literal["checkpoint", "live", "onnx", "tflite", "openvino", "ncnn", "callable", "tensors"]
-VerdictWord = Literal["PASS", "PASS (blocks only)", "PASS (accuracy only)", "RECOVERED", "CHANGED", "DONE", "FAIL"]
+Format = Literal["checkpoint", "live", "onnx", "tflite", "openvino", "ncnn", "coreml", "rknn", "callable", "tensors"]
+VerdictWord = Literal[
+    "PASS", "PASS (blocks only)", "PASS (accuracy only)", "PASS (emulated)", "RECOVERED", "CHANGED", "DONE", "FAIL"
+]
 Severity = Literal["failure", "doubt", "shortfall", "limitation", "cause", "note"]  # see `parity.findings`
 
 
@@ -569,7 +571,7 @@ class NextStep:
 
 @dataclass(frozen=True)
 class ToolchainPlan:
-    """What --for chose, and what to run next."""
+    """What a toolchain's preset chose, and what to run next."""
 
     name: str
     choices: list[Choice]
@@ -589,7 +591,7 @@ class LayerLoss:
 class Quantisation:
     """How --int8 was calibrated, and how far the result agrees with the checkpoint."""
 
-    images: int  # that it was calibrated on
+    images: int  # that it was calibrated on; 0 if only the weights are quantised
     float_layers: list[int]
     agreement: float | None  # None if the model finds nothing in the images
     costliest: list[LayerLoss]  # only when it loses too much
@@ -614,7 +616,7 @@ class Export(Judged):
     source: FileInfo
     output: FileInfo | None  # None when nothing was written
     sidecar: FileInfo | None
-    opset: int
+    opset: int | None  # None for any format but ONNX
     inputs: dict[str, list[int | str]]
     outputs: dict[str, list[int | str]]
     operators: dict[str, int]
@@ -624,6 +626,9 @@ class Export(Judged):
     quantisation: Quantisation | None = None
     calibration: Calibration | None = None
     decoders: list[FileInfo] = field(default_factory=list)
+    format: Format = "onnx"
+    runtime: str = "ONNX Runtime"  # that it was verified on
+    companions: list[FileInfo] = field(default_factory=list)  # its .bin and its yaml
     notes: list[str] = field(default_factory=list)
 
 

@@ -2,14 +2,16 @@
 
 from pathlib import Path
 
+from yolosurgery.backends.coreml import CoreMlRunner
 from yolosurgery.backends.graph_runner import GraphRunner, Overrides
 from yolosurgery.backends.litert import LiteRtRunner
 from yolosurgery.backends.ncnn import NcnnRunner
 from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.openvino import OpenVinoRunner
+from yolosurgery.errors import InputError
 from yolosurgery.safety import files
 
-_CPU_ONLY_RUNNERS = {"litert": LiteRtRunner, "openvino": OpenVinoRunner, "ncnn": NcnnRunner}
+_CPU_ONLY_RUNNERS = {"litert": LiteRtRunner, "openvino": OpenVinoRunner, "ncnn": NcnnRunner, "coreml": CoreMlRunner}
 
 
 def open_graph(path: files.PathLike, device: str = "cpu", overrides: Overrides | None = None) -> GraphRunner:
@@ -17,6 +19,11 @@ def open_graph(path: files.PathLike, device: str = "cpu", overrides: Overrides |
     if files.is_onnx(path):
         return OnnxRunner(path, device, overrides)
     runtime = files.RUNTIME_BY_SUFFIX[Path(path).suffix.lower()]
+    if runtime not in _CPU_ONLY_RUNNERS:
+        raise InputError(
+            f"{path} runs only on a Rockchip NPU: RKNN's simulator cannot load a compiled file. `yolosurgery export` "
+            "verifies one as it is built. To check the device, save its outputs and pass their folder to `verify`."
+        )
     runner = _CPU_ONLY_RUNNERS[runtime](path, overrides or Overrides())
     if device != "cpu":
         runner.notes = (*runner.notes, f"{path} ran on the CPU, as every {runner.runtime} model does here.")

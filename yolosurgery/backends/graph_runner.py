@@ -38,6 +38,8 @@ class Overrides:
     pixels: PixelFormat | None = None
     size: Size | None = None
     precision: Precision | None = None
+    display_path: object = None  # what reports call the file, if its path is only a temporary one
+    is_our_own: bool = False  # it has just been written, so it needs no trial run in another process
 
 
 class Node(NamedTuple):
@@ -83,8 +85,8 @@ def guess_task(image_input: ImageInput, outputs: Sequence[TensorInfo]) -> Task:
 class GraphRunner(Runner):
     """A runner that hands a numpy batch to a runtime. Subclasses set the input and metadata, and define `infer`."""
 
-    runtime: str  # its name, for messages
     reuses_buffers = True  # the next run overwrites the arrays that `infer` returned, so they must be copied
+    gives_channels_last = False  # in the feature maps among its outputs, as a rule
     input: ImageInput
     outputs: Sequence[TensorInfo]  # as far as the file declares them
     raw_metadata: Mapping[str, str]

@@ -2,6 +2,8 @@
 
 import ast
 import json
+import subprocess
+import sys
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
@@ -14,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from yolosurgery.backends import litert_trial
 from yolosurgery.backends.graph_metadata import read_yaml_metadata, to_raw_metadata
 from yolosurgery.backends.graph_runner import (
     SATURATING_INT32,
@@ -55,6 +58,13 @@ def _read_packed_metadata(path: Path) -> dict[str, str]:
     return {}
 
 
+def _check_does_not_crash(path: Path) -> None:
+    """Run the file in another process first. Raises InputError if that dies."""
+    command = [sys.executable, "-I", litert_trial.__file__, str(path.absolute()), *sys.path]
+    if subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode:
+        raise InputError("LiteRT crashes on it, so it is damaged. Copy or export it again.")
+
+
 def _to_node(operator: dict[str, Any]) -> Node:
     op_type = "Conv" if operator["op_name"] in _CONVOLUTIONS else operator["op_name"]
     return Node(op_type, operator["inputs"], operator["outputs"])
@@ -90,10 +100,13 @@ class LiteRtRunner(GraphRunner):
     """A .tflite file, on the CPU."""
 
     runtime = "LiteRT"
+    gives_channels_last = True
 
     def __init__(self, path: files.PathLike, overrides: Overrides) -> None:
         self._litert = dependencies.import_litert()
         with files.reading(path) as self._path:
+            if not overrides.is_our_own:
+                _check_does_not_crash(self._path)
             self._interpreter = self._open_interpreter(preserve_tensors=False)
             self._tensor_details = {details["index"]: details for details in self._interpreter.get_tensor_details()}
             operators = [op for op in self._interpreter._get_ops_details() if op["op_name"] != "DELEGATE"]
@@ -106,30 +119,18 @@ class LiteRtRunner(GraphRunner):
             image_input = ImageInput.from_inputs(inputs, self._find_pixel_format(self._path, raw_metadata, overrides))
             self._set_input_and_metadata(image_input, guess_task(image_input, self.outputs), raw_metadata)
         self.metadata = replace(self.metadata, may_give_normalised_boxes=True)
-        self._finish_opening(self._path, "tflite", self._detect_precision())
+        self._finish_opening(self._path, "tflite", self._detect_precision(), overrides.display_path)
 
     def _open_interpreter(self, preserve_tensors: bool) -> Any:
-        """Load the file into a new interpreter.
-
-        With `preserve_tensors`, every tensor can be read after a run. That needs the plain kernels, since the fast
-        ones of the default delegate work in memory of their own.
-        """
-        resolvers = self._litert.OpResolverType
-        resolver = resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES if preserve_tensors else resolvers.AUTO
+        """Load the file into a new interpreter. With `preserve_tensors`, every tensor can be read after a run."""
         try:
-            interpreter = self._litert.Interpreter(
-                model_content=self._path.read_bytes(),
-                num_threads=torch.get_num_threads(),
-                experimental_preserve_all_tensors=preserve_tensors,
-                experimental_op_resolver_type=resolver,
-            )
-            interpreter.allocate_tensors()
+            content = self._path.read_bytes()
+            return litert_trial.open_interpreter(self._litert, content, torch.get_num_threads(), preserve_tensors)
         except (ValueError, RuntimeError) as error:
             raise InputError(
                 f"LiteRT cannot load it ({first_line(error)}). Name a whole .tflite file, from before any compiler "
                 "for an NPU such as Vela or the Edge TPU's."
             ) from error
-        return interpreter
 
     @cached_property
     def _interpreter_with_intermediates(self) -> Any:

@@ -94,7 +94,7 @@ class NcnnRunner(GraphRunner):
         self.outputs = [TensorInfo(name, [], "float32") for name in _find_output_names(self._layers)]
         layer_types = (layer.layer_type for layer in self._layers)
         self.operators = Counter(layer_type for layer_type in layer_types if layer_type not in ("Input", "Split"))
-        self._finish_opening(self._param_path, "ncnn", precision)
+        self._finish_opening(self._param_path, "ncnn", precision, overrides.display_path)
 
     @cached_property
     def _net(self) -> Any:
@@ -138,8 +138,7 @@ class NcnnRunner(GraphRunner):
         if has_crashed or "unloadable" in result:
             raise InputError(
                 f"ncnn {'fails or crashes on' if has_crashed else 'cannot load'} it. Check {flag('--imgsz')} and "
-                f"{flag('--input')}; or convert it again, from a graph that was made with export "
-                f"{flag('--for', 'ncnn')}."
+                f"{flag('--input')}; or make it with `yolosurgery export`."
             )
         if "shape" in result:
             raise InputError(

@@ -47,7 +47,6 @@ def open_session(
     device: str = "cpu",
     threads: int = 0,
     settings: Mapping[str, str] | None = None,
-    optimise: bool = True,
     use_memory_arena: bool = False,
 ) -> Any:
     """Return an InferenceSession for a file or a serialised model. Raises InputError if it cannot be loaded.
@@ -55,7 +54,6 @@ def open_session(
     Args:
         threads: For each operator. 0 leaves the number to ONNX Runtime.
         settings: Further session config entries.
-        optimise: Whether ONNX Runtime may rewrite the graph.
         use_memory_arena: Keep memory from run to run, which is faster but holds on to it.
     """
     runtime = dependencies.import_onnxruntime()
@@ -66,8 +64,6 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the other model
     options.enable_cpu_mem_arena = use_memory_arena
     options.enable_mem_pattern = use_memory_arena
-    if not optimise:
-        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     for key, value in (settings or {}).items():
         options.add_session_config_entry(key, value)
     providers = _choose_providers(runtime, device)
@@ -97,17 +93,15 @@ class OnnxRunner(GraphRunner):
     reuses_buffers = False
     declares_shapes = True
 
-    def __init__(
-        self, path: files.PathLike, device: str = "cpu", overrides: Overrides | None = None, display_path: object = None
-    ) -> None:
-        """Open the file. `display_path` is the path that reports name, if `path` is only a temporary one."""
+    def __init__(self, path: files.PathLike, device: str = "cpu", overrides: Overrides | None = None) -> None:
+        overrides = overrides or Overrides()
         with files.reading(path) as self._path:
             model = onnx_graph.read_model(self._path)
             # The setting makes weights unsigned, and no QLinearConv kernel takes those with signed activations.
             self._settings = {} if onnx_graph.has_signed_qlinear_convs(model) else PORTABLE_INT8_SETTINGS
             self._session = open_session(self._path, device, threads=torch.get_num_threads(), settings=self._settings)
             raw_metadata = {entry.key: entry.value for entry in model.metadata_props}
-            pixels = self._find_pixel_format(self._path, raw_metadata, overrides or Overrides())
+            pixels = self._find_pixel_format(self._path, raw_metadata, overrides)
             image_input = ImageInput.from_inputs(
                 [_to_tensor_info(value) for value in self._session.get_inputs()], pixels
             )
@@ -116,7 +110,7 @@ class OnnxRunner(GraphRunner):
         self.operators = Counter(node.op_type for node in model.graph.node if node.op_type != "Constant")
         self.opset = onnx_graph.opset_of(model)
         self.ir_version = model.ir_version
-        self._finish_opening(self._path, "onnx", onnx_graph.detect_precision(model), display_path or path)
+        self._finish_opening(self._path, "onnx", onnx_graph.detect_precision(model), overrides.display_path)
         self._sessions_by_selector: dict[_TensorSelector, _SessionWithIntermediates] = {}
         if device != "cpu" and runs_on_cpu_only(self._session):
             self.notes = (f"{self.info.path} ran on the CPU: this ONNX Runtime has no provider for {device}.",)

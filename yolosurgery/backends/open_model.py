@@ -148,7 +148,7 @@ def open_black_box(source: Any, like: ModelMetadata, images: Sequence[Path], ove
 def is_black_box(source: Any) -> bool:
     """Return whether this is a folder of saved tensors, or a callable that is no YOLOv5 model."""
     if is_path(source):
-        return os.path.isdir(source) and not files.find_unzipped_checkpoint(source)
+        return os.path.isdir(source) and not files.is_package(source) and not files.find_unzipped_checkpoint(source)
     try:
         return not isinstance(source, Checkpoint) and not wrapper_chain(unwrap_ema(source))
     except InputError:

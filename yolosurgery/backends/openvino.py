@@ -55,6 +55,14 @@ def read_model(path: Path) -> Any:
         raise InputError(f"OpenVINO cannot load it ({_last_line(error)}). {advice}") from error
 
 
+def read_onnx(serialised: bytes) -> Any:
+    """Convert a serialised ONNX model to an `openvino.Model`. Raises InputError with OpenVINO's reason."""
+    try:
+        return _core().read_model(serialised)
+    except RuntimeError as error:
+        raise InputError(_last_line(error)) from error
+
+
 def create_infer_request(model: Any) -> Any:
     """Compile a model for the CPU, and return an `InferRequest`. Raises InputError if that fails."""
     settings = {
@@ -122,7 +130,7 @@ def _read_quantised_kernel(conv: Any) -> Kernel | None:
     return Kernel(quantised * scale, scale.abs()) if quantised.ndim == 4 else None
 
 
-def _to_node(operator: Any) -> Node:
+def to_node(operator: Any) -> Node:
     """Describe an operator, with each tensor named after the operator that produces it."""
     inputs = [value.get_node().get_name() for value in operator.input_values()]
     return Node(_ONNX_OP_TYPES.get(operator.get_type_name(), ""), inputs, [operator.get_name()])
@@ -131,7 +139,7 @@ def _to_node(operator: Any) -> Node:
 def _saturate_last_convs(model: Any) -> None:
     """Add a large constant to the output of each last convolution, in place."""
     operators = {operator.get_name(): operator for operator in model.get_ordered_ops()}
-    for conv in find_last_convs([_to_node(operator) for operator in operators.values()]):
+    for conv in find_last_convs([to_node(operator) for operator in operators.values()]):
         port = operators[conv.output[0]].output(0)
         consumers = port.get_target_inputs()  # before the Add becomes one of them
         # Twice the logit, since the convolution's own bias is still added after it.
@@ -162,7 +170,7 @@ class OpenVinoRunner(GraphRunner):
             self._request = create_infer_request(model)
         op_types = (operator.get_type_name() for operator in model.get_ordered_ops())
         self.operators = Counter(op_type for op_type in op_types if op_type not in ("Constant", "Parameter", "Result"))
-        self._finish_opening(readable_path, "openvino", _detect_precision(model))
+        self._finish_opening(readable_path, "openvino", _detect_precision(model), overrides.display_path)
 
     def _run_request(self, request: Any, batch: np.ndarray) -> InferenceResult:
         """Run an InferRequest. Any results beyond the model's own outputs are intermediate feature maps."""

@@ -42,6 +42,7 @@ class ModelMetadata:
     classes_come_last: bool | None = None  # whether the class scores follow the extra columns
     gives_undecoded: bool = False  # see UNDECODED
     may_give_normalised_boxes: bool = False  # as YOLOv5's own TFLite export does
+    gives_normalised_boxes: bool = False  # its metadata says so
     trained_size: int | None = None  # the longest side of the images that it was trained on
     exported_size: tuple[int, int] | None = None  # from a graph's metadata, whether or not the graph fixes it
     has_nms: bool = False
@@ -108,6 +109,8 @@ class Runner:
     info: ModelInfo
     metadata: ModelMetadata
     network: Network | None = None  # its torch modules, if it has any
+    runtime = "torch"  # its name, for messages
+    is_emulated: bool = False  # its operators run in torch, in place of its format's own runtime
     notes: tuple[str, ...] = ()
     focus_order_doubt: str | None = None  # why our Focus may not compute what the model's own code does
     is_precision_assumed: bool = False  # neither it nor its outputs show a precision, so fp32 is assumed

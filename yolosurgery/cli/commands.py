@@ -29,7 +29,8 @@ def main() -> None:
     Start with:
       yolosurgery inspect old.pt                        # what is it, and what can be done with it?
       yolosurgery convert old.pt new.pt --target v7.0   # load it in another YOLOv5
-      yolosurgery export old.pt model.onnx --for rknn   # deploy it
+      yolosurgery export old.pt model.tflite            # deploy it
+      yolosurgery predict model.tflite photos           # see what it finds
       yolosurgery verify old.pt model.onnx              # is that still my model?
 
     Exit status: 0 done, 1 the models differ, 2 unusable input or request, or no verdict, 3 a bug of ours.
@@ -107,8 +108,8 @@ def inspect(file: str, **options: Any) -> Document:
 def verify(a: str, b: str, **options: Any) -> Document:
     """Check that B is still the model A, and say where it differs.
 
-    Each is a checkpoint, or an .onnx, .tflite, OpenVINO .xml or ncnn .param file, or the folder that holds one. B may
-    also be a folder of tensors that a device saved: one .npz for each of --images, named after it.
+    Each is a checkpoint, or an .onnx, .tflite, OpenVINO .xml, ncnn .param or .mlpackage file, or the folder that
+    holds one. B may also be a folder of tensors that a device saved: one .npz for each of --images, named after it.
     """
     keep_freed_memory()
     with progress_bar("images") as progress:
@@ -119,16 +120,21 @@ def verify(a: str, b: str, **options: Any) -> Document:
     cls=Command,
     examples={
         "As YOLOv5's export.py writes it": "old.pt model.onnx",
-        "For a Rockchip NPU, with code that decodes its outputs": "old.pt model.onnx --for rknn --decoder",
-        "In INT8, with its cost in mAP": "old.pt model.onnx --int8 --images photos --data data.yaml",
+        "For OpenVINO, as a folder that detect.py reads": "old.pt best_openvino_model",
+        "For a Rockchip NPU, with code that decodes its outputs": "old.pt model.rknn --chip rk3588 --decoder",
+        "As TFLite in INT8, with its cost in mAP": "old.pt model.tflite --int8 --images photos --data data.yaml",
     },
 )
 @click.argument("model")
-@click.argument("output", metavar="OUT.onnx")
+@click.argument("output", metavar="OUT")
 @flags_from(ExportOptions)
 @reporting
 def export(model: str, output: str, **options: Any) -> Document:
-    """Write a checkpoint as ONNX, and verify it."""
+    """Export a checkpoint, and verify the file in its own runtime.
+
+    The end of OUT chooses the format: .onnx, .tflite, .xml or _openvino_model (OpenVINO), .param or _ncnn_model (ncnn),
+    .mlpackage (Core ML) or .rknn.
+    """
     with progress_bar() if options["images"] or options["data"] else nullcontext() as progress:
         return _command("export")(model, output, progress=progress, **options)
 

@@ -11,38 +11,44 @@ from yolosurgery.commands.entry_points import takes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.sources import collect_images
 from yolosurgery.deploy import calibration, side_files
-from yolosurgery.deploy.presets import check_preset_allows
+from yolosurgery.deploy.destination import Destination
+from yolosurgery.deploy.presets import check_request
+from yolosurgery.deploy.writers import WRITERS
 from yolosurgery.errors import OutputError
 from yolosurgery.flags import flag
 from yolosurgery.options import ExportOptions
 from yolosurgery.pipeline.export import ExportInputs, export_model, writes_json
 from yolosurgery.results import Export
-from yolosurgery.safety import dependencies, files
+from yolosurgery.safety import files
 
 
 @takes(ExportOptions)
 def export(options: ExportOptions) -> Export:
-    """Write a checkpoint or a live model as ONNX. Raises ParityError, and writes nothing, if that computes otherwise.
+    """Export a checkpoint or a live model, in the format that the output's name chooses.
+
+    The name ends in .onnx, .tflite, .xml, .param, .mlpackage, .rknn, _openvino_model or _ncnn_model.
+    Raises ParityError, and writes nothing, if the file computes something else than the model.
 
     `for_` is the command line's --for. `progress` is called as in `convert`.
     """
-    check_preset_allows(options)
+    destination = Destination.from_name(options.output)
+    check_request(options, destination.format)
     images = [] if options.images is None else collect_images(options.images)
     repo = Repo.from_options(options, [options.model])
     dataset = None if options.data is None else Dataset.read(options.data)
 
-    graph = Path(options.output)
+    graph = destination.graph
     json_path = side_files.json_path(graph)
-    has_stale_json = not writes_json(options) and side_files.is_from_an_export(json_path)
+    needs_json = writes_json(options, destination)
+    has_stale_json = not needs_json and _describes_this_graph(json_path, graph)
     earlier_calibration_set: list[str] = []
     if options.calibration is not None:
-        other_outputs = [graph, json_path, *side_files.decoder_paths(graph)]
+        other_outputs = [Path(options.output), *destination.paths, json_path, *side_files.decoder_paths(graph)]
         images, earlier_calibration_set = calibration.plan_calibration_set(options.calibration, images, other_outputs)
-    _check_destinations(options, has_stale_json, earlier_calibration_set)
-    dependencies.import_onnx()
-    dependencies.import_onnxruntime()
+    _check_destinations(options, destination, needs_json or has_stale_json, earlier_calibration_set)
+    WRITERS[destination.format.name].require_packages(options)
 
-    report = run_with_repo(repo, partial(export_model, ExportInputs(images, dataset)), options)
+    report = run_with_repo(repo, partial(export_model, ExportInputs(destination, images, dataset)), options)
     if not has_stale_json:
         return report
     json_path.unlink(missing_ok=True)
@@ -51,20 +57,31 @@ def export(options: ExportOptions) -> Export:
     )
 
 
-def _check_destinations(options: ExportOptions, has_stale_json: bool, earlier_calibration_set: Sequence[str]) -> None:
+def _describes_this_graph(side_file: Path, graph: Path) -> bool:
+    return side_files.is_from_an_export(side_file) and not side_files.find_other_owner(side_file, graph)
+
+
+def _check_destinations(
+    options: ExportOptions, destination: Destination, replaces_json: bool, earlier_calibration_set: Sequence[str]
+) -> None:
     """Refuse to replace a file without --force, or to leave a decoder of an earlier graph beside the new one."""
-    graph = Path(options.output)
-    replaced_side_files = []
-    if writes_json(options) or has_stale_json:
-        replaced_side_files.append(side_files.json_path(graph))
+    graph = destination.graph
+    replaced_side_files = [side_files.json_path(graph)] if replaces_json else []
     for path in side_files.decoder_paths(graph):
         if options.decoder:
             replaced_side_files.append(path)
-        elif side_files.is_from_an_export(path):
+        elif _describes_this_graph(path, graph):
             raise OutputError(
                 f"{path} decodes the graph that was there before, and could give wrong boxes from this one. Pass "
                 f"{flag('--decoder', True)} to write it anew, or choose another name."
             )
-    side_files.check_replaceable(replaced_side_files)
+    for path in replaced_side_files:
+        if owner := side_files.find_other_owner(path, graph):
+            raise OutputError(f"{path} belongs to {owner}, and this export would overwrite it. Choose another name.")
+    destination.check_no_other_model_is_hit()
+    side_files.check_replaceable(destination.protected(replaced_side_files))
     inputs = [options.model] if files.is_path(options.model) else []
-    files.check_destinations([graph, *replaced_side_files], options.force, inputs, earlier_calibration_set)
+    destination.check(replaced_side_files, options.force, inputs, earlier_calibration_set)
+    if options.report:
+        files.check_report_suffix(options.report)
+        files.check_destination(options.report, options.force, inputs)

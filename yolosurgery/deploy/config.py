@@ -26,9 +26,16 @@ class ExportConfig:
     half: bool = False
     pixels: PixelFormat = PixelFormat()
     raw: bool = False  # the graph ends before the box decoding
-    split: bool = False  # raw, with one convolution each for boxes, scores and mask coefficients
+    split: bool = False  # with one convolution each for boxes, scores and mask coefficients
     sigmoid: bool = False  # raw, with a Sigmoid at the end
     paired_stem: bool = False  # see paired_stem.py
+    normalised: bool = False  # decoded as in YOLOv5's TFLite files: boxes over the image's size, and cell by cell
+    takes_plain_pixels: bool = False  # even with no `pixels`
+
+    @property
+    def normalises_inside(self) -> bool:
+        """Whether a classifier's ImageNet normalisation is part of the graph, and not left to its caller."""
+        return bool(self.pixels) or self.takes_plain_pixels
 
     def output_maps(self, head: Head) -> list[OutputMap]:
         """Return the maps that each level of a detector gives, in order.

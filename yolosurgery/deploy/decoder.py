@@ -192,11 +192,11 @@ def _describe_pixels(pixels: PixelFormat, is_half: bool) -> str:
 def _device_variables(config: ExportConfig, preset: Preset | None) -> dict[str, Any]:
     """Return the template variables for the deployed model's input and memory layout, which a converter may change."""
     device_input = preset.device_input if preset else DeviceInput()
-    pixels = PixelFormat.parse([*config.pixels.words, *device_input.words] or None)
+    pixels = config.pixels.with_words(*device_input.words)
     return {
         "input_words": pixels.words,
         "input_description": f"{_describe_pixels(pixels, config.half)}.{device_input.remark}",
-        "channels_last": bool(preset and preset.gives_channels_last),
+        "channels_last": bool(preset and preset.gives_channels_last and config.raw),
         "alignment": preset.channel_alignment if preset else 1,
     }
 
@@ -216,6 +216,7 @@ def render_decoders(
         **_output_variables(network, config, sample),
         **_device_variables(config, preset),
         "config": config,
+        "suffix": graph.suffix.lower(),
         "prefix": prefix,
         "PREFIX": prefix.upper(),
         "checksum": CHECKSUM_PREFIX,

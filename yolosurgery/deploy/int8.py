@@ -5,17 +5,15 @@ import os
 import random
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.runner import Runner
-from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import InputFormat, load_usable_images
 from yolosurgery.deploy.presets import PreparedModel
-from yolosurgery.deploy.quantiser import Quantiser
+from yolosurgery.deploy.writers.base import LayerFilter, Writer
 from yolosurgery.errors import InputError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.nn.block import layer_name
@@ -73,20 +71,16 @@ class Int8Export:
 
     def __init__(
         self,
-        path: Path,
-        graph: Any,
+        writer: Writer,
         prepared: PreparedModel,
         original: Runner,
         split: CalibrationSplit,
         input_format: InputFormat,
         progress: StageProgress,
     ) -> None:
-        """Calibrate the ONNX model `graph`, which is stored at `path`.
-
-        Both `write` and `costliest_layers` replace that file.
-        """
+        """Calibrate the writer. Both `write` and `costliest_layers` then replace its file."""
         assert original.network
-        self._path = path
+        self._writer = writer
         self._original_layers = original.network.layers
         self._layer_numbers = prepared.draft.input_numbers  # for each of the graph's layers, the checkpoint's number
         self._split = split
@@ -97,10 +91,7 @@ class Int8Export:
         self._never_quantised = (len(prepared.network.layers) - 1, None) if is_fork else ()
 
         self._calibrated_images = 0
-        runner = OnnxRunner(path)
-        batches = map(runner.preprocess, self._calibration_images(input_format))
-        full_range = runner.preprocess(probes.make_noise(1, input_format.channels, *input_format.size).round())
-        self._quantiser = Quantiser(graph, batches, full_range)
+        writer.calibrate(self._calibration_images(input_format))
         scored = split.check[:: math.ceil(len(split.check) / _MAX_SCORED)]
         self._agreement = AgreementMetric(original, list(load_usable_images(scored, input_format)), None)
 
@@ -119,12 +110,12 @@ class Int8Export:
 
     def _quantisable_layers(self) -> list[int]:
         """Return the checkpoint's numbers of the layers that have weights to quantise."""
-        layers = [layer for layer in self._quantiser.quantisable_layers if layer not in self._never_quantised]
+        layers = [layer for layer in self._writer.quantisable_layers if layer not in self._never_quantised]
         return list(dict.fromkeys(self._layer_numbers[layer] for layer in layers))
 
-    def _write_and_score(self, content: bytes) -> float:
-        self._path.write_bytes(content)
-        return self._agreement.score(OnnxRunner(self._path), None)
+    def _write_and_score(self, takes_layer: LayerFilter) -> float:
+        self._writer.write_int8(takes_layer)
+        return self._agreement.score(self._writer.open(), None)
 
     def write(self, float_layers: Collection[int]) -> Quantisation:
         """Write the graph with all but `float_layers` quantised, and measure its agreement with the checkpoint."""
@@ -133,23 +124,23 @@ class Int8Export:
                 f"{flag('--float-layers')} leaves nothing to quantise. Name fewer, or leave out {flag('--int8', True)}."
             )
         in_floats = (*self._graph_layers_of(float_layers), *self._never_quantised)
-        agreement = self._write_and_score(self._quantiser.quantise(lambda layer: layer not in in_floats))
+        agreement = self._write_and_score(lambda layer: layer not in in_floats)
         return Quantisation(
             images=self._calibrated_images,
             float_layers=sorted(float_layers),
             agreement=agreement if self._agreement.has_detections else None,
             costliest=[],
-            held_out=self._split.is_held_out,
+            held_out=self._split.is_held_out or not self._calibrated_images,
         )
 
     def costliest_layers(self, float_layers: Collection[int]) -> list[LayerLoss]:
         """Quantise each remaining layer alone, and return those that lower the agreement most."""
-        if not self._agreement.has_detections:
+        if not self._agreement.has_detections or not self._writer.requantises_quickly:
             return []
         numbers = [number for number in self._quantisable_layers() if number not in float_layers]
         losses = []
         for number in numbers:
-            agreement = self._write_and_score(self._quantiser.quantise(self._graph_layers_of([number]).__contains__))
+            agreement = self._write_and_score(self._graph_layers_of([number]).__contains__)
             losses.append(LayerLoss(number, layer_name(self._original_layers[number]), agreement))
             self._progress(len(losses), len(numbers), "trying each layer alone")
         return sorted(losses, key=lambda loss: loss.agreement)[:_COSTLIEST_LAYERS]

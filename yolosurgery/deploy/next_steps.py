@@ -1,35 +1,22 @@
-"""Generate the commands and code that take an exported graph through a toolchain."""
+"""Generate the commands and code that are left to run after an export."""
 
 import re
+import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from yolosurgery.backends.repo.runner import Repo
+from yolosurgery.backends.repo.settings import Repo
 from yolosurgery.deploy.config import ExportConfig
+from yolosurgery.deploy.destination import Destination
+from yolosurgery.deploy.preprocessing import input_normalisation
 from yolosurgery.deploy.rendering import render
 from yolosurgery.model.network import Network
-from yolosurgery.nn.roots import IMAGENET_MEAN_STD
 from yolosurgery.options import Toolchain
 from yolosurgery.results import Export, NextStep
 
 # In a toolchain's template, each step starts with a line "## LANGUAGE: PURPOSE", and its code follows.
 _STEP_HEADING = re.compile(r"^## (sh|python): (.*)\n", re.MULTILINE)
-
-
-class _Normalisation(NamedTuple):
-    """The graph takes (pixel − mean) / std in each channel, for pixels in 0..255."""
-
-    mean: list[float]
-    std: list[float]
-
-
-def _input_normalisation(network: Network, config: ExportConfig, channels: int) -> _Normalisation:
-    """Return the normalisation that is left to the graph's caller."""
-    if network.expects_normalised and not config.pixels:
-        mean, std = ([round(255 * value, 3) for value in values] for values in IMAGENET_MEAN_STD)
-        return _Normalisation(mean, std)
-    divisor = 1 if "0-255" in config.pixels else 255
-    return _Normalisation(mean=[0] * channels, std=[divisor] * channels)
+_TOOLCHAINS_WITH_STEPS = ("onnxruntime", "opencv", "ncnn", "litert")
 
 
 def _split_into_steps(text: str) -> list[NextStep]:
@@ -40,24 +27,34 @@ def _split_into_steps(text: str) -> list[NextStep]:
 
 
 def render_next_steps(
-    toolchain: Toolchain, network: Network, config: ExportConfig, export: Export, repo: Repo | None
+    toolchain: Toolchain,
+    network: Network,
+    config: ExportConfig,
+    export: Export,
+    destination: Destination,
+    repo: Repo | None,
 ) -> list[NextStep]:
-    """Return what to run next in `toolchain`, with the paths, size and normalisation of this export filled in."""
-    assert export.output
-    graph = Path(export.output.path)
-    channels = config.pixels.channels_for(network.channels)
-    mean, std = _input_normalisation(network, config, channels)
+    """Return what is left to run in `toolchain`, with the paths, size and normalisation of this export filled in."""
+    if toolchain not in _TOOLCHAINS_WITH_STEPS:
+        return []
+    graph = destination.graph
+    named = destination.folder or graph  # a second model goes beside an exporter's folder, which must hold only one
+    mean, std = input_normalisation(network, config)
     text = render(
         f"{toolchain}.jinja",
         config=config,
         source=export.source.path if export.source.sha256 else "model.pt",  # a live model has no file yet
         repo_options=repo.options if repo else [],
         graph=graph,
-        beside_graph=lambda suffix: graph.with_name(graph.stem + suffix),
+        int8_graph=named.with_name(f"{named.stem}_int8{graph.suffix}"),
+        is_converted=export.format != "onnx",
         output_names=list(export.outputs),
         is_int8=export.quantisation is not None,
         calibration=export.calibration,
-        channels=channels,
+        calibration_folder=export.calibration and Path(export.calibration.folder).absolute(),
+        current_folder=Path.cwd(),
+        change_folder="cd /d" if sys.platform == "win32" else "cd",
+        channels=len(mean),
         is_bgr="bgr" in config.pixels,
         mean=mean,
         std=std,

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.safety import dependencies
 
 # A Pad lists the starts of (batch, channels, height, width), and then their ends.
@@ -14,7 +13,7 @@ _BATCH_AND_CHANNEL_PADS = [0, 1, 4, 5]
 _SPATIAL_PADS = [2, 3, 6, 7]
 
 
-def _replace_nodes(graph: Any, nodes: list[Any]) -> None:
+def replace_nodes(graph: Any, nodes: list[Any]) -> None:
     """Make `nodes` the graph's only nodes. Drop the initializers that none of them reads, and all inferred shapes."""
     used_names = {name for node in nodes for name in node.input}
     initializers = [tensor for tensor in graph.initializer if tensor.name in used_names]
@@ -25,36 +24,16 @@ def _replace_nodes(graph: Any, nodes: list[Any]) -> None:
     graph.initializer.extend(initializers)
 
 
-def _evaluate(model: Any, names: list[str], images: np.ndarray) -> list[np.ndarray]:
-    """Run the model on `images`, and return the intermediate tensors with these names."""
-    graph = model.graph
-    output_count = len(graph.output)
-    graph.output.extend(dependencies.import_onnx().ValueInfoProto(name=name) for name in names)
-    session = open_session(model.SerializeToString(), optimise=False)
-    del graph.output[output_count:]
-    return session.run(names, {graph.input[0].name: images})
-
-
-def fold_constants(model: Any, images: np.ndarray) -> None:
-    """Turn whatever does not depend on the pixel values into an initializer: shapes, grids and sizes.
-
-    This is only for a static graph. `images` is any batch of its input's shape and type.
-
-    onnxslim folds to the same operators, but it would be a new dependency and adds over half a second to an export.
-    """
-    graph = model.graph
-    pixel_dependent = {graph.input[0].name}
-    kept_nodes = []
+def strip_name_prefix(graph: Any, prefix: str) -> None:
+    """Remove a prefix from the names of all nodes and tensors, in any subgraphs too."""
+    for named in (*graph.node, *graph.initializer, *graph.value_info, *graph.output):
+        named.name = named.name.removeprefix(prefix)
     for node in graph.node:
-        if node.op_type != "Shape" and not pixel_dependent.isdisjoint(node.input):
-            pixel_dependent.update(node.output)
-            kept_nodes.append(node)
-    available = {*pixel_dependent, *(tensor.name for tensor in graph.initializer), ""}  # "" is an omitted input
-    constant_names = list(dict.fromkeys(name for node in kept_nodes for name in node.input if name not in available))
-    if constant_names:
-        values = _evaluate(model, constant_names, images)
-        graph.initializer.extend(map(dependencies.import_onnx().numpy_helper.from_array, values, constant_names))
-    _replace_nodes(graph, kept_nodes)
+        node.input[:] = [name.removeprefix(prefix) for name in node.input]
+        node.output[:] = [name.removeprefix(prefix) for name in node.output]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                strip_name_prefix(attribute.g, prefix)
 
 
 def _zero_border(pad: Any, initializers: Mapping[str, Any]) -> np.ndarray | None:
@@ -89,7 +68,7 @@ def fuse_pads_into_convs(model: Any) -> None:
         conv_pads[:] = (border + conv_pads).tolist()
         conv.input[0] = pad.input[0]
         fused_outputs.add(pad.output[0])
-    _replace_nodes(graph, [node for node in graph.node if node.output[0] not in fused_outputs])
+    replace_nodes(graph, [node for node in graph.node if node.output[0] not in fused_outputs])
 
 
 def find_stem_tensors(graph: Any) -> set[str]:
@@ -156,4 +135,4 @@ def to_fp16(model: Any, keep_fp32_stem: bool) -> None:
                     already_cast.add(name)
                 node.input[slot] = fp16_name
         nodes.append(node)
-    _replace_nodes(graph, nodes)
+    replace_nodes(graph, nodes)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.deploy import onnx_passes
 from yolosurgery.deploy.config import ExportConfig
+from yolosurgery.deploy.constant_folding import fold_constants
 from yolosurgery.deploy.preprocessing import make_example_input
 from yolosurgery.deploy.traced_model import TracedModel
-from yolosurgery.errors import InputError, RequestError, first_line
+from yolosurgery.errors import RequestError, first_line
 from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
 from yolosurgery.model.network import Network
@@ -54,6 +54,8 @@ def decoding_metadata(network: Network, config: ExportConfig) -> dict[str, Any]:
         entries["classes_come_last"] = config.has_classes_last(head) if is_column_order_known else None
     if config.raw and head.fork_probe and not head.fork_probe.decodes_as_stock:
         entries["decoding"] = "own"
+    if config.normalised:
+        entries["normalised"] = True
     if config.raw:
         entries["maps"] = [list(output_map.parts) for output_map in config.output_maps(head)]
     return entries
@@ -160,10 +162,11 @@ def _trace(
             raise _export_error(error, network, config) from error
     serialised = buffer.getvalue()
     if network.describe_non_stock():  # torch can write a fork's code as a graph that is not valid
+        onnx = dependencies.import_onnx()
         try:
-            open_session(serialised, optimise=False)
-        except InputError as error:
-            raise _export_error(error.__cause__ or error, network, config) from error
+            onnx.checker.check_model(serialised, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise _export_error(error, network, config) from error
     return _Trace(serialised, output_shapes)
 
 
@@ -187,8 +190,11 @@ def build_onnx_model(network: Network, config: ExportConfig) -> Any:
     model = onnx.load_model_from_string(trace.serialised)
     _declare_static_sizes(model.graph, trace.output_shapes, dynamic_axes)
     if not config.dynamic:
-        onnx_passes.fold_constants(model, images.numpy())
+        fold_constants(model)
         onnx_passes.fuse_pads_into_convs(model)
+    # Without TracedModel's own attribute, the names are those of YOLOv5's export, at which vendors' recipes cut.
+    for prefix in ("/network", "network."):
+        onnx_passes.strip_name_prefix(model.graph, prefix)
     if config.half:  # stem weights that were divided by 255 are too small for fp16
         onnx_passes.to_fp16(model, keep_fp32_stem="0-255" in config.pixels)
     onnx.helper.set_model_props(model, _metadata_props(network, config))

@@ -5,16 +5,19 @@ first convolution's weights. Where that layer is of another kind, or a mean is s
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.errors import RequestError, format_count
 from yolosurgery.flags import flag
 from yolosurgery.model.network import IMAGE, Network
 from yolosurgery.nn.block import Block
 from yolosurgery.nn.convs import Conv, Focus
 from yolosurgery.nn.phases import PhaseOrder
+from yolosurgery.nn.roots import IMAGENET_MEAN_STD
 from yolosurgery.nn.stock import as_stock, kind_of
 from yolosurgery.options import PixelFormat
 
@@ -26,6 +29,23 @@ def check_pixel_format(pixels: PixelFormat, network: Network) -> None:
             f"{flag('--input', 'bgr')} and gray are for colour models, and this one takes "
             f"{format_count(network.channels, 'channel')}. Leave that word out."
         )
+
+
+class Normalisation(NamedTuple):
+    """The graph takes (pixel − mean) / std in each channel, for pixels in 0..255."""
+
+    mean: list[float]
+    std: list[float]
+
+
+def input_normalisation(network: Network, config: ExportConfig) -> Normalisation:
+    """Return the normalisation that is left to the graph's caller."""
+    if network.expects_normalised and not config.normalises_inside:
+        mean, std = ([round(255 * value, 3) for value in values] for values in IMAGENET_MEAN_STD)
+        return Normalisation(mean, std)
+    channels = config.pixels.channels_for(network.channels)
+    divisor = 1 if "0-255" in config.pixels else 255
+    return Normalisation(mean=[0] * channels, std=[divisor] * channels)
 
 
 def make_example_input(pixels: PixelFormat, batch: int, model_channels: int, size: tuple[int, int]) -> Tensor:
@@ -77,13 +97,14 @@ def _to_unit_rgb(images: Tensor, pixels: PixelFormat) -> Tensor:
     return images
 
 
-def fold_preprocessing(original: Network, copy: Network, pixels: PixelFormat) -> Callable[[Tensor], Tensor]:
+def fold_preprocessing(original: Network, copy: Network, config: ExportConfig) -> Callable[[Tensor], Tensor]:
     """Fold as much preprocessing as possible into the weights of `copy`, and return a function that does the rest."""
+    pixels = config.pixels
     conv = _find_foldable_conv(original, copy) if pixels else None
     if conv is not None:
         stem = as_stock(original.layers[0])
         _fold_into_weight(conv, stem.order if isinstance(stem, Focus) else None, pixels)
-    needs_operators = bool(pixels) and conv is None
+    needs_operators = config.normalises_inside and conv is None
 
     def preprocess(images: Tensor) -> Tensor:
         if "uint8" in pixels:

@@ -1,6 +1,6 @@
 """From the options of `export` to the model that is traced and the config of its graph.
 
-With --for, a toolchain's preset adds exact rewrites, and chooses the outputs and the opset unless the user has.
+A toolchain's preset adds exact rewrites. With --for, it also chooses the outputs and the opset unless the user has.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,10 @@ from yolosurgery.results import Choice
 from yolosurgery.rewrites import v1_head
 from yolosurgery.rewrites.table import select_rewrites
 from yolosurgery.targets import toolchains
+from yolosurgery.targets.file_formats import ONNX, FileFormat, format_for
 from yolosurgery.targets.toolchains import PRESETS, Preset
+
+_RKNN_FLAGS = ("--chip", "--toolchain-python")
 
 
 @dataclass(frozen=True)
@@ -50,42 +53,70 @@ class PreparedModel:
         return replace(self, notes=[*self.notes, *notes])
 
 
-def check_preset_allows(options: ExportOptions) -> None:
-    """Refuse an option that the toolchain of --for cannot take. This needs no model, so it can come first."""
-    if options.for_ is None:
+def _refusable_options(options: ExportOptions) -> dict[str, str]:
+    """Return the flags and the words of --input that were given, each with the way that a message names it."""
+    given = {word: f"{word} of {flag('--input')}" for word in reversed(options.pixels.words)}
+    for name in options.given:
+        declared = options.declared()[name]
+        if name != "batch" or options.batch > 1:
+            given[declared.flag_name] = declared.in_messages
+    return given
+
+
+def check_request(options: ExportOptions, file_format: FileFormat) -> None:
+    """Refuse options that the format or the toolchain cannot take. This needs no model, so it can come first."""
+    given = _refusable_options(options)
+    for name in given:
+        if name in file_format.refuses:
+            raise RequestError(f"{file_format.title} {file_format.refuses[name]}. Leave out {given[name]}.")
+    if file_format.name == "rknn" and not options.chip:
+        raise RequestError(f"An RKNN model is compiled for one chip. Name it, as in {flag('--chip', 'rk3588')}.")
+    for name in _RKNN_FLAGS:
+        if name in given and file_format.name != "rknn":
+            raise RequestError(f"{given[name]} is for an output that ends in .rknn. Name one, or leave it out.")
+    if options.for_ is None or options.for_ == file_format.toolchain:
         return
     preset = PRESETS[options.for_]
-    given = {word: f"{word} of {flag('--input')}" for word in options.pixels.words}
-    for name in ("dynamic", "half", "int8"):
-        if getattr(options, name):
-            given[f"--{name}"] = flag(f"--{name}", True)
-    if options.batch > 1:
-        given["--batch"] = flag("--batch")
+    if file_format is not ONNX:
+        raise RequestError(
+            f"{preset.title} loads no {file_format.suffix} file. End the output's name in "
+            f"{format_for(options.for_).suffix}, or leave out {flag('--for', options.for_)}."
+        )
     for name, reason in preset.refuses.items():
         if name in given:
             raise RequestError(f"{preset.title} {reason}. Leave out {given[name]}, or {flag('--for', options.for_)}.")
 
 
-def prepare_model(original: Network, options: ExportOptions, size: Size) -> PreparedModel:
+def choose_preset(options: ExportOptions, file_format: FileFormat) -> Preset | None:
+    """Return the preset of --for, or else that of the format. Plain ONNX has none."""
+    return PRESETS[options.for_] if options.for_ else file_format.preset
+
+
+def prepare_model(original: Network, options: ExportOptions, file_format: FileFormat, size: Size) -> PreparedModel:
     """Check the options against the model, and return what to trace at this image size. `original` is not changed."""
     head = original.head
     if options.head_flags:
         _require_detector(head, flag(min(options.head_flags), True), "A classifier's output is raw")
     check_pixel_format(options.pixels, original)
 
-    preset = PRESETS[options.for_] if options.for_ else None
-    uses_preset_heads = preset is not None and head.is_detector and not options.head_flags
+    preset = choose_preset(options, file_format)
+    wants_preset_heads = bool(options.for_ or file_format.has_raw_heads)
+    uses_preset_heads = wants_preset_heads and head.is_detector and not options.head_flags
     head_flags = {preset.heads[0]} if preset and uses_preset_heads else options.head_flags
+    is_decoded = head.is_detector and not head_flags
+    has_stock_decoding = is_decoded and original.has_stock_root and not head.fork_probe
     config = ExportConfig(
         size=size,
         opset=options.opset or (preset.opset[0] if preset else DEFAULT_OPSET),
         batch=options.batch,
         dynamic=options.dynamic,
-        half=options.half,
+        half=options.half and file_format is ONNX,  # the other formats' writers lower the precision themselves
         pixels=options.pixels,
         raw=bool(head_flags),
-        split="--split-heads" in head_flags,
+        split="--split-heads" in head_flags or (has_stock_decoding and options.int8 and file_format.quantises_head),
         sigmoid="--sigmoid-heads" in head_flags,
+        normalised=is_decoded and file_format.has_normalised_boxes,
+        takes_plain_pixels=file_format.takes_plain_pixels,
     )
     if options.decoder:
         _check_decodable(head, config)
@@ -97,11 +128,18 @@ def prepare_model(original: Network, options: ExportOptions, size: Size) -> Prep
     if preset is None:
         return prepared.with_notes(*toolchains.notes_on_rejected_operators(original))
 
-    prepared = _apply_preset(prepared, preset, options.int8)
+    prepared = _apply_preset(prepared, preset, options.int8, suggests_relu=bool(options.for_))
     if uses_preset_heads:
         prepared = prepared.with_choice(*preset.heads)
+    if file_format is not ONNX:
+        return prepared
     if options.opset is None:
         prepared = prepared.with_choice(f"opset {config.opset}", preset.opset[1])
+    if options.for_ and (native := format_for(options.for_)) is not ONNX:
+        prepared = prepared.with_notes(
+            f"To get the file that {preset.title} loads, converted and verified, end the output's name in "
+            f"{native.suffix}."
+        )
     return prepared
 
 
@@ -157,7 +195,7 @@ def _apply_rewrite(prepared: PreparedModel, option: str, form: str, why: str | N
     return _apply_edits(prepared, outcomes, label).with_choice(str(label), why)
 
 
-def _apply_preset(prepared: PreparedModel, preset: Preset, int8: bool) -> PreparedModel:
+def _apply_preset(prepared: PreparedModel, preset: Preset, int8: bool, suggests_relu: bool) -> PreparedModel:
     keeps_stem = (
         # A classifier takes any size, and the stem's forms are the same only on whole blocks of pixels.
         any(side % 4 for side in prepared.config.size)
@@ -173,7 +211,7 @@ def _apply_preset(prepared: PreparedModel, preset: Preset, int8: bool) -> Prepar
     for (option, form), why in preset.rewrites.items():
         if option != "stem" or not keeps_stem:
             prepared = _apply_rewrite(prepared, option, form, why)
-    if preset.relu_pays and toolchains.has_silu(prepared.network):
+    if suggests_relu and preset.relu_pays and toolchains.has_silu(prepared.network):
         prepared = prepared.with_notes(
             f"{preset.relu_pays}. `yolosurgery convert --act relu --recover PHOTOS` trades some accuracy for those."
         )

@@ -5,12 +5,15 @@ can never become code.
 """
 
 import os
+import re
 import shlex
 import string
+import sys
 from functools import cache
 from typing import Any
 
 _PLAIN_IN_C = (string.ascii_letters + string.digits + " _-.").encode()
+_PLAIN_IN_CMD = re.compile(r"[\w.:\\/-]+", re.ASCII)
 
 
 def _quote_for_c(text: str) -> str:
@@ -24,7 +27,10 @@ def _quote_for_shell(path: object) -> str:
     text = str(path)
     if text.startswith("-"):
         text = os.path.join(".", text)
-    return shlex.quote(text)
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    # cmd.exe has only double quotes. It expands %NAME% even inside them, so a percent sign is escaped outside.
+    return text if _PLAIN_IN_CMD.fullmatch(text) else '"{}"'.format(text.replace("%", '"^%"'))
 
 
 def _quote_path_for_python(path: object) -> str:

@@ -1,4 +1,4 @@
-"""The files that an export writes beside its graph, although the user did not name them: OUT.json and the decoders.
+"""The files that an export writes beside its graph without being given their names: OUT.json, the decoders and a yaml.
 
 Each holds a checksum of its own text. That tells a file that is still as we wrote it from one that the user wrote or
 edited, and only the first kind is ever replaced.
@@ -19,7 +19,7 @@ from yolosurgery.flags import flag
 from yolosurgery.model import trained_size
 from yolosurgery.model.network import Network
 from yolosurgery.results import FORMAT_VERSION
-from yolosurgery.safety import limits
+from yolosurgery.safety import files, limits
 
 Shapes = Mapping[str, list[int | str]]
 CHECKSUM_PREFIX = "sha256:"  # the digest is inserted after its first occurrence in a text
@@ -27,6 +27,8 @@ _DIGEST = re.compile(rf"(?<={CHECKSUM_PREFIX})[0-9a-f]{{64}}")
 _DECODER_EXTENSIONS = ("py", "h")
 _DECODER_SIGNATURE = "Written by yolosurgery"  # in the first line of both templates
 _SIGNATURE_SEARCH_LENGTH = 200
+_DECODED_SUFFIX = re.compile(r"one exported (\.\w+) model")  # in the same line
+YAML_HEADER = f"# {_DECODER_SIGNATURE}. {CHECKSUM_PREFIX}\n"
 
 
 def json_path(graph: Path) -> Path:
@@ -75,6 +77,23 @@ def is_from_an_export(path: Path) -> bool:
     return _DECODER_SIGNATURE in _read_text(path)[:_SIGNATURE_SEARCH_LENGTH]
 
 
+def find_other_owner(path: Path, graph: Path) -> Path | None:
+    """Return the graph that a side file describes, if that exists and is not `graph`.
+
+    Graphs such as best.onnx and best.tflite have the same names for their side files.
+    """
+    if path.suffix == ".json":
+        suffix = str((read_export_json(path) or {}).get("suffix", ""))
+    else:
+        match = _DECODED_SUFFIX.search(_read_text(path)[:_SIGNATURE_SEARCH_LENGTH])
+        suffix = match[1] if match else ""
+    suffix = suffix or ".onnx"  # files from before there were other formats do not say
+    if not is_from_an_export(path) or suffix == graph.suffix.lower() or suffix not in files.RUNTIME_BY_SUFFIX:
+        return None
+    owner = graph.with_suffix(suffix)
+    return owner if os.path.lexists(owner) else None
+
+
 def _explain_refusal(path: Path) -> str:
     """Return a sentence that says why a file without a valid checksum is not replaced."""
     if not is_from_an_export(path):
@@ -95,11 +114,12 @@ def check_replaceable(paths: Sequence[Path]) -> None:
         )
 
 
-def render_export_json(network: Network, config: ExportConfig, inputs: Shapes, outputs: Shapes) -> str:
+def render_export_json(network: Network, config: ExportConfig, graph: Path, inputs: Shapes, outputs: Shapes) -> str:
     """Return the text of OUT.json: what a program needs to preprocess the graph's input and to decode its outputs."""
     content = {
         "format_version": FORMAT_VERSION,
         "checksum": CHECKSUM_PREFIX,
+        "suffix": graph.suffix.lower(),
         "names": network.names,
         **decoding_metadata(network, config),
         "values": config.output_values(network.head),

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.fork_raw_maps import compute_raw_maps
 from yolosurgery.deploy.paired_stem import pair_stem
-from yolosurgery.deploy.postprocessing import postprocess
+from yolosurgery.deploy.postprocessing import normalise_boxes, postprocess
 from yolosurgery.deploy.preprocessing import fold_preprocessing
 from yolosurgery.model.copies import clone, fused_eval_copy
 from yolosurgery.model.head import Head
@@ -89,7 +89,6 @@ class TracedModel(nn.Module):
     """A fused copy of a model, with the input and the outputs that an ExportConfig asks for.
 
     A fork's blocks run their own code. So does the decoding, if the head or the root is the fork's.
-    The attribute names `network` and `second_head` appear in the names of the graph's nodes.
     """
 
     def __init__(self, network: Network, config: ExportConfig) -> None:
@@ -98,7 +97,7 @@ class TracedModel(nn.Module):
         self.config = config
         self.network = fused_eval_copy(network.root)
         copy = Network(self.network)
-        self.preprocess = fold_preprocessing(network, copy, config.pixels)
+        self.preprocess = fold_preprocessing(network, copy, config)
         if config.paired_stem:
             pair_stem(copy)
         for module in self.network.modules():
@@ -139,5 +138,6 @@ class TracedModel(nn.Module):
         if self.is_classifier:
             return tuple(outputs[:1])
         if self.head.is_detector:  # drop the five-dimensional raw maps that it returns beside its rows
-            return tuple(output for output in outputs if output.ndim != 5)
+            rows, *others = (output for output in outputs if output.ndim != 5)
+            return (normalise_boxes(rows, self.config.size) if self.config.normalised else rows, *others)
         return tuple(outputs)

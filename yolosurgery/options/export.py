@@ -16,7 +16,6 @@ from yolosurgery.options.shared import (
     RepoOptions,
     StageProgress,
 )
-from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 
 Toolchain = Literal["onnxruntime", "opencv", "openvino", "ncnn", "rknn", "litert"]
@@ -42,7 +41,22 @@ class ExportOptions(RepoOptions):
     _: KW_ONLY
 
     for_: Toolchain | None = option(
-        None, "Use the graph that suits this toolchain best, and print what to run next.", section=_TOOLCHAIN
+        None, "Use the outputs and rewrites that suit this toolchain best.", section=_TOOLCHAIN
+    )
+    chip: str | None = option(
+        None,
+        "The Rockchip NPU that an .rknn file is for, such as rk3588.",
+        section=_TOOLCHAIN,
+        metavar="NAME",
+        repeated="error",
+        parse=parsers.parse_chip,
+    )
+    toolchain_python: PathLike | None = option(
+        None,
+        "The interpreter that has rknn-toolkit2, for an .rknn file.",
+        section=_TOOLCHAIN,
+        metavar="EXE",
+        shown_default="this one",
     )
     decoder: bool = option(
         False, "Also write OUT_decode.py and OUT_decode.h, which turn outputs into detections.", section=_TOOLCHAIN
@@ -70,7 +84,7 @@ class ExportOptions(RepoOptions):
     )
     sigmoid_heads: bool = option(False, "Raw heads, after a Sigmoid.", section=_OUTPUTS)
 
-    half: bool = option(False, "Use fp16 weights, input and outputs.", section=_PRECISION)
+    half: bool = option(False, "Use fp16 weights. An ONNX graph then takes and gives fp16 too.", section=_PRECISION)
     int8: bool = option(False, "Quantise it, calibrated on --images.", section=_PRECISION, needs=_NEEDS_IMAGES)
     float_layers: LayersOption = shared.layers(
         "Keep these layers in floats under --int8.", section=_PRECISION, metavar="0,2", belongs_to="int8"
@@ -90,6 +104,8 @@ class ExportOptions(RepoOptions):
     data: PathLike | None = shared.data("Check on this data set's validation images, with mAP.", section=_CHECK)
     max_map_drop: float | None = shared.max_map_drop(section=_CHECK)
 
+    report: PathLike | None = shared.report(section=_CHECK)
+
     force: bool = shared.force()
     progress: StageProgress | None = None
 
@@ -105,11 +121,6 @@ class ExportOptions(RepoOptions):
         return {self.declared()[name].flag_name for name in names if getattr(self, name)}
 
     def check(self) -> None:
-        if not files.is_onnx(self.output):
-            raise RequestError(
-                f"The output {self.output} must end in .onnx. {flag('--for')} shows the way from there to other "
-                "formats."
-            )
         if self.dynamic and self.batch > 1:
             raise RequestError(f"{flag('--dynamic', True)} and {flag('--batch')} contradict each other. Choose one.")
         if self.half and self.int8:

@@ -164,6 +164,13 @@ def parse_functions(value: Any, name: str) -> tuple[Callable[[Any], Any], ...]:
     return functions
 
 
+def parse_chip(value: object, name: str) -> str:
+    """Return the name of a chip in lower case. Its toolchain knows which exist."""
+    if not isinstance(value, str) or not value.isalnum():
+        raise RequestError(f"{name} takes a name such as rk3588, not {value!r}.")
+    return value.lower()
+
+
 def parse_timeout(value: float, name: str) -> float:
     """Validate a time limit in seconds."""
     if not isinstance(value, Real) or not 0 < value < 1e6:

@@ -34,6 +34,10 @@ class PixelFormat:
             words.add("0-255")
         return cls(tuple(word for word in known if word in words))
 
+    def with_words(self, *words: InputWord) -> "PixelFormat":
+        """Return this format with more words."""
+        return PixelFormat.parse([*self.words, *words] or None)
+
     def channels_for(self, model_channels: int) -> int:
         """Return how many channels the graph takes, for a model that takes `model_channels`."""
         return 1 if "gray" in self else model_channels

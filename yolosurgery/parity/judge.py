@@ -81,6 +81,7 @@ NON_OUTPUT_CHECKS: Sequence[Check[VerificationEvidence]] = (
     metadata.check_metadata,
     accuracy.check_map_at_trained_size,
     runners.check_b_is_faithful,
+    runners.check_runtime_was_real,
     runners.check_precision_is_known,
 )
 
@@ -113,6 +114,7 @@ _WORD_FOR_LIMITATION: dict[str, VerdictWord] = {
     "from_state_dict": "DONE",
     **dict.fromkeys(_BLOCKS_ONLY, "PASS (blocks only)"),
     "accuracy_only": "PASS (accuracy only)",
+    "runtime_emulated": "PASS (emulated)",
     # The sentence after the word says what these cover.
     "kept_levels_only": "PASS",
     "other_channels": "PASS",

@@ -1,4 +1,4 @@
-"""Exporting a model to ONNX: prepare, trace, quantise, verify against the checkpoint, publish."""
+"""Exporting a model: prepare, trace to ONNX, convert and quantise, verify against the checkpoint, publish."""
 
 import random
 from collections import Counter
@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from yolosurgery.backends.graph_runner import GraphRunner
 from yolosurgery.backends.image_size import announce_assumed_size, deployed_format
-from yolosurgery.backends.onnx_runtime import OnnxRunner
 from yolosurgery.backends.open_model import open_model, require_checkpoint
 from yolosurgery.backends.repo.loader import RepoLoader
 from yolosurgery.backends.repo.runner import RepoRunner
@@ -21,33 +21,40 @@ from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import load_image
 from yolosurgery.deploy import calibration, side_files
 from yolosurgery.deploy.decoder import render_decoders
+from yolosurgery.deploy.destination import Destination
 from yolosurgery.deploy.int8 import MAX_CHECKED, Int8Export, split_calibration
 from yolosurgery.deploy.next_steps import render_next_steps
 from yolosurgery.deploy.onnx_writer import build_onnx_model
-from yolosurgery.deploy.presets import prepare_model
-from yolosurgery.errors import ParityError
+from yolosurgery.deploy.presets import choose_preset, prepare_model
+from yolosurgery.deploy.writers import WRITERS, Writer
+from yolosurgery.errors import OutputError, ParityError
 from yolosurgery.options import ExportOptions
+from yolosurgery.parity.metrics.detections import DetectionSummary
 from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.parity.verification import ImageComparison
 from yolosurgery.pipeline import preflight, verify
+from yolosurgery.report.command_line import command_line
 from yolosurgery.report.findings import require_decided
 from yolosurgery.report.summaries import NOTHING_WRITTEN, float_layers_advice
-from yolosurgery.results import Export, FileInfo, ToolchainPlan
+from yolosurgery.results import Export, FileInfo, TensorInfo, ToolchainPlan
 from yolosurgery.safety import files
-from yolosurgery.targets.toolchains import PRESETS
+from yolosurgery.safety.staging import Staging, staging_for
+
+Shapes = dict[str, list[int | str]]
 
 
 @dataclass(frozen=True)
 class ExportInputs:
-    """The files that --images and --data name, which are found before the work starts."""
+    """The output's paths, and the files that --images and --data name. These are found before the work starts."""
 
+    destination: Destination
     images: Sequence[Path]
     dataset: Dataset | None
 
 
-def writes_json(options: ExportOptions) -> bool:
+def writes_json(options: ExportOptions, destination: Destination) -> bool:
     """Return whether the graph needs a JSON file beside it, to say how it is fed and decoded."""
-    return bool(options.head_flags or options.for_ or options.pixels)
+    return bool(options.head_flags or options.for_ or options.pixels or destination.format.needs_json)
 
 
 def export_model(inputs: ExportInputs, options: ExportOptions, loader: RepoLoader | None) -> Export:
@@ -72,11 +79,12 @@ class _Exporter:
         self._options = options
         self._inputs = inputs
         self._original = original
-        self._path = Path(options.output)
+        self._destination = inputs.destination
+        self._detections: DetectionSummary | None = None  # of the verification, for the page
         self._input_format = replace(
             deployed_format([original.metadata], options.imgsz), is_gray="gray" in options.pixels
         )
-        self._prepared = prepare_model(original.network, options, self._input_format.size)
+        self._prepared = prepare_model(original.network, options, inputs.destination.format, self._input_format.size)
         self._notes = (
             announce_assumed_size(original.info.path, [original.metadata], options.imgsz) + self._prepared.notes
         )
@@ -87,53 +95,59 @@ class _Exporter:
 
     def run(self, repo: Repo | None) -> Export:
         options = self._options
+        destination = self._destination
+        model = build_onnx_model(self._prepared.network, self._prepared.config)
         # Every file has a temporary name until this block ends without an error.
-        with ExitStack() as staging:
-            temporary = staging.enter_context(files.atomic_write(self._path, options.force))
-            report, graph = self._write_and_verify(temporary)
-            report = replace(report, output=FileInfo.of(options.output, temporary))
-            if writes_json(options):
-                text = side_files.render_export_json(
-                    self._prepared.network, self._prepared.config, report.inputs, report.outputs
-                )
-                report = replace(report, sidecar=self._stage_side_file(staging, side_files.json_path(self._path), text))
-            if options.decoder:
-                decoders = [
-                    self._stage_side_file(staging, path, text) for path, text in self._decoder_sources(graph).items()
-                ]
-                report = replace(report, decoders=decoders)
+        with ExitStack() as stack:
+            staging = stack.enter_context(staging_for(destination.graph.parent, options.output))
+            writer = WRITERS[destination.format.name](model, self._prepared, options, destination, staging)
+            stack.callback(writer.close)
+            report, graph = self._write_and_verify(writer)
+            *companions, output = (FileInfo.of(path, staging.path_for(path)) for path in destination.paths)
+            report = self._stage_side_files(replace(report, output=output, companions=companions), staging, graph)
             if options.calibration is not None:
                 staged_set = calibration.stage_calibration_set(
                     options.calibration, self._inputs.images, self._input_format, self._progress
                 )
-                report = replace(report, calibration=staging.enter_context(staged_set))
-        if options.for_ is None:
-            return report
-        steps = render_next_steps(options.for_, self._prepared.network, self._prepared.config, report, repo)
-        return replace(report, toolchain=ToolchainPlan(options.for_, self._prepared.choices, steps))
+                report = replace(report, calibration=stack.enter_context(staged_set))
+            side_paths = [Path(info.path) for info in (report.sidecar, *report.decoders) if info]
+            # Any of them may have appeared, or been edited, while we worked.
+            side_files.check_replaceable(destination.protected(side_paths))
+            destination.check(side_paths, options.force, inputs=(), also=())
+            staging.publish([*side_paths, *destination.paths])
+        try:
+            self._write_page(report)
+        except OutputError as error:
+            raise OutputError(f"{options.output} passed and was written, but its page was not. {error}") from error
+        return replace(report, toolchain=self._toolchain_plan(report, repo))
 
-    def _write_and_verify(self, path: Path) -> tuple[Export, OnnxRunner]:
-        """Write the graph to `path`, and return its report and its runner. Raises unless the judge passes it."""
+    def _toolchain_plan(self, report: Export, repo: Repo | None) -> ToolchainPlan | None:
+        prepared = self._prepared
+        file_format = self._destination.format
+        toolchain = self._options.for_ or file_format.toolchain
+        if toolchain is None:
+            return ToolchainPlan(file_format.name, prepared.choices, []) if file_format.preset else None
+        steps = render_next_steps(toolchain, prepared.network, prepared.config, report, self._destination, repo)
+        return ToolchainPlan(toolchain, prepared.choices, steps)
+
+    def _write_and_verify(self, writer: Writer) -> tuple[Export, GraphRunner]:
+        """Have the writer write the model, and return its report and its runner. Raises unless the judge passes it."""
         options = self._options
         float_layers = options.float_layers or []
-        model = build_onnx_model(self._prepared.network, self._prepared.config)
-        path.write_bytes(model.SerializeToString())
-        input_shapes = _shapes(model.graph.input)
-        output_shapes = _shapes(model.graph.output)
-
         int8 = None
         quantisation = None
         notes = list(self._notes)
         if options.int8:
             split = split_calibration(self._inputs.images)
-            int8 = Int8Export(path, model, self._prepared, self._original, split, self._input_format, self._progress)
+            int8 = Int8Export(writer, self._prepared, self._original, split, self._input_format, self._progress)
             quantisation = int8.write(float_layers)
             check_images = split.check
-            notes += split.notes(self._inputs.dataset)
+            notes += split.notes(self._inputs.dataset) if quantisation.images else []
         else:
+            writer.write()
             check_images = _sample(self._inputs.images, MAX_CHECKED) or probes.sample_photos()
 
-        graph = OnnxRunner(path, display_path=options.output)
+        graph = writer.open()
         comparison = ImageComparison(
             self._original,
             graph,
@@ -149,6 +163,8 @@ class _Exporter:
             advice = float_layers_advice(int8.costliest_layers(float_layers), float_layers) if int8 else []
             require_decided(judgement.verdict, closing=[*advice, NOTHING_WRITTEN])
         verification = verify.build_report(comparison, judgement)
+        self._detections = judgement.evidence.detections
+        inputs, outputs = _shapes(writer.model, graph)
         if int8 and quantisation and judgement.outputs_differ:
             quantisation = replace(quantisation, costliest=int8.costliest_layers(float_layers))
 
@@ -158,9 +174,11 @@ class _Exporter:
             source=FileInfo(self._original.info.path, self._original.info.sha256 or ""),
             output=None,
             sidecar=None,
-            opset=self._prepared.config.opset,
-            inputs=input_shapes,
-            outputs=output_shapes,
+            format=graph.info.format,
+            runtime=graph.runtime,
+            opset=graph.opset,
+            inputs=inputs,
+            outputs=outputs,
             operators=dict(Counter(graph.operators).most_common()),
             verification=verification,
             input=list(options.pixels.words),
@@ -168,29 +186,56 @@ class _Exporter:
             notes=notes,
         )
         if not report.passed:
+            self._write_page(report)
             advice = float_layers_advice(quantisation.costliest, float_layers) if quantisation else []
             raise ParityError(" ".join([verification.failures[0], *advice, NOTHING_WRITTEN]), report)
         return report, graph
 
-    def _decoder_sources(self, graph: OnnxRunner) -> dict[Path, str]:
-        photo = load_image(probes.sample_photos()[0], self._input_format).tensor
-        sample_outputs = list(graph.run(photo).arrays.values())
-        preset = PRESETS[self._options.for_] if self._options.for_ else None
-        return render_decoders(self._prepared.network, self._prepared.config, preset, self._path, sample_outputs)
+    def _stage_side_files(self, report: Export, staging: Staging, graph: GraphRunner) -> Export:
+        """Write OUT.json and the decoders as far as they are wanted, and return the report with their entries."""
+        network = self._prepared.network
+        config = self._prepared.config
+        graph_path = self._destination.graph
 
-    def _stage_side_file(self, staging: ExitStack, path: Path, text: str) -> FileInfo:
-        side_files.check_replaceable([path])  # it may have been edited while we worked
-        temporary = staging.enter_context(files.atomic_write(path, self._options.force))
-        temporary.write_text(side_files.add_checksum(text), encoding="ascii")
-        return FileInfo.of(path, temporary)
+        def stage(path: Path, text: str) -> FileInfo:
+            staging.path_for(path).write_text(side_files.add_checksum(text), encoding="ascii")
+            return FileInfo.of(path, staging.path_for(path))
+
+        if writes_json(self._options, self._destination):
+            text = side_files.render_export_json(network, config, graph_path, report.inputs, report.outputs)
+            report = replace(report, sidecar=stage(side_files.json_path(graph_path), text))
+        if not self._options.decoder:
+            return report
+        photo = load_image(probes.sample_photos()[0], self._input_format).tensor
+        sample = list(graph.run(photo).arrays.values())
+        if graph.gives_channels_last and config.raw:
+            sample = [array.permute(0, 3, 1, 2) for array in sample]
+        preset = choose_preset(self._options, self._destination.format)
+        sources = render_decoders(network, config, preset, graph_path, sample)
+        return replace(report, decoders=[stage(path, text) for path, text in sources.items()])
+
+    def _write_page(self, report: Export) -> None:
+        options = self._options
+        if not options.report:
+            return
+        from yolosurgery.report.page import write_page  # a plain export does without its imports
+
+        command = command_line("export", [options.model, options.output], options)
+        networks = self._original.network, None
+        write_page(options.report, report.verification, self._detections, networks, command, options.force)
 
 
 def _sample(images: Sequence[Path], count: int) -> list[Path]:
     return sorted(random.Random(0).sample(list(images), min(len(images), count)))
 
 
-def _shapes(values: Any) -> dict[str, list[int | str]]:
-    """Return the shapes of an ONNX graph's inputs or outputs, with a name for each free dimension."""
-    return {
-        value.name: [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in values
-    }
+def _shapes(model: Any, graph: GraphRunner) -> tuple[Shapes, Shapes]:
+    """Return the shapes of the graph's input and outputs. The traced ONNX `model` names any free dimension."""
+
+    def of(value: Any, tensor: TensorInfo) -> list[int | str]:
+        traced = [dimension.dim_param or dimension.dim_value for dimension in value.type.tensor_type.shape.dim]
+        return [length or traced[axis] for axis, length in enumerate(tensor.shape)] or traced
+
+    outputs = zip(model.graph.output, graph.outputs, strict=True)
+    image = graph.input.tensor
+    return {image.name: of(model.graph.input[0], image)}, {tensor.name: of(value, tensor) for value, tensor in outputs}

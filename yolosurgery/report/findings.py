@@ -375,6 +375,14 @@ def focus_order_unknown(path: str, reason: str) -> str:
 
 
 @_sentence
+def runtime_emulated() -> str:
+    return (
+        "Apple's runtime was not run, since it needs macOS: the file's operators were run in torch. Verify it on a "
+        "Mac too."
+    )
+
+
+@_sentence
 def outputs_repeat(files: Sequence[str]) -> str:
     return f"{files[0]} and {files[1]} hold the same outputs, for different images. Save them again."
 

@@ -183,7 +183,12 @@ def verification_summary(report: Verification) -> list[str]:
         )
         return [f"{held} {sentence(limitation)}"]
     claim = f"computes the same as A {report.scope}" if report.scope else "is the same model as A"
-    return [f"B {claim}, within the {report.precision} tolerances shown.", *_cost_of_size(report)]
+    return [f"B {claim}, within the {report.precision} tolerances shown.", *_emulation(report), *_cost_of_size(report)]
+
+
+def _emulation(report: Verification) -> list[str]:
+    finding = _find(report.findings, "runtime_emulated")
+    return [sentence(finding)] if finding else []
 
 
 def _cost_of_size(report: Verification) -> list[str]:
@@ -212,8 +217,10 @@ def export_summary(report: Export) -> list[str]:
         return [*verification_summary(verification), *advice, NOTHING_WRITTEN]
     scope = f" {verification.scope}" if verification.scope else ""
     rounding = "" if verification.precision == "fp32" else f" but for {verification.precision} rounding"
-    claim = f"The graph computes the same as the checkpoint{scope}{rounding}, on ONNX Runtime."
-    return [claim, *_cost_of_size(verification)]
+    emulation = _emulation(verification)
+    where = "" if emulation else f", on {report.runtime}"
+    claim = f"The graph computes the same as the checkpoint{scope}{rounding}{where}."
+    return [claim, *emulation, *_cost_of_size(verification)]
 
 
 def float_layers_advice(costliest: Sequence[LayerLoss], float_layers: Sequence[int]) -> list[str]:

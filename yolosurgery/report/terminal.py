@@ -278,10 +278,14 @@ def _export_rows(report: Export) -> list[Row]:
     rows = [[name, " × ".join(map(str, shape))] for name, shape in {**report.inputs, **report.outputs}.items()]
     if report.input:
         rows.append(["takes", ", ".join(report.input)])
-    rows.append([f"opset {report.opset}", _operator_counts(report.operators)])
+    if report.operators:
+        rows.append([f"opset {report.opset}" if report.opset else "operators", _operator_counts(report.operators)])
+    if report.companions:
+        rows.append(["with", ", ".join(info.path for info in report.companions)])
     if int8 := report.quantisation:
-        in_floats = f"layer {format_ranges(int8.float_layers)} and the head" if int8.float_layers else "the head"
-        rows.append(["INT8", f"calibrated on {format_count(int8.images, 'image')}, with {in_floats} in floats"])
+        method = f"calibrated on {format_count(int8.images, 'image')}" if int8.images else "the weights only"
+        in_floats = f", with layer {format_ranges(int8.float_layers)} in floats" if int8.float_layers else ""
+        rows.append(["INT8", method + in_floats])
         if int8.agreement is None:
             rows.append(["agreement", "unknown: it finds nothing"])
         else:
@@ -299,7 +303,7 @@ def _draw_export(report: Export, screen: Screen) -> None:
     plan = report.toolchain
     _draw_paths(screen, report.source, report.output)
     if plan:
-        screen.table([f"--for {plan.name}", "because"], [[choice.what, choice.why] for choice in plan.choices])
+        screen.table([f"for {plan.name}", "because"], [[choice.what, choice.why] for choice in plan.choices])
     screen.table(_NO_HEADERS, _export_rows(report))
     _draw_measurements(screen, report.verification, summaries.export_notes(report, _MAX_SKIPPED_IMAGES))
     screen.verdict(report.verdict, summaries.export_summary(report))

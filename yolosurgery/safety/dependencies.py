@@ -1,14 +1,22 @@
 """Importing the packages that only some commands need, with the command to install one that is missing."""
 
+import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from yolosurgery.errors import RequestError, first_line
 
+# The commands name the packages and not our extras, since only a clone can install those.
 ONNX_INSTALL = "pip install onnx onnxruntime"
+LITERT_INSTALL = "pip install ai-edge-litert"
 _OPENVINO_INSTALL = "pip install openvino"
+_PACKAGE_NAMES = {"ai_edge_litert": "ai-edge-litert"}  # where it differs from the module's
+_TELEMETRY = "openvino_telemetry"
 _OPENVINO_CONVERTER = "openvino.tools.ovc"
 
 
@@ -20,6 +28,30 @@ def require(name: str, install_command: str) -> Any:
         raise RequestError(
             f"This needs {name}, which cannot be imported ({first_line(error)}). Run: {install_command}"
         ) from error
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Raise a RequestError with the install command unless all of these modules are there. None is imported."""
+    missing = [name for name in modules if not sys.modules.get(name) and (name in sys.modules or not find_spec(name))]
+    if missing:
+        packages = " ".join(_PACKAGE_NAMES.get(name, name) for name in missing)
+        raise RequestError(
+            f"This format needs {' and '.join(missing)}. Run: pip install {packages} "
+            f'(or in a clone, pip install ".[{extra}]")'
+        )
+
+
+@contextmanager
+def _hidden(name: str) -> Iterator[None]:
+    """Make any import of a module fail inside this block, unless the host has imported it already."""
+    if name in sys.modules:
+        yield
+        return
+    sys.modules[name] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[name]
 
 
 def import_opencv() -> Any:
@@ -43,7 +75,7 @@ def import_onnxruntime() -> Any:
 
 def import_litert() -> Any:
     """Import LiteRT's interpreter module."""
-    return require("ai_edge_litert.interpreter", "pip install ai-edge-litert")
+    return require("ai_edge_litert.interpreter", LITERT_INSTALL)
 
 
 def import_ncnn() -> Any:
@@ -65,11 +97,26 @@ def import_openvino() -> Any:
     """
     if sys.modules.get("openvino") or _OPENVINO_CONVERTER in sys.modules:
         return require("openvino", _OPENVINO_INSTALL)
-    # None in sys.modules makes that import fail, which openvino tolerates.
-    sys.modules[_OPENVINO_CONVERTER] = None  # type: ignore[assignment]
-    try:
+    with _hidden(_OPENVINO_CONVERTER):  # openvino tolerates its absence
         library = require("openvino", _OPENVINO_INSTALL)
-    finally:
-        del sys.modules[_OPENVINO_CONVERTER]
     vars(library).setdefault("__getattr__", _lazy_openvino_getattr)
     return library
+
+
+def import_nncf() -> Any:
+    """Import nncf without its telemetry package, so that it reports nothing and stores no identifier."""
+    import_openvino()
+    with _hidden(_TELEMETRY):
+        return require("nncf", "pip install nncf")
+
+
+def import_coremltools() -> Any:
+    """Import coremltools without TensorFlow, which takes seconds, and without its warnings about other frameworks."""
+    logger = logging.getLogger("coremltools")
+    previous_level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with _hidden("tensorflow"), _hidden("sklearn"):
+            return require("coremltools", "pip install coremltools")
+    finally:
+        logger.setLevel(previous_level)

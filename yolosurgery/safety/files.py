@@ -16,7 +16,14 @@ from yolosurgery.safety import limits
 PathLike = str | os.PathLike[str]
 
 PICKLE_NAME = "data.pkl"  # in a checkpoint's archive
-RUNTIME_BY_SUFFIX = {".onnx": "onnxruntime", ".tflite": "litert", ".xml": "openvino", ".param": "ncnn"}  # by suffix
+RUNTIME_BY_SUFFIX = {
+    ".onnx": "onnxruntime",
+    ".tflite": "litert",
+    ".xml": "openvino",
+    ".param": "ncnn",
+    ".mlpackage": "coreml",
+    ".rknn": "rknn",
+}
 _UNZIPPED_SEARCH_DEPTH = 2  # how many folders above data.pkl a user may name
 _TORCH_ARCHIVE_ENTRY = re.compile(r"\.?data/.*|data\.pkl|constants\.pkl|version|byteorder")
 
@@ -37,11 +44,16 @@ def is_onnx(path: PathLike) -> bool:
 
 
 def is_graph(path: PathLike) -> bool:
-    """Return whether `path` has the suffix of an exported graph: ONNX, LiteRT, OpenVINO or ncnn."""
+    """Return whether `path` has the suffix of an exported graph."""
     return Path(path).suffix.lower() in RUNTIME_BY_SUFFIX
 
 
-def _is_exported_model(path: Path) -> bool:
+def is_package(path: PathLike) -> bool:
+    """Return whether `path` is a Core ML package, which is a folder."""
+    return Path(path).suffix.lower() == ".mlpackage" and os.path.isdir(path)
+
+
+def is_exported_model(path: Path) -> bool:
     """Return whether a file in an exporter's folder is the model, and not a by-product with the same suffix."""
     if not is_graph(path) or path.name.endswith((".pnnx.param", ".pnnx.onnx")):
         return False
@@ -51,7 +63,7 @@ def _is_exported_model(path: Path) -> bool:
 
 def find_graph_in_folder(path: PathLike) -> PathLike:
     """Return the model in an exporter's folder, such as `best_openvino_model/`. Any other path is returned as it is."""
-    if not os.path.isdir(path):
+    if not os.path.isdir(path) or is_package(path):
         return path
     try:
         children = sorted(Path(path).iterdir())
@@ -59,7 +71,7 @@ def find_graph_in_folder(path: PathLike) -> PathLike:
         return path
     if any(child.suffix.lower() == ".npz" for child in children):  # a device's outputs, perhaps beside its model
         return path
-    graphs = [child for child in children if _is_exported_model(child)]
+    graphs = [child for child in children if is_exported_model(child)]
     if len(graphs) > 1:
         raise InputError(f"{path} holds several models: {format_names([graph.name for graph in graphs], 4)}. Name one.")
     return graphs[0] if graphs else path
@@ -98,7 +110,7 @@ def _check_input(path: Path) -> None:
     if path.is_file():
         if path.stat().st_size == 0:
             raise InputError("the file is empty. Copy or download it again.")
-    elif is_yaml(path) or is_graph(path) or not find_unzipped_checkpoint(path):
+    elif not is_package(path) and (is_yaml(path) or is_graph(path) or not find_unzipped_checkpoint(path)):
         raise InputError("this is a folder or a device. Name a file.")
     limits.enforce(path.stat().st_size, limits.FILE_BYTES, "the file's size in bytes")
 
@@ -119,9 +131,12 @@ def reading(path: PathLike) -> Iterator[Path]:
 
 
 def sha256(path: PathLike) -> str:
-    """Return the hex SHA-256 of a file, or of an unzipped checkpoint's files one after another."""
-    folder = find_unzipped_checkpoint(path)
-    parts: Iterable[PathLike] = list_checkpoint_files(folder).values() if folder else [path]
+    """Return the hex SHA-256 of a file, or of the files of a package or an unzipped checkpoint one after another."""
+    parts: Iterable[PathLike] = [path]
+    if is_package(path):
+        parts = sorted(part for part in Path(path).rglob("*") if part.is_file())
+    elif folder := find_unzipped_checkpoint(path):
+        parts = list_checkpoint_files(folder).values()
     digest = hashlib.sha256()
     for part in parts:
         with open(part, "rb") as stream:

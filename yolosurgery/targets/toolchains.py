@@ -37,7 +37,7 @@ class Preset:
     heads: tuple[str, str]
     # The ONNX opset, as (number, reason). The user's own choice overrides it.
     opset: tuple[int, str]
-    # What the toolchain cannot take, as {flag of `export` or word of --input: reason}. The reason follows `title` in a
+    # What it cannot take in ONNX, as {flag of `export` or word of --input: reason}. The reason follows `title` in a
     # sentence.
     refuses: Mapping[str, str] = field(default_factory=dict)
     # The reason to use the paired stem in place of the stem's rewrite, where the model allows it. None for never.
@@ -60,7 +60,7 @@ _CONV_STEM = {("stem", "conv"): "one convolution is faster than Focus's slicing"
 _SPPF = {("spp", "sppf"): "three 5×5 pools take fewer operations than 5×5, 9×9 and 13×13"}
 _RAW_HEADS = ("--raw-heads", "only the few candidates above the confidence threshold then need decoding")
 _DEFAULT_OPSET = (17, "the default; this runtime supports every opset that we write")
-# A toolchain with a converter of its own needs a plain fp32 graph of fixed size.
+# In an .onnx file, a toolchain with a converter of its own needs a plain fp32 graph of fixed size.
 _REFUSED_BY_CONVERTERS = {
     "--dynamic": "compiles for one input size",
     "--half": "takes an fp32 graph, and lowers the weights' precision itself",
@@ -144,6 +144,9 @@ PRESETS: dict[Toolchain, Preset] = {
     ),
 }
 
+# For an .mlpackage. Core ML reads no ONNX, so --for has no word for it.
+CORE_ML = Preset(title="Core ML", rewrites={**_CONV_STEM, **_SPPF}, heads=_RAW_HEADS, opset=_DEFAULT_OPSET)
+
 
 def _contains_focus(block: Block) -> bool:
     return Focus.name in map(stock_class_name, block.modules())
@@ -216,8 +219,8 @@ def has_silu(network: Network) -> bool:
 def notes_on_rejected_operators(network: Network) -> list[str]:
     """Return a note on each construct that some converters will reject, if the model is exported with no preset."""
     return [
-        f"{' and '.join(construct.rejected_by)} reject its {construct.name}. For those, export with --for ncnn or "
-        f"--for litert, or first run `yolosurgery convert {construct.option}`."
+        f"{' and '.join(construct.rejected_by)} reject its {construct.name}. For those, export to .param or "
+        f".tflite, or first run `yolosurgery convert {construct.option}`."
         for construct in _CONSTRUCTS
         if construct.rejected_by and construct.is_in(network.root)
     ]

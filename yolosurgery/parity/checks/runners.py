@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from yolosurgery.backends.runner import Runner
 from yolosurgery.parity.evidence import VerificationEvidence
-from yolosurgery.parity.findings import doubt, note
+from yolosurgery.parity.findings import doubt, limitation, note
 from yolosurgery.results import Finding
 
 
@@ -25,6 +25,12 @@ def check_b_is_faithful(evidence: VerificationEvidence) -> Iterator[Finding]:
     for finding in check_runners([evidence.pair.b.runner]):
         yield finding
         yield note(finding.code, **finding.values)
+
+
+def check_runtime_was_real(evidence: VerificationEvidence) -> Iterator[Finding]:
+    """Limit the verdict on a file whose operators were only emulated."""
+    if evidence.pair.a.runner.is_emulated or evidence.pair.b.runner.is_emulated:
+        yield limitation("runtime_emulated")
 
 
 def check_precision_is_known(evidence: VerificationEvidence) -> Iterator[Finding]:

@@ -337,6 +337,9 @@ class _DetectorOutputs:
             is_normalised=True,
         )
 
+        if self.metadata.gives_normalised_boxes and tensor_layout.form == "rows":
+            yield replace(normalised_layout, contradiction=None)
+            return
         is_ambiguous = contents.boxes != "logits" and self.metadata.values is None
         may_be_normalised = is_ambiguous and self.metadata.may_give_normalised_boxes and tensor_layout.form == "rows"
         if may_be_normalised and _centres_follow_grid(table, self.size):

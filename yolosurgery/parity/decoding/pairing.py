@@ -148,12 +148,11 @@ def _file_layouts(
 ) -> Iterator[list[OutputLayout]]:
     """Yield the possible layouts of each of a file's output sets."""
     metadata = runner.metadata
-    is_as_we_wrote_it = metadata.values == "decoded" and len(arrays) == 1
+    # Our normalised rows are in the order of YOLOv5's TFLite files, unless a fork's own code decodes them.
+    has_stock_order = metadata.values == "decoded" and len(arrays) == 1 and not metadata.gives_normalised_boxes
     if not metadata.values:
         arrays = _drop_class_index(runner, arrays, peer_metadata)
-    return recognise_layouts(
-        arrays, size, metadata, peer_metadata, classes_come_last, has_stock_order=is_as_we_wrote_it
-    )
+    return recognise_layouts(arrays, size, metadata, peer_metadata, classes_come_last, has_stock_order)
 
 
 def _torch_layouts(

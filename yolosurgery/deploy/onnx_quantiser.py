@@ -1,8 +1,7 @@
 """Static INT8 quantisation with ONNX Runtime's quantiser, on activation ranges that we choose.
 
 - The last convolutions, and everything after them, stay in floats. One scale cannot serve both pixels and scores.
-- A range ends where nine in ten images stay inside it, so that one outlier does not coarsen the scale for all.
-- The range of an activation function's input is cut off below, where the function is flat.
+- The ranges are those of `activation_ranges.py`.
 - Weights take 7 bits, since x86 processors without VNNI overflow on 8 and give a wrong model with no warning.
 """
 
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,20 +18,11 @@ import torch
 from yolosurgery.backends.graph_runner import find_last_convs
 from yolosurgery.backends.onnx_graph import layer_of
 from yolosurgery.backends.onnx_runtime import open_session
+from yolosurgery.deploy.activation_ranges import HARDSWISH_FLOOR, SIGMOID_FLOOR, ActivationRange, typical_ranges
 from yolosurgery.deploy.onnx_passes import find_stem_tensors
-from yolosurgery.errors import InputError
-from yolosurgery.flags import flag
 from yolosurgery.safety import dependencies
 
-_RANGE_QUANTILE = 0.9  # of the images' extreme values
-_FLAT_BELOW = {"Sigmoid": -7.0, "HardSwish": -3.0, "HardSigmoid": -3.0}  # SiLU is a Sigmoid and a Mul
-
-
-class _ActivationRange(NamedTuple):
-    """The interval that a tensor's quantised values cover."""
-
-    low: float
-    high: float
+_FLAT_BELOW = {"Sigmoid": SIGMOID_FLOOR, "HardSwish": HARDSWISH_FLOOR, "HardSigmoid": HARDSWISH_FLOOR}
 
 
 @contextmanager
@@ -109,21 +99,15 @@ class Quantiser:
         outputs = (node.output[0] for node in self._body_nodes if node.op_type != "Constant")
         return [name for name in outputs if name in floats and name not in before_first_conv]
 
-    def _calibrate(self, batches: Iterable[np.ndarray]) -> dict[str, _ActivationRange]:
+    def _calibrate(self, batches: Iterable[np.ndarray]) -> dict[str, ActivationRange]:
         """Return the range of each activation, by its name."""
         inferred_model = dependencies.import_onnx().shape_inference.infer_shapes(self._model)  # a copy
         names = self._find_activations(inferred_model)
-        extremes = _measure_extremes(inferred_model, names, batches)
-        if not np.isfinite(extremes).all():
-            raise InputError(
-                f"The model gives NaN or infinity on {flag('--images')}, so it cannot be calibrated. Check its weights."
-            )
-        lows = np.quantile(extremes[..., 0], 1 - _RANGE_QUANTILE, axis=0)
-        highs = np.quantile(extremes[..., 1], _RANGE_QUANTILE, axis=0)
+        ranges = typical_ranges(_measure_extremes(inferred_model, names, batches))
         floors = {node.input[0]: _FLAT_BELOW[node.op_type] for node in self._body_nodes if node.op_type in _FLAT_BELOW}
         return {
-            name: _ActivationRange(max(low, floors.get(name, low)), high)
-            for name, low, high in zip(names, lows, highs, strict=True)
+            name: ActivationRange(max(low, floors.get(name, low)), high)
+            for name, (low, high) in zip(names, ranges, strict=True)
         }
 
     @property

@@ -1,0 +1,141 @@
+"""Run a Core ML .mlpackage: on Apple's runtime on macOS, and elsewhere operator by operator in torch."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from yolosurgery.backends.coreml_emulator import Emulator
+from yolosurgery.backends.graph_runner import (
+    SATURATING_LOGIT,
+    GraphRunner,
+    InferenceResult,
+    Node,
+    Overrides,
+    find_last_convs,
+    guess_task,
+)
+from yolosurgery.backends.preprocessing import ImageInput
+from yolosurgery.backends.runner import Kernel, Output
+from yolosurgery.errors import InputError, first_line
+from yolosurgery.options import PixelFormat
+from yolosurgery.results import Precision, TensorInfo
+from yolosurgery.safety import dependencies, files
+
+_CONTENT = Path("Data", "com.apple.CoreML")  # inside the package
+
+
+def _read_program(ct: Any, path: Path) -> tuple[Any, Any]:
+    """Return a package's specification and its MIL program. Raises InputError."""
+    spec = ct.proto.Model_pb2.Model()
+    try:
+        spec.ParseFromString((path / _CONTENT / "model.mlmodel").read_bytes())
+        kind = spec.WhichOneof("Type")
+        if kind == "mlProgram":
+            loader = import_module("coremltools.converters.mil.frontend.milproto.load")
+            return spec, loader.load(spec, spec.specificationVersion, str(path / _CONTENT / "weights"))
+    except Exception as error:  # protobuf's and coremltools' errors share no useful base class
+        raise InputError(f"coremltools cannot read it ({first_line(error)}). Copy or export it again.") from error
+    raise InputError(f"it holds a Core ML {kind}, and no single ML program. Export it without NMS, as an .mlpackage.")
+
+
+def _describe_image(feature: Any) -> tuple[TensorInfo, str]:
+    """Return an image input as a tensor of bytes, and the name of its colour space."""
+    if feature.type.WhichOneof("Type") != "imageType":
+        raise InputError(f"its input `{feature.name}` is no image. Export it with an image input.")
+    image = feature.type.imageType
+    colours = image.ColorSpace.Name(image.colorSpace)
+    return TensorInfo(
+        feature.name, [1, 3 if colours in ("RGB", "BGR") else 1, image.height, image.width], "uint8"
+    ), colours
+
+
+class CoreMlRunner(GraphRunner):
+    """An .mlpackage that takes one image. Runs that look inside it are always emulated."""
+
+    def __init__(self, path: files.PathLike, overrides: Overrides) -> None:
+        self._ct = ct = dependencies.import_coremltools()
+        self.is_emulated = sys.platform != "darwin"
+        self.runtime = "Core ML's operators in torch" if self.is_emulated else "Core ML"
+        with files.reading(path) as self._path:
+            spec, program = _read_program(ct, self._path)
+            self._emulator = Emulator(program, ct.converters.mil.mil.types.fp16)
+            if self.is_emulated:
+                self._emulator.check_can_run()
+            raw_metadata = dict(sorted(spec.description.metadata.userDefined.items()))
+            images = [_describe_image(feature) for feature in spec.description.input]
+            self._is_bgr = any(colours == "BGR" for _, colours in images)
+            # The image's colour space says which order the model takes. Only gray in place of colour needs
+            # the metadata.
+            recorded = self._find_pixel_format(self._path, raw_metadata, overrides)
+            words = ["bgr"] * self._is_bgr + ["gray"] * ("gray" in recorded)
+            image_input = ImageInput.from_inputs([tensor for tensor, _ in images], PixelFormat.parse(words or None))
+            self.outputs = [TensorInfo(each.name, list(each.shape), "float32") for each in self._emulator.outputs]
+            self._set_input_and_metadata(image_input, guess_task(image_input, self.outputs), raw_metadata)
+        self.operators = self._emulator.counts
+        self._finish_opening(self._path, "coreml", self._detect_precision(), overrides.display_path)
+
+    @property
+    def _convs(self) -> list[Any]:
+        return [operator for operator in self._emulator.operators if operator.op_type == "conv"]
+
+    def _detect_precision(self) -> Precision:
+        if any(
+            conv.weight.op.op_type in ("constexpr_affine_dequantize", "constexpr_lut_to_dense") for conv in self._convs
+        ):
+            return "int8"
+        is_fp16 = any(conv.weight.dtype is self._ct.converters.mil.mil.types.fp16 for conv in self._convs)
+        return "fp16" if is_fp16 else "fp32"
+
+    @cached_property
+    def _apple_model(self) -> Any:
+        # The GPU and the Neural Engine compute in fp16 whatever the file says, which is the host's rounding.
+        return self._ct.models.MLModel(str(self._path), compute_units=self._ct.ComputeUnit.CPU_ONLY)
+
+    def infer(self, batch: np.ndarray) -> InferenceResult:
+        if self.is_emulated:
+            return self._emulate(batch)
+        # Core ML takes a PIL image in its true colours, and reorders them itself for a BGR model.
+        pixels = (batch[0, ::-1] if self._is_bgr else batch[0]).transpose(1, 2, 0)
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        results = self._apple_model.predict({self.input.tensor.name: image})
+        return {output.name: results[output.name] for output in self.outputs}, {}
+
+    def _emulate(
+        self, batch: np.ndarray, intermediates: Sequence[Any] = (), replaced: Mapping[Any, float] | None = None
+    ) -> InferenceResult:
+        outputs = self._emulator.outputs
+        values = [
+            each.numpy()
+            for each in self._emulator.run(torch.from_numpy(batch).float(), [*outputs, *intermediates], replaced)
+        ]
+        named = {output.name: value for output, value in zip(outputs, values, strict=False)}
+        return named, dict(enumerate(values[len(outputs) :]))
+
+    def run_with_conv_inputs(self, images: Tensor) -> Output:
+        conv_inputs = list(dict.fromkeys(conv.x for conv in self._convs))
+        return self._run_inference(partial(self._emulate, intermediates=conv_inputs), images)
+
+    def kernels(self) -> list[Kernel]:
+        kernels = []
+        for conv in self._convs:
+            source = conv.weight.op
+            if source.op_type == "constexpr_affine_dequantize" and source.axis.val == 0:
+                scale = torch.tensor(np.asarray(source.scale.val, np.float32)).view(-1, 1, 1, 1)
+                kernels.append(Kernel(self._emulator.constant(conv.weight), scale))
+        return kernels
+
+    def run_saturated(self, images: Tensor) -> Output | None:
+        nodes = [
+            Node("Conv" if operator.op_type == "conv" else "", operator.get_flattened_inputs(), operator.outputs)
+            for operator in self._emulator.operators
+        ]
+        saturated = {conv.output[0]: SATURATING_LOGIT for conv in find_last_convs(nodes)}
+        return self._run_inference(partial(self._emulate, replaced=saturated), images)

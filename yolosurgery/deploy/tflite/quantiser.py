@@ -1,0 +1,261 @@
+"""Static INT8 quantisation of a TFLite graph, by LiteRT's quantisation specification.
+
+Weights are symmetric, with a scale for each filter. Activations are asymmetric, with one scale for each tensor.
+An operator that has no INT8 kernel stays in floats, between a DEQUANTIZE and a QUANTIZE. So does any box decoding,
+since 8 bits cannot hold a coordinate.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from yolosurgery.backends.litert_trial import open_interpreter
+from yolosurgery.deploy.activation_ranges import HARDSWISH_FLOOR, SIGMOID_FLOOR, ActivationRange, typical_ranges
+from yolosurgery.deploy.tflite.flatbuffer import serialise
+from yolosurgery.deploy.tflite.graph import CONVOLUTIONS, Graph, Operator, QuantisationParameters, Tensor
+from yolosurgery.safety import dependencies
+
+# These only move or select values, and their kernels need one scale for all their inputs and their output.
+_SCALE_PRESERVING = {
+    "CONCATENATION",
+    "MAX_POOL_2D",
+    "AVERAGE_POOL_2D",
+    "RESIZE_NEAREST_NEIGHBOR",
+    "RESIZE_BILINEAR",
+    "PAD",
+    "PADV2",
+    "RESHAPE",
+    "TRANSPOSE",
+    "SLICE",
+    "STRIDED_SLICE",
+    "REDUCE_MAX",
+}
+_RESCALING = {*CONVOLUTIONS, "TRANSPOSE_CONV", "ADD", "SUB", "MUL", "MEAN", "RELU", "RELU6", "LEAKY_RELU", "HARD_SWISH"}
+_FIXED_OUTPUTS = {"LOGISTIC": QuantisationParameters((1 / 256,), -128), "TANH": QuantisationParameters((1 / 128,), 0)}
+_FLOORS = {"LOGISTIC": SIGMOID_FLOOR, "HARD_SWISH": HARDSWISH_FLOOR}
+_INT8_MIN, _INT8_MAX = -128, 127
+_MAX_BIAS = 1 << 30  # leaves the 32-bit accumulator room for the products
+_MIN_SCALE = 1e-9
+_MIN_RANGE = 1e-4  # for an activation that is always zero
+
+
+def _parameters_for(value_range: ActivationRange) -> QuantisationParameters:
+    scale = max(value_range.high - value_range.low, _MIN_RANGE) / (_INT8_MAX - _INT8_MIN)
+    return QuantisationParameters((scale,), round(_INT8_MIN - value_range.low / scale))
+
+
+def _quantise_constant(data: np.ndarray, parameters: QuantisationParameters) -> Tensor:
+    stored = np.round(data / parameters.scales[0]) + parameters.zero_point
+    return Tensor.constant(stored.clip(_INT8_MIN, _INT8_MAX), "int8", parameters)
+
+
+def _quantise_filters(weight: np.ndarray, bias: np.ndarray, axis: int, input_scale: float) -> list[Tensor]:
+    """Return a convolution's quantised weights and bias. `axis` is that of the weight's filters."""
+    other_axes = tuple(other for other in range(weight.ndim) if other != axis)
+    scales = np.abs(weight).max(other_axes).astype(np.float64) / _INT8_MAX
+    scales = np.maximum(scales, np.abs(bias) / (input_scale * _MAX_BIAS))  # a nearly dead filter's bias must still fit
+    scales = scales.clip(min=_MIN_SCALE).astype(np.float32)
+    bias_scales = scales.astype(np.float64) * np.float32(input_scale)
+    stored_weight = np.round(weight / np.expand_dims(scales, other_axes))
+    return [
+        Tensor.constant(stored_weight, "int8", QuantisationParameters(tuple(scales.tolist()), axis=axis)),
+        Tensor.constant(np.round(bias / bias_scales), "int32", QuantisationParameters(tuple(bias_scales.tolist()))),
+    ]
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    return tensor.data is None
+
+
+def _measure_extremes(graph: Graph, tensors: list[Tensor], batches: Iterable[np.ndarray]) -> np.ndarray:
+    """Return each tensor's minimum and maximum on each batch, widened to include 0: (batches, tensors, 2)."""
+    exposed = replace(graph, outputs={f"output{number}": tensor for number, tensor in enumerate(tensors)})
+    interpreter = open_interpreter(dependencies.import_litert(), serialise(exposed), torch.get_num_threads())
+    views = [interpreter.tensor(details["index"]) for details in interpreter.get_output_details()]
+    input_index = interpreter.get_input_details()[0]["index"]
+    extremes = []
+    for batch in batches:
+        interpreter.set_tensor(input_index, batch)
+        interpreter.invoke()
+        extremes.append([(view().min(initial=0), view().max(initial=0)) for view in views])
+    return np.array(extremes, np.float64)
+
+
+class Quantiser:
+    """Calibrates a graph once, and can then quantise any selection of its layers."""
+
+    def __init__(
+        self, graph: Graph, batches: Iterable[np.ndarray], full_range: np.ndarray, has_float_interface: bool
+    ) -> None:
+        """Measure the activation ranges on `batches`.
+
+        Args:
+            graph: In fp32.
+            batches: The calibration images, as the graph takes them.
+            full_range: An input that spans black to white. It sets the range of the pixels themselves.
+            has_float_interface: Whether the input, the outputs and all that follows the last convolutions stay in
+                floats. Otherwise they are int8 too, as NPUs and microcontrollers need.
+        """
+        self._graph = graph
+        self._has_float_interface = has_float_interface
+        conv_outputs = [operator.result for operator in graph.operators if operator.op_type in CONVOLUTIONS]
+        body = graph.upstream_of(conv_outputs) if has_float_interface else graph.operators
+        has_kernel = {*_SCALE_PRESERVING, *_RESCALING, *_FIXED_OUTPUTS}
+        self._quantisable = [
+            operator for operator in body if operator.op_type in has_kernel and operator.result.dtype == "float32"
+        ]
+        self._ranges = self._calibrate(batches, full_range)
+
+    def _calibrate(self, batches: Iterable[np.ndarray], full_range: np.ndarray) -> dict[Tensor, ActivationRange]:
+        graph = self._graph
+        used = (tensor for operator in self._quantisable for tensor in (*operator.inputs, operator.result))
+        tensors = [tensor for tensor in dict.fromkeys(used) if _is_activation(tensor) and tensor is not graph.input]
+        extremes = _measure_extremes(graph, tensors, (batch for part in ([full_range], batches) for batch in part))
+        features = graph.downstream_of_convolutions()
+        conv_inputs = [operator.inputs[0] for operator in graph.operators if operator.op_type in CONVOLUTIONS]
+        before_last_convs = {operator.result for operator in graph.upstream_of(conv_inputs)}
+        consumers = graph.consumers()
+
+        ranges = {graph.input: ActivationRange(min(float(full_range.min()), 0), float(full_range.max()))}
+        for index, (tensor, (low, high)) in enumerate(zip(tensors, typical_ranges(extremes[1:]), strict=True)):
+            if tensor not in features:
+                low, high = extremes[0, index].tolist()
+            elif tensor not in before_last_convs:
+                high = float(extremes[1:, index, 1].max())  # a clipped logit would cap the scores of the best objects
+            readers = [reader.op_type for reader in consumers[tensor] if reader in self._quantisable]
+            # A SiLU's MUL is flat where its LOGISTIC is. Any other reader may need the lower values.
+            if (
+                readers
+                and set(readers) - {"MUL"} in ({"LOGISTIC"}, {"HARD_SWISH"})
+                and len(readers) == len(consumers[tensor])
+            ):
+                low = max(low, *(_FLOORS[reader] for reader in readers if reader in _FLOORS))
+            ranges[tensor] = ActivationRange(low, high)
+        return ranges
+
+    @property
+    def quantisable_layers(self) -> list[int]:
+        """The numbers of the layers that have weights to quantise."""
+        layers = {operator.layer for operator in self._quantisable if operator.op_type in CONVOLUTIONS}
+        return sorted(layer for layer in layers if layer is not None)
+
+    def _choose_parameters(self, chosen: set[Operator]) -> dict[Tensor, QuantisationParameters]:
+        """Return each activation's scale.
+
+        Those that a scale-preserving operator joins share one, over all their ranges.
+        """
+        groups = {tensor: {tensor} for tensor in self._ranges}
+        for operator in self._quantisable:
+            if operator in chosen and operator.op_type in _SCALE_PRESERVING:
+                members = [operator.result, *filter(_is_activation, operator.inputs)]
+                joined = set().union(*(groups[member] for member in members))
+                groups.update(dict.fromkeys(joined, joined))
+        parameters = {}
+        for tensor, group in groups.items():
+            lows, highs = zip(*(self._ranges[member] for member in group), strict=True)
+            parameters[tensor] = _parameters_for(ActivationRange(min(lows), max(highs)))
+        return parameters
+
+    def quantise(self, takes_layer: Callable[[int | None], bool]) -> Graph:
+        """Return the graph with the layers that `takes_layer` accepts in INT8.
+
+        It gets None for an operator in no layer.
+        """
+        chosen = {operator for operator in self._quantisable if takes_layer(operator.layer)}
+        graph = self._graph
+        rewriter = _Rewriter(self._choose_parameters(chosen))
+        image = graph.input
+        reads_image_in_int8 = all(reader in chosen for reader in graph.consumers()[image])
+        if image.dtype == "uint8" or (reads_image_in_int8 and not self._has_float_interface):
+            image = rewriter.quantise_input(image)
+        for operator in graph.operators:
+            if operator.op_type == "CAST" and operator.inputs[0] is graph.input:
+                rewriter.alias(operator.result, graph.input)
+            elif operator in chosen:
+                rewriter.add_in_int8(operator)
+            else:
+                rewriter.add_in_floats(operator)
+        outputs = {
+            name: rewriter.in_floats(tensor) if self._has_float_interface else rewriter.as_computed(tensor)
+            for name, tensor in graph.outputs.items()
+        }
+        return Graph(image, rewriter.operators, outputs)
+
+
+class _Rewriter:
+    """Copies operators in floats or in INT8, and converts each input that was computed in the other."""
+
+    def __init__(self, parameters: dict[Tensor, QuantisationParameters]) -> None:
+        self.operators: list[Operator] = []
+        self._parameters = parameters
+        self._computed: dict[Tensor, Tensor] = {}  # for a tensor of the fp32 graph, its quantised counterpart
+        self._converted: dict[tuple[Tensor, QuantisationParameters | None], Tensor] = {}
+
+    def as_computed(self, tensor: Tensor) -> Tensor:
+        """Return the tensor as its producer gives it."""
+        return self._computed.get(tensor, tensor)
+
+    def _convert(self, tensor: Tensor, parameters: QuantisationParameters | None) -> Tensor:
+        """Return the tensor in INT8 with these parameters, or in floats for None."""
+        source = self.as_computed(tensor)
+        if source.quantisation == parameters:
+            return source
+        if (source, parameters) not in self._converted:
+            result = Tensor(source.shape, "int8" if parameters else "float32", quantisation=parameters)
+            self.operators.append(Operator("QUANTIZE" if parameters else "DEQUANTIZE", [source], result))
+            self._converted[source, parameters] = result
+        return self._converted[source, parameters]
+
+    def in_floats(self, tensor: Tensor) -> Tensor:
+        """Return the tensor in floats."""
+        return self._convert(tensor, None)
+
+    def alias(self, tensor: Tensor, same: Tensor) -> None:
+        """Let `tensor` stand for the values of `same`."""
+        self._computed[tensor] = self.as_computed(same)
+
+    def quantise_input(self, image: Tensor) -> Tensor:
+        """Return a quantised input in place of `image`. Bytes keep their values, and floats become int8."""
+        if image.dtype == "uint8":
+            self._computed[image] = replace(image, quantisation=QuantisationParameters((1.0,), 0))
+        else:
+            self._computed[image] = Tensor(image.shape, "int8", quantisation=self._parameters[image])
+        return self._computed[image]
+
+    def add_in_floats(self, operator: Operator) -> None:
+        """Add the operator as it is."""
+        self.operators.append(replace(operator, inputs=[self.in_floats(tensor) for tensor in operator.inputs]))
+
+    def _in_int8(self, tensor: Tensor, required: QuantisationParameters | None = None) -> Tensor:
+        """Return an input in INT8: with the `required` parameters, or else with its own."""
+        if tensor.dtype == "int32":  # a shape, or axes
+            return tensor
+        if tensor.data is not None:
+            own_range = ActivationRange(float(tensor.data.min(initial=0)), float(tensor.data.max(initial=0)))
+            return _quantise_constant(tensor.data, required or _parameters_for(own_range))
+        computed = self.as_computed(tensor)
+        own = computed.quantisation if computed.dtype == "int8" else self._parameters[tensor]
+        return self._convert(tensor, required or own)
+
+    def add_in_int8(self, operator: Operator) -> None:
+        """Add the operator with quantised inputs, weights and output."""
+        parameters = _FIXED_OUTPUTS.get(operator.op_type) or self._parameters[operator.result]
+        if operator.op_type in CONVOLUTIONS:
+            x, weight, bias = operator.inputs
+            inputs = self._conv_inputs(x, weight, bias, filter_axis=3 if operator.op_type == "DEPTHWISE_CONV_2D" else 0)
+        elif operator.op_type == "TRANSPOSE_CONV":
+            shape, weight, x, bias = operator.inputs
+            x, weight, bias = self._conv_inputs(x, weight, bias, filter_axis=0)
+            inputs = [shape, weight, x, bias]
+        else:
+            required = parameters if operator.op_type in _SCALE_PRESERVING else None
+            inputs = [self._in_int8(tensor, required) for tensor in operator.inputs]
+        result = self._computed[operator.result] = Tensor(operator.result.shape, "int8", quantisation=parameters)
+        self.operators.append(replace(operator, inputs=inputs, result=result))
+
+    def _conv_inputs(self, x: Tensor, weight: Tensor, bias: Tensor, filter_axis: int) -> list[Tensor]:
+        x = self._in_int8(x)
+        assert x.quantisation and weight.data is not None and bias.data is not None
+        return [x, *_quantise_filters(weight.data, bias.data, filter_axis, x.quantisation.scales[0])]

@@ -1,0 +1,108 @@
+"""What every format's writer has in common."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import yaml
+from torch import Tensor
+
+from yolosurgery.backends.formats import open_graph
+from yolosurgery.backends.graph_runner import GraphRunner, Overrides
+from yolosurgery.backends.onnx_graph import layer_of
+from yolosurgery.data import probes
+from yolosurgery.deploy import side_files
+from yolosurgery.deploy.destination import Destination
+from yolosurgery.deploy.presets import PreparedModel
+from yolosurgery.errors import RequestError
+from yolosurgery.flags import flag
+from yolosurgery.options import ExportOptions
+from yolosurgery.safety.staging import Staging
+
+# Takes the number of one of the graph's layers, or None for an operator in no layer, and says whether to quantise it.
+LayerFilter = Callable[[int | None], bool]
+
+
+class Writer:
+    """Writes one model into a staging folder. Call `write`; or for INT8, `calibrate` and then `write_int8`."""
+
+    # Whether `write_int8` takes so little time that each layer can be tried alone, to find those that cost most.
+    requantises_quickly: ClassVar[bool] = False
+
+    def __init__(
+        self, model: Any, prepared: PreparedModel, options: ExportOptions, destination: Destination, staging: Staging
+    ) -> None:
+        """`model` is the `onnx.ModelProto` that was traced from `prepared`."""
+        self.model = model
+        self.network = prepared.network
+        self.config = prepared.config
+        self.options = options
+        self.destination = destination
+        self.staging = staging
+        self.path = staging.path_for(destination.graph)
+
+    @classmethod
+    def require_packages(cls, options: ExportOptions) -> None:
+        """Raise RequestError with the command to install whatever this export needs and lacks."""
+        raise NotImplementedError
+
+    def write(self) -> None:
+        """Write the model in floats."""
+        raise NotImplementedError
+
+    def calibrate(self, images: Iterable[Tensor]) -> None:
+        """Measure what INT8 needs to know. Each image is a batch of one, as RGB in 0..1."""
+        raise NotImplementedError
+
+    def write_int8(self, takes_layer: LayerFilter) -> None:
+        """Write the model with these layers quantised, in place of any that was written before."""
+        raise NotImplementedError
+
+    @property
+    def quantisable_layers(self) -> list[int]:
+        """The numbers of the graph's layers that have weights to quantise."""
+        layers = {layer_of(node) for node in self.model.graph.node if node.op_type == "Conv"}
+        return sorted(layer for layer in layers if layer is not None)
+
+    def open(self) -> GraphRunner:
+        """Open what was written in its own runtime, under the name that it will have."""
+        return open_graph(self.path, overrides=Overrides(display_path=self.destination.graph, is_our_own=True))
+
+    def close(self) -> None:
+        """Release any process or files that the writer holds."""
+
+    # For subclasses
+
+    @property
+    def raw_metadata(self) -> dict[str, str]:
+        """The ONNX graph's metadata."""
+        return {entry.key: entry.value for entry in self.model.metadata_props}
+
+    @property
+    def yolov5_metadata(self) -> dict[str, Any]:
+        """The same, with `stride` and `names` as the values that YOLOv5's loader expects outside ONNX."""
+        raw = self.raw_metadata
+        return {**raw, "stride": int(raw["stride"]), "names": dict(enumerate(self.network.names))}
+
+    @property
+    def channels(self) -> int:
+        """The number of channels that the graph takes."""
+        return self.config.pixels.channels_for(self.network.channels)
+
+    def full_range_image(self) -> Tensor:
+        """Return an image that spans black to white."""
+        return probes.make_noise(1, self.network.channels, *self.config.size).round()
+
+    def write_yaml(self, **entries: Any) -> None:
+        """Write the metadata, and any more entries, as the yaml beside the graph."""
+        assert self.destination.metadata
+        text = side_files.YAML_HEADER + yaml.safe_dump({**self.yolov5_metadata, **entries}, sort_keys=False)
+        self.staging.path_for(self.destination.metadata).write_text(side_files.add_checksum(text), encoding="ascii")
+
+    def unsupported(self, operator: object, route: str) -> RequestError:
+        """Return the error for an operator that this format's converter lacks. `route` says what to do instead."""
+        head = self.network.head
+        if head.fork_probe and not self.config.raw:
+            route = f"If that is in the head's own decoding, pass {flag('--raw-heads', True)}. {route}"
+        return RequestError(
+            f"{self.destination.graph} cannot be written: the model has the operator {operator}. {route}"
+        )

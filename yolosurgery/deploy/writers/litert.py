@@ -1,0 +1,66 @@
+"""Writing a .tflite file."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+
+from yolosurgery.deploy.tflite import flatbuffer
+from yolosurgery.deploy.tflite.builder import build_graph
+from yolosurgery.deploy.tflite.graph import Graph, Tensor
+from yolosurgery.deploy.tflite.quantiser import Quantiser
+from yolosurgery.deploy.translation import UnsupportedOperator
+from yolosurgery.deploy.writers.base import LayerFilter, Writer
+from yolosurgery.options import ExportOptions
+from yolosurgery.safety import dependencies
+
+_ONNX2TF_ROUTE = (
+    "onnx2tf knows more operators. Export to .onnx for litert, run `onnx2tf -i MODEL.onnx -o FOLDER -osd` in an "
+    "environment of its own, and check its file with `yolosurgery verify`."
+)
+
+
+class LiteRtWriter(Writer):
+    """Writes a graph that takes its images with their channels last, as YOLOv5's own TFLite files do."""
+
+    requantises_quickly = True
+
+    @classmethod
+    def require_packages(cls, options: ExportOptions) -> None:
+        dependencies.require_extra("litert", "onnx", "ai_edge_litert")
+
+    @cached_property
+    def _graph(self) -> Graph:
+        config = self.config
+        image = Tensor((config.batch, *config.size, self.channels), "uint8" if "uint8" in config.pixels else "float32")
+        try:
+            return build_graph(self.model, image, "nhwc" in config.pixels, gives_channels_last=config.raw)
+        except UnsupportedOperator as operator:
+            raise self.unsupported(operator, _ONNX2TF_ROUTE) from operator
+
+    def _write_graph(self, graph: Graph) -> None:
+        self.path.write_bytes(flatbuffer.with_metadata(flatbuffer.serialise(graph), self.yolov5_metadata))
+
+    def write(self) -> None:
+        graph = self._graph
+        if self.options.half:  # stem weights that were divided by 255 are too small for fp16
+            graph = flatbuffer.with_fp16_weights(graph, keeps_fp32_stem="0-255" in self.config.pixels)
+        self._write_graph(graph)
+
+    def calibrate(self, images: Iterable[torch.Tensor]) -> None:
+        self.write()
+        preprocess = self.open().preprocess
+        full_range = preprocess(self.full_range_image())
+        self._quantiser = Quantiser(self._graph, map(preprocess, images), full_range, self._has_float_interface)
+
+    @property
+    def _has_float_interface(self) -> bool:
+        """Whether the INT8 file takes and gives floats. One with raw heads, or for an NPU, is integer throughout."""
+        return not (self.config.raw or self.options.for_)
+
+    @property
+    def quantisable_layers(self) -> list[int]:
+        return self._quantiser.quantisable_layers
+
+    def write_int8(self, takes_layer: LayerFilter) -> None:
+        self._write_graph(self._quantiser.quantise(takes_layer))
