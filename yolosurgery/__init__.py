@@ -20,6 +20,7 @@ from yolosurgery.results import (
     GraphInspection,
     Inspection,
     Merge,
+    Predictions,
     Verification,
 )
 from yolosurgery.version import __version__
@@ -33,13 +34,14 @@ if TYPE_CHECKING:
     from yolosurgery.commands.focus_phases import focus_phases
     from yolosurgery.commands.inspect import inspect
     from yolosurgery.commands.merge import merge
+    from yolosurgery.commands.predict import predict
     from yolosurgery.commands.rewrite import rewrite
     from yolosurgery.commands.verify import verify
     from yolosurgery.graph.edit import Edit, Refusal, Site
     from yolosurgery.graph.maker import Derived, Maker
     from yolosurgery.nn import register
 
-_COMMANDS = ("convert", "rewrite", "merge", "inspect", "verify", "export", "bench", "focus_phases")
+_COMMANDS = ("convert", "rewrite", "merge", "inspect", "verify", "export", "predict", "bench", "focus_phases")
 # Imported on first use, so that `import yolosurgery` does not import torch.
 _LAZY_MODULES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
@@ -63,6 +65,7 @@ __all__ = [
     "Merge",
     "OutputError",
     "ParityError",
+    "Predictions",
     "Refusal",
     "RequestError",
     "Site",
@@ -79,6 +82,7 @@ __all__ = [
     "load",
     "merge",
     "nn",
+    "predict",
     "register",
     "rewrite",
     "save",

@@ -633,6 +633,44 @@ class Export(Judged):
 
 
 @dataclass(frozen=True)
+class Detection:
+    """One object that a model found, or one of a classifier's best answers. Lengths are in the image's own pixels."""
+
+    label: int
+    name: str
+    score: float
+    box: list[float] | None = None  # left, top, right and bottom; None for a classifier
+    polygon: list[list[float]] | None = None  # a segmenter's: the x and y of the points around its mask's largest part
+
+
+@dataclass(frozen=True)
+class ImagePredictions:
+    """What a model found in one image, best first."""
+
+    path: str
+    size: list[int]  # its height and width, after any EXIF rotation
+    detections: list[Detection]
+    drawing: str | None = None  # with --out, the files that were written for it
+    labels: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Predictions(Document):
+    """The report of `predict`."""
+
+    kind = "predictions"
+    model: ModelInfo
+    task: Task
+    image_size: list[int]
+    conf: float
+    iou: float
+    images: list[ImagePredictions]
+    skipped_images: list[SkippedImage]
+    out: str | None
+    notes: list[str]
+
+
+@dataclass(frozen=True)
 class Timing:
     """The latency of one model in one runtime."""
 

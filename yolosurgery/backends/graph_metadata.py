@@ -106,6 +106,7 @@ def parse_metadata(raw_metadata: dict[str, str], task: Task, channels: int) -> M
         extra_columns=0 if extras is None else int(extras.max()),
         classes_come_last=_BOOLEANS.get(raw_metadata.get("classes_come_last", "").lower()),
         gives_normalised_boxes=raw_metadata.get("normalised") == "true",
+        has_own_decoding=raw_metadata.get("decoding") == json.dumps("own"),
         values=values if values in get_args(Values) else None,
         trained_size=trained_size.longest_side(_parse_literal(raw_metadata, trained_size.KEY)),
         exported_size=parse_exported_size(raw_metadata),

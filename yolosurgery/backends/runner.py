@@ -46,6 +46,7 @@ class ModelMetadata:
     trained_size: int | None = None  # the longest side of the images that it was trained on
     exported_size: tuple[int, int] | None = None  # from a graph's metadata, whether or not the graph fixes it
     has_nms: bool = False
+    has_own_decoding: bool = False  # its raw heads are a fork's, which YOLOv5's formula would decode wrongly
 
     @property
     def sees_colour(self) -> bool:

@@ -61,11 +61,11 @@ def enable_compiled_nms() -> None:
 
 
 def non_max_suppression(
-    boxes: Tensor, scores: Tensor, confidence: float, iou: float, multi_label: bool
+    boxes: Tensor, scores: Tensor, confidence: float, iou: float, multi_label: bool, limit: int = MAX_DETECTIONS
 ) -> tuple[Tensor, Tensor]:
     """Run NMS on one image's candidates: `boxes` as (candidates, 4) in xywh, and `scores` as (candidates, classes).
 
-    A box may be kept for several classes, or only for its best one, as the last argument says. Returns the detections
+    A box may be kept for several classes, or only for its best one, as `multi_label` says. Returns the detections
     as rows of (x1, y1, x2, y2, score, class), and the index of the candidate that each came from.
     """
     rows = torch.cat([boxes, scores], 1)
@@ -77,7 +77,7 @@ def non_max_suppression(
         confidence,
         iou,
         multi_label=multi_label,
-        max_det=MAX_DETECTIONS,
+        max_det=limit,
         max_time_img=_NO_TIME_LIMIT,
         return_idxs=True,
     )

@@ -11,7 +11,15 @@ import yolosurgery
 from yolosurgery.cli.flags import flags_from
 from yolosurgery.cli.help import Command
 from yolosurgery.cli.runtime import Group, keep_freed_memory, progress_bar, reporting
-from yolosurgery.options import BenchOptions, ConvertOptions, ExportOptions, InspectOptions, MergeOptions, VerifyOptions
+from yolosurgery.options import (
+    BenchOptions,
+    ConvertOptions,
+    ExportOptions,
+    InspectOptions,
+    MergeOptions,
+    PredictOptions,
+    VerifyOptions,
+)
 from yolosurgery.results import Document
 
 
@@ -137,6 +145,27 @@ def export(model: str, output: str, **options: Any) -> Document:
     """
     with progress_bar() if options["images"] or options["data"] else nullcontext() as progress:
         return _command("export")(model, output, progress=progress, **options)
+
+
+@main.command(
+    cls=Command,
+    examples={
+        "See what an exported file finds": "model.tflite photos --out detections",
+        "Decode raw heads that another tool exported": "model.onnx photos --weights old.pt",
+    },
+)
+@click.argument("model")
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@flags_from(PredictOptions)
+@reporting
+def predict(model: str, sources: tuple[str, ...], **options: Any) -> Document:
+    """Run a checkpoint or an exported file on images.
+
+    Each SOURCE is an image, a folder, a quoted glob or a .txt list. With --json, boxes are in the image's own pixels.
+    """
+    keep_freed_memory()
+    with progress_bar("images") as progress:
+        return _command("predict")(model, *sources, progress=progress, **options)
 
 
 @main.command(cls=Command, examples={"Did the rewrite make it faster here?": "old.pt new.pt --runtime onnxruntime"})

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from io import BytesIO
@@ -32,6 +32,7 @@ _JPEG_END_MARKER = b"\xff\xd9"
 _JPEG_FILLER = b"\x5a" * 256  # arbitrary data, with no marker in it
 _MAX_JPEG_PIXELS = 1 << 30
 _MAX_JPEG_REDUCTION = 8  # libjpeg can decode at down to 1/8 of each side
+_REDUCTION_KEY = "yolosurgery_reduction"  # in the `info` of an image that had to be decoded at a smaller size
 _TOO_LARGE = "it has too many pixels to decode safely; scale it down"
 _EXTRA_CHANNEL_SHIFT = 17  # pixels
 
@@ -47,15 +48,11 @@ def find_images_in_folder(folder: Path) -> list[Path]:
     return sorted(path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir())
 
 
-def assign_calibration_names(paths: Sequence[Path]) -> dict[Path, str]:
-    """Return a name for each image in a calibration set: its file's stem, made unique even without case.
-
-    Whitespace becomes "_", since it ends a path in RKNN's lists.
-    """
+def assign_unique_names(wanted: Mapping[Path, str]) -> dict[Path, str]:
+    """Return each path's wanted name, with a number if an earlier one has it. Case does not count, as on Windows."""
     names: dict[Path, str] = {}
     taken: set[str] = set()
-    for path in dict.fromkeys(paths):
-        stem = re.sub(r"\s", "_", path.stem)
+    for path, stem in wanted.items():
         name = stem
         number = 1
         while name.casefold() in taken:
@@ -64,6 +61,11 @@ def assign_calibration_names(paths: Sequence[Path]) -> dict[Path, str]:
         names[path] = name
         taken.add(name.casefold())
     return names
+
+
+def assign_calibration_names(paths: Sequence[Path]) -> dict[Path, str]:
+    """Return a name for each image in a calibration set. Whitespace becomes "_", since it ends a path in a list."""
+    return assign_unique_names({path: re.sub(r"\s", "_", path.stem) for path in paths})
 
 
 def _open_image(source: Path | BytesIO) -> Image.Image:
@@ -82,6 +84,7 @@ def _open_image(source: Path | BytesIO) -> Image.Image:
         jpeg.close()
         raise UnusableImageError(_TOO_LARGE)
     jpeg.draft("RGB", (jpeg.width // _MAX_JPEG_REDUCTION, jpeg.height // _MAX_JPEG_REDUCTION))
+    jpeg.info[_REDUCTION_KEY] = _MAX_JPEG_REDUCTION
     return jpeg
 
 
@@ -162,6 +165,7 @@ class InputFormat:
     stride: int | None  # pad only to a multiple of this; None where a model needs exactly `size`
     is_centre_cropped: bool  # centre-crop as classifiers do, in place of letterboxing
     is_gray: bool = False  # convert to gray, and repeat that in all three colour channels
+    resizes_as_detect: bool = False  # detect.py rounds the size and interpolates otherwise than val.py
 
 
 @dataclass(frozen=True)
@@ -206,14 +210,15 @@ def _centre_crop(pixels: np.ndarray, input_format: InputFormat) -> PreprocessedI
 
 
 def _letterbox(pixels: np.ndarray, input_format: InputFormat) -> PreprocessedImage:
-    """Resize to fit the input's size exactly as val.py does, and centre the result on gray padding."""
+    """Resize to fit the input's size exactly as val.py or detect.py does, and centre the result on gray padding."""
     cv2 = dependencies.import_opencv()
     image_height, image_width = pixels.shape[:2]
     input_height, input_width = input_format.size
     scale = min(input_height / image_height, input_width / image_width)
-    height = min(math.ceil(image_height * scale), input_height)
-    width = min(math.ceil(image_width * scale), input_width)
-    interpolation = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
+    to_whole = round if input_format.resizes_as_detect else math.ceil
+    height = min(max(to_whole(image_height * scale), 1), input_height)
+    width = min(max(to_whole(image_width * scale), 1), input_width)
+    interpolation = cv2.INTER_AREA if scale < 1 and not input_format.resizes_as_detect else cv2.INTER_LINEAR
     resized = cv2.resize(pixels, (width, height), interpolation=interpolation)
 
     stride = input_format.stride
@@ -232,14 +237,17 @@ class ImageFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._pixels = np.asarray(read_image(path))
+        image = read_image(path)
+        reduction = image.info.get(_REDUCTION_KEY, 1)
+        self.size: Size = (image.height * reduction, image.width * reduction)  # as stored, to within that reduction
+        self.pixels = np.asarray(image)  # (height, width, 3)
         self._preprocessed: dict[InputFormat, PreprocessedImage] = {}
 
     def preprocess(self, input_format: InputFormat) -> PreprocessedImage:
         """Return the image letterboxed, or centre-cropped for a classifier."""
         if input_format not in self._preprocessed:
             resize = _centre_crop if input_format.is_centre_cropped else _letterbox
-            image = resize(self._pixels, input_format)
+            image = resize(self.pixels, input_format)
             if input_format.is_gray:
                 gray = convert_channels(image.rgb, 1).repeat(3, 1, 1)
                 image = replace(image, rgb=gray, colour_rgb=image.rgb)

@@ -46,8 +46,7 @@ class ImageReader:
         if not self.used:
             first = self.skipped[0]
             raise InputError(
-                f"None of the {len(self._sources)} images is usable ({first.path}: {first.reason}). Nothing was "
-                "compared."
+                f"None of the {len(self._sources)} images is usable ({first.path}: {first.reason}). Name other images."
             )
 
     def skip(self, path: Path, reason: str) -> None:

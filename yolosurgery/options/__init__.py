@@ -11,6 +11,7 @@ from yolosurgery.options.inspect import InspectOptions
 from yolosurgery.options.merge import MergeOptions
 from yolosurgery.options.parsers import comma_separated
 from yolosurgery.options.pixel_format import InputWord, PixelFormat
+from yolosurgery.options.predict import PredictOptions
 from yolosurgery.options.rewrite import (
     DEFAULT_BATCH,
     DEFAULT_STEPS,
@@ -37,6 +38,7 @@ __all__ = [
     "MergeOptions",
     "Options",
     "PixelFormat",
+    "PredictOptions",
     "Progress",
     "RepoOptions",
     "RewriteOptions",

@@ -1,9 +1,10 @@
 """The sentences that follow each report's verdict, and its notes."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from yolosurgery.errors import format_names, format_ranges, format_size
+from yolosurgery.errors import format_count, format_names, format_ranges, format_size
 from yolosurgery.flags import flag
 from yolosurgery.options import DEFAULT_STEPS
 from yolosurgery.parity.checks.recovery import MIN_MAP_RATIO, trusted_accuracy
@@ -14,8 +15,10 @@ from yolosurgery.results import (
     Conversion,
     Export,
     Finding,
+    ImagePredictions,
     LayerLoss,
     Parity,
+    Predictions,
     Recovery,
     SkippedImage,
     Verification,
@@ -240,6 +243,27 @@ def export_notes(report: Export, most: int) -> list[str]:
     skipped = report.calibration.skipped_images if report.calibration else []
     unnamed = [image for image in skipped if image not in report.verification.skipped_images]
     return [*report.notes, *_skipped_notes(unnamed, most)]
+
+
+def found_in(image: ImagePredictions) -> str:
+    """Return what was found in one image: how many of each class, or a classifier's answers with their scores."""
+    if any(detection.box is None for detection in image.detections):
+        return ", ".join(f"{detection.name} {detection.score:.2f}" for detection in image.detections)
+    counts = Counter(detection.name for detection in image.detections)
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "nothing"
+
+
+def prediction_notes(report: Predictions, most: int) -> list[str]:
+    """Return the notes of `predict`, with at most `most` skipped images."""
+    return [*report.notes, *_skipped_notes(report.skipped_images, most)]
+
+
+def prediction_summary(report: Predictions) -> str:
+    """Return the last line of `predict`."""
+    images = format_count(len(report.images), "image")
+    found = format_count(sum(len(image.detections) for image in report.images), "detection")
+    totals = f"{images} classified." if report.task == "classify" else f"{found} above {report.conf:g} in {images}."
+    return f"{totals} The drawings and label files are in {report.out}." if report.out else totals
 
 
 def accuracy_caption(accuracy: Accuracy, labels: Sequence[str]) -> str:

@@ -27,6 +27,7 @@ from yolosurgery.results import (
     LayerInfo,
     Merge,
     Parity,
+    Predictions,
     RewriteStatus,
     Timing,
     Verification,
@@ -314,6 +315,17 @@ def _draw_export(report: Export, screen: Screen) -> None:
         screen.line()
         for line in step.code.split("\n"):
             screen.line(line)
+
+
+@_draw.register
+def _draw_predictions(report: Predictions, screen: Screen) -> None:
+    screen.line(f"{tables.model_line(report.model)}, at {format_size(report.image_size)}", "bold")
+    screen.line()
+    for image in report.images:
+        screen.line(f"  {image.path}  {format_size(image.size)}  {summaries.found_in(image)}")
+    screen.notes(summaries.prediction_notes(report, _MAX_SKIPPED_IMAGES))
+    screen.line()
+    screen.line(summaries.prediction_summary(report))
 
 
 def _draw_timings(screen: Screen, timings: Sequence[Timing], shows_sizes: bool) -> None:

@@ -74,27 +74,32 @@ class Prediction:
         scores = self.classes[0, rows]
         return scores if self.objectness is None else scores * self.objectness[0, rows]
 
-    def run_nms(self, confidence: float, iou: float, multi_label: bool) -> tuple[Tensor, Tensor]:
+    def run_nms(
+        self, confidence: float, iou: float, multi_label: bool, limit: int = tools.MAX_DETECTIONS
+    ) -> tuple[Tensor, Tensor]:
         """Run NMS on the first image. Return (detections, 6) of corners, score and class, and each one's candidate.
 
         With `multi_label`, a box counts once for each class above the threshold, and not only for its best class.
+        At most `limit` detections are returned.
 
         For speed, NMS first gets only the best candidates, and more only if those leave it short of its maximum. That
         is exact, because a box is suppressed only by better ones.
         """
         assert self.boxes is not None
         best = self.best_confidences[0]
-        limit = 2 * tools.MAX_DETECTIONS
+        considered = 2 * limit
         while True:
-            threshold = _top_k_threshold(best, limit, confidence)
+            threshold = _top_k_threshold(best, considered, confidence)
             rows = (best > threshold).nonzero().flatten()
             scores = self.confidences_at(rows)
             if multi_label:
-                threshold = _top_k_threshold(scores.flatten(), limit, threshold)
-            detections, survivors = tools.non_max_suppression(self.boxes[0, rows], scores, threshold, iou, multi_label)
-            if threshold == confidence or len(detections) == tools.MAX_DETECTIONS:
+                threshold = _top_k_threshold(scores.flatten(), considered, threshold)
+            detections, survivors = tools.non_max_suppression(
+                self.boxes[0, rows], scores, threshold, iou, multi_label, limit
+            )
+            if threshold == confidence or len(detections) == limit:
                 return detections, rows[survivors]
-            limit *= 3
+            considered *= 3
 
     def _map_tensors(self, function: Callable[[Tensor], Tensor], levels: Sequence[DetectionLevel]) -> "Prediction":
         def apply(tensor: Tensor | None) -> Tensor | None:

@@ -1,0 +1,63 @@
+"""The options of `predict`."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from yolosurgery.errors import RequestError
+from yolosurgery.options import parsers, shared
+from yolosurgery.options.declaration import option
+from yolosurgery.options.shared import ImageSizeOption, PixelFormatOption, Progress, RepoOptions
+from yolosurgery.safety import files
+from yolosurgery.safety.files import PathLike
+
+_UNRECORDED = "What a graph does not record"
+_IS_A_FRACTION = "must be below 1. For 25%, write 0.25."
+
+
+@dataclass
+class PredictOptions(RepoOptions):
+    """The arguments of `predict`. Each source is an image, a folder, a glob, a .txt list or a list of those."""
+
+    variadic = "sources"
+
+    model: object
+    sources: Sequence[Any] = ()
+    _: KW_ONLY
+
+    out: PathLike | None = option(
+        None, "Write the images there with what was found drawn, and YOLO label files in labels/.", metavar="DIR"
+    )
+    conf: float = option(
+        0.25, "The lowest score to keep.", metavar="NUMBER", parse=parsers.tolerance(1, _IS_A_FRACTION)
+    )
+    iou: float = option(
+        0.45,
+        "The IoU above which NMS drops the weaker of two boxes.",
+        metavar="NUMBER",
+        parse=parsers.tolerance(1, _IS_A_FRACTION),
+    )
+    imgsz: ImageSizeOption = shared.imgsz()
+    device: str | int = shared.device("cpu")
+
+    weights: Any = option(
+        None,
+        "The checkpoint that it was exported from, for its anchors and names.",
+        section=_UNRECORDED,
+        metavar="FILE.pt",
+    )
+    input: PixelFormatOption = shared.pixel_format(
+        "The images that it takes: any of bgr, 0-255, gray, nhwc, uint8.", section=_UNRECORDED
+    )
+
+    force: bool = shared.force()
+    progress: Progress | None = None
+
+    @property
+    def source_paths(self) -> list[PathLike]:
+        """The sources, with any lists among them unpacked."""
+        return [path for source in self.sources for path in (source if isinstance(source, list | tuple) else [source])]
+
+    def check(self) -> None:
+        if not self.source_paths or not all(map(files.is_path, self.source_paths)):
+            raise RequestError("predict takes a model, and then paths: of images, folders, globs or .txt lists.")
