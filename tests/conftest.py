@@ -12,6 +12,7 @@ import gc  # noqa: E402
 import itertools  # noqa: E402
 import random  # noqa: E402
 import shutil  # noqa: E402
+import sys  # noqa: E402
 
 import pytest  # noqa: E402
 from click.testing import CliRunner  # noqa: E402
@@ -21,6 +22,7 @@ from tests import built, environments, material, stock, tiny  # noqa: E402
 from tests.stock.substitute import Substitute  # noqa: E402
 from yolosurgery.cli import main  # noqa: E402
 from yolosurgery.cli.runtime import keep_freed_memory  # noqa: E402
+from yolosurgery.safety import dependencies  # noqa: E402
 
 # As the command line does: collecting among torch's many lasting objects is a good part of a short test.
 keep_freed_memory()
@@ -99,6 +101,13 @@ def yolov5(release):
 @pytest.fixture(scope="session")
 def chromium():
     return shutil.which("chromium") or missing("needs Chromium on the PATH")
+
+
+@pytest.fixture(scope="session")
+def coremltools():
+    if sys.platform == "win32":
+        pytest.skip("coremltools cannot write a model on Windows")
+    return dependencies.import_coremltools()
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from PIL import Image
 
 from tests import environments
 from yolosurgery.backends.onnx_runtime import PORTABLE_INT8_SETTINGS, open_session
-from yolosurgery.deploy.onnx_passes import fold_constants
+from yolosurgery.deploy.constant_folding import fold_constants
 from yolosurgery.safety import dependencies
 
 
@@ -43,8 +43,7 @@ def in_ncnn(graph, half=False):
 def in_litert(graph, calibration=None):
     """By precision."""
     model = onnx.load(graph)
-    shape = [side.dim_value for side in model.graph.input[0].type.tensor_type.shape.dim]
-    fold_constants(model, np.zeros(shape, np.float32))
+    fold_constants(model)
     onnx.save(model, graph.with_name("folded.onnx"))
     command = f"python {Path(__file__).with_name('tensorflow_converter.py')} folded.onnx"
     if calibration:

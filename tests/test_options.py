@@ -49,7 +49,7 @@ def test_a_declaration_validates_its_option(values, message):
         Example.parse(values)
 
 
-@pytest.mark.parametrize("name", ["convert", "export", "verify", "inspect", "merge", "bench"])
+@pytest.mark.parametrize("name", ["convert", "export", "verify", "inspect", "merge", "bench", "predict"])
 def test_python_takes_every_flag_of_the_command_line(name):
     flags = {parameter.name for parameter in main.commands[name].params if parameter.param_type_name == "option"}
     parameters = inspect.signature(getattr(yolosurgery, name)).parameters.values()

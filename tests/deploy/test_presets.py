@@ -1,13 +1,12 @@
 """`export --for`, and the steps that it prints."""
 
-import shlex
 import shutil
 
 import numpy as np
 import pytest
 
 import yolosurgery
-from tests import environments, material, tiny
+from tests import material, tiny
 from yolosurgery import ParityError
 from yolosurgery.deploy import paired_stem
 from yolosurgery.nn.phases import ORDERS
@@ -86,31 +85,7 @@ def test_the_printed_python_preprocesses_correctly(
     assert yolosurgery.verify(path, "set", precision="fp32").passed
 
 
-@pytest.mark.parametrize("toolchain", ["ncnn", "openvino"])
-def test_the_printed_commands_work_with_odd_names(detector, cli, tmp_path, monkeypatch, toolchain):
-    monkeypatch.chdir(tmp_path)
-    report = yolosurgery.export(detector, "my $model.onnx", for_=toolchain, imgsz=64, input="bgr,0-255")
-    convert_command, verify_command = report.toolchain.next_steps[0].code.split("\n")
-    environments.run(convert_command, "sh", tmp_path)
-    _, *arguments = shlex.split(verify_command)
-    assert cli(*arguments).exit_code == 0
-    assert cli(*arguments[:-2]).exit_code == 0, "--input is also found by itself"
-
-
-@pytest.mark.parametrize(
-    ("model", "pixel_format", "settings"),
-    [
-        (None, None, "mean_values=[[0, 0, 0]], std_values=[[255, 255, 255]], target_platform='rk3588')"),
-        (None, "bgr,0-255", "std_values=[[1, 1, 1]], target_platform='rk3588', quant_img_RGB2BGR=True)"),
-        (None, "gray", "mean_values=[[0]], std_values=[[255]]"),
-        (material.CLASSIFIER, None, "[[123.675, 116.28, 103.53]], std_values=[[58.395, 57.12, 57.375]]"),
-    ],
-)
-def test_rknns_mean_and_scale_follow_the_graph(sample, detector, photos, cli, tmp_path, model, pixel_format, settings):
-    options = ["--imgsz", 64, "--images", photos / "00.jpg", "--calibration", tmp_path / "set"]
-    if pixel_format:
-        options += ["--input", pixel_format]
-    path = sample(model) if model else detector
-    shown = cli("export", path, tmp_path / "m.onnx", "--for", "rknn", *options).stdout
-    assert settings in shown
-    assert f"dataset='{tmp_path / 'set' / 'list.txt'}'" in shown
+def test_onnx_for_a_converter_points_to_its_own_format(detector, tmp_path):
+    report = yolosurgery.export(detector, tmp_path / "m.onnx", for_="rknn", imgsz=64, batch=2)
+    assert report.toolchain.next_steps == []
+    assert report.notes[-1].endswith("end the output's name in .rknn.")

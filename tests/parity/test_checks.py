@@ -286,6 +286,12 @@ CASES = [
         lambda: verification(runner_with(focus_order_doubt="Unusual.")),
         "doubt focus_order_unknown, note focus_order_unknown",
     ),
+    Case(runners.check_runtime_was_real, verification, ""),
+    Case(
+        runners.check_runtime_was_real,
+        lambda: verification(runner_with(is_emulated=True)),
+        "limitation runtime_emulated",
+    ),
     Case(runners.check_precision_is_known, verification, ""),
     Case(
         runners.check_precision_is_known,

@@ -60,6 +60,26 @@ def shim_libraries():
         numpy.int = int
 
 
+def alias_runtimes():
+    """Let detect.py find LiteRT and OpenVINO under the names that they had, and keep OpenVINO's telemetry off."""
+
+    class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+        aliases = {
+            "tflite_runtime": "ai_edge_litert",
+            "tflite_runtime.interpreter": "ai_edge_litert.interpreter",
+            "openvino.runtime": "openvino",
+        }
+
+        def find_spec(self, name, path=None, target=None):
+            return importlib.util.spec_from_loader(name, self) if name in self.aliases else None
+
+        def exec_module(self, module):
+            sys.modules[module.__name__] = importlib.import_module(self.aliases[module.__name__])
+
+    sys.meta_path.insert(0, Finder())
+    sys.modules["openvino.tools.ovc"] = None
+
+
 def import_release(root):
     """Put a checkout or a PyPI package on the path, and import its models."""
     is_pypi_package = (root / "__init__.py").exists()
@@ -97,6 +117,7 @@ def main():
     with tempfile.TemporaryDirectory() as config_folder:
         isolate(config_folder)
         shim_libraries()
+        alias_runtimes()
         import_release(root)
         disable_downloads()
         runpy.run_path(script, run_name="__main__")

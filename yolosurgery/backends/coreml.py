@@ -29,6 +29,7 @@ from yolosurgery.options import PixelFormat
 from yolosurgery.results import Precision, TensorInfo
 from yolosurgery.safety import dependencies, files
 
+_HAS_APPLE_RUNTIME = sys.platform == "darwin"
 _CONTENT = Path("Data", "com.apple.CoreML")  # inside the package
 
 
@@ -62,7 +63,7 @@ class CoreMlRunner(GraphRunner):
 
     def __init__(self, path: files.PathLike, overrides: Overrides) -> None:
         self._ct = ct = dependencies.import_coremltools()
-        self.is_emulated = sys.platform != "darwin"
+        self.is_emulated = not _HAS_APPLE_RUNTIME
         self.runtime = "Core ML's operators in torch" if self.is_emulated else "Core ML"
         with files.reading(path) as self._path:
             spec, program = _read_program(ct, self._path)

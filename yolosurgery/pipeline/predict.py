@@ -57,8 +57,9 @@ def predict_images(
         prediction = predictor(image.tensor)
         if not prediction.is_finite():
             raise InputError(f"{runner.info.path} gives NaN or infinity on {source.file.path}. Check its weights.")
+        masks: list[np.ndarray] = []
         if prediction.boxes is None:
-            detections, masks = _top_classes(prediction, names), []
+            detections = _top_classes(prediction, names)
         else:
             detections, masks = _detect(prediction, image, source.file, names, options)
         result = ImagePredictions(str(source.file.path), list(source.file.size), detections)
