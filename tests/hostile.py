@@ -89,6 +89,13 @@ FILES = {
         archive(b"ctorch.nn.modules.linear\nLinear\nJ\xff\xff\xff\x00J\xff\xff\xff\x00\x86R"),
         CALLS,
     ),
+    "constructor as a method.pt": (  # an object whose `decode_array` is BatchNorm2d, passed as a dtype
+        archive(
+            b"cnumpy.core.multiarray\nscalar\ncevil\nDtype\n)\x81}X\x0c\x00\x00\x00decode_array"
+            b"ctorch.nn.modules.batchnorm\nBatchNorm2d\nsbJ\x00\x00\x00\x40\x86R"
+        ),
+        "expected a NumpyDtype",
+    ),
     "state on a class.pt": (archive(b"ctorch.nn.modules.conv\nConv2d\n}X\x01\x00\x00\x00xK\x01sb"), CALLS),
     "legacy header.pt": (raw(b"\x80\x02cos\nmkdir\n" + MARK + b"\x85R."), CALLS),
     "legacy keys.pt": (raw(LEGACY_HEADER + b"\x80\x02}.\x80\x02cos\nmkdir\n" + MARK + b"\x85R."), CALLS),

@@ -73,7 +73,15 @@ def _unchanged(tensor):
 class Detector(Runner):
     """Stands for an exported graph. Each of its hooks plants a fault at one stage."""
 
-    def __init__(self, precision="fp32", on_images=_unchanged, on_logits=_unchanged, on_masks=None, **metadata):
+    def __init__(
+        self,
+        precision="fp32",
+        on_images=_unchanged,
+        on_logits=_unchanged,
+        on_rows=_unchanged,
+        on_masks=None,
+        **metadata,
+    ):
         self.info = ModelInfo("synthetic.onnx", None, "onnx", precision, "")
         defaults = ModelMetadata(3, "detect", NAMES, len(NAMES), STRIDES, max(STRIDES), ANCHORS, fixed_batch=1)
         if on_masks:
@@ -81,11 +89,12 @@ class Detector(Runner):
         self.metadata = replace(defaults, **metadata)
         self._on_images = on_images
         self._on_logits = on_logits
+        self._on_rows = on_rows
         self._on_masks = on_masks
 
     def run(self, images, with_layers=False):
         logits = self._on_logits(logits_of(self._on_images(images), COLUMNS + self.metadata.masks))
-        arrays = {"rows": decode(logits, *images.shape[2:])}
+        arrays = {"rows": self._on_rows(decode(logits, *images.shape[2:]))}
         if self._on_masks:
             arrays["prototypes"] = self._on_masks(functional.avg_pool2d(images, 4)[:, [0, 1, 2, 0]])
         return Output(arrays)

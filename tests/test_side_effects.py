@@ -1,4 +1,4 @@
-"""No command opens a connection, starts a program, or writes anywhere but its outputs and temporary files."""
+"""No command opens a connection, starts a needless program, or writes anywhere but its outputs and temporary files."""
 
 import json
 import os
@@ -12,7 +12,8 @@ from tests import material
 
 pytestmark = pytest.mark.slow
 
-# ldconfig is how torch finds its libraries.
+# ldconfig is how torch finds its libraries. The others are ncnn's converter, and our trial runs of files that might crash.
+NEEDED_PROGRAMS = ("/sbin/ldconfig", "pnnx", "_trial.py")
 WATCHED = """
 import json, os, sys
 events = []
@@ -20,7 +21,7 @@ events = []
 def watch(event, arguments):
     if event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"):
         events.append(["network", str(arguments)])
-    elif event in ("subprocess.Popen", "os.system", "os.exec") and arguments[0] != "/sbin/ldconfig":
+    elif event in ("subprocess.Popen", "os.system", "os.exec"):
         events.append(["program", str(arguments[:2])])
     elif event == "os.mkdir" or event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
         if not isinstance(arguments[0], int):
@@ -52,11 +53,12 @@ assert not [name for name in sys.modules if name.startswith(("ultralytics", "mod
 """
 
 
-def test_commands(shared, few_images, tmp_path):
+def test_commands(shared, few_images, coremltools, tmp_path):
     home, temporary, work = (tmp_path / name for name in ("home", "tmp", "work"))
     for folder in (home, temporary, work):
         folder.mkdir()
     model = str(shutil.copyfile(shared(material.YOLOV5N), tmp_path / "model.pt"))
+    int8 = ["--imgsz=96", "--int8", "--images", str(few_images.with_name("images"))]
     commands = [
         ["demo"],
         ["inspect", model],
@@ -64,7 +66,12 @@ def test_commands(shared, few_images, tmp_path):
         ["export", "new.pt", "new.onnx", "--raw-heads", "--imgsz", "128"],
         ["verify", model, "new.onnx", "--data", str(few_images), "--report", "verify.html"],
         ["bench", "new.onnx", "--rounds", "6", "--runtime=onnxruntime", "--runtime=openvino"],
-        ["export", model, "int8.onnx", "--imgsz=96", "--int8", "--images", str(few_images.with_name("images"))],
+        ["export", model, "int8.onnx", *int8],
+        ["export", model, "int8.tflite", *int8],
+        ["export", model, "int8_openvino_model", *int8],
+        ["export", model, "m_ncnn_model", "--imgsz=64"],
+        ["export", model, "m.mlpackage", "--imgsz=64"],
+        ["predict", "m.mlpackage", str(few_images.with_name("images")), "--out", "found"],
         ["inspect", str(material.SHARED / "checkpoints" / "trained" / "crops_n_raw_int8.tflite")],
     ]
     environment = {"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(temporary), "OMP_NUM_THREADS": "1"}
@@ -74,11 +81,19 @@ def test_commands(shared, few_images, tmp_path):
     events = json.loads(result.stdout.splitlines()[-1])
     allowed = (str(work), str(temporary), os.devnull)
     assert events
-    assert [event for event in events if event[0] != "write" or not event[1].startswith(allowed)] == []
+    assert [details for kind, details in events if kind == "network"] == []
+    programs = [details for kind, details in events if kind == "program"]
+    assert [program for program in programs if not any(name in program for name in NEEDED_PROGRAMS)] == []
+    assert [path for kind, path in events if kind == "write" and not path.startswith(allowed)] == []
     assert not list(home.iterdir())
     assert not list(temporary.iterdir())
     assert sorted(path.name for path in work.iterdir()) == [
+        "found",
         "int8.onnx",
+        "int8.tflite",
+        "int8_openvino_model",
+        "m.mlpackage",
+        "m_ncnn_model",
         "new.html",
         "new.json",
         "new.onnx",

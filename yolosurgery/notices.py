@@ -1,4 +1,4 @@
-"""Notices that the user must see before the work starts, and so cannot wait for the report.
+"""Notices that the user must see at once, and that cannot wait for the report at the end.
 
 They go to the `yolosurgery` logger as warnings. Python prints those on stderr unless the host configures logging.
 """
@@ -34,10 +34,13 @@ def redirect(show: Callable[[str], None]) -> Iterator[None]:
     """
     handler = _CallbackHandler(show)
     was_propagating = _LOGGER.propagate
+    previous_level = _LOGGER.level
+    _LOGGER.setLevel(logging.WARNING)  # a user's repo may have raised the root logger's level
     _LOGGER.addHandler(handler)
     _LOGGER.propagate = False
     try:
         yield
     finally:
+        _LOGGER.setLevel(previous_level)
         _LOGGER.propagate = was_propagating
         _LOGGER.removeHandler(handler)

@@ -169,7 +169,7 @@ def test_every_fork_can_be_stripped_and_renamed(shared, case, converted, options
     [
         ("ensemble", "Ensemble of 2 models.*Give each on its own"),
         ("torch_int8", "quantised by torch.*export --int8"),
-        ("yolov8", "YOLOv8, and no YOLOv5"),
+        ("yolov8", "YOLOv8, not YOLOv5"),
         ("two_stream_fork", "takes two images"),
         ("nan", "model.1.conv.weight holds NaN"),
     ],

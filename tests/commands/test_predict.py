@@ -57,19 +57,8 @@ def test_the_masks_are_those_of_segment_predict_py(shared, yolov5, tmp_path):
     model = shared("v7.0_seg")
     report = yolosurgery.predict(model, BUS, imgsz=128, conf=0.001, out=tmp_path / "ours")
     threshold = np.mean([each.score for each in report.images[0].detections[7:9]])
-    arguments = [
-        "--weights",
-        model,
-        "--source",
-        BUS,
-        "--imgsz",
-        128,
-        "--conf-thres",
-        threshold,
-        "--save-txt",
-        "--nosave",
-    ]
-    yolov5().run("segment/predict.py", *arguments, "--project", tmp_path, cwd=tmp_path)
+    arguments = ["--weights", model, "--source", BUS, "--imgsz", 128, "--conf-thres", threshold, "--save-txt"]
+    yolov5().run("segment/predict.py", *arguments, "--nosave", "--project", tmp_path, cwd=tmp_path)
 
     def extents(path):
         polygons = [np.array(line.split()[1:], float).reshape(-1, 2) for line in path.read_text().splitlines()]
@@ -78,7 +67,7 @@ def test_the_masks_are_those_of_segment_predict_py(shared, yolov5, tmp_path):
     expected = extents(tmp_path / "exp" / "labels" / "bus.txt")
     found = extents(tmp_path / "ours" / "labels" / "bus.txt")
     assert len(expected) >= 2
-    assert np.abs(expected[:, None] - found).max(2).min(1).max() < 0.02
+    assert np.abs(expected[:, None] - found).max(2).min(1).max() < 0.001
 
 
 @pytest.mark.slow

@@ -190,7 +190,7 @@ def test_the_folders_are_those_that_yolov5_and_ultralytics_write(detector, tmp_p
 
 
 def test_a_forks_operator_that_tflite_lacks_is_named_with_another_route(saved, tmp_path):
-    with pytest.raises(RequestError, match="the operator Erf in layer 0.*onnx2tf -i"):
+    with pytest.raises(RequestError, match="the operator Erf in layer 1.*onnx2tf -i"):
         yolosurgery.export(saved(tiny.model(activation="nn.GELU()")), tmp_path / "m.tflite", imgsz=64)
     assert not list(tmp_path.glob("*.tflite"))
 
@@ -240,7 +240,11 @@ def test_ncnns_int8_steps_read_a_set_whose_path_has_a_space(detector, photos, tm
     (step,) = yolosurgery.export(detector, "my model.param", **options).toolchain.next_steps
     *tools, verify_line = step.code.splitlines()
     imitations = """
-        ncnn2table() { test -f "$1"; test -f "$2"; while read -r path rest; do test -f "$path"; done <"$3"; echo "$@" >"$4"; }
+        ncnn2table() {
+            test -f "$1"; test -f "$2"
+            while read -r path rest; do test -f "$path"; done <"$3"
+            echo "$@" >"$4"
+        }
         ncnn2int8() { test -f "$5"; cp "$1" "$3"; cp "$2" "$4"; }
     """
     environments.run("\n".join([imitations, *tools]), "sh", tmp_path)

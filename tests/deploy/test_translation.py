@@ -133,7 +133,10 @@ def test_the_emulator_reads_operators_as_apples_converter_writes_them(coremltool
     """Our builder and our emulator could share a misreading of an operator. Apple's own converter cannot."""
     if not hasattr(torch.jit, "trace"):
         pytest.skip("this torch has no TorchScript")
-    names = [name for name in FUNCTIONS if name not in ("Conv1d", "linear", "ELU", "gather", "assignment in place")]
+    # For these, Apple's converter uses operators that our builder does not.
+    lowered_otherwise = ("Conv1d", "linear", "ELU", "Hardswish", "gather", "attention", "assignment in place")
+    lowered_otherwise += ("transposed, padded and grouped",)
+    names = [name for name in FUNCTIONS if name not in lowered_otherwise]
     module = nn.Module()
     module.parts = nn.ModuleList(part for part in FUNCTIONS.values() if isinstance(part, nn.Module))
     module.forward = lambda x: torch.cat([FUNCTIONS[name](x).reshape(-1) for name in names])

@@ -65,9 +65,7 @@ class OpenedModel:
             return
         later = later_generation(network)
         if later and network.is_ultralytics_model:
-            raise InputError(
-                f"{self.name} is {later}, and no YOLOv5. Use the ultralytics package's own `yolo` command."
-            )
+            raise InputError(f"{self.name} is {later}, not YOLOv5. Use the ultralytics package's own `yolo` command.")
         if unknown := network.describe_non_stock():
             it_has = f"it is {later}, and has" if later else "it has"
             raise InputError(
@@ -146,7 +144,7 @@ def open_black_box(source: Any, like: ModelMetadata, images: Sequence[Path], ove
 
 
 def is_black_box(source: Any) -> bool:
-    """Return whether this is a folder of saved tensors, or a callable that is no YOLOv5 model."""
+    """Return whether this is a folder of saved tensors, or a callable that is not a YOLOv5 model."""
     if is_path(source):
         return os.path.isdir(source) and not files.is_package(source) and not files.find_unzipped_checkpoint(source)
     try:

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from yolosurgery.checkpoint import omegaconf
+from yolosurgery.checkpoint import omegaconf_error
 from yolosurgery.checkpoint.allowlist import GlobalName, Storage, StorageType
 from yolosurgery.checkpoint.archive import Archive, ArchiveEntry, open_archive
 from yolosurgery.checkpoint.unpickler import RestrictedUnpickler
@@ -119,7 +119,7 @@ def _read_archive(archive: Archive) -> UnpickledFile:
     try:
         content = unpickler.load()
     except UnsafeFileError as error:
-        raise omegaconf.explain_refusal(pickled) or error from None
+        raise omegaconf_error.explain_refusal(pickled) or error from None
     except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
         if not archive.has_checksums:  # so it may well be damaged
             raise

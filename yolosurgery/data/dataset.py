@@ -185,7 +185,7 @@ class Dataset:
     def read_labels(self, image: Path) -> Tensor:
         """Read an image's labels as (objects, 5): the class, then left, top, right, bottom in normalised coordinates.
 
-        A polygon gives its bounding box, and duplicates count once. Raises UnusableImage for a bad label file.
+        A polygon gives its bounding box, and duplicates count once. Raises UnusableImageError for a bad label file.
         """
         path = label_path(image)
         try:

@@ -113,7 +113,7 @@ def _decode_file(path: Path, at_least: Size | None) -> Image.Image:
 
 
 def read_image(path: Path, at_least: Size | None = None) -> Image.Image:
-    """Decode an image to 8-bit RGB, with its EXIF orientation applied. Raises UnusableImage.
+    """Decode an image to 8-bit RGB, with its EXIF orientation applied. Raises UnusableImageError.
 
     With `at_least`, a JPEG may be decoded at a fraction of its size that is no smaller than that, which is faster.
     """
@@ -233,7 +233,7 @@ def _letterbox(pixels: np.ndarray, input_format: InputFormat) -> PreprocessedIma
 
 
 class ImageFile:
-    """An image file that is decoded once, however many models preprocess it. Raises UnusableImage."""
+    """An image file that is decoded once, however many models preprocess it. Raises UnusableImageError."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -256,7 +256,7 @@ class ImageFile:
 
 
 def load_image(path: Path, input_format: InputFormat) -> PreprocessedImage:
-    """Decode and preprocess one image. Raises UnusableImage."""
+    """Decode and preprocess one image. Raises UnusableImageError."""
     return ImageFile(path).preprocess(input_format)
 
 

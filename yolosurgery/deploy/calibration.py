@@ -13,6 +13,7 @@ from yolosurgery.errors import InputError, OutputError, RequestError, format_cou
 from yolosurgery.flags import flag
 from yolosurgery.options import StageProgress
 from yolosurgery.results import Calibration, SkippedImage
+from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 
 LIST_FILE = "list.txt"
@@ -98,7 +99,7 @@ def plan_calibration_set(
 
 
 def _write_image(source: Path, destination: Path, input_format: InputFormat) -> None:
-    """Preprocess one image and save it with our marker. Raises UnusableImage."""
+    """Preprocess one image and save it with our marker. Raises UnusableImageError."""
     tensor = load_image(source, input_format).tensor[0]
     pixels = (tensor * 255).round().byte().permute(1, 2, 0).numpy()
     if input_format.is_gray or input_format.channels == 1:
@@ -144,26 +145,25 @@ def stage_calibration_set(
     names = assign_calibration_names(images)
     written: list[str] = []
     skipped: list[SkippedImage] = []
-    try:
-        with TemporaryDirectory(prefix=".yolosurgery-", dir=folder.absolute().parent) as temporary:
-            staging = Path(temporary)
-            for done, (source, name) in enumerate(names.items(), 1):
-                file_name = f"{name}.png"
-                try:
-                    _write_image(source, staging / file_name, input_format)
-                except UnusableImageError as problem:
-                    skipped.append(SkippedImage(str(source), str(problem)))
-                    continue
-                written.append(file_name)
-                progress(done, len(names), "writing the calibration set")
-            if not written:
-                raise InputError(f"None of {flag('--images')} is usable ({skipped[0].path}: {skipped[0].reason}).")
-            (staging / LIST_FILE).write_bytes(_format_list(folder, written))
-            yield Calibration(
-                folder=str(folder), list_file=str(folder / LIST_FILE), images=len(written), skipped_images=skipped
-            )
-            _publish(staging, folder, [*written, LIST_FILE])
-    except OSError as error:
-        raise OutputError(
-            f"Cannot write {folder}: {error.strerror}. Free some space or choose another path."
-        ) from error
+    parent = folder.absolute().parent
+    with (
+        files.reporting_write_errors(folder, parent),
+        TemporaryDirectory(prefix=".yolosurgery-", dir=parent) as temporary,
+    ):
+        staging = Path(temporary)
+        for done, (source, name) in enumerate(names.items(), 1):
+            file_name = f"{name}.png"
+            try:
+                _write_image(source, staging / file_name, input_format)
+            except UnusableImageError as problem:
+                skipped.append(SkippedImage(str(source), str(problem)))
+                continue
+            written.append(file_name)
+            progress(done, len(names), "writing the calibration set")
+        if not written:
+            raise InputError(f"None of {flag('--images')} is usable ({skipped[0].path}: {skipped[0].reason}).")
+        (staging / LIST_FILE).write_bytes(_format_list(folder, written))
+        yield Calibration(
+            folder=str(folder), list_file=str(folder / LIST_FILE), images=len(written), skipped_images=skipped
+        )
+        _publish(staging, folder, [*written, LIST_FILE])

@@ -22,7 +22,7 @@ from yolosurgery.parity.metrics.agreement import AgreementMetric
 from yolosurgery.results import LayerLoss, Quantisation
 
 # All of these are numbers of images.
-MAX_CHECKED = 48
+MAX_CHECKED = 48  # the most images that an export is verified on, unless --data gives a data set
 _MAX_CALIBRATED = 128
 _MAX_SCORED = 24  # for the agreement
 _MIN_TO_HOLD_OUT = 32
@@ -134,7 +134,10 @@ class Int8Export:
         )
 
     def costliest_layers(self, float_layers: Collection[int]) -> list[LayerLoss]:
-        """Quantise each remaining layer alone, and return those that lower the agreement most."""
+        """Quantise each remaining layer alone, and return those that lower the agreement most.
+
+        Each trial overwrites the writer's file, so call this only once that file has been rejected.
+        """
         if not self._agreement.has_detections or not self._writer.requantises_quickly:
             return []
         numbers = [number for number in self._quantisable_layers() if number not in float_layers]

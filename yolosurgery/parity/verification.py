@@ -42,7 +42,7 @@ class ImageComparison:
     imgsz: Size | None = None
     user_tolerances: UserTolerances = UserTolerances()
     classes: tuple[ClassSelection, ClassSelection] | None = None  # of A and of B; by default they pair by name
-    gates_on_size: bool = False  # --max-map-drop also holds against A at its trained size
+    limits_drop_from_trained_size: bool = False  # --max-map-drop also applies against A at its trained size
     progress: Progress | None = None
 
     @cached_property
@@ -205,5 +205,5 @@ class _Measurement:
         a, b, *at_trained_size = self._evaluators
         evidence.accuracy = compare_map(a, b, names, dataset, evidence.profile.max_map_drop)
         if at_trained_size:
-            limit = comparison.user_tolerances.max_map_drop if comparison.gates_on_size else None
+            limit = comparison.user_tolerances.max_map_drop if comparison.limits_drop_from_trained_size else None
             evidence.accuracy_at_trained_size = compare_map(at_trained_size[0], b, names, dataset, limit)

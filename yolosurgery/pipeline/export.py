@@ -66,7 +66,7 @@ def export_model(inputs: ExportInputs, options: ExportOptions, loader: RepoLoade
     original: Runner = TorchRunner.for_report(model.network, model.name, model.sha256)
     if loader and loader.repo.has_own_python and files.is_path(options.model):
         original = RepoRunner(loader.repo, options.model, original.info, model.network)
-    del model  # with its optimizer state
+    del model  # frees the checkpoint's optimizer state before the export needs memory
     with closing(original):
         return _Exporter(options, inputs, original).run(loader.repo if loader else None)
 
@@ -155,7 +155,7 @@ class _Exporter:
             dataset=self._inputs.dataset,
             imgsz=options.imgsz,
             user_tolerances=UserTolerances(max_map_drop=options.max_map_drop),
-            gates_on_size=True,
+            limits_drop_from_trained_size=True,
             progress=lambda done, total: self._progress(done, total, "verifying"),
         )
         judgement = verify.judge_comparison(comparison)

@@ -108,6 +108,8 @@ def _detect(
     if "mask prototypes" not in prediction.auxiliary:
         return detections, []
     coefficients = prediction.auxiliary["mask coefficients"][0, candidates]
+    if prediction.objectness is not None:  # YOLOv5's NMS scales every later column by it, these too
+        coefficients = coefficients * prediction.objectness[0, candidates]
     prototypes = prediction.auxiliary["mask prototypes"][0]
     masks = [_mask(each, prototypes, box, image) for each, box in zip(coefficients, rows[:, :4], strict=True)]
     polygons = ((_outline(mask) * scale.numpy()).round(1).tolist() for mask in masks)
@@ -127,7 +129,10 @@ def _mask(coefficients: Tensor, prototypes: Tensor, box: Tensor, image: Preproce
 
 
 def _outline(mask: np.ndarray) -> np.ndarray:
-    """Return the (x, y) points around a mask's largest part. A YOLO label holds one polygon."""
+    """Return the (x, y) points around one part of a mask, since a YOLO label holds one polygon.
+
+    As in YOLOv5, that is the part whose outline has the most points.
+    """
     cv2 = dependencies.import_opencv()
     contours = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
-    return max(contours, key=cv2.contourArea).reshape(-1, 2).astype(np.float64) if contours else np.zeros((0, 2))
+    return max(contours, key=len).reshape(-1, 2).astype(np.float64) if contours else np.zeros((0, 2))

@@ -80,8 +80,7 @@ def _refuse_later_yolo_without_focus(network: Network) -> None:
     later = later_generation(network)
     if later and network.is_from_file and Focus.name not in map(layer_name, network.layers):
         raise RequestError(
-            f"This is {later}, and no YOLOv5: it has no Focus to convert. {flag('--strip', True)} alone saves it as "
-            "it is."
+            f"This is {later}, not YOLOv5: it has no Focus to convert. {flag('--strip', True)} alone saves it as it is."
         )
 
 

@@ -226,12 +226,24 @@ def check_report_suffix(path: PathLike) -> None:
 
 
 @contextmanager
+def reporting_write_errors(name: object, folder: Path) -> Iterator[None]:
+    """Turn an OSError from writing in `folder` into an OutputError about `name`. One about another file passes."""
+    try:
+        yield
+    except OSError as error:
+        failed_path = Path(error.filename) if is_path(error.filename) else folder
+        if not failed_path.absolute().is_relative_to(folder.absolute()):
+            raise
+        raise OutputError(f"Cannot write {name}: {error.strerror}. Free some space or choose another path.") from error
+
+
+@contextmanager
 def atomic_write(path: PathLike, force: bool) -> Iterator[Path]:
     """Write a file atomically: yield a temporary path, which becomes `path` only if the block ends without an error."""
     path = Path(path)
     check_destination(path, force)
     temporary = _temporary_path_beside(path)
-    try:
+    with reporting_write_errors(path, path.parent):
         temporary.touch(exist_ok=False)
         try:
             yield temporary
@@ -241,5 +253,3 @@ def atomic_write(path: PathLike, force: bool) -> Iterator[Path]:
             os.replace(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise OutputError(f"Cannot write {path}: {error.strerror}. Free some space or choose another path.") from error

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from yolosurgery.errors import OutputError
+from yolosurgery.safety.files import reporting_write_errors
 
 
 class Staging:
@@ -56,8 +56,5 @@ class Staging:
 def staging_for(folder: Path, name: object) -> Iterator[Staging]:
     """Yield a Staging for files in `folder`, which need not exist yet. `name` is what an error calls the output."""
     parent = folder if os.path.isdir(folder) else folder.parent
-    try:
-        with TemporaryDirectory(prefix=".yolosurgery-", dir=parent) as temporary:
-            yield Staging(folder, Path(temporary).absolute())
-    except OSError as error:
-        raise OutputError(f"Cannot write {name}: {error.strerror}. Free some space or choose another path.") from error
+    with reporting_write_errors(name, parent), TemporaryDirectory(prefix=".yolosurgery-", dir=parent) as temporary:
+        yield Staging(folder, Path(temporary).absolute())

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from yolosurgery.deploy.tflite.graph import CONVOLUTIONS, Graph, Operator, Tensor
+from yolosurgery.deploy.tflite.graph import CONVOLUTIONS, MAX_POOL_PADDING, Graph, Operator, Tensor
 from yolosurgery.deploy.translation import Binary, Reduction, Unary, UnsupportedOperator, Window, translate
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -20,7 +20,6 @@ _SAME, _VALID = 0, 1  # the schema's Padding
 _FUSED_ACTIVATIONS = {"RELU": 1, "RELU6": 3}  # the schema's ActivationFunctionType
 _OP_TYPES = {"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "max": "MAXIMUM", "min": "MINIMUM"}  # else in capitals
 _REDUCTIONS = {"mean": "MEAN", "max": "REDUCE_MAX", "sum": "SUM"}
-_LOWEST_FP16 = -65504.0  # pads a max pool, and stays finite under a delegate that computes in fp16
 
 
 class _Value(NamedTuple):
@@ -142,7 +141,7 @@ class _Builder:
         batch, channels, *sides = self.shape(x)
         if kind == "mean" and np.any(window.pads) and not _is_same_padding(sides, window):
             raise UnsupportedOperator("that leaves its padding out of the mean")
-        tensor, options = self._windowed_input(x, window, fill=_LOWEST_FP16)
+        tensor, options = self._windowed_input(x, window, fill=MAX_POOL_PADDING)
         options.update(filterHeight=window.kernel[0], filterWidth=window.kernel[1])
         op_type = "MAX_POOL_2D" if kind == "max" else "AVERAGE_POOL_2D"
         result = self._add(op_type, [tensor], [batch, *_output_size(sides, window), channels], **options)

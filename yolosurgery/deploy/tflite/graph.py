@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 WEIGHT_SLOT = 1  # among a convolution's inputs
+MAX_POOL_PADDING = -65504.0  # the lowest fp16 value, so that it stays finite under a delegate that computes in fp16
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 
 

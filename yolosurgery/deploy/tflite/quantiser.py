@@ -5,6 +5,7 @@ An operator that has no INT8 kernel stays in floats, between a DEQUANTIZE and a 
 since 8 bits cannot hold a coordinate.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -14,7 +15,14 @@ import torch
 from yolosurgery.backends.litert_trial import open_interpreter
 from yolosurgery.deploy.activation_ranges import HARDSWISH_FLOOR, SIGMOID_FLOOR, ActivationRange, typical_ranges
 from yolosurgery.deploy.tflite.flatbuffer import serialise
-from yolosurgery.deploy.tflite.graph import CONVOLUTIONS, Graph, Operator, QuantisationParameters, Tensor
+from yolosurgery.deploy.tflite.graph import (
+    CONVOLUTIONS,
+    MAX_POOL_PADDING,
+    Graph,
+    Operator,
+    QuantisationParameters,
+    Tensor,
+)
 from yolosurgery.safety import dependencies
 
 # These only move or select values, and their kernels need one scale for all their inputs and their output.
@@ -124,16 +132,20 @@ class Quantiser:
                 low, high = extremes[0, index].tolist()
             elif tensor not in before_last_convs:
                 high = float(extremes[1:, index, 1].max())  # a clipped logit would cap the scores of the best objects
-            readers = [reader.op_type for reader in consumers[tensor] if reader in self._quantisable]
-            # A SiLU's MUL is flat where its LOGISTIC is. Any other reader may need the lower values.
-            if (
-                readers
-                and set(readers) - {"MUL"} in ({"LOGISTIC"}, {"HARD_SWISH"})
-                and len(readers) == len(consumers[tensor])
-            ):
-                low = max(low, *(_FLOORS[reader] for reader in readers if reader in _FLOORS))
-            ranges[tensor] = ActivationRange(low, high)
+            ranges[tensor] = ActivationRange(max(low, self._floor_for(consumers[tensor])), high)
+        for operator in self._quantisable:
+            if operator.op_type == "PADV2" and operator.inputs[2].data == MAX_POOL_PADDING:
+                ranges[operator.result] = ranges[operator.inputs[0]]  # the padding saturates to the lowest level
         return ranges
+
+    def _floor_for(self, readers: list[Operator]) -> float:
+        """Return the value below which these readers of one tensor give a constant, or -inf."""
+        op_types = {reader.op_type for reader in readers}
+        if all(reader in self._quantisable for reader in readers):
+            for activation, floor in _FLOORS.items():
+                if op_types - {"MUL"} == {activation}:  # a SiLU's MUL is flat where its LOGISTIC is
+                    return floor
+        return -math.inf
 
     @property
     def quantisable_layers(self) -> list[int]:

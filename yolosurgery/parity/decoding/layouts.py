@@ -152,7 +152,7 @@ class _Decoder:
 
         auxiliary = {}
         if columns.extras:
-            extras_name = EXTRA_COLUMNS if self.box_encoding == "decoded" else RAW_EXTRA_COLUMNS
+            extras_name = RAW_EXTRA_COLUMNS if self.box_encoding in ("logits", "sigmoids") else EXTRA_COLUMNS
             auxiliary[extras_name] = rest[..., : columns.extras]
         if self.prototypes:
             auxiliary["mask coefficients"] = rest[..., columns.extras :]

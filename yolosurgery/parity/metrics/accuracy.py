@@ -30,7 +30,11 @@ class MapMeter:
     """Accumulates one model's detections against the labels, image by image."""
 
     def __init__(self, label_classes: Tensor, model_classes: Tensor | None = None) -> None:
-        """Both tensors map class indices, of the labels and of the model, to the scored ones. -1 is not scored."""
+        """Start with no images.
+
+        Both arguments are lookup tables. `label_classes[i]` is the class under which a label of class i is scored, or
+        -1 to ignore it. `model_classes` does the same for the model's detections, and None changes nothing.
+        """
         tools.enable_compiled_nms()
         self._label_classes = label_classes
         self._model_classes = model_classes
@@ -40,19 +44,23 @@ class MapMeter:
         self._predicted_classes = array("f")
         self._true_classes = array("i")
 
-    def add(self, prediction: Prediction, labels: Tensor, content: Tensor) -> None:
-        """Score one image. `labels` are normalised, and `content` is where the image lies in the model's input."""
-        origin = content[:2].repeat(2)
-        end = content[2:].repeat(2)
+    def add(self, prediction: Prediction, labels: Tensor, content_box: Tensor) -> None:
+        """Score one image.
+
+        `labels` has rows of class, x1, y1, x2, y2, with coordinates from 0 to 1. `content_box` is the x1, y1, x2, y2 of
+        the image within the model's input, without the letterbox's padding.
+        """
+        top_left = content_box[:2].repeat(2)
+        bottom_right = content_box[2:].repeat(2)
         classes = self._label_classes[labels[:, 0].long()]
-        corners = labels[:, 1:] * (end - origin) + origin
+        corners = labels[:, 1:] * (bottom_right - top_left) + top_left
         labels_in_pixels = torch.cat([classes[:, None].float(), corners], 1)[classes >= 0]
 
         detections, _ = prediction.run_nms(_MIN_SCORE, _NMS_IOU, multi_label=True)
         if self._model_classes is not None:
             detections[:, 5] = self._model_classes[detections[:, 5].long()]
             detections = detections[detections[:, 5] >= 0]
-        detections[:, :4] = detections[:, :4].clamp(origin, end)
+        detections[:, :4] = detections[:, :4].clamp(top_left, bottom_right)
 
         self._true_classes.extend(classes[classes >= 0].tolist())
         self._true_positives += tools.find_true_positives(detections, labels_in_pixels).numpy().tobytes()
@@ -62,16 +70,17 @@ class MapMeter:
     @property
     def true_classes(self) -> np.ndarray:
         """The class of every labelled object so far."""
-        return np.asarray(self._true_classes)
+        return np.array(self._true_classes)
 
     def arrays(self) -> list[np.ndarray]:
         """Return each detection's true positives by IoU threshold, its score and its class; and `true_classes`."""
-        true_positives = np.frombuffer(self._true_positives, dtype=bool).reshape(-1, len(tools.IOU_THRESHOLDS))
-        return [true_positives, np.asarray(self._scores), np.asarray(self._predicted_classes), self.true_classes]
+        # These are copies, because a buffer cannot grow while a view of it exists.
+        true_positives = np.array(self._true_positives, dtype=bool).reshape(-1, len(tools.IOU_THRESHOLDS))
+        return [true_positives, np.array(self._scores), np.array(self._predicted_classes), self.true_classes]
 
 
 def average_precision(meters: Sequence[MapMeter]) -> np.ndarray:
-    """Return the AP as (classes that have labels, IoU thresholds), over the images of all the meters."""
+    """Return the AP as (classes that have labels, IoU thresholds). Each meter holds some of one model's images."""
     arrays = zip(*(meter.arrays() for meter in meters), strict=True)
     return tools.average_precision(*map(np.concatenate, arrays))
 
@@ -89,6 +98,7 @@ class MapEvaluator:
         assert image.labels is not None
         preprocessed = image.file.preprocess(self.input_format)
         if prediction is None:
+            # Saved tensors are looked up by the image's path. Other runners ignore this.
             self.model.runner.select_image(image.file.path, preprocessed.tensor)
             prediction = self.model(preprocessed.tensor)
         self.meter.add(prediction, image.labels, preprocessed.content_box)
@@ -115,7 +125,10 @@ def _class_accuracy(name: str, instances: int, ap_a: np.ndarray, ap_b: np.ndarra
 def compare_map(
     a: MapEvaluator, b: MapEvaluator, names: Sequence[str], dataset: Dataset, max_drop: float | None
 ) -> Accuracy:
-    """Return the mAP of two models that were scored on the same labels. `max_drop` is recorded for the judge."""
+    """Return the mAP of two models that were scored on the same labels.
+
+    `max_drop` is only recorded here, for the judge to apply. None sets no limit.
+    """
     true_classes = a.meter.true_classes
     if not len(true_classes):
         raise InputError("The usable images hold no labels of the model's classes, so there is no mAP to compare.")

@@ -11,7 +11,7 @@ from yolosurgery.checkpoint.allowlist import GlobalName
 from yolosurgery.errors import InputError
 from yolosurgery.model.origin import generation_of_classes
 
-# What a configuration names that the allowlist refuses.
+# The globals that a pickled configuration needs, and that the allowlist refuses.
 _CONFIGURATION_GLOBALS = {
     ("typing", "Any"),
     ("collections", "defaultdict"),
@@ -24,7 +24,10 @@ def _scan_globals(pickled: bytes) -> set[GlobalName] | None:
     found = set()
     try:
         for opcode, argument, _position in pickletools.genops(pickled):
-            if opcode.name in ("STACK_GLOBAL", "INST"):
+            if opcode.name in (
+                "STACK_GLOBAL",
+                "INST",
+            ):  # these name globals too, in ways that this scan does not follow
                 return None
             if opcode.name == "GLOBAL":
                 module, _, name = str(argument).partition(" ")
@@ -43,10 +46,11 @@ def explain_refusal(pickled: bytes) -> InputError | None:
         for module, name in pickle_globals - _CONFIGURATION_GLOBALS:
             allowlist.resolve_global(module, name)
     except InputError:
-        return None
+        return None  # it names something else that is unsafe, so the usual refusal stands
     ultralytics_classes = {name for module, name in pickle_globals if module.startswith("ultralytics.")}
     if generation := generation_of_classes(ultralytics_classes):
-        return InputError(f"this is {generation}, and no YOLOv5. Use the ultralytics package's own `yolo` command.")
+        return InputError(f"this is {generation}, not YOLOv5. Use the ultralytics package's own `yolo` command.")
     return InputError(
-        "it holds an omegaconf configuration, which we do not read. Load it where it was made, and save it without."
+        "it holds an omegaconf configuration, which we do not read. "
+        "Load it in the environment that made it, remove the configuration, and save it again."
     )
