@@ -12,7 +12,7 @@ from tests import material
 
 pytestmark = pytest.mark.slow
 
-# ldconfig is how torch finds its libraries. The others are ncnn's converter, and our trial runs of files that might crash.
+# ldconfig is how torch finds its libraries. The others are ncnn's converter, and our trial runs of foreign files.
 NEEDED_PROGRAMS = ("/sbin/ldconfig", "pnnx", "_trial.py")
 WATCHED = """
 import json, os, sys

@@ -141,7 +141,8 @@ def test_the_emulator_reads_operators_as_apples_converter_writes_them(coremltool
     module.parts = nn.ModuleList(part for part in FUNCTIONS.values() if isinstance(part, nn.Module))
     module.forward = lambda x: torch.cat([FUNCTIONS[name](x).reshape(-1) for name in names])
     inputs = [coremltools.TensorType(shape=IMAGE.shape)]
-    program = coremltools.convert(torch.jit.trace(module.eval(), IMAGE), inputs=inputs, convert_to="milinternal")
+    options = {"convert_to": "milinternal", "compute_precision": coremltools.precision.FLOAT32}
+    program = coremltools.convert(torch.jit.trace(module.eval(), IMAGE), inputs=inputs, **options)
     np.testing.assert_allclose(emulated(coremltools, program), module(IMAGE), atol=2e-5)
 
 
