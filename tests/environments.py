@@ -9,11 +9,12 @@ from pathlib import Path
 ROOT = Path(os.environ.get("YOLOSURGERY_TOOLCHAINS") or Path(__file__).parents[1] / ".toolchains")
 OPENCV = ("4.5.5.64", "4.6.0.66", "4.7.0.72", "4.11.0.86")
 _FOR_RKNN = "protobuf==4.25.4 onnx==1.18.0 setuptools<80 onnxruntime psutil ruamel.yaml scipy tqdm fast-histogram"
+# rknn-toolkit2 runs on our torch, despite its pin. YOLOv5's own TFLite export needs it beside onnx2tf's TensorFlow.
+_SHARES_OUR_PACKAGES = ("rknn", "onnx2tf")
 # Each list is one call of pip.
 PACKAGES = {
     **{f"opencv-{version}": [[f"opencv-python-headless=={version}", "numpy==1.26.4"]] for version in OPENCV},
-    "onnx2tf": [["onnx2tf==1.29.24"]],
-    "quantizer": [["ai-edge-quantizer==0.10.0", "pillow"]],
+    "onnx2tf": [["onnx2tf==1.29.24", "pandas<2.3", "scipy<1.16", "matplotlib<3.11"]],
     "rknn": [
         ["numpy==1.26.4", "opencv-python-headless==4.11.0.86", *_FOR_RKNN.split()],
         ["--no-deps", "rknn-toolkit2==2.5.0"],
@@ -31,7 +32,7 @@ def provided(name):
         subprocess.run([sys.executable, "-m", "venv", ROOT / name], check=True)
         for arguments in PACKAGES[name]:
             subprocess.run([ROOT / name / "bin" / "pip", "install", "--quiet", *arguments], check=True)
-        if name == "rknn":  # it runs on our torch, despite its pin, and so can run yolosurgery too
+        if name in _SHARES_OUR_PACKAGES:
             (site,) = (ROOT / name).glob("lib/*/site-packages")
             (site / "ours.pth").write_text(f"{sysconfig.get_path('purelib')}\n{Path(__file__).parents[1]}\n")
         (ROOT / name / "complete").touch()

@@ -115,7 +115,7 @@ def test_in_int8_between_two_convolutions(name):
         return after(FUNCTIONS[name](before(x)).reshape(1, 1, 1, -1))
 
     batch = IMAGE.permute(0, 2, 3, 1).numpy()
-    graph = Quantiser(litert_graph(function), [batch], batch, has_float_interface=True).quantise(lambda layer: True)
+    graph = Quantiser(litert_graph(function), [batch], batch, is_all_int8=False).quantise(lambda layer: True)
     assert {operator.result.dtype for operator in graph.operators if operator.op_type == "CONV_2D"} == {"int8"}
     expected = function(IMAGE).numpy()
     assert np.abs(run_in_litert(graph) - expected).max() < 0.04 * np.ptp(np.append(expected, 0))

@@ -53,9 +53,9 @@ def _script_path(release, script):
     return script if isinstance(script, Path) else root_of(release) / script
 
 
-def run_script(release, script, *arguments, cwd):
+def run_script(release, script, *arguments, cwd, python=sys.executable):
     """Run one of the release's scripts (or any other, given as a Path) in a new process, and return what it printed."""
-    command = _launch_command(release, _script_path(release, script), *arguments)
+    command = _launch_command(release, _script_path(release, script), *arguments, python=python)
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     log = result.stdout + result.stderr
     assert result.returncode == 0, log[-_QUOTED_LOG_LENGTH:]

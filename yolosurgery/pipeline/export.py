@@ -147,6 +147,7 @@ class _Exporter:
             writer.write()
             check_images = _sample(self._inputs.images, MAX_CHECKED) or probes.sample_photos()
 
+        notes += writer.notes
         graph = writer.open()
         comparison = ImageComparison(
             self._original,

@@ -2,12 +2,13 @@
 
 Weights are symmetric, with a scale for each filter. Activations are asymmetric, with one scale for each tensor.
 An operator that has no INT8 kernel stays in floats, between a DEQUANTIZE and a QUANTIZE. So does any box decoding,
-since 8 bits cannot hold a coordinate.
+which would round each coordinate several times.
 """
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import torch
@@ -94,22 +95,20 @@ def _measure_extremes(graph: Graph, tensors: list[Tensor], batches: Iterable[np.
 class Quantiser:
     """Calibrates a graph once, and can then quantise any selection of its layers."""
 
-    def __init__(
-        self, graph: Graph, batches: Iterable[np.ndarray], full_range: np.ndarray, has_float_interface: bool
-    ) -> None:
+    def __init__(self, graph: Graph, batches: Iterable[np.ndarray], full_range: np.ndarray, is_all_int8: bool) -> None:
         """Measure the activation ranges on `batches`.
 
         Args:
             graph: In fp32.
             batches: The calibration images, as the graph takes them.
             full_range: An input that spans black to white. It sets the range of the pixels themselves.
-            has_float_interface: Whether the input, the outputs and all that follows the last convolutions stay in
-                floats. Otherwise they are int8 too, as NPUs and microcontrollers need.
+            is_all_int8: Whether the input, the outputs and all that follows the last convolutions are int8 too, as NPUs
+                and microcontrollers need. Otherwise they stay in floats.
         """
         self._graph = graph
-        self._has_float_interface = has_float_interface
+        self._is_all_int8 = is_all_int8
         conv_outputs = [operator.result for operator in graph.operators if operator.op_type in CONVOLUTIONS]
-        body = graph.upstream_of(conv_outputs) if has_float_interface else graph.operators
+        body = graph.operators if is_all_int8 else graph.upstream_of(conv_outputs)
         has_kernel = {*_SCALE_PRESERVING, *_RESCALING, *_FIXED_OUTPUTS}
         self._quantisable = [
             operator for operator in body if operator.op_type in has_kernel and operator.result.dtype == "float32"
@@ -170,18 +169,21 @@ class Quantiser:
             parameters[tensor] = _parameters_for(ActivationRange(min(lows), max(highs)))
         return parameters
 
-    def quantise(self, takes_layer: Callable[[int | None], bool]) -> Graph:
+    def quantise(self, takes_layer: Callable[[int | None], bool], has_byte_interface: bool = False) -> Graph:
         """Return the graph with the layers that `takes_layer` accepts in INT8.
 
-        It gets None for an operator in no layer.
+        That gets None for an operator in no layer. With `has_byte_interface`, the input and the outputs are uint8, as
+        in YOLOv5's own INT8 files. The outputs must then lie in 0..1.
         """
         chosen = {operator for operator in self._quantisable if takes_layer(operator.layer)}
         graph = self._graph
         rewriter = _Rewriter(self._choose_parameters(chosen))
         image = graph.input
         reads_image_in_int8 = all(reader in chosen for reader in graph.consumers()[image])
-        if image.dtype == "uint8" or (reads_image_in_int8 and not self._has_float_interface):
-            image = rewriter.quantise_input(image)
+        if image.dtype == "uint8" or has_byte_interface:
+            image = rewriter.take_input_as(image, "uint8")
+        elif reads_image_in_int8 and self._is_all_int8:
+            image = rewriter.take_input_as(image, "int8")
         for operator in graph.operators:
             if operator.op_type == "CAST" and operator.inputs[0] is graph.input:
                 rewriter.alias(operator.result, graph.input)
@@ -189,10 +191,10 @@ class Quantiser:
                 rewriter.add_in_int8(operator)
             else:
                 rewriter.add_in_floats(operator)
-        outputs = {
-            name: rewriter.in_floats(tensor) if self._has_float_interface else rewriter.as_computed(tensor)
-            for name, tensor in graph.outputs.items()
-        }
+        to_output = rewriter.as_computed if self._is_all_int8 else rewriter.in_floats
+        if has_byte_interface:
+            to_output = rewriter.in_unit_bytes
+        outputs = {name: to_output(tensor) for name, tensor in graph.outputs.items()}
         return Graph(image, rewriter.operators, outputs)
 
 
@@ -224,16 +226,22 @@ class _Rewriter:
         """Return the tensor in floats."""
         return self._convert(tensor, None)
 
+    def in_unit_bytes(self, tensor: Tensor) -> Tensor:
+        """Return the tensor as uint8 that covers 0..1. Values outside that are clipped."""
+        result = Tensor(tensor.shape, "uint8", quantisation=QuantisationParameters((1 / 255,), 0))
+        self.operators.append(Operator("QUANTIZE", [self.as_computed(tensor)], result))
+        return result
+
     def alias(self, tensor: Tensor, same: Tensor) -> None:
         """Let `tensor` stand for the values of `same`."""
         self._computed[tensor] = self.as_computed(same)
 
-    def quantise_input(self, image: Tensor) -> Tensor:
-        """Return a quantised input in place of `image`. Bytes keep their values, and floats become int8."""
-        if image.dtype == "uint8":
-            self._computed[image] = replace(image, quantisation=QuantisationParameters((1.0,), 0))
-        else:
-            self._computed[image] = Tensor(image.shape, "int8", quantisation=self._parameters[image])
+    def take_input_as(self, image: Tensor, dtype: Literal["int8", "uint8"]) -> Tensor:
+        """Return a quantised input in place of `image`, with one level for each value of an 8-bit pixel."""
+        parameters = self._parameters[image]
+        if dtype == "uint8":
+            parameters = QuantisationParameters(parameters.scales, parameters.zero_point - _INT8_MIN)
+        self._computed[image] = Tensor(image.shape, dtype, quantisation=parameters)
         return self._computed[image]
 
     def add_in_floats(self, operator: Operator) -> None:

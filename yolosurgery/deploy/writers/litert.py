@@ -11,9 +11,11 @@ from yolosurgery.deploy.tflite.graph import Graph, Tensor
 from yolosurgery.deploy.tflite.quantiser import Quantiser
 from yolosurgery.deploy.translation import UnsupportedOperator
 from yolosurgery.deploy.writers.base import LayerFilter, Writer
+from yolosurgery.flags import flag
 from yolosurgery.options import ExportOptions
 from yolosurgery.safety import dependencies
 
+_MAX_SIDE_FOR_BYTES = 640  # pixels. Above this, a 255th of the image is too coarse a step for small boxes
 _ONNX2TF_ROUTE = (
     "onnx2tf knows more operators. Export to .onnx for litert, run `onnx2tf -i MODEL.onnx -o FOLDER -osd` in an "
     "environment of its own, and check its file with `yolosurgery verify`."
@@ -51,16 +53,36 @@ class LiteRtWriter(Writer):
         self.write()
         preprocess = self.open().preprocess
         full_range = preprocess(self.full_range_image())
-        self._quantiser = Quantiser(self._graph, map(preprocess, images), full_range, self._has_float_interface)
+        self._quantiser = Quantiser(self._graph, map(preprocess, images), full_range, self._is_all_int8)
 
     @property
-    def _has_float_interface(self) -> bool:
-        """Whether the INT8 file takes and gives floats. One with raw heads, or for an NPU, is integer throughout."""
-        return not (self.config.raw or self.options.for_)
+    def _is_all_int8(self) -> bool:
+        """Whether the INT8 file is integer throughout, which one with raw heads or for an NPU is."""
+        return self.config.raw or bool(self.options.for_)
 
     @property
     def quantisable_layers(self) -> list[int]:
         return self._quantiser.quantisable_layers
 
     def write_int8(self, takes_layer: LayerFilter) -> None:
-        self._write_graph(self._quantiser.quantise(takes_layer))
+        has_byte_interface = self.config.normalised and self._allows_bytes(takes_layer)
+        self._write_graph(self._quantiser.quantise(takes_layer, has_byte_interface))
+
+    def _allows_bytes(self, takes_layer: LayerFilter) -> bool:
+        """Return whether decoded rows can be uint8, as in YOLOv5's own INT8 files, and leave a note either way."""
+        head = self.network.head
+        box_step = max(self.config.size) / 255
+        if head.masks or head.extra_columns:
+            reason = f"{'mask coefficients' if head.masks else 'extra columns'} cannot share 8 bits with boxes"
+        elif not takes_layer(self.quantisable_layers[-1]):
+            reason = "the head is in floats"
+        elif max(self.config.size) > _MAX_SIDE_FOR_BYTES:
+            reason = f"8 bits would round boxes to steps of {box_step:.1f} px"
+        else:
+            self.notes = [
+                f"It takes and gives uint8, as YOLOv5's own INT8 files do, so boxes move in steps of {box_step:.1f} "
+                f"px. With {flag('--float-layers', self.head_number)} it takes and gives floats."
+            ]
+            return True
+        self.notes = [f"It takes and gives floats, where YOLOv5's own INT8 files have uint8, because {reason}."]
+        return False
