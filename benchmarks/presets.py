@@ -45,7 +45,7 @@ def plain_and_preset(model, toolchain, **options):
 def onnxruntime(model):
     for label, options in (("time", {}), ("time in INT8", {"int8": True})):
         graphs = plain_and_preset(model, "onnxruntime", **options)
-        plain, preset = yolosurgery.bench(*graphs, rounds=ROUNDS, threads=1).timings
+        plain, preset = yolosurgery.bench(*graphs, rounds=ROUNDS).timings
         yield f"ONNX Runtime, {label}", f"{plain.median_ms:.1f} ms → {preset.ratio:.2f}×"
 
 

@@ -75,8 +75,7 @@ class Model:
         if int8:
             arguments.append(self.photos.with_name("data.yaml"))
         python = environments.provided("onnx2tf") / "python" if file_format == "tflite" else sys.executable
-        script = Path(stock.__file__).with_name("traced_export.py")
-        stock.run_script(RELEASE, script, *arguments, cwd=folder, python=python)
+        stock.run_script(RELEASE, stock.HERE / "traced_export.py", *arguments, cwd=folder, python=python)
         return folder
 
     @cached_property
@@ -111,7 +110,7 @@ def run_ours(*arguments, **options):
 
 def inference_time(model, ours, theirs):
     def timings(*files):
-        return yolosurgery.bench(*files, imgsz=model.size, rounds=ROUNDS, threads=1).timings
+        return yolosurgery.bench(*files, imgsz=model.size, rounds=ROUNDS).timings
 
     try:
         timing = timings(theirs, ours)[1]
@@ -172,7 +171,8 @@ def predict(model):
 def build_segmenter(work):
     """Return a yolov5n-seg with the COCO yolov5n's weights. Its masks are untrained, so only its boxes are scored."""
     cfg = stock.root_of(RELEASE) / "models" / "segment" / "yolov5n-seg.yaml"
-    yolosurgery.convert(material.checkpoint_path(material.YOLOV5N), work / "segmenter.pt", cfg=cfg, allow_lossy=True)
+    detector = material.checkpoint_path(material.YOLOV5N)
+    stock.run_script(RELEASE, stock.HERE / "make_segmenter.py", detector, cfg, work / "segmenter.pt", cwd=work)
     return work / "segmenter.pt"
 
 

@@ -60,7 +60,7 @@ def _slice_into_parts(rows: Tensor, head: Head) -> dict[ColumnGroup, Tensor]:
     return parts
 
 
-def _decode_anchored_boxes(logits: Tensor, grid: _Grid, head: Head) -> list[Tensor]:
+def _decode_anchored_boxes(sigmoids: Tensor, grid: _Grid, head: Head) -> list[Tensor]:
     """Return the centres and the sizes, by YOLOv5's formula with its constants multiplied out.
 
     centre = (2σ(xy) − 0.5 + cell) × stride, and size = (2σ(wh))² × anchor.
@@ -74,7 +74,6 @@ def _decode_anchored_boxes(logits: Tensor, grid: _Grid, head: Head) -> list[Tens
     offset = grid.lengths(level_offsets)
     scale = grid.lengths(level_scales)
     max_size = grid.lengths(level_max_sizes)
-    sigmoids = logits.sigmoid()
     size_sigmoids = sigmoids[..., 2:]
     centres = sigmoids[..., :2] * scale + offset
     sizes = size_sigmoids * size_sigmoids * max_size
@@ -108,15 +107,21 @@ def _decode(maps: Sequence[Tensor], head: Head, config: ExportConfig) -> Tensor:
     output_maps = config.output_maps(head)
     grid = _Grid(maps[:: len(output_maps)], head.candidates_per_cell, config.size if config.normalised else None)
     is_batched = config.dynamic or config.batch > 1
+    # Runtimes fuse a Sigmoid into the convolution just before it, but that is only right if every column takes one.
+    has_early_sigmoid = head.is_anchored and not head.masks
+    if has_early_sigmoid:
+        maps = [raw_map.sigmoid() for raw_map in maps]
     parts = {}
     for index, output_map in enumerate(output_maps):
         raw_rows = torch.cat([grid.to_rows(raw_map) for raw_map in maps[index :: len(output_maps)]], 1)
         # The images of a batch follow each other in one table, because a constant in old OpenCV has no batch axis.
         table = raw_rows.reshape(1, -1, int(raw_rows.shape[2])) if is_batched else raw_rows
         parts.update(_slice_into_parts(table, head) if len(output_maps) == 1 else {output_map.parts[0]: table})
-    decode_boxes = _decode_anchored_boxes if head.is_anchored else _decode_anchor_free_boxes
-    boxes = decode_boxes(parts["box"], grid, head)
-    scores = parts["score"].sigmoid()
+    if head.is_anchored:
+        boxes = _decode_anchored_boxes(parts["box"] if has_early_sigmoid else parts["box"].sigmoid(), grid, head)
+    else:
+        boxes = _decode_anchor_free_boxes(parts["box"], grid, head)
+    scores = parts["score"] if has_early_sigmoid else parts["score"].sigmoid()
     if head.is_anchored and head.is_for_ultralytics:
         scores = scores[..., :1] * scores[..., 1:]  # that layout has no objectness column
     columns = [*boxes, scores]

@@ -154,4 +154,5 @@ class Prediction:
     def is_finite(self) -> bool:
         """Return whether no tensor holds NaN or infinity."""
         tensors = (self.boxes, self.classes, self.objectness, *self.auxiliary.values())
-        return all(torch.isfinite(tensor).all() for tensor in tensors if tensor is not None)
+        # A finite sum proves it in a fraction of the time. Only a sum that overflowed needs the slow test.
+        return all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in tensors if tensor is not None)
