@@ -51,7 +51,7 @@ class RknnToolkit:
         if status == "missing":
             raise RequestError(
                 f"{self._python} cannot import rknn-toolkit2 ({result}). It needs an environment of its own: run "
-                "`python -m venv rknn-env` and `rknn-env/bin/pip install rknn-toolkit2`, and pass "
+                '`python -m venv rknn-env` and `rknn-env/bin/pip install rknn-toolkit2 "setuptools<80"`, and pass '
                 f"{flag('--toolchain-python', 'rknn-env/bin/python')}."
             )
         if status == "error":
