@@ -105,21 +105,6 @@ def test_int8_keeps_a_trained_models_detections(shared, crop_images, tmp_path, r
     assert len(report.verification.layers) > 10, "each layer was compared on its own"
 
 
-@pytest.mark.parametrize(
-    ("options", "dtype"),
-    [({}, "uint8"), ({"float_layers": [24]}, "float32"), ({"imgsz": (64, 672)}, "float32")],
-    ids=str,
-)
-def test_a_decoded_int8_tflite_has_bytes_as_yolov5s_where_they_are_fine_enough(
-    shared, crop_images, tmp_path, options, dtype
-):
-    options = {"imgsz": 160, "int8": True, "images": crop_images, **options}
-    report = yolosurgery.export(shared("crops_n"), tmp_path / "m.tflite", **options)
-    found = yolosurgery.inspect(tmp_path / "m.tflite")
-    assert [tensor.dtype for tensor in (*found.inputs, *found.outputs)] == [dtype, dtype]
-    assert any("It takes and gives" in note for note in report.notes)
-
-
 def test_a_file_for_an_npu_is_all_integers_and_vela_takes_it_whole(shared, crop_images, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = {"imgsz": 160, "int8": True, "images": crop_images, "for_": "litert"}

@@ -88,11 +88,11 @@ def layer_of(node: Any) -> int | None:
     """
     scopes = [entry.value for entry in node.metadata_props if entry.key == _DYNAMO_SCOPES_KEY]
     if scopes:
-        return layer_in_path(scopes[0])
-    return layer_in_path(node.name) if node.name.startswith("/") else None
+        return _layer_in_path(scopes[0])
+    return _layer_in_path(node.name) if node.name.startswith("/") else None
 
 
-def layer_in_path(module_path: str) -> int | None:
+def _layer_in_path(module_path: str) -> int | None:
     """Return the layer number in a name such as `/model.24/m.0/Conv`, or None if it has none."""
     match = _LAYER_NUMBER.search(module_path)
     return int(match[1]) if match else None

@@ -130,7 +130,7 @@ def _read_quantised_kernel(conv: Any) -> Kernel | None:
     return Kernel(quantised * scale, scale.abs()) if quantised.ndim == 4 else None
 
 
-def to_node(operator: Any) -> Node:
+def _to_node(operator: Any) -> Node:
     """Describe an operator, with each tensor named after the operator that produces it."""
     inputs = [value.get_node().get_name() for value in operator.input_values()]
     return Node(_ONNX_OP_TYPES.get(operator.get_type_name(), ""), inputs, [operator.get_name()])
@@ -139,7 +139,7 @@ def to_node(operator: Any) -> Node:
 def _saturate_last_convs(model: Any) -> None:
     """Add a large constant to the output of each last convolution, in place."""
     operators = {operator.get_name(): operator for operator in model.get_ordered_ops()}
-    for conv in find_last_convs([to_node(operator) for operator in operators.values()]):
+    for conv in find_last_convs([_to_node(operator) for operator in operators.values()]):
         port = operators[conv.output[0]].output(0)
         consumers = port.get_target_inputs()  # before the Add becomes one of them
         # Twice the logit, since the convolution's own bias is still added after it.

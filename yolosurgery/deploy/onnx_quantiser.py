@@ -3,11 +3,14 @@
 - The last convolutions, and everything after them, stay in floats. One scale cannot serve both pixels and scores.
 - The ranges are those of `activation_ranges.py`.
 - Weights take 7 bits, since x86 processors without VNNI overflow on 8 and give a wrong model with no warning.
+- Each bias is corrected for that rounding.
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,9 +22,11 @@ from yolosurgery.backends.graph_runner import find_last_convs
 from yolosurgery.backends.onnx_graph import layer_of
 from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.deploy.activation_ranges import HARDSWISH_FLOOR, SIGMOID_FLOOR, ActivationRange, typical_ranges
-from yolosurgery.deploy.onnx_passes import find_stem_tensors
+from yolosurgery.deploy.bias_correction import correct_bias
+from yolosurgery.deploy.onnx_passes import find_stem_tensors, replace_nodes
 from yolosurgery.safety import dependencies
 
+_MAX_WEIGHT = 64  # the largest integer weight under ONNX Runtime's `reduce_range`
 _FLAT_BELOW = {"Sigmoid": SIGMOID_FLOOR, "HardSwish": HARDSWISH_FLOOR, "HardSigmoid": HARDSWISH_FLOOR}
 
 
@@ -51,18 +56,32 @@ def _find_body_nodes(graph: Any) -> list[Any]:
     return nodes[::-1]
 
 
-def _measure_extremes(model: Any, names: list[str], batches: Iterable[np.ndarray]) -> np.ndarray:
-    """Return each named tensor's minimum and maximum, widened to include 0, as (batches, tensors, 2).
+def _measure(
+    model: Any, names: list[str], conv_inputs: list[str], batches: Iterable[np.ndarray]
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Return the extremes of the named tensors, and the mean of each channel of `conv_inputs`.
 
-    The tensors are added to the outputs of `model`.
+    The extremes are each batch's minimum and maximum, widened to include 0, as (batches, tensors, 2). All these tensors
+    are added to the outputs of `model`.
     """
-    model.graph.output.extend(dependencies.import_onnx().ValueInfoProto(name=name) for name in names)
+    exposed = list(dict.fromkeys([*names, *conv_inputs]))
+    model.graph.output.extend(dependencies.import_onnx().ValueInfoProto(name=name) for name in exposed)
     session = open_session(model.SerializeToString(), threads=torch.get_num_threads())
     extremes = []
+    means = defaultdict(list)
     for batch in batches:
-        tensors = session.run(names, {model.graph.input[0].name: batch})
-        extremes.append([(tensor.min(initial=0), tensor.max(initial=0)) for tensor in tensors])
-    return np.array(extremes)
+        tensors = dict(zip(exposed, session.run(exposed, {model.graph.input[0].name: batch}), strict=True))
+        extremes.append([(tensors[name].min(initial=0), tensors[name].max(initial=0)) for name in names])
+        for name in conv_inputs:
+            means[name].append(tensors[name].mean((0, *range(2, tensors[name].ndim))))
+    return np.array(extremes), {name: np.mean(values, 0) for name, values in means.items()}
+
+
+def _rounding_error(weight: np.ndarray) -> np.ndarray:
+    """Return what ONNX Runtime's rounding will add to each weight."""
+    scales = np.abs(weight).max(tuple(range(1, weight.ndim)), keepdims=True) / _MAX_WEIGHT
+    scales[scales == 0] = 1
+    return np.round(weight / scales) * scales - weight
 
 
 def _make_single_batch_reader(quantization: Any, feed: dict[str, np.ndarray]) -> Any:
@@ -87,7 +106,11 @@ class Quantiser:
         self._model = model
         self._full_range_input = full_range
         self._body_nodes = _find_body_nodes(model.graph)
-        self._ranges = self._calibrate(batches)
+        inferred_model = dependencies.import_onnx().shape_inference.infer_shapes(model)  # a copy
+        names = self._find_activations(inferred_model)
+        conv_inputs = list(dict.fromkeys(node.input[0] for node in self._body_nodes if node.op_type == "Conv"))
+        extremes, self._input_means = _measure(inferred_model, names, conv_inputs, batches)
+        self._ranges = self._choose_ranges(names, extremes)
 
     def _find_activations(self, inferred_model: Any) -> list[str]:
         """Return the names of the body's float tensors, from the first convolution's output on."""
@@ -99,11 +122,9 @@ class Quantiser:
         outputs = (node.output[0] for node in self._body_nodes if node.op_type != "Constant")
         return [name for name in outputs if name in floats and name not in before_first_conv]
 
-    def _calibrate(self, batches: Iterable[np.ndarray]) -> dict[str, ActivationRange]:
+    def _choose_ranges(self, names: list[str], extremes: np.ndarray) -> dict[str, ActivationRange]:
         """Return the range of each activation, by its name."""
-        inferred_model = dependencies.import_onnx().shape_inference.infer_shapes(self._model)  # a copy
-        names = self._find_activations(inferred_model)
-        ranges = typical_ranges(_measure_extremes(inferred_model, names, batches))
+        ranges = typical_ranges(extremes)
         floors = {node.input[0]: _FLAT_BELOW[node.op_type] for node in self._body_nodes if node.op_type in _FLAT_BELOW}
         return {
             name: ActivationRange(max(low, floors.get(name, low)), high)
@@ -125,6 +146,22 @@ class Quantiser:
             overrides[name] = [{"rmin": np.float32(low), "rmax": np.float32(high)}]
         return overrides
 
+    def _with_corrected_biases(self, nodes: list[Any]) -> Any:
+        """Return a copy of the model in which these nodes' biases allow for the rounding of their weights."""
+        helper = dependencies.import_onnx().numpy_helper
+        model = deepcopy(self._model)
+        constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        chosen = {node.name for node in nodes if node.op_type == "Conv"}
+        for conv in model.graph.node:
+            if conv.name not in chosen or len(conv.input) < 3 or not constants.keys() >= set(conv.input[1:]):
+                continue
+            weight, bias = (helper.to_array(constants[name]) for name in conv.input[1:])
+            corrected = correct_bias(bias, _rounding_error(weight), self._input_means[conv.input[0]])
+            conv.input[2] = f"{conv.name}/bias"  # a new tensor, since another convolution may share the old one
+            model.graph.initializer.append(helper.from_array(corrected, conv.input[2]))
+        replace_nodes(model.graph, list(model.graph.node))
+        return model
+
     def quantise(self, takes_layer: Callable[[Any], bool]) -> bytes:
         """Quantise the layers that `takes_layer` accepts, and return the serialised graph.
 
@@ -136,7 +173,7 @@ class Quantiser:
         with TemporaryDirectory(prefix="yolosurgery-") as folder, _silence_root_logger():
             float_path = Path(folder, "floats.onnx")
             int8_path = Path(folder, "integers.onnx")
-            float_path.write_bytes(self._model.SerializeToString())
+            float_path.write_bytes(self._with_corrected_biases(nodes).SerializeToString())
             quantization.quantize_static(
                 float_path,
                 int8_path,

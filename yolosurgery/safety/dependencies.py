@@ -16,7 +16,6 @@ ONNX_INSTALL = "pip install onnx onnxruntime"
 LITERT_INSTALL = "pip install ai-edge-litert"
 _OPENVINO_INSTALL = "pip install openvino"
 _PACKAGE_NAMES = {"ai_edge_litert": "ai-edge-litert"}  # where it differs from the module's
-_TELEMETRY = "openvino_telemetry"
 _OPENVINO_CONVERTER = "openvino.tools.ovc"
 
 
@@ -101,13 +100,6 @@ def import_openvino() -> Any:
         library = require("openvino", _OPENVINO_INSTALL)
     vars(library).setdefault("__getattr__", _lazy_openvino_getattr)
     return library
-
-
-def import_nncf() -> Any:
-    """Import nncf without its telemetry package, so that it reports nothing and stores no identifier."""
-    import_openvino()
-    with _hidden(_TELEMETRY):
-        return require("nncf", "pip install nncf")
 
 
 def import_coremltools() -> Any:

@@ -1,13 +1,17 @@
 """Static INT8 quantisation of a TFLite graph, by LiteRT's quantisation specification.
 
-Weights are symmetric, with a scale for each filter. Activations are asymmetric, with one scale for each tensor.
+Weights are symmetric, with a scale for each filter, and biases are corrected for their rounding. Activations are
+asymmetric, with one scale for each tensor.
+
 An operator that has no INT8 kernel stays in floats, between a DEQUANTIZE and a QUANTIZE. So does any box decoding,
-which would round each coordinate several times.
+since 8 bits cannot hold a coordinate.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -15,6 +19,7 @@ import torch
 
 from yolosurgery.backends.litert_trial import open_interpreter
 from yolosurgery.deploy.activation_ranges import HARDSWISH_FLOOR, SIGMOID_FLOOR, ActivationRange, typical_ranges
+from yolosurgery.deploy.bias_correction import correct_bias
 from yolosurgery.deploy.tflite.flatbuffer import serialise
 from yolosurgery.deploy.tflite.graph import (
     CONVOLUTIONS,
@@ -60,14 +65,22 @@ def _quantise_constant(data: np.ndarray, parameters: QuantisationParameters) -> 
     return Tensor.constant(stored.clip(_INT8_MIN, _INT8_MAX), "int8", parameters)
 
 
-def _quantise_filters(weight: np.ndarray, bias: np.ndarray, axis: int, input_scale: float) -> list[Tensor]:
-    """Return a convolution's quantised weights and bias. `axis` is that of the weight's filters."""
+def _quantise_filters(
+    weight: np.ndarray, bias: np.ndarray, axis: int, input_scale: float, input_means: np.ndarray | None
+) -> list[Tensor]:
+    """Return a convolution's quantised weights and bias.
+
+    `axis` is that of the weight's filters. With the mean of each input channel, the bias is corrected.
+    """
     other_axes = tuple(other for other in range(weight.ndim) if other != axis)
     scales = np.abs(weight).max(other_axes).astype(np.float64) / _INT8_MAX
     scales = np.maximum(scales, np.abs(bias) / (input_scale * _MAX_BIAS))  # a nearly dead filter's bias must still fit
     scales = scales.clip(min=_MIN_SCALE).astype(np.float32)
     bias_scales = scales.astype(np.float64) * np.float32(input_scale)
     stored_weight = np.round(weight / np.expand_dims(scales, other_axes))
+    if input_means is not None:
+        error = stored_weight * np.expand_dims(scales, other_axes) - weight
+        bias = correct_bias(bias, error.transpose(axis, 3 - axis, 1, 2), input_means)
     return [
         Tensor.constant(stored_weight, "int8", QuantisationParameters(tuple(scales.tolist()), axis=axis)),
         Tensor.constant(np.round(bias / bias_scales), "int32", QuantisationParameters(tuple(bias_scales.tolist()))),
@@ -78,18 +91,33 @@ def _is_activation(tensor: Tensor) -> bool:
     return tensor.data is None
 
 
-def _measure_extremes(graph: Graph, tensors: list[Tensor], batches: Iterable[np.ndarray]) -> np.ndarray:
-    """Return each tensor's minimum and maximum on each batch, widened to include 0: (batches, tensors, 2)."""
+def _measure(
+    graph: Graph, tensors: list[Tensor], batches: Iterable[np.ndarray]
+) -> tuple[np.ndarray, dict[Tensor, list[np.ndarray]]]:
+    """Return these tensors' extremes, and the channel means of each convolution's input, on each batch.
+
+    The extremes are the minimum and maximum, widened to include 0, as (batches, tensors, 2).
+    """
     exposed = replace(graph, outputs={f"output{number}": tensor for number, tensor in enumerate(tensors)})
     interpreter = open_interpreter(dependencies.import_litert(), serialise(exposed), torch.get_num_threads())
     views = [interpreter.tensor(details["index"]) for details in interpreter.get_output_details()]
     input_index = interpreter.get_input_details()[0]["index"]
+    conv_inputs = {operator.inputs[0] for operator in graph.operators if operator.op_type in CONVOLUTIONS}
     extremes = []
+    means = defaultdict(list)
     for batch in batches:
         interpreter.set_tensor(input_index, batch)
         interpreter.invoke()
         extremes.append([(view().min(initial=0), view().max(initial=0)) for view in views])
-    return np.array(extremes, np.float64)
+        means[graph.input].append(_channel_means(batch))
+        for tensor, view in zip(tensors, views, strict=True):
+            if tensor in conv_inputs:
+                means[tensor].append(_channel_means(view()))
+    return np.array(extremes, np.float64), means
+
+
+def _channel_means(feature_map: np.ndarray) -> np.ndarray:
+    return feature_map.mean(1).mean((0, 1))  # numpy is far faster at summing whole rows than short runs of channels
 
 
 class Quantiser:
@@ -113,13 +141,17 @@ class Quantiser:
         self._quantisable = [
             operator for operator in body if operator.op_type in has_kernel and operator.result.dtype == "float32"
         ]
-        self._ranges = self._calibrate(batches, full_range)
-
-    def _calibrate(self, batches: Iterable[np.ndarray], full_range: np.ndarray) -> dict[Tensor, ActivationRange]:
-        graph = self._graph
-        used = (tensor for operator in self._quantisable for tensor in (*operator.inputs, operator.result))
+        used = [tensor for operator in self._quantisable for tensor in (*operator.inputs, operator.result)]
         tensors = [tensor for tensor in dict.fromkeys(used) if _is_activation(tensor) and tensor is not graph.input]
-        extremes = _measure_extremes(graph, tensors, (batch for part in ([full_range], batches) for batch in part))
+        extremes, means = _measure(graph, tensors, chain([full_range], batches))
+        self._input_means = {tensor: np.mean(values[1:], 0) for tensor, values in means.items()}
+        self._ranges = self._choose_ranges(tensors, extremes, full_range)
+
+    def _choose_ranges(
+        self, tensors: list[Tensor], extremes: np.ndarray, full_range: np.ndarray
+    ) -> dict[Tensor, ActivationRange]:
+        """Return each activation's range. The first batch of `extremes` is `full_range`."""
+        graph = self._graph
         features = graph.downstream_of_convolutions()
         conv_inputs = [operator.inputs[0] for operator in graph.operators if operator.op_type in CONVOLUTIONS]
         before_last_convs = {operator.result for operator in graph.upstream_of(conv_inputs)}
@@ -169,18 +201,17 @@ class Quantiser:
             parameters[tensor] = _parameters_for(ActivationRange(min(lows), max(highs)))
         return parameters
 
-    def quantise(self, takes_layer: Callable[[int | None], bool], has_byte_interface: bool = False) -> Graph:
+    def quantise(self, takes_layer: Callable[[int | None], bool]) -> Graph:
         """Return the graph with the layers that `takes_layer` accepts in INT8.
 
-        That gets None for an operator in no layer. With `has_byte_interface`, the input and the outputs are uint8, as
-        in YOLOv5's own INT8 files. The outputs must then lie in 0..1.
+        That gets None for an operator in no layer.
         """
         chosen = {operator for operator in self._quantisable if takes_layer(operator.layer)}
         graph = self._graph
-        rewriter = _Rewriter(self._choose_parameters(chosen))
+        rewriter = _Rewriter(self._choose_parameters(chosen), self._input_means)
         image = graph.input
         reads_image_in_int8 = all(reader in chosen for reader in graph.consumers()[image])
-        if image.dtype == "uint8" or has_byte_interface:
+        if image.dtype == "uint8":
             image = rewriter.take_input_as(image, "uint8")
         elif reads_image_in_int8 and self._is_all_int8:
             image = rewriter.take_input_as(image, "int8")
@@ -192,8 +223,6 @@ class Quantiser:
             else:
                 rewriter.add_in_floats(operator)
         to_output = rewriter.as_computed if self._is_all_int8 else rewriter.in_floats
-        if has_byte_interface:
-            to_output = rewriter.in_unit_bytes
         outputs = {name: to_output(tensor) for name, tensor in graph.outputs.items()}
         return Graph(image, rewriter.operators, outputs)
 
@@ -201,7 +230,8 @@ class Quantiser:
 class _Rewriter:
     """Copies operators in floats or in INT8, and converts each input that was computed in the other."""
 
-    def __init__(self, parameters: dict[Tensor, QuantisationParameters]) -> None:
+    def __init__(self, parameters: dict[Tensor, QuantisationParameters], input_means: dict[Tensor, np.ndarray]) -> None:
+        self._input_means = input_means
         self.operators: list[Operator] = []
         self._parameters = parameters
         self._computed: dict[Tensor, Tensor] = {}  # for a tensor of the fp32 graph, its quantised counterpart
@@ -225,12 +255,6 @@ class _Rewriter:
     def in_floats(self, tensor: Tensor) -> Tensor:
         """Return the tensor in floats."""
         return self._convert(tensor, None)
-
-    def in_unit_bytes(self, tensor: Tensor) -> Tensor:
-        """Return the tensor as uint8 that covers 0..1. Values outside that are clipped."""
-        result = Tensor(tensor.shape, "uint8", quantisation=QuantisationParameters((1 / 255,), 0))
-        self.operators.append(Operator("QUANTIZE", [self.as_computed(tensor)], result))
-        return result
 
     def alias(self, tensor: Tensor, same: Tensor) -> None:
         """Let `tensor` stand for the values of `same`."""
@@ -264,10 +288,11 @@ class _Rewriter:
         parameters = _FIXED_OUTPUTS.get(operator.op_type) or self._parameters[operator.result]
         if operator.op_type in CONVOLUTIONS:
             x, weight, bias = operator.inputs
-            inputs = self._conv_inputs(x, weight, bias, filter_axis=3 if operator.op_type == "DEPTHWISE_CONV_2D" else 0)
+            filter_axis = 3 if operator.op_type == "DEPTHWISE_CONV_2D" else 0
+            inputs = self._conv_inputs(x, weight, bias, filter_axis, self._input_means.get(x))
         elif operator.op_type == "TRANSPOSE_CONV":
             shape, weight, x, bias = operator.inputs
-            x, weight, bias = self._conv_inputs(x, weight, bias, filter_axis=0)
+            x, weight, bias = self._conv_inputs(x, weight, bias, filter_axis=0, input_means=None)
             inputs = [shape, weight, x, bias]
         else:
             required = parameters if operator.op_type in _SCALE_PRESERVING else None
@@ -275,7 +300,9 @@ class _Rewriter:
         result = self._computed[operator.result] = Tensor(operator.result.shape, "int8", quantisation=parameters)
         self.operators.append(replace(operator, inputs=inputs, result=result))
 
-    def _conv_inputs(self, x: Tensor, weight: Tensor, bias: Tensor, filter_axis: int) -> list[Tensor]:
+    def _conv_inputs(
+        self, x: Tensor, weight: Tensor, bias: Tensor, filter_axis: int, input_means: np.ndarray | None
+    ) -> list[Tensor]:
         x = self._in_int8(x)
         assert x.quantisation and weight.data is not None and bias.data is not None
-        return [x, *_quantise_filters(weight.data, bias.data, filter_axis, x.quantisation.scales[0])]
+        return [x, *_quantise_filters(weight.data, bias.data, filter_axis, x.quantisation.scales[0], input_means)]

@@ -39,7 +39,6 @@ class Writer:
         self.destination = destination
         self.staging = staging
         self.path = staging.path_for(destination.graph)
-        self.head_number = prepared.draft.input_numbers[-1]  # in the checkpoint, as --float-layers takes it
         self.notes: list[str] = []  # for the report, on the file that was last written
 
     @classmethod

@@ -11,11 +11,13 @@ from yolosurgery.deploy.tflite.graph import Graph, Tensor
 from yolosurgery.deploy.tflite.quantiser import Quantiser
 from yolosurgery.deploy.translation import UnsupportedOperator
 from yolosurgery.deploy.writers.base import LayerFilter, Writer
-from yolosurgery.flags import flag
 from yolosurgery.options import ExportOptions
 from yolosurgery.safety import dependencies
 
-_MAX_SIDE_FOR_BYTES = 640  # pixels. Above this, a 255th of the image is too coarse a step for small boxes
+_FLOAT_INTERFACE_NOTE = (
+    "Its output is in floats, where YOLOv5's own INT8 files have uint8, since 8 bits are too coarse for decoded boxes. "
+    "detect.py reads either. In an app that has a switch for quantised models, leave that off."
+)
 _ONNX2TF_ROUTE = (
     "onnx2tf knows more operators. Export to .onnx for litert, run `onnx2tf -i MODEL.onnx -o FOLDER -osd` in an "
     "environment of its own, and check its file with `yolosurgery verify`."
@@ -65,24 +67,5 @@ class LiteRtWriter(Writer):
         return self._quantiser.quantisable_layers
 
     def write_int8(self, takes_layer: LayerFilter) -> None:
-        has_byte_interface = self.config.normalised and self._allows_bytes(takes_layer)
-        self._write_graph(self._quantiser.quantise(takes_layer, has_byte_interface))
-
-    def _allows_bytes(self, takes_layer: LayerFilter) -> bool:
-        """Return whether decoded rows can be uint8, as in YOLOv5's own INT8 files, and leave a note either way."""
-        head = self.network.head
-        box_step = max(self.config.size) / 255
-        if head.masks or head.extra_columns:
-            reason = f"{'mask coefficients' if head.masks else 'extra columns'} cannot share 8 bits with boxes"
-        elif not takes_layer(self.quantisable_layers[-1]):
-            reason = "the head is in floats"
-        elif max(self.config.size) > _MAX_SIDE_FOR_BYTES:
-            reason = f"8 bits would round boxes to steps of {box_step:.1f} px"
-        else:
-            self.notes = [
-                f"It takes and gives uint8, as YOLOv5's own INT8 files do, so boxes move in steps of {box_step:.1f} "
-                f"px. With {flag('--float-layers', self.head_number)} it takes and gives floats."
-            ]
-            return True
-        self.notes = [f"It takes and gives floats, where YOLOv5's own INT8 files have uint8, because {reason}."]
-        return False
+        self._write_graph(self._quantiser.quantise(takes_layer))
+        self.notes = [_FLOAT_INTERFACE_NOTE] if self.config.normalised else []

@@ -19,8 +19,12 @@ class OnnxWriter(Writer):
     def require_packages(cls, options: ExportOptions) -> None:
         dependencies.require_extra("onnx", "onnx", "onnxruntime")
 
+    def save(self, serialised: bytes) -> None:
+        """Write the file for a serialised ONNX graph."""
+        self.path.write_bytes(serialised)
+
     def write(self) -> None:
-        self.path.write_bytes(self.model.SerializeToString())
+        self.save(self.model.SerializeToString())
 
     def calibrate(self, images: Iterable[Tensor]) -> None:
         self.write()
@@ -32,4 +36,4 @@ class OnnxWriter(Writer):
         return self._quantiser.quantisable_layers
 
     def write_int8(self, takes_layer: LayerFilter) -> None:
-        self.path.write_bytes(self._quantiser.quantise(takes_layer))
+        self.save(self._quantiser.quantise(takes_layer))
