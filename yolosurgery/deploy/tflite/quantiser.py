@@ -143,6 +143,9 @@ class Quantiser:
         ]
         used = [tensor for operator in self._quantisable for tensor in (*operator.inputs, operator.result)]
         tensors = [tensor for tensor in dict.fromkeys(used) if _is_activation(tensor) and tensor is not graph.input]
+        conv_inputs = [operator.inputs[0] for operator in graph.operators if operator.op_type in CONVOLUTIONS]
+        # The last convolutions, and all that follows them.
+        self._head_operators = set(graph.operators) - set(graph.upstream_of(conv_inputs))
         extremes, means = _measure(graph, tensors, chain([full_range], batches))
         self._input_means = {tensor: np.mean(values[1:], 0) for tensor, values in means.items()}
         self._ranges = self._choose_ranges(tensors, extremes, full_range)
@@ -153,15 +156,14 @@ class Quantiser:
         """Return each activation's range. The first batch of `extremes` is `full_range`."""
         graph = self._graph
         features = graph.downstream_of_convolutions()
-        conv_inputs = [operator.inputs[0] for operator in graph.operators if operator.op_type in CONVOLUTIONS]
-        before_last_convs = {operator.result for operator in graph.upstream_of(conv_inputs)}
+        logits = {operator.result for operator in self._head_operators}
         consumers = graph.consumers()
 
         ranges = {graph.input: ActivationRange(min(float(full_range.min()), 0), float(full_range.max()))}
         for index, (tensor, (low, high)) in enumerate(zip(tensors, typical_ranges(extremes[1:]), strict=True)):
             if tensor not in features:
                 low, high = extremes[0, index].tolist()
-            elif tensor not in before_last_convs:
+            elif tensor in logits:
                 high = float(extremes[1:, index, 1].max())  # a clipped logit would cap the scores of the best objects
             ranges[tensor] = ActivationRange(max(low, self._floor_for(consumers[tensor])), high)
         for operator in self._quantisable:
@@ -201,12 +203,13 @@ class Quantiser:
             parameters[tensor] = _parameters_for(ActivationRange(min(lows), max(highs)))
         return parameters
 
-    def quantise(self, takes_layer: Callable[[int | None], bool]) -> Graph:
+    def quantise(self, takes_layer: Callable[[int | None], bool], box_channels: int | None = None) -> Graph:
         """Return the graph with the layers that `takes_layer` accepts in INT8.
 
-        That gets None for an operator in no layer.
+        That gets None for an operator in no layer. A last convolution with `box_channels` outputs stays in floats.
         """
         chosen = {operator for operator in self._quantisable if takes_layer(operator.layer)}
+        chosen -= {operator for operator in self._head_operators if operator.result.shape[-1] == box_channels}
         graph = self._graph
         rewriter = _Rewriter(self._choose_parameters(chosen), self._input_means)
         image = graph.input

@@ -67,5 +67,9 @@ class LiteRtWriter(Writer):
         return self._quantiser.quantisable_layers
 
     def write_int8(self, takes_layer: LayerFilter) -> None:
-        self._write_graph(self._quantiser.quantise(takes_layer))
+        head = self.network.head
+        # The boxes' convolutions are narrow, so floats cost little time there, and save half of the mAP that is lost.
+        has_float_boxes = self.config.split and not self._is_all_int8
+        box_channels = head.candidates_per_cell * head.columns["box"] if has_float_boxes else None
+        self._write_graph(self._quantiser.quantise(takes_layer, box_channels))
         self.notes = [_FLOAT_INTERFACE_NOTE] if self.config.normalised else []
