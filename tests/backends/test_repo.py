@@ -12,6 +12,7 @@ import pytest
 import yolosurgery
 from tests import forks, material, stock, tiny
 from yolosurgery import InputError, ParityError, RequestError
+from yolosurgery.data.probes import sample_photos
 
 pytestmark = pytest.mark.slow
 
@@ -57,10 +58,11 @@ def test_export_then_the_printed_verify_on_an_unzipped_file(weights, cli, tmp_pa
     refused = cli("export", folder, tmp_path / "m.onnx")
     assert refused.exit_code == 2
     assert "Pass --repo" in refused.output
-    report = yolosurgery.export(folder, tmp_path / "m.onnx", for_="openvino", imgsz=64, repo=forks.FOLDER)
+    options = {"images": sample_photos(), "calibration": tmp_path / "calibration", "repo": forks.FOLDER}
+    report = yolosurgery.export(folder, tmp_path / "m.param", imgsz=64, **options)
     check = shlex.split(report.toolchain.next_steps[0].code.splitlines()[-1])
     assert check[-2:] == ["--repo", str(forks.FOLDER)]
-    assert cli("verify", check[2], tmp_path / "m.onnx", *check[4:]).exit_code == 0
+    assert cli("verify", check[2], tmp_path / "m.param", *check[4:]).exit_code == 0
 
 
 def test_a_fork_of_stock_blocks_becomes_a_stock_file(convert, yolov5, tmp_path):

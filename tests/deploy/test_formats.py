@@ -165,10 +165,18 @@ def test_stock_detect_py_finds_the_checkpoints_boxes(shared, yolov5, tmp_path, n
     arguments = ["--weights", tmp_path / name, "--source", photo, "--imgsz", 320, "--conf-thres", 0.5, "--save-txt"]
     assert "1 bus" in yolov5().run("detect.py", *arguments, "--nosave", "--project", tmp_path, cwd=tmp_path)
     found = np.loadtxt(tmp_path / "exp" / "labels" / "bus.txt", ndmin=2)
-    yolosurgery.predict(model, photo, imgsz=(320, 320), conf=0.3, out=tmp_path / "ours")
-    expected = np.loadtxt(tmp_path / "ours" / "labels" / "bus.txt")
-    assert len(found) >= 2
-    assert np.abs(found[:, None] - expected).max(2).min(1).max() < 0.04
+
+    def labels_of(source, folder):
+        yolosurgery.predict(source, photo, imgsz=(320, 320), conf=0.5, out=tmp_path / folder)
+        return np.loadtxt(tmp_path / folder / "labels" / "bus.txt")
+
+    def distance_to_nearest(labels, others):
+        return np.abs(labels[:, None] - others).max(2).min(1).max()
+
+    expected = labels_of(model, "checkpoint")
+    assert len(expected) == 3
+    assert distance_to_nearest(expected, found) < 0.04
+    assert distance_to_nearest(found, labels_of(tmp_path / name, "file")) < 0.002
 
 
 def test_onnx_nodes_have_the_names_of_yolov5s_export(shared, tmp_path):

@@ -44,10 +44,15 @@ def test_old_and_new_opencv_agree(shared, old_opencv, tmp_path, options):
         assert opencv.verify(model, graph, 96, version, options.get("batch", 1)).passed
 
 
+@pytest.mark.parametrize("opset", [11, 12, 20])
+def test_a_static_graph_in_other_opsets(detector, tmp_path, opset):
+    assert yolosurgery.export(detector, tmp_path / "m.onnx", imgsz=64, opset=opset).opset == opset
+
+
 def test_a_focus_graph_says_which_tools_reject_it_and_what_to_do(detector, converted, cli, tmp_path):
     shown = " ".join(cli("export", detector, tmp_path / "a.onnx", "--imgsz", 64).stdout.split())
     assert "pnnx and onnx2tf" in shown
-    assert "--for ncnn" in shown
+    assert "export to .param" in shown
     assert yolosurgery.export(converted(detector), tmp_path / "b.onnx", imgsz=64).notes == []
 
 

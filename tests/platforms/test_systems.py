@@ -51,9 +51,9 @@ def test_a_repo_with_windows_pipes_and_a_path_from_python_3_13(tmp_path, monkeyp
             def write(self, content):
                 raise OSError(errno.EINVAL, "Invalid argument")
 
-        runner._process.kill()
-        runner._process.stdin.close()
-        runner._process.stdin = Closed()
+        runner._child._process.kill()
+        runner._child._process.stdin.close()
+        runner._child._process.stdin = Closed()
         with pytest.raises(InputError, match="cannot run"):
             runner.run(forks.tiny.images())
     finally:

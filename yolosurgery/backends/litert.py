@@ -2,7 +2,6 @@
 
 import ast
 import json
-import subprocess
 import sys
 import zipfile
 from collections import Counter
@@ -30,6 +29,7 @@ from yolosurgery.backends.graph_runner import (
     sort_naturally,
 )
 from yolosurgery.backends.preprocessing import ImageInput
+from yolosurgery.backends.repo.transport import run_program
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, first_line
 from yolosurgery.results import Precision, TensorInfo
@@ -61,7 +61,7 @@ def _read_packed_metadata(path: Path) -> dict[str, str]:
 def _check_does_not_crash(path: Path) -> None:
     """Run the file in another process first. Raises InputError if that dies."""
     command = [sys.executable, "-I", litert_trial.__file__, str(path.absolute()), *sys.path]
-    if subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode:
+    if run_program(command).returncode:
         raise InputError("LiteRT crashes on it, so it is damaged. Copy or export it again.")
 
 

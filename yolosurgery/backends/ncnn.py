@@ -5,7 +5,6 @@ The format declares no shapes, and pnnx writes files that cannot run. So each si
 
 import json
 import math
-import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -29,6 +28,7 @@ from yolosurgery.backends.graph_runner import (
 )
 from yolosurgery.backends.ncnn_files import NcnnLayer, QuantisedConv
 from yolosurgery.backends.preprocessing import ImageInput
+from yolosurgery.backends.repo.transport import run_program
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, RunError
@@ -130,7 +130,7 @@ class NcnnRunner(GraphRunner):
             "path": sys.path,
         }
         command = [sys.executable, "-I", ncnn_trial.__file__]  # without -I, it would import this file as ncnn
-        process = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True)
+        process = run_program(command, json.dumps(job).encode())
         has_crashed = process.returncode != 0
         result = {} if has_crashed else json.loads(process.stdout)
         if result.get("unloadable") == "weights":

@@ -198,7 +198,7 @@ class Checkpoint:
             raise RequestError(
                 f"The classes change, and this file is from the middle of a run ({', '.join(state)}): --resume would "
                 f"train it against the old labels, and overwrite that run. Pass {flag('--strip', True)}, then "
-                "fine-tune with --weights on labels in the new order."
+                "fine-tune with `train.py --weights` on labels in the new order."
             )
 
     def renumber_frozen_layers(self, original: Network, origins: Sequence[LayerOrigin]) -> list[str]:

@@ -34,7 +34,12 @@ class _Folder:
 
     def _evaluate(self, node: Any, inputs: dict[str, np.ndarray]) -> None:
         reference = dependencies.require("onnx.reference", dependencies.ONNX_INSTALL)
-        values = reference.ReferenceEvaluator(node, opsets={"": self._opset}).run(None, inputs)
+        # Given a bare node, the evaluator ignores the opset, and misreads operators that have changed since.
+        values_in, values_out = (
+            [self._onnx.ValueInfoProto(name=name) for name in names] for names in (inputs, node.output)
+        )
+        graph = self._onnx.helper.make_graph([node], "node", values_in, values_out)
+        values = reference.ReferenceEvaluator(graph, opsets={"": self._opset}).run(None, inputs)
         for name, value in zip(node.output, values, strict=True):
             self.constants[name] = self._onnx.numpy_helper.from_array(np.asarray(value), name)
 

@@ -24,16 +24,20 @@ def replace_nodes(graph: Any, nodes: list[Any]) -> None:
     graph.initializer.extend(initializers)
 
 
-def strip_name_prefix(graph: Any, prefix: str) -> None:
-    """Remove a prefix from the names of all nodes and tensors, in any subgraphs too."""
+def replace_name_prefix(graph: Any, old: str, new: str) -> None:
+    """Replace a prefix in the names of all nodes and tensors, in any subgraphs too."""
+
+    def rename(name: str) -> str:
+        return new + name.removeprefix(old) if name.startswith(old) else name
+
     for named in (*graph.node, *graph.initializer, *graph.value_info, *graph.output):
-        named.name = named.name.removeprefix(prefix)
+        named.name = rename(named.name)
     for node in graph.node:
-        node.input[:] = [name.removeprefix(prefix) for name in node.input]
-        node.output[:] = [name.removeprefix(prefix) for name in node.output]
+        node.input[:] = list(map(rename, node.input))
+        node.output[:] = list(map(rename, node.output))
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                strip_name_prefix(attribute.g, prefix)
+                replace_name_prefix(attribute.g, old, new)
 
 
 def _zero_border(pad: Any, initializers: Mapping[str, Any]) -> np.ndarray | None:

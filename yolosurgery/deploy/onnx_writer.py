@@ -193,8 +193,9 @@ def build_onnx_model(network: Network, config: ExportConfig) -> Any:
         fold_constants(model)
         onnx_passes.fuse_pads_into_convs(model)
     # Without TracedModel's own attribute, the names are those of YOLOv5's export, at which vendors' recipes cut.
-    for prefix in ("/network", "network."):
-        onnx_passes.strip_name_prefix(model.graph, prefix)
+    # Nodes outside the layers keep it, since they would otherwise share names with those of the preprocessing.
+    onnx_passes.replace_name_prefix(model.graph, "/network/model.", "/model.")
+    onnx_passes.replace_name_prefix(model.graph, "network.model.", "model.")
     if config.half:  # stem weights that were divided by 255 are too small for fp16
         onnx_passes.to_fp16(model, keep_fp32_stem="0-255" in config.pixels)
     onnx.helper.set_model_props(model, _metadata_props(network, config))

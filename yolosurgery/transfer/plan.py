@@ -64,7 +64,7 @@ def _check_heads(old: Head, new: Head) -> None:
     if not new.is_detector or old.columns != new.columns or old.classes_come_last != new.classes_come_last:
         raise RequestError(
             f"The yaml's {class_name(new.module)} predicts other things than the model's {class_name(old.module)}. "
-            "Keep the model's head in the yaml. train.py --weights can then change it, as no layer is renumbered."
+            "Keep the model's head in the yaml. `train.py --weights` can then change it, as no layer is renumbered."
         )
 
 

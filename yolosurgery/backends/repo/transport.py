@@ -11,7 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from subprocess import PIPE, Popen, TimeoutExpired  # by name, since `worker.enter_repo` replaces `subprocess.Popen`
+from subprocess import (  # by name, since `worker.enter_repo` replaces `subprocess.Popen`
+    PIPE,
+    CompletedProcess,
+    Popen,
+    TimeoutExpired,
+)
 from typing import Any
 
 from yolosurgery.backends.repo.worker import PICKLE_PROTOCOL
@@ -89,3 +94,13 @@ class ChildProcess:
         self._process.kill()
         self._process.wait()
         self._scratch.cleanup()
+
+
+def run_program(command: Sequence[str], stdin: bytes = b"", cwd: str | None = None) -> CompletedProcess[bytes]:
+    """Run a program to its end, and capture its output. Unlike `subprocess.run`, this also works under --repo."""
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, cwd=cwd) as process:
+        try:
+            stdout, stderr = process.communicate(stdin)
+        finally:
+            process.kill()  # if we were interrupted
+    return CompletedProcess(command, process.returncode, stdout, stderr)

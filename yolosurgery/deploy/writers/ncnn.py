@@ -1,13 +1,13 @@
 """Writing an ncnn .param file, with its .bin and a yaml."""
 
 import shutil
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from yolosurgery.backends import ncnn_files
+from yolosurgery.backends.repo.transport import run_program
 from yolosurgery.deploy.writers.base import Writer
 from yolosurgery.errors import RequestError, format_names
 from yolosurgery.options import ExportOptions
@@ -36,7 +36,7 @@ class NcnnWriter(Writer):
         with TemporaryDirectory(prefix="yolosurgery-") as scratch:
             Path(scratch, "model.onnx").write_bytes(self.model.SerializeToString())
             command = [str(_pnnx_program()), "model.onnx", f"fp16={int(self.options.half)}"]
-            result = subprocess.run(command, cwd=scratch, stdin=subprocess.DEVNULL, capture_output=True)
+            result = run_program(command, cwd=scratch)
             graph = Path(scratch, "model.ncnn.param")
             if result.returncode or not graph.exists():
                 reason = (result.stderr.decode(errors="replace").strip().splitlines() or ["it crashed"])[-1]
