@@ -23,7 +23,7 @@ from yolosurgery.backends.formats import open_graph
 from yolosurgery.data.images import InputFormat, load_image
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.deploy import rendering
-from yolosurgery.deploy.writers import base
+from yolosurgery.deploy.writers import base, rknn
 
 pytestmark = pytest.mark.slow
 NAMES = ["m.tflite", "m.xml", "m.param", "m.mlpackage"]
@@ -289,3 +289,8 @@ def test_rknn_in_its_simulator(shared, crop_images, tmp_path, options, precision
     assert listing(tmp_path) == ["m.json", "m.rknn"]
     assert json.loads((tmp_path / "m.json").read_text())["values"] == "sigmoids"
     assert b"green_chilli" in (tmp_path / "m.rknn").read_bytes()
+
+
+def test_rknn_metadata_is_cut_to_what_the_toolkit_takes():
+    metadata = {"stride": "32", "names": str({index: f"class {index}" for index in range(80)}), "strides": "[8, 16]"}
+    assert json.loads(rknn._to_custom_string(metadata)) == {"stride": "32", "strides": "[8, 16]"}

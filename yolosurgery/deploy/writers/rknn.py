@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from functools import cached_property
 
@@ -17,6 +17,16 @@ from yolosurgery.deploy.writers.base import LayerFilter, Writer
 from yolosurgery.options import ExportOptions
 from yolosurgery.results import Precision, TensorInfo
 from yolosurgery.safety import dependencies
+
+_MAX_CUSTOM_STRING = 1023  # characters; the toolkit refuses more
+
+
+def _to_custom_string(metadata: Mapping[str, str]) -> str:
+    """Return the metadata as JSON, without as many of its longest entries as it takes to fit. OUT.json has them all."""
+    kept = dict(metadata)
+    while len(text := json.dumps(kept)) > _MAX_CUSTOM_STRING:
+        del kept[max(kept, key=lambda key: len(kept[key]))]
+    return text
 
 
 class RknnWriter(Writer):
@@ -42,7 +52,7 @@ class RknnWriter(Writer):
         (folder / "model.onnx").write_bytes(self.model.SerializeToString())
         mean, std = input_normalisation(self.network, self.config)
         settings = {"target_platform": self.options.chip, "mean_values": [mean], "std_values": [std]}
-        self._toolkit.build({**settings, "custom_string": json.dumps(self.raw_metadata)}, calibration_list)
+        self._toolkit.build({**settings, "custom_string": _to_custom_string(self.raw_metadata)}, calibration_list)
         shutil.copyfile(folder / "model.rknn", self.path)
         self._precision: Precision = "int8" if calibration_list else "fp16"
 
