@@ -55,7 +55,9 @@ def traced(function, examples, names):
 
 
 def _zeros(value):
-    return torch.zeros([dimension.dim_value for dimension in value.type.tensor_type.shape.dim])
+    tensor_type = value.type.tensor_type
+    dtype = torch.float16 if tensor_type.elem_type == onnx.TensorProto.FLOAT16 else torch.float32
+    return torch.zeros([dimension.dim_value for dimension in tensor_type.shape.dim], dtype=dtype)
 
 
 def with_metadata(model, keys=("stride", "names"), **entries):

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import onnx
 import torch
-import torchvision
 from PIL import Image, ImageOps
 from torch import nn
 from torch.nn import functional
@@ -275,21 +274,9 @@ def anchor_rows(maps, metadata):
     return [by_anchor(level).flatten(2, 3) for level in maps]
 
 
-def best_class(maps, metadata):
-    rows = decoded_rows(maps, metadata)
-    scores, indices = (rows[..., 5:] * rows[..., 4:5]).max(2, keepdim=True)
-    return [rows[..., :4], scores, indices.float()]
-
-
 def top_100(maps, metadata):
     rows = decoded_rows(maps, metadata)
     return [rows[:, rows[0, :, 4].topk(100).indices]]
-
-
-def after_nms(maps, metadata):
-    boxes, scores, indices = (part[0] for part in best_class(maps, metadata))
-    corners = torch.cat([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], 1)
-    return [torch.cat([corners, scores, indices], 1)[torchvision.ops.nms(corners, scores[:, 0], 0.45)]]
 
 
 def capped_classes(levels, metadata):
@@ -314,12 +301,8 @@ RIGHT = [
     Case("anchors × cells × columns", ending=anchor_rows, in_other_formats=False),
     Case("raw heads of any size", ending=raw, free_size=True, in_other_formats=False),
 ]
-# Right files whose outputs no longer hold every candidate's scores. They must get no verdict.
-REDUCED = [
-    Case("best class", ending=best_class, tasks=("detect",)),
-    Case("top 100", ending=top_100, tasks=("detect",)),
-    Case("NMS", ending=after_nms, tasks=("detect",)),
-]
+# A right file that holds only some of the candidates, and has no NMS to say which. It must get no verdict.
+REDUCED = [Case("top 100", ending=top_100, tasks=("detect",))]
 
 
 def ladder(name, make, sizes, unit="", **settings):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any, ClassVar, Literal
 
 from yolosurgery.safety.files import PathLike, sha256
@@ -15,7 +15,15 @@ Aspect = Literal["bias", "local bias", "scale", "noise", "mix-up"]
 Precision = Literal["fp32", "fp16", "int8"]
 Format = Literal["checkpoint", "live", "onnx", "tflite", "openvino", "ncnn", "coreml", "rknn", "callable", "tensors"]
 VerdictWord = Literal[
-    "PASS", "PASS (blocks only)", "PASS (accuracy only)", "PASS (emulated)", "RECOVERED", "CHANGED", "DONE", "FAIL"
+    "PASS",
+    "PASS (blocks only)",
+    "PASS (accuracy only)",
+    "PASS (detections only)",
+    "PASS (emulated)",
+    "RECOVERED",
+    "CHANGED",
+    "DONE",
+    "FAIL",
 ]
 Severity = Literal["failure", "doubt", "shortfall", "limitation", "cause", "note"]  # see `parity.findings`
 
@@ -400,6 +408,9 @@ class DetectionCounts:
     relabelled: int = 0
     borderline: int = 0  # on one side only, but by no more than rounding; these count as neither lost nor gained
 
+    def __add__(self, other: "DetectionCounts") -> "DetectionCounts":
+        return DetectionCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
     @property
     def changed(self) -> int:
         """The detections that were lost, gained or relabelled."""
@@ -422,6 +433,17 @@ class Detections:
     counts: DetectionCounts
     allowed_changes: int
     worst_images: list[ImageResult]
+
+
+@dataclass(frozen=True)
+class NmsSettings:
+    """The settings of non-maximum suppression. The defaults are those of YOLOv5's detect.py and val.py."""
+
+    conf: float = 0.25  # a detection's score must be above this
+    iou: float = 0.45  # of two boxes that overlap by more, the weaker is dropped
+    max_det: int | None = 300  # in one image; None if there is no limit, or none is known
+    agnostic: bool = False  # boxes of different classes suppress each other too
+    multi_label: bool = False  # a box counts for each class above the threshold, and not only for its best
 
 
 @dataclass(frozen=True)
@@ -550,6 +572,7 @@ class Verification(Judged):
     accuracy_only: bool = False  # then `passed` does not say that they are the same model
     scope: str | None = None  # such as "for gray images", if they were compared only in part
     accuracy_at_trained_size: Accuracy | None = None  # B against A at its trained size, if `image_size` is another
+    nms: NmsSettings | None = None  # of a B that ends in NMS: as given, recorded or inferred
 
 
 @dataclass(frozen=True)
@@ -629,6 +652,7 @@ class Export(Judged):
     format: Format = "onnx"
     runtime: str = "ONNX Runtime"  # that it was verified on
     companions: list[FileInfo] = field(default_factory=list)  # its .bin and its yaml
+    configs: list[FileInfo] = field(default_factory=list)  # DeepStream's labels.txt and nvinfer config
     notes: list[str] = field(default_factory=list)
 
 

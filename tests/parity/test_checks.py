@@ -289,7 +289,7 @@ CASES = [
     Case(runners.check_runtime_was_real, verification, ""),
     Case(
         runners.check_runtime_was_real,
-        lambda: verification(runner_with(is_emulated=True)),
+        lambda: verification(runner_with(emulated="coreml")),
         "limitation runtime_emulated",
     ),
     Case(runners.check_precision_is_known, verification, ""),

@@ -1,11 +1,12 @@
 """Run a Core ML .mlpackage: on Apple's runtime on macOS, and elsewhere operator by operator in torch."""
 
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from yolosurgery.backends.coreml_emulator import Emulator
 from yolosurgery.backends.graph_runner import (
     SATURATING_LOGIT,
+    Arrays,
     GraphRunner,
     InferenceResult,
     Node,
@@ -22,29 +24,56 @@ from yolosurgery.backends.graph_runner import (
     find_last_convs,
     guess_task,
 )
+from yolosurgery.backends.nms_emulator import emulate_nms
 from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Kernel, Output
-from yolosurgery.errors import InputError, first_line
+from yolosurgery.errors import InputError, first_line, format_names
 from yolosurgery.options import PixelFormat
-from yolosurgery.results import Precision, TensorInfo
+from yolosurgery.results import NmsSettings, Precision, TensorInfo
 from yolosurgery.safety import dependencies, files
 
 _HAS_APPLE_RUNTIME = sys.platform == "darwin"
 _CONTENT = Path("Data", "com.apple.CoreML")  # inside the package
+_DETECTIONS = "detections"  # the one array that stands for the two outputs of a pipeline's NMS
 
 
-def _read_program(ct: Any, path: Path) -> tuple[Any, Any]:
-    """Return a package's specification and its MIL program. Raises InputError."""
+class _Package(NamedTuple):
+    """The parts of an .mlpackage."""
+
+    description: Any  # of the whole: its inputs, its outputs and its metadata
+    program_spec: Any
+    program: Any  # in MIL
+    nms: Any  # the NonMaximumSuppression that follows it in a pipeline, or None
+
+
+def _read_package(ct: Any, path: Path) -> _Package:
+    """Read one ML program, or a pipeline of one and NMS. Raises InputError."""
     spec = ct.proto.Model_pb2.Model()
     try:
         spec.ParseFromString((path / _CONTENT / "model.mlmodel").read_bytes())
-        kind = spec.WhichOneof("Type")
-        if kind == "mlProgram":
+        stages = list(spec.pipeline.models) or [spec]
+        kinds = [stage.WhichOneof("Type") for stage in stages]
+        if kinds in (["mlProgram"], ["mlProgram", "nonMaximumSuppression"]):
             loader = import_module("coremltools.converters.mil.frontend.milproto.load")
-            return spec, loader.load(spec, spec.specificationVersion, str(path / _CONTENT / "weights"))
+            program = loader.load(stages[0], stages[0].specificationVersion, str(path / _CONTENT / "weights"))
+            return _Package(
+                spec.description, stages[0], program, stages[1].nonMaximumSuppression if stages[1:] else None
+            )
     except Exception as error:  # protobuf's and coremltools' errors share no useful base class
         raise InputError(f"coremltools cannot read it ({first_line(error)}). Copy or export it again.") from error
-    raise InputError(f"it holds a Core ML {kind}, and no single ML program. Export it without NMS, as an .mlpackage.")
+    raise InputError(f"it holds a Core ML {format_names(list(map(str, kinds)))}, and no ML program. Export it as one.")
+
+
+def _to_rows(confidences: np.ndarray, coordinates: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Turn the two outputs of Core ML's NMS into (1, boxes, 6) of corners in pixels, score and class index."""
+    centres, sizes = np.split(coordinates * np.tile(size[::-1], 2), 2, axis=1)
+    columns = [
+        centres - sizes / 2,
+        centres + sizes / 2,
+        confidences.max(1, initial=0)[:, None],
+        confidences.argmax(1)[:, None],
+    ]
+    return np.concatenate(columns, 1, dtype=np.float32)[None]
 
 
 def _describe_image(feature: Any) -> tuple[TensorInfo, str]:
@@ -63,15 +92,16 @@ class CoreMlRunner(GraphRunner):
 
     def __init__(self, path: files.PathLike, overrides: Overrides) -> None:
         self._ct = ct = dependencies.import_coremltools()
-        self.is_emulated = not _HAS_APPLE_RUNTIME
-        self.runtime = "Core ML's operators in torch" if self.is_emulated else "Core ML"
+        self.emulated = None if _HAS_APPLE_RUNTIME else "coreml"
+        self.runtime = "Core ML's operators in torch" if self.emulated else "Core ML"
         with files.reading(path) as self._path:
-            spec, program = _read_program(ct, self._path)
-            self._emulator = Emulator(program, ct.converters.mil.mil.types.fp16)
-            if self.is_emulated:
+            package = _read_package(ct, self._path)
+            self._nms = package.nms
+            self._emulator = Emulator(package.program, ct.converters.mil.mil.types.fp16)
+            if self.emulated:
                 self._emulator.check_can_run()
-            raw_metadata = dict(sorted(spec.description.metadata.userDefined.items()))
-            images = [_describe_image(feature) for feature in spec.description.input]
+            raw_metadata = dict(sorted(package.description.metadata.userDefined.items()))
+            images = [_describe_image(feature) for feature in package.program_spec.description.input]
             self._is_bgr = any(colours == "BGR" for _, colours in images)
             # The image's colour space says which order the model takes. Only gray in place of colour needs
             # the metadata.
@@ -79,9 +109,27 @@ class CoreMlRunner(GraphRunner):
             words = ["bgr"] * self._is_bgr + ["gray"] * ("gray" in recorded)
             image_input = ImageInput.from_inputs([tensor for tensor, _ in images], PixelFormat.parse(words or None))
             self.outputs = [TensorInfo(each.name, list(each.shape), "float32") for each in self._emulator.outputs]
+            if self._nms:
+                self.outputs = self._describe_nms_outputs()
             self._set_input_and_metadata(image_input, guess_task(image_input, self.outputs), raw_metadata)
-        self.operators = self._emulator.counts
+        self.operators = self._emulator.counts + Counter(["NonMaximumSuppression"] if self._nms else [])
         self._finish_opening(self._path, "coreml", self._detect_precision(), overrides.display_path)
+
+    def _describe_nms_outputs(self) -> list[TensorInfo]:
+        shapes = {output.name: output.shape for output in self.outputs}
+        if not shapes.keys() >= {self._nms.confidenceInputFeatureName, self._nms.coordinatesInputFeatureName}:
+            raise InputError("its NMS reads outputs that its program does not give. Export it again.")
+        classes = shapes[self._nms.confidenceInputFeatureName][-1]
+        return [
+            TensorInfo(self._nms.confidenceOutputFeatureName, [None, classes], "float32"),
+            TensorInfo(self._nms.coordinatesOutputFeatureName, [None, 4], "float32"),
+        ]
+
+    def _emulate_nms(self, outputs: Arrays, size: Sequence[int]) -> np.ndarray:
+        nms = self._nms
+        boxes = outputs[nms.coordinatesInputFeatureName] * np.tile(size[::-1], 2)
+        settings = NmsSettings(nms.confidenceThreshold, nms.iouThreshold, None, agnostic=not nms.pickTop.perClass)
+        return emulate_nms(boxes, outputs[nms.confidenceInputFeatureName], settings)[None]
 
     @property
     def _convs(self) -> list[Any]:
@@ -101,13 +149,17 @@ class CoreMlRunner(GraphRunner):
         return self._ct.models.MLModel(str(self._path), compute_units=self._ct.ComputeUnit.CPU_ONLY)
 
     def infer(self, batch: np.ndarray) -> InferenceResult:
-        if self.is_emulated:
+        if self.emulated:
             return self._emulate(batch)
         # Core ML takes a PIL image in its true colours, and reorders them itself for a BGR model.
         pixels = (batch[0, ::-1] if self._is_bgr else batch[0]).transpose(1, 2, 0)
         image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         results = self._apple_model.predict({self.input.tensor.name: image})
-        return {output.name: results[output.name] for output in self.outputs}, {}
+        outputs = {output.name: results[output.name] for output in self.outputs}
+        if self._nms:
+            confidences, coordinates = outputs.values()
+            outputs = {_DETECTIONS: _to_rows(confidences, coordinates, batch.shape[2:])}
+        return outputs, {}
 
     def _emulate(
         self, batch: np.ndarray, intermediates: Sequence[Any] = (), replaced: Mapping[Any, float] | None = None
@@ -118,6 +170,8 @@ class CoreMlRunner(GraphRunner):
             for each in self._emulator.run(torch.from_numpy(batch).float(), [*outputs, *intermediates], replaced)
         ]
         named = {output.name: value for output, value in zip(outputs, values, strict=False)}
+        if self._nms:
+            named = {_DETECTIONS: self._emulate_nms(named, batch.shape[2:])}
         return named, dict(enumerate(values[len(outputs) :]))
 
     def run_with_conv_inputs(self, images: Tensor) -> Output:

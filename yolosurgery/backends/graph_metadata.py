@@ -6,6 +6,7 @@
 import ast
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -81,6 +82,27 @@ def parse_exported_size(raw_metadata: dict[str, str]) -> Size | None:
     return sides[0], sides[-1]
 
 
+def _parse_export_arguments(raw_metadata: dict[str, str]) -> dict[str, Any]:
+    """Return the `args` entry, in which ultralytics records its export's options. Other tools put anything there."""
+    with suppress(InputError):
+        if isinstance(arguments := _parse_literal(raw_metadata, "args"), dict):
+            return arguments
+    return {}
+
+
+def _read_nms_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return those fields of NmsSettings that an export's options give valid values for."""
+    settings = {}
+    for name in ("conf", "iou"):
+        if isinstance(arguments.get(name), int | float) and 0 <= arguments[name] <= 1:
+            settings[name] = arguments[name]
+    if type(arguments.get("max_det")) is int and 0 < arguments["max_det"] < _NUMBER_LIMIT:
+        settings["max_det"] = arguments["max_det"]
+    if arguments.get("agnostic_nms") is True:
+        settings["agnostic"] = True
+    return settings
+
+
 def parse_metadata(raw_metadata: dict[str, str], task: Task, channels: int) -> ModelMetadata:
     """Interpret the entries that YOLOv5, ultralytics and our export write. Raises InputError for a malformed one."""
     anchors = _parse_numbers(raw_metadata, "anchors")
@@ -93,6 +115,7 @@ def parse_metadata(raw_metadata: dict[str, str], task: Task, channels: int) -> M
         anchors = _reshape_anchors(anchors, strides)
     names = class_name_list(_parse_literal(raw_metadata, "names"))
     values: Any = raw_metadata.get("values")
+    arguments = _parse_export_arguments(raw_metadata)
     return ModelMetadata(
         channels=channels,
         task=task,
@@ -110,7 +133,9 @@ def parse_metadata(raw_metadata: dict[str, str], task: Task, channels: int) -> M
         values=values if values in get_args(Values) else None,
         trained_size=trained_size.longest_side(_parse_literal(raw_metadata, trained_size.KEY)),
         exported_size=parse_exported_size(raw_metadata),
-        has_nms="'nms': True" in raw_metadata.get("args", "") or raw_metadata.get("end2end") == "True",
+        has_nms=arguments.get("nms") is True or raw_metadata.get("end2end") == "True",
+        recorded_nms=_read_nms_settings(arguments) if arguments.get("nms") is True else {},
+        gives_best_class=raw_metadata.get("layout") == json.dumps("deepstream"),
     )
 
 

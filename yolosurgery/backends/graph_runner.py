@@ -170,7 +170,8 @@ class GraphRunner(Runner):
         def to_tensor(array: np.ndarray) -> Tensor:
             dtype = np.float32 if array.dtype.kind == "f" else None
             tensor = torch.from_numpy(np.array(array, dtype) if self.reuses_buffers else np.asarray(array, dtype))
-            has_batch_axis = tensor.shape[:1] == (len(batch),)
+            # After NMS, the first axis may count the detections.
+            has_batch_axis = tensor.shape[:1] == (len(batch),) and (tensor.ndim > 2 or not self.metadata.has_nms)
             return tensor[: len(images)] if has_batch_axis else tensor  # without the repeats that filled the batch
 
         arrays = {name: to_tensor(array) for name, array in outputs.items() if array.dtype.kind in "fiub"}

@@ -1,6 +1,7 @@
 """Inspect an ONNX graph: its opset and precision, its intermediate tensors, and its quantised weights."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,13 @@ def index_initializers(graph: Any) -> dict[str, Any]:
 def opset_of(model: Any) -> int | None:
     """Return the version of the standard operator set."""
     return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
+
+
+def count_operators(graph: Any) -> Counter[str]:
+    """Return how many operators of each type a graph has, with those inside any If or Loop, and without constants."""
+    counts = Counter(node.op_type for node in graph.node if node.op_type != "Constant")
+    subgraphs = (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g"))
+    return sum(map(count_operators, subgraphs), counts)
 
 
 def _is_quantised(graph: Any) -> bool:

@@ -1,6 +1,5 @@
 """Run an ONNX file on ONNX Runtime."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from yolosurgery.backends import onnx_graph, onnx_heads
 from yolosurgery.backends.graph_runner import Arrays, GraphRunner, InferenceResult, Overrides, guess_task
+from yolosurgery.backends.nms_emulator import EfficientNms
 from yolosurgery.backends.preprocessing import ImageInput
 from yolosurgery.backends.runner import Kernel, Output
 from yolosurgery.errors import InputError, first_line
@@ -99,15 +99,21 @@ class OnnxRunner(GraphRunner):
             model = onnx_graph.read_model(self._path)
             # The setting makes weights unsigned, and no QLinearConv kernel takes those with signed activations.
             self._settings = {} if onnx_graph.has_signed_qlinear_convs(model) else PORTABLE_INT8_SETTINGS
-            self._session = open_session(self._path, device, threads=torch.get_num_threads(), settings=self._settings)
+            self.operators = onnx_graph.count_operators(model.graph)
+            self._plugin = EfficientNms.cut_from(model)
+            if self._plugin:
+                self.emulated = "efficient_nms"
+                self._session = self._open_edited(model)
+            else:
+                self._session = open_session(self._path, device, torch.get_num_threads(), self._settings)
             raw_metadata = {entry.key: entry.value for entry in model.metadata_props}
             pixels = self._find_pixel_format(self._path, raw_metadata, overrides)
             image_input = ImageInput.from_inputs(
                 [_to_tensor_info(value) for value in self._session.get_inputs()], pixels
             )
-            self.outputs = [_to_tensor_info(value) for value in self._session.get_outputs()]
+            self._session_outputs = [_to_tensor_info(value) for value in self._session.get_outputs()]
+            self.outputs = self._plugin.describe_outputs(image_input.batch) if self._plugin else self._session_outputs
             self._set_input_and_metadata(image_input, guess_task(image_input, self.outputs), raw_metadata)
-        self.operators = Counter(node.op_type for node in model.graph.node if node.op_type != "Constant")
         self.opset = onnx_graph.opset_of(model)
         self.ir_version = model.ir_version
         self._finish_opening(self._path, "onnx", onnx_graph.detect_precision(model), overrides.display_path)
@@ -137,13 +143,19 @@ class OnnxRunner(GraphRunner):
         return self._run_inference(partial(self._run_session, session, intermediates=names, injected=feeds), images)
 
     def run_saturated(self, images: Tensor) -> Output | None:
-        model = onnx_graph.read_model(self._path)
+        model = self._read_runnable_model()
         if not onnx_heads.saturate_last_convs(model):
             return None
         return self._run_inference(partial(self._run_session, self._open_edited(model)), images)
 
     def kernels(self) -> list[Kernel]:
         return list(onnx_graph.read_quantised_kernels(onnx_graph.read_model(self._path), self._path.parent))
+
+    def _read_runnable_model(self) -> Any:
+        """Read the graph again, without any plugin that ONNX Runtime lacks."""
+        model = onnx_graph.read_model(self._path)
+        EfficientNms.cut_from(model)
+        return model
 
     def _open_edited(self, model: Any) -> Any:
         """Return a CPU session for an edited copy of the graph. External data is still read from beside the file."""
@@ -155,7 +167,7 @@ class OnnxRunner(GraphRunner):
     def _session_with_intermediates(self, select: _TensorSelector) -> _SessionWithIntermediates:
         """Return a session that also gives the tensors that `select` names. It is opened once for each selector."""
         if select not in self._sessions_by_selector:
-            model = onnx_graph.read_model(self._path)
+            model = self._read_runnable_model()
             intermediates = select(model)
             output_names = {output.name for output in model.graph.output}
             for name in set(intermediates.values()) - output_names:
@@ -181,6 +193,8 @@ class OnnxRunner(GraphRunner):
             for output, value in zip(session.get_outputs(), values, strict=True)
             if isinstance(value, np.ndarray)
         }
-        outputs = {output.name: arrays[output.name] for output in self.outputs if output.name in arrays}
+        outputs = {output.name: arrays[output.name] for output in self._session_outputs if output.name in arrays}
+        if self._plugin:
+            outputs = self._plugin.run(outputs)
         feature_maps = {number: arrays[name] for number, name in (intermediates or {}).items() if name in arrays}
         return outputs, feature_maps

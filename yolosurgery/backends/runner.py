@@ -6,7 +6,7 @@ Every comparison is between two runners, whether they are checkpoints, exported 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from yolosurgery.results import ModelInfo, Task
 # columns also gives what its head returns in training, under names that start with this.
 UNDECODED = "undecoded"
 Values = Literal["decoded", "logits", "sigmoids", "probabilities"]  # what a model's outputs hold
+Emulated = Literal["coreml", "efficient_nms"]  # a whole Core ML program, or one plugin of TensorRT
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class ModelMetadata:
     trained_size: int | None = None  # the longest side of the images that it was trained on
     exported_size: tuple[int, int] | None = None  # from a graph's metadata, whether or not the graph fixes it
     has_nms: bool = False
+    recorded_nms: Mapping[str, Any] = field(default_factory=dict)  # those fields of NmsSettings that it records
+    gives_best_class: bool = False  # its metadata says that each box has one score and a class index
     has_own_decoding: bool = False  # its raw heads are a fork's, which YOLOv5's formula would decode wrongly
 
     @property
@@ -111,7 +114,7 @@ class Runner:
     metadata: ModelMetadata
     network: Network | None = None  # its torch modules, if it has any
     runtime = "torch"  # its name, for messages
-    is_emulated: bool = False  # its operators run in torch, in place of its format's own runtime
+    emulated: Emulated | None = None  # what we compute in its place, since its own runtime is not available
     notes: tuple[str, ...] = ()
     focus_order_doubt: str | None = None  # why our Focus may not compute what the model's own code does
     is_precision_assumed: bool = False  # neither it nor its outputs show a precision, so fp32 is assumed

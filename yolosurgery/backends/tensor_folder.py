@@ -20,12 +20,17 @@ from yolosurgery.errors import InputError, first_line, format_count, format_name
 from yolosurgery.flags import flag
 from yolosurgery.safety import files, limits
 
+_DETECTION_COLUMNS = range(4, 8)  # a box alone, up to a box with its score, class and image
+_MAX_DETECTION_VALUES = 7000  # in one array
+
+_Shapes = tuple[tuple[str, tuple[int, ...]], ...]  # each array's name and shape
+
 
 class _Summary(NamedTuple):
     """What is kept of one .npz file between its validation and its use."""
 
-    shapes: tuple[tuple[str, tuple[int, ...]], ...]  # each array's name and shape
-    digest: bytes  # of the values
+    shapes: _Shapes
+    digest: bytes | None  # of the values; None if all are zero, as after NMS in an image with no objects
 
 
 def _read_arrays(path: Path) -> Arrays:
@@ -68,6 +73,17 @@ def _match_files(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
     return matched
 
 
+def _may_be_detections(shapes: _Shapes) -> bool:
+    """Return whether the arrays are as small as detections after NMS, and hold boxes."""
+    has_boxes = any(shape[-1] in _DETECTION_COLUMNS for _, shape in shapes)
+    return has_boxes and all(math.prod(shape) <= _MAX_DETECTION_VALUES for _, shape in shapes)
+
+
+def _without_lengths(summary: _Summary) -> _Summary:
+    """Return a summary with the arrays' names alone, since the number of detections varies by right."""
+    return summary._replace(shapes=tuple((name, ()) for name, _ in summary.shapes))
+
+
 def _summarise_files(paths: Iterable[Path]) -> dict[Path, _Summary]:
     """Read each file once, and refuse any whose arrays have other names or shapes than most."""
     summaries = {}
@@ -75,8 +91,11 @@ def _summarise_files(paths: Iterable[Path]) -> dict[Path, _Summary]:
         arrays = _read_arrays(path)
         shapes = tuple((name, array.shape) for name, array in arrays.items())
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).digest()
-        summaries[path] = _Summary(shapes, digest)
+        is_blank = not any((array > 0).any() for array in arrays.values()) and _may_be_detections(shapes)
+        summaries[path] = _Summary(shapes, None if is_blank else digest)
 
+    if all(_may_be_detections(summary.shapes) for summary in summaries.values()):
+        summaries = {path: _without_lengths(summary) for path, summary in summaries.items()}
     usual = Counter(summary.shapes for summary in summaries.values()).most_common(1)[0][0]
     odd = [path for path, summary in summaries.items() if summary.shapes != usual]
     if odd:
@@ -89,7 +108,7 @@ def _summarise_files(paths: Iterable[Path]) -> dict[Path, _Summary]:
 
 
 def _describe(shapes: Iterable[tuple[str, tuple[int, ...]]]) -> str:
-    return ", ".join(f"{name} {'×'.join(map(str, shape))}" for name, shape in shapes)
+    return ", ".join(f"{name} {'×'.join(map(str, shape))}".rstrip() for name, shape in shapes)
 
 
 def _size_of_calibration_set(images: Sequence[Path], like: ModelMetadata) -> Size:
@@ -141,7 +160,8 @@ class TensorFolder(BlackBoxRunner):
             return None
         first_file_with: dict[bytes, Path] = {}
         for file, input_digest in self._input_of_file.items():
-            first = first_file_with.setdefault(self._summaries[file].digest, file)
+            digest = self._summaries[file].digest
+            first = file if digest is None else first_file_with.setdefault(digest, file)
             if self._input_of_file[first] != input_digest:
                 return first.name, file.name
         return None

@@ -61,7 +61,13 @@ def enable_compiled_nms() -> None:
 
 
 def non_max_suppression(
-    boxes: Tensor, scores: Tensor, confidence: float, iou: float, multi_label: bool, limit: int = MAX_DETECTIONS
+    boxes: Tensor,
+    scores: Tensor,
+    confidence: float,
+    iou: float,
+    multi_label: bool,
+    limit: int = MAX_DETECTIONS,
+    agnostic: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Run NMS on one image's candidates: `boxes` as (candidates, 4) in xywh, and `scores` as (candidates, classes).
 
@@ -76,6 +82,7 @@ def non_max_suppression(
         prediction,
         confidence,
         iou,
+        agnostic=agnostic,
         multi_label=multi_label,
         max_det=limit,
         max_time_img=_NO_TIME_LIMIT,
@@ -87,6 +94,12 @@ def non_max_suppression(
 def xywh_to_xyxy(centred: Tensor) -> Tensor:
     """Convert boxes from centre and size (xywh) to corners (xyxy)."""
     return _import_ultralytics().ops.xywh2xyxy(centred)
+
+
+def xyxy_to_xywh(corners: Tensor) -> Tensor:
+    """Convert boxes from corners (xyxy) to centre and size (xywh). This needs no import of ultralytics."""
+    top_left, bottom_right = corners.split(2, -1)
+    return torch.cat([(top_left + bottom_right) / 2, bottom_right - top_left], -1)
 
 
 def box_iou(first: Tensor, second: Tensor) -> Tensor:

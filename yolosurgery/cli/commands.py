@@ -128,6 +128,8 @@ def verify(a: str, b: str, **options: Any) -> Document:
     cls=Command,
     examples={
         "As YOLOv5's export.py writes it": "old.pt model.onnx",
+        "With final detections, for a browser": "old.pt model.onnx --nms --input uint8,nhwc",
+        "For ultralytics' YOLO() and its apps": "old.pt model.onnx --layout ultralytics",
         "For OpenVINO, as a folder that detect.py reads": "old.pt best_openvino_model",
         "For a Rockchip NPU, with code that decodes its outputs": "old.pt model.rknn --chip rk3588 --decoder",
         "As TFLite in INT8, with its cost in mAP": "old.pt model.tflite --int8 --images photos --data data.yaml",
@@ -141,7 +143,7 @@ def export(model: str, output: str, **options: Any) -> Document:
     """Export a checkpoint, and verify the file in its own runtime.
 
     The end of OUT chooses the format: .onnx, .tflite, .xml or _openvino_model (OpenVINO), .param or _ncnn_model (ncnn),
-    .mlpackage (Core ML) or .rknn.
+    .mlpackage (Core ML), and .rknn or _rknn_model.
     """
     with progress_bar() if options["images"] or options["data"] else nullcontext() as progress:
         return _command("export")(model, output, progress=progress, **options)

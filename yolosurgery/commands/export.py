@@ -10,7 +10,7 @@ from yolosurgery.backends.repo.settings import Repo
 from yolosurgery.commands.entry_points import takes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.sources import collect_images
-from yolosurgery.deploy import calibration, side_files
+from yolosurgery.deploy import calibration, deepstream, side_files
 from yolosurgery.deploy.destination import Destination
 from yolosurgery.deploy.presets import check_request
 from yolosurgery.deploy.writers import WRITERS
@@ -26,13 +26,13 @@ from yolosurgery.safety import files
 def export(options: ExportOptions) -> Export:
     """Export a checkpoint or a live model, in the format that the output's name chooses.
 
-    The name ends in .onnx, .tflite, .xml, .param, .mlpackage, .rknn, _openvino_model or _ncnn_model.
+    The name ends in .onnx, .tflite, .xml, .param, .mlpackage, .rknn, _openvino_model, _ncnn_model or _rknn_model.
     Raises ParityError, and writes nothing, if the file computes something else than the model.
 
     `for_` is the command line's --for. `progress` is called as in `convert`.
     """
     destination = Destination.from_name(options.output)
-    check_request(options, destination.format)
+    check_request(options, destination)
     images = [] if options.images is None else collect_images(options.images)
     repo = Repo.from_options(options, [options.model])
     dataset = None if options.data is None else Dataset.read(options.data)
@@ -75,6 +75,15 @@ def _check_destinations(
                 f"{path} decodes the graph that was there before, and could give wrong boxes from this one. Pass "
                 f"{flag('--decoder', True)} to write it anew, or choose another name."
             )
+    config_path = deepstream.config_path(graph)
+    if options.layout == "deepstream":
+        deepstream.check_file_name(graph)
+        replaced_side_files.append(config_path)
+    elif _describes_this_graph(config_path, graph):
+        raise OutputError(
+            f"{config_path} configures the graph that was there before, and DeepStream would misread this one. Pass "
+            f"{flag('--layout', 'deepstream')}, or choose another name."
+        )
     for path in replaced_side_files:
         if owner := side_files.find_other_owner(path, graph):
             raise OutputError(f"{path} belongs to {owner}, and this export would overwrite it. Choose another name.")

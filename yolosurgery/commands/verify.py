@@ -59,10 +59,12 @@ def verify(options: VerifyOptions) -> Verification:
 
         if options.accuracy_only:
             assert dataset
-            report = verify_accuracy(a, b, dataset, options.imgsz, tolerances, options.progress)
+            report = verify_accuracy(a, b, dataset, options.imgsz, tolerances, options.nms, options.progress)
             detections = None
         else:
-            comparison = ImageComparison(a, b, images, dataset, options.imgsz, tolerances, progress=options.progress)
+            comparison = ImageComparison(
+                a, b, images, dataset, options.imgsz, tolerances, progress=options.progress, nms=options.nms
+            )
             size_notes = announce_assumed_size(a.info.path, [a.metadata, b.metadata], options.imgsz)
             judgement = judge_comparison(comparison)
             report = build_report(comparison, judgement)

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from yolosurgery.data.images import Size
 from yolosurgery.model.head import ColumnGroup, Head
-from yolosurgery.options import DEFAULT_OPSET, PixelFormat
+from yolosurgery.options import DEFAULT_OPSET, Layout, PixelFormat
+from yolosurgery.results import NmsSettings
 
 
 class OutputMap(NamedTuple):
@@ -31,6 +32,19 @@ class ExportConfig:
     paired_stem: bool = False  # see paired_stem.py
     normalised: bool = False  # decoded as in YOLOv5's TFLite files: boxes over the image's size, and cell by cell
     takes_plain_pixels: bool = False  # even with no `pixels`
+    layout: Layout = "yolov5"  # of decoded boxes. For a classifier, "ultralytics" ends in a softmax
+    nms: NmsSettings | None = None  # a writer adds it to the graph, once that has been verified without
+    keeps_fp32_interface: bool = False  # with `half`, the input, the decoding and the outputs stay in fp32
+
+    @property
+    def is_for_ultralytics(self) -> bool:
+        """Whether the outputs are those that the ultralytics package expects."""
+        return self.layout == "ultralytics" and not self.raw
+
+    @property
+    def takes_fp16(self) -> bool:
+        """Whether the input is fp16. A stem that has the division by 255 folded in stays in fp32."""
+        return self.half and not self.keeps_fp32_interface and "0-255" not in self.pixels
 
     @property
     def normalises_inside(self) -> bool:
@@ -54,12 +68,13 @@ class ExportConfig:
 
     def has_classes_last(self, head: Head) -> bool:
         """Return whether the class scores follow a fork's extra columns. Only an unsplit output keeps that order."""
-        return head.classes_come_last and len(self.output_maps(head)) == 1
+        keeps_order = len(self.output_maps(head)) == 1 and (self.raw or self.layout == "yolov5")
+        return head.classes_come_last and keeps_order
 
     def output_values(self, head: Head) -> Literal["decoded", "logits", "sigmoids", "probabilities"]:
         """Return what the graph's outputs hold, as the `values` entry of its metadata names it."""
         if not head.is_detector:
-            return "probabilities" if head.is_for_ultralytics else "logits"
+            return "probabilities" if self.is_for_ultralytics else "logits"
         if self.sigmoid:
             return "sigmoids"
         return "logits" if self.raw else "decoded"

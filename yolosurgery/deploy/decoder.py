@@ -113,7 +113,7 @@ def _describe_decoded_output(head: Head, config: ExportConfig) -> _OutputTables:
 
 def _has_objectness(head: Head, config: ExportConfig) -> bool:
     """Return whether the scores start with an objectness. ultralytics' decoded layout has it multiplied in."""
-    return head.is_anchored and (config.raw or not head.is_for_ultralytics)
+    return head.is_anchored if config.raw else config.layout == "yolov5"
 
 
 def _box_encoding(head: Head, config: ExportConfig) -> Literal["pixels", "anchors", "distances"]:
@@ -123,7 +123,7 @@ def _box_encoding(head: Head, config: ExportConfig) -> Literal["pixels", "anchor
     return "anchors" if head.is_anchored else "distances"
 
 
-def _class_names(network: Network) -> list[str]:
+def class_names(network: Network) -> list[str]:
     """Return exactly one name for each class. A class without one gets its number."""
     classes = network.head.classes
     numbers = map(str, range(len(network.names), classes or 0))
@@ -149,20 +149,19 @@ def _output_variables(network: Network, config: ExportConfig, sample: Sequence[T
         shapes.append(tuple(sample[-1].shape[1:]))
     has_objectness = _has_objectness(head, config)
     first_class = int(has_objectness)
-    if head.extra_columns and config.has_classes_last(
-        head
-    ):  # the extra columns lie between the objectness and the classes
+    # The extra columns may lie between the objectness and the classes.
+    if head.extra_columns and config.has_classes_last(head):
         first_class += head.extra_columns
         levels = [level._replace(mask=level.mask._replace(first=level.score.first + 1)) for level in levels]
     return {
         "levels": levels,
         "shapes": shapes,
         "box_encoding": _box_encoding(head, config),
-        "gives_rows": not config.raw and not head.is_for_ultralytics,
+        "gives_rows": not config.raw and config.layout == "yolov5",
         "has_objectness": has_objectness,
         "first_class": first_class,
         "classes": head.classes,
-        "names": _class_names(network),
+        "names": class_names(network),
         "extras": head.extra_columns,
         "masks": head.masks,
         "bins": [0.0] if head.bins is None else head.bins.tolist(),
@@ -170,11 +169,11 @@ def _output_variables(network: Network, config: ExportConfig, sample: Sequence[T
     }
 
 
-def _describe_pixels(pixels: PixelFormat, is_half: bool) -> str:
+def _describe_pixels(pixels: PixelFormat, takes_fp16: bool) -> str:
     """Return a phrase such as "float32 RGB in 0..1, channels first"."""
     if "uint8" in pixels:
         dtype = "uint8"
-    elif is_half and "0-255" not in pixels:  # a stem that has the division by 255 folded in stays in fp32
+    elif takes_fp16:
         dtype = "float16"
     else:
         dtype = "float32"
@@ -195,8 +194,8 @@ def _device_variables(config: ExportConfig, preset: Preset | None) -> dict[str, 
     pixels = config.pixels.with_words(*device_input.words)
     return {
         "input_words": pixels.words,
-        "input_description": f"{_describe_pixels(pixels, config.half)}.{device_input.remark}",
-        "channels_last": bool(preset and preset.gives_channels_last and config.raw),
+        "input_description": f"{_describe_pixels(pixels, config.takes_fp16)}.{device_input.remark}",
+        "channels_last": bool(preset and preset.gives_channels_last and (config.raw or config.is_for_ultralytics)),
         "alignment": preset.channel_alignment if preset else 1,
     }
 

@@ -10,7 +10,7 @@ from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 from yolosurgery.targets.file_formats import FILE_FORMATS, FileFormat
 
-_NCNN_FOLDER_METADATA = "metadata.yaml"  # where ultralytics looks
+_FOLDER_METADATA = "metadata.yaml"  # where ultralytics looks
 _PACKAGE_MANIFEST = "Manifest.json"  # in every .mlpackage
 
 
@@ -41,22 +41,20 @@ class Destination:
         return self.graph.with_suffix(".bin") if self.format.has_companions else None
 
     @property
-    def metadata(self) -> Path | None:
-        """The yaml beside the graph, if the format has one."""
-        if not self.format.has_companions:
-            return None
-        if self.folder and self.format.name == "ncnn":
-            return self.folder / _NCNN_FOLDER_METADATA
-        return self.graph.with_suffix(".yaml")
+    def yamls(self) -> list[Path]:
+        """The yamls that hold the metadata: YOLOv5's, which is named after the graph, and in a folder ultralytics'."""
+        is_read_by_yolov5 = self.format.has_companions and not (self.folder and self.format.name == "ncnn")
+        paths = [self.graph.with_suffix(".yaml")] if is_read_by_yolov5 else []
+        return [*paths, self.folder / _FOLDER_METADATA] if self.folder else paths
 
     @property
     def paths(self) -> list[Path]:
         """The files that make up the model, with the graph last."""
-        return [path for path in (self.weights, self.metadata, self.graph) if path]
+        return [path for path in (self.weights, *self.yamls, self.graph) if path]
 
     def protected(self, side_files: Sequence[Path]) -> list[Path]:
         """Return the files that the user did not name, so that only our own unedited ones may be replaced."""
-        return [*side_files, self.metadata] if self.metadata and not self.folder else list(side_files)
+        return list(side_files) if self.folder else [*side_files, *self.yamls]
 
     def check(self, side_files: Sequence[Path], force: bool, inputs: Sequence[PathLike], also: Sequence[str]) -> None:
         """Refuse paths that cannot be written, or that exist without `force`.

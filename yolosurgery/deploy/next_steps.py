@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from yolosurgery.backends.repo.settings import Repo
+from yolosurgery.deploy import deepstream
 from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.destination import Destination
 from yolosurgery.deploy.preprocessing import input_normalisation
@@ -16,7 +17,7 @@ from yolosurgery.results import Export, NextStep
 
 # In a toolchain's template, each step starts with a line "## LANGUAGE: PURPOSE", and its code follows.
 _STEP_HEADING = re.compile(r"^## (sh|python): (.*)\n", re.MULTILINE)
-_TOOLCHAINS_WITH_STEPS = ("onnxruntime", "opencv", "ncnn", "litert")
+_TOOLCHAINS_WITH_STEPS = ("onnxruntime", "opencv", "ncnn", "litert", "tensorrt")
 
 
 def _split_into_steps(text: str) -> list[NextStep]:
@@ -47,6 +48,7 @@ def render_next_steps(
         repo_options=repo.options if repo else [],
         graph=graph,
         int8_graph=named.with_name(f"{named.stem}_int8{graph.suffix}"),
+        engine=deepstream.engine_path(graph, config, export.quantisation is not None),
         is_converted=export.format != "onnx",
         output_names=list(export.outputs),
         is_int8=export.quantisation is not None,

@@ -1,11 +1,12 @@
 """Passes that change a traced ONNX graph in place."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from yolosurgery.backends.graph_runner import find_last_convs
 from yolosurgery.safety import dependencies
 
 # A Pad lists the starts of (batch, channels, height, width), and then their ends.
@@ -15,7 +16,7 @@ _SPATIAL_PADS = [2, 3, 6, 7]
 
 def replace_nodes(graph: Any, nodes: list[Any]) -> None:
     """Make `nodes` the graph's only nodes. Drop the initializers that none of them reads, and all inferred shapes."""
-    used_names = {name for node in nodes for name in node.input}
+    used_names = {name for node in nodes for name in _inputs_with_subgraphs(node)}
     initializers = [tensor for tensor in graph.initializer if tensor.name in used_names]
     del graph.node[:]
     del graph.initializer[:]
@@ -103,10 +104,53 @@ def _attributes_to_fp16(node: Any) -> None:
             attribute.i = types.FLOAT16
 
 
-def to_fp16(model: Any, keep_fp32_stem: bool) -> None:
+def find_upstream_nodes(graph: Any, names: Iterable[str]) -> list[Any]:
+    """Return the nodes that these tensors are computed by, in graph order."""
+    needed = set(names)
+    nodes = []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            needed.update(_inputs_with_subgraphs(node))
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def _inputs_with_subgraphs(node: Any) -> Iterator[str]:
+    """Yield the tensors that a node reads. The branches of an If read some without listing them."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _inputs_with_subgraphs(inner)
+
+
+def _separate_fp32_tail(model: Any) -> set[str]:
+    """Cast each float tensor that leaves the convolutions to fp32, and return the tensors that follow those."""
+    onnx = dependencies.import_onnx()
+    fp32 = onnx.TensorProto.FLOAT
+    graph = model.graph
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    floats = {value.name for value in (*inferred.value_info, *graph.output) if value.type.tensor_type.elem_type == fp32}
+    body = find_upstream_nodes(graph, (conv.output[0] for conv in find_last_convs(graph.node)))
+    body_names = {name for node in body for name in node.output}
+    tail = [node for node in graph.node if body_names.isdisjoint(node.output)]
+    tail_names = {name for node in tail for name in (*node.input, *node.output)} | {
+        value.name for value in graph.output
+    }
+
+    renamed = {name: f"{name}/half" for name in sorted(body_names & tail_names & floats)}
+    for node in body:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+        node.output[:] = [renamed.get(name, name) for name in node.output]
+    casts = [onnx.helper.make_node("Cast", [half], [name], to=fp32) for name, half in renamed.items()]
+    replace_nodes(graph, [*body, *casts, *tail])
+    return tail_names
+
+
+def to_fp16(model: Any, keep_fp32_stem: bool, keep_fp32_interface: bool = False) -> None:
     """Convert a graph to fp16, with its inputs and outputs.
 
     A Resize's scales stay in fp32, as ONNX requires. With `keep_fp32_stem`, so does all up to the first Conv's output.
+    With `keep_fp32_interface`, so do the input and all that follows the last convolutions.
 
     ONNX Runtime's `convert_float_to_float16` is slower, and for a dynamic graph or an fp32 stem it appends extra Casts
     out of topological order, which onnx.checker rejects and which misplaces the ends of the layers.
@@ -117,6 +161,16 @@ def to_fp16(model: Any, keep_fp32_stem: bool) -> None:
     stem_names = find_stem_tensors(graph) if keep_fp32_stem else set()
     resize_settings = {name for node in graph.node if node.op_type == "Resize" for name in node.input[1:]}
     fp32_names = stem_names | resize_settings
+    if keep_fp32_interface:
+        tail_names = _separate_fp32_tail(model)
+        # The convolutions may read these too, and then need a Cast as they do after an fp32 stem.
+        stem_names |= {
+            value.name for value in graph.input if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+        }
+        stem_names |= {
+            each.name for each in graph.initializer if each.name in tail_names and each.data_type == each.FLOAT
+        }
+        fp32_names |= stem_names | tail_names
 
     for tensor in graph.initializer:
         if tensor.name not in fp32_names:

@@ -23,7 +23,7 @@ from yolosurgery.backends.onnx_graph import layer_of
 from yolosurgery.backends.onnx_runtime import open_session
 from yolosurgery.deploy.activation_ranges import HARDSWISH_FLOOR, SIGMOID_FLOOR, ActivationRange, typical_ranges
 from yolosurgery.deploy.bias_correction import correct_bias
-from yolosurgery.deploy.onnx_passes import find_stem_tensors, replace_nodes
+from yolosurgery.deploy.onnx_passes import find_stem_tensors, find_upstream_nodes, replace_nodes
 from yolosurgery.safety import dependencies
 
 _MAX_WEIGHT = 64  # the largest integer weight under ONNX Runtime's `reduce_range`
@@ -47,16 +47,10 @@ def _silence_root_logger() -> Iterator[None]:
 
 def _find_body_nodes(graph: Any) -> list[Any]:
     """Return the nodes that the last convolutions depend on, in graph order. Only these are ever quantised."""
-    needed = {node.input[0] for node in find_last_convs(graph.node)}
-    nodes = []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            needed.update(node.input)
-            nodes.append(node)
-    return nodes[::-1]
+    return find_upstream_nodes(graph, (node.input[0] for node in find_last_convs(graph.node)))
 
 
-def _measure(
+def measure_tensors(
     model: Any, names: list[str], conv_inputs: list[str], batches: Iterable[np.ndarray]
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Return the extremes of the named tensors, and the mean of each channel of `conv_inputs`.
@@ -109,7 +103,7 @@ class Quantiser:
         inferred_model = dependencies.import_onnx().shape_inference.infer_shapes(model)  # a copy
         names = self._find_activations(inferred_model)
         conv_inputs = list(dict.fromkeys(node.input[0] for node in self._body_nodes if node.op_type == "Conv"))
-        extremes, self._input_means = _measure(inferred_model, names, conv_inputs, batches)
+        extremes, self._input_means = measure_tensors(inferred_model, names, conv_inputs, batches)
         self._ranges = self._choose_ranges(names, extremes)
 
     def _find_activations(self, inferred_model: Any) -> list[str]:

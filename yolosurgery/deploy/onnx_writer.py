@@ -4,6 +4,7 @@ import io
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -56,17 +57,21 @@ def decoding_metadata(network: Network, config: ExportConfig) -> dict[str, Any]:
         entries["decoding"] = "own"
     if config.normalised:
         entries["normalised"] = True
+    if config.nms:
+        entries["nms"] = {name: getattr(config.nms, name) for name in ("conf", "iou", "max_det")}
+    elif config.layout != "yolov5" and not config.raw:
+        entries["layout"] = config.layout
     if config.raw:
         entries["maps"] = [list(output_map.parts) for output_map in config.output_maps(head)]
     return entries
 
 
-def _metadata_props(network: Network, config: ExportConfig) -> dict[str, str]:
-    """Return the graph's metadata: YOLOv5's two entries, then ours."""
+def graph_metadata(network: Network, config: ExportConfig) -> dict[str, Any]:
+    """Return the graph's metadata: YOLOv5's two entries, then ours as text, then any that ultralytics reads."""
     head = network.head
-    entries = {
-        "stride": str(int(network.largest_stride or _DEFAULT_STRIDE)),
-        "names": str(dict(enumerate(network.names))),
+    entries: dict[str, Any] = {
+        "stride": int(network.largest_stride or _DEFAULT_STRIDE),
+        "names": dict(enumerate(network.names)),
     }
     if network.trained_size:
         entries[trained_size.KEY] = str(network.trained_size)
@@ -77,12 +82,19 @@ def _metadata_props(network: Network, config: ExportConfig) -> dict[str, str]:
     if head.is_detector:
         for key, value in decoding_metadata(network, config).items():
             entries[key] = json.dumps(value)
-    if head.is_for_ultralytics and not (config.raw or config.pixels):  # so that ultralytics opens it too
-        entries["task"] = head.task
-        entries["batch"] = str(config.batch)
-        entries["imgsz"] = str(list(config.size))
-        entries["channels"] = str(network.channels)
+    if config.is_for_ultralytics and not config.pixels:  # that package feeds only its own kind of pixels
+        entries.update(task=head.task, batch=config.batch, imgsz=list(config.size), channels=network.channels)
+    if config.is_for_ultralytics:
+        entries["args"] = {"batch": config.batch, "dynamic": config.dynamic, "nms": bool(config.nms)}
+    if config.nms:
+        entries["args"].update(decoding_metadata(network, config)["nms"])
     return entries
+
+
+def set_metadata(model: Any, network: Network, config: ExportConfig) -> None:
+    """Give an `onnx.ModelProto` the metadata for this config, in place of any that it has."""
+    entries = {key: str(value) for key, value in graph_metadata(network, config).items()}
+    dependencies.import_onnx().helper.set_model_props(model, entries)
 
 
 def _find_output_ranks(network: Network, config: ExportConfig, images: Tensor) -> list[int]:
@@ -106,7 +118,7 @@ def _name_dynamic_axes(network: Network, config: ExportConfig, output_ranks: Map
     """Return `dynamic_axes` for torch's exporter: the batch, and every axis that follows the image size."""
     head = network.head
     height_axis = 1 if "nhwc" in config.pixels else 2
-    candidate_axis = 2 if head.is_for_ultralytics else 1
+    candidate_axis = 2 if config.is_for_ultralytics else 1
     prototypes_name = list(output_ranks)[-1] if head.masks and output_ranks else None
     axes = {_INPUT_NAME: {0: "batch", height_axis: "height", height_axis + 1: "width"}}
     for name, rank in output_ranks.items():
@@ -180,7 +192,7 @@ def _declare_static_sizes(graph: Any, output_shapes: Sequence[Sequence[int]], dy
 
 @torch.no_grad()
 def build_onnx_model(network: Network, config: ExportConfig) -> Any:
-    """Trace a copy of the network, and return it as an `onnx.ModelProto` that is not yet verified."""
+    """Trace a copy of the network, and return it as an `onnx.ModelProto` that is not yet verified, and has no NMS."""
     onnx = dependencies.import_onnx()
     images = make_example_input(config.pixels, config.batch, network.channels, config.size)
     ranks = _find_output_ranks(network, config, images)
@@ -197,6 +209,6 @@ def build_onnx_model(network: Network, config: ExportConfig) -> Any:
     onnx_passes.replace_name_prefix(model.graph, "/network/model.", "/model.")
     onnx_passes.replace_name_prefix(model.graph, "network.model.", "model.")
     if config.half:  # stem weights that were divided by 255 are too small for fp16
-        onnx_passes.to_fp16(model, keep_fp32_stem="0-255" in config.pixels)
-    onnx.helper.set_model_props(model, _metadata_props(network, config))
+        onnx_passes.to_fp16(model, "0-255" in config.pixels, config.keeps_fp32_interface)
+    set_metadata(model, network, replace(config, nms=None))
     return model

@@ -13,7 +13,8 @@ from torch import Tensor
 from yolosurgery.data.images import Size
 from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.model.head import ColumnGroup, Head
-from yolosurgery.nn.heads import cell_grid
+from yolosurgery.nn.heads import FIRST_CLASS_COLUMN, OBJECTNESS_COLUMN, cell_grid
+from yolosurgery.options import Layout
 
 
 class _Grid(NamedTuple):
@@ -99,11 +100,30 @@ def _decode_anchor_free_boxes(logits: Tensor, grid: _Grid, head: Head) -> list[T
     return [centres, sizes]
 
 
-def _decode(maps: Sequence[Tensor], head: Head, config: ExportConfig) -> Tensor:
-    """Return the decoded candidates, in the layout that the model's own code gives.
+def _arrange_columns(
+    boxes: Sequence[Tensor], scores: Tensor, others: Sequence[Tensor], head: Head, layout: Layout
+) -> Tensor:
+    """Return each candidate's columns in a layout.
 
-    That is (batch, candidates, columns) for YOLOv5, and (batch, columns, candidates) for ultralytics.
+    `boxes` are the centres and the sizes. `scores` start with the objectness if the head has anchors. `others` are any
+    extra columns and mask coefficients.
     """
+    if layout == "yolov5":
+        objectness = [] if head.is_anchored else [torch.ones_like(scores[..., :1])]
+        return torch.cat([*boxes, *objectness, scores, *others], 2)
+    class_scores = scores[..., 1:] if head.is_anchored else scores
+    if layout == "ultralytics":
+        confidences = scores[..., :1] * class_scores if head.is_anchored else class_scores
+        return torch.cat([*boxes, confidences, *others], 2)
+    centres, sizes = boxes
+    half_sizes = sizes * 0.5
+    best, labels = class_scores.max(2, keepdim=True)
+    confidence = scores[..., :1] * best if head.is_anchored else best
+    return torch.cat([centres - half_sizes, centres + half_sizes, confidence, labels.float()], 2)
+
+
+def _decode(maps: Sequence[Tensor], head: Head, config: ExportConfig) -> Tensor:
+    """Return the decoded candidates as (batch, candidates, columns), or for ultralytics as the transpose of that."""
     output_maps = config.output_maps(head)
     grid = _Grid(maps[:: len(output_maps)], head.candidates_per_cell, config.size if config.normalised else None)
     is_batched = config.dynamic or config.batch > 1
@@ -122,21 +142,29 @@ def _decode(maps: Sequence[Tensor], head: Head, config: ExportConfig) -> Tensor:
     else:
         boxes = _decode_anchor_free_boxes(parts["box"], grid, head)
     scores = parts["score"] if has_early_sigmoid else parts["score"].sigmoid()
-    if head.is_anchored and head.is_for_ultralytics:
-        scores = scores[..., :1] * scores[..., 1:]  # that layout has no objectness column
-    columns = [*boxes, scores]
-    if head.masks:
-        columns.append(parts["mask"])
-    rows = torch.cat(columns, 2)
+    rows = _arrange_columns(boxes, scores, [parts["mask"]] if head.masks else [], head, config.layout)
     if is_batched:
         rows = rows.reshape(raw_rows.shape[0], -1, int(rows.shape[2]))
-    return rows.transpose(1, 2) if head.is_for_ultralytics else rows
+    return rows.transpose(1, 2) if config.is_for_ultralytics else rows
 
 
-def normalise_boxes(rows: Tensor, size: Size) -> Tensor:
-    """Divide the boxes of rows that a fork's own code has decoded by the image's size."""
-    height, width = size
-    return rows * torch.tensor([1 / width, 1 / height] * 2 + [1.0] * (int(rows.shape[2]) - 4))
+def rearrange_rows(rows: Tensor, head: Head, config: ExportConfig) -> Tensor:
+    """Return the rows that a fork's own code has decoded, in the config's layout and units."""
+    if config.normalised:
+        height, width = config.size
+        rows = rows * torch.tensor([1 / width, 1 / height] * 2 + [1.0] * (int(rows.shape[2]) - 4))
+    if config.layout == "yolov5":
+        return rows
+    score_columns = head.columns["score"]
+    if head.classes_come_last:
+        first_class = FIRST_CLASS_COLUMN + head.extra_columns
+        scores = torch.cat([rows[..., OBJECTNESS_COLUMN:FIRST_CLASS_COLUMN], rows[..., first_class:]], 2)
+        others = [rows[..., FIRST_CLASS_COLUMN:first_class]]
+    else:
+        scores = rows[..., OBJECTNESS_COLUMN : OBJECTNESS_COLUMN + score_columns]
+        others = [rows[..., OBJECTNESS_COLUMN + score_columns :]] if head.extra_columns or head.masks else []
+    rows = _arrange_columns([rows[..., :2], rows[..., 2:4]], scores, others, head, config.layout)
+    return rows.transpose(1, 2) if config.is_for_ultralytics else rows
 
 
 def postprocess(head_outputs: Sequence[Tensor], head: Head, config: ExportConfig) -> list[Tensor]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from yolosurgery.data.images import Size
 from yolosurgery.deploy.config import ExportConfig
+from yolosurgery.deploy.destination import Destination
 from yolosurgery.deploy.paired_stem import can_pair_stem
 from yolosurgery.deploy.preprocessing import check_pixel_format
 from yolosurgery.errors import RequestError
@@ -19,8 +20,8 @@ from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.head import Head
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
-from yolosurgery.options import DEFAULT_OPSET, ExportOptions, RewriteOptions
-from yolosurgery.results import Choice
+from yolosurgery.options import DEFAULT_OPSET, ExportOptions, Layout, RewriteOptions
+from yolosurgery.results import Choice, NmsSettings
 from yolosurgery.rewrites import v1_head
 from yolosurgery.rewrites.table import select_rewrites
 from yolosurgery.targets import toolchains
@@ -63,8 +64,25 @@ def _refusable_options(options: ExportOptions) -> dict[str, str]:
     return given
 
 
-def check_request(options: ExportOptions, file_format: FileFormat) -> None:
+def _check_layout_fits_format(options: ExportOptions, destination: Destination) -> None:
+    file_format = destination.format
+    layout = flag("--layout", options.layout)
+    if options.layout == "deepstream" and file_format is not ONNX:
+        raise RequestError(f"DeepStream builds its engine from ONNX. End the output's name in .onnx for {layout}.")
+    if options.layout == "ultralytics" and file_format.folder and not destination.folder:
+        folder = destination.graph.with_name(destination.graph.stem + file_format.folder[0])
+        raise RequestError(f"ultralytics opens this format only as a folder. For {layout}, name the output {folder}.")
+    is_decoded = options.layout or options.nms
+    if is_decoded and options.int8 and (file_format.name == "rknn" or options.for_ == "litert"):
+        raise RequestError(
+            f"For an NPU, {flag('--int8', True)} covers the outputs too, and 8 bits cannot hold both pixels and "
+            f"scores. Leave out {layout if options.layout else flag('--nms', True)}, so that it ends in raw heads."
+        )
+
+
+def check_request(options: ExportOptions, destination: Destination) -> None:
     """Refuse options that the format or the toolchain cannot take. This needs no model, so it can come first."""
+    file_format = destination.format
     given = _refusable_options(options)
     for name in given:
         if name in file_format.refuses:
@@ -74,6 +92,7 @@ def check_request(options: ExportOptions, file_format: FileFormat) -> None:
     for name in _RKNN_FLAGS:
         if name in given and file_format.name != "rknn":
             raise RequestError(f"{given[name]} is for an output that ends in .rknn. Name one, or leave it out.")
+    _check_layout_fits_format(options, destination)
     if options.for_ is None or options.for_ == file_format.toolchain:
         return
     preset = PRESETS[options.for_]
@@ -100,9 +119,11 @@ def prepare_model(original: Network, options: ExportOptions, file_format: FileFo
     check_pixel_format(options.pixels, original)
 
     preset = choose_preset(options, file_format)
+    layout = _choose_layout(head, options, file_format)
     wants_preset_heads = bool(options.for_ or file_format.has_raw_heads)
-    uses_preset_heads = wants_preset_heads and head.is_detector and not options.head_flags
-    head_flags = {preset.heads[0]} if preset and uses_preset_heads else options.head_flags
+    has_own_choice = options.head_flags or options.layout or options.nms
+    preset_heads = preset.heads if preset and wants_preset_heads and head.is_detector and not has_own_choice else None
+    head_flags = {preset_heads[0]} if preset_heads else options.head_flags
     is_decoded = head.is_detector and not head_flags
     has_stock_decoding = is_decoded and original.has_stock_root and not head.fork_probe
     config = ExportConfig(
@@ -116,21 +137,31 @@ def prepare_model(original: Network, options: ExportOptions, file_format: FileFo
         split="--split-heads" in head_flags or (has_stock_decoding and options.int8 and file_format.quantises_head),
         sigmoid="--sigmoid-heads" in head_flags,
         normalised=is_decoded and file_format.has_normalised_boxes,
-        takes_plain_pixels=file_format.takes_plain_pixels,
+        takes_plain_pixels=file_format.takes_plain_pixels or layout == "ultralytics",
+        layout=layout,
+        nms=_choose_nms(options, file_format),
+        keeps_fp32_interface=bool(preset and preset.keeps_fp32_interface),
     )
     if options.decoder:
         _check_decodable(head, config)
 
     prepared = PreparedModel(Draft.from_weights(Weights(Network(eval_copy(original.root)))), config)
-    if config.split or config.sigmoid:  # these work on the head's own convolutions, which v1.0 keeps outside it
+    if (
+        config.split or config.sigmoid or config.nms
+    ):  # these work on the head's own convolutions, which v1.0 keeps outside it
         prepared = _apply_edits(prepared, engine.survey(prepared.draft, v1_head.plan), Label("--split-heads", True))
     prepared = prepared.with_notes(*_notes_on_fork_head(head, config, options.decoder))
+    if options.layout == "ultralytics" and options.pixels:
+        prepared = prepared.with_notes(
+            f"ultralytics' YOLO() does not feed --input {options.pixels}, so this graph is only for a program that "
+            "does."
+        )
     if preset is None:
         return prepared.with_notes(*toolchains.notes_on_rejected_operators(original))
 
     prepared = _apply_preset(prepared, preset, options.int8, suggests_relu=bool(options.for_))
-    if uses_preset_heads:
-        prepared = prepared.with_choice(*preset.heads)
+    if preset_heads:
+        prepared = prepared.with_choice(*preset_heads)
     if file_format is not ONNX:
         return prepared
     if options.opset is None:
@@ -141,6 +172,40 @@ def prepare_model(original: Network, options: ExportOptions, file_format: FileFo
             f"{native.suffix}."
         )
     return prepared
+
+
+def _choose_layout(head: Head, options: ExportOptions, file_format: FileFormat) -> Layout:
+    """Return the layout of the decoded outputs. Raises RequestError if this model cannot have what was asked for."""
+    if options.nms:
+        _require_detector(head, flag("--nms", True), "A classifier has no boxes")
+        if file_format.name == "coreml" and (head.masks or head.extra_columns):
+            raise RequestError(
+                "Core ML's NMS passes on only boxes and scores, and this model gives more. Leave out "
+                f"{flag('--nms', True)}."
+            )
+        return "ultralytics"
+    own_layout: Layout = "ultralytics" if head.is_for_ultralytics else "yolov5"
+    if options.layout in (None, own_layout):
+        return own_layout
+
+    asked = flag("--layout", options.layout)
+    if head.task == "classify" and options.layout == "yolov5":
+        raise RequestError(
+            f"{asked} does not fit a classifier for ultralytics. First run `yolosurgery convert --target v7.0` on it."
+        )
+    if head.task != "classify" or options.layout == "deepstream":
+        _require_detector(head, asked, "A classifier has no boxes")
+    if head.extra_columns or (head.masks and options.layout == "deepstream"):
+        lost = "extra columns" if head.extra_columns else "masks"
+        raise RequestError(f"{asked} has no place for this model's {lost}. Leave it out.")
+    return options.layout
+
+
+def _choose_nms(options: ExportOptions, file_format: FileFormat) -> NmsSettings | None:
+    if not options.nms:
+        return None
+    max_det = None if "--max-det" in file_format.refuses else options.max_det
+    return NmsSettings(float(options.conf), float(options.iou), max_det)
 
 
 def _require_detector(head: Head, option: str, reason_for_classifier: str) -> None:

@@ -50,7 +50,7 @@ def add_checksum(text: str) -> str:
     return text.replace(CHECKSUM_PREFIX, CHECKSUM_PREFIX + _digest(text), 1)
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     """Return a file's text, or "" if it cannot be read. Newlines are normalised, since git and Windows change them."""
     try:
         if not path.is_file() or path.stat().st_size >= limits.PICKLE_BYTES:
@@ -62,7 +62,7 @@ def _read_text(path: Path) -> str:
 
 def _has_valid_checksum(path: Path) -> bool:
     """Return whether a file is still exactly as an export wrote it."""
-    text = _read_text(path)
+    text = read_text(path)
     digest = _DIGEST.search(text)
     if digest is None:
         return False
@@ -74,7 +74,7 @@ def is_from_an_export(path: Path) -> bool:
     """Return whether an export wrote this file, whatever has been done to it since."""
     if path.suffix == ".json":
         return read_export_json(path) is not None
-    return _DECODER_SIGNATURE in _read_text(path)[:_SIGNATURE_SEARCH_LENGTH]
+    return _DECODER_SIGNATURE in read_text(path)[:_SIGNATURE_SEARCH_LENGTH]
 
 
 def find_other_owner(path: Path, graph: Path) -> Path | None:
@@ -85,7 +85,7 @@ def find_other_owner(path: Path, graph: Path) -> Path | None:
     if path.suffix == ".json":
         suffix = str((read_export_json(path) or {}).get("suffix", ""))
     else:
-        match = _DECODED_SUFFIX.search(_read_text(path)[:_SIGNATURE_SEARCH_LENGTH])
+        match = _DECODED_SUFFIX.search(read_text(path)[:_SIGNATURE_SEARCH_LENGTH])
         suffix = match[1] if match else ""
     suffix = suffix or ".onnx"  # files from before there were other formats do not say
     if not is_from_an_export(path) or suffix == graph.suffix.lower() or suffix not in files.RUNTIME_BY_SUFFIX:
@@ -98,7 +98,7 @@ def _explain_refusal(path: Path) -> str:
     """Return a sentence that says why a file without a valid checksum is not replaced."""
     if not is_from_an_export(path):
         return f"{path} was not written by yolosurgery."
-    if _DIGEST.search(_read_text(path)):
+    if _DIGEST.search(read_text(path)):
         return f"{path} was edited after it was written."
     return f"{path} has no checksum, so it may have been edited."
 

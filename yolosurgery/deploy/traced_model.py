@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.fork_raw_maps import compute_raw_maps
 from yolosurgery.deploy.paired_stem import pair_stem
-from yolosurgery.deploy.postprocessing import normalise_boxes, postprocess
+from yolosurgery.deploy.postprocessing import postprocess, rearrange_rows
 from yolosurgery.deploy.preprocessing import fold_preprocessing
 from yolosurgery.model.copies import clone, fused_eval_copy
 from yolosurgery.model.head import Head
@@ -136,8 +136,9 @@ class TracedModel(nn.Module):
             maps = outputs if self.second_head is None else self.second_head(head_inputs)
             return tuple(postprocess(maps, self.head, self.config))
         if self.is_classifier:
-            return tuple(outputs[:1])
+            needs_softmax = self.config.is_for_ultralytics and not self.head.is_for_ultralytics
+            return (outputs[0].softmax(1) if needs_softmax else outputs[0],)
         if self.head.is_detector:  # drop the five-dimensional raw maps that it returns beside its rows
             rows, *others = (output for output in outputs if output.ndim != 5)
-            return (normalise_boxes(rows, self.config.size) if self.config.normalised else rows, *others)
+            return (rearrange_rows(rows, self.head, self.config), *others)
         return tuple(outputs)

@@ -159,6 +159,11 @@ class Head:
         return [heads.branch_input_width(branch) for branch in self.block.branches()]
 
     @property
+    def level_convs(self) -> Sequence[Block]:
+        """The convolution that gives each level's raw map, in YOLOv5's own head. v1.0's and any other have none."""
+        return self.block.branches() if isinstance(self.block, heads.Detect) else ()
+
+    @property
     def per_level_list_names(self) -> list[str]:
         """The names of its lists that have a module or a parameter for each level."""
         return [

@@ -6,7 +6,7 @@ declaration. Nothing here imports torch, so `--help` is quick.
 
 from yolosurgery.options.bench import BenchOptions
 from yolosurgery.options.declaration import Options
-from yolosurgery.options.export import DEFAULT_OPSET, OPSETS, ExportOptions, Toolchain
+from yolosurgery.options.export import DEFAULT_OPSET, OPSETS, ExportOptions, Layout, Toolchain
 from yolosurgery.options.inspect import InspectOptions
 from yolosurgery.options.merge import MergeOptions
 from yolosurgery.options.parsers import comma_separated
@@ -34,6 +34,7 @@ __all__ = [
     "ExportOptions",
     "InputWord",
     "InspectOptions",
+    "Layout",
     "LiveRewriteOptions",
     "MergeOptions",
     "Options",

@@ -1,12 +1,12 @@
 """The options of `export`."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
 from yolosurgery.options import parsers, shared
-from yolosurgery.options.declaration import Needs, option
+from yolosurgery.options.declaration import Needs, Parsed, option
 from yolosurgery.options.pixel_format import PixelFormat
 from yolosurgery.options.shared import (
     ImageSizeOption,
@@ -16,9 +16,11 @@ from yolosurgery.options.shared import (
     RepoOptions,
     StageProgress,
 )
+from yolosurgery.results import NmsSettings
 from yolosurgery.safety.files import PathLike
 
-Toolchain = Literal["onnxruntime", "opencv", "openvino", "ncnn", "rknn", "litert"]
+Toolchain = Literal["onnxruntime", "opencv", "openvino", "ncnn", "rknn", "litert", "tensorrt"]
+Layout = Literal["yolov5", "ultralytics", "deepstream"]
 
 OPSETS = range(11, 21)
 DEFAULT_OPSET = 17
@@ -27,7 +29,7 @@ _NEEDS_IMAGES = Needs("images", "a hundred or so images like those that the mode
 
 _TOOLCHAIN = "For a toolchain"
 _INPUT = "Its input"
-_OUTPUTS = "Its outputs, in place of decoded boxes"
+_OUTPUTS = "Its outputs"
 _PRECISION = "Its precision"
 _CHECK = "The check"
 
@@ -76,6 +78,16 @@ class ExportOptions(RepoOptions):
         "Build the preprocessing for such images into the graph: any of bgr, 0-255, gray, nhwc, uint8.", section=_INPUT
     )
 
+    layout: Layout | None = option(
+        None,
+        "Arrange the decoded boxes for this reader. deepstream also writes its labels.txt and nvinfer config.",
+        section=_OUTPUTS,
+        shown_default="yolov5, or ultralytics for a model of that package",
+    )
+    nms: bool = option(False, "End in final detections: corners, score and class index.", section=_OUTPUTS)
+    conf: Parsed[float | None, float] = shared.conf(NmsSettings.conf, section=_OUTPUTS, belongs_to="nms")
+    iou: Parsed[float | None, float] = shared.iou(NmsSettings.iou, section=_OUTPUTS, belongs_to="nms")
+    max_det: Parsed[int | None, int] = shared.max_det(NmsSettings.max_det, section=_OUTPUTS, belongs_to="nms")
     raw_heads: bool = option(
         False, "End at the head's convolutions, and write OUT.json for decoding.", section=_OUTPUTS
     )
@@ -84,7 +96,11 @@ class ExportOptions(RepoOptions):
     )
     sigmoid_heads: bool = option(False, "Raw heads, after a Sigmoid.", section=_OUTPUTS)
 
-    half: bool = option(False, "Use fp16 weights. An ONNX graph then takes and gives fp16 too.", section=_PRECISION)
+    half: bool = option(
+        False,
+        "Use fp16 weights. An ONNX graph then takes and gives fp16 too, unless it is for TensorRT.",
+        section=_PRECISION,
+    )
     int8: bool = option(False, "Quantise it, calibrated on --images.", section=_PRECISION, needs=_NEEDS_IMAGES)
     float_layers: LayersOption = shared.layers(
         "Keep these layers in floats under --int8.", section=_PRECISION, metavar="0,2", belongs_to="int8"
@@ -120,7 +136,33 @@ class ExportOptions(RepoOptions):
         names = ("raw_heads", "split_heads", "sigmoid_heads")
         return {self.declared()[name].flag_name for name in names if getattr(self, name)}
 
+    def implied(self) -> dict[str, Any]:
+        return {"for_": "tensorrt"} if self.layout == "deepstream" else {}  # DeepStream builds a TensorRT engine
+
+    def _check_outputs(self) -> None:
+        """Refuse two options that each say how the graph ends."""
+        raw = [flag(name, True) for name in sorted(self.head_flags)]
+        decoded = [flag("--layout", self.layout)] if self.layout else []
+        decoded += [flag("--nms", True)] if self.nms else []
+        if raw and decoded:
+            raise RequestError(f"{raw[0]} ends the graph before the boxes that {decoded[0]} needs. Choose one.")
+        if self.decoder and (self.nms or self.layout == "deepstream"):
+            raise RequestError(
+                f"A graph with {decoded[-1]} needs no decoder of ours. Leave out {flag('--decoder', True)}."
+            )
+        if self.layout != "deepstream":
+            return
+        if self.nms:
+            raise RequestError(f"DeepStream does its own NMS. Leave out {flag('--nms', True)}.")
+        if self.for_ not in (None, "tensorrt"):
+            raise RequestError(f"DeepStream runs on TensorRT. Leave out {flag('--for', self.for_)}.")
+        if "nhwc" in self.pixels or "uint8" in self.pixels:
+            raise RequestError(
+                f"DeepStream feeds floats with their channels first. Leave nhwc and uint8 out of {flag('--input')}."
+            )
+
     def check(self) -> None:
+        self._check_outputs()
         if self.dynamic and self.batch > 1:
             raise RequestError(f"{flag('--dynamic', True)} and {flag('--batch')} contradict each other. Choose one.")
         if self.half and self.int8:

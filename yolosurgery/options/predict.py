@@ -5,14 +5,14 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from yolosurgery.errors import RequestError
-from yolosurgery.options import parsers, shared
+from yolosurgery.options import shared
 from yolosurgery.options.declaration import option
 from yolosurgery.options.shared import ImageSizeOption, PixelFormatOption, Progress, RepoOptions
+from yolosurgery.results import NmsSettings
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 
 _UNRECORDED = "What a graph does not record"
-_IS_A_FRACTION = "must be below 1. For 25%, write 0.25."
 
 
 @dataclass
@@ -28,15 +28,8 @@ class PredictOptions(RepoOptions):
     out: PathLike | None = option(
         None, "Write the images there with what was found drawn, and YOLO label files in labels/.", metavar="DIR"
     )
-    conf: float = option(
-        0.25, "The lowest score to keep.", metavar="NUMBER", parse=parsers.tolerance(1, _IS_A_FRACTION)
-    )
-    iou: float = option(
-        0.45,
-        "The IoU above which NMS drops the weaker of two boxes.",
-        metavar="NUMBER",
-        parse=parsers.tolerance(1, _IS_A_FRACTION),
-    )
+    conf: float = shared.conf(NmsSettings.conf)
+    iou: float = shared.iou(NmsSettings.iou)
     imgsz: ImageSizeOption = shared.imgsz()
     device: str | int = shared.device("cpu")
 

@@ -48,6 +48,10 @@ max_map_drop = partial(
     needs=NEEDS_LABELS,
 )
 pixel_format = partial(option, None, metavar="WORDS", repeated="join", parse=lambda words, _: PixelFormat.parse(words))
+_FRACTION = parsers.tolerance(1, "must be below 1. For 25%, write 0.25.")
+conf = partial(option, help="The lowest score to keep.", metavar="NUMBER", parse=_FRACTION)
+iou = partial(option, help="The IoU above which NMS drops the weaker of two boxes.", metavar="NUMBER", parse=_FRACTION)
+max_det = partial(option, help="The most detections in one image.", parse=parsers.integer_in(1, 10_000))
 layers = partial(option, None, repeated="join", parse=parsers.parse_layer_numbers)
 # `backends.device.resolve_device` validates it, since that takes torch.
 device = partial(option, help="cpu, cuda, cuda:N or mps.")

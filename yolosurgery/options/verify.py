@@ -1,6 +1,7 @@
 """The options of `verify`."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
@@ -36,6 +37,9 @@ class VerifyOptions(RepoOptions):
     precision: Precision | None = option(
         None, "The precision that a folder of tensors was computed in.", section=_ABOUT_B
     )
+    conf: float | None = shared.conf(None, help="The lowest score that its NMS should keep.", section=_ABOUT_B)
+    iou: float | None = shared.iou(None, help="The IoU threshold that its NMS should have.", section=_ABOUT_B)
+    max_det: int | None = shared.max_det(None, help="The most detections that its NMS should give.", section=_ABOUT_B)
 
     box_tolerance: float | None = option(
         None, "Largest error of any box coordinate.", section=_LIMITS, metavar="PIXELS", parse=parsers.tolerance()
@@ -64,6 +68,11 @@ class VerifyOptions(RepoOptions):
     report: PathLike | None = shared.report()
     force: bool = shared.force()
     progress: Progress | None = None
+
+    @property
+    def nms(self) -> dict[str, Any]:
+        """The settings of B's NMS that were given, as fields of NmsSettings."""
+        return {name: self.given[name] for name in ("conf", "iou", "max_det") if name in self.given}
 
     def check(self) -> None:
         for name in ("images", "box_tolerance", "score_tolerance", "max_changed"):

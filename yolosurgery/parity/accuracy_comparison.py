@@ -3,9 +3,9 @@
 A is scored at its trained size and B at the size that it is deployed at, so the two need not take the same image.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +22,9 @@ from yolosurgery.options import Progress
 from yolosurgery.parity.decoding.pairing import ModelPair, match_outputs
 from yolosurgery.parity.evidence import AccuracyEvidence
 from yolosurgery.parity.metrics.accuracy import MapEvaluator, MapMeter, compare_map, evaluate
+from yolosurgery.parity.nms_evidence import check_nms_is_comparable
 from yolosurgery.parity.tolerances import UserTolerances, choose_profile, comparison_precision
-from yolosurgery.results import Precision, SkippedImage
+from yolosurgery.results import NmsSettings, Precision, SkippedImage
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,16 @@ def compare_accuracy(
     dataset: Dataset,
     formats: tuple[InputFormat, InputFormat],
     user: UserTolerances,
+    nms: Mapping[str, Any],
     progress: Progress | None,
 ) -> AccuracyComparison:
-    """Score both models on A's classes, each with its own of `formats`."""
+    """Score both models on A's classes, each with its own of `formats`. `nms` is what the user says of B's NMS."""
     format_a, format_b = formats
     names = (a.metadata.names or b.metadata.names or dataset.names)[: a.metadata.classes]
     dataset = dataset.adapt_to_model(a.metadata.names or [], a.metadata.classes)
     label_classes = dataset.map_classes_to_model(names)
     pair, class_count_b = _find_layouts(a, b, (format_a.size, format_b.size), dataset)
+    pair = _with_same_nms(pair, nms)
     classes_of_b = _map_classes(names, b.metadata.names, class_count_b)
 
     evaluator_a = MapEvaluator(pair.a, format_a, MapMeter(label_classes))
@@ -84,6 +87,20 @@ def compare_accuracy(
         missing_in_b=[names[index] for index in label_classes.tolist() if index >= 0 and index not in classes_of_b],
         b_has_other_classes=bool((classes_of_b < 0).any()),
     )
+
+
+def _with_same_nms(pair: ModelPair, given: Mapping[str, Any]) -> ModelPair:
+    """Give A the NMS that B ends in, if it has one, since its thresholds change the mAP."""
+    check_nms_is_comparable(pair, given)
+    if not pair.b.layout.is_after_nms:
+        return pair
+    stated = {**pair.b.runner.metadata.recorded_nms, **given}
+    if not stated.keys() >= {"conf", "iou"}:
+        raise RequestError(
+            f"{pair.b.runner.info.path} ends in NMS, and does not record its thresholds, which A must be scored with "
+            f"too. Pass {flag('--conf')} and {flag('--iou')}."
+        )
+    return replace(pair, a=replace(pair.a, nms=NmsSettings(**stated)))
 
 
 def _map_classes(names_a: list[str], names_b: list[str] | None, count_b: int) -> Tensor:
@@ -114,7 +131,8 @@ def _find_layouts(a: Runner, b: Runner, sizes: Sequence[Size], dataset: Dataset)
         return _find_layouts_at(a, b, size, dataset)
     of_b = _find_layouts_at(b, b, size_b, dataset)
     of_a = _find_layouts_at(a, a, size_a, dataset)
-    return _Layouts(ModelPair(of_a.pair.a, of_b.pair.b), of_b.class_count_b)
+    a_as_b_is = replace(of_a.pair.a, keeps_best_class=of_b.pair.b.keeps_best_class)
+    return _Layouts(ModelPair(a_as_b_is, of_b.pair.b), of_b.class_count_b)
 
 
 def _find_layouts_at(a: Runner, b: Runner, size: Size, dataset: Dataset) -> _Layouts:
@@ -122,11 +140,13 @@ def _find_layouts_at(a: Runner, b: Runner, size: Size, dataset: Dataset) -> _Lay
     images = file.preprocess(deployed_format([a.metadata, b.metadata], size)).tensor
     b.select_image(file.path, images)
     outputs = a.run(images), b.run(images)
-    pair = match_outputs(a, b.with_precision_from(outputs[1]), images, outputs, (None, None))
+    pair = match_outputs(a, b, images, outputs, (None, None)).with_precision_of_b(outputs[1])
     if not {pair.a.layout.task, pair.b.layout.task} <= {"detect", "segment"}:
         raise RequestError(
             f"{flag('--accuracy-only', True)} measures box mAP, which needs two detectors whose outputs we know."
         )
-    scores = pair.b.decode(outputs[1], images).classes
-    assert scores is not None
-    return _Layouts(pair, scores.shape[2])
+    prediction = pair.b.decode(outputs[1], images)
+    assert prediction.classes is not None
+    if prediction.labels is None:
+        return _Layouts(pair, prediction.classes.shape[2])
+    return _Layouts(pair, b.metadata.classes or a.metadata.classes or len(dataset.names))

@@ -26,6 +26,7 @@ from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.findings import cause
 from yolosurgery.parity.metrics.errors import distance
+from yolosurgery.parity.metrics.nms_pairing import distance_to_candidates
 from yolosurgery.results import Finding, LayerDifference, Precision
 
 Predict = Callable[[Tensor], Prediction]
@@ -48,6 +49,8 @@ def diagnose(
             return _not_finite(model.runner, label)
         if model.runner.info.precision == "int8" and (found := _quantised_decoding(prediction, label)):
             return found
+    if b.is_after_nms:
+        return find_common_mistake(pair, [images], precision) if precision != "int8" else None
     if not 0 < distance(a, b) < torch.inf:
         return None
 
@@ -98,6 +101,8 @@ def find_common_mistake(
 
 def _gap(a: Prediction, b: Prediction, precision: Precision) -> float:
     """Return a distance between two predictions that a wrong hypothesis cannot shrink by chance."""
+    if b.is_after_nms:
+        return distance_to_candidates(a, b)
     if "logits" in a.auxiliary and "logits" in b.auxiliary:  # probabilities saturate
         return float((a.auxiliary["logits"] - b.auxiliary["logits"]).abs().mean().nan_to_num(torch.inf))
     # INT8 may round scores to zero, which any hypothesis that lowers them would seem to explain. So only boxes count.
@@ -191,7 +196,7 @@ def _not_finite(runner: Runner, label: str) -> Finding:
 
 def _quantised_decoding(prediction: Prediction, label: str) -> Finding | None:
     """Detect box coordinates that were quantised to 8 bits. Scores that share that scale are ruined too."""
-    if prediction.boxes is None or prediction.classes is None:
+    if prediction.boxes is None or prediction.classes is None or prediction.is_after_nms:
         return None
     values = prediction.boxes[..., ::2].unique()
     if not 2 < len(values) <= 256:

@@ -17,7 +17,8 @@ from yolosurgery.parity import diagnosis
 from yolosurgery.parity.decoding.pairing import ModelPair
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.metrics.black_box_stats import ConfidentBoxStats, OutlierImages
-from yolosurgery.parity.metrics.detections import DetectionSummary
+from yolosurgery.parity.metrics.class_choice import ClassChoiceStats
+from yolosurgery.parity.metrics.detections import DetectionSummary, Pairing, pair_predictions
 from yolosurgery.parity.metrics.errors import CONFIDENT, CONFIDENT_BOXES, ErrorAccumulator
 from yolosurgery.parity.metrics.kernels import ChangedKernel, find_changed_kernel
 from yolosurgery.parity.metrics.layer_errors import measure_layer_errors
@@ -29,22 +30,33 @@ from yolosurgery.results import Accuracy, Finding, LayerDifference, Measure, Rec
 
 MAIN_SCOPE = "model"  # the scope of the first set of outputs; a further set goes by the name of its layout
 HEAD_SCOPE = "head"  # the scope of statistics for which both heads read the same features
+BEST_CLASS = "the best class"  # the name of the one column of scores, where only that is kept
 _TYPICAL_LAYER_NOISE = 0.065  # the most that the layers of a right INT8 model add, as an RMS over all of them
 
 
 class OutputErrors:
     """The errors of one set of outputs. Most models have one set, but a graph may give decoded rows and raw maps."""
 
-    def __init__(self, scope: str, profile: ToleranceProfile, class_names: list[str] | None = None) -> None:
+    def __init__(
+        self,
+        scope: str,
+        profile: ToleranceProfile,
+        class_names: list[str] | None = None,
+        keeps_best_class: bool = False,
+    ) -> None:
+        column_names = [BEST_CLASS] if keeps_best_class else None
         self.scope = scope
         self.errors = ErrorAccumulator()
-        self.statistics = CandidateStatistics(profile.score_resolution, class_names)
+        self.statistics = CandidateStatistics(profile.score_resolution, column_names or class_names)
         self.confident_boxes = ConfidentBoxStats()
+        self.class_choice = ClassChoiceStats(class_names)
         self._precision = profile.precision
 
     def add(self, a: Prediction, b: Prediction) -> float:
         """Compare the predictions for one batch, and return their worst score error."""
         score_error = self.errors.add(a, b)
+        if self.errors.are_finite:
+            self.class_choice.add(a, b)
         if self._precision != "fp32" and self.errors.are_finite:
             self.statistics.add(a, b)
             if self._precision == "int8":
@@ -63,7 +75,7 @@ class Evidence:
 
     def __post_init__(self) -> None:
         names = (self.pair.a.class_names or self.pair.b.class_names) if self.pair else None
-        self.outputs = [OutputErrors(MAIN_SCOPE, self.profile, names)]
+        self.outputs = [OutputErrors(MAIN_SCOPE, self.profile, names, bool(self.pair and self.pair.a.keeps_best_class))]
         for further in self.pair.secondary_pairs if self.pair else ():
             graph = further.b if further.b.runner.network is None else further.a
             self.outputs.append(OutputErrors(graph.layout.name, self.profile, names))
@@ -130,10 +142,15 @@ class VerificationEvidence(Evidence):
         self._update_highest_scores(1, b)
         return a, b, score_error
 
+    def pair_detections(self, a: Prediction, b: Prediction) -> Pairing | None:
+        """Pair the detections in the two predictions that `add` has just returned."""
+        return pair_predictions(a, b, self.profile.score_margin)
+
     def _update_highest_scores(self, row: int, prediction: Prediction) -> None:
         if prediction.boxes is None or prediction.classes is None:
             return
-        scores = prediction.confidences_at((prediction.best_confidences[0] >= CONFIDENT).nonzero()[:, 0])
+        rows = (prediction.best_confidences[0] >= CONFIDENT).nonzero()[:, 0]
+        scores = replace(prediction, labels=None).confidences_at(rows)  # with labels, the one column stays as it is
         if self.highest_scores is None:
             self.highest_scores = scores.new_zeros(2, scores.shape[1])
         if scores.shape[1] == self.highest_scores.shape[1]:
@@ -188,9 +205,15 @@ class VerificationEvidence(Evidence):
 
     @cached_property
     def statistics(self) -> list[Statistic]:
-        """Below fp32, the statistics over all candidates, and then those of the head or of the confident boxes."""
-        if self.profile.precision == "fp32" or not self.are_comparable:
+        """Below fp32, the statistics over all candidates, and then those of the head or of the confident boxes.
+
+        Where only each box's best class is kept, that choice has a statistic in any precision.
+        """
+        if not self.are_comparable:
             return []
+        class_choice = self.outputs[0].class_choice.report(MAIN_SCOPE, self.profile.max_class_regret)
+        if self.profile.precision == "fp32":
+            return class_choice
         isolated = self.isolated_layers
         limits = self.profile.stat_limits
         # Images unlike the calibration images overrun its ranges, and are clipped. That is no fault if each
@@ -202,7 +225,7 @@ class VerificationEvidence(Evidence):
             statistics += isolated.head.report(self.profile.head_stat_limits, HEAD_SCOPE)
         if isolated is None and self.outputs[0].confident_boxes.has_enough:
             statistics += self.outputs[0].confident_boxes.report()
-        return statistics
+        return statistics + class_choice
 
     def layer_errors(self, outputs_differ: bool) -> list[LayerDifference]:
         """Return the error at each layer, on the worst input. In INT8, that is the noise that each layer adds.

@@ -26,6 +26,7 @@ from yolosurgery.parity.checks import (
     layers,
     lossy,
     metadata,
+    nms,
     outputs,
     recovery,
     runners,
@@ -43,6 +44,7 @@ from yolosurgery.parity.evidence import (
 )
 from yolosurgery.parity.findings import cause, doubt, limitation, note
 from yolosurgery.parity.metrics.rounding import measure_rounding_errors, runs_in_fp64
+from yolosurgery.parity.nms_evidence import NmsEvidence
 from yolosurgery.parity.tolerances import LAYERS
 from yolosurgery.parity.verification import ImageComparison
 from yolosurgery.results import Finding, LayerDifference, Severity, VerdictWord
@@ -75,6 +77,20 @@ FOLLOW_UP_CHECKS: Sequence[Check[VerificationEvidence]] = (
     int8.check_common_mistakes,
     layers.check_input_independent_model,
     layers.check_head_features,
+)
+# For a B that ends in NMS, these two lists take the place of those two. There are only its detections to compare.
+NMS_OUTPUT_CHECKS: Sequence[Check[NmsEvidence]] = (
+    outputs.check_worst_errors,
+    outputs.check_detections,
+    accuracy.check_map,
+    outputs.check_statistics,
+    nms.check_rounding,
+)
+NMS_FOLLOW_UP_CHECKS: Sequence[Check[NmsEvidence]] = (
+    nms.check_batch,
+    nms.check_free_size,
+    nms.check_enough_detections,
+    nms.check_scope,
 )
 # These always run. They can fail a B whose outputs are right, so the judge looks for no cause of their failures.
 NON_OUTPUT_CHECKS: Sequence[Check[VerificationEvidence]] = (
@@ -115,6 +131,7 @@ _WORD_FOR_LIMITATION: dict[str, VerdictWord] = {
     **dict.fromkeys(_BLOCKS_ONLY, "PASS (blocks only)"),
     "accuracy_only": "PASS (accuracy only)",
     "runtime_emulated": "PASS (emulated)",
+    "detections_only": "PASS (detections only)",
     # The sentence after the word says what these cover.
     "kept_levels_only": "PASS",
     "other_channels": "PASS",
@@ -188,7 +205,9 @@ def judge_verification(comparison: ImageComparison) -> Judgement[VerificationEvi
     outputs_differ = verdict.failed
     if outputs_differ:
         likely_cause = _find_cause(evidence)
-        if likely_cause is None and _may_be_coarser_precision(comparison, evidence):
+        if likely_cause and likely_cause.severity == "doubt":
+            verdict = Verdict([likely_cause])
+        elif likely_cause is None and _may_be_coarser_precision(comparison, evidence):
             verdict = Verdict([doubt("precision_unknown", failure=verdict.with_severity("failure")[0])])
         else:
             # This check is in no list, because it means something only once the outputs are known to differ.
@@ -237,6 +256,9 @@ def judge_conversion(scope: ConversionScope, measured: Verdict, repo_verdict: Ve
 
 
 def _judge_outputs(evidence: VerificationEvidence) -> Verdict:
+    if isinstance(evidence, NmsEvidence):
+        verdict = run_checks(NMS_OUTPUT_CHECKS, evidence)
+        return verdict if verdict.failed else verdict + run_checks(NMS_FOLLOW_UP_CHECKS, evidence)
     verdict = run_checks(OUTPUT_CHECKS, evidence)
     return verdict if verdict.failed else verdict + run_checks(FOLLOW_UP_CHECKS, evidence)
 
@@ -246,7 +268,9 @@ def _judge_rewritten_model(evidence: ConversionEvidence) -> Verdict:
 
 
 def _find_cause(evidence: VerificationEvidence) -> Finding | None:
-    """Return the likely cause of outputs that differ."""
+    """Return the likely cause of outputs that differ. It is a doubt if that may be what the user meant."""
+    if isinstance(evidence, NmsEvidence) and (other_settings := nms.find_other_settings(evidence)):
+        return other_settings
     differing = evidence.layers_over_tolerance(evidence.layer_errors(outputs_differ=True))
     first_layer = differing[0] if differing else None
     found = (

@@ -39,6 +39,7 @@ class ToleranceProfile:
     score_resolution: float = 0  # the coarsest step that scores may be stored in
     stat_limits: Mapping[str, StatLimits] = field(default_factory=dict)  # by kind of output; empty in fp32
     head_stat_limits: Mapping[str, StatLimits] = field(default_factory=dict)  # when both heads read the same features
+    max_class_regret: float = 1e-3  # where only each box's best class is kept: see `metrics/class_choice.py`
     max_layer_noise: float | None = None  # the RMS error that one INT8 layer may add, over its output's deviation
     user: UserTolerances = UserTolerances()  # which of the above the user set
     # Tolerances that the judge has raised, by output name or LAYERS, for a model that amplifies fp32 rounding.
@@ -59,6 +60,7 @@ PROFILES: dict[Precision, ToleranceProfile] = {
         max_changed=0,
         max_map_drop=0.005,
         score_resolution=1e-6,
+        max_class_regret=0.05,
         stat_limits={
             CENTRES: StatLimits(bias=0.01, local_bias=0.015, scale=0.01, noise=0.04),
             SIZES: StatLimits(bias=0.005, local_bias=0.008, scale=0.008, noise=0.02),
@@ -74,6 +76,7 @@ PROFILES: dict[Precision, ToleranceProfile] = {
         max_changed=0.1,
         max_map_drop=0.02,
         score_resolution=1 / 128,
+        max_class_regret=0.5,
         stat_limits={
             CENTRES: StatLimits(bias=0.06, local_bias=0.11, scale=0.05, noise=0.11),
             SIZES: StatLimits(bias=0.06, local_bias=0.12, scale=0.13, noise=0.13),

@@ -1,9 +1,10 @@
 """Measuring two runners against each other on real images: their outputs, their detections and their mAP."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,9 +22,10 @@ from yolosurgery.parity.decoding.pairing import ModelPair, match_outputs
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.evidence import VerificationEvidence
 from yolosurgery.parity.metrics.accuracy import MapEvaluator, MapMeter, compare_map
-from yolosurgery.parity.metrics.detections import ComparedImage, pair_predictions
-from yolosurgery.parity.tolerances import UserTolerances, choose_profile, comparison_precision
-from yolosurgery.results import DetectionCounts, ImageResult, Precision
+from yolosurgery.parity.metrics.detections import ComparedImage
+from yolosurgery.parity.nms_evidence import NmsEvidence, VerifiedBefore, check_nms_is_comparable
+from yolosurgery.parity.tolerances import ToleranceProfile, UserTolerances, choose_profile, comparison_precision
+from yolosurgery.results import DetectionCounts, ImageResult, NmsSettings, Precision
 
 _KEPT_INPUTS = 8  # for the checks that run the models again
 # Below fp32, the statistics need this many inputs, and augmented crops make up for too few images.
@@ -44,6 +46,8 @@ class ImageComparison:
     classes: tuple[ClassSelection, ClassSelection] | None = None  # of A and of B; by default they pair by name
     limits_drop_from_trained_size: bool = False  # --max-map-drop also applies against A at its trained size
     progress: Progress | None = None
+    nms: Mapping[str, Any] = field(default_factory=dict)  # the fields of NmsSettings that the user gave, for B's NMS
+    verified_before: VerifiedBefore = "nothing"  # of a B that ends in NMS
 
     @cached_property
     def input_format(self) -> InputFormat:
@@ -73,14 +77,27 @@ class ImageComparison:
 
         Torch models run in `dtype`. `precision` chooses the tolerances, in place of the models' own precision.
         """
-        return _Measurement(self, dtype, precision).run()
+        evidence = _Measurement(self, dtype, precision).run()
+        if self.dataset and isinstance(evidence, NmsEvidence) and not evidence.accuracy:
+            # A's mAP needs B's settings, which only that first pass has shown.
+            scored = _Measurement(self, dtype, precision, evidence.settings).run()
+            evidence.accuracy = scored.accuracy
+            evidence.accuracy_at_trained_size = scored.accuracy_at_trained_size
+        return evidence
 
 
 class _Measurement:
     """One pass of an ImageComparison."""
 
-    def __init__(self, comparison: ImageComparison, dtype: torch.dtype, precision: Precision | None) -> None:
+    def __init__(
+        self,
+        comparison: ImageComparison,
+        dtype: torch.dtype,
+        precision: Precision | None,
+        inferred_nms: NmsSettings | None = None,
+    ) -> None:
         self._comparison = comparison
+        self._inferred_nms = inferred_nms
         self._dtype = dtype
         self._precision = precision
         self._a = in_dtype(comparison.a, dtype)
@@ -119,17 +136,34 @@ class _Measurement:
     def _start(self, image: PreprocessedImage, outputs: Sequence[Output]) -> VerificationEvidence:
         """Find both models' output layouts and precision from the first image, and return the empty evidence."""
         comparison = self._comparison
-        self._b = self._b.with_precision_from(outputs[1])
         pair = match_outputs(self._a, self._b, image.tensor, outputs, comparison.classes)
+        check_nms_is_comparable(pair, comparison.nms)
+        pair = pair.with_precision_of_b(outputs[1])
+        self._b = pair.b.runner
         profile = choose_profile(
             self._precision or comparison_precision(self._a, self._b),
             max(comparison.input_format.size),
             comparison.user_tolerances,
             has_normalised_boxes=pair.a.layout.is_normalised or pair.b.layout.is_normalised,
         )
+        if pair.b.layout.is_after_nms:
+            return self._start_with_nms(profile, pair)
         if comparison.scored_dataset:
             self._evaluators = self._make_evaluators(pair, comparison.scored_dataset)
         return VerificationEvidence(profile, pair, dtype=self._dtype)
+
+    def _start_with_nms(self, profile: ToleranceProfile, pair: ModelPair) -> NmsEvidence:
+        """Return the empty evidence on a B that ends in NMS. A is scored after the same NMS, once that is known."""
+        comparison = self._comparison
+        recorded = self._b.metadata.recorded_nms
+        stated = {**recorded, **comparison.nms}
+        settings = (
+            replace(NmsSettings(max_det=None), **stated) if recorded.keys() >= {"conf", "iou"} else self._inferred_nms
+        )
+        if settings and comparison.scored_dataset:
+            with_nms = replace(pair, a=replace(pair.a, nms=settings))
+            self._evaluators = self._make_evaluators(with_nms, comparison.scored_dataset)
+        return NmsEvidence(profile, pair, dtype=self._dtype, stated=stated, verified_before=comparison.verified_before)
 
     def _make_evaluators(self, pair: ModelPair, dataset: Dataset) -> list[MapEvaluator]:
         """Score each model as it is deployed: with all of its anchors, and in colour if it takes colour."""
@@ -153,16 +187,14 @@ class _Measurement:
     ) -> None:
         path = source.file.path
         a, b, score_error = evidence.add(image.tensor, *outputs)
-        pairing = pair_predictions(a, b, evidence.profile.score_margin)
+        pairing = evidence.pair_detections(a, b)
         counts = pairing.counts if pairing else DetectionCounts()
         evidence.detections.add(ComparedImage(ImageResult(str(path), counts, score_error), image, pairing))
-        if evidence.profile.precision == "int8":
+        has_candidates = not b.is_after_nms
+        if evidence.profile.precision == "int8" and has_candidates:
             evidence.outliers.add(path.name, a, b, detections_changed=counts.changed > 0)
-        if (
-            evidence.profile.precision != "fp32"
-            and not self._b.is_recording
-            and len(self._crop_sources) < self._min_inputs
-        ):
+        takes_crops = evidence.profile.precision != "fp32" and has_candidates and not self._b.is_recording
+        if takes_crops and len(self._crop_sources) < self._min_inputs:
             self._crop_sources.append(image)
         if source.labels is not None:
             self._score_image(evidence.pair, source, image, outputs, (a, b))
@@ -179,7 +211,7 @@ class _Measurement:
         for index, evaluator in enumerate(self._evaluators):
             if evaluator.input_format != self._deployed_format:
                 evaluator.add(source)
-            elif pair.a.kept_anchors:  # only some of the anchors were compared
+            elif pair.a.kept_anchors or evaluator.model.nms:  # what was compared is not what is scored
                 evaluator.add(source, evaluator.model.decode(outputs[index], image.tensor))
             else:
                 evaluator.add(source, compared[index])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from yolosurgery.backends.graph_runner import GraphRunner
 from yolosurgery.backends.image_size import announce_assumed_size, deployed_format
@@ -19,7 +19,7 @@ from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.data import probes
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import load_image
-from yolosurgery.deploy import calibration, side_files
+from yolosurgery.deploy import calibration, deepstream, side_files
 from yolosurgery.deploy.decoder import render_decoders
 from yolosurgery.deploy.destination import Destination
 from yolosurgery.deploy.int8 import MAX_CHECKED, Int8Export, split_calibration
@@ -33,6 +33,7 @@ from yolosurgery.parity.metrics.detections import DetectionSummary
 from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.parity.verification import ImageComparison
 from yolosurgery.pipeline import preflight, verify
+from yolosurgery.pipeline.export_nms import add_and_verify_nms
 from yolosurgery.report.command_line import command_line
 from yolosurgery.report.findings import require_decided
 from yolosurgery.report.summaries import NOTHING_WRITTEN, float_layers_advice
@@ -85,6 +86,8 @@ class _Exporter:
             deployed_format([original.metadata], options.imgsz), is_gray="gray" in options.pixels
         )
         self._prepared = prepare_model(original.network, options, inputs.destination.format, self._input_format.size)
+        if options.layout == "deepstream":  # it refuses what cannot be written, before the work starts
+            deepstream.find_labels_to_write(inputs.destination.graph, original.network)
         self._notes = (
             announce_assumed_size(original.info.path, [original.metadata], options.imgsz) + self._prepared.notes
         )
@@ -111,10 +114,15 @@ class _Exporter:
                 )
                 report = replace(report, calibration=stack.enter_context(staged_set))
             side_paths = [Path(info.path) for info in (report.sidecar, *report.decoders) if info]
+            new_labels = []
+            if self._prepared.config.layout == "deepstream":
+                report = self._stage_deepstream_files(report, staging)
+                side_paths.append(deepstream.config_path(destination.graph))
+                new_labels = deepstream.find_labels_to_write(destination.graph, self._prepared.network)
             # Any of them may have appeared, or been edited, while we worked.
             side_files.check_replaceable(destination.protected(side_paths))
             destination.check(side_paths, options.force, inputs=(), also=())
-            staging.publish([*side_paths, *destination.paths])
+            staging.publish([*new_labels, *side_paths, *destination.paths])
         try:
             self._write_page(report)
         except OutputError as error:
@@ -163,11 +171,16 @@ class _Exporter:
         if judgement.verdict.is_undecided:
             advice = float_layers_advice(int8.costliest_layers(float_layers), float_layers) if int8 else []
             require_decided(judgement.verdict, closing=[*advice, NOTHING_WRITTEN])
-        verification = verify.build_report(comparison, judgement)
+        nms = self._prepared.config.nms
+        if nms and not judgement.verdict.failed:
+            comparison, judgement, verification = add_and_verify_nms(writer, nms, comparison, judgement.evidence)
+            graph = cast(GraphRunner, comparison.b)
+        else:
+            verification = verify.build_report(comparison, judgement)
+            if int8 and quantisation and judgement.outputs_differ:
+                quantisation = replace(quantisation, costliest=int8.costliest_layers(float_layers))
         self._detections = judgement.evidence.detections
         inputs, outputs = _shapes(writer.model, graph)
-        if int8 and quantisation and judgement.outputs_differ:
-            quantisation = replace(quantisation, costliest=int8.costliest_layers(float_layers))
 
         report = Export(
             verdict=verification.verdict,
@@ -209,11 +222,18 @@ class _Exporter:
             return report
         photo = load_image(probes.sample_photos()[0], self._input_format).tensor
         sample = list(graph.run(photo).arrays.values())
-        if graph.gives_channels_last and config.raw:
-            sample = [array.permute(0, 3, 1, 2) for array in sample]
+        if graph.gives_channels_last and (config.raw or config.is_for_ultralytics):
+            sample = [array.permute(0, 3, 1, 2) if array.ndim == 4 else array for array in sample]
         preset = choose_preset(self._options, self._destination.format)
         sources = render_decoders(network, config, preset, graph_path, sample)
         return replace(report, decoders=[stage(path, text) for path, text in sources.items()])
+
+    def _stage_deepstream_files(self, report: Export, staging: Staging) -> Export:
+        graph = self._destination.graph
+        texts = deepstream.render_files(graph, self._prepared.network, self._prepared.config, self._options.int8)
+        for path, text in texts.items():
+            staging.path_for(path).write_bytes(text.encode())
+        return replace(report, configs=[FileInfo.of(path, staging.path_for(path)) for path in texts])
 
     def _write_page(self, report: Export) -> None:
         options = self._options
@@ -237,6 +257,9 @@ def _shapes(model: Any, graph: GraphRunner) -> tuple[Shapes, Shapes]:
         traced = [dimension.dim_param or dimension.dim_value for dimension in value.type.tensor_type.shape.dim]
         return [length or traced[axis] for axis, length in enumerate(tensor.shape)] or traced
 
-    outputs = zip(model.graph.output, graph.outputs, strict=True)
     image = graph.input.tensor
-    return {image.name: of(model.graph.input[0], image)}, {tensor.name: of(value, tensor) for value, tensor in outputs}
+    inputs = {image.name: of(model.graph.input[0], image)}
+    if graph.info.format == "coreml" and graph.metadata.has_nms:  # its pipeline has outputs of its own
+        return inputs, {tensor.name: [length or "detections" for length in tensor.shape] for tensor in graph.outputs}
+    outputs = zip(model.graph.output, graph.outputs, strict=True)
+    return inputs, {tensor.name: of(value, tensor) for value, tensor in outputs}

@@ -15,7 +15,7 @@ from yolosurgery.data.images import ImageFile, PreprocessedImage
 from yolosurgery.data.reader import ImageReader
 from yolosurgery.errors import InputError
 from yolosurgery.options import PredictOptions
-from yolosurgery.parity.decoding.pairing import Predictor, check_has_no_nms
+from yolosurgery.parity.decoding.pairing import Predictor
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.decoding.single_model import find_predictor
 from yolosurgery.parity.judge import judge_runners
@@ -26,6 +26,10 @@ from yolosurgery.safety import dependencies
 
 _MAX_DETECTIONS = 1000  # in one image, as in detect.py
 _TOP_CLASSES = 5  # of a classifier, as in classify/predict.py
+_EMULATION_NOTES = {
+    "coreml": "Apple's runtime needs macOS, so the file's operators were run in torch.",
+    "efficient_nms": "Its EfficientNMS plugin needs TensorRT, so NMS with the plugin's settings was run in torch.",
+}
 
 
 def predict_images(
@@ -37,13 +41,12 @@ def predict_images(
 ) -> Predictions:
     """Run a model on each image, and with a `folder`, write what it finds there."""
     require_decided(judge_runners(runner), "It may predict wrongly.")
-    check_has_no_nms(runner)
     models = [each.metadata for each in (weights, runner) if each]
     notes = [*runner.notes, *announce_assumed_size(runner.info.path, models, options.imgsz)]
     input_format = replace(common_input_format(models, options.imgsz), resizes_as_detect=not runner.is_recording)
     names = runner.metadata.names or (weights.metadata.names if weights else None) or []
-    if runner.is_emulated:
-        notes.append("Apple's runtime needs macOS, so the file's operators were run in torch.")
+    if runner.emulated:
+        notes.append(_EMULATION_NOTES[runner.emulated])
     if not names:
         notes.append(f"{runner.info.path} records no class names. --weights gives it those of its checkpoint.")
 
@@ -66,12 +69,21 @@ def predict_images(
         results.append(folder.write(source.file, result, masks) if folder else result)
 
     assert predictor, "the reader raises if it skipped every image"
+    conf = options.conf
+    iou = options.iou
+    if predictor.layout.is_after_nms:
+        recorded = runner.metadata.recorded_nms
+        conf = max(conf, recorded.get("conf", 0))
+        iou = recorded.get("iou", iou)
+        notes.append(
+            f"{runner.info.path} has NMS inside. --conf can only raise its threshold, and --iou has no effect."
+        )
     return Predictions(
         model=replace(runner.info, layout=predictor.layout.description),
         task=predictor.layout.task,
         image_size=list(input_format.size),
-        conf=options.conf,
-        iou=options.iou,
+        conf=conf,
+        iou=iou,
         images=results,
         skipped_images=reader.skipped,
         out=None if folder is None else str(options.out),

@@ -1,7 +1,8 @@
 """Verifying one runner against another: having them measured and judged, and writing the report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from yolosurgery.backends.image_size import announce_assumed_size, is_size_assumed, trained_size
 from yolosurgery.backends.runner import ModelMetadata, Runner
@@ -13,21 +14,21 @@ from yolosurgery.options import Progress
 from yolosurgery.parity.accuracy_comparison import choose_input_formats, compare_accuracy
 from yolosurgery.parity.checks.metadata import compare_metadata
 from yolosurgery.parity.checks.outputs import allowed_changes
-from yolosurgery.parity.decoding.pairing import ModelPair, Predictor, check_has_no_nms
+from yolosurgery.parity.decoding.pairing import ModelPair, Predictor
 from yolosurgery.parity.evidence import VerificationEvidence
 from yolosurgery.parity.judge import Judgement, judge_accuracy, judge_runners, judge_verification
 from yolosurgery.parity.metrics.layer_errors import find_changed_blocks
+from yolosurgery.parity.nms_evidence import NmsEvidence
 from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.parity.verification import ImageComparison
 from yolosurgery.pipeline import preflight
-from yolosurgery.report.findings import first_sentence, require_decided, sentences
+from yolosurgery.report.findings import describe_nms, first_sentence, require_decided, sentences
 from yolosurgery.results import Detections, ModelInfo, Verification
 
 
 def judge_comparison(comparison: ImageComparison) -> Judgement[VerificationEvidence]:
     """Refuse what cannot be compared, then measure both models and have them judged. The verdict may be undecided."""
     require_decided(judge_runners(comparison.a))
-    check_has_no_nms(comparison.a, comparison.b)
     longest_side = max(comparison.input_format.size)
     if (comparison.user_tolerances.box_tolerance or 0) >= longest_side:
         raise RequestError(
@@ -84,19 +85,25 @@ def build_report(comparison: ImageComparison, judgement: Judgement[VerificationE
         views=evidence.crops,
         scope=_scope(pair),
         accuracy_at_trained_size=evidence.accuracy_at_trained_size,
+        nms=evidence.settings if isinstance(evidence, NmsEvidence) else None,
     )
 
 
 def verify_accuracy(
-    a: Runner, b: Runner, dataset: Dataset, imgsz: Size | None, user: UserTolerances, progress: Progress | None
+    a: Runner,
+    b: Runner,
+    dataset: Dataset,
+    imgsz: Size | None,
+    user: UserTolerances,
+    nms: Mapping[str, Any],
+    progress: Progress | None,
 ) -> Verification:
     """Gate on the mAP alone, with A at its trained size and B at its own (--accuracy-only)."""
     require_decided(judge_runners(a, b))
-    check_has_no_nms(a, b)
     formats = choose_input_formats(a, b, imgsz)
     notes = announce_assumed_size(a.info.path, [a.metadata, b.metadata], imgsz)
     notes = notes or _notes_on_unknown_trained_size([a.metadata], a.info.path, formats[0].size)
-    measured = compare_accuracy(a, b, dataset, formats, user, progress)
+    measured = compare_accuracy(a, b, dataset, formats, user, nms, progress)
     require_decided(judge_runners(b))  # a recording shows its repeated outputs only once it has been through the images
     verdict = judge_accuracy(measured.evidence)
     require_decided(verdict)
@@ -132,6 +139,7 @@ def verify_accuracy(
         accuracy=measured.evidence.accuracy,
         notes=notes,
         accuracy_only=True,
+        nms=measured.pair.a.nms,
     )
 
 
@@ -165,6 +173,8 @@ def _notes(comparison: ImageComparison, judgement: Judgement[VerificationEvidenc
         if comparison.scored_dataset.names != comparison.dataset.names:
             yield "The model has one class, so every label was scored as that, as with --single-cls."
         yield from comparison.scored_dataset.notes_on_unscored(comparison.scored_names(evidence.pair))
+    if isinstance(evidence, NmsEvidence) and evidence.accuracy:
+        yield "Both models were scored after the same NMS. Above a conf of 0.001, that gives a lower mAP than val.py's."
     yield from sentences(judgement.verdict, "note")
     yield from _notes_on_size(comparison)
 
@@ -190,6 +200,16 @@ def _notes_on_pairing(pair: ModelPair) -> Iterator[str]:
                 f"{model.runner.info.path} records no anchors, so it was decoded with the other model's. Check your "
                 "decoder's."
             )
+        if model.layout.has_corners and not model.layout.gives_best_class:
+            yield (
+                f"{model.runner.info.path} gives corners, which YOLOv5's detect.py would take for a centre and a size."
+            )
+    if pair.a.keeps_best_class and not pair.b.layout.is_after_nms:
+        yield (
+            "Only each box's best class is given, so the scores of its other classes were neither compared nor scored."
+        )
+    if pair.a.nms:
+        yield f"Both models were scored after {describe_nms(pair.a.nms)}."
     if pair.a.kept_classes and pair.b.kept_classes:
         names_a = pair.a.runner.metadata.names or []
         names_b = pair.b.runner.metadata.names or []

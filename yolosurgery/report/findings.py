@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from yolosurgery.errors import UndecidedError, format_names, format_size
+from yolosurgery.backends.runner import Emulated
+from yolosurgery.errors import UndecidedError, format_count, format_names, format_size
 from yolosurgery.flags import flag
 from yolosurgery.parity.checks.accuracy import MIN_CLASSIFIED_IMAGES, MIN_LABELLED_IMAGES, Remedy
 from yolosurgery.parity.evidence import HEAD_SCOPE, MAIN_SCOPE
@@ -17,7 +18,7 @@ from yolosurgery.parity.metrics.black_box_stats import CONFIDENT_SCOPE, MIN_CONF
 from yolosurgery.parity.metrics.errors import SILENT_SCORES
 from yolosurgery.parity.metrics.statistics import LOG_RATIO, OBJECTNESS
 from yolosurgery.report.formatting import size_change
-from yolosurgery.results import DetectionCounts, Finding, LayerDifference, Measure, Severity, Statistic
+from yolosurgery.results import DetectionCounts, Finding, LayerDifference, Measure, NmsSettings, Severity, Statistic
 
 Shapes = Sequence[Sequence[int] | None]
 Sizes = Sequence[Sequence[int]]  # the image sizes that A and B were scored at
@@ -351,8 +352,7 @@ def other_size_differs(path: str, size: Sequence[int]) -> str:
 
 
 def _cannot_score(model: str, highest: float, classes: Sequence[str | int] | None) -> str:
-    names = [repr(each) if isinstance(each, str) else f"class {each}" for each in classes or ()]
-    for_classes = f" for {format_names(names, 4)}" if names else ""
+    for_classes = f" for {_name_classes(classes)}" if classes else ""
     return f"{model} cannot give a score above {highest:.2f}{for_classes}"
 
 
@@ -375,7 +375,9 @@ def focus_order_unknown(path: str, reason: str) -> str:
 
 
 @_sentence
-def runtime_emulated() -> str:
+def runtime_emulated(emulated: Emulated) -> str:
+    if emulated == "efficient_nms":
+        return "Its EfficientNMS plugin needs TensorRT, so NMS with the plugin's settings was run in torch."
     return (
         "Apple's runtime was not run, since it needs macOS: the file's operators were run in torch. Verify it on a "
         "Mac too."
@@ -390,6 +392,85 @@ def outputs_repeat(files: Sequence[str]) -> str:
 @_sentence
 def metadata_differs(name: str, detail: str) -> str:
     return f"The {name} differ: {detail}."
+
+
+# Graphs that end in NMS
+
+
+def describe_nms(settings: NmsSettings) -> str:
+    """Return a phrase such as "NMS at conf 0.25 and IoU 0.45, up to 300 in an image"."""
+    kind = "class-agnostic NMS" if settings.agnostic else "multi-label NMS" if settings.multi_label else "NMS"
+    limit = f", up to {settings.max_det} in an image" if settings.max_det else ""
+    return f"{kind} at conf {settings.conf:g} and IoU {settings.iou:g}{limit}"
+
+
+def _name_classes(classes: Sequence[str | int]) -> str:
+    return format_names([repr(each) if isinstance(each, str) else f"class {each}" for each in classes], 4)
+
+
+@_sentence
+def detections_only(detections: int, classes: int, of_classes: int, settings: NmsSettings, is_inferred: bool) -> str:
+    source = " B does not record those settings, so they were inferred." if is_inferred else ""
+    return (
+        f"That covers only its {detections} detections on these images, in {classes} of its "
+        f"{format_count(of_classes, 'class')}, after {describe_nms(settings)}.{source}"
+    )
+
+
+@_sentence
+def verified_before_nms(at_low_threshold: bool) -> str:
+    also = ", and so did its NMS at a threshold that many boxes pass" if at_low_threshold else ""
+    return f"Before NMS was added, the graph passed on every candidate{also}."
+
+
+@_sentence
+def too_few_detections(detections: int, images: int, needed: int, needed_images: int) -> str:
+    return (
+        f"The graph ends in NMS, so there are only its detections to compare, and these images give {detections} in "
+        f"{format_count(images, 'image')}. Pass {flag('--images')} of what the model finds: it takes {needed} "
+        f"detections in {needed_images} images or more."
+    )
+
+
+@_sentence
+def too_few_classes(missing: Sequence[str | int], seen: int, needed: int) -> str:
+    return (
+        f"B ends in NMS, so only the classes that it detects are compared. These images show {seen} of the {needed} "
+        f"that it takes, and none of {_name_classes(missing)}. Add {flag('--images')} of those, or pass "
+        f"{_what_to_pass('labelled_data')}."
+    )
+
+
+@_sentence
+def int8_after_nms(remedy: Remedy) -> str:
+    return (
+        "B shows no fault, but it is INT8 and ends in NMS, and in its detections alone a small fault looks like "
+        f"rounding. Pass {_what_to_pass(remedy)}."
+    )
+
+
+@_sentence
+def other_nms_settings(settings: NmsSettings) -> str:
+    return f"B's boxes are right, but it acts as {describe_nms(settings)}."
+
+
+@_sentence
+def unusual_nms_settings(settings: NmsSettings) -> str:
+    flags = [flag("--conf", settings.conf), flag("--iou", settings.iou)]
+    if settings.max_det:
+        flags.append(flag("--max-det", settings.max_det))
+    return (
+        f"{other_nms_settings(settings)} That is unusual, and B does not record it. If it is meant, pass "
+        f"{format_names(flags)}."
+    )
+
+
+@_sentence
+def batch_detections_differ(batch: int, counts: DetectionCounts) -> str:
+    return (
+        f"In a batch of {batch}, {counts.lost} detections are lost, {counts.gained} gained and {counts.relabelled} "
+        "relabelled."
+    )
 
 
 # Conversions

@@ -8,7 +8,7 @@ from yolosurgery.errors import format_count, format_names, format_ranges, format
 from yolosurgery.flags import flag
 from yolosurgery.options import DEFAULT_STEPS
 from yolosurgery.parity.checks.recovery import MIN_MAP_RATIO, trusted_accuracy
-from yolosurgery.report.findings import sentence
+from yolosurgery.report.findings import describe_nms, sentence
 from yolosurgery.report.formatting import percent, size_change
 from yolosurgery.results import (
     Accuracy,
@@ -186,7 +186,12 @@ def verification_summary(report: Verification) -> list[str]:
         )
         return [f"{held} {sentence(limitation)}"]
     claim = f"computes the same as A {report.scope}" if report.scope else "is the same model as A"
-    return [f"B {claim}, within the {report.precision} tolerances shown.", *_emulation(report), *_cost_of_size(report)]
+    coverage = []
+    if limitation := _find(report.findings, "detections_only"):
+        claim = f"finds what A finds {report.scope or ''}".rstrip()
+        coverage = [sentence(limitation)]
+    opening = f"B {claim}, within the {report.precision} tolerances shown."
+    return [opening, *coverage, *_emulation(report), *_cost_of_size(report)]
 
 
 def _emulation(report: Verification) -> list[str]:
@@ -223,6 +228,8 @@ def export_summary(report: Export) -> list[str]:
     emulation = _emulation(verification)
     where = "" if emulation else f", on {report.runtime}"
     claim = f"The graph computes the same as the checkpoint{scope}{rounding}{where}."
+    if verification.nms:
+        claim += f" It ends in {describe_nms(verification.nms)}."
     return [claim, *emulation, *_cost_of_size(verification)]
 
 

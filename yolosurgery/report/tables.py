@@ -177,7 +177,8 @@ def statistics_tables(statistics: Sequence[Statistic]) -> list[tuple[Row, list[R
             by_aspect = {statistic.aspect: statistic for statistic in group}
             cells = {aspect: f"{abs(each.value):.2g} / {each.limit:.2g}" for aspect, each in by_aspect.items()}
             mark = "ok" if all(statistic.passed for statistic in by_aspect.values()) else "OVER"
-            rows.append([f"{name} ({by_aspect['noise'].unit})", *(cells.get(aspect, "") for aspect in aspects), mark])
+            title = f"{name} ({by_aspect['noise'].unit})" if "noise" in by_aspect else name
+            rows.append([title, *(cells.get(aspect, "") for aspect in aspects), mark])
         headers = [_SCOPE_TITLES.get(scope, f"in its {scope}"), *(f">{aspect}" for aspect in aspects), ""]
         tables.append((headers, rows))
     return tables

@@ -294,6 +294,8 @@ def _export_rows(report: Export) -> list[Row]:
             rows.append(["agreement", f"{percent(int8.agreement)}, on {images}"])
     if side_files := [info.path for info in (report.sidecar, *report.decoders) if info]:
         rows.append(["for decoding", ", ".join(side_files)])
+    if report.configs:
+        rows.append(["for DeepStream", ", ".join(info.path for info in report.configs)])
     if calibration := report.calibration:
         rows.append(["calibration", f"{format_count(calibration.images, 'image')}, listed in {calibration.list_file}"])
     return rows

@@ -34,7 +34,7 @@ class Preset:
     # The exact rewrites to apply, as {(option of `convert`, its value): reason}. One that does not fit is left out.
     rewrites: Mapping[tuple[str, str], str]
     # The format of a detector's outputs, as (flag of `export`, reason). The user's own choice overrides it.
-    heads: tuple[str, str]
+    heads: tuple[str, str] | None  # None for decoded boxes
     # The ONNX opset, as (number, reason). The user's own choice overrides it.
     opset: tuple[int, str]
     # What it cannot take in ONNX, as {flag of `export` or word of --input: reason}. The reason follows `title` in a
@@ -46,6 +46,8 @@ class Preset:
     keeps_stem_in_int8: bool = False
     # Whether to skip the stem's rewrite for a 6×6 stem that is narrow enough to be paired.
     keeps_narrow_stem: bool = False
+    # Whether --half leaves the input, the decoding and the outputs in fp32.
+    keeps_fp32_interface: bool = False
     # The reason to suggest ReLU for a model with SiLU. None for no such note.
     relu_pays: str | None = None
     # Whether the compiled model's outputs are NHWC. The generated decoder needs this and the next two.
@@ -65,6 +67,7 @@ _REFUSED_BY_CONVERTERS = {
     "--dynamic": "compiles for one input size",
     "--half": "takes an fp32 graph, and lowers the weights' precision itself",
     "--int8": "quantises the model itself, from the folder that --calibration writes",
+    "--nms": "has a converter that does not take ONNX's NMS",
     "nhwc": "chooses the layout of its input itself",
     "uint8": "chooses the data type of its input itself",
 }
@@ -89,6 +92,7 @@ PRESETS: dict[Toolchain, Preset] = {
             "--dynamic": "4.7 to 4.11 cannot load a graph with dynamic shapes",
             "--half": "before 4.7 cannot read fp16 tensors",
             "--int8": "before 4.7 cannot read a graph that is quantised this way",
+            "--nms": "cannot load a graph whose shapes depend on the image",
             "nhwc": "makes its input blobs in NCHW layout",
             "uint8": "makes its input blobs as floats",
         },
@@ -142,10 +146,17 @@ PRESETS: dict[Toolchain, Preset] = {
             " A quantised file takes int8 or uint8: round(value / scale) + zero point, with the input tensor's own.",
         ),
     ),
+    "tensorrt": Preset(
+        title="TensorRT",
+        rewrites={**_CONV_STEM, **_SPPF},
+        heads=None,
+        opset=(17, "the default, which TensorRT reads from 8.6 on"),
+        keeps_fp32_interface=True,
+    ),
 }
 
 # For an .mlpackage. Core ML reads no ONNX, so --for has no word for it.
-CORE_ML = Preset(title="Core ML", rewrites={**_CONV_STEM, **_SPPF}, heads=_RAW_HEADS, opset=_DEFAULT_OPSET)
+CORE_ML = Preset(title="Core ML", rewrites={**_CONV_STEM, **_SPPF}, heads=None, opset=_DEFAULT_OPSET)
 
 
 def _contains_focus(block: Block) -> bool:

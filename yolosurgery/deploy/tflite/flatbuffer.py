@@ -1,6 +1,7 @@
 """Packing a graph as a .tflite file, with the schema that comes with LiteRT."""
 
 import io
+import json
 import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +16,6 @@ INPUT_NAME = "images"
 _SCHEMA_VERSION = 3
 _BUFFER_ALIGNMENT = 16  # the schema asks for it, and microcontrollers need it
 _MAX_OLD_OPCODE = 127  # old runtimes read the opcode from a field of one byte
-_METADATA_FILE = "meta.txt"
 # The table in the schema that holds each operator's options.
 _OPTIONS_TABLES = {
     "CONV_2D": "Conv2DOptions",
@@ -26,6 +26,8 @@ _OPTIONS_TABLES = {
     "CONCATENATION": "ConcatenationOptions",
     "STRIDED_SLICE": "StridedSliceOptions",
     "LEAKY_RELU": "LeakyReluOptions",
+    "ARG_MAX": "ArgMaxOptions",
+    "GATHER": "GatherOptions",
     "SOFTMAX": "SoftmaxOptions",
     "BATCH_MATMUL": "BatchMatMulOptions",
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), "Pool2DOptions"),
@@ -110,7 +112,7 @@ class _Packer:
         packed = schema.OperatorT(
             opcodeIndex=self._opcode_indices[operator.op_type, version],
             inputs=[self._index_of(tensor) for tensor in operator.inputs],
-            outputs=[self._index_of(operator.result)],
+            outputs=[self._index_of(tensor) for tensor in (operator.result, *operator.more_results)],
         )
         if table := _OPTIONS_TABLES.get(operator.op_type):
             packed.builtinOptionsType = getattr(schema.BuiltinOptions, table)
@@ -144,9 +146,10 @@ def serialise(graph: Graph) -> bytes:
     return bytes(builder.Output())
 
 
-def with_metadata(content: bytes, metadata: Mapping[str, Any]) -> bytes:
-    """Append a zip archive with the metadata as a Python literal, which is where YOLOv5's detect.py reads it."""
+def with_metadata(content: bytes, metadata: Mapping[str, Any], for_ultralytics: bool) -> bytes:
+    """Append a zip archive with the metadata: as JSON for ultralytics, and as a Python literal for YOLOv5."""
+    name, text = ("metadata.json", json.dumps(metadata)) if for_ultralytics else ("meta.txt", ascii(dict(metadata)))
     stream = io.BytesIO(content)
     with zipfile.ZipFile(stream, "a") as archive:
-        archive.writestr(zipfile.ZipInfo(_METADATA_FILE), ascii(dict(metadata)))  # ZipInfo has a fixed date
+        archive.writestr(zipfile.ZipInfo(name), text)  # ZipInfo has a fixed date
     return stream.getvalue()

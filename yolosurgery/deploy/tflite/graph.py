@@ -40,13 +40,14 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """A builtin operator with one output."""
+    """A builtin operator."""
 
     op_type: str  # its name in the schema's BuiltinOperator
     inputs: Sequence[Tensor]
     result: Tensor
     options: Mapping[str, Any] = field(default_factory=dict)  # the fields of its options table in the schema
     layer: int | None = None  # the YOLOv5 layer that it belongs to
+    more_results: Sequence[Tensor] = ()  # only NMS has any
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,25 @@
 """What every format's writer has in common."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import yaml
 from torch import Tensor
 
 from yolosurgery.backends.formats import open_graph
+from yolosurgery.backends.graph_metadata import to_raw_metadata
 from yolosurgery.backends.graph_runner import GraphRunner, Overrides
 from yolosurgery.backends.onnx_graph import layer_of
 from yolosurgery.data import probes
 from yolosurgery.deploy import side_files
 from yolosurgery.deploy.destination import Destination
+from yolosurgery.deploy.onnx_writer import graph_metadata
 from yolosurgery.deploy.presets import PreparedModel
 from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
 from yolosurgery.options import ExportOptions
+from yolosurgery.results import NmsSettings
 from yolosurgery.safety.staging import Staging
 
 # Takes the number of one of the graph's layers, or None for an operator in no layer, and says whether to quantise it.
@@ -23,7 +27,10 @@ LayerFilter = Callable[[int | None], bool]
 
 
 class Writer:
-    """Writes one model into a staging folder. Call `write`; or for INT8, `calibrate` and then `write_int8`."""
+    """Writes one model into a staging folder.
+
+    Call `write`; or for INT8, `calibrate` and then `write_int8`. Then call `add_nms` if the model is to end in NMS.
+    """
 
     # Whether `write_int8` takes so little time that each layer can be tried alone, to find those that cost most.
     requantises_quickly: ClassVar[bool] = False
@@ -34,7 +41,7 @@ class Writer:
         """`model` is the `onnx.ModelProto` that was traced from `prepared`."""
         self.model = model
         self.network = prepared.network
-        self.config = prepared.config
+        self.config = replace(prepared.config, nms=None)  # until `add_nms`
         self.options = options
         self.destination = destination
         self.staging = staging
@@ -58,6 +65,14 @@ class Writer:
         """Write the model with these layers quantised, in place of any that was written before."""
         raise NotImplementedError
 
+    def add_nms(self, settings: NmsSettings) -> None:
+        """Write the model again, as `write` or `write_int8` last did, but ending in NMS."""
+        self.config = replace(self.config, nms=settings)
+        self._write_with_nms(settings)
+
+    def _write_with_nms(self, settings: NmsSettings) -> None:
+        raise NotImplementedError
+
     @property
     def quantisable_layers(self) -> list[int]:
         """The numbers of the graph's layers that have weights to quantise."""
@@ -74,15 +89,14 @@ class Writer:
     # For subclasses
 
     @property
-    def raw_metadata(self) -> dict[str, str]:
-        """The ONNX graph's metadata."""
-        return {entry.key: entry.value for entry in self.model.metadata_props}
+    def metadata(self) -> dict[str, Any]:
+        """The metadata of what is being written, with the types that YOLOv5 and ultralytics expect outside ONNX."""
+        return graph_metadata(self.network, self.config)
 
     @property
-    def yolov5_metadata(self) -> dict[str, Any]:
-        """The same, with `stride` and `names` as the values that YOLOv5's loader expects outside ONNX."""
-        raw = self.raw_metadata
-        return {**raw, "stride": int(raw["stride"]), "names": dict(enumerate(self.network.names))}
+    def raw_metadata(self) -> dict[str, str]:
+        """The same as text."""
+        return to_raw_metadata(self.metadata)
 
     @property
     def channels(self) -> int:
@@ -93,11 +107,11 @@ class Writer:
         """Return an image that spans black to white."""
         return probes.make_noise(1, self.network.channels, *self.config.size).round()
 
-    def write_yaml(self, **entries: Any) -> None:
-        """Write the metadata, and any more entries, as the yaml beside the graph."""
-        assert self.destination.metadata
-        text = side_files.YAML_HEADER + yaml.safe_dump({**self.yolov5_metadata, **entries}, sort_keys=False)
-        self.staging.path_for(self.destination.metadata).write_text(side_files.add_checksum(text), encoding="ascii")
+    def write_yamls(self, **entries: Any) -> None:
+        """Write the metadata, and any more entries, as each yaml that the destination has."""
+        text = side_files.YAML_HEADER + yaml.safe_dump({**self.metadata, **entries}, sort_keys=False)
+        for path in self.destination.yamls:
+            self.staging.path_for(path).write_text(side_files.add_checksum(text), encoding="ascii")
 
     def unsupported(self, operator: object, route: str) -> RequestError:
         """Return the error for an operator that this format's converter lacks. `route` says what to do instead."""

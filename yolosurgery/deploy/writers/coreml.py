@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from yolosurgery.deploy import coreml_nms
 from yolosurgery.deploy.coreml_builder import MilBuilder
 from yolosurgery.deploy.translation import UnsupportedOperator, translate
 from yolosurgery.deploy.writers.base import LayerFilter, Writer
 from yolosurgery.errors import RequestError, format_count
 from yolosurgery.options import ExportOptions
+from yolosurgery.results import NmsSettings
 from yolosurgery.safety import dependencies
 
 _INPUT_NAME = "image"  # as YOLOv5's detect.py feeds it
@@ -42,6 +44,8 @@ class _Int8WeightBuilder(MilBuilder):
 class CoreMlWriter(Writer):
     """Builds an ML program that takes an image. As in YOLOv5's own export, INT8 covers only the weights."""
 
+    _takes_layer: LayerFilter | None = None  # the layers that were last written in INT8
+
     @classmethod
     def require_packages(cls, options: ExportOptions) -> None:
         if sys.platform == "win32":
@@ -58,14 +62,17 @@ class CoreMlWriter(Writer):
         shape = (1, self.channels, *self.config.size)
         return ct.ImageType(_INPUT_NAME, shape=shape, scale=1 / 255, color_layout=ct.colorlayout(colours))
 
-    def _write_with(self, builder: MilBuilder, target_name: str) -> None:
+    def _write_package(self) -> None:
         ct = dependencies.import_coremltools()
         mb = ct.converters.mil.Builder
         image_type = self._image_type(ct)
-        target = ct.target[target_name]
+        builder = _Int8WeightBuilder(mb, self._takes_layer) if self._takes_layer else MilBuilder(mb)
+        target = ct.target.iOS16 if self._takes_layer else ct.target.iOS15  # the first with compressed weights
 
         def main(image: Any) -> list[Any]:
             outputs = translate(self.model, builder, image)
+            if self.config.nms:
+                outputs = coreml_nms.make_nms_inputs(mb, outputs["output0"], self.config.size)
             return [mb.identity(x=value, name=name) for name, value in outputs.items()]
 
         try:
@@ -83,16 +90,23 @@ class CoreMlWriter(Writer):
                 skip_model_load=True,
                 package_dir=str(self.path.with_name(f"unlabelled{self.path.suffix.lower()}")),
             )
-        package.user_defined_metadata.update(self.raw_metadata)
-        package.save(str(self.path))
-        shutil.rmtree(package.package_path)
+        model = package
+        if self.config.nms:
+            model = coreml_nms.make_pipeline(package, self.network.names, self.config.nms)
+        model.user_defined_metadata.update(self.raw_metadata)
+        model.save(str(self.path))
+        for scratch in {package.package_path, model.package_path}:
+            shutil.rmtree(scratch)
 
     def write(self) -> None:
-        self._write_with(MilBuilder(dependencies.import_coremltools().converters.mil.Builder), "iOS15")
+        self._write_package()
 
     def calibrate(self, images: Iterable[Tensor]) -> None:
         """Do nothing, since the activations stay in floats."""
 
     def write_int8(self, takes_layer: LayerFilter) -> None:
-        mb = dependencies.import_coremltools().converters.mil.Builder
-        self._write_with(_Int8WeightBuilder(mb, takes_layer), "iOS16")  # the first with compressed weights
+        self._takes_layer = takes_layer
+        self._write_package()
+
+    def _write_with_nms(self, settings: NmsSettings) -> None:
+        self._write_package()

@@ -5,13 +5,14 @@ from functools import cached_property
 
 import torch
 
-from yolosurgery.deploy.tflite import flatbuffer
+from yolosurgery.deploy.tflite import flatbuffer, nms
 from yolosurgery.deploy.tflite.builder import build_graph
 from yolosurgery.deploy.tflite.graph import Graph, Tensor
 from yolosurgery.deploy.tflite.quantiser import Quantiser
 from yolosurgery.deploy.translation import UnsupportedOperator
 from yolosurgery.deploy.writers.base import LayerFilter, Writer
 from yolosurgery.options import ExportOptions
+from yolosurgery.results import NmsSettings
 from yolosurgery.safety import dependencies
 
 _FLOAT_INTERFACE_NOTE = (
@@ -38,12 +39,20 @@ class LiteRtWriter(Writer):
         config = self.config
         image = Tensor((config.batch, *config.size, self.channels), "uint8" if "uint8" in config.pixels else "float32")
         try:
-            return build_graph(self.model, image, "nhwc" in config.pixels, gives_channels_last=config.raw)
+            return build_graph(self.model, image, "nhwc" in config.pixels, config.raw or config.is_for_ultralytics)
         except UnsupportedOperator as operator:
             raise self.unsupported(operator, _ONNX2TF_ROUTE) from operator
 
     def _write_graph(self, graph: Graph) -> None:
-        self.path.write_bytes(flatbuffer.with_metadata(flatbuffer.serialise(graph), self.yolov5_metadata))
+        self._without_nms = graph
+        self._save(graph)
+
+    def _save(self, graph: Graph) -> None:
+        content = flatbuffer.serialise(graph)
+        self.path.write_bytes(flatbuffer.with_metadata(content, self.metadata, self.config.is_for_ultralytics))
+
+    def _write_with_nms(self, settings: NmsSettings) -> None:
+        self._save(nms.add_nms(self._without_nms, self.network.head.classes or 0, settings))
 
     def write(self) -> None:
         graph = self._graph
@@ -72,4 +81,4 @@ class LiteRtWriter(Writer):
         has_float_boxes = self.config.split and not self._is_all_int8
         box_channels = head.candidates_per_cell * head.columns["box"] if has_float_boxes else None
         self._write_graph(self._quantiser.quantise(takes_layer, box_channels))
-        self.notes = [_FLOAT_INTERFACE_NOTE] if self.config.normalised else []
+        self.notes = [_FLOAT_INTERFACE_NOTE] if self.config.normalised and self.config.layout == "yolov5" else []

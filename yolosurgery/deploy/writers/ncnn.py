@@ -47,4 +47,4 @@ class NcnnWriter(Writer):
                 raise self.unsupported(f"{format_names(untranslated)}, which pnnx cannot translate", _INSTEAD)
             shutil.move(graph, self.path)
             shutil.move(graph.with_suffix(".bin"), self.staging.path_for(self.destination.weights))
-        self.write_yaml(imgsz=list(self.config.size))  # the format records no size
+        self.write_yamls(imgsz=list(self.config.size))  # the format records no size

@@ -1,4 +1,4 @@
-"""Writing an OpenVINO .xml file, with its .bin and YOLOv5's yaml."""
+"""Writing an OpenVINO .xml file, with its .bin and its yamls."""
 
 from yolosurgery.backends import openvino
 from yolosurgery.deploy.writers.onnx import OnnxWriter
@@ -22,4 +22,4 @@ class OpenVinoWriter(OnnxWriter):
             raise self.unsupported(f"that OpenVINO lacks ({error})", "Export to .onnx instead.") from error
         library = dependencies.import_openvino()
         library.save_model(model, files.to_utf8_path(self.path), compress_to_fp16=self.options.half)
-        self.write_yaml()
+        self.write_yamls()

@@ -54,6 +54,7 @@ class RknnWriter(Writer):
         settings = {"target_platform": self.options.chip, "mean_values": [mean], "std_values": [std]}
         self._toolkit.build({**settings, "custom_string": _to_custom_string(self.raw_metadata)}, calibration_list)
         shutil.copyfile(folder / "model.rknn", self.path)
+        self.write_yamls()
         self._precision: Precision = "int8" if calibration_list else "fp16"
 
     def write(self) -> None:

@@ -69,11 +69,17 @@ def check_free_size(evidence: VerificationEvidence) -> Iterator[Finding]:
             yield from _compare_at_other_size(graph, other, evidence.inputs[0])
 
 
-def _compare_at_other_size(graph: Predictor, other: Predictor, image: Tensor) -> Iterator[Finding]:
+def resize_to_other_size(graph: Predictor, other: Predictor, image: Tensor) -> Tensor:
+    """Return the image at another size that a graph with a free size has to take."""
     step = max(size_step([graph.runner.metadata, other.runner.metadata]), 32)
     fixed_height, fixed_width = graph.runner.metadata.fixed_size
     size = [fixed_height or image.shape[2] + step, fixed_width or image.shape[3] + 2 * step]
-    resized = (functional.interpolate(image, size, mode="bilinear") * 255).round() / 255
+    return (functional.interpolate(image, size, mode="bilinear") * 255).round() / 255
+
+
+def _compare_at_other_size(graph: Predictor, other: Predictor, image: Tensor) -> Iterator[Finding]:
+    resized = resize_to_other_size(graph, other, image)
+    size = list(resized.shape[2:])
     try:
         found = graph(resized)
     except RunError as error:

@@ -8,12 +8,21 @@ from yolosurgery.parity.checks.accuracy import is_accuracy_validated, way_to_val
 from yolosurgery.parity.evidence import HEAD_SCOPE, ConversionEvidence, Evidence, VerificationEvidence
 from yolosurgery.parity.findings import doubt, failure
 from yolosurgery.parity.metrics.black_box_stats import CONFIDENT_SCOPE
+from yolosurgery.parity.metrics.class_choice import CLASS_INDICES
 from yolosurgery.parity.metrics.errors import SCORES, ErrorAccumulator
 from yolosurgery.parity.metrics.statistics import CENTRES, CLASSES, LOGITS, OBJECTNESS, SIZES
-from yolosurgery.results import Finding, Measure, Statistic
+from yolosurgery.results import DetectionCounts, Finding, Measure, Statistic
 
 _MAX_ROUNDING_FACTOR = 2  # times its limit. Up to here, a statistic that may be INT8 rounding is only a doubt
-_SEEN_BY_ACCURACY = (CENTRES, SIZES, OBJECTNESS, CLASSES, SCORES, LOGITS)  # box mAP does not see masks or landmarks
+_SEEN_BY_ACCURACY = (
+    CENTRES,
+    SIZES,
+    OBJECTNESS,
+    CLASSES,
+    CLASS_INDICES,
+    SCORES,
+    LOGITS,
+)  # box mAP does not see masks or landmarks
 
 
 def excess_values(measure: Measure, errors: ErrorAccumulator) -> dict[str, Any]:
@@ -31,9 +40,9 @@ def check_worst_errors(evidence: Evidence) -> Iterator[Finding]:
             yield failure("output_differs", scope=outputs.scope, **excess_values(measure, outputs.errors), **context)
 
 
-def allowed_changes(evidence: VerificationEvidence) -> int:
-    """Return how many detections may be lost, gained or relabelled."""
-    counts = evidence.detections.counts
+def allowed_changes(evidence: VerificationEvidence, counts: DetectionCounts | None = None) -> int:
+    """Return how many detections may be lost, gained or relabelled: of `counts`, or else of all that were compared."""
+    counts = counts or evidence.detections.counts
     expected = evidence.profile.max_changed * (counts.matched + counts.changed) if counts else 0
     if evidence.profile.user.max_changed is not None:
         return int(expected)

@@ -29,8 +29,8 @@ def check_b_is_faithful(evidence: VerificationEvidence) -> Iterator[Finding]:
 
 def check_runtime_was_real(evidence: VerificationEvidence) -> Iterator[Finding]:
     """Limit the verdict on a file whose operators were only emulated."""
-    if evidence.pair.a.runner.is_emulated or evidence.pair.b.runner.is_emulated:
-        yield limitation("runtime_emulated")
+    if emulated := evidence.pair.a.runner.emulated or evidence.pair.b.runner.emulated:
+        yield limitation("runtime_emulated", emulated=emulated)
 
 
 def check_precision_is_known(evidence: VerificationEvidence) -> Iterator[Finding]:

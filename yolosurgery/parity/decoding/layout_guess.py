@@ -6,8 +6,8 @@ import torch
 
 from yolosurgery.backends.runner import ModelMetadata
 from yolosurgery.data.images import Size
-from yolosurgery.errors import format_count
-from yolosurgery.parity.decoding import reduced_outputs
+from yolosurgery.errors import InputError, format_count
+from yolosurgery.parity.decoding.labelled_boxes import AFTER_NMS, find_best_class_layouts, find_detection_layout
 from yolosurgery.parity.decoding.layouts import recognise_layouts
 from yolosurgery.parity.decoding.tensor_layouts import Arrays, spatial_axes, stride_for_cells
 
@@ -59,12 +59,14 @@ def _guess_from_anchor_rows(arrays: Arrays, size: Size, channels: int) -> Iterat
 
 def describe_layout(arrays: Arrays, size: Size, metadata: ModelMetadata) -> str:
     """Return a description of the outputs' layout. It starts with "probably" unless the metadata confirms it."""
-    if metadata.has_nms:
-        return reduced_outputs.AFTER_NMS
-    if not metadata.values and reduced_outputs.gives_best_class(arrays, metadata.classes):
-        return f"probably {reduced_outputs.BEST_CLASS}"
+    try:
+        if after_nms := find_detection_layout("", arrays, size, metadata, peer_metadata=metadata):
+            return after_nms.description if metadata.has_nms else f"probably {after_nms.description}"
+    except InputError:
+        return f"{AFTER_NMS}, in a form that we cannot read"
 
-    if layouts := next(recognise_layouts(arrays, size, metadata, peer_metadata=metadata), None):
+    layouts = find_best_class_layouts(arrays, size, metadata, peer_metadata=metadata)
+    if layouts := layouts or next(recognise_layouts(arrays, size, metadata, peer_metadata=metadata), []):
         if metadata.values:
             return layouts[0].description
         if layouts[0].is_supported:
@@ -77,7 +79,7 @@ def describe_layout(arrays: Arrays, size: Size, metadata: ModelMetadata) -> str:
         *_guess_from_anchor_rows(arrays, size, metadata.channels),
     ]
     for guess in guesses:
-        if layouts := next(recognise_layouts(arrays, size, metadata, peer_metadata=guess), None):
+        if layouts := next(recognise_layouts(arrays, size, metadata, peer_metadata=guess), []):
             assert guess.anchors is not None
             anchors = format_count(guess.anchors.shape[1], "anchor")
             classes = format_count(guess.classes or 0, "class")

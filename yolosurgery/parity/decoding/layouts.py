@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends.runner import ModelMetadata, Values
+from yolosurgery.backends.ultralytics_tools import xyxy_to_xywh
 from yolosurgery.data.images import Size
 from yolosurgery.nn import heads
 from yolosurgery.parity.decoding.prediction import DetectionLevel, Prediction
@@ -36,9 +37,9 @@ from yolosurgery.parity.decoding.tensor_layouts import (
 )
 from yolosurgery.results import Task
 
-# What a table's box columns hold. Their range tells these three apart: "decoded" is a centre and a size in pixels.
+# What a table's box columns hold. Their range tells these three apart: "decoded" is in pixels.
 _BoxValues = Literal["decoded", "logits", "sigmoids"]
-# It cannot tell corners in pixels from "decoded", nor normalised coordinates from "sigmoids".
+# Decoded boxes are a centre and a size, or else corners. The range cannot tell normalised coordinates from "sigmoids".
 _BoxEncoding = Literal[_BoxValues, "corners", "normalised"]
 
 # The names in a prediction of a fork's extra columns, after and before its code has decoded them.
@@ -48,6 +49,7 @@ RAW_EXTRA_COLUMNS = "raw extra columns"
 _SIGMOID_SLACK = 0.01  # how far quantisation may push a sigmoid outside 0..1
 _PROBABILITY_SUM_SLACK = 0.2  # how far from 1 a classifier's probabilities may sum
 _MAX_NEGATIVE_SIZES = 0.01  # the fraction of decoded box sizes that may be below zero
+_MIN_ORDERED_CORNERS = 0.999  # the fraction of boxes whose last two columns must reach the first two, to be corners
 _MIN_CELLS_FOR_GRID_TEST = 16
 
 _LAYOUT_NAMES: dict[tuple[OutputForm, _BoxValues], str] = {
@@ -57,10 +59,6 @@ _LAYOUT_NAMES: dict[tuple[OutputForm, _BoxValues], str] = {
     ("heads", "decoded"): "decoded heads",
     ("heads", "sigmoids"): "raw heads after a Sigmoid",
     ("heads", "logits"): "raw heads",
-}
-_UNSUPPORTED_LAYOUT_NAMES: dict[_BoxEncoding, str] = {
-    "corners": "boxes as corners",
-    "normalised": "boxes in normalised coordinates",
 }
 
 
@@ -79,6 +77,9 @@ class OutputLayout:
     is_supported: bool = True  # False for one that we can name, but that no YOLOv5 decoder expects
     borrows_anchors: bool = False  # it is decoded with the anchors of the model that it is compared with
     is_normalised: bool = False  # its boxes are divided by the image's size
+    has_corners: bool = False  # its candidates' boxes are corners, where YOLOv5 gives a centre and a size
+    gives_best_class: bool = False  # each box has one score and a class index
+    is_after_nms: bool = False  # it holds final detections, and not every candidate
 
     @property
     def description(self) -> str:
@@ -173,9 +174,7 @@ class _Decoder:
             height, width = size
             return boxes * boxes.new_tensor([width, height, width, height])
         if self.box_encoding == "corners":
-            top_left = boxes[..., :2]
-            bottom_right = boxes[..., 2:]
-            return torch.cat([(top_left + bottom_right) / 2, bottom_right - top_left], 2)
+            return xyxy_to_xywh(boxes)
         raw_levels = boxes.split([level.candidates for level in levels], 1)
         return torch.cat([self._decode_level(raw_levels[index], level, index) for index, level in enumerate(levels)], 1)
 
@@ -265,6 +264,12 @@ def _centres_follow_grid(table: CandidateTable, size: Size) -> bool:
     return bool(error < error_of_constant / 2)
 
 
+def _are_corners(table: CandidateTable) -> bool:
+    """Return whether decoded boxes are corners. As a centre and a size, small boxes at the right would not be so."""
+    first, second = table.values[..., :BOX_COLUMNS].split(2, 2)
+    return float((second >= first).all(2).float().mean()) >= _MIN_ORDERED_CORNERS
+
+
 def _describe_details(tensor_layout: TensorLayout, contents: _Contents, has_bins: bool) -> list[str]:
     columns = tensor_layout.columns
     details = list(tensor_layout.details)
@@ -340,6 +345,11 @@ class _DetectorOutputs:
         if self.metadata.gives_normalised_boxes and tensor_layout.form == "rows":
             yield replace(normalised_layout, contradiction=None)
             return
+        may_be_corners = self.metadata.gives_best_class or not (self.has_stock_order or self.metadata.values)
+        if contents.boxes == "decoded" and may_be_corners and _are_corners(table):
+            decode = replace(decoder, box_encoding="corners")
+            yield replace(layout, decode=decode, details=[*layout.details, "boxes as corners"], has_corners=True)
+            return
         is_ambiguous = contents.boxes != "logits" and self.metadata.values is None
         may_be_normalised = is_ambiguous and self.metadata.may_give_normalised_boxes and tensor_layout.form == "rows"
         if may_be_normalised and _centres_follow_grid(table, self.size):
@@ -350,10 +360,9 @@ class _DetectorOutputs:
         if may_be_normalised:
             yield normalised_layout
         if is_ambiguous and is_first:
-            # If one of these fits best, the file is refused with its name, and not failed.
-            for encoding, name in _UNSUPPORTED_LAYOUT_NAMES.items():
-                decode = replace(decoder, box_encoding=encoding)
-                yield replace(layout, decode=decode, name=name, details=(), is_supported=False)
+            # If this fits best, the file is refused with its name, and not failed.
+            name = "boxes in normalised coordinates"
+            yield replace(layout, decode=normalised_layout.decode, name=name, details=(), is_supported=False)
 
     def _standard_layout(self, decoder: _Decoder, contents: _Contents, uses_peer_head: bool) -> OutputLayout:
         """Return the layout that takes the boxes for what their range suggests."""

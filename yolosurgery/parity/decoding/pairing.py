@@ -17,11 +17,13 @@ from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, format_count
 from yolosurgery.graph.interface import Anchors, ClassSelection
 from yolosurgery.parity.decoding import reduced_outputs
+from yolosurgery.parity.decoding.labelled_boxes import find_best_class_layouts, find_detection_layout
 from yolosurgery.parity.decoding.layouts import OutputLayout, is_in_unit_range, passthrough_layout, recognise_layouts
 from yolosurgery.parity.decoding.overlap import find_overlap, shared_classes
 from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.decoding.tensor_layouts import Arrays
 from yolosurgery.parity.metrics.errors import distance
+from yolosurgery.results import NmsSettings
 
 _UNUSUAL_LAYOUT_PENALTY = 2  # an unusual layout must be this many times closer to be preferred
 _MAX_SHAPES_SHOWN = 8
@@ -39,6 +41,8 @@ class Predictor:
     layout: OutputLayout
     kept_classes: ClassSelection = None  # the classes that are compared; None for all
     kept_anchors: Anchors | None = None  # the anchors that are compared; None for all
+    keeps_best_class: bool = False  # as the other model does
+    nms: NmsSettings | None = None  # to apply to each image, as the other model does
 
     def __call__(self, images: Tensor) -> Prediction:
         return self.decode(self.runner.run(images), images)
@@ -50,9 +54,12 @@ class Predictor:
         """
         prediction = self.layout.decode(output.arrays, _image_size(images)).select_anchors(self.kept_anchors)
         highest_class = max(self.kept_classes or [0])
-        if prediction.classes is None or highest_class >= prediction.classes.shape[-1]:
-            return prediction
-        return prediction.select_classes(self.kept_classes)
+        class_count = 0 if prediction.classes is None else prediction.classes.shape[-1]
+        if prediction.labels is not None or highest_class < class_count:
+            prediction = prediction.select_classes(self.kept_classes)
+        if self.keeps_best_class:
+            prediction = prediction.keep_best_class()
+        return prediction.apply_nms(self.nms) if self.nms else prediction
 
     @property
     def class_names(self) -> list[str] | None:
@@ -63,19 +70,24 @@ class Predictor:
 
 @dataclass(frozen=True)
 class ModelPair:
-    """Two predictors whose predictions correspond element by element."""
+    """Two predictors whose predictions correspond element by element, unless one of them ends in NMS."""
 
     a: Predictor
     b: Predictor
-    secondary_pairs: Sequence[
-        "ModelPair"
-    ] = ()  # for each additional output set, such as raw maps beside the decoded rows
+    # One for each additional output set, such as raw maps beside the decoded rows.
+    secondary_pairs: Sequence["ModelPair"] = ()
     unread_outputs: Sequence[str] = ()  # the names of a file's outputs that belong to no layout
 
     def with_runners(self, a: Runner, b: Runner) -> "ModelPair":
         """Return the same pairing for two other runners with the same outputs, such as copies in another precision."""
         further = [pair.with_runners(a, b) for pair in self.secondary_pairs]
         return replace(self, a=replace(self.a, runner=a), b=replace(self.b, runner=b), secondary_pairs=further)
+
+    def with_precision_of_b(self, output: Output) -> "ModelPair":
+        """Return the pair with B's precision inferred from its output, if it declares none."""
+        if self.b.layout.is_after_nms:  # a few boxes cannot show it
+            return self
+        return self.with_runners(self.a.runner, self.b.runner.with_precision_from(output))
 
     def select_anchors(self, a: Anchors, b: Anchors) -> "ModelPair":
         """Return a pair that compares only these anchors of A and of B."""
@@ -107,13 +119,6 @@ def _names_read_by(pairs: Sequence[ModelPair]) -> tuple[set[str], set[str]]:
     return names_a, names_b
 
 
-def check_has_no_nms(*runners: Runner) -> None:
-    """Refuse a graph with NMS inside, before any image is run."""
-    for runner in runners:
-        if runner.metadata.has_nms:
-            raise reduced_outputs.reduced_outputs_error(runner, f"{reduced_outputs.AFTER_NMS} (it has NMS built in)")
-
-
 # The layouts that one runner may have
 
 _OutputSet = Sequence[Predictor]  # one for each layout that a set of arrays may have, the usual one first
@@ -127,22 +132,6 @@ def _is_decoded(output_set: _OutputSet) -> bool:
     return output_set[0].layout.values == "decoded"
 
 
-def _drop_class_index(runner: Runner, arrays: Arrays, peer_metadata: ModelMetadata) -> Arrays:
-    """Return the arrays without any class indices, or refuse them if the class scores have been lost.
-
-    With one class, the best score is that class's, and the index says nothing. With more, the other scores are gone.
-    """
-    classes = runner.metadata.classes or peer_metadata.classes
-    index_name = reduced_outputs.find_class_index_array(arrays, classes) if classes == 1 else None
-    if index_name:
-        remaining = {name: array for name, array in arrays.items() if name != index_name}
-        if all(array.ndim == 3 for array in remaining.values()):
-            return remaining
-    if reduced_outputs.gives_best_class(arrays, classes):
-        raise reduced_outputs.reduced_outputs_error(runner, f"what look like {reduced_outputs.BEST_CLASS}")
-    return arrays
-
-
 def _file_layouts(
     runner: Runner, arrays: Arrays, size: Size, peer_metadata: ModelMetadata, classes_come_last: bool
 ) -> Iterator[list[OutputLayout]]:
@@ -150,8 +139,8 @@ def _file_layouts(
     metadata = runner.metadata
     # Our normalised rows are in the order of YOLOv5's TFLite files, unless a fork's own code decodes them.
     has_stock_order = metadata.values == "decoded" and len(arrays) == 1 and not metadata.gives_normalised_boxes
-    if not metadata.values:
-        arrays = _drop_class_index(runner, arrays, peer_metadata)
+    if best_class_layouts := find_best_class_layouts(arrays, size, metadata, peer_metadata):
+        return iter([best_class_layouts])
     return recognise_layouts(arrays, size, metadata, peer_metadata, classes_come_last, has_stock_order)
 
 
@@ -188,7 +177,7 @@ def _unreadable_error(runner: Runner, arrays: Arrays, peer_metadata: ModelMetada
     elif has_maps and peer_metadata.anchors is None and runner.metadata.anchors is None:
         advice = "If they are raw heads, no anchors that fit them are known: compare it with its .pt."
     else:
-        advice = "If NMS or other post-processing is built in, export it without; or use `yolosurgery export`."
+        advice = "If it has post-processing built in, export it without; or use `yolosurgery export`."
     shapes = ", ".join("×".join(map(str, array.shape)) for array in islice(arrays.values(), _MAX_SHAPES_SHOWN))
     expected = f" for {format_count(peer_metadata.classes, 'class')}" if peer_metadata.classes else ""
     return InputError(
@@ -296,6 +285,8 @@ class _LayoutMatcher:
 
         Shapes cannot tell two arrays of one width apart, or one order of the rows from another. Values can.
         """
+        if set_a[0].layout.gives_best_class or set_b[0].layout.gives_best_class:
+            set_a, set_b = ([replace(each, keeps_best_class=True) for each in side] for side in (set_a, set_b))
         if len(set_a) == len(set_b) == 1:
             return ModelPair(set_a[0], set_b[0])
         predictions_a = [predictor.decode(self._outputs[0], self._images) for predictor in set_a]
@@ -359,6 +350,28 @@ def _check_not_reduced(runner: Runner, prediction: Prediction, peer_prediction: 
         raise reduced_outputs.reduced_outputs_error(runner, description)
 
 
+def _find_nms_layout(runner: Runner, output: Output, images: Tensor, peer: Runner) -> OutputLayout | None:
+    if not _is_file(runner):
+        return None
+    return find_detection_layout(runner.info.path, output.arrays, _image_size(images), runner.metadata, peer.metadata)
+
+
+def _pair_with_nms(
+    runners: Sequence[Runner], images: Tensor, outputs: Sequence[Output], classes: Sequence[ClassSelection]
+) -> ModelPair | None:
+    """Return the pair if either runner ends in NMS. Their rows do not correspond, so each is then read by itself."""
+    layouts = [_find_nms_layout(runners[index], outputs[index], images, runners[1 - index]) for index in (0, 1)]
+    if not any(layouts):
+        return None
+    a, b = (
+        Predictor(runner, layout or match_outputs(runner, runner, images, [output] * 2, (None, None)).a.layout, kept)
+        for runner, layout, output, kept in zip(runners, layouts, outputs, classes, strict=True)
+    )
+    return ModelPair(
+        a, b, unread_outputs=[name for name in outputs[1].arrays if layouts[1] and name not in b.layout.array_names]
+    )
+
+
 def match_outputs(
     a: Runner,
     b: Runner,
@@ -371,7 +384,10 @@ def match_outputs(
     `kept` gives the classes of A and of B to compare. Without it, the classes and anchors that the two have in common
     are worked out from their names and values. Raises InputError for outputs that cannot be compared.
     """
-    matcher = _LayoutMatcher((a, b), images, outputs, kept or shared_classes(a.metadata, b.metadata))
+    classes = kept or shared_classes(a.metadata, b.metadata)
+    if pair_with_nms := _pair_with_nms((a, b), images, outputs, classes):
+        return pair_with_nms
+    matcher = _LayoutMatcher((a, b), images, outputs, classes)
     sets, unrecognised = matcher.find_output_sets()
     if unrecognised is not None:
         return matcher.pair_as_they_come(unrecognised)
@@ -384,7 +400,7 @@ def match_outputs(
     prediction_b = pair.b.layout.decode(outputs[1].arrays, _image_size(images))
     _check_not_reduced(a, prediction_a, prediction_b)
     _check_not_reduced(b, prediction_b, prediction_a)
-    if kept is not None:
+    if kept is not None or pair.a.keeps_best_class:
         return pair
     overlap = find_overlap(a, b, prediction_a, prediction_b)
     pair = pair.select_classes(*overlap.classes)

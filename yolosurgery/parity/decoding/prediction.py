@@ -10,6 +10,7 @@ from torch import Tensor
 
 from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.graph.interface import Anchors
+from yolosurgery.results import NmsSettings
 
 
 class DetectionLevel(NamedTuple):
@@ -40,13 +41,17 @@ def _top_k_threshold(scores: Tensor, k: int, minimum: float) -> float:
 
 @dataclass(frozen=True)
 class Prediction:
-    """The decoded output for a batch of images, before NMS. A part that the model does not give is None."""
+    """The decoded output for a batch of images. A part that the model does not give is None."""
 
     boxes: Tensor | None = None  # (batch, candidates, 4): centre and size in pixels
     classes: Tensor | None = None  # (batch, candidates, classes), or a classifier's (batch, classes) probabilities
     objectness: Tensor | None = None  # (batch, candidates, 1); None where `classes` is already multiplied by it
     auxiliary: dict[str, Tensor] = field(default_factory=dict)  # such as mask prototypes, by the names that reports use
     levels: Sequence[DetectionLevel] = ()  # finest first; empty if they are not known
+    # Some graphs keep only each box's best class. `classes` then has one column, which holds that class's confidence.
+    labels: Tensor | None = None  # (batch, candidates): the index of that class
+    all_confidences: Tensor | None = None  # those of every class, if it was we who kept only the best
+    is_after_nms: bool = False  # the candidates are final detections with `labels`. Rows with no score are padding
 
     @classmethod
     def from_logits(cls, logits: Tensor) -> "Prediction":
@@ -71,11 +76,41 @@ class Prediction:
     def confidences_at(self, rows: Tensor | int) -> Tensor:
         """Return the confidences of these candidates in the first image, without computing those of the rest."""
         assert self.classes is not None
+        if self.labels is not None:
+            is_best = torch.arange(int(self.labels.max()) + 1, device="cpu") == self.labels[0, rows, None]
+            return self.classes[0, rows] * is_best
         scores = self.classes[0, rows]
         return scores if self.objectness is None else scores * self.objectness[0, rows]
 
+    def keep_best_class(self) -> "Prediction":
+        """Return a detector's prediction with only the best class of each box."""
+        if self.labels is not None or self.confidences is None:
+            return self
+        best, labels = self.confidences.max(2, keepdim=True)
+        return replace(self, classes=best, objectness=None, labels=labels[..., 0], all_confidences=self.confidences)
+
+    def apply_nms(self, settings: NmsSettings) -> "Prediction":
+        """Return the first image's final detections, as a graph with these settings would give them."""
+        limit = settings.max_det or tools.MAX_DETECTIONS
+        table, _ = self.run_nms(settings.conf, settings.iou, settings.multi_label, limit, settings.agnostic)
+        boxes = tools.xyxy_to_xywh(table[None, :, :4])
+        return Prediction(boxes, table[None, :, 4:5], labels=table[None, :, 5].long(), is_after_nms=True)
+
+    def _best_detections(self, confidence: float, limit: int) -> tuple[Tensor, Tensor]:
+        """Do what `run_nms` does for a prediction that has been through NMS: only sort and filter it."""
+        assert self.boxes is not None and self.labels is not None
+        scores, rows = self.best_confidences[0].sort(descending=True, stable=True)
+        rows = rows[scores > confidence][:limit]
+        columns = [tools.xywh_to_xyxy(self.boxes[0]), self.best_confidences[0, :, None], self.labels[0, :, None]]
+        return torch.cat(columns, 1)[rows], rows
+
     def run_nms(
-        self, confidence: float, iou: float, multi_label: bool, limit: int = tools.MAX_DETECTIONS
+        self,
+        confidence: float,
+        iou: float,
+        multi_label: bool,
+        limit: int = tools.MAX_DETECTIONS,
+        agnostic: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Run NMS on the first image. Return (detections, 6) of corners, score and class, and each one's candidate.
 
@@ -86,6 +121,8 @@ class Prediction:
         is exact, because a box is suppressed only by better ones.
         """
         assert self.boxes is not None
+        if self.is_after_nms:
+            return self._best_detections(confidence, limit)
         best = self.best_confidences[0]
         considered = 2 * limit
         while True:
@@ -95,7 +132,7 @@ class Prediction:
             if multi_label:
                 threshold = _top_k_threshold(scores.flatten(), considered, threshold)
             detections, survivors = tools.non_max_suppression(
-                self.boxes[0, rows], scores, threshold, iou, multi_label, limit
+                self.boxes[0, rows], scores, threshold, iou, multi_label, limit, agnostic
             )
             if threshold == confidence or len(detections) == limit:
                 return detections, rows[survivors]
@@ -105,18 +142,24 @@ class Prediction:
         def apply(tensor: Tensor | None) -> Tensor | None:
             return None if tensor is None else function(tensor)
 
-        return Prediction(
+        return replace(
+            self,
             boxes=apply(self.boxes),
             classes=apply(self.classes),
             objectness=apply(self.objectness),
             auxiliary={name: function(tensor) for name, tensor in self.auxiliary.items()},
             levels=levels,
+            labels=apply(self.labels),
+            all_confidences=apply(self.all_confidences),
         )
 
     def select_classes(self, indices: Sequence[int] | None) -> "Prediction":
         """Return the prediction for these classes only, or all for None. A classifier's is normalised again."""
         if indices is None or self.classes is None:
             return self
+        if self.labels is not None:
+            is_selected, positions = (self.labels[..., None] == self.labels.new_tensor(indices)).max(2)
+            return replace(self, classes=self.classes * is_selected[..., None], labels=positions)
         if "logits" in self.auxiliary:
             return self.from_logits(self.auxiliary["logits"][:, indices])
         scores = self.classes[..., indices]
@@ -143,9 +186,12 @@ class Prediction:
                 indices = list(anchors[level.stride])
                 selected_rows.append(level_rows.view(level.anchors, -1)[indices].flatten())
                 selected_levels.append(level._replace(anchors=len(indices)))
-        rows = torch.cat(selected_rows)
-        # Only the tensors of three dimensions have a row for each candidate. Mask prototypes do not.
-        return self._map_tensors(lambda tensor: tensor[:, rows] if tensor.ndim == 3 else tensor, selected_levels)
+        return self.select_rows(torch.cat(selected_rows), selected_levels)
+
+    def select_rows(self, rows: Tensor, levels: Sequence[DetectionLevel] = ()) -> "Prediction":
+        """Return a detector's prediction with only these candidates, which make up `levels` if those are given."""
+        # Mask prototypes have four dimensions, and no row for each candidate.
+        return self._map_tensors(lambda tensor: tensor[:, rows] if tensor.ndim < 4 else tensor, levels)
 
     def for_image(self, index: int) -> "Prediction":
         """Return the prediction for one image, as a batch of one."""

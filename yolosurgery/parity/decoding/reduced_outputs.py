@@ -1,10 +1,7 @@
-"""Recognising outputs that were reduced after the head: by NMS, by a top-k, or to the best class.
+"""Recognising outputs that hold only some of the candidates, or that are no classifier's though they have its shape.
 
 Their shapes can pass for a layout that we know, and the comparison would then fail a correct file. So they get no
-verdict. They are looked for twice:
-
-- before a layout is chosen, `gives_best_class` looks for class indices among the values;
-- after decoding, `describe_reduction` explains a shape that differs from the other model's.
+verdict.
 """
 
 from torch import Tensor
@@ -12,11 +9,6 @@ from torch import Tensor
 from yolosurgery.backends.runner import Runner
 from yolosurgery.errors import UndecidedError
 from yolosurgery.parity.decoding.prediction import Prediction
-from yolosurgery.parity.decoding.tensor_layouts import BOX_COLUMNS, Arrays
-
-AFTER_NMS = "detections after NMS"
-BEST_CLASS = "boxes with their best score and class index"
-_BEST_CLASS_COLUMNS = 6  # the box, the score and the class index
 
 
 def reduced_outputs_error(runner: Runner, description: str) -> UndecidedError:
@@ -25,49 +17,6 @@ def reduced_outputs_error(runner: Runner, description: str) -> UndecidedError:
         f"{runner.info.path} gives {description}, and not every candidate's scores, so we cannot compare it. "
         "Export it without that step, or use `yolosurgery export`."
     )
-
-
-def _are_whole_numbers(values: Tensor) -> bool:
-    return not values.is_floating_point() or bool((values == values.round()).all())
-
-
-def _holds_class_indices(values: Tensor, num_classes: int | None) -> bool:
-    """Return whether all values are whole numbers from 0, and below `num_classes` if that is known."""
-    if values.numel() == 0 or not _are_whole_numbers(values):
-        return False
-    return bool(values.min() >= 0) and (num_classes is None or bool(values.max() < num_classes))
-
-
-def find_class_index_array(arrays: Arrays, num_classes: int | None) -> str | None:
-    """Return the name of the class indices, if the outputs are three separate arrays: boxes, scores and indices."""
-    boxes = [array for array in arrays.values() if array.ndim == 3 and array.shape[2] == BOX_COLUMNS]
-    if not boxes:
-        return None
-    batch, candidates, _ = boxes[0].shape
-    one_value_per_box = ((batch, candidates), (batch, candidates, 1))
-    names = [name for name, array in arrays.items() if tuple(array.shape) in one_value_per_box]
-    index_names = [name for name in names if _holds_class_indices(arrays[name], num_classes)]
-    return index_names[0] if len(names) == 2 and len(index_names) == 1 else None
-
-
-def _ends_in_class_index(array: Tensor, num_classes: int | None) -> bool:
-    """Return whether the array has rows of a box, a score and a class index."""
-    if array.ndim != 3 or array.shape[2] != _BEST_CLASS_COLUMNS:
-        return False
-    scores = array[..., 4]
-    last_column = array[..., 5]
-    if num_classes in (1, None) and (last_column == 1).all():
-        return False  # a one-class model has six columns too, and its class score rounds to 1
-    if _are_whole_numbers(scores):
-        return False  # an INT8 output that shares one scale with the boxes rounds all scores, which is a fault
-    return _holds_class_indices(last_column, num_classes)
-
-
-def gives_best_class(arrays: Arrays, num_classes: int | None) -> bool:
-    """Return whether the outputs hold class indices, in a separate array or as the last of six columns."""
-    if find_class_index_array(arrays, num_classes):
-        return True
-    return any(_ends_in_class_index(array, num_classes) for array in arrays.values())
 
 
 def _is_descending(scores: Tensor) -> bool:
@@ -85,7 +34,7 @@ def describe_reduction(runner: Runner, prediction: Prediction, peer_prediction: 
         matches_peer = peer_prediction.boxes is None and peer_prediction.classes.shape[-1] == width
         if matches_metadata or matches_peer:
             return None
-        return f"rows of {width} values, perhaps {AFTER_NMS} or a top-k"
+        return f"rows of {width} values, perhaps after a top-k"
 
     candidates = prediction.boxes.shape[1]
     if peer_prediction.boxes is None or peer_prediction.boxes.shape[1] <= candidates:

@@ -1,5 +1,7 @@
 """Choosing the output layout of one model that is run for its predictions, and not to be compared."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -16,12 +18,12 @@ _MAX_OFFSET_ERROR = 0.8  # normalised RMS error. INT8 rounding gives about 0.2, 
 
 
 def _has_plausible_boxes(prediction: Prediction, images: Tensor) -> bool:
-    """Return whether the boxes look like centres and sizes in pixels, and not like corners or undecoded values."""
+    """Return whether the boxes look like pixels, and not like undecoded values."""
     assert prediction.boxes is not None
-    centres, sizes = prediction.boxes[0].split(2, 1)
-    spread = centres.std(0) / torch.tensor([images.shape[3], images.shape[2]])
-    are_corners = bool((sizes >= centres).all())
-    return not are_corners and bool(spread.max() > _MIN_CENTRE_SPREAD)
+    if prediction.is_after_nms:
+        return True
+    spread = prediction.boxes[0, :, :2].std(0) / torch.tensor([images.shape[3], images.shape[2]])
+    return bool(spread.max() > _MIN_CENTRE_SPREAD)
 
 
 def _offsets_in_cells(prediction: Prediction) -> Tensor:
@@ -62,8 +64,10 @@ def _read_by_itself(runner: Runner, images: Tensor) -> Predictor:
 def _read_with_weights(runner: Runner, weights: Runner, images: Tensor) -> Predictor:
     outputs = [weights.run(images), runner.run(images)]
     pair = match_outputs(weights, runner, images, outputs, (None, None))
+    if pair.b.layout.is_after_nms:
+        return pair.b  # it needs only the names
     # A fork's raw heads are paired with the checkpoint's raw heads. Only its own rows show what its decoding gives.
-    expected = _read_by_itself(weights, images)(images)
+    expected = replace(_read_by_itself(weights, images), keeps_best_class=pair.a.keeps_best_class)(images)
     found = pair.b.decode(outputs[1], images)
     is_other_model = expected.classes is None or found.classes is None or expected.classes.shape != found.classes.shape
     if not is_other_model and expected.levels and found.levels:

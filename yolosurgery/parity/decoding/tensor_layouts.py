@@ -232,6 +232,12 @@ def _infer_grid(candidates: int, size: Size, metadata: ModelMetadata, peer_metad
     return None
 
 
+def fills_a_grid(candidates: int, size: Size, metadata: ModelMetadata, peer_metadata: ModelMetadata) -> bool:
+    """Return whether a head could have this many candidates. One level alone counts only if a model records that."""
+    grid = _infer_grid(candidates, size, metadata, peer_metadata) if candidates else None
+    return grid is not None and (len(grid.strides) > 1 or grid.strides in (metadata.strides, peer_metadata.strides))
+
+
 def _infer_row_columns(
     join: _Join, metadata: ModelMetadata, peer_metadata: ModelMetadata, masks: int
 ) -> Columns | None:

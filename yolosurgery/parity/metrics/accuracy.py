@@ -58,6 +58,7 @@ class MapMeter:
 
         detections, _ = prediction.run_nms(_MIN_SCORE, _NMS_IOU, multi_label=True)
         if self._model_classes is not None:
+            detections = detections[detections[:, 5] < len(self._model_classes)]  # a graph's class index can be any
             detections[:, 5] = self._model_classes[detections[:, 5].long()]
             detections = detections[detections[:, 5] >= 0]
         detections[:, :4] = detections[:, :4].clamp(top_left, bottom_right)

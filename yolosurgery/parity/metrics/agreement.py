@@ -6,6 +6,7 @@ mean of the two models' summed scores. It is 1 only for the same model. It ranks
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -39,7 +40,7 @@ def _top_candidates(prediction: Prediction) -> Prediction:
     scores = scores * prediction.boxes.isfinite().all(2, keepdim=True)
     threshold = scores[0].amax(1).topk(min(_MAX_CANDIDATES, scores.shape[1])).values[-1]
     is_top = scores.amax(2, keepdim=True) >= threshold
-    return Prediction(prediction.boxes, scores * is_top, auxiliary=prediction.auxiliary)
+    return replace(prediction, classes=scores * is_top, objectness=None)
 
 
 def predict_each(

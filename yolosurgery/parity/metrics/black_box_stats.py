@@ -15,7 +15,7 @@ from yolosurgery.results import Aspect, Statistic
 
 CONFIDENT_SCOPE = "confident"  # the `Statistic.scope` of ConfidentBoxStats
 MIN_CONFIDENT_IMAGES = 6
-_MIN_CONFIDENT_BOXES = 100
+MIN_CONFIDENT_BOXES = 100
 _MIN_BOXES_ON_A_LEVEL = 50
 # Times the median error. Right INT8 stays within 1.7 on images of what it finds; another image's outputs are
 # beyond 3.2.
@@ -93,10 +93,15 @@ class ConfidentBoxStats:
             self._by_stride[stride] = self._by_stride[stride] + sums if stride in self._by_stride else sums
 
     @property
+    def counts(self) -> tuple[int, int]:
+        """The number of confident boxes, and of the images that have any."""
+        return sum(sums.boxes for sums in self._by_stride.values()), self._images
+
+    @property
     def has_enough(self) -> bool:
         """Whether there are enough confident boxes for the limits to hold."""
-        boxes = sum(sums.boxes for sums in self._by_stride.values())
-        return self._images >= MIN_CONFIDENT_IMAGES and boxes >= _MIN_CONFIDENT_BOXES
+        boxes, images = self.counts
+        return images >= MIN_CONFIDENT_IMAGES and boxes >= MIN_CONFIDENT_BOXES
 
     def report(self) -> Iterator[Statistic]:
         """Yield each statistic at its worst column and level. Call it only if `has_enough`."""
