@@ -83,8 +83,9 @@ def with_ending(model, ending):
     graph = model.graph
     names = [output.name for output in model.graph.output]
     tail = traced(lambda *outputs: [part + 0 for part in ending(list(outputs))], map(_zeros, graph.output), names)
-    tail = onnx.compose.add_prefix_graph(tail.graph, "ending/")
-    graph.node.extend(onnx.helper.make_node("Identity", [name], [f"ending/{name}"]) for name in names)
+    prefix = f"ending{len(graph.node)}/"  # a model may get several
+    tail = onnx.compose.add_prefix_graph(tail.graph, prefix)
+    graph.node.extend(onnx.helper.make_node("Identity", [name], [prefix + name]) for name in names)
     graph.node.extend(tail.node)
     graph.initializer.extend(tail.initializer)
     del graph.output[:]
