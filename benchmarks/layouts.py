@@ -24,7 +24,8 @@ from yolosurgery.data.dataset import Dataset
 
 MODELS = ("crops_n", "yolov5n")
 PRECISIONS = ("fp32", "fp16", "int8 static")
-NMS_IMAGES = 32
+# Enough for the confident boxes that a verdict below fp32 needs. Without images, `verify` uses its sample photos.
+IMAGE_COUNTS = {"crops_n": 80, "yolov5n": 40}
 INTENDED = {"conf": 0.25, "iou": 0.45}
 WRONG_SETTINGS = [{"conf": 0.5}, {"conf": 0.3}, {"iou": 0.2}, {"iou": 0.9}, {"max_det": 3}, {"agnostic": True}]
 
@@ -40,7 +41,7 @@ class LayoutBench:
     def __init__(self, name, folder):
         self.bench = Bench(name, folder, SIZES.get(name, 256))
         self.path = folder / "layout.onnx"
-        self.images = random.Random(0).sample(Dataset.read(self.bench.data).images, NMS_IMAGES)
+        self.images = random.Random(0).sample(Dataset.read(self.bench.data).images, IMAGE_COUNTS[name])
         self.cost = functools.cache(self._cost)
         self.cases = {(case.name, case.size): case for case in (RIGHT[0], *FAULTS)}
 
@@ -58,8 +59,9 @@ class LayoutBench:
             model = graphs.halved(model) if precision == "fp16" else model
         onnx.save(model, self.path)
 
-    def verdict(self, layout, **options):
-        images = self.images if layout in endings.AFTER_NMS else None
+    def verdict(self, layout, precision="fp32", **options):
+        needs_detections = layout in endings.AFTER_NMS or (layout.startswith("best class") and "int8" in precision)
+        images = self.images if needs_detections else None
         try:
             report = yolosurgery.verify(self.bench.path, self.path, images=images, **options)
         except yolosurgery.UndecidedError:
@@ -68,7 +70,7 @@ class LayoutBench:
 
     def plant(self, case, precision, layout):
         self.write(case, precision, layout)
-        verdict = self.verdict(layout)
+        verdict = self.verdict(layout, precision)
         is_right = case is RIGHT[0]
         added = 0.0
         if verdict == "pass" and not is_right:

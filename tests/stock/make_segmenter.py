@@ -15,5 +15,6 @@ head = detector.model[-1]
 for new, old in zip(model.model[-1].m, head.m, strict=True):
     new.weight.view(head.na, -1, old.in_channels)[:, : head.no] = old.weight.view(head.na, head.no, -1)
     new.bias.view(head.na, -1)[:, : head.no] = old.bias.view(head.na, head.no)
+model.nc = head.nc  # as train.py sets it; the TensorFlow exports read it
 model.names = dict(enumerate(detector.names))
 torch.save({"model": model.half()}, output)

@@ -16,6 +16,7 @@ from yolosurgery.backends.repo.settings import Repo
 from yolosurgery.backends.runner import ModelMetadata, Runner
 from yolosurgery.backends.tensor_folder import TensorFolder
 from yolosurgery.backends.torch_runner import TorchRunner
+from yolosurgery.checkpoint import ultralytics_form
 from yolosurgery.checkpoint.checkpoint import Checkpoint, read
 from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, RequestError, RunError
@@ -102,6 +103,9 @@ def open_model(
 
     root = source.model if isinstance(source, Checkpoint) else unwrap_ema(source)
     check_wrappers_transparent(root)
+    if ultralytics_form.may_be_stored_form(Network.of(root)):
+        root = clone(Network.of(root).root)
+        ultralytics_form.restore(Network(root))
     if only_to_run:
         return OpenedModel(source, Checkpoint({"model": root}))
     checkpoint = Checkpoint({"model": clone(root)})

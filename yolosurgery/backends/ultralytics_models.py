@@ -1,6 +1,7 @@
-"""The classes that `--target ultralytics` files name. Their paths and state are a stored format: keep them.
+"""The classes of a YOLOv5 model for ultralytics while it is in memory (see `checkpoint/ultralytics_form.py`).
 
-They are only ever unpickled, never constructed.
+The files that 0.1.0 and 0.2.0 wrote name them, so their paths and state are a stored format: keep them. They are never
+constructed.
 """
 
 from typing import Any, NoReturn
@@ -18,9 +19,8 @@ _KEYS_READ_FOR_TRAINING = ("backbone", "head", "nc")
 
 def _refuse_training(*args: Any) -> NoReturn:
     raise RequestError(
-        "ultralytics cannot train this model: it is a YOLOv5 model that yolosurgery adapted, and ultralytics would "
-        "rebuild it as a different one. Run `yolosurgery convert this.pt v5.pt --target v7.0`, train that with "
-        "YOLOv5's train.py, and convert the result again."
+        "ultralytics cannot train this file, which yolosurgery 0.2.0 or earlier wrote. Run `yolosurgery convert "
+        "this.pt new.pt --target ultralytics`, and train new.pt."
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from yolosurgery.checkpoint import container, pickler
+from yolosurgery.checkpoint import container, pickler, ultralytics_form
 from yolosurgery.checkpoint.allowlist import GlobalName
 from yolosurgery.checkpoint.content_checks import check_content
 from yolosurgery.checkpoint.equality import find_first_difference
@@ -313,7 +313,7 @@ def _check_wiring(network: Network, is_fork: bool) -> None:
         network.root.__class__ = stand_in_class(*class_path(network.root), UnwiredRoot)
 
 
-def _read_and_validate(path: Path, is_fork: bool) -> Checkpoint:
+def _read_as_stored(path: Path, is_fork: bool) -> Checkpoint:
     """Unpickle a checkpoint, standardise it, and check the wiring and the yaml of its models."""
     unpickled = _unpickle_and_check(path)
     checkpoint = Checkpoint(
@@ -331,10 +331,18 @@ def _read_and_validate(path: Path, is_fork: bool) -> Checkpoint:
     return checkpoint
 
 
+def _restore_models(checkpoint: Checkpoint) -> None:
+    """Give any model that was stored for ultralytics its anchor-based head again."""
+    for network in checkpoint.weights:
+        if ultralytics_form.restore(network):
+            lint(network)
+
+
 def read(path: PathLike, is_fork: bool) -> Checkpoint:
     """Read a checkpoint as `load` does. With `is_fork`, its layers need not fit together as stock code wires them."""
     with files.reading(path) as readable:
-        checkpoint = _read_and_validate(readable, is_fork)
+        checkpoint = _read_as_stored(readable, is_fork)
+        _restore_models(checkpoint)
     for network in checkpoint.weights:
         checkpoint._add_notes(restore_deepest_stride(network))
     return checkpoint
@@ -349,12 +357,14 @@ def write_and_reread(checkpoint: Checkpoint, path: Path, is_fork: bool = False) 
     """Write to `path`, and return what is then read from it, having checked that it is the same."""
     for network in checkpoint.weights:
         network.head.reset_grids()
-    pickler.write(checkpoint.content, path, checkpoint.legacy_container)
+    content = ultralytics_form.to_stored_content(checkpoint.content)
+    pickler.write(content, path, checkpoint.legacy_container)
     try:
-        written = _read_and_validate(path, is_fork)
+        written = _read_as_stored(path, is_fork)
+        difference = find_first_difference(content, written.content)
+        _restore_models(written)
     except InputError as error:
         raise OutputError(f"The checkpoint would not load again, so it was not saved: {error}") from error
-    difference = find_first_difference(checkpoint.content, written.content)
     if difference is not None:
         raise OutputError(f"The file read back differently at `{difference.lstrip('.')}`, so it was not saved.")
     return written

@@ -160,6 +160,7 @@ class FullBottleneckKind(Stock):
 
     name = "FullBottleneck"
     python_modules = ("yolosurgery.nn",)
+    ultralytics_file = None
     parts = {"cv1": _is_conv_bn_act, "cv2": _is_conv_bn_act, "cv3": _is_conv_bn_act, "add": is_flag}
     settings = ("add",)
     scaled_since = NEVER
@@ -355,6 +356,8 @@ class BottleneckCSP(CrossStage):
         cls, make: PartBuilder, c1: int, c2: int, n: int = 1, shortcut: bool = True, g: int = 1, e: float = 0.5
     ) -> Block:
         hidden = int(c2 * float(e))
+        kernels = (3, 3) if make.dialect.is_ultralytics else _YOLOV5_KERNELS
+        bottlenecks = [_build_bottleneck(make, hidden, hidden, shortcut, g, kernels, e=1.0) for _ in range(n)]
         return make.block(
             cls,
             cv1=build_conv(make, c1, hidden),
@@ -363,7 +366,7 @@ class BottleneckCSP(CrossStage):
             cv4=build_conv(make, 2 * hidden, c2),
             bn=BatchNorm2d.build(make, 2 * hidden),
             act=nn.SiLU(),
-            m=C3.build_inner(make, hidden, n, shortcut, g),
+            m=make_sequential(*bottlenecks),
         )
 
 

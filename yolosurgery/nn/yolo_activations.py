@@ -21,7 +21,7 @@ class YoloActivation(Stock, is_base=True):
 
     python_modules: ClassVar[Sequence[str]] = (_ACTIVATIONS_MODULE, f"yolov5.{_ACTIVATIONS_MODULE}")
     has_row = False
-    ultralytics_file = "conv"
+    ultralytics_file: ClassVar[str | None] = "conv"
 
     def width(self, x: Width) -> Width:
         return x
@@ -66,14 +66,14 @@ class Mish(TorchEquivalent):
 
 
 class LearnedActivation(YoloActivation, is_base=True):
-    """An activation with weights for each channel. ultralytics has none of these, so we supply adapters."""
+    """An activation with weights for each channel. ultralytics has none of these."""
 
-    python_modules = (*YoloActivation.python_modules, ADAPTER_MODULE)
+    python_modules = (*YoloActivation.python_modules, ADAPTER_MODULE)  # where 0.2.0 put them for ultralytics
+    ultralytics_file = None
 
     @classmethod
     def path_in(cls, release: float | None) -> tuple[str, str]:
-        module = _ACTIVATIONS_MODULE if release else ADAPTER_MODULE
-        return module, cls.name
+        return _ACTIVATIONS_MODULE, cls.name
 
 
 class FReLU(LearnedActivation):

@@ -53,6 +53,7 @@ def convert_checkpoint(options: ConvertOptions, loader: RepoLoader | None) -> Co
     """Convert `options.old`, and publish `options.new` only if the judge passes the bytes that were written."""
     with RecoveryStage(options.new) as recovery, translate_out_of_memory():
         source = open_source(options, loader)
+        preflight.check_classes_can_be_stored(source.checkpoint.weights.predicting, options)
         job = rewrite_checkpoint(source, options, recovery, loader)
         job = preflight.check_conversion(job, has_repo=loader is not None)
         with files.atomic_write(options.new, options.force) as temporary:
@@ -152,6 +153,7 @@ def _write_and_read_back(
     has_training_copy = checkpoint.add_training_copy()
     written = write_and_reread(checkpoint, path, is_fork=loader is not None)
     job = job.with_notes(*one_class.training_notes(network, has_training_copy))
+    job = job.with_notes(*training.notes_on_file_name(written.weights.predicting, options.new))
     if job.options.strides and job.draft.interface.anchors:
         job = job.with_notes(*training.notes_on_dropped_levels(network, options.new))
     if job.release:

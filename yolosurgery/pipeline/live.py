@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from yolosurgery.checkpoint import ultralytics_form
 from yolosurgery.errors import ParityError, RequestError, RunError
 from yolosurgery.graph import freezing, live
 from yolosurgery.graph.engine import Draft
@@ -66,6 +67,10 @@ class LiveRewrite:
 
     def run(self) -> Conversion:
         """Rewrite all three in place, and return the report. Raises ParityError if the judge fails the result."""
+        with ultralytics_form.restored(self._weights):
+            return self._run()
+
+    def _run(self) -> Conversion:
         if self._options.recover:  # it replaces every parameter, so this need not wait for the training
             self._check_nothing_is_left_behind(self._network.root, ())
         submodules = [submodule for module in self._modules for submodule in module.modules()]

@@ -13,6 +13,7 @@ from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import layer_name
 from yolosurgery.nn.convs import Focus
+from yolosurgery.options import RewriteOptions
 from yolosurgery.parity.evidence import VerificationEvidence
 from yolosurgery.pipeline.job import Job
 
@@ -82,6 +83,20 @@ def check_conversion(job: Job, has_repo: bool) -> Job:
     elif doubt := find_focus_order_problem(network):
         return job.with_notes(f"{doubt} The verdict holds only if --repo is the code that trained it.")
     return job
+
+
+def check_classes_can_be_stored(network: Network, options: RewriteOptions) -> None:
+    """Refuse, before any training, a rewrite that would put a class of ours into a file for ultralytics."""
+    if options.target:
+        is_for_ultralytics = options.target == "ultralytics"
+    else:
+        is_for_ultralytics = network.is_ultralytics_model or network.head.is_for_ultralytics
+    if is_for_ultralytics and options.c3 == "full-fresh":
+        raise RequestError(
+            f"{flag('--c3', 'full-fresh')} uses a block of yolosurgery's, and ultralytics would run `pip install "
+            f"yolosurgery` on any machine that opens the file without it. {flag('--c3', 'full')} makes full "
+            "bottlenecks of ultralytics' own blocks."
+        )
 
 
 def runs_without_repo(network: Network) -> bool:

@@ -116,8 +116,7 @@ def apply_exact_rewrites(job: Job) -> Job:
     target = Label("--target", job.options.target)
     if release:
         job = _apply_edits(job, engine.survey(job.draft, v1_head.plan), target)
-        rebuilds_to_train = release.optimizer_layout and job.draft.weights.trained.yaml
-        if rebuilds_to_train:
+        if job.draft.weights.trained.yaml:  # training rebuilds the model from it
             job = _apply_edits(job, engine.survey(job.draft, norm_eps.plan), target)
     job = _apply_chosen_rewrites(job, lossy=False)
     if release:
@@ -165,11 +164,12 @@ def _update_yaml(job: Job) -> Job:
     release = job.release
     if release:
         job = replace(job, draft=retarget.adapt_wiring_and_yaml(job.draft, release))
-        job = job.with_notes(*training.notes_on_fine_tuning(release, job.draft.weights.trained))
     elif job.options.target:
         job = job.with_notes("--target ultralytics: this is already a model of the ultralytics package.")
     if job.changes or release:
         engine.write_yaml(job.draft)
+        if release:
+            job = job.with_notes(*training.notes_on_fine_tuning(release, job.draft.weights.trained))
         job = job.with_notes(*training.notes_on_activations(job.draft), *training.notes_on_tensorflow(job.options))
     if release and not job.original.trained.is_from_file:
         _, yaml_notes = ModelYaml.read(job.draft.weights.trained, [release.dialect], job.draft.input_numbers)

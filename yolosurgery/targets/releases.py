@@ -24,7 +24,7 @@ class Release:
     name: Target
     number: float  # for comparing releases
     dialect: Dialect = V2  # how its parser reads a yaml's rows
-    optimizer_layout: str | None = "norm first"  # as `saved_optimizer` names it; None if it cannot train the model
+    optimizer_layout: str | None = "norm first"  # as `saved_optimizer` names it; None if it cannot resume a run
     fused_forward: str = "fuseforward"  # the name of Conv's forward method once its BatchNorm is fused
     detection_root: str = "Model"  # the class of a detector's root module, in models/yolo.py
     anchor_grid_is_buffer: bool = True  # in Detect; later releases compute it from `anchors`
@@ -63,7 +63,7 @@ _V7 = replace(
     reads_yaml_activation=True,
     has_transform_classes=True,
 )
-# The yaml stays YOLOv5's, for the way back: ultralytics' parser has no anchor-based head.
+# The yaml stays YOLOv5's until the file is written: see `checkpoint/ultralytics_form.py`.
 _ULTRALYTICS = replace(_V7, name="ultralytics", optimizer_layout=None, has_transform_classes=False, oldest_torch=(2, 5))
 RELEASES = {release.name: release for release in (_V4, _V5, _V6, _V6_1, _V6_2, _V7, _ULTRALYTICS)}
 

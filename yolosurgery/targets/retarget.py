@@ -103,7 +103,7 @@ def _check_training_state(checkpoint: Checkpoint, release: Release) -> None:
     """Refuse an optimizer state or an EMA that the release would ignore or misuse."""
     has_separate_ema = checkpoint.weights.non_ema is not None
     if release.optimizer_layout is None and (checkpoint.has_optimizer or has_separate_ema):
-        reason = "ultralytics cannot train an anchor-based head"
+        reason = "ultralytics trains a new, anchor-free head, and so cannot resume the run"
     elif has_separate_ema and not release.predicts_with_ema:
         reason = f"{release.name} knows no separate EMA, and would predict with the raw weights"
     else:
@@ -253,7 +253,5 @@ def adapt_wiring_and_yaml(draft: Draft, release: Release) -> Draft:
         settings["nc"] = trained.head.classes
     if trained.default_activation != SILU:
         settings["activation"] = trained.default_activation.yaml_text
-    if release.optimizer_layout:  # it trains, and so rebuilds from the yaml; only master reads `channel_multiple`
-        model_yaml = model_yaml.without_channel_multiple()
-    model_yaml = model_yaml.for_dialect(release.dialect, trained).with_settings(settings)
+    model_yaml = model_yaml.without_channel_multiple().for_dialect(release.dialect, trained).with_settings(settings)
     return replace(draft, model_yaml=model_yaml)

@@ -5,6 +5,7 @@ in the file.
 """
 
 import os
+import re
 import shlex
 
 from yolosurgery.checkpoint.checkpoint import Checkpoint
@@ -21,7 +22,9 @@ from yolosurgery.rewrites import norm_eps
 from yolosurgery.safety.files import PathLike
 from yolosurgery.targets.releases import Release
 from yolosurgery.targets.torch_versions import find_oldest_torch, format_version
+from yolosurgery.yamls import ultralytics_yaml
 
+_RESERVED_NAME = re.compile(r"[^u]*yolov5[nsmlx]6?\.pt")  # see ultralytics' `check_yolov5u_filename`
 _TRAINING_STRIDE = 32  # train.py pads images to at least this, whatever the head's strides
 
 
@@ -53,14 +56,50 @@ def _notes_on_rebuilt_activations(release: Release, network: Network) -> list[st
     return notes
 
 
+def _notes_on_yolo_train(network: Network) -> list[str]:
+    """Return notes on what ultralytics' trainer keeps of the model, and what it learns anew."""
+    works = "Stock ultralytics predicts, validates and exports with this file, and does not need yolosurgery."
+    translation = ultralytics_yaml.for_ultralytics(network)
+    if not translation.has_rows:
+        return [f"{works} `yolo train` cannot use it, because it has no yaml that describes its layers."]
+
+    if network.head.task == "classify":
+        training = "`yolo train` keeps all its layers, and replaces the last only if the classes differ."
+    else:
+        learned = "an anchor-free head and the masks" if network.head.masks else "an anchor-free head"
+        training = (
+            f"`yolo train` keeps the backbone and neck (layers 0 to {len(network.layers) - 2}), and learns {learned} "
+            "anew, so mAP starts near 0. To fine-tune the anchor-based head itself, use --target v7.0."
+        )
+    if network.is_fused:  # it has a note of its own
+        return [works]
+    if not translation.changed_layers:
+        return [works, training]
+    exception = (
+        f"The exception is layer {format_ranges(translation.changed_layers)}, which ultralytics builds differently or "
+        "not at all, so training loses some of its weights or stops."
+    )
+    return [works, f"{training} {exception}"]
+
+
 def notes_on_fine_tuning(release: Release, network: Network) -> list[str]:
     """Return notes on what fine-tuning the model in `release` would lose."""
-    if release.optimizer_layout is None:
-        return ["ultralytics can predict, validate, track and export with this file. To train it, use --target v7.0."]
-    notes = _notes_on_rebuilt_activations(release, network)
+    notes = _notes_on_yolo_train(network) if release.is_ultralytics else []
+    notes += _notes_on_rebuilt_activations(release, network)
     if network.is_fused:
-        notes.append("The model is fused, so train.py would take few of its tensors. Fine-tune from the unfused file.")
+        notes.append("The model is fused, so training would take few of its tensors. Fine-tune from the unfused file.")
     return notes
+
+
+def notes_on_file_name(network: Network, path: PathLike) -> list[str]:
+    """Return a note if ultralytics would take a file of this name for one of its own models."""
+    name = os.path.basename(path)
+    if not (network.head.is_for_ultralytics and _RESERVED_NAME.fullmatch(name)):
+        return []
+    return [
+        f"Rename the file before you use it. Given {name}, ultralytics opens {name.removesuffix('.pt')}u.pt instead, "
+        "and downloads its own COCO model if it has one of that name."
+    ]
 
 
 def notes_on_dropped_levels(network: Network, path: PathLike) -> list[str]:

@@ -44,7 +44,7 @@ def _layers_with_input_widths(network: Network) -> Iterator[tuple[Block, list[Wi
     return zip(network.layers, input_widths, strict=True)
 
 
-def _row_builds(parser: Parser, row: Row, layer: Block, widths: list[Width]) -> bool:
+def row_builds(parser: Parser, row: Row, layer: Block, widths: list[Width]) -> bool:
     """Return whether the row builds a layer of the same structure as this one."""
     parser.builder.reset_size_counters()
     try:
@@ -53,18 +53,18 @@ def _row_builds(parser: Parser, row: Row, layer: Block, widths: list[Width]) -> 
         return False
 
 
-def _row_builds_but_for_activations(parser: Parser, row: Row, layer: Block, widths: list[Width]) -> bool:
+def row_builds_but_for_activations(parser: Parser, row: Row, layer: Block, widths: list[Width]) -> bool:
     """Return whether the row builds this layer, at least once its Convs have the yaml's default activation.
 
     Only a Conv's own row can name an activation. Inside any other block, all are the default.
     """
-    if _row_builds(parser, row, layer, widths):
+    if row_builds(parser, row, layer, widths):
         return True
     with_default_activation = clone(layer)
     for conv in list(conv_blocks(with_default_activation)):
         if Activation.of(conv.act) != IDENTITY:
             conv.act = parser.builder.activation.build()
-    return _row_builds(parser, row, with_default_activation, widths)
+    return row_builds(parser, row, with_default_activation, widths)
 
 
 def _match_rows(network: Network, rows: list[Row], parser: Parser) -> Iterator[bool | None]:
@@ -77,7 +77,7 @@ def _match_rows(network: Network, rows: list[Row], parser: Parser) -> Iterator[b
             yield None
             continue
         has_same_inputs = not is_wired or source == [] or absolute_sources(source, index) == network.sources(index)
-        yield has_same_inputs and _row_builds(parser, row, layer, widths)
+        yield has_same_inputs and row_builds(parser, row, layer, widths)
 
 
 def _global_settings(config: dict[Any, Any], dialect: Dialect) -> object:
@@ -237,7 +237,7 @@ class ModelYaml:
             row = entry.row
             may_be_stale = entry.is_rebuilt or (entry.matched and settings_changed)
             names_forks_block = parser.kind_of_row(row) is None and module_name(row) == layer_name(layer)
-            if may_be_stale and not names_forks_block and not _row_builds(parser, row, layer, widths):
+            if may_be_stale and not names_forks_block and not row_builds(parser, row, layer, widths):
                 row = self._rewrite_row(parser, entry, layer, widths, is_unsized=layer.i in unsized_layers)
             keeps_empty_source = row[0] == [] and not Head(layer).holds_convs  # as v1.0's head has
             if is_wired and not keeps_empty_source:
@@ -275,7 +275,7 @@ class ModelYaml:
         if is_unsized and kind and kind.row_follows_input:
             raise self._no_row_error(entry, layer)
         row = LayerRowWriter(parser, entry.row, layer).write_row()
-        if entry.matched and not _row_builds_but_for_activations(parser, row, layer, widths):
+        if entry.matched and not row_builds_but_for_activations(parser, row, layer, widths):
             raise self._no_row_error(entry, layer)
         return row
 
@@ -304,8 +304,7 @@ class ModelYaml:
         return [
             entry.number
             for entry, row, (layer, widths) in zip(self.entries, rows, _layers_with_input_widths(network), strict=True)
-            if not _row_builds(parser, row, layer, widths)
-            and _row_builds_but_for_activations(parser, row, layer, widths)
+            if not row_builds(parser, row, layer, widths) and row_builds_but_for_activations(parser, row, layer, widths)
         ]
 
     def unportable_layers(self, network: Network, others: Sequence[Dialect]) -> list[int]:
@@ -316,7 +315,7 @@ class ModelYaml:
         numbers = []
         for entry, row, (layer, widths) in zip(self.entries, rows, _layers_with_input_widths(network), strict=True):
             may_differ = entry.is_rebuilt and entry.matched and len(row[3]) > _PORTABLE_ARGUMENT_COUNT
-            if may_differ and not all(_row_builds(parser, row, layer, widths) for parser in parsers):
+            if may_differ and not all(row_builds(parser, row, layer, widths) for parser in parsers):
                 numbers.append(entry.number)
         return numbers
 
