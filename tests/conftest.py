@@ -104,6 +104,15 @@ def chromium():
 
 
 @pytest.fixture(scope="session")
+def onnxruntime_web():
+    """The folder that holds its scripts and WebAssembly files."""
+    name = environments.WEB
+    if not environments.installed(name):
+        missing(f"needs {name}: python -m tests.environments {name}")
+    return environments.ROOT / name / "node_modules" / name / "dist"
+
+
+@pytest.fixture(scope="session")
 def coremltools():
     if sys.platform == "win32":
         pytest.skip("coremltools cannot write a model on Windows")

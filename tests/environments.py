@@ -11,10 +11,14 @@ OPENCV = ("4.5.5.64", "4.6.0.66", "4.7.0.72", "4.11.0.86")
 _FOR_RKNN = "protobuf==4.25.4 onnx==1.18.0 setuptools<80 onnxruntime psutil ruamel.yaml scipy tqdm fast-histogram"
 # rknn-toolkit2 runs on our torch, despite its pin. YOLOv5's own TFLite export needs it beside onnx2tf's TensorFlow.
 _SHARES_OUR_PACKAGES = ("rknn", "onnx2tf")
+QUIET_CHROMIUM = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+WEB = "onnxruntime-web"
+_WEB_VERSION = "1.31.1"
 # Each list is one call of pip.
 PACKAGES = {
     **{f"opencv-{version}": [[f"opencv-python-headless=={version}", "numpy==1.26.4"]] for version in OPENCV},
     "onnx2tf": [["onnx2tf==1.29.24", "pandas<2.3", "scipy<1.16", "matplotlib<3.11"]],
+    "tensorrt-rtx": [["tensorrt-rtx-cu12-bindings", "tensorrt-rtx-cu12-libs"]],
     "rknn": [
         ["numpy==1.26.4", "opencv-python-headless==4.11.0.86", *_FOR_RKNN.split()],
         ["--no-deps", "rknn-toolkit2==2.5.0"],
@@ -27,14 +31,24 @@ def installed(name):
     return ROOT / name / "bin" if (ROOT / name / "complete").exists() else None
 
 
+def _install_with_pip(name):
+    subprocess.run([sys.executable, "-m", "venv", ROOT / name], check=True)
+    for arguments in PACKAGES[name]:
+        subprocess.run([ROOT / name / "bin" / "pip", "install", "--quiet", *arguments], check=True)
+    if name in _SHARES_OUR_PACKAGES:
+        (site,) = (ROOT / name).glob("lib/*/site-packages")
+        (site / "ours.pth").write_text(f"{sysconfig.get_path('purelib')}\n{Path(__file__).parents[1]}\n")
+
+
+def _install_with_npm(name):
+    options = ["--silent", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", ROOT / name]
+    subprocess.run(["npm", "install", *options, f"{name}@{_WEB_VERSION}"], check=True)
+
+
 def provided(name):
     if not installed(name):
-        subprocess.run([sys.executable, "-m", "venv", ROOT / name], check=True)
-        for arguments in PACKAGES[name]:
-            subprocess.run([ROOT / name / "bin" / "pip", "install", "--quiet", *arguments], check=True)
-        if name in _SHARES_OUR_PACKAGES:
-            (site,) = (ROOT / name).glob("lib/*/site-packages")
-            (site / "ours.pth").write_text(f"{sysconfig.get_path('purelib')}\n{Path(__file__).parents[1]}\n")
+        install = _install_with_npm if name == WEB else _install_with_pip
+        install(name)
         (ROOT / name / "complete").touch()
     return installed(name)
 

@@ -39,11 +39,12 @@ def documents():
 
 
 def checkpoints():
-    """Those that name our classes."""
+    """Those for ultralytics, whose form is ours to keep readable."""
     from tests import material, tiny
 
-    yolosurgery.convert("detect.pt", "more.pt", add_classes="fox")
-    yolosurgery.merge("detect.pt", "more.pt", "merged.pt", target="ultralytics", shared_classes="join")
+    yolosurgery.save(tiny.model(), "plain.pt")
+    yolosurgery.convert("plain.pt", "more.pt", add_classes="fox")
+    yolosurgery.merge("plain.pt", "more.pt", "merged.pt", target="ultralytics", shared_classes="join")
     for name, source in {"merged": "merged.pt", "segment": "new.pt", "classify": STORED / "0.1.0_classify.pt"}.items():
         yolosurgery.convert(source, path := STORED / f"{yolosurgery.__version__}_{name}.pt", target="ultralytics")
         pixels = (tiny.images(size=(32, 32)) * 255).byte().numpy()

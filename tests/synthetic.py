@@ -1,16 +1,20 @@
 """Synthetic detectors and evidence, for testing the judge's checks with no trained model and no files."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
 
+from tests import endings
 from yolosurgery.backends.runner import ModelMetadata, Output, Runner
 from yolosurgery.parity.decoding.pairing import match_outputs
 from yolosurgery.parity.decoding.prediction import DetectionLevel, Prediction
 from yolosurgery.parity.evidence import ConversionEvidence, VerificationEvidence
+from yolosurgery.parity.metrics.detections import ComparedImage
+from yolosurgery.parity.nms_evidence import NmsEvidence
 from yolosurgery.parity.tolerances import PROFILES
-from yolosurgery.results import Accuracy, ClassAccuracy, MapComparison, ModelInfo
+from yolosurgery.results import Accuracy, ClassAccuracy, DetectionCounts, ImageResult, MapComparison, ModelInfo
 
 NAMES = ["cat", "dog", "bird"]
 STRIDES = [8.0, 16.0]
@@ -115,6 +119,21 @@ def _measured(evidence_class, a, b, inputs):
 def verification(b=None, a=None, inputs=2, **measurements):
     """Return the evidence of `verify` on two detectors. `measurements` replace its attributes, cached ones too."""
     evidence = _measured(VerificationEvidence, a or Detector(), b or Detector(), inputs)
+    vars(evidence).update({"images": inputs, **measurements})
+    return evidence
+
+
+def after_nms(precision="fp32", on_logits=_unchanged, inputs=2, settings=None, fixed_batch=1, **measurements):
+    """Return the evidence of `verify` on a B that ends in NMS with these `settings`, of which none is stated."""
+
+    def suppress(rows):
+        return torch.cat([endings.padded_rows(image[None], **(settings or {}))[0] for image in rows])
+
+    b = Detector(precision, on_logits=on_logits, on_rows=suppress, fixed_batch=fixed_batch, has_nms=True)
+    b.declares_shapes = True
+    evidence = _measured(NmsEvidence, Detector(), b, inputs)
+    result = ImageResult("photo.jpg", DetectionCounts(), 0.0)
+    evidence.detections.add(ComparedImage(result, SimpleNamespace(tensor=images()), None))
     vars(evidence).update({"images": inputs, **measurements})
     return evidence
 

@@ -1,5 +1,6 @@
 """Files for the ultralytics package, and that package's native, anchor-free YOLOv5 as an input."""
 
+import copy
 import functools
 import shutil
 import subprocess
@@ -14,10 +15,13 @@ from ultralytics import YOLO
 import yolosurgery
 import yolosurgery.commands.demo
 from tests import material, tiny
-from yolosurgery import RequestError
+from tests.store import STORED
+from yolosurgery import InputError, OutputError, RequestError
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.model.network import Network
+from yolosurgery.nn import ultralytics_head
 from yolosurgery.nn.roots import normalise_imagenet
+from yolosurgery.nn.standin import Opaque, stand_in_class
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 BUS = sample_photos()[0]
@@ -83,7 +87,9 @@ def test_predict_track_val_and_export(shared, adapt, few_images):
     assert {0, 5} <= set(boxes.cls.tolist())
     assert len(YOLO(path).track(BUS, verbose=False)[0].boxes.id) > 2
     assert YOLO(path).val(data=few_images, imgsz=320, **QUIET).box.map50 > 0.4
-    export_formats = ("torchscript", "onnx") if hasattr(torch.jit, "trace") else ("onnx",)
+    augmented = YOLO(path)(BUS, imgsz=320, rect=False, augment=True, verbose=False)[0].boxes
+    assert augmented.conf[0] >= boxes.conf[0] - 1e-5, "the predictions at full size are among them"
+    export_formats = ("torchscript", "ncnn", "onnx") if hasattr(torch.jit, "trace") else ("onnx",)
     for export_format in export_formats:
         exported = YOLO(path).export(format=export_format, imgsz=320)
         assert torch.allclose(YOLO(exported)(BUS, verbose=False)[0].boxes.data, boxes.data, atol=0.05)
@@ -104,16 +110,128 @@ def test_segmentation_predicts_validates_and_exports(shared, adapt, tmp_path):
     assert "mask prototypes" in [measure.name for measure in report.outputs]
 
 
-def test_the_yolo_command_needs_no_set_up(adapt):
-    command = [Path(sys.executable).with_name("yolo"), "predict", f"source={BUS}", "save=False"]
-    result = subprocess.run([*command, f"model={adapt(material.YOLOV5N)}"], capture_output=True, text=True)
-    assert result.returncode == 0
+WITHOUT_YOLOSURGERY = """
+import sys
+sys.modules["yolosurgery"] = None  # so that importing it fails
+from ultralytics import YOLO
+for path in sys.argv[2:]:
+    print(YOLO(path)(sys.argv[1], imgsz=320, verbose=False)[0].verbose())
+"""
+
+
+def test_no_task_needs_yolosurgery(adapt):
+    paths = [adapt(name) for name in (material.YOLOV5N, "v7.0_seg", material.CLASSIFIER)]
+    result = subprocess.run([sys.executable, "-c", WITHOUT_YOLOSURGERY, BUS, *paths], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
     assert "1 bus" in result.stdout
 
 
-def test_training_an_adapted_model_is_refused_clearly(shared, adapt, converted, few_images):
-    with pytest.raises(RequestError, match="cannot train this model.*--target v7.0"):
-        YOLO(adapt(material.YOLOV5N)).train(data=few_images, epochs=1, **QUIET)
+def packages_named_by(path):
+    return {module.partition(".")[0] for module, _ in yolosurgery.load(path).pickle_globals}
+
+
+def test_a_record_of_another_packages_class_is_left_out(saved, converted):
+    logger = stand_in_class("some_logger", "Run", Opaque)()
+    model = tiny.model()
+    model.hyp = {"run": logger}
+    path = converted(saved(model, opt={"loggers": [logger]}, date="today"), target="ultralytics")
+    assert packages_named_by(path) <= {"ultralytics", "torch", "collections", "__builtin__"}
+    assert yolosurgery.load(path).entries["date"] == "today"
+
+
+@pytest.mark.parametrize("name", ["0.1.0_classify", "0.2.0_segment"])
+def test_a_file_of_an_earlier_version_is_freed_of_our_classes(converted, name):
+    assert "yolosurgery" in packages_named_by(STORED / f"{name}.pt")
+    assert "yolosurgery" not in packages_named_by(converted(STORED / f"{name}.pt", strip=True))
+    with pytest.raises(RequestError, match="cannot train this file.*--target ultralytics"):
+        YOLO(STORED / f"{name}.pt").model.init_criterion()
+
+
+def test_blocks_that_ultralytics_lacks_are_refused(small, converted, saved):
+    with pytest.raises(RequestError, match="pip install yolosurgery.*c3=.full. makes"):
+        converted(small, c3="full-fresh", allow_lossy=True, target="ultralytics")
+    with pytest.raises(RequestError, match="cannot run FullBottleneck"):
+        converted(converted(small, c3="full-fresh", allow_lossy=True), target="ultralytics")
+    with pytest.raises(RequestError, match="ultralytics has no (FullBottleneck|FReLU|AconC|MetaAconC)"):
+        converted(STORED / "0.1.0_fresh_detect.pt", strip=True)
+    native = tiny.anchor_free()
+    yolosurgery.rewrite(native, c3="full-fresh", allow_lossy=True, optimizer=None)
+    with pytest.raises(RequestError, match="ultralytics has no FullBottleneck"):
+        saved(native)
+
+
+def test_a_wrong_expression_of_the_head_is_not_saved(small, converted, monkeypatch):
+    monkeypatch.setattr(ultralytics_head, "_SECOND_GLU_INPUT", (1.0, 1.0, "σ(h)", "σ(w)", "x", "y", "w", "h"))
+    with pytest.raises(OutputError, match="computed something else in ultralytics' classes"):
+        converted(small, target="ultralytics")
+
+
+def test_a_head_that_was_edited_is_not_taken_for_the_original(small, converted, tmp_path):
+    model = YOLO(converted(small, target="ultralytics"))
+    model.save(tmp_path / "saved.pt")
+    assert yolosurgery.verify(small, tmp_path / "saved.pt").passed
+    model.model.model[-1].cv2[1][-1].bias.data += 0.5
+    model.save(tmp_path / "edited.pt")
+    with pytest.raises(InputError, match="cannot be run without its own code"):
+        yolosurgery.verify(small, tmp_path / "edited.pt")
+
+
+def test_fp16(adapt):
+    images = torch.from_numpy(material.reference(material.YOLOV5N)[0])
+    model = YOLO(adapt(material.YOLOV5N)).model.fuse(verbose=False)
+    with torch.no_grad():
+        expected = model(images)[0][0]
+        errors = (model.half()(images.half())[0][0] - expected).abs()
+    assert errors[:4, expected[4:].amax(0) > 0.1].max() < 1
+    assert errors[4:].max() < 0.01
+
+
+def test_a_live_model_is_rewritten_exported_and_stays_stock(small, converted, tmp_path):
+    model = YOLO(converted(small, target="ultralytics"))
+    assert yolosurgery.export(model, tmp_path / "m.onnx", imgsz=64, raw_heads=True).passed
+    assert yolosurgery.rewrite(model, stem="conv", classes=["bird", "cat"]).parity.whole_model
+    assert {type(module).__module__.partition(".")[0] for module in model.model.modules()} == {"ultralytics", "torch"}
+    assert predict_rows(model.model)[0].shape[2] == 4 + 2
+    assert model.model.yaml["backbone"][0][2] == "Conv"
+
+
+def test_a_name_that_ultralytics_takes_for_its_own_model_gets_a_note(small, tmp_path):
+    notes = yolosurgery.convert(small, tmp_path / "yolov5s.pt", target="ultralytics").notes
+    assert any("opens yolov5su.pt instead" in note for note in notes)
+
+
+def tensors_that_training_drops(model):
+    """Rebuild a model as the trainer does, and return the names of the tensors that it does not get."""
+    rebuilt = type(model)(copy.deepcopy(model.yaml), verbose=False)
+    rebuilt.load(model, verbose=False)
+    kept = model.state_dict()
+    return [
+        name for name, value in rebuilt.state_dict().items() if not value.equal(kept.get(name, value + 1).to(value))
+    ]
+
+
+@pytest.mark.parametrize("name", ["v5.0_p6", "v7.0_ghost", "c3x_dwconv_coco_n", "v7.0_seg", material.CLASSIFIER])
+def test_the_trainer_keeps_all_but_the_head(adapt, name):
+    model = YOLO(adapt(name)).model
+    layers = {int(tensor.split(".")[1]) for tensor in tensors_that_training_drops(model)}
+    assert layers == (set() if name == material.CLASSIFIER else {len(model.model) - 1})
+
+
+def test_one_anchor_on_each_level_trains_too(saved, converted):
+    model = YOLO(converted(saved(tiny.model(anchors=[[10, 13], [30, 61]])), target="ultralytics")).model
+    assert {name.split(".")[1] for name in tensors_that_training_drops(model)} == {"9"}
+
+
+def test_the_report_names_the_layers_that_the_trainer_builds_differently(saved, convert):
+    path, report = convert(saved(tiny.model(replace={3: [-1, 1, "BottleneckCSP", [16]]})), target="ultralytics")
+    assert {name.split(".")[1] for name in tensors_that_training_drops(YOLO(path).model)} == {"3", "9"}
+    assert any("The exception is layer 3," in note for note in report.notes)
+
+
+def test_yolo_train_learns_an_anchor_free_head(shared, adapt, converted, few_images, tmp_path):
+    trained = train(YOLO(adapt(material.YOLOV5N)), few_images, tmp_path, lr0=1e-6, warmup_epochs=0) / "last.pt"
+    assert yolosurgery.inspect(trained).release == "the ultralytics package"
+    assert torch.allclose(tiny.stem_of(trained), tiny.stem_of(shared(material.YOLOV5N)), atol=0.01)
     with pytest.raises(RequestError, match="strip=True"):
         converted(shared(material.MIDRUN), target="ultralytics")
 

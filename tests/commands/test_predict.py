@@ -137,8 +137,10 @@ def test_anchors_come_from_weights_and_are_never_guessed(bare_graph, saved, endi
 
 @pytest.mark.slow
 def test_corners_are_not_read_as_centres(bare_graph):
-    with pytest.raises(InputError, match="does not give decoded boxes"):
-        yolosurgery.predict(bare_graph(as_corners), BUS)
+    found = rows(yolosurgery.predict(bare_graph(as_corners), BUS))
+    np.testing.assert_allclose(
+        found, rows(yolosurgery.predict(bare_graph(lambda maps: [decoded(maps)]), BUS)), atol=0.05
+    )
 
 
 def test_another_tools_raw_heads(shared):

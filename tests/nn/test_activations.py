@@ -62,10 +62,13 @@ def test_a_yolov5_activation_is_run_retargeted_exported_and_replaced(yolov5, con
     material.assert_agree(yolov5().predict(new, [IMAGES])[0], expected)
     assert yolosurgery.export(new, tmp_path / "m.onnx", imgsz=64).passed
 
-    for_ultralytics = torch.load(converted(old, target="ultralytics"), weights_only=False)["model"].eval()
-    boxes = for_ultralytics(torch.as_tensor(IMAGES))[0][0, :4].T
-    expected_boxes = torch.as_tensor(expected[0][0, :, :4])
-    assert torch.allclose(boxes, expected_boxes, atol=0.05)
+    if name in ("FReLU", "AconC", "MetaAconC"):
+        with pytest.raises(RequestError, match=f"cannot run {name}.*That package lacks it"):
+            converted(old, target="ultralytics")
+    else:
+        for_ultralytics = torch.load(converted(old, target="ultralytics"), weights_only=False)["model"].eval()
+        boxes = for_ultralytics(torch.as_tensor(IMAGES))[0][0, :4].T
+        assert torch.allclose(boxes, torch.as_tensor(expected[0][0, :, :4]), atol=0.05)
 
     with_relu = yolosurgery.load(converted(old, act="relu", allow_lossy=True)).model
     assert {type(conv.act) for conv in conv_blocks(with_relu)} == {torch.nn.ReLU}

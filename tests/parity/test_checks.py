@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from tests import synthetic, tiny
-from tests.synthetic import Detector, conversion, shift, verification
+from tests.synthetic import Detector, after_nms, conversion, shift, verification
 from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.errors import RunError
 from yolosurgery.model.network import Network
 from yolosurgery.parity import checks
-from yolosurgery.parity.checks import accuracy, graphs, int8, layers, lossy, metadata, outputs, recovery, runners
+from yolosurgery.parity.checks import accuracy, graphs, int8, layers, lossy, metadata, nms, outputs, recovery, runners
 from yolosurgery.parity.checks import conversion as conversion_checks
 from yolosurgery.parity.evidence import (
     AccuracyEvidence,
@@ -167,6 +167,29 @@ CASES = [
         lambda: validated(statistics=noisy(1.5, "mask prototypes")),
         "doubt noise_not_seen_by_map",
     ),
+    # Graphs that end in NMS
+    Case(nms.check_rounding, lambda: after_nms("fp16"), ""),
+    Case(nms.check_rounding, lambda: after_nms("int8"), "doubt int8_after_nms"),
+    Case(nms.check_rounding, lambda: after_nms("int8", accuracy=synthetic.accuracy(), images=16), ""),
+    Case(nms.check_batch, lambda: after_nms(fixed_batch=None), ""),
+    Case(
+        nms.check_batch,
+        lambda: after_nms(on_logits=lambda logits: logits[:1].expand_as(logits), fixed_batch=None),
+        "failure batch_detections_differ",
+    ),
+    Case(
+        nms.check_batch,
+        lambda: after_nms(on_logits=crashing_unless((1, 160)), fixed_batch=None),
+        "failure batch_crashed",
+    ),
+    Case(nms.check_free_size, after_nms, ""),
+    Case(nms.check_free_size, lambda: after_nms(on_logits=wrong_at_other_sizes), "failure other_size_differs"),
+    Case(nms.check_enough_detections, after_nms, ""),
+    Case(nms.check_enough_detections, lambda: after_nms(inputs=1), "doubt too_few_detections"),
+    Case(nms.check_enough_detections, lambda: after_nms("fp16"), "doubt too_few_detections"),
+    Case(nms.check_enough_detections, lambda: after_nms(detected_classes={0, 2}), "doubt too_few_classes"),
+    Case(nms.check_scope, after_nms, "limitation detections_only"),
+    Case(nms.check_scope, lambda: after_nms(verified_before="candidates"), "note verified_before_nms"),
     # Accuracy
     Case(accuracy.check_map, lambda: verification(accuracy=synthetic.accuracy(0.8, 0.79)), ""),
     Case(
@@ -394,7 +417,7 @@ def test_every_check_has_a_case_with_a_finding_and_one_without():
     ]
     defined = {value for module in modules for name, value in vars(module).items() if name.startswith("check_")}
     assert {case.check for case in CASES if case.expected} == defined
-    assert {case.check for case in CASES if not case.expected} == defined
+    assert {case.check for case in CASES if not case.expected} == defined - {nms.check_scope}  # it always reports
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,10 @@ def test_the_judge_runs_every_check():
     source = inspect.getsource(judge)
     for module in pkgutil.iter_modules(checks.__path__):
         members = vars(importlib.import_module(f"{checks.__name__}.{module.name}"))
-        assert [name for name in members if name.startswith("check_") and f"{module.name}.{name}" not in source] == []
+        defined = [
+            name for name, value in members.items() if name.startswith("check_") and value.__globals__ is members
+        ]
+        assert [name for name in defined if f"{module.name}.{name}" not in source] == []
 
 
 def codes_in_use():

@@ -57,13 +57,6 @@ def reversed_levels(maps, metadata):
     return maps[::-1]
 
 
-def corner_boxes(maps, metadata):
-    rows = decoded_table(maps, metadata)
-    centres = rows[..., :2]
-    half_sizes = rows[..., 2:4] / 2
-    return [torch.cat([centres - half_sizes, centres + half_sizes, rows[..., 4:]], 2)]
-
-
 def normalised_boxes(maps, metadata):
     normalise = cases.columns(1 / 64, part=slice(4))
     return [normalise(decoded_table(maps, metadata))]
@@ -230,7 +223,6 @@ def test_wrong_raw_maps_beside_correct_rows(verify_with):
         (lambda maps, metadata: [decoded_table(maps, metadata)[0, :, :6]], "no layout"),
         (lambda maps, metadata: [level[:, :15] for level in maps], "no layout that we can read for 3 classes"),
         (lambda maps, metadata: [maps[0].argmax(1)], "no layout"),
-        (corner_boxes, "boxes as corners"),
         (normalised_boxes, "boxes in normalised coordinates"),
     ],
 )
@@ -241,7 +233,7 @@ def test_a_layout_that_we_cannot_read_gets_no_verdict(verify_with, postprocess, 
 
 @pytest.mark.parametrize("case", cases.REDUCED, ids=lambda case: case.name)
 def test_reduced_outputs_get_no_verdict(verify_with, case):
-    with pytest.raises(InputError, match="not every candidate's scores|post-processing is built in"):
+    with pytest.raises(InputError, match="If it has post-processing built in, export it without"):
         verify_with(case.ending)
 
 
@@ -261,7 +253,7 @@ def test_nms_of_another_exporter(shared, cli):
     graph = CASE_FILES / "tiny_nms.onnx"
     result = cli("verify", CASE_FILES / "tiny.pt", graph)
     assert result.exit_code == 2
-    assert "NMS built in" in result.stderr
+    assert "ends in NMS, so there are only its detections to compare" in " ".join(result.stderr.split())
 
     summary = yolosurgery.inspect(graph)
     assert summary.opset == 12

@@ -9,18 +9,16 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import yolosurgery
-from tests import material, tiny
+from tests import environments, material, tiny
 from tests.faults import plant_in_stem, swap_phases
 from yolosurgery import ParityError
 from yolosurgery.data.probes import sample_photos
-
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 @pytest.fixture
 def opened(chromium):
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        browser = playwright.chromium.launch(executable_path=chromium, args=environments.QUIET_CHROMIUM)
 
         def open_page(path, width=1100):
             page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)

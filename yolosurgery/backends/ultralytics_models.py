@@ -50,6 +50,10 @@ class _InferenceOnly:
         stored = vars(self).get("yaml", {})
         return _ReadOnlyYaml(stored, channels=stored.get("ch", 3))
 
+    @yaml.setter
+    def yaml(self, config: dict[str, Any]) -> None:
+        vars(self)["yaml"] = config
+
 
 def _boxes_to_xyxy(columns: Tensor) -> Tensor:
     """Turn the centre and size that start (batch, columns, candidates) into corners."""

@@ -428,7 +428,7 @@ def too_few_detections(detections: int, images: int, needed: int, needed_images:
     return (
         f"The graph ends in NMS, so there are only its detections to compare, and these images give {detections} in "
         f"{format_count(images, 'image')}. Pass {flag('--images')} of what the model finds: it takes {needed} "
-        f"detections in {needed_images} images or more."
+        f"detections in {format_count(needed_images, 'image')} or more."
     )
 
 

@@ -49,6 +49,7 @@ RAW_EXTRA_COLUMNS = "raw extra columns"
 _SIGMOID_SLACK = 0.01  # how far quantisation may push a sigmoid outside 0..1
 _PROBABILITY_SUM_SLACK = 0.2  # how far from 1 a classifier's probabilities may sum
 _MAX_NEGATIVE_SIZES = 0.01  # the fraction of decoded box sizes that may be below zero
+_MAX_MIDPOINT_OFFSET = 0.2  # of all boxes' mean from the image's centre, as a fraction of its side
 _MIN_ORDERED_CORNERS = 0.999  # the fraction of boxes whose last two columns must reach the first two, to be corners
 _MIN_CELLS_FOR_GRID_TEST = 16
 
@@ -264,10 +265,15 @@ def _centres_follow_grid(table: CandidateTable, size: Size) -> bool:
     return bool(error < error_of_constant / 2)
 
 
-def _are_corners(table: CandidateTable) -> bool:
-    """Return whether decoded boxes are corners. As a centre and a size, small boxes at the right would not be so."""
+def _are_corners(table: CandidateTable, size: Size) -> bool:
+    """Return whether decoded boxes are corners: the second lies beyond the first, and their midpoints cover the image.
+
+    A size lies beyond its centre everywhere only if all boxes are as large as the image. Their midpoints then do not.
+    """
     first, second = table.values[..., :BOX_COLUMNS].split(2, 2)
-    return float((second >= first).all(2).float().mean()) >= _MIN_ORDERED_CORNERS
+    are_ordered = float((second >= first).all(2).float().mean()) >= _MIN_ORDERED_CORNERS
+    mean_midpoint = (first + second).nanmean((0, 1)) / 2 / first.new_tensor(size[::-1])
+    return are_ordered and float((mean_midpoint - 0.5).abs().max()) < _MAX_MIDPOINT_OFFSET
 
 
 def _describe_details(tensor_layout: TensorLayout, contents: _Contents, has_bins: bool) -> list[str]:
@@ -346,7 +352,7 @@ class _DetectorOutputs:
             yield replace(normalised_layout, contradiction=None)
             return
         may_be_corners = self.metadata.gives_best_class or not (self.has_stock_order or self.metadata.values)
-        if contents.boxes == "decoded" and may_be_corners and _are_corners(table):
+        if contents.boxes == "decoded" and may_be_corners and _are_corners(table, self.size):
             decode = replace(decoder, box_encoding="corners")
             yield replace(layout, decode=decode, details=[*layout.details, "boxes as corners"], has_corners=True)
             return
