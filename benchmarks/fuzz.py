@@ -7,17 +7,17 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from tests.fuzz import Fuzzer
+from tests.fuzz import Fuzzer, UltralyticsFuzzer
 
 
 def main(first=0, count=20_000):
     outcomes, slowest, places = Counter(), 0.0, set()
     with tempfile.TemporaryDirectory() as folder:
-        fuzzer = Fuzzer(Path(folder))
+        fuzzers = [Fuzzer(Path(folder))] * 9 + [UltralyticsFuzzer(Path(folder))]
         for seed in range(first, first + count):
             start = time.process_time()
             try:
-                outcomes[fuzzer.run(seed)] += 1
+                outcomes[fuzzers[seed % len(fuzzers)].run(seed)] += 1
             except Exception as error:
                 outcomes["BUG"] += 1
                 frame = [f for f in traceback.extract_tb(error.__traceback__) if "site-packages" not in f.filename][-1]

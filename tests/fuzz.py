@@ -15,6 +15,7 @@ from torch.nn.utils import prune
 import yolosurgery
 from tests import tiny
 from yolosurgery.checkpoint import pickler
+from yolosurgery.checkpoint.container import unpickle_file
 from yolosurgery.checkpoint.saved_optimizer import PARAM_GROUP_LAYOUTS, group_parameters
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.model.copies import clone
@@ -242,3 +243,22 @@ class Fuzzer:
         assert "\x1b" not in str(report)
         assert report.to_json()
         return "ok"
+
+
+class UltralyticsFuzzer(Fuzzer):
+    """Mutates the head, the root and the yaml of a file for ultralytics, from which the reader restores YOLOv5's."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.stored = []
+        for model in (self.model, tiny.segmenter()):
+            yolosurgery.save(model, folder / "plain.pt", force=True)
+            yolosurgery.convert(folder / "plain.pt", folder / "stored.pt", target="ultralytics", force=True)
+            self.stored.append(unpickle_file(folder / "stored.pt").content["model"])
+
+    def write_case(self, rng):
+        model = clone(rng.choice(self.stored))
+        model.yaml = copy.deepcopy(model.yaml)
+        mutate_values(rng.choice([model.model[-1], model.model[-1], model.yaml, model]), rng, ODD + ODD_TENSORS)
+        pickler.write({"model": model}, self.folder / "case.pt", legacy=False)
+        return self.folder / "case.pt"

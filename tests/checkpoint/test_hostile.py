@@ -9,7 +9,7 @@ import pytest
 
 import yolosurgery
 from tests import fuzz_exports, tiny
-from tests.fuzz import Fuzzer
+from tests.fuzz import Fuzzer, UltralyticsFuzzer
 from tests.hostile import FILES
 
 pytestmark = pytest.mark.slow
@@ -57,6 +57,12 @@ def test_escapes_and_markup_in_names_stay_text(saved, cli, tmp_path):
         assert not {"\x1b", "\x07", "\u202e"} & set(printed)
 
 
+def test_a_slice_of_the_fuzzer_for_ultralytics_files(tmp_path):
+    rare_seeds = (134, 460, 721)
+    assert {"ok", "InputError"} <= set(map(UltralyticsFuzzer(tmp_path).run, [*range(10), *rare_seeds]))
+
+
+@pytest.mark.slow
 def test_a_seeded_slice_of_the_fuzzer(tmp_path):
     fuzzer = Fuzzer(tmp_path)
     rare_seeds = (2416, 8769, 10729, 12827, 15546, 15709)

@@ -112,6 +112,9 @@ def test_another_models_labels_are_never_replaced(detector, tmp_path):
     with pytest.raises(OutputError, match="lists other classes"):
         yolosurgery.export(detector, tmp_path / "m.onnx", imgsz=SIZE, layout="deepstream", force=True)
     assert listing(tmp_path) == ["labels.txt"]
+    (tmp_path / "labels.txt").write_bytes(same_classes := b"cat\r\ndog \r\nbird\r\n\r\n")
+    yolosurgery.export(detector, tmp_path / "m.onnx", imgsz=SIZE, layout="deepstream")
+    assert (tmp_path / "labels.txt").read_bytes() == same_classes
 
 
 def test_a_name_that_deepstream_would_split_is_refused(saved, tmp_path):

@@ -20,7 +20,15 @@ from yolosurgery.model.copies import clone, eval_copy
 from yolosurgery.model.network import Network, saved_layers
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn import family, heads, ultralytics_head
-from yolosurgery.nn.block import ADAPTER_MODULE, Block, class_name, class_path, make_sequential, tensors_in
+from yolosurgery.nn.block import (
+    ADAPTER_MODULE,
+    Block,
+    catch_model_errors,
+    class_name,
+    class_path,
+    make_sequential,
+    tensors_in,
+)
 from yolosurgery.nn.roots import IMAGENET_MEAN_STD
 from yolosurgery.nn.standin import Opaque, RecordedCall, stand_in_class
 from yolosurgery.nn.stock import has_hooks
@@ -40,6 +48,7 @@ _ADAPTER_ROOT_CLASSES = {stored: adapter for adapter, stored in _STORED_ROOT_CLA
 _TRIMMING_METHOD = "_clip_augmented"
 # `__builtin__` is the name of `builtins` in the pickle protocol that torch uses.
 _PACKAGES_BESIDE_ULTRALYTICS = {"ultralytics", "torch", "torchvision", "numpy", "__builtin__", *sys.stdlib_module_names}
+_MAX_ANCHORS = 64  # on one level, as in a stock Detect
 _TRIAL_MAP_SIZE = (3, 5)
 _TRIAL_TOLERANCE = 1e-6  # in fp64; a GLU's open gate is 1 − 2e-9
 
@@ -94,9 +103,10 @@ def _check_expressed_head(original: Block, expressed: Block, input_widths: list[
         for width in input_widths
     ]
     anchor_head = heads.AnchorDetect(eval_copy(original, dtype=torch.float64))
-    expected = next(tensors_in(anchor_head.forward(features)))
     inputs = [x for x in features for _ in range(anchor_head.na)]
-    found = ultralytics_head.predict(eval_copy(expressed, dtype=torch.float64), inputs)
+    with catch_model_errors("The model's head cannot be run"):
+        expected = next(tensors_in(anchor_head.forward(features)))
+        found = ultralytics_head.predict(eval_copy(expressed, dtype=torch.float64), inputs)
     is_close = torch.allclose(found, expected, _TRIAL_TOLERANCE, _TRIAL_TOLERANCE * float(anchor_head.stride.max()))
     if not is_close and expected.isfinite().all():  # the judge reports weights that are not finite
         raise OutputError("The head computed something else in ultralytics' classes, so it was not saved.")
@@ -139,7 +149,7 @@ def _restore_head(network: Network) -> bool:
         return False
     # The anchors of one level share its input and its stride. Two levels of a merged model may share those too, and
     # regrouping them computes the same.
-    for anchor_count in range(sources.count(sources[0]), 0, -1):
+    for anchor_count in range(min(sources.count(sources[0]), _MAX_ANCHORS), 0, -1):
         level_sources = sources[::anchor_count]
         if sources != [source for source in level_sources for _ in range(anchor_count)]:
             continue

@@ -53,6 +53,10 @@ def _render_labels(network: Network) -> str:
     return "".join(f"{name}\n" for name in names)
 
 
+def _listed_names(labels: str) -> list[str]:
+    return [line.strip() for line in labels.splitlines() if line]  # nvinfer skips empty lines
+
+
 def find_labels_to_write(graph: Path, network: Network) -> list[Path]:
     """Return the path of labels.txt, or nothing if that already lists these classes.
 
@@ -62,7 +66,7 @@ def find_labels_to_write(graph: Path, network: Network) -> list[Path]:
     labels = _render_labels(network)
     if not os.path.lexists(path):
         return [path]
-    if side_files.read_text(path).splitlines() != labels.splitlines():
+    if _listed_names(side_files.read_text(path)) != _listed_names(labels):
         raise OutputError(f"{path} lists other classes than this model's. Delete it, or export to another folder.")
     return []
 

@@ -49,7 +49,7 @@ def row_builds(parser: Parser, row: Row, layer: Block, widths: list[Width]) -> b
     parser.builder.reset_size_counters()
     try:
         return structure(parser.build_layer(row, [width or 0 for width in widths])) == structure(layer)
-    except BadRow:
+    except (BadRow, RuntimeError):  # the second is from a tensor in place of a number
         return False
 
 

@@ -6,9 +6,10 @@ for ultralytics describes the same backbone and neck, under ultralytics' anchor-
 
 from typing import Any, NamedTuple
 
+from yolosurgery.errors import InputError
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import SILU
-from yolosurgery.nn.block import Block, layer_blocks
+from yolosurgery.nn.block import Block, catch_model_errors, layer_blocks
 from yolosurgery.nn.class_probes import stock_class_name
 from yolosurgery.nn.row_types import Dialect
 from yolosurgery.nn.rows import ULTRALYTICS_DIALECT, V7
@@ -57,7 +58,8 @@ def _translate(config: Config, network: Network, dialect: Dialect, head_row: Row
     rows = []
     changed_layers = []
     for row, layer, widths in list(zip(rows_of(config), network.layers, network.widths(), strict=True))[:-1]:
-        rows.append(_translate_row(parser, row, layer, widths.inputs))
+        with catch_model_errors(f"layer {layer.i} has a setting that no yaml row can hold", raises=InputError):
+            rows.append(_translate_row(parser, row, layer, widths.inputs))
         kind = parser.kind_of_row(rows[-1])
         is_unknown_name = dialect.is_ultralytics and kind is not None and kind.same_as is not None
         if is_unknown_name or not row_builds(parser, rows[-1], layer, widths.inputs):
