@@ -64,7 +64,7 @@ class Model:
         (folder := self.new_folder() / "images").mkdir()
         for path in random.Random(0).sample(sorted(self.training_photos.rglob("*.jpg")), PHOTOS):
             shutil.copy(path, folder)
-        data = {"train": str(folder), "val": str(folder), "names": {0: "any"}}
+        data = {"train": str(folder), "val": str(folder), "names": ["any"]}
         folder.with_name("data.yaml").write_text(json.dumps(data))
         return folder
 
@@ -76,6 +76,7 @@ class Model:
             arguments.append(self.photos.with_name("data.yaml"))
         python = environments.provided("onnx2tf") / "python" if file_format == "tflite" else sys.executable
         stock.run_script(RELEASE, stock.HERE / "traced_export.py", *arguments, cwd=folder, python=python)
+        assert list(folder.glob(f"*.{file_format}")), "export.py logs a failure, and exits with 0"
         return folder
 
     @cached_property

@@ -5,11 +5,11 @@ and a logit for each class. We give it one level for each anchor, with branches 
 sigmoid, (x, y, w, h, o, c) YOLOv5's logits, and the anchor's width `a` in cells:
 
     left, right = ∓(2σ(x) − 1) + 2a·σ(w)², and likewise top and bottom
-    logit(σ(o)·σ(c)) = o − softplus(softplus(o) − c)
+    logit(σ(o)·σ(c)) = o + log σ(c − softplus(o))
 
 A GLU multiplies one half of its channels by the sigmoid of the other, so two of them give σ and σ². ultralytics'
 GhostBottleneck returns `conv(x) + shortcut(x)`, and serves as the addition. Every constant is exact in fp16, and no
-trained weight changes but for its sign, so the head can be restored bit for bit.
+trained weight changes, so the head can be restored bit for bit.
 
 This layout is a stored format: `restore` must go on reading it.
 """
@@ -30,6 +30,7 @@ ClassFinder = Callable[[str, str], Any]  # returns the real class with this modu
 
 _HEAD_MODULE = "ultralytics.nn.modules.head"
 _ADDITION = ("ultralytics.nn.modules.block", "GhostBottleneck")
+_INDEXING = ("ultralytics.nn.modules.conv", "Index")  # it returns `x[index]`
 _OPEN_GATE = 20.0  # its sigmoid is 1 in fp32, so a GLU passes the other half unchanged
 _BOX_COLUMNS = [0, 1, 2, 3]
 
@@ -40,12 +41,12 @@ _SECOND_GLU_INPUT = (1.0, 1.0, "σ(w)", "σ(h)", "x", "y", "w", "h")  # its outp
 _LOGITS = ("x", "y", "w", "h")
 
 
-def _conv(weight: Tensor, bias: Tensor | None, like: Block | None = None, groups: int = 1) -> Block:
+def _conv(weight: Tensor, bias: Tensor | None, like: Block | None = None) -> Block:
     """Return a frozen convolution with the stride, padding and dilation of `like`, or else a pointwise one."""
     geometry = {name: getattr(like, name) for name in ("stride", "padding", "dilation")} if like else {}
     frozen_bias = None if bias is None else nn.Parameter(bias.detach().clone(), requires_grad=False)
     frozen_weight = nn.Parameter(weight.detach().clone(), requires_grad=False)
-    return family.make_conv2d(frozen_weight, frozen_bias, groups=groups, **geometry)
+    return family.make_conv2d(frozen_weight, frozen_bias, **geometry)
 
 
 def _arrange_channels(
@@ -81,16 +82,25 @@ def _box_branch(weight: Tensor, bias: Tensor, like: Block, anchor: Tensor) -> Bl
     return make_sequential(nn.Sequential(first_layer), nn.GLU(1), reorder, nn.GLU(1), distances)
 
 
+def _log_sigmoid(find_class: ClassFinder) -> list[Any]:
+    """Return the modules that compute log σ(x), as the log-softmax of x and 0 along a new axis.
+
+    On a CPU, that takes a third of the time of torch's LogSigmoid or Softplus, which would slow a yolov5n by a fifth.
+    """
+    first_axes = (slice(None),) * 3
+    add_axis = family.new_module(find_class(*_INDEXING), index=(*first_axes, None))
+    take_first = family.new_module(find_class(*_INDEXING), index=(*first_axes, 0))
+    return [add_axis, nn.ZeroPad2d((0, 0, 0, 1)), nn.LogSoftmax(3), take_first]
+
+
 def _score_branch(weight: Tensor, bias: Tensor, like: Block, find_class: ClassFinder) -> Block:
     """Return the branch that gives each class's logit, from the filters for the objectness and then the classes."""
     addition = find_class(*_ADDITION)
-    classes = len(weight) - 1
-    softplus_of_objectness = make_sequential(_conv(weight[:1], bias[:1], like), nn.Softplus())
-    difference = family.new_module(addition, conv=_conv(-weight[1:], -bias[1:], like), shortcut=softplus_of_objectness)
-    negation = _conv(weight.new_full((classes, 1, 1, 1), -1), None, groups=classes)
-    return family.new_module(
-        addition, conv=make_sequential(difference, nn.Softplus(), negation), shortcut=_conv(weight[:1], bias[:1], like)
-    )
+    negation = _conv(weight.new_full((1, 1, 1, 1), -1), None)
+    offset = make_sequential(_conv(weight[:1], bias[:1], like), nn.Softplus(), negation)
+    class_logits = family.new_module(addition, conv=_conv(weight[1:], bias[1:], like), shortcut=offset)
+    log_sigmoids = make_sequential(class_logits, *_log_sigmoid(find_class))
+    return family.new_module(addition, conv=log_sigmoids, shortcut=_conv(weight[:1], bias[:1], like))
 
 
 def can_express(head: heads.Detect) -> bool:
@@ -152,7 +162,7 @@ def _trained_filters(expressed: Block, level: int, name: str) -> Tensor:
     parts = [
         box_logits[[_FIRST_GLU_INPUT.index(logit) for logit in _LOGITS]],
         getattr(scores.shortcut, name),
-        -getattr(scores.conv[0].conv, name),
+        getattr(scores.conv[0].conv, name),
     ]
     if "cv4" in expressed._modules:
         parts.append(getattr(expressed.cv4[level], name))
@@ -193,7 +203,10 @@ def _computes_the_same(found: Block, expected: Block) -> bool:
     """Return whether two expressed heads have the same classes, settings and tensors."""
 
     def describe(head: Block) -> object:
-        modules = [(name, class_path(part), part.extra_repr()) for name, part in _branch_modules(head).items()]
+        modules = [
+            (name, class_path(part), part.extra_repr(), vars(part).get("index"))
+            for name, part in _branch_modules(head).items()
+        ]
         return modules, head.nc, head.nl, head.reg_max, head.stride.tolist(), list(head.state_dict())
 
     if describe(found) != describe(expected) or any(map(has_hooks, _branch_modules(found).values())):
@@ -220,9 +233,11 @@ def restore(expressed: Block, anchor_count: int, find_class: ClassFinder) -> Blo
 
 
 def _run_branch(branch: Any, x: Tensor) -> Tensor:
-    """Run a branch as ultralytics does, although its additions may be stand-ins."""
+    """Run a branch as ultralytics does, although the modules of that package may be stand-ins."""
     if class_path(branch) == _ADDITION:
         return _run_branch(branch.conv, x) + _run_branch(branch.shortcut, x)
+    if class_path(branch) == _INDEXING:
+        return x[branch.index]
     if not isinstance(branch, nn.Sequential):
         return branch(x)
     for module in branch:
