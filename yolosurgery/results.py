@@ -19,6 +19,7 @@ VerdictWord = Literal[
     "PASS (blocks only)",
     "PASS (accuracy only)",
     "PASS (detections only)",
+    "PASS (some classes only)",
     "PASS (emulated)",
     "RECOVERED",
     "CHANGED",

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests import synthetic, tiny
+from tests import endings, synthetic, tiny
 from tests.synthetic import Detector, after_nms, conversion, shift, verification
 from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.errors import RunError
@@ -74,6 +74,12 @@ def with_layer_error(layer, error, **measurements):
     a = TorchRunner.named("a.pt", Network(tiny.model()))
     errors = [] if layer is None else [LayerDifference(layer, layer, "Conv", error)]
     return verification(a, a, layer_errors=lambda outputs_differ: errors, **measurements)
+
+
+def with_best_class(on_logits):
+    """Both models have the same logits, and B gives only each box's best class."""
+    b = Detector(on_logits=on_logits, on_rows=lambda rows: endings.best_class(rows)[0])
+    return verification(b, Detector(on_logits=on_logits))
 
 
 def runner_with(**attributes):
@@ -166,6 +172,12 @@ CASES = [
         outputs.check_rounding_noise,
         lambda: validated(statistics=noisy(1.5, "mask prototypes")),
         "doubt noise_not_seen_by_map",
+    ),
+    Case(outputs.check_best_classes, lambda: with_best_class(lambda logits: logits), ""),
+    Case(
+        outputs.check_best_classes,
+        lambda: with_best_class(shift(7, -20)),
+        "doubt too_few_classes, limitation some_classes_only",
     ),
     # Graphs that end in NMS
     Case(nms.check_rounding, lambda: after_nms("fp16"), ""),

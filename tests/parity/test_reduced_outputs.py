@@ -1,6 +1,7 @@
 """Other exporters' graphs that give less than every score: corners, the best class, or the detections after NMS."""
 
 import functools
+import re
 
 import numpy as np
 import onnx
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import yolosurgery
-from tests import endings, graphs, tiny
+from tests import endings, graphs, material, tiny
 from yolosurgery import InputError, RequestError, UndecidedError
 from yolosurgery.data.probes import sample_photos
 
@@ -100,6 +101,12 @@ def test_boxes_as_large_as_the_image_are_read_rightly(saved, tmp_path, layout):
         graphs.with_ending(rows, lambda outputs: endings.EVERY_CANDIDATE[layout](outputs[0])), tmp_path / "b.onnx"
     )
     assert yolosurgery.verify(saved(model), tmp_path / "b.onnx").passed
+
+
+def test_a_pass_names_the_classes_that_were_never_the_best(shared, tmp_path):
+    report = yolosurgery.export(shared(material.YOLOV5N), tmp_path / "m.onnx", imgsz=96, layout="deepstream")
+    assert report.verdict == "PASS (some classes only)"
+    assert re.search(r"covers \d+ of its 80 classes.*was never '", " ".join(str(report).split()))
 
 
 @pytest.mark.parametrize("wrong", [{"conf": 0.4}, {"iou": 0.1}, {"iou": 0.9}, {"max_det": 3}], ids=str)

@@ -120,6 +120,7 @@ class Runner:
     is_precision_assumed: bool = False  # neither it nor its outputs show a precision, so fp32 is assumed
     has_declared_input: bool = False  # its metadata or the user gave --input
     declares_shapes: bool = False  # so a dimension that it leaves free is a promise to take any size
+    is_our_own: bool = False  # `export` has just written it, so no other tool has edited it
     is_recording: bool = False  # it replays saved outputs, and so cannot run on new images
 
     def select_image(self, path: Path, images: Tensor) -> None:

@@ -77,6 +77,7 @@ FOLLOW_UP_CHECKS: Sequence[Check[VerificationEvidence]] = (
     int8.check_common_mistakes,
     layers.check_input_independent_model,
     layers.check_head_features,
+    outputs.check_best_classes,
 )
 # For a B that ends in NMS, these two lists take the place of those two. There are only its detections to compare.
 NMS_OUTPUT_CHECKS: Sequence[Check[NmsEvidence]] = (
@@ -132,6 +133,7 @@ _WORD_FOR_LIMITATION: dict[str, VerdictWord] = {
     "accuracy_only": "PASS (accuracy only)",
     "runtime_emulated": "PASS (emulated)",
     "detections_only": "PASS (detections only)",
+    "some_classes_only": "PASS (some classes only)",
     # The sentence after the word says what these cover.
     "kept_levels_only": "PASS",
     "other_channels": "PASS",

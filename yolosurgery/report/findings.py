@@ -435,8 +435,8 @@ def too_few_detections(detections: int, images: int, needed: int, needed_images:
 @_sentence
 def too_few_classes(missing: Sequence[str | int], seen: int, needed: int) -> str:
     return (
-        f"B ends in NMS, so only the classes that it detects are compared. These images show {seen} of the {needed} "
-        f"that it takes, and none of {_name_classes(missing)}. Add {flag('--images')} of those, or pass "
+        f"The graph gives one class for each box, so only those are compared. These images show {seen} of the {needed} "
+        f"classes that it takes, and none of {_name_classes(missing)}. Add {flag('--images')} of those, or pass "
         f"{_what_to_pass('labelled_data')}."
     )
 
@@ -559,6 +559,14 @@ def lossy_change() -> str:
 @_sentence
 def distilled() -> str:
     return "This is another model, trained to imitate the original."
+
+
+@_sentence
+def some_classes_only(missing: Sequence[str | int], of_classes: int) -> str:
+    return (
+        f"That covers {of_classes - len(missing)} of its {of_classes} classes. It gives only each box's best class, "
+        f"and on these images that was never {_name_classes(missing)}."
+    )
 
 
 @_sentence

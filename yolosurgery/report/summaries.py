@@ -191,12 +191,12 @@ def verification_summary(report: Verification) -> list[str]:
         claim = f"finds what A finds {report.scope or ''}".rstrip()
         coverage = [sentence(limitation)]
     opening = f"B {claim}, within the {report.precision} tolerances shown."
-    return [opening, *coverage, *_emulation(report), *_cost_of_size(report)]
+    return [opening, *coverage, *_limitations(report), *_cost_of_size(report)]
 
 
-def _emulation(report: Verification) -> list[str]:
-    finding = _find(report.findings, "runtime_emulated")
-    return [sentence(finding)] if finding else []
+def _limitations(report: Verification) -> list[str]:
+    found = (_find(report.findings, code) for code in ("some_classes_only", "runtime_emulated"))
+    return [sentence(finding) for finding in found if finding]
 
 
 def _cost_of_size(report: Verification) -> list[str]:
@@ -225,12 +225,11 @@ def export_summary(report: Export) -> list[str]:
         return [*verification_summary(verification), *advice, NOTHING_WRITTEN]
     scope = f" {verification.scope}" if verification.scope else ""
     rounding = "" if verification.precision == "fp32" else f" but for {verification.precision} rounding"
-    emulation = _emulation(verification)
-    where = "" if emulation else f", on {report.runtime}"
+    where = "" if _find(verification.findings, "runtime_emulated") else f", on {report.runtime}"
     claim = f"The graph computes the same as the checkpoint{scope}{rounding}{where}."
     if verification.nms:
         claim += f" It ends in {describe_nms(verification.nms)}."
-    return [claim, *emulation, *_cost_of_size(verification)]
+    return [claim, *_limitations(verification), *_cost_of_size(verification)]
 
 
 def float_layers_advice(costliest: Sequence[LayerLoss], float_layers: Sequence[int]) -> list[str]:

@@ -81,7 +81,9 @@ class Writer:
 
     def open(self) -> GraphRunner:
         """Open what was written in its own runtime, under the name that it will have."""
-        return open_graph(self.path, overrides=Overrides(display_path=self.destination.graph, is_our_own=True))
+        graph = open_graph(self.path, overrides=Overrides(display_path=self.destination.graph, is_our_own=True))
+        graph.is_our_own = True
+        return graph
 
     def close(self) -> None:
         """Release any process or files that the writer holds."""

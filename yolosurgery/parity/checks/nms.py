@@ -9,7 +9,7 @@ import torch
 from yolosurgery.errors import RunError
 from yolosurgery.parity.checks.accuracy import is_accuracy_validated, way_to_validate
 from yolosurgery.parity.checks.graphs import resize_to_other_size
-from yolosurgery.parity.checks.outputs import allowed_changes, check_rounding_noise
+from yolosurgery.parity.checks.outputs import allowed_changes, check_rounding_noise, doubt_too_few_classes
 from yolosurgery.parity.findings import cause, doubt, failure, limitation, note
 from yolosurgery.parity.metrics.black_box_stats import MIN_CONFIDENT_BOXES, MIN_CONFIDENT_IMAGES
 from yolosurgery.parity.nms_evidence import NmsEvidence
@@ -17,9 +17,6 @@ from yolosurgery.results import DetectionCounts, Finding
 
 _MIN_DETECTIONS = 20  # in fp32, where each one is a sharp test
 _MIN_IMAGES = 2
-# Up to this many classes, one that is wrong costs 0.02 mAP, so each must be seen. A model with more needs only some.
-_MAX_CLASSES_ALL_SEEN = 25
-_MIN_CLASSES_SEEN = 10
 _BATCH_IMAGES = 2
 
 
@@ -77,17 +74,6 @@ def check_free_size(evidence: NmsEvidence) -> Iterator[Finding]:
         yield failure("other_size_differs", path=pair.b.runner.info.path, size=size)
 
 
-def _find_unseen_classes(evidence: NmsEvidence) -> Finding | None:
-    count = evidence.class_count
-    needed = count if count <= _MAX_CLASSES_ALL_SEEN else _MIN_CLASSES_SEEN
-    if len(evidence.detected_classes) >= needed or is_accuracy_validated(evidence):
-        return None
-    names = evidence.pair.a.class_names or evidence.pair.b.class_names or []
-    unseen = [index for index in range(count) if index not in evidence.detected_classes]
-    missing = [names[index] if index < len(names) else index for index in unseen]
-    return doubt("too_few_classes", missing=missing, seen=len(evidence.detected_classes), needed=needed)
-
-
 def check_enough_detections(evidence: NmsEvidence) -> Iterator[Finding]:
     """Doubt a comparison of too few detections, or of too few classes."""
     if evidence.verified_before == "candidates and NMS":
@@ -106,8 +92,8 @@ def check_enough_detections(evidence: NmsEvidence) -> Iterator[Finding]:
         yield doubt(
             "too_few_detections", detections=detections, images=images, needed=needed, needed_images=needed_images
         )
-    elif evidence.verified_before == "nothing" and (unseen := _find_unseen_classes(evidence)):
-        yield unseen
+    elif evidence.verified_before == "nothing":
+        yield from doubt_too_few_classes(evidence, evidence.detected_classes, evidence.class_count)
 
 
 def check_scope(evidence: NmsEvidence) -> Iterator[Finding]:

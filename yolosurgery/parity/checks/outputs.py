@@ -6,7 +6,7 @@ from typing import Any
 
 from yolosurgery.parity.checks.accuracy import is_accuracy_validated, way_to_validate
 from yolosurgery.parity.evidence import HEAD_SCOPE, ConversionEvidence, Evidence, VerificationEvidence
-from yolosurgery.parity.findings import doubt, failure
+from yolosurgery.parity.findings import doubt, failure, limitation
 from yolosurgery.parity.metrics.black_box_stats import CONFIDENT_SCOPE
 from yolosurgery.parity.metrics.class_choice import CLASS_INDICES
 from yolosurgery.parity.metrics.errors import SCORES, ErrorAccumulator
@@ -23,6 +23,9 @@ _SEEN_BY_ACCURACY = (
     SCORES,
     LOGITS,
 )  # box mAP does not see masks or landmarks
+# Up to this many classes, one that is wrong costs 0.02 mAP, so each must be seen. A model with more needs only some.
+_MAX_CLASSES_ALL_SEEN = 25
+_MIN_CLASSES_SEEN = 10
 
 
 def excess_values(measure: Measure, errors: ErrorAccumulator) -> dict[str, Any]:
@@ -56,6 +59,32 @@ def check_detections(evidence: VerificationEvidence) -> Iterator[Finding]:
     allowed = allowed_changes(evidence)
     if counts and counts.changed > allowed:
         yield failure("detections_differ", counts=counts, allowed=allowed)
+
+
+def _name_unseen_classes(evidence: VerificationEvidence, seen: set[int], count: int) -> list[str | int]:
+    names = evidence.pair.a.class_names or evidence.pair.b.class_names or []
+    return [names[index] if index < len(names) else index for index in range(count) if index not in seen]
+
+
+def doubt_too_few_classes(evidence: VerificationEvidence, seen: set[int], count: int) -> Iterator[Finding]:
+    """Doubt a B that gives one class for each box, if the images have shown too few of its `count` classes."""
+    needed = count if count <= _MAX_CLASSES_ALL_SEEN else _MIN_CLASSES_SEEN
+    if len(seen) < needed and not is_accuracy_validated(evidence):
+        yield doubt(
+            "too_few_classes", missing=_name_unseen_classes(evidence, seen, count), seen=len(seen), needed=needed
+        )
+
+
+def check_best_classes(evidence: VerificationEvidence) -> Iterator[Finding]:
+    """Limit the verdict on a B that gives only each box's best class to the classes that were ever the best."""
+    pair = evidence.pair
+    count = len(pair.a.kept_classes or ()) or pair.a.runner.metadata.classes or pair.b.runner.metadata.classes or 1
+    seen = evidence.outputs[0].class_choice.seen_classes
+    if not pair.a.keeps_best_class or count == 1 or len(seen) >= count:
+        return
+    if not pair.b.runner.is_our_own:  # our ending treats all classes alike, so those that were seen test it
+        yield from doubt_too_few_classes(evidence, seen, count)
+    yield limitation("some_classes_only", missing=_name_unseen_classes(evidence, seen, count), of_classes=count)
 
 
 def check_objectness_resolution(evidence: VerificationEvidence) -> Iterator[Finding]:

@@ -50,6 +50,11 @@ class ClassChoiceStats:
         for pair, regret in zip(pairs, regrets.tolist(), strict=True):
             self._regrets[pair] = self._regrets.get(pair, 0) + regret
 
+    @property
+    def seen_classes(self) -> set[int]:
+        """The classes that were the best of some candidate. No other's index was compared."""
+        return {index for index, boxes in self._boxes.items() if boxes}
+
     def report(self, scope: str, limit: float) -> list[Statistic]:
         """Return the mean regret of the class where it is largest, or nothing if no indices were compared."""
         if not self._boxes:
