@@ -46,8 +46,8 @@ def test_commands(workplace, cli, release, request, photos, brief, tmp_path, pag
     if "--recover" in block:  # briefly, and on enough photos. The gate has tests of its own
         block = block.replace("--recover photos", f"--recover {photos} --imgsz 64 --steps 1")
         block = block.replace("--data data.yaml --max-map-drop 0.08", "")
-    if "--int8" in block:  # at a size that takes seconds
-        block = block.replace("--data data.yaml", "--imgsz 160").replace("--images photos", f"--images {photos}")
+    if "--int8" in block:
+        block = block.replace("--data data.yaml", "").replace("--images photos", f"--images {photos}")
     if "--max-map-drop" in block or "--int8" in block:  # needs a model that finds something
         shutil.copyfile(request.getfixturevalue("shared")(material.YOLOV5N), "old.pt")
     if "--repo" in block:
@@ -55,8 +55,8 @@ def test_commands(workplace, cli, release, request, photos, brief, tmp_path, pag
         block = block.replace("old-env/bin/python", sys.executable)
     for line in block.splitlines():
         arguments = shlex.split(line, comments=True)[1:]
-        is_sized = arguments[0] in ("export", "bench") and "--imgsz" not in arguments and "--images" not in arguments
-        result = cli(*arguments, *["--imgsz", 128] * is_sized)
+        takes_size = arguments[0] in ("export", "bench") or "--data" in arguments
+        result = cli(*arguments, *["--imgsz", 128] * (takes_size and "--imgsz" not in arguments))  # for speed
         assert result.exit_code == 0, f"{line}\n{result.output}"
 
 

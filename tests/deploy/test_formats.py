@@ -191,7 +191,7 @@ def test_the_folders_are_those_that_yolov5_and_ultralytics_write(detector, tmp_p
     for name in ("best_openvino_model", "best_ncnn_model"):
         yolosurgery.export(detector, f"{tmp_path / name}/", imgsz=64)
         assert yolosurgery.verify(detector, tmp_path / name).passed
-    assert listing(tmp_path / "best_openvino_model") == ["best.bin", "best.xml", "best.yaml"]
+    assert listing(tmp_path / "best_openvino_model") == ["best.bin", "best.xml", "best.yaml", "metadata.yaml"]
     assert listing(tmp_path / "best_ncnn_model") == ["metadata.yaml", "model.ncnn.bin", "model.ncnn.param"]
     metadata = yaml.safe_load((tmp_path / "best_openvino_model" / "best.yaml").read_text())
     assert (metadata["stride"], metadata["names"]) == (16, {0: "cat", 1: "dog", 2: "bird"})

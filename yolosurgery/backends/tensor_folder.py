@@ -75,7 +75,7 @@ def _match_files(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
 
 def _may_be_detections(shapes: _Shapes) -> bool:
     """Return whether the arrays are as small as detections after NMS, and hold boxes."""
-    has_boxes = any(shape[-1] in _DETECTION_COLUMNS for _, shape in shapes)
+    has_boxes = any(len(shape) < 4 and shape[-1] in _DETECTION_COLUMNS for _, shape in shapes)
     return has_boxes and all(math.prod(shape) <= _MAX_DETECTION_VALUES for _, shape in shapes)
 
 

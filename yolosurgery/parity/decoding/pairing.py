@@ -16,6 +16,7 @@ from yolosurgery.backends.runner import UNDECODED, ModelMetadata, Output, Runner
 from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, format_count
 from yolosurgery.graph.interface import Anchors, ClassSelection
+from yolosurgery.nn.block import catch_model_errors
 from yolosurgery.parity.decoding import reduced_outputs
 from yolosurgery.parity.decoding.labelled_boxes import find_best_class_layouts, find_detection_layout
 from yolosurgery.parity.decoding.layouts import OutputLayout, is_in_unit_range, passthrough_layout, recognise_layouts
@@ -52,7 +53,8 @@ class Predictor:
 
         If it lacks a compared class, all its classes stay, and the comparison reports the difference in shape.
         """
-        prediction = self.layout.decode(output.arrays, _image_size(images)).select_anchors(self.kept_anchors)
+        with catch_model_errors(f"{self.runner.info.path}: its outputs no longer fit the layout of its first ones"):
+            prediction = self.layout.decode(output.arrays, _image_size(images)).select_anchors(self.kept_anchors)
         highest_class = max(self.kept_classes or [0])
         class_count = 0 if prediction.classes is None else prediction.classes.shape[-1]
         if prediction.labels is not None or highest_class < class_count:
