@@ -244,9 +244,11 @@ def train(model, data, folder, **options):
 
 @pytest.fixture(scope="module")
 def native_model(few_images, tmp_path_factory):
-    """ultralytics' yolov5n.yaml, seeded so that its activations do not vanish, after the first of two epochs."""
+    """ultralytics' yolov5n at half its width, seeded so that its activations do not vanish, after one of two epochs."""
     folder = tmp_path_factory.mktemp("native")
-    model = YOLO("yolov5n.yaml")
+    stock_yaml = (Path(ultralytics.__file__).parent / "cfg/models/v5/yolov5.yaml").read_text("utf-8")
+    (folder / "yolov5n.yaml").write_text(stock_yaml.replace("n: [0.33, 0.25,", "n: [0.33, 0.125,"), "utf-8")
+    model = YOLO(folder / "yolov5n.yaml")
     dfl = model.model.model[-1].dfl.conv.weight.clone()
     yolosurgery.commands.demo.seed_weights(Network(model.model))
     model.model.model[-1].dfl.conv.weight.data = dfl

@@ -38,9 +38,8 @@ def test_a_trained_model_gets_most_of_its_map_back(shared, crops, cli, converted
     assert (recovery["photos"], recovery["held_out"], recovery["steps"]) == (28, 4, 10)
     assert both["b"] > 0.6 * both["a"] > 0.3
     assert recovery["after"]["score"] > recovery["before"]["score"] + 0.4
-    unrecovered = yolosurgery.verify(
-        old, converted(old, act="relu", prune=0.2, allow_lossy=True), data=crops, imgsz=320
-    )
+    lossy_file = converted(old, act="relu", prune=0.2, allow_lossy=True)
+    unrecovered = yolosurgery.verify(old, lossy_file, data=crops, accuracy_only=True)
     assert unrecovered.accuracy.overall.map50_95.b < 0.05
     assert unrecovered.accuracy.overall.map50_95.a == pytest.approx(both["a"])
     images = tiny.images().numpy()

@@ -43,7 +43,7 @@ class _Cloner:
                 del state[name]  # what `.compile()` left would run the original, not the copy
             elif isinstance(value, _SHALLOW_COPIED_TYPES):
                 state[name] = value.copy()
-                if name in _MODULE_REGISTRIES:
+                if value and name in _MODULE_REGISTRIES:
                     state[name].update((key, self._copy_value(item)) for key, item in vars(original)[name].items())
             elif type(value) is list:
                 state[name] = [self._copy_value(item) for item in value]

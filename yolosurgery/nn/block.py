@@ -137,7 +137,7 @@ def is_count(value: object, least: int = 1, most: int = 1 << 24) -> TypeGuard[in
 
 def has_shape(value: object, *shape: object) -> bool:
     """Return whether the value is a floating-point tensor of this shape."""
-    return isinstance(value, Tensor) and value.is_floating_point() and tuple(value.shape) == shape
+    return isinstance(value, Tensor) and value.is_floating_point() and value.shape == shape
 
 
 def as_pair(value: Any) -> tuple[Any, ...]:

@@ -98,10 +98,13 @@ class Stock:
     def extras(self) -> dict[str, Any]:
         """Return the children, tensors and attributes that the module holds beyond its kind's parts."""
         module = self.module
+        expected = _expected_names(type(self))
         attributes = {} if self.is_root else vars(module)
-        state = {**attributes, **module._parameters, **module._buffers, **module._modules}
-        names = state.keys() - _INCIDENTAL_ATTRIBUTES - self.parts.keys() - self.optional_parts.keys()
-        return {name: state[name] for name in names}
+        extras = {}
+        for state in (attributes, module._parameters, module._buffers, module._modules):
+            if not expected.issuperset(state):
+                extras.update({name: value for name, value in state.items() if name not in expected})
+        return extras
 
     def find_mismatch(self, is_probed: bool = False) -> str | None:
         """Return why the module's state is not of this kind, or None if it is.
@@ -230,6 +233,12 @@ class Stock:
             return f"ultralytics.nn.modules.{cls.ultralytics_file}", cls.same_as or cls.name
         module = "models.experimental" if release < cls.experimental_until else "models.common"
         return module, cls.name
+
+
+@cache
+def _expected_names(kind: Kind) -> frozenset[str]:
+    """Return the names of all that a module of this kind may hold."""
+    return frozenset({*_INCIDENTAL_ATTRIBUTES, *kind.parts, *kind.optional_parts})
 
 
 def _has_weights(value: object) -> bool:

@@ -94,24 +94,29 @@ class Convolution(Stock, is_base=True):
     def is_consistent(self) -> bool:
         return self._has_valid_settings() and self._has_matching_tensors()
 
+    # These two run for every convolution in every check, so they read the module without `Stock.__getattr__`.
+
     def _has_valid_settings(self) -> bool:
+        conv = self.module
         return (
-            all(map(is_count, (self.in_channels, self.out_channels, self.groups)))
-            and all(map(_is_extent, (self.kernel_size, self.stride, self.dilation)))
-            and _is_extent(self.padding, least=0)
-            and _is_extent(self.output_padding, least=0)
-            and self.padding_mode in ("zeros", "reflect", "replicate", "circular")
-            and self.transposed is not isinstance(self.module, nn.Conv2d)
+            all(map(is_count, (conv.in_channels, conv.out_channels, conv.groups)))
+            and all(map(_is_extent, (conv.kernel_size, conv.stride, conv.dilation)))
+            and _is_extent(conv.padding, least=0)
+            and _is_extent(conv.output_padding, least=0)
+            and conv.padding_mode in ("zeros", "reflect", "replicate", "circular")
+            and conv.transposed is not isinstance(conv, nn.Conv2d)
         )
 
     def _has_matching_tensors(self) -> bool:
-        if self.transposed:
-            channel_dims = (self.in_channels, self.out_channels // self.groups)
+        conv = self.module
+        if conv.transposed:
+            channel_dims = (conv.in_channels, conv.out_channels // conv.groups)
         else:
-            channel_dims = (self.out_channels, self.in_channels // self.groups)
-        if not has_shape(self.weight, *channel_dims, *as_pair(self.kernel_size)):
+            channel_dims = (conv.out_channels, conv.in_channels // conv.groups)
+        if not has_shape(conv.weight, *channel_dims, *as_pair(conv.kernel_size)):
             return False
-        return self.bias is None or has_shape(self.bias, self.out_channels)
+        bias = conv.bias
+        return bias is None or has_shape(bias, conv.out_channels)
 
     def width(self, x: Width) -> Width:
         _check_width(x, self.in_channels, "a convolution")
@@ -198,13 +203,14 @@ class BatchNorm2d(TorchLayer):
     num_features: int
 
     def is_consistent(self) -> bool:
-        tensors = (self.weight, self.bias, self.running_mean, self.running_var)
+        norm = self.module
+        tensors = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
         return (
-            is_count(self.num_features)
-            and all(has_shape(tensor, self.num_features) for tensor in tensors)
-            and isinstance(self.eps, float)
-            and 0 < self.eps < 1
-            and isinstance(self.momentum, float | None)
+            is_count(norm.num_features)
+            and all(has_shape(tensor, norm.num_features) for tensor in tensors)
+            and isinstance(norm.eps, float)
+            and 0 < norm.eps < 1
+            and isinstance(norm.momentum, float | None)
         )
 
     def width(self, x: Width) -> Width:
