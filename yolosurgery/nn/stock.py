@@ -72,8 +72,11 @@ class Stock:
     ultralytics_file: ClassVar[str | None] = "block"  # in ultralytics/nn/modules; None if that package lacks it
     same_as: ClassVar[str | None] = None  # a class with the same state and forward, which ultralytics has instead
 
+    _expected_names: ClassVar[frozenset[str]]  # of all that its module may hold
+
     def __init_subclass__(cls, is_base: bool = False) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
+        cls._expected_names = frozenset({*_INCIDENTAL_ATTRIBUTES, *cls.parts, *cls.optional_parts})
         if not is_base:
             KINDS.append(cls)
             _kinds_by_path.cache_clear()
@@ -98,7 +101,7 @@ class Stock:
     def extras(self) -> dict[str, Any]:
         """Return the children, tensors and attributes that the module holds beyond its kind's parts."""
         module = self.module
-        expected = _expected_names(type(self))
+        expected = self._expected_names
         attributes = {} if self.is_root else vars(module)
         extras = {}
         for state in (attributes, module._parameters, module._buffers, module._modules):
@@ -233,12 +236,6 @@ class Stock:
             return f"ultralytics.nn.modules.{cls.ultralytics_file}", cls.same_as or cls.name
         module = "models.experimental" if release < cls.experimental_until else "models.common"
         return module, cls.name
-
-
-@cache
-def _expected_names(kind: Kind) -> frozenset[str]:
-    """Return the names of all that a module of this kind may hold."""
-    return frozenset({*_INCIDENTAL_ATTRIBUTES, *kind.parts, *kind.optional_parts})
 
 
 def _has_weights(value: object) -> bool:
