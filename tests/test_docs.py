@@ -56,7 +56,7 @@ def test_commands(workplace, cli, release, request, photos, brief, tmp_path, pag
     for line in block.splitlines():
         arguments = shlex.split(line, comments=True)[1:]
         takes_size = arguments[0] in ("export", "bench") or "--data" in arguments
-        result = cli(*arguments, *["--imgsz", 128] * (takes_size and "--imgsz" not in arguments))  # for speed
+        result = cli(*arguments, *["--imgsz", 96] * (takes_size and "--imgsz" not in arguments))  # for speed
         assert result.exit_code == 0, f"{line}\n{result.output}"
 
 

@@ -75,7 +75,7 @@ def _match_files(images: Sequence[Path], folder: Path) -> dict[Path, Path]:
 
 def _may_be_detections(shapes: _Shapes) -> bool:
     """Return whether the arrays are as small as detections after NMS, and hold boxes."""
-    has_boxes = any(len(shape) < 4 and shape[-1] in _DETECTION_COLUMNS for _, shape in shapes)
+    has_boxes = any(0 < len(shape) < 4 and shape[-1] in _DETECTION_COLUMNS for _, shape in shapes)
     return has_boxes and all(math.prod(shape) <= _MAX_DETECTION_VALUES for _, shape in shapes)
 
 
@@ -91,7 +91,10 @@ def _summarise_files(paths: Iterable[Path]) -> dict[Path, _Summary]:
         arrays = _read_arrays(path)
         shapes = tuple((name, array.shape) for name, array in arrays.items())
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).digest()
-        is_blank = not any((array > 0).any() for array in arrays.values()) and _may_be_detections(shapes)
+        are_numbers = all(array.dtype.kind in "fiu" for array in arrays.values())
+        is_blank = (
+            are_numbers and _may_be_detections(shapes) and not any((array > 0).any() for array in arrays.values())
+        )
         summaries[path] = _Summary(shapes, None if is_blank else digest)
 
     if all(_may_be_detections(summary.shapes) for summary in summaries.values()):
