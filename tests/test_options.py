@@ -17,7 +17,7 @@ from yolosurgery.options import Options, forms_of, parsers
 from yolosurgery.options.declaration import Needs, option
 from yolosurgery.rewrites.table import REWRITES
 
-PYTHON_ONLY = {"output", "progress", "rewrites", "lossy_rewrites"}
+PYTHON_ONLY = {"output", "progress", "rewrites", "lossy_rewrites", "cost"}
 
 
 @dataclass(kw_only=True)
@@ -49,7 +49,7 @@ def test_a_declaration_validates_its_option(values, message):
         Example.parse(values)
 
 
-@pytest.mark.parametrize("name", ["convert", "export", "verify", "inspect", "merge", "bench", "predict"])
+@pytest.mark.parametrize("name", ["convert", "export", "verify", "inspect", "merge", "bench", "predict", "optimize"])
 def test_python_takes_every_flag_of_the_command_line(name):
     flags = {parameter.name for parameter in main.commands[name].params if parameter.param_type_name == "option"}
     parameters = inspect.signature(getattr(yolosurgery, name)).parameters.values()

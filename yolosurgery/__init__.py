@@ -20,6 +20,7 @@ from yolosurgery.results import (
     GraphInspection,
     Inspection,
     Merge,
+    Optimization,
     Predictions,
     Verification,
 )
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from yolosurgery.commands.focus_phases import focus_phases
     from yolosurgery.commands.inspect import inspect
     from yolosurgery.commands.merge import merge
+    from yolosurgery.commands.optimize import optimize
     from yolosurgery.commands.predict import predict
     from yolosurgery.commands.rewrite import rewrite
     from yolosurgery.commands.verify import verify
@@ -41,7 +43,18 @@ if TYPE_CHECKING:
     from yolosurgery.graph.maker import Derived, Maker
     from yolosurgery.nn import register
 
-_COMMANDS = ("convert", "rewrite", "merge", "inspect", "verify", "export", "predict", "bench", "focus_phases")
+_COMMANDS = (
+    "convert",
+    "rewrite",
+    "merge",
+    "inspect",
+    "verify",
+    "export",
+    "optimize",
+    "predict",
+    "bench",
+    "focus_phases",
+)
 # Imported on first use, so that `import yolosurgery` does not import torch.
 _LAZY_MODULES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
@@ -63,6 +76,7 @@ __all__ = [
     "Inspection",
     "Maker",
     "Merge",
+    "Optimization",
     "OutputError",
     "ParityError",
     "Predictions",
@@ -82,6 +96,7 @@ __all__ = [
     "load",
     "merge",
     "nn",
+    "optimize",
     "predict",
     "register",
     "rewrite",

@@ -23,6 +23,7 @@ VerdictWord = Literal[
     "PASS (emulated)",
     "RECOVERED",
     "CHANGED",
+    "OPTIMIZED",
     "DONE",
     "FAIL",
 ]
@@ -204,6 +205,8 @@ class LayerWidths:
     name: str
     before: list[int]
     after: list[int]
+    bottlenecks_before: int | None = None  # None for a block that has none
+    bottlenecks_after: int | None = None
 
 
 @dataclass(frozen=True)
@@ -720,3 +723,70 @@ class Benchmark(Document):
     rounds: int
     timings: list[Timing]
     notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One model that `optimize` built and measured."""
+
+    description: str
+    image_size: list[int]
+    precision: Precision
+    cost: float  # in milliseconds, as the baseline's time over `speedup`; or what `cost=` returned
+    speedup: float  # over the baseline, in the same rounds
+    speedup_interval: tuple[float, float]  # 95%
+    accuracy: float  # in the report's `metric`
+    drop: float  # from the baseline's accuracy on the same images
+    file_bytes: int
+    meets_goal: bool = False
+    is_worth_having: bool = False  # it is not rejected, and no other that is not is both faster and more accurate
+    is_chosen: bool = False
+    rejection: str | None = None  # why it cannot be used, whatever the goal
+
+
+@dataclass(frozen=True)
+class ClassResult:
+    """One class's accuracy, in the baseline and in the model that `optimize` wrote."""
+
+    name: str
+    instances: int
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    """The goal of `optimize`, and how its candidates were measured."""
+
+    goal_speedup: float | None
+    goal_max_map_drop: float | None
+    runtime: str | None  # None with `cost=`
+    threads: int
+    metric: Literal["mAP50-95", "top-1 accuracy"]
+    is_estimate: bool  # there were no labels
+    selection_images: int  # that the candidates were scored on
+    report_images: int  # the others, that the result was scored on
+    minutes: float  # the limit
+
+
+@dataclass(frozen=True, repr=False)
+class Optimization(Judged):
+    """The report of `optimize`."""
+
+    kind = "optimization"
+    source: FileInfo
+    settings: SearchSettings
+    candidates: list[Candidate]  # the baseline, and then the others from slow to fast
+    seconds: float  # that the search took, without the last export
+    stopped_by: Literal["time", "interrupt"] | None
+    skipped_images: list[SkippedImage]
+    notes: list[str]
+    # The rest is set if the goal was met, or else `nearest` may be.
+    output: FileInfo | None = None
+    checkpoint: FileInfo | None = None  # if the model had to be converted
+    image_list: FileInfo | None = None  # if it was calibrated or trained
+    result: Candidate | None = None  # the written file, timed again and scored on the other images
+    classes: list[ClassResult] = field(default_factory=list)  # on those images
+    commands: list[str] = field(default_factory=list)  # that reproduce it
+    export: Export | None = None
+    nearest: Candidate | None = None

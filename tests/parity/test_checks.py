@@ -17,10 +17,23 @@ from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.errors import RunError
 from yolosurgery.model.network import Network
 from yolosurgery.parity import checks
-from yolosurgery.parity.checks import accuracy, graphs, int8, layers, lossy, metadata, nms, outputs, recovery, runners
+from yolosurgery.parity.checks import (
+    accuracy,
+    goal,
+    graphs,
+    int8,
+    layers,
+    lossy,
+    metadata,
+    nms,
+    outputs,
+    recovery,
+    runners,
+)
 from yolosurgery.parity.checks import conversion as conversion_checks
 from yolosurgery.parity.evidence import (
     AccuracyEvidence,
+    CandidateEvidence,
     ConversionScope,
     DamagedLayer,
     LayerProblem,
@@ -141,6 +154,14 @@ class Case(NamedTuple):
     check: Callable
     evidence: Callable  # builds it, so that collecting the tests stays quick
     expected: str  # "severity code" for each finding, joined by commas; empty for none
+
+
+def candidate(measured, speedup=2, is_classifier=False):
+    return CandidateEvidence(speedup, measured, 2, is_classifier)
+
+
+def two_classes(cat, dog):
+    return [synthetic.class_accuracy("cat", 100, 0.8, cat), synthetic.class_accuracy("dog", 100, 0.8, dog)]
 
 
 CASES = [
@@ -369,6 +390,26 @@ CASES = [
     ),
     Case(lossy.check_outputs_are_usable, lambda: lossy_outputs(shift(6, 5)), ""),
     Case(lossy.check_outputs_are_usable, lambda: lossy_outputs(nan_dog), "failure output_differs"),
+    # optimize
+    Case(goal.check_speedup, lambda: candidate(synthetic.accuracy()), ""),
+    Case(goal.check_speedup, lambda: candidate(synthetic.accuracy(), speedup=1.9), "failure too_slow"),
+    Case(goal.check_accuracy_budget, lambda: candidate(unlimited(0.8, 0.5)), ""),
+    Case(
+        goal.check_accuracy_budget,
+        lambda: candidate(synthetic.accuracy(0.8, 0.77), is_classifier=True),
+        "failure over_accuracy_budget",
+    ),
+    Case(
+        goal.check_accuracy_budget,
+        lambda: candidate(unlimited(0.8, 0.3)),
+        "failure most_accuracy_lost, failure most_accuracy_lost",
+    ),
+    Case(goal.check_single_classes, lambda: candidate(unlimited(0.8, 0.7, two_classes(0.75, 0.65))), ""),
+    Case(
+        goal.check_single_classes,
+        lambda: candidate(unlimited(0.8, 0.77, two_classes(0.8, 0.4))),
+        "failure class_suffers",
+    ),
     # Recovery
     Case(recovery.check_map_limit, lambda: recovered(accuracy=unlimited(0.8, 0.1)), ""),
     Case(

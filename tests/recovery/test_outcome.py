@@ -36,4 +36,5 @@ def test_a_heavy_change_on_few_photos_is_not(shared, crops, convert, brief):
     assert change.b < 0.75 * change.a
     assert "What would help" in str(report)
     assert "--imgsz 320" in " ".join(report.recovery.remedies)
+    assert any(note.startswith("A smaller input does better") and "128 px" in note for note in report.notes)
     assert "estimate_too_low" in codes_without_labels(report.recovery)

@@ -3,23 +3,26 @@
 import os
 import shutil
 import signal
+from itertools import islice
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 import yolosurgery
 from tests import material, tiny
 from yolosurgery import InputError, RequestError, UndecidedError
+from yolosurgery.data.images import InputFormat
 from yolosurgery.data.sources import find_images
 from yolosurgery.nn.phases import PhaseOrder
-from yolosurgery.recovery import trainer
+from yolosurgery.recovery import loader, trainer
 from yolosurgery.recovery.data_split import _choose_held_out
 
 
 @pytest.fixture
 def no_work(monkeypatch):
-    for name in ("refit", "ChannelImportance"):
+    for name in ("refit", "FisherImportance"):
         monkeypatch.setattr(trainer, name, lambda *arguments: pytest.fail("the work began"))
 
 
@@ -63,12 +66,30 @@ def test_photos_that_vanish_lose_no_work(small, convert, quick, photos, tmp_path
 
     folder = shutil.copytree(photos, tmp_path / "photos")
     monkeypatch.setattr(trainer, "_MIN_STEPS_BETWEEN_EVALUATIONS", 2)
+    monkeypatch.setattr(loader, "_CACHE_BUDGET_BYTES", 0)
     _, report = convert(small, act="relu", **{**quick, "recover": folder, "steps": 6}, progress=progress)
     recovery = report.recovery
     assert recovery.skipped_images
     assert recovery.best_step is not None
     assert (recovery.steps == 6) == bool(left)
     assert any("ended early" in note for note in report.notes) != bool(left)
+
+
+def test_the_cache_saves_decoding_and_changes_no_sample(photos, monkeypatch):
+    def draw(budget):
+        decoded.clear()
+        monkeypatch.setattr(loader, "_CACHE_BUDGET_BYTES", budget)
+        source = loader.AugmentedLoader(find_images(photos), InputFormat((32, 32), 3, None, False), seed=0)
+        samples = torch.cat(list(islice(source.batches(8, "cpu"), 12)))
+        assert sum(image.nbytes for image in source._cache.values()) <= budget
+        return samples, len(decoded)
+
+    decoded = []
+    read_image = loader.read_image
+    monkeypatch.setattr(loader, "read_image", lambda path, at_least: decoded.append(path) or read_image(path, at_least))
+    (uncached, without), (partly, with_some), (cached, with_all) = map(draw, (0, 40_000, 1 << 30))
+    assert torch.equal(uncached, cached) and torch.equal(partly, cached)
+    assert without > with_some > with_all
 
 
 def test_some_held_out_photos_have_something_in_them():

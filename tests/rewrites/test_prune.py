@@ -13,7 +13,10 @@ from tests import material, tiny
 from yolosurgery import RequestError
 from yolosurgery.model.copies import eval_copy
 from yolosurgery.model.network import Network
+from yolosurgery.options import ChannelPrices, RewriteOptions
 from yolosurgery.rewrites import prune
+from yolosurgery.rewrites.pruning_planner import PruningPlanner
+from yolosurgery.rewrites.pruning_space import PruningSpace
 
 WIDE = {"width_multiple": 2.0, "nc": 2}
 BLOCKS = {
@@ -38,12 +41,17 @@ def fraction_removed(report):
 
 
 def with_dropped_channels_unread(model, selection):
-    """Return a copy of the original whose convolutions give no weight to the channels that go."""
+    """Return a copy of the original whose convolutions give no weight to the channels that go.
+
+    It lacks the bottlenecks that go.
+    """
     copy = eval_copy(model)
     for name, kept in selection.inputs.items():
         conv = copy.get_submodule(name)
         mask = torch.zeros(conv.in_channels).index_fill(0, kept, 1)
         conv.weight = torch.nn.Parameter(conv.weight * mask.view(1, -1, 1, 1), False)
+    for name, depth in selection.depths.items():
+        del copy.get_submodule(name)[depth:]
     return copy
 
 
@@ -72,7 +80,7 @@ def test_stock_rebuilds_it_and_only_the_dropped_channels_are_missed(prunable, co
     assert all(width % 8 == 0 for layer in report.widths for width in layer.after)
 
     images = tiny.images()
-    selection = prune.select_channels(Network(prunable.model), fraction, has_weights=True)
+    selection = prune.select(Network(prunable.model), RewriteOptions(prune=fraction), has_weights=True)
     expected = material.our_outputs(with_dropped_channels_unread(prunable.model, selection), images)
     box_error, _ = material.errors(expected, prunable.outputs)
     assert box_error > 1
@@ -100,6 +108,49 @@ def test_channels_that_nothing_reads_go_first(saved, convert):
     narrowed = {layer.layer: layer.after for layer in report.widths if layer.after != layer.before}
     assert narrowed == {1: [24]}
     material.assert_agree(material.our_outputs(new, tiny.images()), material.our_outputs(model, tiny.images()))
+
+
+def planned(prices):
+    """Return what a wide model can be pruned to, and what it is pruned to at these prices."""
+    network = Network(tiny.model(width_multiple=8.0, nc=2))
+    space = PruningSpace(network)
+    return space, PruningPlanner(space, prune.WeightImportance(network), prices).choose_architecture(0.4)
+
+
+@pytest.mark.parametrize("multiple", [8, 32])
+def test_widths_follow_the_runtimes_multiple(multiple):
+    space, architecture = planned(ChannelPrices(multiple, 0))
+    unaligned = [group for group in space.width_groups if architecture.widths[group[0]] % 32]
+    assert (len(unaligned) <= 1) == (multiple == 32)  # the last step may be a finer one
+
+
+def test_costly_activations_are_pruned_first():
+    space, cheap = planned(ChannelPrices(8, 0))
+    _, costly = planned(ChannelPrices(8, 10_000))
+    assert space.workload(costly).output_values < 0.95 * space.workload(cheap).output_values
+
+
+@pytest.mark.parametrize("target", [None, "v5.0"])
+def test_stock_rebuilds_a_model_with_fewer_bottlenecks(saved, convert, yolov5, target):
+    model = tiny.model(replace={3: [-1, 12, "C3", [16]]}, depth_multiple=0.33, **WIDE)
+    new, report = convert(saved(model), prune=0.03, prune_only="bottlenecks", allow_lossy=True, target=target)
+    (shortened,) = (layer for layer in report.widths if layer.bottlenecks_after != layer.bottlenecks_before)
+    assert shortened.bottlenecks_before == 4 > shortened.bottlenecks_after
+    assert all(layer.after == layer.before for layer in report.widths)
+    del model.model[3].m[shortened.bottlenecks_after :]
+    left_out, rebuilt = yolov5(target).rebuild(new, tiny.images().numpy())
+    assert not left_out
+    material.assert_agree(rebuilt, material.our_outputs(model, tiny.images()))
+
+
+def test_a_bottleneck_that_adds_nothing_goes_first(saved, convert, quick):
+    model = tiny.model(**WIDE)
+    norm = model.model[3].m[1].cv2.bn
+    norm.weight.data.zero_()
+    norm.bias.data.zero_()
+    for source, depth in ((model, 1), (tiny.model(**WIDE), 2)):
+        _, report = convert(saved(source), prune=0.03, **{**quick, "steps": 0})
+        assert report.widths[3].bottlenecks_after == depth
 
 
 def test_a_fraction_out_of_reach_is_refused_with_the_limit(small, converted):

@@ -91,15 +91,22 @@ def is_size_assumed(models: Sequence[ModelMetadata], requested: Size | None) -> 
 
 
 def announce_assumed_size(
-    name: str, models: Sequence[ModelMetadata], requested: Size | None, assumed: Size | None = None
+    name: str,
+    models: Sequence[ModelMetadata],
+    requested: Size | None,
+    assumed: Size | None = None,
+    option: str = "--imgsz",
 ) -> list[str]:
-    """Say at once if the size is assumed, and return that as a note. `assumed` replaces YOLOv5's default."""
+    """Say at once if the size is assumed, and return that as a note. `assumed` replaces YOLOv5's default.
+
+    `option` is the command's flag for the size that a model was trained at.
+    """
     if not is_size_assumed(models, requested):
         return []
     note = (
         f"{name} does not record the image size that it was trained at, so "
         f"{format_size(_choose_size(models, assumed))} is assumed. If it was trained at another size, pass that as "
-        "--imgsz."
+        f"{option}."
     )
     announce(note)
     return [note]

@@ -96,10 +96,37 @@ def _make_openvino_forward(onnx_path: Path, batch: np.ndarray) -> ForwardPass:
     return lambda: request.infer([batch], share_outputs=True)
 
 
+def _make_opencv_forward(onnx_path: Path, batch: np.ndarray) -> ForwardPass:
+    """Return a call that runs an ONNX file in OpenCV's DNN module."""
+    net = dependencies.import_opencv().dnn.readNetFromONNX(np.fromfile(onnx_path, np.uint8))
+    output_names = net.getUnconnectedOutLayersNames()
+
+    def forward() -> Any:
+        net.setInput(batch)
+        return net.forward(output_names)
+
+    return forward
+
+
+@contextmanager
+def limit_threads(threads: int) -> Iterator[None]:
+    """Give this many threads to each runtime that is opened inside the block. All but OpenCV take torch's number."""
+    cv2 = dependencies.import_opencv()
+    previous_in_torch = torch.get_num_threads()
+    previous_in_opencv = cv2.getNumThreads()
+    torch.set_num_threads(threads)
+    cv2.setNumThreads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous_in_torch)
+        cv2.setNumThreads(previous_in_opencv)
+
+
 def make_runtime_forward(graph: GraphRunner, runtime: str, images: Tensor, device: str) -> ForwardPass:
     """Return a call that runs a graph on a runtime, without the preprocessing.
 
-    An ONNX file gets ONNX Runtime's or OpenVINO's fastest kernels. Any other file runs just as `verify` runs it.
+    An ONNX file gets the runtime's fastest kernels. Any other file runs just as `verify` runs it.
     """
     batch = graph.preprocess(images)
     path = Path(graph.info.path)
@@ -109,6 +136,8 @@ def make_runtime_forward(graph: GraphRunner, runtime: str, images: Tensor, devic
         return _make_io_binding_forward(session, graph.input.tensor.name, batch, device)
     if device != "cpu":
         raise RequestError(f"{runtime} is timed on the CPU only. Use {flag('--device', 'cpu')}.")
+    if runtime == "opencv":
+        return _make_opencv_forward(path, batch)
     if graph.info.format == "onnx":
         return _make_openvino_forward(path, batch)
     graph.run(images)  # so that a failure is reported as a RunError

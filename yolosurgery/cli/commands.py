@@ -17,6 +17,7 @@ from yolosurgery.options import (
     ExportOptions,
     InspectOptions,
     MergeOptions,
+    OptimizeOptions,
     PredictOptions,
     VerifyOptions,
 )
@@ -38,6 +39,7 @@ def main() -> None:
       yolosurgery inspect old.pt                        # what is it, and what can be done with it?
       yolosurgery convert old.pt new.pt --target v7.0   # load it in another YOLOv5
       yolosurgery export old.pt model.tflite            # deploy it
+      yolosurgery optimize old.pt fast.onnx --images photos --speedup 2
       yolosurgery predict model.tflite photos           # see what it finds
       yolosurgery verify old.pt model.onnx              # is that still my model?
 
@@ -147,6 +149,30 @@ def export(model: str, output: str, **options: Any) -> Document:
     """
     with progress_bar() if options["images"] or options["data"] else nullcontext() as progress:
         return _command("export")(model, output, progress=progress, **options)
+
+
+@main.command(
+    cls=Command,
+    examples={
+        "Twice as fast, at the least loss, with no labels": "best.pt fast.onnx --images photos --speedup 2",
+        "The fastest that loses 0.02 of mAP": "best.pt fast.tflite --data data.yaml --max-map-drop 0.02",
+        "For a device that fixes the size": "best.pt fast.onnx --images photos --speedup 2 --imgsz 416",
+    },
+)
+@click.argument("model")
+@click.argument("output", metavar="OUT")
+@flags_from(OptimizeOptions)
+@reporting
+def optimize(model: str, output: str, **options: Any) -> Document:
+    """Find the fastest export within an accuracy budget, by measuring.
+
+    It tries smaller inputs, INT8, exact rewrites and fewer detection levels, and then ReLU and pruning if they could do
+    better. Each candidate is timed on this machine. OUT and export's options choose the format and the runtime. Ctrl-C
+    ends the search, and writes the best candidate so far.
+    """
+    keep_freed_memory()
+    with progress_bar() as progress:
+        return _command("optimize")(model, output, progress=progress, **options)
 
 
 @main.command(

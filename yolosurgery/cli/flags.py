@@ -56,7 +56,7 @@ def _help_text(option: Option) -> str | None:
 
 
 def _click_type(option: Option) -> Any:
-    if choices := choices_of(option.accepted_type):
+    if (choices := choices_of(option.accepted_type)) and option.declaration.repeated != "join":
         return click.Choice(choices)
     members = set(get_args(option.accepted_type) or [option.accepted_type]) - {NoneType}
     if members in ({int}, {float}) and not option.declaration.from_text:

@@ -67,7 +67,8 @@ def _complain(message: str) -> None:
 
 def _show_notice(message: str) -> None:
     with suppress(OSError):
-        print(f"Note: {printable(message)}", file=sys.stderr, flush=True)  # through rich, while it shows a bar
+        # `print` goes through rich, while that shows a bar.
+        print("Note:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
 
 
 def _emit(document: Document, as_json: bool) -> bool:

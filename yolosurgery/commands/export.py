@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from yolosurgery.backends.repo.process import run_with_repo
 from yolosurgery.backends.repo.settings import Repo
@@ -31,10 +32,31 @@ def export(options: ExportOptions) -> Export:
 
     `for_` is the command line's --for. `progress` is called as in `convert`.
     """
-    destination = Destination.from_name(options.output)
-    check_request(options, destination)
     images = [] if options.images is None else collect_images(options.images)
     repo = Repo.from_options(options, [options.model])
+    plan = plan_export(options, images)
+    report = run_with_repo(repo, partial(export_model, plan.inputs), options)
+    return replace(report, notes=[*report.notes, *plan.remove_stale_json()])
+
+
+class ExportPlan(NamedTuple):
+    """An export whose request and paths have been checked."""
+
+    inputs: ExportInputs
+    stale_json: Path | None  # the JSON file of an earlier graph of this name, if the new one has none
+
+    def remove_stale_json(self) -> list[str]:
+        """Call this once the graph is published. Return a note if a file was removed."""
+        if self.stale_json is None:
+            return []
+        self.stale_json.unlink(missing_ok=True)
+        return [f"{self.stale_json} described the graph that was there before, and was removed."]
+
+
+def plan_export(options: ExportOptions, images: Sequence[Path]) -> ExportPlan:
+    """Refuse all that can be refused without the model: the options, the paths and missing packages."""
+    destination = Destination.from_name(options.output)
+    check_request(options, destination)
     dataset = None if options.data is None else Dataset.read(options.data)
 
     graph = destination.graph
@@ -47,14 +69,7 @@ def export(options: ExportOptions) -> Export:
         images, earlier_calibration_set = calibration.plan_calibration_set(options.calibration, images, other_outputs)
     _check_destinations(options, destination, needs_json or has_stale_json, earlier_calibration_set)
     WRITERS[destination.format.name].require_packages(options)
-
-    report = run_with_repo(repo, partial(export_model, ExportInputs(destination, images, dataset)), options)
-    if not has_stale_json:
-        return report
-    json_path.unlink(missing_ok=True)
-    return replace(
-        report, notes=[*report.notes, f"{json_path} described the graph that was there before, and was removed."]
-    )
+    return ExportPlan(ExportInputs(destination, images, dataset), json_path if has_stale_json else None)
 
 
 def _describes_this_graph(side_file: Path, graph: Path) -> bool:

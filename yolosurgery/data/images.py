@@ -167,6 +167,11 @@ class InputFormat:
     is_gray: bool = False  # convert to gray, and repeat that in all three colour channels
     resizes_as_detect: bool = False  # detect.py rounds the size and interpolates otherwise than val.py
 
+    def scale_of(self, pixels: np.ndarray) -> float:
+        """Return the scale at which an image fits the size, or covers it if it is centre-cropped."""
+        ratios = [side / image_side for side, image_side in zip(self.size, pixels.shape, strict=False)]
+        return max(ratios) if self.is_centre_cropped else min(ratios)
+
 
 @dataclass(frozen=True)
 class PreprocessedImage:
@@ -214,7 +219,7 @@ def _letterbox(pixels: np.ndarray, input_format: InputFormat) -> PreprocessedIma
     cv2 = dependencies.import_opencv()
     image_height, image_width = pixels.shape[:2]
     input_height, input_width = input_format.size
-    scale = min(input_height / image_height, input_width / image_width)
+    scale = input_format.scale_of(pixels)
     to_whole = round if input_format.resizes_as_detect else math.ceil
     height = min(max(to_whole(image_height * scale), 1), input_height)
     width = min(max(to_whole(image_width * scale), 1), input_width)
@@ -232,6 +237,24 @@ def _letterbox(pixels: np.ndarray, input_format: InputFormat) -> PreprocessedIma
     return PreprocessedImage(rgb, content_box, input_format.channels)
 
 
+def preprocess_pixels(pixels: np.ndarray, input_format: InputFormat) -> PreprocessedImage:
+    """Letterbox 8-bit RGB of (height, width, 3), or centre-crop it for a classifier."""
+    resize = _centre_crop if input_format.is_centre_cropped else _letterbox
+    image = resize(pixels, input_format)
+    if not input_format.is_gray:
+        return image
+    return replace(image, rgb=convert_channels(image.rgb, 1).repeat(3, 1, 1), colour_rgb=image.rgb)
+
+
+def shrink_pixels(pixels: np.ndarray, scale: float) -> np.ndarray:
+    """Scale an image down, to keep it in less memory. A scale of 1 or more leaves it as it is."""
+    if scale >= 1:
+        return pixels
+    cv2 = dependencies.import_opencv()
+    height, width = (math.ceil(side * scale) for side in pixels.shape[:2])
+    return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
+
+
 class ImageFile:
     """An image file that is decoded once, however many models preprocess it. Raises UnusableImageError."""
 
@@ -246,12 +269,7 @@ class ImageFile:
     def preprocess(self, input_format: InputFormat) -> PreprocessedImage:
         """Return the image letterboxed, or centre-cropped for a classifier."""
         if input_format not in self._preprocessed:
-            resize = _centre_crop if input_format.is_centre_cropped else _letterbox
-            image = resize(self.pixels, input_format)
-            if input_format.is_gray:
-                gray = convert_channels(image.rgb, 1).repeat(3, 1, 1)
-                image = replace(image, rgb=gray, colour_rgb=image.rgb)
-            self._preprocessed[input_format] = image
+            self._preprocessed[input_format] = preprocess_pixels(self.pixels, input_format)
         return self._preprocessed[input_format]
 
 

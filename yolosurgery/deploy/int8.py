@@ -4,6 +4,7 @@ import math
 import os
 import random
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,6 +82,8 @@ class Int8Export:
         """Calibrate the writer. Both `write` and `costliest_layers` then replace its file."""
         assert original.network
         self._writer = writer
+        self._original = original
+        self._input_format = input_format
         self._original_layers = original.network.layers
         self._layer_numbers = prepared.draft.input_numbers  # for each of the graph's layers, the checkpoint's number
         self._split = split
@@ -92,8 +95,11 @@ class Int8Export:
 
         self._calibrated_images = 0
         writer.calibrate(self._calibration_images(input_format))
-        scored = split.check[:: math.ceil(len(split.check) / _MAX_SCORED)]
-        self._agreement = AgreementMetric(original, list(load_usable_images(scored, input_format)), None)
+
+    @cached_property
+    def _agreement(self) -> AgreementMetric:
+        scored = self._split.check[:: math.ceil(len(self._split.check) / _MAX_SCORED)]
+        return AgreementMetric(self._original, list(load_usable_images(scored, self._input_format)), None)
 
     def _calibration_images(self, input_format: InputFormat) -> Iterator[Tensor]:
         paths = self._split.calibration
@@ -117,14 +123,19 @@ class Int8Export:
         self._writer.write_int8(takes_layer)
         return self._agreement.score(self._writer.open(), None)
 
-    def write(self, float_layers: Collection[int]) -> Quantisation:
-        """Write the graph with all but `float_layers` quantised, and measure its agreement with the checkpoint."""
+    def write_unscored(self, float_layers: Collection[int]) -> None:
+        """Write the graph with all but `float_layers` quantised."""
         if set(self._quantisable_layers()) <= set(float_layers):
             raise RequestError(
                 f"{flag('--float-layers')} leaves nothing to quantise. Name fewer, or leave out {flag('--int8', True)}."
             )
         in_floats = (*self._graph_layers_of(float_layers), *self._never_quantised)
-        agreement = self._write_and_score(lambda layer: layer not in in_floats)
+        self._writer.write_int8(lambda layer: layer not in in_floats)
+
+    def write(self, float_layers: Collection[int]) -> Quantisation:
+        """Do as `write_unscored` does, and measure the graph's agreement with the checkpoint."""
+        self.write_unscored(float_layers)
+        agreement = self._agreement.score(self._writer.open(), None)
         return Quantisation(
             images=self._calibrated_images,
             float_layers=sorted(float_layers),

@@ -222,8 +222,13 @@ class CrossStage(Stock, is_base=True):
             return [[output], hidden]
         return [[output]]
 
+    def bottlenecks(self) -> nn.Sequential | None:
+        return self.m if self.takes_count and self.has_row and class_name(self.m) == "Sequential" else None
+
     def to_row(self, writer: RowWriter) -> RowBody:
         row = super().to_row(writer)
+        if (bottlenecks := self.bottlenecks()) is not None:
+            row = row._replace(number=writer.written_count(len(bottlenecks)))
         width, *given = row.arguments  # `given` is as much of [shortcut, g, e] as the old row had
         expansion = _expansion_ratio(self.cv1.conv, self.output_conv())
         is_default_expansion = expansion == 0.5 and len(given) < 3

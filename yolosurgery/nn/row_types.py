@@ -66,6 +66,9 @@ class RowWriter(Protocol):
     def written_width(self, channels: int, preferred: Sequence[Any] = ()) -> int:
         """Return a width that the parser scales to `channels`: one of `preferred`, or the old row's, if it fits."""
 
+    def written_count(self, count: int) -> int:
+        """Return a `number` that the parser scales to `count`: the old row's, if it fits."""
+
     def written_number(self, follows_depth: bool = False) -> int:
         """Return a `number` that the parser scales to the layer's count of repeats.
 

@@ -159,6 +159,10 @@ class Stock:
         """
         return []
 
+    def bottlenecks(self) -> nn.Sequential | None:
+        """Return its `m`, if that is a Sequential whose length its row sets. Pruning may shorten it."""
+        return None
+
     def label(self) -> str:
         """Return its name in a report, such as "Conv 3×3/2"."""
         return class_name(self.module)

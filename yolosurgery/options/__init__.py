@@ -9,14 +9,17 @@ from yolosurgery.options.declaration import Options
 from yolosurgery.options.export import DEFAULT_OPSET, OPSETS, ExportOptions, Layout, Toolchain
 from yolosurgery.options.inspect import InspectOptions
 from yolosurgery.options.merge import MergeOptions
+from yolosurgery.options.optimize import Lever, OptimizeOptions
 from yolosurgery.options.parsers import comma_separated
 from yolosurgery.options.pixel_format import InputWord, PixelFormat
 from yolosurgery.options.predict import PredictOptions
+from yolosurgery.options.prices import ChannelPrices
 from yolosurgery.options.rewrite import (
     DEFAULT_BATCH,
     DEFAULT_STEPS,
     ConvertOptions,
     LiveRewriteOptions,
+    PrunedParts,
     RewriteOptions,
     StemForm,
     forms_of,
@@ -30,17 +33,21 @@ __all__ = [
     "DEFAULT_STEPS",
     "OPSETS",
     "BenchOptions",
+    "ChannelPrices",
     "ConvertOptions",
     "ExportOptions",
     "InputWord",
     "InspectOptions",
     "Layout",
+    "Lever",
     "LiveRewriteOptions",
     "MergeOptions",
+    "OptimizeOptions",
     "Options",
     "PixelFormat",
     "PredictOptions",
     "Progress",
+    "PrunedParts",
     "RepoOptions",
     "RewriteOptions",
     "SharedClasses",

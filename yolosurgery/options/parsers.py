@@ -61,6 +61,17 @@ def fraction_between_0_and_1(explanation: str) -> Parser:
     return parse
 
 
+def number_above(low: float, explanation: str) -> Parser:
+    """Return a parser for a finite number above `low`. `explanation` follows the option's name in the error."""
+
+    def parse(value: object, name: str) -> float:
+        if not isinstance(value, Real) or not low < float(value) < 1e6:
+            raise RequestError(f"{name} {explanation}")
+        return float(value)
+
+    return parse
+
+
 def tolerance(below: float = math.inf, explanation: str = "") -> Parser:
     """Return a parser for a limit that is not negative. At `below` or above, no model could exceed it."""
 

@@ -8,6 +8,7 @@ from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
 from yolosurgery.options import parsers, shared
 from yolosurgery.options.declaration import Options, Parsed, choices_of, option
+from yolosurgery.options.prices import ChannelPrices
 from yolosurgery.options.shared import ImageSizeOption, ImageSources, LayersOption, RepoOptions, StageProgress, Target
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
@@ -17,6 +18,7 @@ C3Form = Literal["full", "full-fresh"]
 SppForm = Literal["sppf", "spp", "pool3"]
 UpsampleForm = Literal["deconv"]
 ActForm = Literal["relu", "relu6", "leaky", "hardswish"]
+PrunedParts = Literal["channels", "bottlenecks"]
 UserRewrite = Callable[[Any], Any]  # from a Site to an Edit, a Refusal or None
 _UserRewritesOption = Parsed[Iterable[UserRewrite] | UserRewrite | None, Sequence[UserRewrite]]
 
@@ -128,13 +130,24 @@ class RewriteOptions(Options):
     layers: LayersOption = shared.layers("Limit --act and --c3 to these layers.", section=_LOSSY, metavar="2,4")
     prune: float | None = option(
         None,
-        "Remove channels worth this fraction of the MACs, such as 0.35.",
+        "Remove channels and bottlenecks worth this fraction of the MACs, such as 0.35.",
         section=_LOSSY,
         metavar="FRACTION",
         repeated="error",
         parse=parsers.fraction_between_0_and_1(
             "is the fraction of the MACs to remove, from 0 to 1. For 35%, write 0.35."
         ),
+    )
+    prune_only: PrunedParts | None = option(None, "Remove only these.", section=_LOSSY, belongs_to="prune")
+    prices: Parsed[str | tuple[int, float] | None, ChannelPrices] = option(
+        ChannelPrices(),
+        "What --prune counts as time: the runtime's channel multiple, and the cost of one output value in MACs. "
+        "`optimize` measures both.",
+        section=_LOSSY,
+        metavar="MULTIPLE,COST",
+        repeated="error",
+        parse=ChannelPrices.parse,
+        belongs_to="prune",
     )
     allow_lossy: bool = option(False, "Write the changed model as it is, to train it yourself.", section=_LOSSY)
 
@@ -164,9 +177,7 @@ class RewriteOptions(Options):
     device: str | int | None = shared.device(
         None, section=_RECOVERY, metavar="DEVICE", shown_default="cuda if there is one", belongs_to="recover"
     )
-    seed: Parsed[int | None, int] = option(
-        0, "Random seed.", section=_RECOVERY, parse=parsers.integer_in(0, 2**32 - 1), belongs_to="recover"
-    )
+    seed: Parsed[int | None, int] = shared.seed(section=_RECOVERY, belongs_to="recover")
     data: PathLike | None = shared.data(
         "Afterwards, measure mAP on this data set's validation images.", section=_RECOVERY, belongs_to="recover"
     )

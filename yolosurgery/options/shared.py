@@ -58,6 +58,8 @@ device = partial(option, help="cpu, cuda, cuda:N or mps.")
 report = partial(option, None, "Also write an HTML page with the figures and sample detections.", metavar="OUT.html")
 force = partial(option, False, "Replace output files that exist.")
 
+seed = partial(option, 0, "Random seed.", parse=parsers.integer_in(0, 2**32 - 1))
+
 FORK_SECTION = "A fork, whose blocks are not stock (as in an official YOLOv5 release)"
 
 

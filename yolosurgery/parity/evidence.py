@@ -320,6 +320,16 @@ class RecoveryEvidence:
 
 
 @dataclass(frozen=True)
+class CandidateEvidence:
+    """The speed and the accuracy of one of `optimize`'s candidates, and the goal that it is held to."""
+
+    speedup: float
+    accuracy: Accuracy  # of the baseline and of the candidate; its `max_drop` is the goal's
+    min_speedup: float
+    is_classifier: bool = False  # so `accuracy` holds top-1 accuracies
+
+
+@dataclass(frozen=True)
 class ConversionScope:
     """What a conversion set out to do, which limits what its verdict can claim."""
 

@@ -21,6 +21,7 @@ from yolosurgery.backends.runner import Runner
 from yolosurgery.parity.checks import (
     accuracy,
     conversion,
+    goal,
     graphs,
     int8,
     layers,
@@ -35,6 +36,7 @@ from yolosurgery.parity.conversion import ConversionComparison
 from yolosurgery.parity.diagnosis import diagnose
 from yolosurgery.parity.evidence import (
     AccuracyEvidence,
+    CandidateEvidence,
     ConversionEvidence,
     ConversionScope,
     Evidence,
@@ -122,10 +124,18 @@ RECOVERY_CHECKS: Sequence[Check[RecoveryEvidence]] = (
     recovery.check_masks_are_back,
 )
 
+# For each candidate of `optimize`.
+CANDIDATE_CHECKS: Sequence[Check[CandidateEvidence]] = (
+    goal.check_speedup,
+    goal.check_accuracy_budget,
+    goal.check_single_classes,
+)
+
 _BLOCKS_ONLY = ("whole_model_not_run", "output_ignores_input")
 # The word for each limitation's code. If there are several, the first in this table counts.
 _WORD_FOR_LIMITATION: dict[str, VerdictWord] = {
     "nothing_to_compare": "DONE",
+    "another_model": "OPTIMIZED",
     "distilled": "RECOVERED",
     "lossy_change": "CHANGED",
     "from_state_dict": "DONE",
@@ -243,6 +253,11 @@ def judge_lossy_rewrites(evidence: LossyEvidence) -> Verdict:
 def judge_recovery(evidence: RecoveryEvidence) -> Verdict:
     """Judge whether distillation got the accuracy back."""
     return run_checks(RECOVERY_CHECKS, evidence)
+
+
+def judge_candidate(evidence: CandidateEvidence) -> Verdict:
+    """Judge whether a faster model meets the goal of `optimize`."""
+    return run_checks(CANDIDATE_CHECKS, evidence) + Verdict([limitation("another_model")])
 
 
 def judge_conversion(scope: ConversionScope, measured: Verdict, repo_verdict: Verdict | None = None) -> Verdict:

@@ -30,6 +30,7 @@ from yolosurgery.pipeline.job import Job
 from yolosurgery.pipeline.recovery_stage import RecoveryStage
 from yolosurgery.pipeline.repo_checks import ModelFile, judge_in_repo, notes_on_rebuilding
 from yolosurgery.pipeline.stages import start_job
+from yolosurgery.recovery.progress import InterruptHandler
 from yolosurgery.report.command_line import command_line
 from yolosurgery.results import Conversion, FileInfo, Transfer
 from yolosurgery.safety import files
@@ -49,9 +50,14 @@ class Source(NamedTuple):
     is_state_dict: bool  # so the checkpoint was built from the yaml of --cfg
 
 
-def convert_checkpoint(options: ConvertOptions, loader: RepoLoader | None) -> Conversion:
-    """Convert `options.old`, and publish `options.new` only if the judge passes the bytes that were written."""
-    with RecoveryStage(options.new) as recovery, translate_out_of_memory():
+def convert_checkpoint(
+    options: ConvertOptions, loader: RepoLoader | None, interrupts: InterruptHandler | None = None
+) -> Conversion:
+    """Convert `options.old`, and publish `options.new` only if the judge passes the bytes that were written.
+
+    `interrupts` is for a caller that has to know of a Ctrl-C during a recovery, or to end one early itself.
+    """
+    with RecoveryStage(options.new, interrupts) as recovery, translate_out_of_memory():
         source = open_source(options, loader)
         preflight.check_classes_can_be_stored(source.checkpoint.weights.predicting, options)
         job = rewrite_checkpoint(source, options, recovery, loader)

@@ -2,11 +2,11 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from yolosurgery.backends.graph_runner import GraphRunner
 from yolosurgery.backends.image_size import announce_assumed_size, deployed_format
@@ -22,7 +22,7 @@ from yolosurgery.data.images import load_image
 from yolosurgery.deploy import calibration, deepstream, side_files
 from yolosurgery.deploy.decoder import render_decoders
 from yolosurgery.deploy.destination import Destination
-from yolosurgery.deploy.int8 import MAX_CHECKED, Int8Export, split_calibration
+from yolosurgery.deploy.int8 import MAX_CHECKED, CalibrationSplit, Int8Export, split_calibration
 from yolosurgery.deploy.next_steps import render_next_steps
 from yolosurgery.deploy.onnx_writer import build_onnx_model
 from yolosurgery.deploy.presets import choose_preset, prepare_model
@@ -58,18 +58,46 @@ def writes_json(options: ExportOptions, destination: Destination) -> bool:
     return bool(options.head_flags or options.for_ or options.pixels or destination.format.needs_json)
 
 
-def export_model(inputs: ExportInputs, options: ExportOptions, loader: RepoLoader | None) -> Export:
-    """Export `options.model`. The graph and its side files are published only if the judge passes the graph."""
+class WrittenGraph(NamedTuple):
+    """A graph under its temporary name."""
+
+    path: Path
+    runner: GraphRunner  # of the graph before any NMS was added to it
+    file_bytes: int  # with its weights, if those are in another file
+
+
+def open_original(options: ExportOptions, loader: RepoLoader | None, name: str | None = None) -> Runner:
+    """Open `options.model` as the reference for its exports. `name` is what reports call it, if not its path."""
     require_checkpoint(options.model)
     model = open_model(options.model, loader, options.imgsz)
     preflight.check_export(model, has_repo=loader is not None)
     model.network.check_has_layers(options.float_layers or ())
-    original: Runner = TorchRunner.for_report(model.network, model.name, model.sha256)
+    original = TorchRunner.for_report(model.network, name or model.name, model.sha256)
     if loader and loader.repo.has_own_python and files.is_path(options.model):
-        original = RepoRunner(loader.repo, options.model, original.info, model.network)
-    del model  # frees the checkpoint's optimizer state before the export needs memory
-    with closing(original):
-        return _Exporter(options, inputs, original).run(loader.repo if loader else None)
+        return RepoRunner(loader.repo, options.model, original.info, model.network)
+    return original
+
+
+def export_model(
+    inputs: ExportInputs,
+    options: ExportOptions,
+    loader: RepoLoader | None,
+    name: str | None = None,
+    last_check: Callable[[WrittenGraph], None] | None = None,
+) -> Export:
+    """Export `options.model`. The graph and its side files are published only if the judge passes the graph.
+
+    `name` is as for `open_original`. `last_check` gets the graph once it has passed, and raises to publish nothing.
+    """
+    with closing(open_original(options, loader, name)) as original:
+        return _Exporter(options, inputs, original).run(loader.repo if loader else None, last_check)
+
+
+def write_unverified(
+    inputs: ExportInputs, options: ExportOptions, original: Runner
+) -> AbstractContextManager[WrittenGraph]:
+    """Write the graph that `export_model` would, only to measure it. It is deleted when the context ends."""
+    return _Exporter(options, inputs, original).write_unverified()
 
 
 class _Exporter:
@@ -96,16 +124,45 @@ class _Exporter:
         if self._options.progress:
             self._options.progress(done, total, stage)
 
-    def run(self, repo: Repo | None) -> Export:
-        options = self._options
+    @contextmanager
+    def _open_writer(self) -> Iterator[Writer]:
+        """Trace the model, and yield its format's writer, in a staging folder."""
         destination = self._destination
         model = build_onnx_model(self._prepared.network, self._prepared.config)
+        with staging_for(destination.graph.parent, self._options.output) as staging:
+            writer = WRITERS[destination.format.name](model, self._prepared, self._options, destination, staging)
+            with closing(writer):
+                yield writer
+
+    def _calibrate(self, writer: Writer, split: CalibrationSplit) -> Int8Export:
+        return Int8Export(writer, self._prepared, self._original, split, self._input_format, self._progress)
+
+    def _describe_written(self, writer: Writer, runner: GraphRunner) -> WrittenGraph:
+        paths = [writer.staging.path_for(path) for path in (self._destination.graph, self._destination.weights) if path]
+        parts = [part for path in paths for part in (path, *path.rglob("*")) if part.is_file()]
+        return WrittenGraph(writer.path, runner, sum(part.stat().st_size for part in parts))
+
+    @contextmanager
+    def write_unverified(self) -> Iterator[WrittenGraph]:
+        with self._open_writer() as writer:
+            if self._options.int8:
+                int8 = self._calibrate(writer, split_calibration(self._inputs.images))
+                int8.write_unscored(self._options.float_layers or [])
+            else:
+                writer.write()
+            runner = writer.open()
+            if nms := self._prepared.config.nms:
+                writer.add_nms(nms)
+            yield self._describe_written(writer, runner)
+
+    def run(self, repo: Repo | None, last_check: Callable[[WrittenGraph], None] | None) -> Export:
+        options = self._options
+        destination = self._destination
         # Every file has a temporary name until this block ends without an error.
         with ExitStack() as stack:
-            staging = stack.enter_context(staging_for(destination.graph.parent, options.output))
-            writer = WRITERS[destination.format.name](model, self._prepared, options, destination, staging)
-            stack.callback(writer.close)
-            report, graph = self._write_and_verify(writer)
+            writer = stack.enter_context(self._open_writer())
+            staging = writer.staging
+            report, graph = self._write_and_verify(writer, last_check)
             *companions, output = (FileInfo.of(path, staging.path_for(path)) for path in destination.paths)
             report = self._stage_side_files(replace(report, output=output, companions=companions), staging, graph)
             if options.calibration is not None:
@@ -138,7 +195,9 @@ class _Exporter:
         steps = render_next_steps(toolchain, prepared.network, prepared.config, report, self._destination, repo)
         return ToolchainPlan(toolchain, prepared.choices, steps)
 
-    def _write_and_verify(self, writer: Writer) -> tuple[Export, GraphRunner]:
+    def _write_and_verify(
+        self, writer: Writer, last_check: Callable[[WrittenGraph], None] | None
+    ) -> tuple[Export, GraphRunner]:
         """Have the writer write the model, and return its report and its runner. Raises unless the judge passes it."""
         options = self._options
         float_layers = options.float_layers or []
@@ -147,7 +206,7 @@ class _Exporter:
         notes = list(self._notes)
         if options.int8:
             split = split_calibration(self._inputs.images)
-            int8 = Int8Export(writer, self._prepared, self._original, split, self._input_format, self._progress)
+            int8 = self._calibrate(writer, split)
             quantisation = int8.write(float_layers)
             check_images = split.check
             notes += split.notes(self._inputs.dataset) if quantisation.images else []
@@ -156,7 +215,7 @@ class _Exporter:
             check_images = _sample(self._inputs.images, MAX_CHECKED) or probes.sample_photos()
 
         notes += writer.notes
-        graph = writer.open()
+        graph = without_nms = writer.open()
         comparison = ImageComparison(
             self._original,
             graph,
@@ -203,6 +262,8 @@ class _Exporter:
             self._write_page(report)
             advice = float_layers_advice(quantisation.costliest, float_layers) if quantisation else []
             raise ParityError(" ".join([verification.failures[0], *advice, NOTHING_WRITTEN]), report)
+        if last_check:
+            last_check(self._describe_written(writer, without_nms))
         return report, graph
 
     def _stage_side_files(self, report: Export, staging: Staging, graph: GraphRunner) -> Export:

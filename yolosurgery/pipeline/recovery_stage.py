@@ -36,10 +36,14 @@ class RecoveryStage:
     failure after the training saves the trained weights.
     """
 
-    def __init__(self, output: PathLike | None = None) -> None:
-        """`output` is the file that the command will write, if any."""
+    def __init__(self, output: PathLike | None = None, interrupts: InterruptHandler | None = None) -> None:
+        """`output` is the file that the command will write, if any.
+
+        `interrupts` is given by a search, which has to know of a Ctrl-C, and compares the input sizes itself.
+        """
+        self._compares_with_smaller_size = interrupts is None
         self._backup = Backup(output)
-        self._interrupts = InterruptHandler()
+        self._interrupts = interrupts or InterruptHandler()
         self._trained: tuple[RecoveryTrainer, TrainingResult] | None = None
         self._exceeded_map_limit = False
 
@@ -78,7 +82,8 @@ class RecoveryStage:
         from yolosurgery.recovery.trainer import RecoveryTrainer  # a plain conversion does without its imports
 
         trainer = RecoveryTrainer(job.original.predicting, job.options, kept_classes, self._interrupts)
-        job, kept_channels = stages.apply_lossy_rewrites(job, trainer.channel_ranking() if job.options.prune else None)
+        importance = trainer.measure_importance() if job.options.prune else None
+        job, kept_channels = stages.apply_lossy_rewrites(job, importance)
         job = stages.apply_exact_rewrites(self._train(job, trainer, kept_channels))
         self._backup.release()  # the output is about to take that space
         return job
@@ -109,6 +114,8 @@ class RecoveryStage:
         trainer, result = self._trained
         network = delivered.predicting
         recovery, detections = trainer.evaluate(result, network, job.draft.interface.kept_classes[1])
+        if job.options.prune and not job.draft.interface.classes and self._compares_with_smaller_size:
+            trainer.compare_with_smaller_size(network)
         verdict = judge_recovery(RecoveryEvidence(recovery, has_masks=bool(network.head.masks)))
         self._exceeded_map_limit = verdict.failed
         shortfalls = verdict.with_severity("shortfall")

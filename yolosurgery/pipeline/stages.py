@@ -25,7 +25,7 @@ from yolosurgery.pipeline import preflight
 from yolosurgery.pipeline.cfg_stage import transfer_into_cfg
 from yolosurgery.pipeline.job import Job
 from yolosurgery.rewrites import norm_eps, prune, spp, stem, v1_head
-from yolosurgery.rewrites.pruning_planner import ChannelRanker
+from yolosurgery.rewrites.pruning_planner import Importance
 from yolosurgery.rewrites.table import select_rewrites
 from yolosurgery.targets import retarget, training
 from yolosurgery.targets.releases import RELEASES
@@ -90,15 +90,15 @@ def apply_rewrites(job: Job) -> Job:
     return apply_exact_rewrites(job)
 
 
-def apply_lossy_rewrites(job: Job, ranking: ChannelRanker | None = None) -> tuple[Job, Mapping[str, Tensor]]:
+def apply_lossy_rewrites(job: Job, importance: Importance | None = None) -> tuple[Job, Mapping[str, Tensor]]:
     """Prune, apply the other lossy rewrites, and make the result the baseline.
 
-    `ranking` orders the channels for --prune; without one, their weights do. Return the job, and for each pruned
+    `importance` guides --prune; without it, the weights do. Return the job, and for each pruned
     convolution the output channels that it keeps.
     """
     kept_channels: Mapping[str, Tensor] = {}
     if fraction := job.options.prune:
-        selection = prune.select_channels(job.original.predicting, fraction, job.draft.has_weights, ranking)
+        selection = prune.select(job.original.predicting, job.options, job.draft.has_weights, importance)
         outcomes = engine.survey(job.draft, partial(prune.plan, selection=selection))
         job = _apply_edits(job, outcomes, Label("--prune", fraction), is_exact=False)
         job = replace(job, widths=prune.compare_widths(job.original.trained, job.draft.weights.trained))

@@ -51,7 +51,7 @@ def _measure_curvatures(network: Network, batches: Sequence[Tensor]) -> dict[str
             raw_outputs = collect_layer_outputs(model, network.normalise_input(images).contiguous())[-1]
             gradients = fisher_gradients(raw_outputs, list(weights.values()), loss, generator)
         for name, gradient in zip(weights, gradients, strict=True):
-            curvatures[name] += float(gradient.square().sum())
+            curvatures[name] += float(gradient.float().square().sum())
     return curvatures
 
 

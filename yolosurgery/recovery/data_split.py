@@ -41,6 +41,7 @@ class HeldOut:
     """
 
     def __init__(self, paths: Sequence[Path], input_format: InputFormat) -> None:
+        self.paths = paths
         self._images = {}
         for path in paths:
             image = load_image(path, input_format)

@@ -5,7 +5,8 @@ the outputs with respect to some inner tensor, Jᵀ·H·J is that tensor's Fishe
 H is taken to be diagonal. Backpropagating √H times random signs then gives a gradient g with E[g·gᵀ] = Jᵀ·H·J, from
 one backward pass and with no labels.
 
-The refit samples positions by this measure, and `--prune` ranks channels by it, as in Optimal Brain Surgeon.
+The refit samples positions by this measure, and `--prune` ranks channels and bottlenecks by it, as in Optimal Brain
+Surgeon.
 """
 
 from collections import defaultdict
@@ -20,7 +21,8 @@ from torch import Tensor
 from yolosurgery.nn.block import tensors_in
 from yolosurgery.recovery.fused_model import FusedModel
 from yolosurgery.recovery.loss import DistillationLoss
-from yolosurgery.rewrites.pruning_planner import Consumer, Ranking
+from yolosurgery.rewrites.pruning_planner import Ranking
+from yolosurgery.rewrites.pruning_space import MIN_BOTTLENECKS, Consumer, find_bottleneck_stacks
 
 # For each height and width of feature map, how much each position matters: (batch, height, width).
 Saliency = Mapping[torch.Size, Tensor]
@@ -41,6 +43,7 @@ def fisher_gradients(
 
     `raw_outputs` are the head's, with their autograd graph. Values that are not finite become zero.
     """
+    raw_outputs = loss.keep_foreground(raw_outputs)
     targets = [output.detach().float() for output in raw_outputs]
     signs = [_random_signs(target, generator) for target in targets]
     perturbed = [
@@ -50,7 +53,7 @@ def fisher_gradients(
     slopes = torch.autograd.grad(loss(perturbed, targets), perturbed)
     directions = [(slope.abs() / _LOGIT_PERTURBATION).sqrt() * sign for slope, sign in zip(slopes, signs, strict=True)]
     gradients = torch.autograd.grad(raw_outputs, inner_tensors, directions, materialize_grads=True)
-    return [gradient.float().nan_to_num(0, 0, 0) for gradient in gradients]
+    return [gradient.nan_to_num(0, 0, 0) for gradient in gradients]
 
 
 def _position_weights(fisher: Tensor) -> Tensor:
@@ -67,11 +70,11 @@ def compute_saliency(
         with teacher.arithmetic.autocast():
             # The teacher's weights are frozen, so it is the images that make autograd record a graph.
             outputs = teacher.layer_outputs(images.detach().requires_grad_())
-        maps = [tensor for tensor in tensors_in(outputs) if tensor.ndim == 4 and tensor.requires_grad]
+        maps = [tensor for tensor in tensors_in(outputs[:-1]) if tensor.ndim == 4 and tensor.requires_grad]
         gradients = fisher_gradients(outputs[-1], maps, loss, generator)
     by_size = defaultdict(list)
     for gradient in gradients:
-        fisher = gradient.square().sum(1)
+        fisher = torch.linalg.vector_norm(gradient, dim=1, dtype=torch.float32).square()
         by_size[fisher.shape[1:]].append(fisher / fisher.mean().clamp(min=1e-30))
     return {size: _position_weights(torch.stack(layers).mean(0)) for size, layers in by_size.items()}
 
@@ -88,10 +91,9 @@ class _InputStats(NamedTuple):
         return _InputStats(*(total + value for total, value in zip(self, batch, strict=True)))
 
     def select(self, channels: slice) -> "_InputStats":
-        """Return the statistics of some channels, with `gate_fisher` summed over them."""
-        return _InputStats(
-            self.covariance[channels, channels], self.fisher[channels, channels], self.gate_fisher[channels].sum()
-        )
+        """Return the statistics of some channels, in fp64 on the CPU, with `gate_fisher` summed over them."""
+        parts = self.covariance[channels, channels], self.fisher[channels, channels], self.gate_fisher[channels].sum()
+        return _InputStats(*(part.cpu().double() for part in parts))
 
 
 def _measure_input(x: Tensor, gradient: Tensor) -> _InputStats:
@@ -132,52 +134,89 @@ def _eliminate_greedily(precision: Tensor, fisher: Tensor) -> Ranking:
     return Ranking(torch.tensor(order), torch.tensor(removal_costs, dtype=torch.float64))
 
 
-class ChannelImportance:
-    """Ranks channels for pruning, by how much the loss grows if a channel is removed and its consumers are refitted.
+def _scale_fisher(stats: _InputStats) -> Tensor:
+    """Return the Fisher matrix, scaled to what the gates show. Only they see that neighbouring errors add up."""
+    cost_if_independent = (stats.fisher.diagonal() * stats.covariance.diagonal()).sum().clamp(min=1e-300)
+    return stats.fisher * (stats.gate_fisher / cost_if_independent)
 
-    Only the part of a channel that the other channels cannot predict is lost. The constructor runs the teacher on
-    `batches`, and measures the input of each of its convolutions.
+
+def _damped(covariance: Tensor) -> Tensor:
+    variance = covariance.diagonal()
+    return covariance + torch.diag(_COVARIANCE_DAMPING * (variance + variance.mean()) + 1e-12)
+
+
+class FisherImportance:
+    """Estimates how much the loss grows if channels or bottlenecks are removed, and their consumers are refitted.
+
+    Only the part that the remaining channels cannot predict is lost. The constructor runs the teacher on `batches`. It
+    measures the input of each convolution, and that of each bottleneck beside the output of its block's last.
     """
+
+    knows_bottlenecks = True
 
     def __init__(
         self, teacher: FusedModel, batches: Iterable[Tensor], loss: DistillationLoss, generator: torch.Generator
     ) -> None:
-        self._stats: dict[str, _InputStats] = {}
-        inputs: dict[str, Tensor] = {}
+        self._stats: dict[str, _InputStats] = {}  # by the name of a convolution or of a bottleneck
+        stacks = find_bottleneck_stacks(teacher.unfused)
+        stack_of = {
+            f"{name}.{index}": name for name, stack in stacks.items() for index in range(MIN_BOTTLENECKS, len(stack))
+        }
+        measured: dict[str, Tensor] = {}  # the inputs of convolutions, and the outputs of stacks of bottlenecks
+        bottleneck_inputs: dict[str, Tensor] = {}
 
         def capture_input(name: str, conv: Any, arguments: tuple[Tensor]) -> Tensor:
             # A view is a separate node in the autograd graph, so it gets the gradient of this consumer alone.
-            inputs[name] = arguments[0].view_as(arguments[0])
-            return inputs[name]
+            measured[name] = arguments[0].view_as(arguments[0])
+            return measured[name]
 
+        def capture_output(name: str, stack: Any, arguments: Any, output: Tensor) -> None:
+            measured[name] = output
+
+        def capture_bottleneck_input(name: str, bottleneck: Any, arguments: tuple[Tensor]) -> None:
+            bottleneck_inputs[name] = arguments[0].detach()
+
+        module = teacher.root.get_submodule
         with ExitStack() as hooks:
             for name, fused in teacher.convs.items():
                 hooks.enter_context(fused.conv.register_forward_pre_hook(partial(capture_input, name)))
+            for name in stacks:
+                hooks.enter_context(module(name).register_forward_hook(partial(capture_output, name)))
+            for name in stack_of:
+                hooks.enter_context(module(name).register_forward_pre_hook(partial(capture_bottleneck_input, name)))
             for images in batches:
                 with torch.enable_grad():
                     with teacher.arithmetic.autocast():
                         raw_outputs = teacher.layer_outputs(images.detach().requires_grad_())[-1]
-                    gradients = fisher_gradients(raw_outputs, list(inputs.values()), loss, generator)
-                for (name, x), gradient in zip(inputs.items(), gradients, strict=True):
-                    stats = _measure_input(x.detach().float(), gradient)
-                    self._stats[name] = self._stats[name].add(stats) if name in self._stats else stats
+                    gradients = fisher_gradients(raw_outputs, list(measured.values()), loss, generator)
+                gradient_of = dict(zip(measured, gradients, strict=True))
+                for name in measured.keys() & teacher.convs.keys():
+                    self._add(name, measured[name], gradient_of[name])
+                for name, stack in stack_of.items():
+                    both = torch.cat([measured[stack], bottleneck_inputs[name]], 1)
+                    self._add(name, both, torch.cat([gradient_of[stack], torch.zeros_like(gradient_of[stack])], 1))
 
-    def rank(self, producers: Sequence[str], taps: Sequence[Consumer]) -> Ranking:
+    def _add(self, name: str, x: Tensor, gradient: Tensor) -> None:
+        stats = _measure_input(x.detach().float(), gradient.float())
+        self._stats[name] = self._stats[name].add(stats) if name in self._stats else stats
+
+    def rank_channels(self, producers: Sequence[str], consumers: Sequence[Consumer]) -> Ranking:
         """Rank a set of channels by removing them one by one, as Optimal Brain Surgeon does weights.
 
-        `taps` says where those channels lie in the input of each of their consumers, and all consumers count at once.
-        `producers` is part of the `ChannelRanker` signature, and is not needed here.
+        `consumers` say where those channels lie in their inputs, and all of them count at once.
         """
-        consumers = [self._stats[tap.name].select(tap.channels) for tap in taps]
-        covariance = torch.stack([stats.covariance for stats in consumers]).cpu().double()
-        fisher = torch.stack([stats.fisher for stats in consumers]).cpu().double()
-        gate_fisher = torch.stack([stats.gate_fisher for stats in consumers]).cpu().double()
-        variance = covariance.diagonal(0, 1, 2)  # (consumers, channels)
+        stats = [self._stats[consumer.name].select(consumer.channels) for consumer in consumers]
+        precision = torch.stack([_damped(each.covariance) for each in stats]).inverse()
+        return _eliminate_greedily(precision, torch.stack([_scale_fisher(each) for each in stats]))
 
-        # Errors at neighbouring positions add up, which only the gates show. So they set each consumer's scale.
-        cost_if_independent = (fisher.diagonal(0, 1, 2) * variance).sum(1).clamp(min=1e-300)
-        fisher *= (gate_fisher / cost_if_independent)[:, None, None]
-
-        damping = _COVARIANCE_DAMPING * (variance + variance.mean(1, keepdim=True)) + 1e-12
-        precision = (covariance + torch.diag_embed(damping)).inverse()
-        return _eliminate_greedily(precision, fisher)
+    def cost_of_depth(self, stack: str, depth: int) -> float:
+        """Return the cost of the part of a stack's output that its first `depth` bottlenecks' output cannot predict."""
+        stats = self._stats.get(f"{stack}.{depth}")
+        if stats is None:  # it keeps them all
+            return 0.0
+        width = len(stats.covariance) // 2
+        output = stats.select(slice(width))
+        kept = stats.select(slice(width, None))
+        cross_covariance = stats.covariance[width:, :width].cpu().double()
+        explained = cross_covariance.T @ torch.linalg.solve(_damped(kept.covariance), cross_covariance)
+        return float((_scale_fisher(output) * (output.covariance - explained)).sum())

@@ -29,7 +29,10 @@ from yolosurgery.recovery.fused_model import FusedModel, Positions, values_at
 from yolosurgery.recovery.importance import Saliency
 from yolosurgery.recovery.regression import RegressionTarget, fit_conv
 
-_TARGET_POSITIONS = 32_000  # the expected size of a sample
+# The expected size of a sample follows the number of weights in one filter, which are the unknowns.
+_POSITIONS_PER_WEIGHT = 64
+_MIN_POSITIONS = 16_000
+_MAX_POSITIONS = 32_000
 _MAX_PATCH_ELEMENTS = 1 << 26  # positions × the size of one filter
 
 
@@ -56,6 +59,10 @@ def _fits_bias_only(module: Block) -> bool:
 def _channel_means(module: Block, output: Tensor) -> Tensor:
     channel_axis = -1 if isinstance(module, nn.Linear) else 1
     return output.float().movedim(channel_axis, 0).flatten(1).mean(1)
+
+
+def _is_in_bottleneck(module_name: str) -> bool:
+    return module_name.split(".")[2:3] == ["m"]
 
 
 def _fittable_modules(model: FusedModel, layers: range) -> dict[str, Block]:
@@ -106,8 +113,8 @@ class LayerFit:
     def is_possible(self) -> bool:
         """Whether the teacher's layer can give a target for each of the student's modules.
 
-        It can if FullBottlenecks replace a C3. Otherwise the span must be one old layer with the same modules, each as
-        wide as the student's, or wider if it is a convolution.
+        It can if FullBottlenecks replace a C3. Otherwise the span must be one old layer that has all the student's
+        modules, each as wide, or wider if it is a convolution. It may have more bottlenecks.
         """
         if not self._student_modules:
             return False
@@ -116,7 +123,9 @@ class LayerFit:
         if len(self._span.old) > 1:
             return False
         counterparts = {self._student_name(name): module for name, module in self._teacher_modules.items()}
-        if list(counterparts) != list(self._student_modules):
+        if [name for name in counterparts if name in self._student_modules] != list(self._student_modules):
+            return False
+        if not all(_is_in_bottleneck(name) for name in counterparts.keys() - self._student_modules.keys()):
             return False
         for name, module in self._student_modules.items():
             student_width = len(module.weight)
@@ -129,7 +138,8 @@ class LayerFit:
     def _draw_positions(self, output: Tensor) -> _PositionSample:
         """Importance-sample positions in feature maps like `output`, with inverse-probability weights."""
         largest_filter = max(module.weight[0].numel() for module in self._student_modules.values())
-        count = min(_TARGET_POSITIONS, _MAX_PATCH_ELEMENTS // largest_filter)
+        wanted = min(max(_POSITIONS_PER_WEIGHT * largest_filter, _MIN_POSITIONS), _MAX_POSITIONS)
+        count = min(wanted, _MAX_PATCH_ELEMENTS // largest_filter)
         size = output.shape[2:]
         batches = [by_size[size] for by_size in self._saliency if size in by_size]
         # A map of a size that no layer outputs has no saliency, and is sampled uniformly.
@@ -169,13 +179,15 @@ class LayerFit:
     def _record_means(self, name: str, module: Block, inputs: Any, output: Tensor) -> None:
         self._teacher_means[self._student_name(name)] = _channel_means(module, output)
 
-    def record_teacher(self, x: Any) -> None:
-        """Run the teacher's layer on its input `x`, and record what the student's modules should output."""
+    def record_teacher(self, x: Any) -> Any:
+        """Run the teacher's layer on `x`, record what the student's modules should output, and return its output."""
         with ExitStack() as hooks:
             for name, module in self._teacher_modules.items():
+                if not self._replaces_c3 and self._student_name(name) not in self._student_modules:
+                    continue
                 record = self._record_conv if name in self._teacher.convs else self._record_means
                 hooks.enter_context(module.register_forward_hook(partial(record, name)))
-            self._teacher.root.model[self._span.old.start](x)
+            return self._teacher.root.model[self._span.old.start](x)
 
     def _regression_target(self, teacher_name: str) -> RegressionTarget:
         recorded = self._teacher_outputs[teacher_name]
@@ -232,8 +244,8 @@ class LayerFit:
         module.bias += self._teacher_means[name] - _channel_means(module, output)
         return module.forward(*inputs)
 
-    def fit_student(self, x: Any) -> None:
-        """Run the student's layers on their input `x`, solving each convolution just before it runs."""
+    def fit_student(self, x: Any) -> Any:
+        """Run the student's layers on `x`, solving each convolution just before it runs, and return their output."""
         # The targets are in call order. `convs` has only convolutions that run once, so each hook takes the next.
         targets = self._layer_targets()
 
@@ -250,3 +262,4 @@ class LayerFit:
                     hooks.enter_context(module.register_forward_hook(partial(self._correct_bias, name)))
             for index in self._span.new:
                 x = self._student.root.model[index](x)
+        return x

@@ -1,11 +1,12 @@
 """Loading the user's photos: finding the usable ones, and drawing endless batches of augmented samples from them.
 
-Only the photos' paths are kept in memory.
+Decoded photos are cached, scaled down to the size that the samples need, within a fixed memory budget.
 """
 
 import hashlib
 import math
 import random
+import threading
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, count
@@ -15,7 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolosurgery.data.images import LETTERBOX_GRAY, InputFormat, UnusableImageError, convert_channels, read_image
+from yolosurgery.data.images import (
+    LETTERBOX_GRAY,
+    InputFormat,
+    UnusableImageError,
+    convert_channels,
+    read_image,
+    shrink_pixels,
+)
 from yolosurgery.errors import InputError
 from yolosurgery.options import StageProgress
 from yolosurgery.results import SkippedImage
@@ -32,6 +40,7 @@ _MAX_TINT = 0.03  # added to the gain of each colour
 _SPLICE_PROBABILITY = 0.25
 _MAX_READ_ATTEMPTS = 20
 _MAX_WORKERS = 8
+_CACHE_BUDGET_BYTES = 1 << 30
 _FINGERPRINT_SIZE = (64, 64)  # a photo may be decoded as small as this
 _PHOTOS_PER_PROGRESS_UPDATE = 64
 
@@ -76,20 +85,23 @@ def find_usable_photos(
     return shuffled, sorted(skipped, key=lambda image: image.path)
 
 
+def _decode_for_cache(path: Path, input_format: InputFormat) -> np.ndarray:
+    """Decode a photo, and scale it down to the largest size at which a sample can show it."""
+    image = np.asarray(read_image(path, at_least=input_format.size))
+    return shrink_pixels(image, input_format.scale_of(image) * math.exp(_MAX_LOG_ZOOM))
+
+
 def _random_resize(image: np.ndarray, input_format: InputFormat, rng: random.Random) -> np.ndarray:
-    """Scale the image to fit the input size, or to cover it for a model that crops, with a random zoom and stretch."""
+    """Scale the image to the input size, with a random zoom and stretch."""
     cv2 = dependencies.import_opencv()
     height, width = image.shape[:2]
-    input_height, input_width = input_format.size
-    ratios = (input_height / height, input_width / width)
-    base_scale = max(ratios) if input_format.is_centre_cropped else min(ratios)
+    base_scale = input_format.scale_of(image)
     min_log_zoom = 0 if input_format.is_centre_cropped else -_MAX_LOG_ZOOM
     scale = base_scale * math.exp(rng.uniform(min_log_zoom, _MAX_LOG_ZOOM))
     stretch = math.exp(rng.uniform(-_MAX_LOG_STRETCH, _MAX_LOG_STRETCH))
     new_width = max(round(width * scale * stretch), 1)
     new_height = max(round(height * scale), 1)
-    interpolation = cv2.INTER_AREA if scale < 0.5 else cv2.INTER_LINEAR
-    return cv2.resize(image, (new_width, new_height), interpolation=interpolation)
+    return cv2.resize(image, (new_width, new_height), interpolation=cv2.INTER_LINEAR)
 
 
 def _random_shift_and_flip(image: np.ndarray, input_format: InputFormat, rng: random.Random) -> np.ndarray:
@@ -136,12 +148,26 @@ class AugmentedLoader:
         self._input_format = input_format
         self._rng = random.Random(seed)
         self.unreadable: dict[Path, str] = {}  # the photos that became unreadable while in use, each with the reason
+        self._cache: dict[Path, np.ndarray] = {}
+        self._cached_bytes = 0
+        self._cache_lock = threading.Lock()
+
+    def _read(self, path: Path) -> np.ndarray:
+        """Return a decoded photo. The cache evicts none, since photos come in random order and none is likelier."""
+        if path in self._cache:
+            return self._cache[path]
+        image = _decode_for_cache(path, self._input_format)
+        with self._cache_lock:
+            if path not in self._cache and self._cached_bytes + image.nbytes <= _CACHE_BUDGET_BYTES:
+                self._cache[path] = image
+                self._cached_bytes += image.nbytes
+        return image
 
     def _load_augmented(self, path: Path, rng: random.Random) -> np.ndarray:
         """Read and augment this photo or, if it has become unreadable, a random other one."""
         for _ in range(_MAX_READ_ATTEMPTS):
             try:
-                image = np.asarray(read_image(path, at_least=self._input_format.size))
+                image = self._read(path)
             except UnusableImageError:
                 self.unreadable[path] = "it became unreadable during the run"
                 path = rng.choice(self._paths)

@@ -30,6 +30,7 @@ _CENTRE_WEIGHT = 1.5  # of an error in a box's centre or edge, against one in th
 _MIN_BOX_SIZE = 0.5  # in cells, for dividing errors by
 _MIN_SCORE = 1e-3  # a candidate with a lower score has no box or class worth matching
 _TEMPERATURE = 2
+_FOREGROUND_CELLS = 400  # on each level, for each image of a batch
 
 
 class _LevelLoss(NamedTuple):
@@ -97,6 +98,25 @@ class DistillationLoss:
         if self._head.is_detector:
             return self._detector_loss(student, teacher)
         return _classifier_loss(student[0], teacher[0])
+
+    def keep_foreground(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return raw outputs with only the highest-scoring cells of each level, as maps of (1, channels, cells, 1).
+
+        Nearly all of the loss comes from those, and it does not depend on where a cell lies.
+        """
+        if not self._head.is_detector:
+            return list(outputs)
+        kept = []
+        for raw_map in outputs[: self._head.levels]:
+            cells = raw_map.movedim(1, -1).flatten(0, 2)
+            if self._anchors is None:
+                assert self._bins is not None
+                logits = cells.detach()[:, 4 * len(self._bins) :]
+            else:
+                logits = cells.detach().unflatten(1, (self._anchors.shape[1], -1))[..., 4]
+            count = min(len(cells), _FOREGROUND_CELLS * len(raw_map))
+            kept.append(cells[logits.amax(1).topk(count).indices].T[None, :, :, None])
+        return [*kept, *outputs[self._head.levels :]]
 
     def _detector_loss(self, student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
         levels = range(self._head.levels)

@@ -6,7 +6,7 @@ layer, and `regression` solves one convolution.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, dropwhile, islice
 from typing import Any, NamedTuple
 
@@ -21,7 +21,6 @@ from yolosurgery.recovery.fused_model import FusedModel
 from yolosurgery.recovery.importance import compute_saliency
 from yolosurgery.recovery.layer_fit import LayerFit
 
-MAX_REFIT_SAMPLES = 512  # the most samples that a refit is worth
 _MIN_SAMPLES = 64  # the memory budget never cuts them to fewer
 _CACHE_BUDGET_BYTES = 1 << 30  # for the feature maps that both models keep between layers
 _MAX_LAYER_ELEMENTS = 1 << 25  # in the input or the output of the layer being fitted
@@ -39,14 +38,20 @@ class _ActivationCache:
     def advance_to(self, index: int) -> Any:
         """Run the layers before this one, which must have been fitted by now, and return its input."""
         network = self._model.unfused
-        if not self._outputs:
+        if not self._outputs and not self._next_layer:
             self._outputs = {IMAGE: self._model.first_layer_input(self._pixels / 255)}
         for layer in range(self._next_layer, index):
-            self._outputs[layer] = self._model.run_layer(layer, self._outputs)
-            needed = {source for later in range(layer + 1, len(network.layers)) for source in network.sources(later)}
-            self._outputs = {source: output for source, output in self._outputs.items() if source in needed}
-        self._next_layer = index
+            self.store(layer, self._model.run_layer(layer, self._outputs))
         return network.input_of(index, self._outputs)
+
+    def store(self, index: int, output: Any) -> None:
+        """Take the output of the next layer, and drop those that no later layer needs."""
+        network = self._model.unfused
+        needed = {source for later in range(index + 1, len(network.layers)) for source in network.sources(later)}
+        self._outputs = {
+            source: value for source, value in {**self._outputs, index: output}.items() if source in needed
+        }
+        self._next_layer = index + 1
 
 
 def _gather_input(index: int, caches: Sequence[_ActivationCache]) -> Any:
@@ -55,6 +60,14 @@ def _gather_input(index: int, caches: Sequence[_ActivationCache]) -> Any:
     if isinstance(inputs[0], Tensor):
         return torch.cat(inputs)
     return [torch.cat(batches) for batches in zip(*inputs, strict=True)]
+
+
+def _run_fit(run: Callable[[Any], Any], layers: range, caches: Sequence[_ActivationCache]) -> None:
+    """Run one model's part of a layer's fit on these batches. They keep its output, so that it is not run again."""
+    output = run(_gather_input(layers.start, caches))
+    if len(layers) == 1 and isinstance(output, Tensor):
+        for cache, batch in zip(caches, output.chunk(len(caches)), strict=True):
+            cache.store(layers.start, batch)
 
 
 class _Footprint(NamedTuple):
@@ -118,6 +131,6 @@ def refit(context: DistillationContext, batches: Iterator[Tensor], sample_count:
         layer_fit = LayerFit(context, span, saliency[:used_batches])
         if layer_fit.is_possible and teacher_sizes[span.old[-1]] == student_sizes[span.new[-1]]:
             with teacher.arithmetic.autocast():
-                layer_fit.record_teacher(_gather_input(span.old.start, teacher_caches[:used_batches]))
-                layer_fit.fit_student(_gather_input(span.new.start, student_caches[:used_batches]))
+                _run_fit(layer_fit.record_teacher, span.old, teacher_caches[:used_batches])
+                _run_fit(layer_fit.fit_student, span.new, student_caches[:used_batches])
         progress(batch_count + 3 * batch_count * done // len(spans), progress_total)

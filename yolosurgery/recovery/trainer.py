@@ -5,6 +5,7 @@ the metric is their *agreement*: how much of the teacher's detections the studen
 measured on held-out photos during the training, and the best weights seen are kept.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -33,24 +34,28 @@ from yolosurgery.recovery.device_trial import choose_arithmetic
 from yolosurgery.recovery.distillation import Distillation, DistillationContext
 from yolosurgery.recovery.estimate import estimate_accuracy
 from yolosurgery.recovery.fused_model import FusedModel
-from yolosurgery.recovery.importance import ChannelImportance
+from yolosurgery.recovery.importance import FisherImportance
 from yolosurgery.recovery.loader import AugmentedLoader
 from yolosurgery.recovery.loss import DistillationLoss
 from yolosurgery.recovery.precision import Arithmetic
 from yolosurgery.recovery.progress import InterruptHandler, ProgressReporter
-from yolosurgery.recovery.refit import MAX_REFIT_SAMPLES, refit
+from yolosurgery.recovery.refit import refit
+from yolosurgery.recovery.smaller_size import notes_on_smaller_size
 from yolosurgery.recovery.targets import HeadTargets
 from yolosurgery.recovery.validation import Validator
 from yolosurgery.results import AccuracyEstimate, Agreement, CurvePoint, Recovery, SkippedImage
-from yolosurgery.rewrites.pruning_planner import ChannelRanker
 from yolosurgery.safety.memory import translate_out_of_memory
 
 _EVALUATIONS = 10  # of the agreement, during distillation
 _MIN_STEPS_BETWEEN_EVALUATIONS = 50
-_IMPORTANCE_SAMPLES = 256
+_MAX_IMPORTANCE_SAMPLES = 256
 _RESCALING_SAMPLES = 16
 _MAX_SAMPLES_PER_PHOTO = 8  # more augmentations of one photo add nothing to a least-squares fit
+_MAX_REFIT_SAMPLES = 512
+_MIN_REFIT_SAMPLES = 128
+_REFIT_PIXELS = 128 * 640 * 640  # in all of its samples
 _MAX_REFIT_BATCH = 8
+_REFIT_BATCH_PIXELS = 8 * 320 * 320
 
 
 @dataclass
@@ -74,7 +79,7 @@ class TrainingResult:
 
 
 class RecoveryTrainer:
-    """Trains a student to imitate `original`. Call `channel_ranking` if pruning, then `train`, then `evaluate`."""
+    """Trains a student to imitate `original`. Call `measure_importance` if pruning, then `train`, then `evaluate`."""
 
     def __init__(
         self, original: Network, options: RewriteOptions, teacher_classes: ClassSelection, interrupts: InterruptHandler
@@ -120,6 +125,18 @@ class RecoveryTrainer:
         is_new = recorded is None or max(recorded) != side
         return side if self._options.imgsz and is_new else None
 
+    def compare_with_smaller_size(self, delivered: Network) -> None:
+        """Add a note if the original does better at a smaller size than a pruned model with all its classes does."""
+        dataset = self._validator.dataset if self._validator else None
+        self.notes += notes_on_smaller_size(
+            self._make_runner(self._teacher.unfused, "The original model"),
+            self._make_runner(delivered),
+            self._input_format.size,
+            self._data.held_out.paths,
+            dataset,
+            lambda *_: self._progress(0, 1, "comparing with a smaller size"),
+        )
+
     def _make_runner(self, network: Network, name: str = "The new model") -> Runner:
         return replace(TorchRunner.named(name, network), device=self._evaluation_device, fused=network.is_from_file)
 
@@ -133,14 +150,22 @@ class RecoveryTrainer:
         with translate_out_of_memory(advice), closing(batches), self._arithmetic.autocast(enabled=False):
             yield batches
 
-    def _sample_count(self, limit: int) -> int:
-        """Return the number of augmented samples for a least-squares fit or a covariance."""
-        return min(limit, _MAX_SAMPLES_PER_PHOTO * len(self._data.training))
+    @property
+    def _sample_count(self) -> int:
+        """The number of augmented samples for the least-squares fit. A large image gives more positions."""
+        by_size = max(_REFIT_PIXELS // math.prod(self._input_format.size), _MIN_REFIT_SAMPLES)
+        return min(by_size, _MAX_REFIT_SAMPLES, _MAX_SAMPLES_PER_PHOTO * len(self._data.training))
 
-    def channel_ranking(self) -> ChannelRanker:
-        """Measure the importance of the teacher's channels on the photos, and return the ranking for --prune."""
-        batch_size = min(self._options.batch, _MAX_REFIT_BATCH)
-        batch_count = max(self._sample_count(_IMPORTANCE_SAMPLES) // batch_size, 1)
+    @property
+    def _refit_batch_size(self) -> int:
+        """The images in each batch of the refit. Few large ones fit the processor's cache better, and save memory."""
+        fitting = _REFIT_BATCH_PIXELS // math.prod(self._input_format.size)
+        return min(self._options.batch, max(fitting, 2), _MAX_REFIT_BATCH)
+
+    def measure_importance(self) -> FisherImportance:
+        """Measure the importance of the teacher's channels and bottlenecks on the photos, for --prune."""
+        batch_size = self._refit_batch_size
+        batch_count = max(min(self._sample_count, _MAX_IMPORTANCE_SAMPLES) // batch_size, 1)
 
         def with_progress(batches: Iterator[Tensor]) -> Iterator[Tensor]:
             for done in range(batch_count):
@@ -148,7 +173,7 @@ class RecoveryTrainer:
                 yield next(batches)
 
         with self._augmented_batches(batch_size) as batches:
-            return ChannelImportance(self._teacher, with_progress(batches), self._loss, self._generator).rank
+            return FisherImportance(self._teacher, with_progress(batches), self._loss, self._generator)
 
     def train(self, network: Network, mapping: LayerMapping, kept_channels: Mapping[str, Tensor]) -> TrainingResult:
         """Refit and distil a copy of `network`, and return its best weights.
@@ -167,17 +192,14 @@ class RecoveryTrainer:
         context = DistillationContext(
             self._teacher, student, spans, kept_channels, self._loss, targets, self._generator
         )
-        rescaling_batches = (
-            self._draw_rescaling_batches()
-        )  # now, in case the photos become unreadable during a long run
+        # These are drawn now, in case the photos become unreadable during a long run.
+        rescaling_batches = self._draw_rescaling_batches()
 
         # From here on, Ctrl-C keeps the work. It lets the refit finish, since a half-fitted model is of no use.
         self._interrupts.install()
         if network.is_wired:
-            with self._augmented_batches(min(self._options.batch, _MAX_REFIT_BATCH)) as batches:
-                refit(
-                    context, batches, self._sample_count(MAX_REFIT_SAMPLES), partial(self._progress, stage="refitting")
-                )
+            with self._augmented_batches(self._refit_batch_size) as batches:
+                refit(context, batches, self._sample_count, partial(self._progress, stage="refitting"))
         else:
             self.notes.append("This model has a custom forward(), so there was no refit. More --steps make up for it.")
 

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from yolosurgery.options import Options, PixelFormat
+from yolosurgery.options import ChannelPrices, Options, PixelFormat
 from yolosurgery.options.declaration import Option
 
 _MAX_REPEATS = 8
@@ -20,8 +20,10 @@ def command_line(command: str, arguments: Sequence[object], options: Options) ->
 
 
 def _as_word(value: Any) -> str:
-    if isinstance(value, str | os.PathLike | int | float | PixelFormat):
+    if isinstance(value, str | os.PathLike | int | float | PixelFormat | ChannelPrices):
         return str(value)
+    if isinstance(value, frozenset):
+        value = sorted(value)
     if isinstance(value, Sequence | set):
         return ",".join(map(_as_word, value))
     return f"<{getattr(value, '__name__', type(value).__name__)} in Python>"
@@ -32,6 +34,8 @@ def _flag_words(option: Option, value: Any) -> Iterator[str]:
         yield option.flag_name
         return
     values = [value]
+    if option.name == "imgsz" and value[0] == value[1]:
+        values = [value[0]]
     if option.declaration.repeated == "list" and isinstance(value, Mapping):
         values = [f"{key}={item}" for key, item in value.items()]
     elif option.declaration.repeated == "list" and isinstance(value, list | tuple):

@@ -579,6 +579,43 @@ def other_channels(channels: int) -> str:
     return "That holds for gray images." if channels == 1 else "That holds from the channels that it had."
 
 
+# optimize
+
+
+@_sentence
+def too_slow(speedup: float, needed: float) -> str:
+    return f"It is {speedup:.2f}× as fast, and has to be {needed:g}×."
+
+
+@_sentence
+def over_accuracy_budget(metric: str, drop: float, limit: float) -> str:
+    return f"Its {metric} drops by {drop:.4f}, more than the {limit:g} allowed."
+
+
+@_sentence
+def most_accuracy_lost(metric: str, kept: float) -> str:
+    return f"It keeps only {kept:.0%} of the {metric}."
+
+
+@_sentence
+def class_suffers(classes: Sequence[Mapping[str, Any]]) -> str:
+    listed = ["{name!r} ({a:.2f} to {b:.2f})".format(**entry) for entry in classes]
+    opening = "These classes lose" if len(classes) > 1 else "This class loses"
+    return f"{opening} far more than the others: {format_names(listed, 4)}."
+
+
+@_sentence
+def goal_not_met(speedup: float | None, max_drop: float | None) -> str:
+    speed = f"is {speedup:g}× as fast" if speedup else "is faster"
+    accuracy = "and still usable" if max_drop is None else f"and loses no more than {max_drop:g}"
+    return f"No candidate {speed} {accuracy}."
+
+
+@_sentence
+def another_model() -> str:
+    return "It need not compute the same as the original."
+
+
 # Recovery
 
 

@@ -8,8 +8,8 @@ from markupsafe import Markup
 from yolosurgery.errors import format_ranges
 from yolosurgery.model.network import Network
 from yolosurgery.parity.metrics.detections import DetectionSummary
-from yolosurgery.report import drawings, formatting, summaries, tables
-from yolosurgery.results import Conversion, Verification
+from yolosurgery.report import drawings, formatting, optimization, summaries, tables
+from yolosurgery.results import Conversion, Optimization, Verification
 from yolosurgery.safety import files
 from yolosurgery.version import __version__
 
@@ -23,7 +23,7 @@ def _finalise(value: object) -> object:
 
 def write_page(
     path: files.PathLike,
-    report: Conversion | Verification,
+    report: Conversion | Verification | Optimization,
     detections: DetectionSummary | None,
     networks: tuple[Network | None, Network | None],
     command: str,
@@ -40,6 +40,7 @@ def write_page(
     environment.globals.update(
         drawings=drawings,
         formatting=formatting,
+        optimization=optimization,
         summaries=summaries,
         tables=tables,
         format_ranges=format_ranges,
@@ -48,6 +49,8 @@ def write_page(
     )
     if isinstance(report, Conversion):
         sentences = summaries.conversion_summary(report)
+    elif isinstance(report, Optimization):
+        sentences = optimization.optimization_summary(report)
     else:
         sentences = summaries.verification_summary(report)
     page = environment.get_template(f"{report.kind}.html").render(

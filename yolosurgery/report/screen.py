@@ -12,7 +12,7 @@ from yolosurgery.report.encodings import in_encoding
 from yolosurgery.report.formatting import printable
 from yolosurgery.report.tables import BAD_MARKS
 
-_VERDICT_COLOURS = {"PASS": "green", "DONE": "green", "FAIL": "red"}  # any other is yellow
+_VERDICT_COLOURS = {"PASS": "green", "DONE": "green", "OPTIMIZED": "green", "FAIL": "red"}  # any other is yellow
 
 
 class Screen:

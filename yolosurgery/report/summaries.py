@@ -38,7 +38,8 @@ def _at_sizes(accuracy: Accuracy) -> str:
     return size_change(accuracy.image_size_a, accuracy.image_size_b, " (at {b} against {a})")
 
 
-def _skipped_notes(images: Sequence[SkippedImage], most: int) -> list[str]:
+def skipped_notes(images: Sequence[SkippedImage], most: int) -> list[str]:
+    """Return a note for each of the first `most` skipped images, and one for the rest."""
     notes = [f"Skipped {image.path}: {image.reason}." for image in images[:most]]
     if len(images) > most:
         notes.append(f"Skipped {len(images) - most} more; --json lists them.")
@@ -148,7 +149,7 @@ def conversion_notes(report: Conversion, most: int) -> list[str]:
         notes.append(STOCK_LEGEND)
     notes += report.notes
     if report.recovery:
-        notes += _skipped_notes(report.recovery.skipped_images, most)
+        notes += skipped_notes(report.recovery.skipped_images, most)
     return notes
 
 
@@ -213,7 +214,7 @@ def _cost_of_size(report: Verification) -> list[str]:
 
 def verification_notes(report: Verification, most: int) -> list[str]:
     """Return all of a verification's notes, with at most `most` skipped images."""
-    return [*report.notes, *_skipped_notes(report.skipped_images, most)]
+    return [*report.notes, *skipped_notes(report.skipped_images, most)]
 
 
 def export_summary(report: Export) -> list[str]:
@@ -248,7 +249,7 @@ def export_notes(report: Export, most: int) -> list[str]:
     """Return an export's own notes, and the skipped calibration images that its verification has not named."""
     skipped = report.calibration.skipped_images if report.calibration else []
     unnamed = [image for image in skipped if image not in report.verification.skipped_images]
-    return [*report.notes, *_skipped_notes(unnamed, most)]
+    return [*report.notes, *skipped_notes(unnamed, most)]
 
 
 def found_in(image: ImagePredictions) -> str:
@@ -261,7 +262,7 @@ def found_in(image: ImagePredictions) -> str:
 
 def prediction_notes(report: Predictions, most: int) -> list[str]:
     """Return the notes of `predict`, with at most `most` skipped images."""
-    return [*report.notes, *_skipped_notes(report.skipped_images, most)]
+    return [*report.notes, *skipped_notes(report.skipped_images, most)]
 
 
 def prediction_summary(report: Predictions) -> str:

@@ -38,7 +38,7 @@ MEASURE_HEADERS = (">worst", ">mean", ">tolerance", "")
 ACCURACY_HEADERS = ("class", ">objects", ">mAP50 A", ">B", ">B − A", ">mAP50-95 A", ">B", ">B − A")
 RECOVERED_ACCURACY_HEADERS = ("class", ">objects", ">mAP50 old", ">new", ">change", ">mAP50-95 old", ">new", ">change")
 TRANSFER_HEADERS = (">old layer", ">new layer", "block", ">kept", ">new", ">dropped")
-WIDTH_HEADERS = (">layer", "block", ">channels out", ">hidden")
+WIDTH_HEADERS = (">layer", "block", ">channels out", ">hidden", ">bottlenecks")
 MERGE_HEADERS = ("model", "its new classes", "its new layers", ">parameters", ">MACs")
 AGREEMENT_HEADERS = ("on the held-out photos", ">agreement", ">matched", ">lost", ">gained", ">relabelled")
 AGREEMENT_LEGEND = "Agreement is the fraction of the two models' scores that falls on shared objects, times their IoU."
@@ -112,13 +112,16 @@ def merge_rows(report: Merge) -> list[Row]:
 
 
 def width_rows(layers: Sequence[LayerWidths]) -> list[Row]:
-    """Return each pruned layer's output width, and its hidden width if it has one."""
+    """Return each pruned layer's output width, and its hidden width and its bottlenecks if it has those."""
+
+    def change(old: int | None, new: int | None) -> str:
+        return str(old or "") if old == new else f"{old} → {new}"
+
     rows = []
     for layer in layers:
-        widths = [
-            str(old) if old == new else f"{old} → {new}" for old, new in zip(layer.before, layer.after, strict=True)
-        ]
-        rows.append([str(layer.layer), layer.name, widths[0], widths[1] if len(widths) > 1 else ""])
+        output, *hidden = map(change, layer.before, layer.after)
+        bottlenecks = change(layer.bottlenecks_before, layer.bottlenecks_after)
+        rows.append([str(layer.layer), layer.name, output, hidden[0] if hidden else "", bottlenecks])
     return rows
 
 

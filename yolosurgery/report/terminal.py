@@ -2,21 +2,22 @@
 
 import io
 import math
-from collections.abc import Sequence
-from functools import singledispatch
+from collections.abc import Callable, Sequence
+from functools import partial, singledispatch
 from itertools import pairwise
 from typing import Any
 
 from rich.console import Console
 
 from yolosurgery.errors import format_count, format_ranges, format_size
-from yolosurgery.report import summaries, tables
+from yolosurgery.report import optimization, summaries, tables
 from yolosurgery.report.formatting import error, full_count, percent, short_count, size_change
 from yolosurgery.report.screen import Screen
 from yolosurgery.report.tables import MEASURE_HEADERS, Row, measure_rows
 from yolosurgery.results import (
     Accuracy,
     Benchmark,
+    Candidate,
     Change,
     Conversion,
     Document,
@@ -26,9 +27,11 @@ from yolosurgery.results import (
     Inspection,
     LayerInfo,
     Merge,
+    Optimization,
     Parity,
     Predictions,
     RewriteStatus,
+    SearchSettings,
     Timing,
     Verification,
 )
@@ -44,13 +47,22 @@ _NO_HEADERS = ["", ""]
 
 def as_text(report: Document, encoding: str = "utf-8", like: Console | None = None) -> str:
     """Return a report as text: with the width and the colours of `like` if that is a terminal, else as for a pipe."""
+    return _capture(partial(_draw, report), encoding, like)
+
+
+def candidates_as_text(candidates: Sequence[Candidate], settings: SearchSettings) -> str:
+    """Return the table of `optimize`'s candidates, for a search that is still running."""
+    return _capture(partial(_draw_candidates, candidates, settings), "utf-8", None)
+
+
+def _capture(draw: Callable[[Screen], None], encoding: str, like: Console | None) -> str:
     settings: dict[str, Any] = {"width": _PIPED_WIDTH, "force_terminal": False, "color_system": None}
     if like and like.is_terminal:
         colour_system = None if like.legacy_windows else like.color_system
         settings = {"width": like.width, "force_terminal": True, "color_system": colour_system}
     text = io.StringIO()
     console = Console(file=text, highlight=False, force_jupyter=False, legacy_windows=False, **settings)
-    _draw(report, Screen(console, encoding))
+    draw(Screen(console, encoding))
     return text.getvalue().strip("\n")
 
 
@@ -310,6 +322,11 @@ def _draw_export(report: Export, screen: Screen) -> None:
     screen.table(_NO_HEADERS, _export_rows(report))
     _draw_measurements(screen, report.verification, summaries.export_notes(report, _MAX_SKIPPED_IMAGES))
     screen.verdict(report.verdict, summaries.export_summary(report))
+    _draw_next_steps(screen, report)
+
+
+def _draw_next_steps(screen: Screen, report: Export) -> None:
+    plan = report.toolchain
     for number, step in enumerate(plan.next_steps if plan else (), 1):
         language = "In Python: " if step.language == "python" else ""
         screen.line()
@@ -317,6 +334,27 @@ def _draw_export(report: Export, screen: Screen) -> None:
         screen.line()
         for line in step.code.split("\n"):
             screen.line(line)
+
+
+def _draw_candidates(candidates: Sequence[Candidate], settings: SearchSettings, screen: Screen) -> None:
+    screen.table(optimization.candidate_headers(settings), optimization.candidate_rows(candidates, settings))
+
+
+@_draw.register
+def _draw_optimization(report: Optimization, screen: Screen) -> None:
+    _draw_paths(screen, report.source, report.output)
+    _draw_candidates(report.candidates, report.settings, screen)
+    screen.caption(optimization.method_caption(report))
+    screen.caption("Those that another beats in both speed and accuracy are left out; --json and --report list all.")
+    screen.notes(optimization.optimization_notes(report, _MAX_SKIPPED_IMAGES))
+    if report.commands:
+        screen.line()
+        screen.line("To make it again:", "bold")
+        for command in report.commands:
+            screen.line(f"  {command}")
+    screen.verdict(report.verdict, optimization.optimization_summary(report))
+    if report.export:
+        _draw_next_steps(screen, report.export)
 
 
 @_draw.register

@@ -1,35 +1,21 @@
-"""Choosing what --prune keeps: widths that stock yaml rows can express, and within each width, the best channels.
+"""Choosing what --prune keeps: the widths and depths, and within each width, the best channels.
 
-A row sets one width for several convolutions. Each of those keeps its own choice of channels, but for the ones that a
-shortcut sums, which keep the same. Widths fall in steps of 8, always where that loses the least importance per MAC.
+The planner always takes the step that loses the least importance for the time that it saves. A step narrows the
+convolutions of one row's width, or drops a block's last bottleneck. Each convolution keeps its own choice of channels,
+but for the ones that a shortcut sums, which keep the same.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from yolosurgery.graph.channels import trace_stock_model
-from yolosurgery.model.network import Network
-from yolosurgery.nn.block import Block, layer_blocks, round_up
-from yolosurgery.nn.stock import Stock, as_stock
+from yolosurgery.options import ChannelPrices
+from yolosurgery.rewrites.pruning_space import MIN_BOTTLENECKS, Architecture, Consumer, ConvGroup, PruningSpace
 
-_WIDTH_STEP = 8
-_LEAST_FRACTION_KEPT = 0.25  # of any width
-
-Widths = Mapping[str, int]  # output channels, by the name of the convolution
-ConvGroup = tuple[str, ...]  # the names of convolutions that are pruned together
-
-
-class Consumer(NamedTuple):
-    """Where a producer's channels lie in the input of one convolution that consumes them."""
-
-    name: str  # the consumer's name
-    channels: slice  # of its input channels
+# The part of a price that ignores the padding to a multiple. Without it, some steps would save nothing at all.
+_UNPADDED_WEIGHT = 0.02
 
 
 class Ranking(NamedTuple):
@@ -39,8 +25,16 @@ class Ranking(NamedTuple):
     importance: Tensor  # of each in that order: the cost of dropping it once those before it are gone
 
 
-# Ranks the channels that these producers sum into, given all their consumers.
-ChannelRanker = Callable[[Sequence[str], Sequence[Consumer]], Ranking]
+class Importance(Protocol):
+    """Estimates how much the loss grows if parts of a model are removed. Both methods use the same unit."""
+
+    knows_bottlenecks: bool  # if not, they go only when no channel can
+
+    def rank_channels(self, producers: Sequence[str], consumers: Sequence[Consumer]) -> Ranking:
+        """Rank the channels that these producers sum into, given all their consumers."""
+
+    def cost_of_depth(self, stack: str, depth: int) -> float:
+        """Return the cost of keeping only the first `depth` bottlenecks of a Sequential."""
 
 
 class Selection(NamedTuple):
@@ -48,165 +42,97 @@ class Selection(NamedTuple):
 
     outputs: Mapping[str, Tensor]  # of convolutions and BatchNorms
     inputs: Mapping[str, Tensor]  # of convolutions
-
-
-def _connected_components(names: Iterable[str], links: Iterable[Sequence[str]]) -> list[ConvGroup]:
-    """Partition the names into the groups that the links connect."""
-    group_of: dict[str, ConvGroup] = {name: (name,) for name in names}
-    for link in links:
-        merged = tuple(dict.fromkeys(member for name in link for member in group_of[name]))
-        group_of.update(dict.fromkeys(merged, merged))
-    return list(dict.fromkeys(group_of.values()))
+    depths: Mapping[str, int]  # for each Sequential that loses bottlenecks, how many of its first ones stay
 
 
 class PruningPlanner:
-    """Finds how far a stock model can be pruned, and which channels to keep for a given saving in MACs."""
+    """Chooses an architecture and its channels, for a given saving in MACs."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
-        self._trace, total_macs = trace_stock_model(network)
-        self._total_macs = total_macs or 1
-        self._full_widths = self._trace.widths
+    def __init__(self, space: PruningSpace, importance: Importance, prices: ChannelPrices) -> None:
+        self._space = space
+        self._importance = importance
+        self._prices = prices
+        self._rankings: dict[ConvGroup, Ranking] = {}
+        for summed in space.summed_groups:
+            consumers = [consumer for name in summed for consumer in space.consumers_of[name]]
+            self._rankings[summed] = importance.rank_channels(summed, consumers)
+        # Summed convolutions lose the same channels, which are counted once, for the first of them.
+        self._cost_of_dropping = {
+            summed[0]: [0, *ranking.importance.cumsum(0).tolist()] for summed, ranking in self._rankings.items()
+        }
 
-    @cached_property
-    def width_groups(self) -> list[ConvGroup]:
-        """The groups of convolutions that can be narrowed. Within a group, the widths must keep their proportions."""
-        names = {module: name for name, module in self._network.root.named_modules()}
-        links = list(self._trace.summed_producers)
-        fixed = set(self._trace.fixed_producers)
-        set_by_rows = set()
-        for layer in self._network.layers:
-            producers = self._find_input_producers({names[module] for module in layer.modules()})
-            blocks = [block for block in map(as_stock, layer_blocks(layer)) if block]
-            if any(block.fixes_input for block in blocks):
-                fixed.update(producers)
-            for convs in _convs_by_row_width(blocks):
-                tied = [names[conv] for conv in convs if conv is not None]
-                set_by_rows.update(tied)
-                follows_input = None in convs
-                if follows_input:
-                    tied += producers
-                can_be_tied = set(tied) <= self._full_widths.keys() and (not follows_input or len(producers) == 1)
-                if can_be_tied:
-                    links += pairwise(tied)
-                else:
-                    fixed.update(tied)
-        free = set_by_rows - fixed
-        groups = _connected_components(self._full_widths, links)
-        return [group for group in groups if set(group) <= free and self._are_whole_multiples(group)]
+    def choose_architecture(self, fraction: float) -> Architecture:
+        """Step down until `fraction` of the MACs is saved, which is at most the space's `max_fraction`."""
+        current = self._space.full
+        while self._space.fraction_saved(current) < fraction:
+            current = self._take_best_step(current, fraction)
+        return current
 
-    def _find_input_producers(self, layer_modules: set[str]) -> list[str]:
-        """Return the producers of a layer's input, as the first consumer among its modules sees them."""
-        for name, segments in self._trace.consumers.items():
-            if name in layer_modules:
-                return [segment.producer for segment in segments]
-        return []
+    def _take_best_step(self, current: Architecture, fraction: float) -> Architecture:
+        saved_so_far = self._space.fraction_saved(current)
+        price = self._price(current)
 
-    def _base_width(self, group: ConvGroup) -> int:
-        return min(self._full_widths[name] for name in group)
+        def loss_per_saving(step: Architecture) -> float:
+            # Saving more MACs than are needed counts for nothing.
+            useful_part = min((fraction - saved_so_far) / (self._space.fraction_saved(step) - saved_so_far), 1)
+            return self._added_loss(current, step) / ((price - self._price(step)) * useful_part)
 
-    def _are_whole_multiples(self, group: ConvGroup) -> bool:
-        return all(self._full_widths[name] % self._base_width(group) == 0 for name in group)
+        # A width between two multiples saves hardly any time. So it is only for the last step, or if no other is left.
+        steps = list(self._steps_from(current, self._prices.multiple))
+        finer_steps = list(self._steps_from(current, multiple=1))
+        steps += [step for step in finer_steps if self._space.fraction_saved(step) >= fraction]
+        return min(steps or finer_steps, key=loss_per_saving)
 
-    def _narrowing_steps(self, group: ConvGroup) -> list[dict[str, int]]:
-        """Return the widths of a group's convolutions after each step down."""
-        base = self._base_width(group)
-        widest = round_up(base, _WIDTH_STEP) - _WIDTH_STEP
-        narrowest = round_up(base * _LEAST_FRACTION_KEPT, _WIDTH_STEP)
-        return [
-            {name: self._full_widths[name] // base * width for name in group}
-            for width in range(widest, narrowest - 1, -_WIDTH_STEP)
-        ]
+    def _steps_from(self, current: Architecture, multiple: int) -> Iterator[Architecture]:
+        """Yield each group's next width that is a multiple of this, and each block's next lower depth."""
+        for group in self._space.width_groups:
+            for widths in self._space.narrowing_steps(group, current):
+                if all(width % multiple == 0 for width in widths.values()):
+                    yield current.with_widths(widths)
+                    break
+        for stack, depth in current.depths.items():
+            if depth > MIN_BOTTLENECKS and (multiple == 1 or self._importance.knows_bottlenecks):
+                yield current.with_depth(stack, depth - 1)
 
-    def _count_macs(self, widths: Widths, convs: Iterable[str]) -> int:
-        """Count the MACs of some convolutions if the model had these widths."""
-        macs = 0
-        for name in convs:
-            in_channels = sum(widths.get(segment.producer, segment.width) for segment in self._trace.consumers[name])
-            macs += self._trace.macs_per_channel_pair[name] * widths[name] * in_channels
-        return macs
+    def _price(self, architecture: Architecture) -> float:
+        padded = self._space.workload(architecture, self._prices.multiple).price(self._prices)
+        return padded + _UNPADDED_WEIGHT * self._space.workload(architecture).price(self._prices)
 
-    def _fraction_saved(self, widths: Widths) -> float:
-        convs = widths.keys()
-        return (self._count_macs(self._full_widths, convs) - self._count_macs(widths, convs)) / self._total_macs
+    def _added_loss(self, current: Architecture, step: Architecture) -> float:
+        """Return the importance that one step loses."""
+        full = self._space.full
+        gone = self._space.dropped_prefixes(current)
+        loss = 0.0
+        for name, costs in self._cost_of_dropping.items():
+            if not name.startswith(gone):
+                loss += costs[full.widths[name] - step.widths[name]] - costs[full.widths[name] - current.widths[name]]
+        for stack, depth in step.depths.items():
+            if depth < current.depths[stack]:
+                cost = self._importance.cost_of_depth(stack, depth) - self._importance.cost_of_depth(stack, depth + 1)
+                loss += max(cost, 0)
+        return loss
 
-    @property
-    def max_fraction(self) -> float:
-        """The largest fraction of the model's MACs that pruning can remove."""
-        widths = dict(self._full_widths)
-        for group in self.width_groups:
-            if steps := self._narrowing_steps(group):
-                widths.update(steps[-1])
-        return self._fraction_saved(widths)
-
-    @cached_property
-    def _consumers_of(self) -> dict[str, list[Consumer]]:
-        """The convolutions that consume each producer's channels."""
-        consumers = defaultdict(list)
-        for name in self._full_widths:
-            start = 0
-            for segment in self._trace.consumers[name]:
-                consumers[segment.producer].append(Consumer(name, slice(start, start + segment.width)))
-                start += segment.width
-        return consumers
-
-    def select_channels(self, fraction: float, rank: ChannelRanker) -> Selection:
-        """Choose the channels to keep so that `fraction` of the MACs goes, which is at most `max_fraction`."""
-        rankings = self._rank_channels(rank)
-        widths = self._choose_widths(fraction, rankings)
+    def select(self, architecture: Architecture) -> Selection:
+        """Return the channels and the bottlenecks that an architecture keeps."""
+        full = self._space.full
         outputs = {}
-        for summed, ranking in rankings.items():
+        for summed, ranking in self._rankings.items():
             for name in summed:
-                if dropped := self._full_widths[name] - widths[name]:
+                if dropped := full.widths[name] - architecture.widths[name]:
                     outputs[name] = ranking.order[dropped:].sort().values
         conv_inputs = {}
         norm_channels = {}
         for name, kept in self._find_kept_inputs(outputs):
-            if name in self._full_widths:
+            if name in full.widths:
                 conv_inputs[name] = kept
             else:  # a BatchNorm, whose outputs are its inputs
                 norm_channels[name] = kept
-        return Selection(outputs | norm_channels, conv_inputs)
-
-    def _rank_channels(self, rank: ChannelRanker) -> dict[ConvGroup, Ranking]:
-        """Rank the channels of each prunable convolution, together with any that it is summed with."""
-        prunable = {name for group in self.width_groups for name in group}
-        rankings = {}
-        for summed in _connected_components(self._full_widths, self._trace.summed_producers):
-            if summed[0] in prunable:
-                consumers = [consumer for name in summed for consumer in self._consumers_of[name]]
-                rankings[summed] = rank(summed, consumers)
-        return rankings
-
-    def _choose_widths(self, fraction: float, rankings: Mapping[ConvGroup, Ranking]) -> Widths:
-        """Greedily take the step that loses the least importance per MAC, until `fraction` of the MACs is saved."""
-        # Summed convolutions lose the same channels, which are counted once, for the first of them.
-        importances = {summed[0]: ranking.importance.tolist() for summed, ranking in rankings.items()}
-        widths = dict(self._full_widths)
-
-        def loss_per_mac(step: dict[str, int], macs_needed: float) -> float:
-            loss = sum(
-                sum(importances[name][self._full_widths[name] - widths[name] : self._full_widths[name] - step[name]])
-                for name in step
-                if name in importances
-            )
-            affected = {*step, *(consumer.name for name in step for consumer in self._consumers_of[name])}
-            macs_saved = self._count_macs(widths, affected) - self._count_macs(widths | step, affected)
-            return loss / min(macs_saved, macs_needed)  # saving more than is needed counts for nothing
-
-        steps_left = [self._narrowing_steps(group) for group in self.width_groups]
-        while any(steps_left):
-            macs_needed = (fraction - self._fraction_saved(widths)) * self._total_macs
-            if macs_needed <= 0:
-                break
-            losses = {index: loss_per_mac(steps[0], macs_needed) for index, steps in enumerate(steps_left) if steps}
-            cheapest = min(losses, key=losses.__getitem__)
-            widths.update(steps_left[cheapest].pop(0))
-        return widths
+        depths = {stack: depth for stack, depth in architecture.depths.items() if depth < full.depths[stack]}
+        return Selection(outputs | norm_channels, conv_inputs, depths)
 
     def _find_kept_inputs(self, kept_outputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yield each consumer of a pruned producer, with the indices of the input channels that it keeps."""
-        for name, segments in self._trace.consumers.items():
+        for name, segments in self._space.trace.consumers.items():
             if not any(segment.producer in kept_outputs for segment in segments):
                 continue
             kept = []
@@ -215,12 +141,3 @@ class PruningPlanner:
                 kept.append(start + kept_outputs.get(segment.producer, torch.arange(segment.width)))
                 start += segment.width
             yield name, torch.cat(kept)
-
-
-def _convs_by_row_width(repeats: Sequence[Stock]) -> Iterator[list[Block | None]]:
-    """Yield, for each width that a layer's row sets, the convolutions that follow it in all the layer's repeats.
-
-    None among them stands for the layer's input.
-    """
-    for in_each_repeat in zip(*(block.free_widths() for block in repeats), strict=False):
-        yield [conv for convs in in_each_repeat for conv in convs]

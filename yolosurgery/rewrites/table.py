@@ -26,7 +26,7 @@ from yolosurgery.rewrites import (
     upsample,
 )
 from yolosurgery.rewrites.custom import CustomPlan
-from yolosurgery.rewrites.pruning_planner import PruningPlanner
+from yolosurgery.rewrites.pruning_space import PruningSpace
 
 _LOSSY_DETAIL = "needs --recover, or training"
 
@@ -145,11 +145,11 @@ def _pruning_status(rewrite: Rewrite, draft: Draft) -> RewriteStatus:
     network = draft.weights.trained
     if refusal := prune.refuse_model(network, draft.has_weights):
         return RewriteStatus(label, "no", [], _describe_refusal(refusal, draft))
-    planner = PruningPlanner(network)
-    limit = prune.floor_to_percent(planner.max_fraction)
+    space = PruningSpace(network)
+    limit = prune.floor_to_percent(space.max_fraction)
     if not limit:
         return RewriteStatus(label, "no", [], rewrite.if_absent)
-    layers = prune.find_layers(chain(*planner.width_groups))
+    layers = prune.find_layers(chain(*space.width_groups, space.full.depths))
     return RewriteStatus(label, "applies", layers, f"up to {limit:g}; {_LOSSY_DETAIL}")
 
 

@@ -44,11 +44,14 @@ class LayerRowWriter(RowWriter):
         keeps_old_number = follows_depth and self._old_kind and self._old_kind.takes_count
         if repeats == 1 and not keeps_old_number:
             return 1
-        estimate = round(repeats / self._parser.depth_multiple)
+        return self.written_count(repeats)
+
+    def written_count(self, count: int) -> int:
+        estimate = round(count / self._parser.depth_multiple)
         for number in (self.old_row.number, estimate, estimate + 1, estimate - 1):
-            if number > 0 and self._parser.scaled_count(number) == repeats:
+            if number > 0 and self._parser.scaled_count(number) == count:
                 return number
-        return repeats
+        return count
 
     def write_row(self) -> Row:
         """Return the layer's row, with the old row's `from`. A layer that is not stock keeps the old row."""

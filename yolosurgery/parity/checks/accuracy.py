@@ -43,6 +43,15 @@ def _class_drop(entry: ClassAccuracy, limit: float) -> dict[str, Any] | None:
     return None
 
 
+def find_damaged_classes(accuracy: Accuracy, limit: float) -> list[dict[str, Any]]:
+    """Return the figures of each class that loses far more than the `limit` on the mean, the worst first."""
+    if len(accuracy.classes) == 1:
+        return []
+    measurable = [entry for entry in accuracy.classes if entry.instances >= _MIN_OBJECTS]
+    measurable.sort(key=lambda entry: entry.map50.difference)
+    return [figures for entry in measurable if (figures := _class_drop(entry, limit))]
+
+
 def map_drops(accuracy: Accuracy) -> list[Finding]:
     """Return a failure for each mean that drops by more than `accuracy.max_drop`, and one for damaged classes."""
     limit = accuracy.max_drop
@@ -52,10 +61,7 @@ def map_drops(accuracy: Accuracy) -> list[Finding]:
         if -mean_ap.difference > limit:
             failures.append(failure("map_dropped", metric=metric, drop=-mean_ap.difference, limit=limit, sizes=sizes))
 
-    measurable = [entry for entry in accuracy.classes if entry.instances >= _MIN_OBJECTS]
-    measurable.sort(key=lambda entry: entry.map50.difference)
-    damaged = [figures for entry in measurable if (figures := _class_drop(entry, limit))]
-    if damaged and len(accuracy.classes) > 1:
+    if damaged := find_damaged_classes(accuracy, limit):
         failures.append(failure("class_ap_dropped", classes=damaged, limit=limit, sizes=sizes))
     return failures
 

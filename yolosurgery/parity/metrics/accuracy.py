@@ -26,6 +26,11 @@ _MIN_SCORE = 0.001
 _NMS_IOU = 0.6
 
 
+def detect_for_map(prediction: Prediction, min_score: float = _MIN_SCORE) -> Tensor:
+    """Return the first image's detections after val.py's NMS, as rows of corners, score and class, best first."""
+    return prediction.run_nms(min_score, _NMS_IOU, multi_label=True)[0]
+
+
 class MapMeter:
     """Accumulates one model's detections against the labels, image by image."""
 
@@ -56,7 +61,7 @@ class MapMeter:
         corners = labels[:, 1:] * (bottom_right - top_left) + top_left
         labels_in_pixels = torch.cat([classes[:, None].float(), corners], 1)[classes >= 0]
 
-        detections, _ = prediction.run_nms(_MIN_SCORE, _NMS_IOU, multi_label=True)
+        detections = detect_for_map(prediction)
         if self._model_classes is not None:
             detections = detections[detections[:, 5] < len(self._model_classes)]  # a graph's class index can be any
             detections[:, 5] = self._model_classes[detections[:, 5].long()]
@@ -114,7 +119,7 @@ def evaluate(evaluators: Sequence[MapEvaluator], dataset: Dataset, progress: Pro
     return reader.skipped
 
 
-def _class_accuracy(name: str, instances: int, ap_a: np.ndarray, ap_b: np.ndarray) -> ClassAccuracy:
+def summarise_class(name: str, instances: int, ap_a: np.ndarray, ap_b: np.ndarray) -> ClassAccuracy:
     """Summarise APs whose last axis is the IoU threshold, from 0.5 up."""
 
     def means(a: np.ndarray, b: np.ndarray) -> MapComparison:
@@ -139,11 +144,11 @@ def compare_map(
     ap_b = average_precision([b.meter])
     indices, counts = np.unique(true_classes, return_counts=True)
     classes = [
-        _class_accuracy(names[index], int(count), ap_a[row], ap_b[row])
+        summarise_class(names[index], int(count), ap_a[row], ap_b[row])
         for row, (index, count) in enumerate(zip(indices, counts, strict=True))
     ]
     return Accuracy(
-        overall=_class_accuracy("all", len(true_classes), ap_a, ap_b),
+        overall=summarise_class("all", len(true_classes), ap_a, ap_b),
         classes=classes,
         max_drop=math.inf if max_drop is None else max_drop,
         sources=list(map(str, dataset.sources)),

@@ -1,0 +1,62 @@
+"""The drop in mAP that is estimated with no labels."""
+
+import pytest
+import torch
+
+import yolosurgery
+from tests import material
+from yolosurgery.backends.image_size import deployed_format
+from yolosurgery.backends.open_model import open_runner
+from yolosurgery.data.dataset import Dataset
+from yolosurgery.parity.metrics.estimated_map import PseudoLabels
+from yolosurgery.recovery.scoring import load_photos, make_scorer
+
+
+def detections(seed, jitter):
+    """A cat and a dog in each of 40 images, with their boxes moved at random."""
+    generator = torch.Generator().manual_seed(seed)
+    rows = torch.tensor([[0.1, 0.1, 0.4, 0.4, 0.9, 0], [0.5, 0.5, 0.9, 0.9, 0.8, 1]])
+    noise = torch.nn.functional.pad(jitter * torch.randn(40, 2, 4, generator=generator), (0, 2))
+    return list(rows + noise)
+
+
+def drops(candidate):
+    labels = PseudoLabels(detections(0, 0.01), ["cat", "dog"])
+    overall, classes = labels.compare(labels.score(detections(1, 0.01)), labels.score(candidate))
+    return [-entry.map50_95.difference for entry in (overall, *classes)]
+
+
+def test_other_boxes_that_are_as_good_lose_nothing():
+    assert drops(detections(1, 0.01)) == [0, 0, 0]
+    assert drops(detections(2, 0.01))[0] < 0.01
+
+
+def test_worse_boxes_lose():
+    assert 0.03 < drops(detections(2, 0.02))[0] < drops(detections(2, 0.04))[0]
+
+
+def test_a_lost_class_shows_as_that_class():
+    _, cat, dog = drops([rows[:1] for rows in detections(1, 0.01)])
+    assert cat == 0
+    assert dog > 0.3
+
+
+def test_no_detections_at_all():
+    assert min(drops([torch.zeros(0, 6)] * 40)) > 0.3
+
+
+def test_it_follows_the_real_map(shared, tmp_path):
+    dataset = Dataset.read(material.SHARED / "crops" / "data.yaml")
+    original = open_runner(shared("crops_n"))
+    size = (320, 320)
+    photos, _ = load_photos(dataset.images[::4], dataset, deployed_format([original.metadata], size), lambda *_: None)
+    yolosurgery.convert(shared("crops_n"), tmp_path / "two.pt", strides="16,32")
+    figures = []
+    for labels in (dataset, None):
+        scorer = make_scorer(photos, original, size, None, lambda: None, labels)
+        scorer.start(original)
+        candidates = [(open_runner(tmp_path / "two.pt"), (288, 288)), (original, (128, 128))]
+        figures.append([-scorer.compare(*each).overall.map50_95.difference for each in candidates])
+    (mild, severe), (mild_estimate, severe_estimate) = figures
+    assert mild_estimate == pytest.approx(mild, abs=0.02)
+    assert severe_estimate == pytest.approx(severe, rel=0.35)

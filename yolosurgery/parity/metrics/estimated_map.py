@@ -1,0 +1,112 @@
+"""A faster model's drop in mAP, estimated with no labels. `benchmarks/optimize.py` measures how well that holds.
+
+The original's detections at its trained size are the pseudo-labels. Two things keep them from flattering it:
+
+- They are taken from a shifted copy of each image. The baseline then misses them by about as much as it misses real
+  labels, and a candidate's boxes are not wrong merely for being other ones.
+- Each counts as the square of its score, which stands for the probability that it is a real object.
+
+Two drops are measured from the baseline to the candidate, and the larger counts. One is in the AP against those
+pseudo-labels. The other is in each class's summed probability, which shows objects that are lost altogether, as
+when a detection level is dropped.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from yolosurgery.backends import ultralytics_tools as tools
+from yolosurgery.parity.decoding.prediction import Prediction
+from yolosurgery.parity.metrics.accuracy import detect_for_map, summarise_class
+from yolosurgery.parity.metrics.errors import CONFIDENT
+from yolosurgery.results import ClassAccuracy
+
+SHIFT = 12  # pixels, down and to the right: no whole number of cells on any level
+_MIN_LABEL_SCORE = 0.05
+_MIN_DETECTION_SCORE = 0.01
+# The real drop for each unit of the two measured ones, fitted to the mAP of three models at several sizes.
+_AP_DROP_FACTOR = 0.4
+_PROBABILITY_DROP_FACTOR = 0.7
+_THRESHOLDS = tools.IOU_THRESHOLDS.numpy()
+
+
+def find_detections(prediction: Prediction, content_box: Tensor) -> Tensor:
+    """Return one image's detections as rows of corners from 0 to 1, score and class, best first."""
+    detections = detect_for_map(prediction, _MIN_DETECTION_SCORE)
+    origin = content_box[:2].repeat(2)
+    end = content_box[2:].repeat(2)
+    detections[:, :4] = ((detections[:, :4] - origin) / (end - origin)).clamp(0, 1)
+    return detections
+
+
+def _probabilities(detections: np.ndarray) -> np.ndarray:
+    scores = detections[:, 4]
+    return np.where(scores > _MIN_LABEL_SCORE, scores**2, 0)
+
+
+def _credits(detections: Tensor, labels: Tensor) -> np.ndarray:
+    """Return the probability of the pseudo-label that each detection finds, as (detections, IoU thresholds)."""
+    credits = np.zeros((len(detections), len(_THRESHOLDS)), np.float32)
+    labels = labels[labels[:, 4] > _MIN_LABEL_SCORE]
+    if not len(detections) or not len(labels):
+        return credits
+    # box_iou adds a constant to the union, which would count for a small box in coordinates from 0 to 1.
+    overlaps = tools.box_iou(1000 * detections[:, :4], 1000 * labels[:, :4]) * (detections[:, 5:] == labels[:, 5])
+    best_overlaps, best_labels = (values.numpy() for values in overlaps.max(1))
+    probabilities = _probabilities(labels.numpy())
+    for column, threshold in enumerate(_THRESHOLDS):
+        (close,) = np.nonzero(best_overlaps >= threshold)
+        found, first_finders = np.unique(best_labels[close], return_index=True)  # the best score takes each label
+        credits[close[first_finders], column] = probabilities[found]
+    return credits
+
+
+class ClassScores(NamedTuple):
+    """One model's results for every class."""
+
+    ap: np.ndarray  # (classes, IoU thresholds)
+    probability: np.ndarray  # (classes,): of its own detections, summed
+
+
+class PseudoLabels:
+    """The original's detections in some images, which other models are scored against."""
+
+    def __init__(self, detections: list[Tensor], names: list[str]) -> None:
+        """`detections` has what `find_detections` gives for each shifted image."""
+        self._detections = detections
+        self._names = names
+        rows = torch.cat(detections).numpy()
+        self._objects = self._sum_by_class(rows, _probabilities(rows))  # the expected number in each class
+        self.confident_objects = self._sum_by_class(rows, rows[:, 4] > CONFIDENT).astype(int)
+
+    def _sum_by_class(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return np.bincount(rows[:, 5].astype(int), values, len(self._names))
+
+    def score(self, detections: list[Tensor]) -> ClassScores:
+        """Score a model by its detections in the same images."""
+        credits = np.concatenate([_credits(*pair) for pair in zip(detections, self._detections, strict=True)])
+        rows = torch.cat(detections).numpy()
+        best_first = np.argsort(-rows[:, 4], kind="stable")
+        ap = np.zeros((len(self._names), len(_THRESHOLDS)))
+        for index in np.flatnonzero(self._objects):
+            found = credits[best_first[rows[best_first, 5] == index]]
+            precision = found.cumsum(0) / np.arange(1, len(found) + 1)[:, None]
+            envelope = np.maximum.accumulate(precision[::-1])[::-1]
+            ap[index] = (envelope * found).sum(0) / self._objects[index]
+        return ClassScores(ap, self._sum_by_class(rows, _probabilities(rows)))
+
+    def compare(self, baseline: ClassScores, candidate: ClassScores) -> tuple[ClassAccuracy, list[ClassAccuracy]]:
+        """Return the estimated accuracy of both models: over all classes, and for each that the original finds."""
+        weights = np.minimum(self._objects, 1)  # a class that is probably absent counts for less
+        kept = np.minimum((candidate.probability + 1e-9) / (baseline.probability + 1e-9), 2)
+
+        def estimate(name: str, instances: int, before: np.ndarray, after: np.ndarray, kept: float) -> ClassAccuracy:
+            drop = np.maximum(_AP_DROP_FACTOR * (before - after), _PROBABILITY_DROP_FACTOR * before * (1 - kept))
+            return summarise_class(name, int(instances), before, before - drop)
+
+        before, after = (np.average(scores.ap, 0, weights) for scores in (baseline, candidate))
+        overall = estimate("all", self.confident_objects.sum(), before, after, float(np.average(kept, 0, weights)))
+        columns = zip(self._names, self.confident_objects, baseline.ap, candidate.ap, kept, strict=True)
+        return overall, [estimate(*figures) for figures in columns if figures[1]]

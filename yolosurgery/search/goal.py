@@ -1,0 +1,75 @@
+"""The goal: which candidates meet it, and which of those is the best."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from yolosurgery.parity.evidence import CandidateEvidence
+from yolosurgery.parity.judge import Verdict, judge_candidate
+from yolosurgery.report.findings import sentence
+from yolosurgery.results import Accuracy
+from yolosurgery.search.variants import Trial
+
+# Smaller differences are within the noise, so the candidate that was tried first, which is the simpler, wins.
+MIN_SPEED_GAIN = 1.02
+MIN_ACCURACY_GAIN = 0.002
+_UNUSABLE = ("most_accuracy_lost", "class_suffers")
+
+
+@dataclass
+class Goal:
+    """A speed-up to reach at the least loss, or a loss to stay within at the most speed. Both may be set."""
+
+    speedup: float | None
+    is_classifier: bool
+    # The selection's images may flatter the candidates. This much of the allowed drop is then held back.
+    held_back: float = 0
+
+    @property
+    def min_speedup(self) -> float:
+        """The speed-up that a candidate needs. With only a goal for accuracy, it has to be measurably faster."""
+        return self.speedup or MIN_SPEED_GAIN
+
+    def judge(self, speedup: float, accuracy: Accuracy) -> Verdict:
+        """Judge one speed-up and one accuracy, which holds the allowed drop."""
+        return judge_candidate(CandidateEvidence(speedup, accuracy, self.min_speedup, self.is_classifier))
+
+    def allowed_drop(self, trial: Trial) -> float:
+        """Return the drop that a candidate may have on the images for selection."""
+        return trial.accuracy.max_drop - self.held_back
+
+    def is_accurate_enough(self, trial: Trial) -> bool:
+        """Return whether a candidate would meet the goal if it were fast enough."""
+        accuracy = replace(trial.accuracy, max_drop=self.allowed_drop(trial))
+        return not self.judge(self.min_speedup, accuracy).failed
+
+    def is_met_by(self, trial: Trial) -> bool:
+        """Return whether a candidate meets the goal, even at the slow end of its timing's interval."""
+        is_fast_enough = trial.speed.interval[0] >= self.min_speedup
+        return is_fast_enough and not trial.rejection and self.is_accurate_enough(trial)
+
+    def why_unusable(self, trial: Trial) -> str | None:
+        """Return why a candidate should not be used for any goal, if there is a reason."""
+        verdict = self.judge(self.min_speedup, replace(trial.accuracy, max_drop=float("inf")))
+        reasons = (sentence(finding) for finding in verdict.findings if finding.code in _UNUSABLE)
+        return trial.rejection or next(reasons, None)
+
+    def best_of(self, trials: Sequence[Trial]) -> Trial | None:
+        """Return the best of the candidates that meet the goal. They are in the order in which they were tried."""
+        best = None
+        for trial in filter(self.is_met_by, trials):
+            if best is None or self._is_clearly_better(trial, best):
+                best = trial
+        return best
+
+    def _is_clearly_better(self, trial: Trial, other: Trial) -> bool:
+        if self.speedup:
+            return trial.drop < other.drop - MIN_ACCURACY_GAIN
+        return trial.speed.speedup > other.speed.speedup * MIN_SPEED_GAIN
+
+    def nearest_of(self, trials: Sequence[Trial]) -> Trial | None:
+        """Return the fastest candidate that is accurate enough, or else the most accurate that is fast enough."""
+        faster = [trial for trial in trials if trial.speed.speedup > MIN_SPEED_GAIN and not self.why_unusable(trial)]
+        if self.speedup and (accurate := list(filter(self.is_accurate_enough, faster))):
+            return max(accurate, key=lambda trial: trial.speed.speedup)
+        fast = [trial for trial in faster if trial.speed.speedup >= self.min_speedup]
+        return min(fast or faster, key=lambda trial: trial.drop, default=None)

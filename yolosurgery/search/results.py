@@ -1,0 +1,107 @@
+"""Turning the search's measurements into its report."""
+
+from dataclasses import replace
+
+from yolosurgery.parity.findings import failure
+from yolosurgery.parity.judge import Verdict
+from yolosurgery.results import (
+    Candidate,
+    ClassResult,
+    FileInfo,
+    Optimization,
+    Precision,
+    SearchSettings,
+    SkippedImage,
+)
+from yolosurgery.search.delivery import Delivered
+from yolosurgery.search.explorer import Explorer
+from yolosurgery.search.variants import Trial
+
+
+def _to_candidate(trial: Trial, float_precision: Precision) -> Candidate:
+    return Candidate(
+        description=trial.description,
+        image_size=list(trial.size),
+        precision="int8" if trial.variant.int8 else float_precision,
+        cost=trial.speed.cost,
+        speedup=trial.speed.speedup,
+        speedup_interval=trial.speed.interval,
+        accuracy=trial.accuracy.overall.map50_95.b,
+        drop=trial.drop,
+        file_bytes=trial.file_bytes,
+    )
+
+
+def list_candidates(explorer: Explorer, baseline: Trial, chosen: Trial | None) -> list[Candidate]:
+    """Return the baseline, and then the other candidates from slow to fast."""
+    goal = explorer.goal
+    others = sorted((trial for trial in explorer.trials if trial is not baseline), key=lambda each: each.speed.speedup)
+    usable = [baseline, *(trial for trial in others if not goal.why_unusable(trial))]
+
+    def is_worth_having(trial: Trial) -> bool:
+        is_beaten = any(other.speed.speedup > trial.speed.speedup and other.drop <= trial.drop for other in usable)
+        return trial is chosen or not (is_beaten or goal.why_unusable(trial))
+
+    return [replace(_to_candidate(baseline, "fp32"), is_worth_having=is_worth_having(baseline))] + [
+        replace(
+            _to_candidate(trial, explorer.builder.float_precision),
+            meets_goal=goal.is_met_by(trial),
+            is_worth_having=is_worth_having(trial),
+            is_chosen=trial is chosen,
+            rejection=goal.why_unusable(trial),
+        )
+        for trial in others
+    ]
+
+
+def build_report(
+    explorer: Explorer,
+    baseline: Trial,
+    delivered: Delivered | None,
+    source: FileInfo,
+    settings: SearchSettings,
+    seconds: float,
+    skipped_images: list[SkippedImage],
+) -> Optimization:
+    """Return the report of a search, whether or not it met its goal."""
+    precision = explorer.builder.float_precision
+    missed = Verdict([failure("goal_not_met", speedup=settings.goal_speedup, max_drop=settings.goal_max_map_drop)])
+    verdict = delivered.verdict if delivered else missed
+    report = Optimization(
+        verdict=verdict.word,
+        findings=list(verdict.findings),
+        source=source,
+        settings=settings,
+        candidates=list_candidates(explorer, baseline, delivered.chosen if delivered else None),
+        seconds=seconds,
+        stopped_by=explorer.clock.stopped_by,
+        skipped_images=skipped_images,
+        notes=[],
+    )
+    if delivered is None:
+        nearest = explorer.goal.nearest_of(explorer.trials)
+        return replace(report, nearest=_to_candidate(nearest, precision) if nearest else None)
+
+    conversion = explorer.builder.convert(delivered.chosen.variant.changes).conversion
+    recovery = conversion.recovery if conversion else None
+    notes = []
+    if recovery and recovery.steps < recovery.planned_steps:
+        notes.append(f"Its training ended at step {recovery.steps}, so the first command would give other weights.")
+    if delivered.chosen.variant.changes.strides:
+        notes.append("It lacks a detection level. Objects of sizes that these photos do not show may be missed.")
+    return replace(
+        report,
+        notes=notes,
+        output=delivered.export.output,
+        checkpoint=delivered.checkpoint,
+        image_list=delivered.image_list,
+        result=replace(
+            _to_candidate(delivered.result, precision), meets_goal=True, is_worth_having=True, is_chosen=True
+        ),
+        classes=[
+            ClassResult(entry.name, entry.instances, entry.map50_95.a, entry.map50_95.b)
+            for entry in delivered.result.accuracy.classes
+        ],
+        commands=delivered.commands,
+        export=delivered.export,
+    )

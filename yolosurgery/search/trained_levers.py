@@ -1,0 +1,243 @@
+"""The levers that need training: ReLU, and pruning channels and bottlenecks.
+
+Each promising kind of change first gets a trial, which is a refit and a few steps. Only a plan that is still expected
+to beat the best candidate then gets the rest of the time.
+"""
+
+import math
+import time
+from functools import cached_property
+from itertools import accumulate
+from statistics import median
+
+import numpy as np
+import torch
+
+from yolosurgery.backends.torch_runner import TorchRunner
+from yolosurgery.data.images import Size
+from yolosurgery.errors import InputError, ParityError, RequestError, format_count
+from yolosurgery.graph.channels import trace_any_model
+from yolosurgery.model.network import Network
+from yolosurgery.options import OptimizeOptions, PrunedParts
+from yolosurgery.rewrites import prune
+from yolosurgery.rewrites.pruning_space import PruningSpace
+from yolosurgery.search.explorer import Explorer, Unavailable
+from yolosurgery.search.goal import MIN_SPEED_GAIN
+from yolosurgery.search.photos import MIN_TRAINING_PHOTOS, PhotoSplit
+from yolosurgery.search.prices import TimeModel, measure_time_model
+from yolosurgery.search.sizes import area
+from yolosurgery.search.training_plans import Plan, Planner, ReluOption
+from yolosurgery.search.variants import Trial, Variant
+
+_TRIAL_STEPS = 20
+_MIN_STEPS = 100
+_EVALUATION_OVERHEAD = 1.15  # of a recovery's steps with its evaluations, over the steps alone
+_TRIALS_PER_TRAINING = 3  # the time of a trial, a second refit, and at least as much for the steps
+# A trial on a CPU takes about as long as this many forward passes of the fp32 baseline at the same size.
+_PASSES_PER_TRIAL = 4000
+_MAX_BASES = 4
+_MIN_AREA_RATIO = 1.12  # between the sizes of two bases
+_MAX_SAVING = 0.5
+_LIKELY_TIME_PER_MAC = 0.85
+_LIKELY_RELU_SPEEDUP = 1.3  # the most that it gains on a CPU
+_EARLY_SHARE = 0.6  # of all activation values, for "ReLU only where it pays"
+
+
+def find_early_layers(network: Network) -> tuple[tuple[int, ...], float]:
+    """Return the first layers, which hold most of the activation values, and their share of the convolutions."""
+    trace = trace_any_model(network, 4 * int(network.largest_stride or 32))
+    values = np.zeros(len(network.layers) - 1)
+    convs = np.zeros_like(values)
+    for name, width in trace.widths.items():
+        (layer,) = prune.find_layers([name])
+        if layer < len(values):
+            values[layer] += width / max(trace.output_strides[name], 1) ** 2
+            convs[layer] += 1
+    count = next(index for index, total in enumerate(accumulate(values), 1) if total >= _EARLY_SHARE * values.sum())
+    return tuple(np.flatnonzero(convs[:count]).tolist()), float(convs[:count].sum() / convs.sum())
+
+
+class TrainedLevers:
+    """Trains where that can beat the best candidate so far. The reason for not doing so is added to `notes`."""
+
+    def __init__(
+        self, explorer: Explorer, options: OptimizeOptions, network: Network, photos: PhotoSplit, notes: list[str]
+    ) -> None:
+        self._explorer = explorer
+        self._clock = explorer.clock
+        self._options = options
+        self._network = network
+        self._photos = photos
+        self._notes = notes
+        self._time_model: TimeModel | None = None
+        self._trial_seconds = 0.0  # of the last trial
+        self._step_seconds = math.inf
+
+    @cached_property
+    def _prune_only(self) -> PrunedParts | None:
+        parts: tuple[PrunedParts, ...] = ("channels", "bottlenecks")
+        allowed = [part for part in parts if self._options.allows(part)]
+        return allowed[0] if len(allowed) == 1 else None
+
+    @cached_property
+    def _space(self) -> PruningSpace | None:
+        is_allowed = self._options.allows("channels") or self._options.allows("bottlenecks")
+        if not is_allowed or prune.refuse_model(self._network, has_weights=True):
+            return None
+        space = PruningSpace(self._network, self._prune_only)
+        return space if space.max_fraction > 0 else None
+
+    @property
+    def _max_saving(self) -> float:
+        time_per_mac = self._time_model.time_per_mac if self._time_model else _LIKELY_TIME_PER_MAC
+        return min(time_per_mac * prune.floor_to_percent(self._space.max_fraction), _MAX_SAVING) if self._space else 0
+
+    def run(self, baseline_seconds: float) -> None:
+        """Plan, try and train. `baseline_seconds` is the time of one forward pass here, at the trained size."""
+        if not (self._options.allows("relu") or self._space):
+            return
+        if not self._photos.can_train:
+            self._notes.append(
+                f"ReLU and pruning were not tried. They need {MIN_TRAINING_PHOTOS} photos to train on beside those "
+                f"that are scored, and there are {len(self._photos.training)}."
+            )
+            return
+        try:
+            self._plan_and_train(baseline_seconds)
+        except Unavailable as reason:
+            self._notes.append(f"No model could be trained. {reason}")
+
+    def _plan_and_train(self, baseline_seconds: float) -> None:
+        explorer = self._explorer
+        bases = self._measure_bases()
+        hoped_for = [ReluOption(None, 1, _LIKELY_RELU_SPEEDUP)] if self._options.allows("relu") else []
+        planner = Planner(explorer.goal, hoped_for, self._max_saving)
+        plan = planner.propose(bases, explorer.best)
+        if plan:
+            scale = area(plan.base.size) / area(explorer.sizes.trained)
+            has_gpu = str(self._options.device or "cuda") != "cpu" and torch.cuda.is_available()
+            self._trial_seconds = 0 if has_gpu else _PASSES_PER_TRIAL * baseline_seconds * scale
+            if not self._has_time_for(_TRIALS_PER_TRAINING):
+                return
+            planner.relu_options = self._time_relu(plan.base) if hoped_for else []
+
+        while plan := planner.propose(bases, explorer.best):
+            if plan.saving and self._time_model is None:
+                self._time_model = self._measure_time_model(plan.base)
+                planner.max_saving = self._max_saving
+            elif planner.is_tried(plan):
+                self._train(plan)
+                return
+            elif self._has_time_for(_TRIALS_PER_TRAINING):
+                planner.learn(plan, self._try(plan))
+            else:
+                return
+        trials = f" after {format_count(len(planner.difficulty), 'short trial')}" if planner.difficulty else ""
+        aim = "beat the best candidate" if explorer.best else "meet the goal"
+        self._notes.append(f"No time was spent on training: ReLU and pruning were not expected to {aim}{trials}.")
+
+    def _has_time_for(self, trials: float) -> bool:
+        needed = trials * self._trial_seconds
+        if needed > self._clock.remaining:
+            minutes = math.ceil(2 * (self._clock.elapsed + needed) / 60)
+            self._notes.append(f"ReLU or pruning might do better, but there was no time. Try --minutes {minutes}.")
+        return needed <= self._clock.remaining
+
+    def _measure_bases(self) -> list[Trial]:
+        """Return the best untrained candidate, and its variant at some larger sizes. Training can only lose more."""
+        explorer = self._explorer
+        usable = [trial for trial in explorer.trials if not explorer.goal.why_unusable(trial)]
+        start = explorer.best or max(usable, key=lambda trial: trial.speed.speedup, default=None)
+        if start is None:
+            return []
+        bases = [start]
+        ladder = next((ladder for ladder in explorer.ladders if start.size in ladder), [])
+        for size in reversed(ladder):
+            if len(bases) < _MAX_BASES and area(size) >= _MIN_AREA_RATIO * area(bases[-1].size):
+                bases.append(explorer.measure(start.variant, size))
+        return bases
+
+    def _time_relu(self, base: Trial) -> list[ReluOption]:
+        """Time ReLU in the early layers and in all, and return the options that are measurably faster."""
+        options = []
+        to_beat = MIN_SPEED_GAIN
+        for layers, share in (find_early_layers(self._network), (None, 1.0)):
+            try:
+                speed = self._explorer.time(base.variant.with_changes(act="relu", layers=layers), base.size)
+            except Unavailable:
+                continue
+            speedup = speed.speedup / base.speed.speedup
+            if speedup > to_beat:
+                options.append(ReluOption(layers, share, speedup))
+                to_beat = MIN_SPEED_GAIN * speedup
+        return options
+
+    def _measure_time_model(self, base: Trial) -> TimeModel:
+        assert self._space
+        variant = Variant(int8=base.variant.int8)
+
+        def speedup(network: Network) -> float:
+            return self._explorer.time_model(variant, base.size, TorchRunner.named("A pruned model", network)).speedup
+
+        unpruned = speedup(self._network)
+        return measure_time_model(self._network, self._space, lambda network: unpruned / speedup(network))
+
+    def _variant_for(self, plan: Plan, steps: int) -> Variant:
+        variant = plan.base.variant.with_changes(imgsz=plan.base.size, steps=steps)
+        if plan.relu:
+            variant = variant.with_changes(act="relu", layers=plan.relu.layers)
+        if plan.saving:
+            assert self._time_model and self._space
+            fraction = math.ceil(100 * plan.saving / self._time_model.time_per_mac) / 100
+            fraction = min(fraction, prune.floor_to_percent(self._space.max_fraction))
+            variant = variant.with_changes(prune=fraction, prune_only=self._prune_only, prices=self._time_model.prices)
+        return variant
+
+    def _convert(self, variant: Variant, size: Size, deadline_stops_it: bool) -> list[float]:
+        """Make a variant's checkpoint, and return the time at which each step of its training ended."""
+        clock = self._clock
+        step_ends = []
+
+        def on_progress(done: int, total: int, stage: str) -> None:
+            clock.activity = f"{variant.describe(size)}: {stage}"
+            clock.tick()
+            if total == variant.changes.steps:
+                step_ends.append(time.monotonic())
+            if deadline_stops_it:
+                clock.note_any_stop()
+                clock.interrupts.stop_requested = clock.stopped_by is not None
+
+        try:
+            self._explorer.builder.convert(variant.changes, on_progress)
+        except (InputError, RequestError, ParityError) as error:
+            raise Unavailable(str(error)) from error
+        return step_ends
+
+    def _try(self, plan: Plan) -> Trial:
+        """Recover a plan briefly, measure it, and correct the time model by what it really saves."""
+        start = time.monotonic()
+        variant = self._variant_for(plan, _TRIAL_STEPS)
+        step_ends = self._convert(variant, plan.base.size, deadline_stops_it=False)
+        # The first steps are slower, since each of them updates the optimizer's preconditioners.
+        self._step_seconds = median(np.diff(step_ends[-_TRIAL_STEPS // 2 :]).tolist() or [math.inf])
+        trial = self._explorer.measure(variant, plan.base.size)
+        self._trial_seconds = time.monotonic() - start
+        if self._time_model and variant.changes.prune:
+            saving = 1 - Plan(plan.base, plan.relu, 0).speedup / trial.speed.speedup
+            if saving >= 2 * (MIN_SPEED_GAIN - 1):
+                self._time_model = self._time_model._replace(time_per_mac=saving / variant.changes.prune)
+        return trial
+
+    def _train(self, plan: Plan) -> None:
+        """Give a plan the rest of the time. Ctrl-C and the time limit end its training early, and keep the result."""
+        clock = self._clock
+        seconds_for_steps = clock.remaining - 1.2 * self._trial_seconds
+        steps = int(seconds_for_steps / (_EVALUATION_OVERHEAD * self._step_seconds)) // 10 * 10
+        if steps < _MIN_STEPS:
+            self._has_time_for(max(_TRIALS_PER_TRAINING, 2 * clock.remaining / self._trial_seconds))
+            return
+        variant = self._variant_for(plan, steps)
+        with clock.stoppable(False):
+            self._convert(variant, plan.base.size, deadline_stops_it=True)
+            self._explorer.measure(variant, plan.base.size)
+        self._explorer.explore(variant)
