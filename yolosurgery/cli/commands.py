@@ -43,7 +43,8 @@ def main() -> None:
       yolosurgery predict model.tflite photos           # see what it finds
       yolosurgery verify old.pt model.onnx              # is that still my model?
 
-    Exit status: 0 done, 1 the models differ, 2 unusable input or request, or no verdict, 3 a bug of ours.
+    Exit status: 0 done, 1 the models differ or a goal is missed, 2 unusable input or request, or no verdict, 3 a bug
+    of ours.
     """
 
 
@@ -53,7 +54,7 @@ def main() -> None:
         "Replace Focus, which many exporters reject, with a convolution": "old.pt new.pt",
         "Load it in another release of YOLOv5": "old.pt new.pt --target v5.0",
         "Use ReLU for an NPU, and get the accuracy back with no labels": "old.pt new.pt --act relu --recover photos",
-        "Remove 35% of the MACs": "old.pt new.pt --prune 0.35 --recover photos",
+        "Remove 35% of the MACs; for speed, try `optimize` first": "old.pt new.pt --prune 0.35 --recover photos",
         "Add a class, and keep the trained ones": "old.pt new.pt --add-classes drone",
         "Get its yaml, to edit": "old.pt model.yaml",
         "Transfer the weights into the edited yaml": "old.pt new.pt --cfg model.yaml",

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from yolosurgery.backends.device import resolve_device
 from yolosurgery.backends.repo.process import run_with_repo
@@ -9,6 +10,7 @@ from yolosurgery.backends.repo.settings import Repo
 from yolosurgery.commands.entry_points import takes
 from yolosurgery.commands.export import plan_export
 from yolosurgery.data.sources import collect_images
+from yolosurgery.errors import InputError
 from yolosurgery.options import OptimizeOptions
 from yolosurgery.results import Optimization
 from yolosurgery.safety import files
@@ -28,10 +30,8 @@ def optimize(options: OptimizeOptions) -> Optimization:
     device or any other positive number to minimise, or None if the device cannot run it.
     `progress` is called with the seconds so far, their limit, and a few words on the best candidate.
     """
-    source = options.data if options.images is None else options.images
-    assert source is not None
     repo = Repo.from_options(options, [options.model])
-    plan = plan_export(options, collect_images(source))
+    plan = plan_export(options, _find_photos(options))
     choose_runtime(options, plan.inputs.destination)  # refuses one that cannot be timed here
     if options.device is not None:
         resolve_device(options.device)
@@ -39,3 +39,14 @@ def optimize(options: OptimizeOptions) -> Optimization:
     files.check_destinations(SidePaths.beside(plan.inputs.destination), options.force, [options.model])
     report = run_with_repo(repo, partial(optimize_model, plan.inputs), options)
     return replace(report, notes=[*report.notes, *plan.remove_stale_json()])
+
+
+def _find_photos(options: OptimizeOptions) -> list[Path]:
+    """Return those of --images, or else the training images of --data, of which the user may have no copy here."""
+    if options.images is not None:
+        return collect_images(options.images)
+    assert options.data
+    try:
+        return collect_images(options.data)
+    except InputError:
+        return []

@@ -5,7 +5,8 @@ It assumes that a smaller input is faster, about in proportion to its area, and 
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Protocol
 
 import numpy as np
 
@@ -26,6 +27,16 @@ _MAX_TRIALS_PER_LADDER = 6
 
 class Unavailable(Exception):
     """This model, format or device does not take a variant. The message says why."""
+
+
+class RelativeTimer(Protocol):
+    """Times a variant beside another one."""
+
+    def __call__(self, variant: Variant, to_beat: float | None = None, model: Runner | None = None) -> Speed:
+        """Return its speed over the other's. A close call on `to_beat` gets more rounds. Raises Unavailable.
+
+        `model` takes the place of the variant's checkpoint.
+        """
 
 
 class Explorer:
@@ -78,16 +89,33 @@ class Explorer:
         except CannotRun as error:
             raise Unavailable("`cost` gave no positive number for it.") from error
 
-    def time(self, variant: Variant, size: Size, to_beat: float | None = None) -> Speed:
-        """Return a candidate's speed, unscored. A close call on `to_beat` gets more rounds. Raises Unavailable."""
+    def time(self, variant: Variant, size: Size) -> Speed:
+        """Return a candidate's speed, without scoring it. Raises Unavailable."""
         if size not in self._speeds[variant]:
-            self._speeds[variant][size] = self.time_model(variant, size, None, to_beat)
+            with self._trying(variant, size), self.builder.write(variant, size, only_to_time=True) as graph:
+                self._speeds[variant][size] = self._meter.measure(graph, size)
         return self._speeds[variant][size]
 
-    def time_model(self, variant: Variant, size: Size, model: Runner | None, to_beat: float | None = None) -> Speed:
-        """Return the speed of another model when it is exported as a variant is. Raises Unavailable."""
-        with self._trying(variant, size), self.builder.write(variant, size, only_to_time=True, model=model) as graph:
-            return self._meter.measure(graph, size, to_beat)
+    @contextmanager
+    def timing_against(self, reference: Variant, size: Size) -> Iterator[RelativeTimer]:
+        """Yield a function that times other variants beside this one, at one size. Raises Unavailable.
+
+        That resolves a small difference better than two speed-ups over the baseline do, which other load can move.
+        """
+        with ExitStack() as stack:
+            with self._trying(reference, size):
+                graph = stack.enter_context(self.builder.write(reference, size, only_to_time=True))
+                meter = self._meter.against(graph, size)
+
+            def time(variant: Variant, to_beat: float | None = None, model: Runner | None = None) -> Speed:
+                with self._trying(variant, size), self.builder.write(variant, size, True, model) as other:
+                    return meter.measure(other, size, to_beat)
+
+            yield time
+
+    def expect(self, variant: Variant, size: Size, speedup: float) -> None:
+        """Record a likely speed-up of a variant, so that `explore` need not time it first."""
+        self._speeds[variant].setdefault(size, Speed(self._meter.baseline.cost / speedup, speedup, (speedup, speedup)))
 
     def measure(self, variant: Variant, size: Size) -> Trial:
         """Return a candidate, which is timed and scored on the first call. Raises Unavailable."""

@@ -51,6 +51,9 @@ class SpeedMeter(Protocol):
         It takes longer if it is not yet clear on which side of `threshold` the speed-up lies, and for the final figure.
         """
 
+    def against(self, graph: WrittenGraph, size: Size) -> "SpeedMeter":
+        """Return a meter that has this graph as its baseline. May raise CannotRun."""
+
 
 def choose_runtime(options: OptimizeOptions, destination: Destination) -> str | None:
     """Return the runtime to time the candidates in, or None for `cost=`. Raises if theirs does not run here."""
@@ -96,16 +99,19 @@ class RuntimeMeter:
         rounds = min(max(round(1000 * _BATCH_SECONDS / self.baseline.cost), _MIN_ROUNDS), _MAX_ROUNDS)
         batches = []
         with timed_calls.limit_threads(self._threads):
-            # Two loads of one model differ a little in speed, so the final figure is independent of the search's.
-            baseline = self._open(self._baseline_graph, self._baseline_size) if is_final else self._run_baseline
-            calls = [baseline, self._open(graph, size)]
+            calls = [] if is_final else [self._run_baseline, self._open(graph, size)]
             for _ in range(_MAX_BATCHES):
+                if is_final:  # two loads of one model differ in speed, so this figure is from several
+                    calls = [self._open(self._baseline_graph, self._baseline_size), self._open(graph, size)]
                 batches.append(time_interleaved(calls, rounds, self._clock.tick))
                 speed = self._summarise(np.concatenate(batches, 1))
                 is_unclear = threshold is not None and speed.interval[0] < threshold < speed.interval[1]
                 if not (is_final or is_unclear):
                     break
         return speed
+
+    def against(self, graph: WrittenGraph, size: Size) -> "RuntimeMeter":
+        return RuntimeMeter(self._runtime, self._threads, self._pixels, graph, size, self._clock)
 
     def _summarise(self, times: np.ndarray) -> Speed:
         timing = summarise("", self._runtime, times[1], reference=times[0])
@@ -114,16 +120,14 @@ class RuntimeMeter:
 
 
 class CostMeter:
-    """Asks the user's function for each file's cost. That is taken as exact."""
+    """Asks the user's function for each file's cost. That is taken as exact. The constructor may raise CannotRun."""
 
     def __init__(self, cost: CostFunction, baseline: WrittenGraph) -> None:
         self._cost = cost
-        try:
-            self.baseline = Speed(self._cost_of(baseline), 1, (1, 1))
-        except CannotRun:
-            raise RequestError(
-                "`cost` gave no positive number for the baseline. If the device runs only INT8, pass int8=True."
-            ) from None
+        self.baseline = Speed(self._cost_of(baseline), 1, (1, 1))
+
+    def against(self, graph: WrittenGraph, size: Size) -> "CostMeter":
+        return CostMeter(self._cost, graph)
 
     def _cost_of(self, graph: WrittenGraph) -> float:
         cost = self._cost(graph.path)

@@ -32,7 +32,7 @@ from yolosurgery.search.clock import Clock, SearchStopped
 from yolosurgery.search.delivery import Delivery, SidePaths
 from yolosurgery.search.explorer import Explorer, Unavailable
 from yolosurgery.search.goal import Goal
-from yolosurgery.search.latency import CostMeter, RuntimeMeter, SpeedMeter, choose_runtime
+from yolosurgery.search.latency import CannotRun, CostMeter, RuntimeMeter, SpeedMeter, choose_runtime
 from yolosurgery.search.photos import split_photos
 from yolosurgery.search.sizes import Ladder, Sizes
 from yolosurgery.search.trained_levers import TrainedLevers
@@ -153,7 +153,12 @@ class _Search:
 
     def _make_meter(self, baseline: WrittenGraph, scorer: Scorer) -> SpeedMeter:
         if self._options.cost:
-            return CostMeter(self._options.cost, baseline)
+            try:
+                return CostMeter(self._options.cost, baseline)
+            except CannotRun:
+                raise RequestError(
+                    "`cost` gave no positive number for the baseline. If the device runs only INT8, pass int8=True."
+                ) from None
         assert self._runtime
         pixels = scorer.photos[0].pixels
         return RuntimeMeter(self._runtime, self._options.threads, pixels, baseline, self._trained, self._clock)

@@ -6,6 +6,7 @@ to beat the best candidate then gets the rest of the time.
 
 import math
 import time
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
 from statistics import median
@@ -161,26 +162,24 @@ class TrainedLevers:
         """Time ReLU in the early layers and in all, and return the options that are measurably faster."""
         options = []
         to_beat = MIN_SPEED_GAIN
-        for layers, share in (find_early_layers(self._network), (None, 1.0)):
-            try:
-                speed = self._explorer.time(base.variant.with_changes(act="relu", layers=layers), base.size)
-            except Unavailable:
-                continue
-            speedup = speed.speedup / base.speed.speedup
-            if speedup > to_beat:
-                options.append(ReluOption(layers, share, speedup))
-                to_beat = MIN_SPEED_GAIN * speedup
+        with self._explorer.timing_against(base.variant, base.size) as time_variant:
+            for layers, share in (find_early_layers(self._network), (None, 1.0)):
+                with suppress(Unavailable):
+                    speedup = time_variant(base.variant.with_changes(act="relu", layers=layers), to_beat).speedup
+                    if speedup > to_beat:
+                        options.append(ReluOption(layers, share, speedup))
+                        to_beat = MIN_SPEED_GAIN * speedup
         return options
 
     def _measure_time_model(self, base: Trial) -> TimeModel:
         assert self._space
         variant = Variant(int8=base.variant.int8)
+        with self._explorer.timing_against(variant, base.size) as time_variant:
 
-        def speedup(network: Network) -> float:
-            return self._explorer.time_model(variant, base.size, TorchRunner.named("A pruned model", network)).speedup
+            def relative_time(network: Network) -> float:
+                return 1 / time_variant(variant, model=TorchRunner.named("A pruned model", network)).speedup
 
-        unpruned = speedup(self._network)
-        return measure_time_model(self._network, self._space, lambda network: unpruned / speedup(network))
+            return measure_time_model(self._network, self._space, relative_time)
 
     def _variant_for(self, plan: Plan, steps: int) -> Variant:
         variant = plan.base.variant.with_changes(imgsz=plan.base.size, steps=steps)

@@ -77,14 +77,17 @@ class UntrainedLevers:
         explorer = self._explorer
         is_best = explorer.best and explorer.best.variant == current
         size = explorer.best.size if explorer.best and is_best else explorer.ladders[0][0]
-        to_beat = MIN_SPEED_GAIN * explorer.time(current, size).speedup
+        current_speedup = explorer.time(current, size).speedup
+        to_beat = MIN_SPEED_GAIN
         fastest = None
-        for variant in others:
-            with suppress(Unavailable):
-                speed = explorer.time(variant, size, to_beat)
-                if speed.interval[0] > to_beat:
-                    fastest = variant
-                    to_beat = speed.speedup
+        with explorer.timing_against(current, size) as time:
+            for variant in others:
+                with suppress(Unavailable):
+                    speed = time(variant, to_beat)
+                    if speed.interval[0] > to_beat:
+                        fastest = variant
+                        to_beat = speed.speedup
+                        explorer.expect(variant, size, current_speedup * speed.speedup)
         return fastest
 
     def _with_exact_rewrites(self, variant: Variant) -> Iterator[Variant]:
