@@ -79,13 +79,13 @@ def test_int8_meets_the_goal_and_the_commands_reproduce_it(optimize, cli, scored
     report = optimize(speedup=1.9, without="size,rewrites,levels,training", report="fast.html")
     assert (report.verdict, report.export.verdict, report.result.precision) == ("OPTIMIZED", "PASS", "int8")
     assert report.result.cost == macs("fast.onnx") <= report.candidates[0].cost / 1.9
-    assert files_here() == ["fast.html", "fast.images.txt", "fast.onnx"]
+    assert files_here() == ["fast.html", "fast.onnx", "fast_onnx_images.txt"]
     assert "estimated to lose" in repr(report)
     assert Path("fast.html").read_text("utf-8").count('class="chosen"') == 1
 
     selection, held_out = scored
     assert len(held_out) == report.settings.report_images == 16
-    assert not held_out & (selection | set(Path("fast.images.txt").read_text().splitlines()))
+    assert not held_out & (selection | set(Path("fast_onnx_images.txt").read_text().splitlines()))
     assert replay(report, cli)
 
 
@@ -114,7 +114,7 @@ def test_a_goal_out_of_reach_writes_nothing_and_names_the_nearest(optimize):
 
 def test_a_file_that_is_slower_when_timed_again_is_not_written(optimize):
     def slow_once_exported(path):
-        is_final = path.name == "fast.onnx"
+        is_final = path.is_relative_to(Path.cwd())
         return macs(path) * (1.3 if is_final else 1)
 
     report = optimize(speedup=1.4, cost=slow_once_exported)
@@ -192,8 +192,8 @@ def test_it_trains_if_nothing_else_meets_the_goal(saved, brief, cli, monkeypatch
     )
     assert "pruned by" in report.result.description
     assert report.result.speedup >= 1.1
-    assert files_here() == ["fast.images.txt", "fast.onnx", "fast.optimized.pt"]
-    assert report.export.source.path == "fast.optimized.pt"
+    assert files_here() == ["fast.onnx", "fast_onnx_images.txt", "fast_onnx_optimized.pt"]
+    assert report.export.source.path == "fast_onnx_optimized.pt"
     assert "--prices 8,0" in report.commands[0]  # which is what counting MACs comes to
     assert replay(report, cli)
 
@@ -263,6 +263,6 @@ def test_a_cost_that_the_baseline_lacks_is_refused(optimize):
 
 
 def test_an_earlier_checkpoint_is_not_replaced(optimize):
-    Path("fast.optimized.pt").write_text("hours of training")
-    with pytest.raises(OutputError, match="fast.optimized.pt already exists"):
+    Path("fast_onnx_optimized.pt").write_text("hours of training")
+    with pytest.raises(OutputError, match="fast_onnx_optimized.pt already exists"):
         optimize(speedup=2)

@@ -38,6 +38,7 @@ _MAX_BRIGHTNESS_CHANGE = 0.2
 _MAX_TINT = 0.03  # added to the gain of each colour
 
 _SPLICE_PROBABILITY = 0.25
+_MILD_STRENGTH = 0.35  # of the zoom and the colour jitter. Mild samples are never spliced
 _MAX_READ_ATTEMPTS = 20
 _MAX_WORKERS = 8
 _CACHE_BUDGET_BYTES = 1 << 30
@@ -91,13 +92,13 @@ def _decode_for_cache(path: Path, input_format: InputFormat) -> np.ndarray:
     return shrink_pixels(image, input_format.scale_of(image) * math.exp(_MAX_LOG_ZOOM))
 
 
-def _random_resize(image: np.ndarray, input_format: InputFormat, rng: random.Random) -> np.ndarray:
+def _random_resize(image: np.ndarray, input_format: InputFormat, rng: random.Random, strength: float) -> np.ndarray:
     """Scale the image to the input size, with a random zoom and stretch."""
     cv2 = dependencies.import_opencv()
     height, width = image.shape[:2]
     base_scale = input_format.scale_of(image)
     min_log_zoom = 0 if input_format.is_centre_cropped else -_MAX_LOG_ZOOM
-    scale = base_scale * math.exp(rng.uniform(min_log_zoom, _MAX_LOG_ZOOM))
+    scale = base_scale * math.exp(strength * rng.uniform(min_log_zoom, _MAX_LOG_ZOOM))
     stretch = math.exp(rng.uniform(-_MAX_LOG_STRETCH, _MAX_LOG_STRETCH))
     new_width = max(round(width * scale * stretch), 1)
     new_height = max(round(height * scale), 1)
@@ -127,10 +128,10 @@ def _random_shift_and_flip(image: np.ndarray, input_format: InputFormat, rng: ra
     )
 
 
-def _random_colour_jitter(image: np.ndarray, rng: random.Random) -> np.ndarray:
+def _random_colour_jitter(image: np.ndarray, rng: random.Random, strength: float) -> np.ndarray:
     """Change the saturation, brightness and tint, all with one 3×3 colour matrix."""
-    saturation = 1 + rng.uniform(-_MAX_SATURATION_CHANGE, _MAX_SATURATION_CHANGE)
-    brightness = 1 + rng.uniform(-_MAX_BRIGHTNESS_CHANGE, _MAX_BRIGHTNESS_CHANGE)
+    saturation = 1 + strength * rng.uniform(-_MAX_SATURATION_CHANGE, _MAX_SATURATION_CHANGE)
+    brightness = 1 + strength * rng.uniform(-_MAX_BRIGHTNESS_CHANGE, _MAX_BRIGHTNESS_CHANGE)
     gains = np.array([[brightness + rng.uniform(-_MAX_TINT, _MAX_TINT)] for _ in range(3)])
     saturation_matrix = saturation * np.eye(3) + (1 - saturation) / 3
     return dependencies.import_opencv().transform(image, gains * saturation_matrix)
@@ -148,6 +149,7 @@ class AugmentedLoader:
         self._input_format = input_format
         self._rng = random.Random(seed)
         self.unreadable: dict[Path, str] = {}  # the photos that became unreadable while in use, each with the reason
+        self.is_mild = False  # set it to draw samples that are closer to the photos
         self._cache: dict[Path, np.ndarray] = {}
         self._cached_bytes = 0
         self._cache_lock = threading.Lock()
@@ -163,7 +165,7 @@ class AugmentedLoader:
                 self._cached_bytes += image.nbytes
         return image
 
-    def _load_augmented(self, path: Path, rng: random.Random) -> np.ndarray:
+    def _load_augmented(self, path: Path, rng: random.Random, strength: float = 1) -> np.ndarray:
         """Read and augment this photo or, if it has become unreadable, a random other one."""
         for _ in range(_MAX_READ_ATTEMPTS):
             try:
@@ -172,14 +174,16 @@ class AugmentedLoader:
                 self.unreadable[path] = "it became unreadable during the run"
                 path = rng.choice(self._paths)
                 continue
-            image = _random_resize(image, self._input_format, rng)
+            image = _random_resize(image, self._input_format, rng, strength)
             image = _random_shift_and_flip(image, self._input_format, rng)
-            return _random_colour_jitter(image, rng)
+            return _random_colour_jitter(image, rng, strength)
         raise InputError("The photos can no longer be read. Check that their folder is still there.")
 
-    def _make_sample(self, path: Path, seed: int) -> np.ndarray:
+    def _make_sample(self, path: Path, seed: int, is_mild: bool) -> np.ndarray:
         """Return one sample, as uint8 RGB of (height, width, 3)."""
         rng = random.Random(seed)
+        if is_mild:
+            return self._load_augmented(path, rng, _MILD_STRENGTH)
         sample = self._load_augmented(path, rng)
         if rng.random() < _SPLICE_PROBABILITY:
             width = sample.shape[1]
@@ -197,7 +201,8 @@ class AugmentedLoader:
 
             def submit_batch() -> list[Future[np.ndarray]]:
                 return [
-                    pool.submit(self._make_sample, next(paths), self._rng.getrandbits(64)) for _ in range(batch_size)
+                    pool.submit(self._make_sample, next(paths), self._rng.getrandbits(64), self.is_mild)
+                    for _ in range(batch_size)
                 ]
 
             prefetched = submit_batch()

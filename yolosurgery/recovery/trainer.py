@@ -49,6 +49,7 @@ from yolosurgery.safety.memory import translate_out_of_memory
 _EVALUATIONS = 10  # of the agreement, during distillation
 _MIN_STEPS_BETWEEN_EVALUATIONS = 50
 _MAX_IMPORTANCE_SAMPLES = 256
+_MILD_EPOCHS = 4  # at most, since a model soon overfits photos that are hardly augmented
 _RESCALING_SAMPLES = 16
 _MAX_SAMPLES_PER_PHOTO = 8  # more augmentations of one photo add nothing to a least-squares fit
 _MAX_REFIT_SAMPLES = 512
@@ -226,6 +227,8 @@ class RecoveryTrainer:
     def _distil(self, distillation: Distillation, result: TrainingResult) -> None:
         """Alternate evaluation and training until the last step or a Ctrl-C, and keep `result` up to date."""
         interval = max(distillation.steps // _EVALUATIONS, _MIN_STEPS_BETWEEN_EVALUATIONS)
+        # A smaller student cannot match its teacher everywhere, so the training ends on samples like the real photos.
+        mild_steps = min(distillation.steps // 2, _MILD_EPOCHS * len(self._data.training) // self._options.batch)
         while True:
             tensors = distillation.calibrate_and_snapshot()
             runner = self._make_runner(copy_with_tensors(distillation.student.unfused, tensors))
@@ -237,6 +240,7 @@ class RecoveryTrainer:
 
             next_evaluation = min(result.steps + interval, distillation.steps)
             while distillation.steps_done < next_evaluation and not self._interrupts.stop_requested:
+                self._loader.is_mild = distillation.steps - distillation.steps_done <= mild_steps
                 distillation.step()
                 self._progress(
                     distillation.steps_done, distillation.steps, f"distilling; agreement {result.best_score:.1%}"

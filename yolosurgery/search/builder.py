@@ -79,7 +79,7 @@ class CandidateBuilder:
         self._photos = photos
         self._folder = folder
         self._clock = clock
-        self._output = folder / f"candidate{Destination.from_name(options.output).format.suffix}"
+        self._output = folder / Path(options.output).name
         self._converted = {Changes(): Converted(original.info.path, None)}
         self._last_opened: tuple[Changes, Runner] = (Changes(), original)
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,10 +35,14 @@ class SidePaths(NamedTuple):
 
     @classmethod
     def beside(cls, destination: Destination) -> "SidePaths":
-        """Name them after the output. It is not plain OUT.pt, which is often the user's own checkpoint."""
+        """Name them after the output and its format, so that they are neither the user's nor another format's."""
+        file_format = destination.format
         output = destination.folder or destination.graph
-        stem = output.name if destination.folder else output.stem
-        return cls(output.with_name(f"{stem}.optimized.pt"), output.with_name(f"{stem}.images.txt"))
+        stem = output.stem
+        if destination.folder and file_format.folder:
+            stem = output.name.removesuffix(file_format.folder[0])
+        prefix = f"{stem}_{file_format.name}"
+        return cls(output.with_name(f"{prefix}_optimized.pt"), output.with_name(f"{prefix}_images.txt"))
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ class Delivery:
             best = self.explorer.best
             if best is None:
                 return None
+            self.report_scorer()  # it may refuse its photos, which is no fault of a candidate
             try:
                 return self._write(best)
             except _GoalMissed as missed:
@@ -92,10 +97,8 @@ class Delivery:
     def _explore_again(self, trial: Trial, **changes: Any) -> None:
         """Look for the variant's next best size. That goes on past the time limit, but not after a Ctrl-C."""
         if self.explorer.clock.stopped_by != "interrupt":
-            try:
+            with suppress(Unavailable):
                 self.explorer.explore(replace(trial.variant, **changes))
-            except Unavailable:
-                return
 
     def _after_missed_goal(self, trial: Trial, missed: _GoalMissed) -> None:
         goal = self.explorer.goal

@@ -16,13 +16,14 @@ from yolosurgery.errors import ParityError, RequestError, UndecidedError
 from yolosurgery.recovery.scoring import Scorer
 from yolosurgery.search.builder import CandidateBuilder
 from yolosurgery.search.clock import Clock
-from yolosurgery.search.goal import MIN_SPEED_GAIN, Goal
+from yolosurgery.search.goal import MIN_ACCURACY_GAIN, MIN_SPEED_GAIN, Goal
 from yolosurgery.search.latency import CannotRun, SpeedMeter
 from yolosurgery.search.sizes import Ladder, Sizes, area
 from yolosurgery.search.variants import Speed, Trial, Variant
 
 _NEAR_MISS = 0.96  # a size is tried if its predicted speed-up is at least this much of the goal's
 _MAX_TRIALS_PER_LADDER = 6
+_SAFE_ZOOM = 0.9  # below this, a candidate that loses nothing was probably lucky in its photos
 
 
 class Unavailable(Exception):
@@ -66,6 +67,14 @@ class Explorer:
     def best(self) -> Trial | None:
         """The best candidate so far that meets the goal."""
         return self.goal.best_of(self.trials)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the best candidate meets a goal for speed at no measurable loss, so that none can beat it."""
+        best = self.best
+        if not (self.goal.speedup and best):
+            return False
+        return best.drop < MIN_ACCURACY_GAIN and self.sizes.zoom(best.size) > _SAFE_ZOOM
 
     def add(self, trial: Trial) -> None:
         """Record a candidate."""
@@ -153,7 +162,7 @@ class Explorer:
         for ladder in self.ladders:
             for _ in range(_MAX_TRIALS_PER_LADDER):
                 size = choose(variant, self._open_sizes(variant, ladder))
-                if size is None:
+                if size is None or self.is_settled:
                     break
                 self.measure(variant, size)
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -40,7 +40,7 @@ from yolosurgery.search.untrained_levers import UntrainedLevers
 from yolosurgery.search.variants import Trial, Variant
 
 _SIZE_STEP = 32  # for a classifier, which takes any size
-_SCORING_SHARE = 1 / 50  # of the time limit, for scoring one candidate that is as slow as the baseline
+_SCORING_SHARE = 1 / 35  # of the time limit, for scoring one candidate that is as slow as the baseline
 _MIN_SCORED = 48  # photos, however slow the model
 _FEW_PHOTOS = 100
 
@@ -151,6 +151,12 @@ class _Search:
         max_drop = self._options.max_map_drop
         return make_scorer(photos, self._original, self._trained, max_drop, self._clock.tick, self._dataset)
 
+    @cached_property
+    def _report_scorer(self) -> Scorer:
+        scorer = self._make_scorer(self._photos.report)
+        scorer.start(self._baseline_graph.runner)
+        return scorer
+
     def _make_meter(self, baseline: WrittenGraph, scorer: Scorer) -> SpeedMeter:
         if self._options.cost:
             try:
@@ -208,23 +214,22 @@ class _Search:
         """Search, write the best candidate if it meets the goal, and return the report."""
         self._search()
         seconds = self._clock.elapsed
-
-        @cache
-        def report_scorer() -> Scorer:
-            scorer = self._make_scorer(self._photos.report)
-            scorer.start(self._baseline_graph.runner)
-            return scorer
-
         destination = self._inputs.destination
         delivered = Delivery(
-            self._options, self._loader, destination, self._photos, self._explorer, self._meter, report_scorer
+            self._options,
+            self._loader,
+            destination,
+            self._photos,
+            self._explorer,
+            self._meter,
+            lambda: self._report_scorer,
         ).run()
         report = results.build_report(
             self._explorer,
             self._baseline,
             delivered,
             source=FileInfo(self._original.info.path, self._original.info.sha256 or ""),
-            settings=self._settings(len(report_scorer().photos) if delivered else 0),
+            settings=self._settings(len(self._report_scorer.photos) if delivered else 0),
             seconds=seconds,
             skipped_images=self._photos.skipped,
         )

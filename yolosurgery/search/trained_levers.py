@@ -95,7 +95,7 @@ class TrainedLevers:
 
     def run(self, baseline_seconds: float) -> None:
         """Plan, try and train. `baseline_seconds` is the time of one forward pass here, at the trained size."""
-        if not (self._options.allows("relu") or self._space):
+        if self._explorer.is_settled or not (self._options.allows("relu") or self._space):
             return
         if not self._photos.can_train:
             self._notes.append(
@@ -118,7 +118,7 @@ class TrainedLevers:
             scale = area(plan.base.size) / area(explorer.sizes.trained)
             has_gpu = str(self._options.device or "cuda") != "cpu" and torch.cuda.is_available()
             self._trial_seconds = 0 if has_gpu else _PASSES_PER_TRIAL * baseline_seconds * scale
-            if not self._has_time_for(_TRIALS_PER_TRAINING):
+            if not self._has_time_to_train():
                 return
             planner.relu_options = self._time_relu(plan.base) if hoped_for else []
 
@@ -129,7 +129,7 @@ class TrainedLevers:
             elif planner.is_tried(plan):
                 self._train(plan)
                 return
-            elif self._has_time_for(_TRIALS_PER_TRAINING):
+            elif self._has_time_to_train():
                 planner.learn(plan, self._try(plan))
             else:
                 return
@@ -137,12 +137,15 @@ class TrainedLevers:
         aim = "beat the best candidate" if explorer.best else "meet the goal"
         self._notes.append(f"No time was spent on training: ReLU and pruning were not expected to {aim}{trials}.")
 
-    def _has_time_for(self, trials: float) -> bool:
-        needed = trials * self._trial_seconds
+    def _has_time_to_train(self) -> bool:
+        needed = _TRIALS_PER_TRAINING * self._trial_seconds
         if needed > self._clock.remaining:
-            minutes = math.ceil(2 * (self._clock.elapsed + needed) / 60)
-            self._notes.append(f"ReLU or pruning might do better, but there was no time. Try --minutes {minutes}.")
+            self._note_lack_of_time(needed)
         return needed <= self._clock.remaining
+
+    def _note_lack_of_time(self, needed: float) -> None:
+        minutes = math.ceil(2 * (self._clock.elapsed + needed) / 60)
+        self._notes.append(f"ReLU or pruning might do better, but there was no time. Try --minutes {minutes}.")
 
     def _measure_bases(self) -> list[Trial]:
         """Return the best untrained candidate, and its variant at some larger sizes. Training can only lose more."""
@@ -204,7 +207,7 @@ class TrainedLevers:
                 step_ends.append(time.monotonic())
             if deadline_stops_it:
                 clock.note_any_stop()
-                clock.interrupts.stop_requested = clock.stopped_by is not None
+                clock.interrupts.stop_requested |= clock.stopped_by is not None
 
         try:
             self._explorer.builder.convert(variant.changes, on_progress)
@@ -233,7 +236,7 @@ class TrainedLevers:
         seconds_for_steps = clock.remaining - 1.2 * self._trial_seconds
         steps = int(seconds_for_steps / (_EVALUATION_OVERHEAD * self._step_seconds)) // 10 * 10
         if steps < _MIN_STEPS:
-            self._has_time_for(max(_TRIALS_PER_TRAINING, 2 * clock.remaining / self._trial_seconds))
+            self._note_lack_of_time(_TRIALS_PER_TRAINING * self._trial_seconds)
             return
         variant = self._variant_for(plan, steps)
         with clock.stoppable(False):

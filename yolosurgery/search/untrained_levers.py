@@ -44,6 +44,8 @@ class UntrainedLevers:
                 if options.int8:
                     raise
                 self._notes.append(f"INT8 was not tried. {reason}")
+        if explorer.is_settled:
+            return
         on_first_results()
 
         size = (explorer.best.size if explorer.best else None) or explorer.ladders[0][0]
@@ -58,8 +60,9 @@ class UntrainedLevers:
             explorer.explore(variant, for_speed=True)  # for the nearest goal that can be met
 
     def _explore_if_available(self, variant: Variant) -> None:
-        with suppress(Unavailable):
-            self._explorer.explore(variant)
+        if not self._explorer.is_settled:
+            with suppress(Unavailable):
+                self._explorer.explore(variant)
 
     def _explore_int8(self) -> Variant:
         """Explore INT8, with the stem in floats if that is faster. Its 3 input channels suit INT8 kernels badly."""
