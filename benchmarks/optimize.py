@@ -15,6 +15,7 @@ import sys
 import tarfile
 import tempfile
 import time
+import zlib
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -67,8 +68,23 @@ def ignore(*_):
     pass
 
 
+def drops_of(scorers, path, size):
+    """Return a file's drop by each scorer. It runs only once on each image."""
+    runner = open_runner(path)
+    run, outputs = runner.run, {}
+
+    def run_once(images):
+        key = zlib.crc32(images.numpy())
+        if key not in outputs:
+            outputs[key] = run(images)
+        return outputs[key]
+
+    runner.run = run_once if len(scorers) > 1 else run
+    return [-scorer.compare(runner, tuple(size)).overall.map50_95.difference for scorer in scorers]
+
+
 def drop_of(scorer, path, size):
-    return -scorer.compare(open_runner(path), tuple(size)).overall.map50_95.difference
+    return drops_of([scorer], path, size)[0]
 
 
 def speedup_of(baseline, path):
@@ -124,7 +140,7 @@ def search(name, goal, floor, settings, folder):
 
 def estimates(name, settings, folder):
     """Both figures are from the same images, so they differ by the estimate's error and the labels' own noise."""
-    subject = Subject.named(name, settings)
+    subject = Subject.named(name, argparse.Namespace(photos=material.COCO128))  # which has all of its labels scored
     scorers = subject.scorer(), subject.scorer(with_labels=False)
     side = subject.side
     candidates = [(subject.path, (side * tenths // 10,) * 2) for tenths in (9, 8, 7, 6)]
@@ -137,7 +153,7 @@ def estimates(name, settings, folder):
         candidates.append((folder / "int8.onnx", (side, side)))
     errors = []
     for path, size in candidates:
-        real, estimated = (drop_of(scorer, path, size) for scorer in scorers)
+        real, estimated = drops_of(scorers, path, size)
         print(f"  {path.stem} at {size}: {real:.3f}, estimated {estimated:.3f}", flush=True)
         errors += [abs(estimated - real)] * (real < 0.05)
     print(

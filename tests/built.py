@@ -106,7 +106,9 @@ def labelled_images(folder, count):
 def briefly():
     """Make a recovery draw fewer samples from its photos."""
     with (
-        mock.patch.multiple("yolosurgery.recovery.trainer", _MAX_REFIT_SAMPLES=48, _MAX_IMPORTANCE_SAMPLES=16),
+        mock.patch.multiple(
+            "yolosurgery.recovery.trainer", _MAX_REFIT_SAMPLES=48, _MAX_IMPORTANCE_SAMPLES=16, _RESCALING_SAMPLES=4
+        ),
         mock.patch("yolosurgery.recovery.distillation._SNAPSHOT_SAMPLES", 16),
     ):
         yield

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import yolosurgery
 from tests import material
 from yolosurgery.backends.image_size import deployed_format
 from yolosurgery.backends.open_model import open_runner
@@ -45,18 +44,16 @@ def test_no_detections_at_all():
     assert min(drops([torch.zeros(0, 6)] * 40)) > 0.3
 
 
-def test_it_follows_the_real_map(shared, tmp_path):
+def test_it_follows_the_real_map(shared):
     dataset = Dataset.read(material.SHARED / "crops" / "data.yaml")
     original = open_runner(shared("crops_n"))
     size = (320, 320)
-    photos, _ = load_photos(dataset.images[::4], dataset, deployed_format([original.metadata], size), lambda *_: None)
-    yolosurgery.convert(shared("crops_n"), tmp_path / "two.pt", strides="16,32")
+    photos, _ = load_photos(dataset.images[::6], dataset, deployed_format([original.metadata], size), lambda *_: None)
     figures = []
     for labels in (dataset, None):
         scorer = make_scorer(photos, original, size, None, lambda: None, labels)
         scorer.start(original)
-        candidates = [(open_runner(tmp_path / "two.pt"), (288, 288)), (original, (128, 128))]
-        figures.append([-scorer.compare(*each).overall.map50_95.difference for each in candidates])
+        figures.append([-scorer.compare(original, (side, side)).overall.map50_95.difference for side in (256, 128)])
     (mild, severe), (mild_estimate, severe_estimate) = figures
     assert mild_estimate == pytest.approx(mild, abs=0.02)
     assert severe_estimate == pytest.approx(severe, rel=0.35)

@@ -129,8 +129,8 @@ def optimization_summary(report: Optimization) -> list[str]:
     return [
         f"{report.output.path} is {result.speedup:.2f}×{interval} as fast as the baseline, {_where(settings)}.",
         f"{change}, on {settings.report_images} images that had no part in the choice.",
-        f"It takes images of {format_size(result.image_size)}. Its export from "
-        f"{report.export.source.path} was verified: {report.export.verdict}.",
+        f"It takes images of {format_size(result.image_size)}. At that size, it was verified against "
+        f"{report.export.source.path}: {report.export.verdict}.",
     ]
 
 

@@ -176,8 +176,8 @@ class Explorer:
         return [size for size in ladder if size not in tried and self.sizes.zoom(size) > least_zoom]
 
     def _largest_fast_size(self, variant: Variant, sizes: Ladder) -> Size | None:
-        best = self.best
-        least_zoom = self.sizes.zoom(best.size) if best else 0
+        to_beat = [self.best, *filter(self.goal.is_met_by, self._trials_of(variant))]
+        least_zoom = max((self.sizes.zoom(trial.size) for trial in to_beat if trial), default=0)
         for size in sizes:
             is_fast_enough = self.predict_speedup(variant, size) >= _NEAR_MISS * self.goal.min_speedup
             if is_fast_enough and self.sizes.zoom(size) > least_zoom:

@@ -43,6 +43,7 @@ _SIZE_STEP = 32  # for a classifier, which takes any size
 _SCORING_SHARE = 1 / 35  # of the time limit, for scoring one candidate that is as slow as the baseline
 _MIN_SCORED = 48  # photos, however slow the model
 _FEW_PHOTOS = 100
+_LOW_ESTIMATE = 0.2  # of the baseline's mAP
 
 
 def optimize_model(inputs: ExportInputs, options: OptimizeOptions, loader: RepoLoader | None) -> Optimization:
@@ -241,6 +242,13 @@ class _Search:
             remedy = "More photos" if self._selection_images == len(self._photos.report) else "More --minutes"
             notes.append(
                 f"Accuracy on {self._selection_images} images is uncertain by 0.01 or more. {remedy} would help."
+            )
+        estimate = report.candidates[0].accuracy
+        if self._dataset is None and not self._explorer.goal.is_classifier and estimate < _LOW_ESTIMATE:
+            notes.append(
+                "The model is unsure of what it finds in these photos, so its mAP is estimated at only "
+                f"{estimate:.2f}. If it is really higher, so are the losses. Check that the photos are like its own, "
+                "or use --data."
             )
         if self._original.metadata.masks:
             notes.append("Only the boxes were scored. Check the masks too, since a smaller input makes them coarser.")

@@ -99,8 +99,7 @@ class TrainedLevers:
             return
         if not self._photos.can_train:
             self._notes.append(
-                f"ReLU and pruning were not tried. They need {MIN_TRAINING_PHOTOS} photos to train on beside those "
-                f"that are scored, and there are {len(self._photos.training)}."
+                f"ReLU and pruning were not tried. They need {MIN_TRAINING_PHOTOS} photos beside the scored ones."
             )
             return
         try:

@@ -40,10 +40,11 @@ class UntrainedLevers:
         if options.int8 or (options.allows("int8") and not options.half):
             try:
                 variants.append(self._explore_int8())
-            except Unavailable as reason:
+            except Unavailable:
                 if options.int8:
                     raise
-                self._notes.append(f"INT8 was not tried. {reason}")
+                refuser = "`export` or the cost function" if options.cost else "`export`"
+                self._notes.append(f"INT8 was not tried, since {refuser} refuses it for this format and these options.")
         if explorer.is_settled:
             return
         on_first_results()

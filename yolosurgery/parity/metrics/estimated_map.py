@@ -26,8 +26,8 @@ from yolosurgery.results import ClassAccuracy
 SHIFT = 12  # pixels, down and to the right: no whole number of cells on any level
 _MIN_LABEL_SCORE = 0.05
 _MIN_DETECTION_SCORE = 0.01
-# The real drop for each unit of the two measured ones, fitted to the mAP of three models at several sizes.
-_AP_DROP_FACTOR = 0.4
+# The real drop for each unit of the two measured ones, fitted to the mAP of four models at several sizes.
+_AP_DROP_FACTOR = 0.37
 _PROBABILITY_DROP_FACTOR = 0.7
 _THRESHOLDS = tools.IOU_THRESHOLDS.numpy()
 
