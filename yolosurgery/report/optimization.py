@@ -110,6 +110,8 @@ def optimization_summary(report: Optimization) -> list[str]:
     loses = "is estimated to lose" if settings.is_estimate else "loses"
     if report.result is None:
         summary = [f"{sentence(report.findings[0])} {summaries.NOTHING_WRITTEN}"]
+        if report.stopped_by:
+            summary.append("The search ended early, so a longer one may still find one.")
         if nearest := report.nearest:
             summary.append(
                 f"The nearest is {nearest.description}: it is {math.floor(nearest.speedup_interval[0] * 100) / 100:g}× "

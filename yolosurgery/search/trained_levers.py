@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from yolosurgery.backends.torch_runner import TorchRunner
-from yolosurgery.data.images import Size
 from yolosurgery.errors import InputError, ParityError, RequestError, format_count
 from yolosurgery.graph.channels import trace_any_model
 from yolosurgery.model.network import Network
@@ -90,7 +89,7 @@ class TrainedLevers:
 
     @property
     def _max_saving(self) -> float:
-        time_per_mac = self._time_model.time_per_mac if self._time_model else _LIKELY_TIME_PER_MAC
+        time_per_mac = max(self._time_model.time_per_mac, 0) if self._time_model else _LIKELY_TIME_PER_MAC
         return min(time_per_mac * prune.floor_to_percent(self._space.max_fraction), _MAX_SAVING) if self._space else 0
 
     def run(self, baseline_seconds: float) -> None:
@@ -124,7 +123,6 @@ class TrainedLevers:
         while plan := planner.propose(bases, explorer.best):
             if plan.saving and self._time_model is None:
                 self._time_model = self._measure_time_model(plan.base)
-                planner.max_saving = self._max_saving
             elif planner.is_tried(plan):
                 self._train(plan)
                 return
@@ -132,6 +130,7 @@ class TrainedLevers:
                 planner.learn(plan, self._try(plan))
             else:
                 return
+            planner.max_saving = self._max_saving
         trials = f" after {format_count(len(planner.difficulty), 'short trial')}" if planner.difficulty else ""
         aim = "beat the best candidate" if explorer.best else "meet the goal"
         self._notes.append(f"No time was spent on training: ReLU and pruning were not expected to {aim}{trials}.")
@@ -194,13 +193,13 @@ class TrainedLevers:
             variant = variant.with_changes(prune=fraction, prune_only=self._prune_only, prices=self._time_model.prices)
         return variant
 
-    def _convert(self, variant: Variant, size: Size, deadline_stops_it: bool) -> list[float]:
+    def _convert(self, variant: Variant, deadline_stops_it: bool) -> list[float]:
         """Make a variant's checkpoint, and return the time at which each step of its training ended."""
         clock = self._clock
         step_ends = []
 
         def on_progress(done: int, total: int, stage: str) -> None:
-            clock.activity = f"{variant.describe(size)}: {stage}"
+            clock.activity = stage
             clock.tick()
             if total == variant.changes.steps:
                 step_ends.append(time.monotonic())
@@ -218,7 +217,7 @@ class TrainedLevers:
         """Recover a plan briefly, measure it, and correct the time model by what it really saves."""
         start = time.monotonic()
         variant = self._variant_for(plan, _TRIAL_STEPS)
-        step_ends = self._convert(variant, plan.base.size, deadline_stops_it=False)
+        step_ends = self._convert(variant, deadline_stops_it=False)
         # The first steps are slower, since each of them updates the optimizer's preconditioners.
         self._step_seconds = median(np.diff(step_ends[-_TRIAL_STEPS // 2 :]).tolist() or [math.inf])
         trial = self._explorer.measure(variant, plan.base.size)
@@ -239,6 +238,6 @@ class TrainedLevers:
             return
         variant = self._variant_for(plan, steps)
         with clock.stoppable(False):
-            self._convert(variant, plan.base.size, deadline_stops_it=True)
+            self._convert(variant, deadline_stops_it=True)
             self._explorer.measure(variant, plan.base.size)
         self._explorer.explore(variant)
