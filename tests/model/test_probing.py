@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 import yolosurgery
-from tests import forks, material, tiny
+from tests import forks, material
 from yolosurgery import ParityError, RequestError
+from yolosurgery.data.images import InputFormat, load_image
 from yolosurgery.model import probing
 from yolosurgery.nn.class_probes import ClassProbe
 from yolosurgery.nn.phases import ORDERS
@@ -166,9 +167,10 @@ def test_recovery_fits_a_forks_blocks(quick):
 def test_a_trained_fork_recovers_its_landmarks_too(shared, brief):
     live = forks.of_trained(shared("crops_n"))
     photos = sorted((material.SHARED / "crops/train/images").iterdir())[::130]
-    images = tiny.images(size=(128, 128))
+    unseen = sorted((material.SHARED / "crops/valid/images").iterdir())[::40]
+    images = torch.cat([load_image(path, InputFormat((128, 128), 3, None, False)).tensor for path in unseen])
     landmarks = live(images)[0][..., -4:]
     recovery = yolosurgery.rewrite(live, act="relu", recover=photos, imgsz=128, steps=0, device="cpu").recovery
     assert recovery.before.score < 0.2
     assert recovery.after.score > 0.5
-    assert (live(images)[0][..., -4:] - landmarks).abs().mean() < 2
+    assert (live(images)[0][..., -4:] - landmarks).abs().mean() < 1

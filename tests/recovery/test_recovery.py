@@ -164,8 +164,9 @@ def test_the_seed_decides_the_file(small, converted, quick):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_batch_norm_has_the_statistics_of_the_new_weights(saved, converted, quick, photos):
+def test_batch_norm_has_the_statistics_of_the_new_weights(saved, converted, quick, photos, monkeypatch):
     """Or the first step of fine-tuning, in train mode, would undo the recovery."""
+    monkeypatch.setattr("yolosurgery.recovery.distillation._SNAPSHOT_SAMPLES", 64)  # `quick` has too few for a variance
     old = saved(tiny.model(replace={3: [-1, 1, "BottleneckCSP", [16]]}))
     model = trainable_copy(yolosurgery.load(converted(old, **RELU, **quick)).model).eval()
     gaps = []

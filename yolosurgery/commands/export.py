@@ -1,6 +1,6 @@
 """The `export` command."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,9 +32,8 @@ def export(options: ExportOptions) -> Export:
 
     `for_` is the command line's --for. `progress` is called as in `convert`.
     """
-    images = [] if options.images is None else collect_images(options.images)
     repo = Repo.from_options(options, [options.model])
-    plan = plan_export(options, images)
+    plan = plan_export(options, lambda: [] if options.images is None else collect_images(options.images))
     report = run_with_repo(repo, partial(export_model, plan.inputs), options)
     return replace(report, notes=[*report.notes, *plan.remove_stale_json()])
 
@@ -53,10 +52,11 @@ class ExportPlan(NamedTuple):
         return [f"{self.stale_json} described the graph that was there before, and was removed."]
 
 
-def plan_export(options: ExportOptions, images: Sequence[Path]) -> ExportPlan:
+def plan_export(options: ExportOptions, find_images: Callable[[], Sequence[Path]]) -> ExportPlan:
     """Refuse all that can be refused without the model: the options, the paths and missing packages."""
     destination = Destination.from_name(options.output)
     check_request(options, destination)
+    images = find_images()  # only now, since a large folder takes a while
     dataset = None if options.data is None else Dataset.read(options.data)
 
     graph = destination.graph

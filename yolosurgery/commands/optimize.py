@@ -31,7 +31,7 @@ def optimize(options: OptimizeOptions) -> Optimization:
     `progress` is called with the seconds so far, their limit, and a few words on the best candidate.
     """
     repo = Repo.from_options(options, [options.model])
-    plan = plan_export(options, _find_photos(options))
+    plan = plan_export(options, partial(_find_photos, options))
     choose_runtime(options, plan.inputs.destination)  # refuses one that cannot be timed here
     if options.device is not None:
         resolve_device(options.device)

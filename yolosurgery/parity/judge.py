@@ -44,7 +44,7 @@ from yolosurgery.parity.evidence import (
     RecoveryEvidence,
     VerificationEvidence,
 )
-from yolosurgery.parity.findings import cause, doubt, limitation, note
+from yolosurgery.parity.findings import cause, doubt, failure, limitation, note
 from yolosurgery.parity.metrics.rounding import measure_rounding_errors, runs_in_fp64
 from yolosurgery.parity.nms_evidence import NmsEvidence
 from yolosurgery.parity.tolerances import LAYERS
@@ -258,6 +258,11 @@ def judge_recovery(evidence: RecoveryEvidence) -> Verdict:
 def judge_candidate(evidence: CandidateEvidence) -> Verdict:
     """Judge whether a faster model meets the goal of `optimize`."""
     return run_checks(CANDIDATE_CHECKS, evidence) + Verdict([limitation("another_model")])
+
+
+def judge_failed_search(speedup: float | None, max_drop: float | None) -> Verdict:
+    """Return the verdict on a search in which no candidate met this goal."""
+    return Verdict([failure("goal_not_met", speedup=speedup, max_drop=max_drop)])
 
 
 def judge_conversion(scope: ConversionScope, measured: Verdict, repo_verdict: Verdict | None = None) -> Verdict:

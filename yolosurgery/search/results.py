@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from yolosurgery.parity.findings import failure
-from yolosurgery.parity.judge import Verdict
+from yolosurgery.parity.judge import judge_failed_search
 from yolosurgery.results import (
     Candidate,
     ClassResult,
@@ -65,8 +64,7 @@ def build_report(
 ) -> Optimization:
     """Return the report of a search, whether or not it met its goal."""
     precision = explorer.builder.float_precision
-    missed = Verdict([failure("goal_not_met", speedup=settings.goal_speedup, max_drop=settings.goal_max_map_drop)])
-    verdict = delivered.verdict if delivered else missed
+    verdict = delivered.verdict if delivered else judge_failed_search(settings.goal_speedup, settings.goal_max_map_drop)
     report = Optimization(
         verdict=verdict.word,
         findings=list(verdict.findings),
