@@ -294,6 +294,18 @@ class Merge(Judged):
 
 
 @dataclass(frozen=True)
+class HistoryStep:
+    """One thing that a file says was done to its model. It is a claim, and no check relies on it."""
+
+    command: str  # "convert", "rewrite", "merge" or "export"; or "unknown" for a change by another program
+    source_sha256: list[str | None]  # of each source; None for a live model
+    options: dict[str, Any]  # by their names in Python. One that names files is only True
+    version: str | None  # of yolosurgery
+    verdict: VerdictWord | None  # None if the result was not checked
+    branch: list[int] = field(default_factory=list)  # for each later merge, the last first: which source this went into
+
+
+@dataclass(frozen=True)
 class LayerInfo:
     """One layer of an inspected model."""
 
@@ -349,6 +361,7 @@ class Inspection(Document):
     notes: list[str]
     oldest_torch: str | None = None  # that loads the file
     trained_imgsz: int | None = None
+    history: list[HistoryStep] = field(default_factory=list)  # the oldest step first
 
 
 @dataclass(frozen=True)
@@ -379,6 +392,7 @@ class GraphInspection(Document):
     notes: list[str]
     opset: int | None = None  # these two are ONNX's
     ir_version: int | None = None
+    history: list[HistoryStep] = field(default_factory=list)  # the oldest step first
 
 
 @dataclass(frozen=True)

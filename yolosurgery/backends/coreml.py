@@ -34,6 +34,7 @@ from yolosurgery.safety import dependencies, files
 
 _HAS_APPLE_RUNTIME = sys.platform == "darwin"
 _CONTENT = Path("Data", "com.apple.CoreML")  # inside the package
+_SPEC = _CONTENT / "model.mlmodel"
 _DETECTIONS = "detections"  # the one array that stands for the two outputs of a pipeline's NMS
 
 
@@ -46,11 +47,10 @@ class _Package(NamedTuple):
     nms: Any  # the NonMaximumSuppression that follows it in a pipeline, or None
 
 
-def _read_package(ct: Any, path: Path) -> _Package:
+def _read_package(path: Path) -> _Package:
     """Read one ML program, or a pipeline of one and NMS. Raises InputError."""
-    spec = ct.proto.Model_pb2.Model()
     try:
-        spec.ParseFromString((path / _CONTENT / "model.mlmodel").read_bytes())
+        spec = _read_spec(path)
         stages = list(spec.pipeline.models) or [spec]
         kinds = [stage.WhichOneof("Type") for stage in stages]
         if kinds in (["mlProgram"], ["mlProgram", "nonMaximumSuppression"]):
@@ -62,6 +62,27 @@ def _read_package(ct: Any, path: Path) -> _Package:
     except Exception as error:  # protobuf's and coremltools' errors share no useful base class
         raise InputError(f"coremltools cannot read it ({first_line(error)}). Copy or export it again.") from error
     raise InputError(f"it holds a Core ML {format_names(list(map(str, kinds)))}, and no ML program. Export it as one.")
+
+
+def _read_spec(path: Path) -> Any:
+    spec = dependencies.import_coremltools().proto.Model_pb2.Model()
+    spec.ParseFromString((path / _SPEC).read_bytes())
+    return spec
+
+
+def read_without_metadata(path: Path) -> list[bytes]:
+    """Return a package's specification with its metadata removed, and then each of its files of weights."""
+    spec = _read_spec(path)
+    spec.description.ClearField("metadata")
+    weights = sorted(part for part in (path / _CONTENT / "weights").glob("*") if part.is_file())
+    return [spec.SerializeToString(deterministic=True), *(part.read_bytes() for part in weights)]
+
+
+def add_metadata(path: Path, key: str, value: str) -> None:
+    """Add an entry to a package's user-defined metadata, in place."""
+    spec = _read_spec(path)
+    spec.description.metadata.userDefined[key] = value
+    (path / _SPEC).write_bytes(spec.SerializeToString(deterministic=True))
 
 
 def _to_rows(confidences: np.ndarray, coordinates: np.ndarray, size: Sequence[int]) -> np.ndarray:
@@ -95,7 +116,7 @@ class CoreMlRunner(GraphRunner):
         self.emulated = None if _HAS_APPLE_RUNTIME else "coreml"
         self.runtime = "Core ML's operators in torch" if self.emulated else "Core ML"
         with files.reading(path) as self._path:
-            package = _read_package(ct, self._path)
+            package = _read_package(self._path)
             self._nms = package.nms
             self._emulator = Emulator(package.program, ct.converters.mil.mil.types.fp16)
             if self.emulated:

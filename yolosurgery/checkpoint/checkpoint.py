@@ -19,7 +19,7 @@ from yolosurgery.graph.cost import compute_layer_costs
 from yolosurgery.graph.deepest_stride import restore_deepest_stride
 from yolosurgery.graph.lint import lint
 from yolosurgery.graph.splice import LayerOrigin
-from yolosurgery.model import one_class, prune_masks, trained_size
+from yolosurgery.model import history, one_class, prune_masks, trained_size
 from yolosurgery.model.copies import clone, wrap_like
 from yolosurgery.model.network import Network, class_name_list
 from yolosurgery.model.origin import find_fork_sign
@@ -368,6 +368,14 @@ def write_and_reread(checkpoint: Checkpoint, path: Path, is_fork: bool = False) 
     if difference is not None:
         raise OutputError(f"The file read back differently at `{difference.lstrip('.')}`, so it was not saved.")
     return written
+
+
+def replace_history(path: Path, steps: history.History, is_fork: bool) -> None:
+    """Give a checkpoint that has just been written another history. All else in it is checked to stay the same."""
+    checkpoint = _read_as_stored(path, is_fork)
+    _restore_models(checkpoint)
+    history.record(checkpoint.weights, steps)
+    write_and_reread(checkpoint, path, is_fork)
 
 
 def check_checkpoint_suffix(path: PathLike) -> None:

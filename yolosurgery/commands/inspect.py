@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from yolosurgery.backends.formats import open_graph
+from yolosurgery.backends.graph_history import read_graph_history
 from yolosurgery.backends.image_size import deployed_format
 from yolosurgery.backends.open_model import OpenedModel, open_model, resolve_export_folder
 from yolosurgery.backends.repo.loader import RepoLoader
@@ -21,7 +23,7 @@ from yolosurgery.flags import Label, flag, spelled_as_keywords
 from yolosurgery.graph import cost
 from yolosurgery.graph.describe import describe_layers
 from yolosurgery.graph.engine import Draft
-from yolosurgery.model import one_class
+from yolosurgery.model import history, one_class
 from yolosurgery.model.focus_order import find_focus_order_problem
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
@@ -74,11 +76,12 @@ def _inspect_graph(path: PathLike) -> GraphInspection:
         outputs=outputs,
         input=list(graph.input.pixels.words),
         layout=describe_layout(arrays, input_format.size, graph.metadata),
-        metadata=dict(graph.raw_metadata),
+        metadata={key: value for key, value in graph.raw_metadata.items() if key != history.KEY},
         operators=dict(Counter(graph.operators).most_common()),
         notes=notes,
         opset=graph.opset,
         ir_version=graph.ir_version,
+        history=read_graph_history(Path(path), graph.raw_metadata),
     )
 
 
@@ -138,6 +141,7 @@ def _inspect_model(options: InspectOptions, loader: RepoLoader | None) -> Inspec
         notes=notes,
         oldest_torch=find_oldest_torch(checkpoint).version_text if checkpoint.pickle_globals else None,
         trained_imgsz=network.trained_size,
+        history=history.of_weights(checkpoint.weights),
     )
 
 

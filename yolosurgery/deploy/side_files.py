@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from yolosurgery.backends.graph_metadata import read_export_json
@@ -16,12 +16,11 @@ from yolosurgery.deploy.config import ExportConfig
 from yolosurgery.deploy.onnx_writer import decoding_metadata
 from yolosurgery.errors import OutputError
 from yolosurgery.flags import flag
-from yolosurgery.model import trained_size
+from yolosurgery.model import history, trained_size
 from yolosurgery.model.network import Network
-from yolosurgery.results import FORMAT_VERSION
+from yolosurgery.results import FORMAT_VERSION, Export
 from yolosurgery.safety import files, limits
 
-Shapes = Mapping[str, list[int | str]]
 CHECKSUM_PREFIX = "sha256:"  # the digest is inserted after its first occurrence in a text
 _DIGEST = re.compile(rf"(?<={CHECKSUM_PREFIX})[0-9a-f]{{64}}")
 _DECODER_EXTENSIONS = ("py", "h")
@@ -114,7 +113,7 @@ def check_replaceable(paths: Sequence[Path]) -> None:
         )
 
 
-def render_export_json(network: Network, config: ExportConfig, graph: Path, inputs: Shapes, outputs: Shapes) -> str:
+def render_export_json(network: Network, config: ExportConfig, graph: Path, report: Export, history_text: str) -> str:
     """Return the text of OUT.json: what a program needs to preprocess the graph's input and to decode its outputs."""
     content = {
         "format_version": FORMAT_VERSION,
@@ -126,7 +125,8 @@ def render_export_json(network: Network, config: ExportConfig, graph: Path, inpu
         "input": list(config.pixels.words),
         "imgsz": list(config.size),
         trained_size.KEY: network.trained_size,
-        "inputs": inputs,
-        "outputs": outputs,
+        "inputs": report.inputs,
+        "outputs": report.outputs,
+        history.KEY: history_text,
     }
     return json.dumps(content, indent=2) + "\n"

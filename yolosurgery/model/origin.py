@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from yolosurgery.model import one_class, trained_size
+from yolosurgery.model import history, one_class, trained_size
 from yolosurgery.model.network import Network
 from yolosurgery.nn.block import class_name, class_path
 from yolosurgery.nn.stock import KINDS, non_stock_parts
@@ -15,7 +15,7 @@ STOCK_ROOT_ATTRIBUTES = {
     *vars(nn.Module()),
     *("save", "stride", "names", "nc", "inplace", "yaml", "yaml_file", "md", "hyp", "gr", "class_weights"),
     *("transforms", "task", "args", "pt_path", "total_ops", "total_params"),
-    *(one_class.KEPT_ONE_CLASS, one_class.HAD_ONE_CLASS, trained_size.KEY),
+    *(one_class.KEPT_ONE_CLASS, one_class.HAD_ONE_CLASS, trained_size.KEY, history.KEY),
 }
 _STOCK_YAML_KEYS = {
     *("nc", "ch", "anchors", "backbone", "head", "depth_multiple", "width_multiple", "channel_multiple"),

@@ -6,7 +6,8 @@ That one field gives the flag `--half`, the keyword `half=`, its help and its de
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, get_args, get_origin
 
@@ -58,6 +59,8 @@ class Declaration:
         belongs_to: The field name of an option that this one only configures, such as "recover" for `steps`.
         needs: An option that has to be given too.
         flag_name: The flag, if it is not the field's name.
+        in_history: Whether the written file's history records it. False for one that has no bearing on the model or
+            on its verdict.
     """
 
     help: str | None
@@ -70,6 +73,7 @@ class Declaration:
     belongs_to: str | None = None
     needs: Needs | None = None
     flag_name: str | None = None
+    in_history: bool = True
 
 
 def option(default: Any, help: str | None, **details: Any) -> Any:
@@ -86,6 +90,23 @@ def choices_of(annotation: Any) -> list[str]:
 
 def _accepted_type(annotation: Any) -> Any:
     return get_args(annotation)[0] if get_origin(annotation) is Parsed else annotation
+
+
+def _may_be_private(annotation: Any) -> bool:
+    """Return whether an annotation allows a path or a function, anywhere in it."""
+    if (get_origin(annotation) or annotation) in (os.PathLike, Callable):
+        return True
+    return any(map(_may_be_private, get_args(annotation)))
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return list(map(_as_json, value))
+    return str(value)
 
 
 @dataclass(frozen=True)
@@ -202,6 +223,15 @@ class Options:
     def implied(self) -> dict[str, Any]:
         """Return the values of options whose default depends on the others."""
         return {}
+
+    def for_history(self) -> dict[str, Any]:
+        """Return the options that are not at their defaults, as JSON values. Paths and functions become True."""
+        recorded = {}
+        for name, declared in self.declared().items():
+            value = getattr(self, name)
+            if declared.declaration.in_history and value != declared.default:
+                recorded[name] = _may_be_private(declared.accepted_type) or _as_json(value)
+        return recorded
 
 
 def _check_companions(checked: Option, declared: Mapping[str, Option], given: Mapping[str, Any]) -> None:

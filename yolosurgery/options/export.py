@@ -59,9 +59,13 @@ class ExportOptions(RepoOptions):
         section=_TOOLCHAIN,
         metavar="EXE",
         shown_default="this one",
+        in_history=False,
     )
     decoder: bool = option(
-        False, "Also write OUT_decode.py and OUT_decode.h, which turn outputs into detections.", section=_TOOLCHAIN
+        False,
+        "Also write OUT_decode.py and OUT_decode.h, which turn outputs into detections.",
+        section=_TOOLCHAIN,
+        in_history=False,
     )
     opset: int | None = option(
         None,
@@ -112,10 +116,13 @@ class ExportOptions(RepoOptions):
         metavar="DIR",
         repeated="error",
         needs=_NEEDS_IMAGES,
+        in_history=False,
     )
 
     images: ImageSources | None = shared.images(
-        "Images to calibrate and check on: a folder, file, quoted glob, .txt list or data yaml.", section=_CHECK
+        "Images to calibrate and check on: a folder, file, quoted glob, .txt list or data yaml.",
+        section=_CHECK,
+        in_history=False,
     )
     data: PathLike | None = shared.data("Check on this data set's validation images, with mAP.", section=_CHECK)
     max_map_drop: float | None = shared.max_map_drop(section=_CHECK)

@@ -55,8 +55,14 @@ max_det = partial(option, help="The most detections in one image.", parse=parser
 layers = partial(option, None, repeated="join", parse=parsers.parse_layer_numbers)
 # `backends.device.resolve_device` validates it, since that takes torch.
 device = partial(option, help="cpu, cuda, cuda:N or mps.")
-report = partial(option, None, "Also write an HTML page with the figures and sample detections.", metavar="OUT.html")
-force = partial(option, False, "Replace output files that exist.")
+report = partial(
+    option,
+    None,
+    "Also write an HTML page with the figures and sample detections.",
+    metavar="OUT.html",
+    in_history=False,
+)
+force = partial(option, False, "Replace output files that exist.", in_history=False)
 
 seed = partial(option, 0, "Random seed.", parse=parsers.integer_in(0, 2**32 - 1))
 
@@ -75,6 +81,7 @@ class RepoOptions(Options):
         "The interpreter for --repo, if it has its own environment.",
         section=FORK_SECTION,
         metavar="EXE",
+        in_history=False,
         belongs_to="repo",
     )
     timeout: Parsed[float | None, float] = option(
@@ -83,5 +90,6 @@ class RepoOptions(Options):
         section=FORK_SECTION,
         metavar="SECONDS",
         parse=parsers.parse_timeout,
+        in_history=False,
         belongs_to="repo",
     )

@@ -10,14 +10,14 @@ from typing import NamedTuple
 from yolosurgery.backends.open_model import open_model
 from yolosurgery.backends.repo.loader import NotImportable, RepoLoader
 from yolosurgery.backends.torch_runner import TorchRunner
-from yolosurgery.checkpoint.checkpoint import Checkpoint, read_state_dict, write_and_reread
+from yolosurgery.checkpoint.checkpoint import Checkpoint, read_state_dict, replace_history, write_and_reread
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import InputError, OutputError, ParityError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.graph import cost
 from yolosurgery.graph.engine import Draft
-from yolosurgery.model import one_class
+from yolosurgery.model import history, one_class
 from yolosurgery.model.weights import Weights
 from yolosurgery.model.wrappers import refresh_wrappers
 from yolosurgery.options import ConvertOptions
@@ -59,21 +59,30 @@ def convert_checkpoint(
     """
     with RecoveryStage(options.new, interrupts) as recovery, translate_out_of_memory():
         source = open_source(options, loader)
+        source_info = FileInfo.of(options.old)
+        steps = history.add_step(
+            history.of_weights(source.checkpoint.weights), "convert", [source_info.sha256], options
+        )
+        recovery.backup.history = steps
         preflight.check_classes_can_be_stored(source.checkpoint.weights.predicting, options)
         job = rewrite_checkpoint(source, options, recovery, loader)
         job = preflight.check_conversion(job, has_repo=loader is not None)
         with files.atomic_write(options.new, options.force) as temporary:
-            job, written = _write_and_read_back(job, source.checkpoint, temporary, options, loader)
+            # The verdict comes from the written file, and belongs in it. So it is first written with the likeliest.
+            expected = history.with_verdict(steps, "PASS")
+            job, written = _write_and_read_back(job, source.checkpoint, temporary, options, loader, expected)
             del source  # the optimizer state is half of a file, and the comparison needs the room
             parts = judge_rewrites(job, written)
             if not parts.failed:
                 parts.recovery = recovery.judge(job, written)
             if loader and not parts.failed:
                 job = _judge_with_repo(job, parts, written, temporary, options, loader)
-            report = build_report(job, parts, FileInfo.of(options.old))
+            report = build_report(job, parts, source_info)
             if not report.passed:
                 _write_page(options, report, job, written, parts)
                 raise ParityError(f"{report.failure} Nothing was written.", report)
+            if report.verdict != "PASS":
+                replace_history(temporary, history.with_verdict(steps, report.verdict), is_fork=loader is not None)
             report = replace(report, output=FileInfo.of(options.new, temporary))
     try:
         _write_page(options, report, job, written, parts)
@@ -152,11 +161,17 @@ def rewrite_checkpoint(
 
 
 def _write_and_read_back(
-    job: Job, checkpoint: Checkpoint, path: Path, options: ConvertOptions, loader: RepoLoader | None
+    job: Job,
+    checkpoint: Checkpoint,
+    path: Path,
+    options: ConvertOptions,
+    loader: RepoLoader | None,
+    steps: history.History,
 ) -> tuple[Job, Weights]:
     """Write the checkpoint to a temporary path. Return the job with notes on the file, and the models read from it."""
     network = job.draft.weights.trained
     has_training_copy = checkpoint.add_training_copy()
+    history.record(checkpoint.weights, steps)
     written = write_and_reread(checkpoint, path, is_fork=loader is not None)
     job = job.with_notes(*one_class.training_notes(network, has_training_copy))
     job = job.with_notes(*training.notes_on_file_name(written.weights.predicting, options.new))
@@ -193,7 +208,7 @@ def _try_in_repo(source: Checkpoint, options: ConvertOptions, loader: RepoLoader
         retarget.retarget(checkpoint, job.release)
     with TemporaryDirectory(prefix="yolosurgery-") as folder:
         path = Path(folder, Path(options.new).name)
-        job, written = _write_and_read_back(job, checkpoint, path, options, loader)
+        job, written = _write_and_read_back(job, checkpoint, path, options, loader, steps=[])
         parts = judge_rewrites(job, written)
         if not parts.failed:
             job = _judge_with_repo(job, parts, written, path, options, loader)

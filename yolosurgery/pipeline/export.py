@@ -28,6 +28,7 @@ from yolosurgery.deploy.onnx_writer import build_onnx_model
 from yolosurgery.deploy.presets import choose_preset, prepare_model
 from yolosurgery.deploy.writers import WRITERS, Writer
 from yolosurgery.errors import OutputError, ParityError
+from yolosurgery.model import history
 from yolosurgery.options import ExportOptions
 from yolosurgery.parity.metrics.detections import DetectionSummary
 from yolosurgery.parity.tolerances import UserTolerances
@@ -108,8 +109,10 @@ class _Exporter:
         self._options = options
         self._inputs = inputs
         self._original = original
+        self._network = original.network
         self._destination = inputs.destination
         self._detections: DetectionSummary | None = None  # of the verification, for the page
+        self._history_text = ""  # as the graph stores it, once that has passed
         self._input_format = replace(
             deployed_format([original.metadata], options.imgsz), is_gray="gray" in options.pixels
         )
@@ -164,7 +167,10 @@ class _Exporter:
             staging = writer.staging
             report, graph = self._write_and_verify(writer, last_check)
             *companions, output = (FileInfo.of(path, staging.path_for(path)) for path in destination.paths)
-            report = self._stage_side_files(replace(report, output=output, companions=companions), staging, graph)
+            # The file's hash has changed with its history.
+            verification = replace(report.verification, b=replace(report.verification.b, sha256=output.sha256))
+            report = replace(report, output=output, companions=companions, verification=verification)
+            report = self._stage_side_files(report, staging, graph)
             if options.calibration is not None:
                 staged_set = calibration.stage_calibration_set(
                     options.calibration, self._inputs.images, self._input_format, self._progress
@@ -262,6 +268,8 @@ class _Exporter:
             self._write_page(report)
             advice = float_layers_advice(quantisation.costliest, float_layers) if quantisation else []
             raise ParityError(" ".join([verification.failures[0], *advice, NOTHING_WRITTEN]), report)
+        steps = history.add_step(history.of_network(self._network), "export", [self._original.info.sha256], options)
+        self._history_text = writer.record_history(history.with_verdict(steps, report.verdict))
         if last_check:
             last_check(self._describe_written(writer, without_nms))
         return report, graph
@@ -277,7 +285,7 @@ class _Exporter:
             return FileInfo.of(path, staging.path_for(path))
 
         if writes_json(self._options, self._destination):
-            text = side_files.render_export_json(network, config, graph_path, report.inputs, report.outputs)
+            text = side_files.render_export_json(network, config, graph_path, report, self._history_text)
             report = replace(report, sidecar=stage(side_files.json_path(graph_path), text))
         if not self._options.decoder:
             return report
@@ -303,7 +311,7 @@ class _Exporter:
         from yolosurgery.report.page import write_page  # a plain export does without its imports
 
         command = command_line("export", [options.model, options.output], options)
-        networks = self._original.network, None
+        networks = self._network, None
         write_page(options.report, report.verification, self._detections, networks, command, options.force)
 
 

@@ -14,7 +14,7 @@ from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.lint import lint
 from yolosurgery.graph.maker import Derived
 from yolosurgery.graph.optimizer import TrainingState, classify_parameters
-from yolosurgery.model import one_class, prune_masks
+from yolosurgery.model import history, one_class, prune_masks
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
 from yolosurgery.model.probing import probe_classes
@@ -73,6 +73,7 @@ class LiveRewrite:
     def _run(self) -> Conversion:
         if self._options.recover:  # it replaces every parameter, so this need not wait for the training
             self._check_nothing_is_left_behind(self._network.root, ())
+        steps = history.add_step(history.of_weights(self._weights), "rewrite", [None], self._options)
         submodules = [submodule for module in self._modules for submodule in module.modules()]
         with (
             RecoveryStage() as recovery,
@@ -80,6 +81,7 @@ class LiveRewrite:
             live.roll_back_on_failure(submodules, self._optimizer),
             class_probes.probe_scope(),
         ):
+            recovery.backup.history = steps
             with torch.inference_mode(False), torch.device("cpu"):
                 job = self._rewrite(recovery)
                 report = _judge(job, recovery)
@@ -88,6 +90,8 @@ class LiveRewrite:
                 refresh_wrappers(module)
                 if report.changes:
                     live.forget_stale_state(wrapper_chain(module)[0])
+            if report.changes:
+                history.record(self._weights, history.with_verdict(steps, report.verdict))
         return replace(report, notes=report.notes + notes)
 
     def _rewrite(self, recovery: RecoveryStage) -> Job:

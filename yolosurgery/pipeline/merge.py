@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from yolosurgery.backends.open_model import OpenedModel
-from yolosurgery.checkpoint.checkpoint import Checkpoint, write_and_reread
+from yolosurgery.checkpoint.checkpoint import Checkpoint, replace_history, write_and_reread
 from yolosurgery.data.class_names import are_placeholders
 from yolosurgery.errors import InputError, ParityError, RequestError, format_names, format_ranges
 from yolosurgery.flags import flag
 from yolosurgery.graph import cost, engine
 from yolosurgery.graph.engine import Draft
 from yolosurgery.graph.splice import LayerOrigin
-from yolosurgery.model import one_class
+from yolosurgery.model import history, one_class
 from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.convs import Focus
@@ -46,6 +46,9 @@ def merge_models(models: Sequence[OpenedModel], options: MergeOptions) -> Merge:
     jobs = [_prepare_source(model, target) for model in models]
     merged = build_merged_model([job.draft.weights.trained for job in jobs], classes, release.dialect)
     checkpoint, file_notes = _make_checkpoint(merged.network, release)
+    earlier_steps = history.join([history.of_network(model.network) for model in models])
+    steps = history.add_step(earlier_steps, "merge", [model.sha256 for model in models], options)
+    history.record(checkpoint.weights, history.with_verdict(steps, "PASS"))  # the likeliest verdict, as in `convert`
 
     with files.atomic_write(options.destination, options.force) as temporary:
         written = write_and_reread(checkpoint, temporary).weights.predicting
@@ -75,6 +78,8 @@ def merge_models(models: Sequence[OpenedModel], options: MergeOptions) -> Merge:
         )
         if not report.passed:
             raise ParityError(f"{report.failure} Nothing was written.", report)
+        if report.verdict != "PASS":
+            replace_history(temporary, history.with_verdict(steps, report.verdict), is_fork=False)
         return replace(report, output=FileInfo.of(options.destination, temporary))
 
 

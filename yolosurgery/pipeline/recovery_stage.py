@@ -42,7 +42,7 @@ class RecoveryStage:
         `interrupts` is given by a search, which has to know of a Ctrl-C, and compares the input sizes itself.
         """
         self._compares_with_smaller_size = interrupts is None
-        self._backup = Backup(output)
+        self.backup = Backup(output)
         self._interrupts = interrupts or InterruptHandler()
         self._trained: tuple[RecoveryTrainer, TrainingResult] | None = None
         self._exceeded_map_limit = False
@@ -54,10 +54,10 @@ class RecoveryStage:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._interrupts.uninstall()
-        self._backup.release()
+        self.backup.release()
         # A second Ctrl-C, which is no Exception, and an exceeded --max-map-drop both mean to write nothing.
         if isinstance(error, Exception) and not self._exceeded_map_limit:
-            self._backup.rescue(error)
+            self.backup.rescue(error)
 
     def apply_rewrites(self, job: Job, try_delivery: Callable[[Job], None] | None = None) -> Job:
         """Run every stage after --cfg.
@@ -75,7 +75,7 @@ class RecoveryStage:
         if try_delivery:
             try_delivery(rehearsal)
         tensors = [tensor for network in rehearsal.draft.weights for tensor in network.root.state_dict().values()]
-        self._backup.reserve(sum(tensor.nbytes for tensor in tensors))
+        self.backup.reserve(sum(tensor.nbytes for tensor in tensors))
         kept_classes = rehearsal.draft.interface.kept_classes[0]
         del copy, rehearsal, tensors
 
@@ -85,7 +85,7 @@ class RecoveryStage:
         importance = trainer.measure_importance() if job.options.prune else None
         job, kept_channels = stages.apply_lossy_rewrites(job, importance)
         job = stages.apply_exact_rewrites(self._train(job, trainer, kept_channels))
-        self._backup.release()  # the output is about to take that space
+        self.backup.release()  # the output is about to take that space
         return job
 
     def _train(self, job: Job, trainer: "RecoveryTrainer", kept_channels: Mapping[str, Tensor]) -> Job:
@@ -97,7 +97,7 @@ class RecoveryStage:
             if size := trainer.new_trained_size:
                 for network in (*job.draft.weights, job.baseline.predicting):
                     trained_size.record(network.root, size)
-            self._backup.protect(partial(_trained_baseline, job, result.tensors))
+            self.backup.protect(partial(_trained_baseline, job, result.tensors))
         if job.draft.training:
             for parameter in job.draft.weights.trained.root.parameters():
                 job.draft.training.state.pop(parameter, None)  # that optimizer state is the history of other weights

@@ -5,11 +5,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from yolosurgery.checkpoint.checkpoint import save
 from yolosurgery.errors import OutputError, ParityError, YolosurgeryError
+from yolosurgery.model import history
 from yolosurgery.model.network import Network
+from yolosurgery.model.weights import Weights
 from yolosurgery.notices import announce
 from yolosurgery.safety import limits
 from yolosurgery.safety.files import PathLike
@@ -20,6 +22,7 @@ class Backup:
 
     def __init__(self, output: PathLike | None) -> None:
         """`output` is the file that the command will write, or None for a live model."""
+        self.history: history.History = []  # for a model that has to be rescued
         self._output = None if output is None else Path(output)
         self._reservation: IO[bytes] | None = None
         self._build_trained: Callable[[], Network] | None = None
@@ -73,7 +76,8 @@ class Backup:
         name = f"{stem}.recovered-{secrets.token_hex(3)}.pt"
         for folder in self._folders():
             with suppress(Exception):  # the first failure is the one to report
-                model: Any = build_trained().root
-                save(model, folder / name)
+                network = build_trained()
+                history.record(Weights(network), self.history)
+                save(network.root, folder / name)
                 return folder / name
         return None

@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 
 from yolosurgery.errors import format_count, format_ranges, format_size
-from yolosurgery.report import optimization, summaries, tables
+from yolosurgery.report import history, optimization, summaries, tables
 from yolosurgery.report.formatting import error, full_count, percent, short_count, size_change
 from yolosurgery.report.screen import Screen
 from yolosurgery.report.tables import MEASURE_HEADERS, Row, measure_rows
@@ -24,6 +24,7 @@ from yolosurgery.results import (
     Export,
     FileInfo,
     GraphInspection,
+    HistoryStep,
     Inspection,
     LayerInfo,
     Merge,
@@ -195,10 +196,17 @@ def _rewrite_row(rewrite: RewriteStatus) -> Row:
     return [rewrite.option, rewrite.status, detail]
 
 
+def _draw_history(screen: Screen, steps: Sequence[HistoryStep]) -> None:
+    if steps:
+        screen.table(history.HEADERS, history.rows(steps, has_whole_hashes=False))
+        screen.caption(history.caption(steps))
+
+
 @_draw.register
 def _draw_inspection(report: Inspection, screen: Screen) -> None:
     screen.line(report.source.path, "bold")
     screen.table(_NO_HEADERS, _overview_rows(report))
+    _draw_history(screen, report.history)
     total = ["", "", "total, at 640 px", "", full_count(report.cost.parameters), short_count(report.cost.multiply_adds)]
     screen.table(
         [">layer", "from", "block", ">channels", ">parameters", ">MACs"], [*map(_layer_row, report.layers), total]
@@ -277,6 +285,7 @@ def _draw_graph(report: GraphInspection, screen: Screen) -> None:
     if report.input:
         rows.append(["made with --input", ",".join(report.input)])
     screen.table(_NO_HEADERS, [*rows, ["operators", _operator_counts(report.operators)]])
+    _draw_history(screen, report.history)
     for title, tensors in (("input", report.inputs), ("output", report.outputs)):
         screen.table([title, "shape", "type", ""], tables.tensor_rows(tensors))
     metadata = [

@@ -25,6 +25,7 @@ LAYERS = 1_000
 CLASSES = 100_000
 TENSOR_ELEMENTS = 1 << 28  # in one tensor
 ACTIVATION_ELEMENTS = 1 << 30  # all feature maps of one 640-pixel image
+HISTORY_BYTES = 4 * MIB  # a longer one is not read
 
 # A yaml
 YAML_BYTES = MIB

@@ -8,6 +8,7 @@ import yaml
 from torch import Tensor
 
 from yolosurgery.backends.formats import open_graph
+from yolosurgery.backends.graph_history import graph_digest
 from yolosurgery.backends.graph_metadata import to_raw_metadata
 from yolosurgery.backends.graph_runner import GraphRunner, Overrides
 from yolosurgery.backends.onnx_graph import layer_of
@@ -18,6 +19,7 @@ from yolosurgery.deploy.onnx_writer import graph_metadata
 from yolosurgery.deploy.presets import PreparedModel
 from yolosurgery.errors import RequestError
 from yolosurgery.flags import flag
+from yolosurgery.model import history
 from yolosurgery.options import ExportOptions
 from yolosurgery.results import NmsSettings
 from yolosurgery.safety.staging import Staging
@@ -30,6 +32,7 @@ class Writer:
     """Writes one model into a staging folder.
 
     Call `write`; or for INT8, `calibrate` and then `write_int8`. Then call `add_nms` if the model is to end in NMS.
+    Once the file has passed, `record_history` adds that to its metadata.
     """
 
     # Whether `write_int8` takes so little time that each layer can be tried alone, to find those that cost most.
@@ -47,6 +50,7 @@ class Writer:
         self.staging = staging
         self.path = staging.path_for(destination.graph)
         self.notes: list[str] = []  # for the report, on the file that was last written
+        self._yaml_entries: dict[str, Any] = {}
 
     @classmethod
     def require_packages(cls, options: ExportOptions) -> None:
@@ -72,6 +76,18 @@ class Writer:
 
     def _write_with_nms(self, settings: NmsSettings) -> None:
         raise NotImplementedError
+
+    def record_history(self, steps: history.History) -> str:
+        """Add a history to the written file's metadata, and return its text. The verified graph stays as it is."""
+        digest = graph_digest(self.path)
+        text = history.encode(steps, digest)
+        self._store_history(text)
+        assert graph_digest(self.path, text) == digest
+        return text
+
+    def _store_history(self, text: str) -> None:
+        """Store it in the yamls. A format that holds its metadata in the file itself overrides this."""
+        self.write_yamls(**self._yaml_entries, **{history.KEY: text})
 
     @property
     def quantisable_layers(self) -> list[int]:
@@ -111,6 +127,7 @@ class Writer:
 
     def write_yamls(self, **entries: Any) -> None:
         """Write the metadata, and any more entries, as each yaml that the destination has."""
+        self._yaml_entries = entries
         text = side_files.YAML_HEADER + yaml.safe_dump({**self.metadata, **entries}, sort_keys=False)
         for path in self.destination.yamls:
             self.staging.path_for(path).write_text(side_files.add_checksum(text), encoding="ascii")

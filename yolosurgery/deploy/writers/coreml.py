@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from yolosurgery.backends.coreml import add_metadata
 from yolosurgery.deploy import coreml_nms
 from yolosurgery.deploy.coreml_builder import MilBuilder
 from yolosurgery.deploy.translation import UnsupportedOperator, translate
 from yolosurgery.deploy.writers.base import LayerFilter, Writer
 from yolosurgery.errors import RequestError, format_count
+from yolosurgery.model import history
 from yolosurgery.options import ExportOptions
 from yolosurgery.results import NmsSettings
 from yolosurgery.safety import dependencies
@@ -107,6 +109,9 @@ class CoreMlWriter(Writer):
     def write_int8(self, takes_layer: LayerFilter) -> None:
         self._takes_layer = takes_layer
         self._write_package()
+
+    def _store_history(self, text: str) -> None:
+        add_metadata(self.path, history.KEY, text)
 
     def _write_with_nms(self, settings: NmsSettings) -> None:
         self._write_package()

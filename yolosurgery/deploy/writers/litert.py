@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from yolosurgery.deploy.tflite.graph import Graph, Tensor
 from yolosurgery.deploy.tflite.quantiser import Quantiser
 from yolosurgery.deploy.translation import UnsupportedOperator
 from yolosurgery.deploy.writers.base import LayerFilter, Writer
+from yolosurgery.model import history
 from yolosurgery.options import ExportOptions
 from yolosurgery.results import NmsSettings
 from yolosurgery.safety import dependencies
@@ -48,8 +50,14 @@ class LiteRtWriter(Writer):
         self._save(graph)
 
     def _save(self, graph: Graph) -> None:
-        content = flatbuffer.serialise(graph)
-        self.path.write_bytes(flatbuffer.with_metadata(content, self.metadata, self.config.is_for_ultralytics))
+        self._flatbuffer = flatbuffer.serialise(graph)
+        self._save_with_metadata(self.metadata)
+
+    def _save_with_metadata(self, metadata: dict[str, Any]) -> None:
+        self.path.write_bytes(flatbuffer.with_metadata(self._flatbuffer, metadata, self.config.is_for_ultralytics))
+
+    def _store_history(self, text: str) -> None:
+        self._save_with_metadata({**self.metadata, history.KEY: text})
 
     def _write_with_nms(self, settings: NmsSettings) -> None:
         self._save(nms.add_nms(self._without_nms, self.network.head.classes or 0, settings))

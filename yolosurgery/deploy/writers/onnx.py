@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from yolosurgery.backends.graph_history import onnx_entry
 from yolosurgery.deploy import onnx_nms
 from yolosurgery.deploy.onnx_quantiser import Quantiser
 from yolosurgery.deploy.onnx_writer import set_metadata
@@ -44,6 +45,10 @@ class OnnxWriter(Writer):
     def write_int8(self, takes_layer: LayerFilter) -> None:
         self._without_nms = self._quantiser.quantise(takes_layer)
         self.save(self._without_nms)
+
+    def _store_history(self, text: str) -> None:
+        with open(self.path, "ab") as stream:
+            stream.write(onnx_entry(text))
 
     def _write_with_nms(self, settings: NmsSettings) -> None:
         model = dependencies.import_onnx().load_model_from_string(self._without_nms)

@@ -1,6 +1,7 @@
 """Writing an OpenVINO .xml file, with its .bin and its yamls."""
 
 from yolosurgery.backends import openvino
+from yolosurgery.deploy.writers.base import Writer
 from yolosurgery.deploy.writers.onnx import OnnxWriter
 from yolosurgery.errors import InputError
 from yolosurgery.options import ExportOptions
@@ -23,3 +24,6 @@ class OpenVinoWriter(OnnxWriter):
         library = dependencies.import_openvino()
         library.save_model(model, files.to_utf8_path(self.path), compress_to_fp16=self.options.half)
         self.write_yamls()
+
+    def _store_history(self, text: str) -> None:
+        Writer._store_history(self, text)  # in the yamls, unlike ONNX
