@@ -20,10 +20,10 @@ PAGES = [material.PROJECT / "README.md", *sorted((material.PROJECT / "docs").glo
 
 def blocks(language):
     pattern = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
-    return [(page.stem, block) for page in PAGES for block in pattern.findall(page.read_text())]
+    return [(page.stem, block) for page in PAGES for block in pattern.findall(page.read_text("utf-8"))]
 
 
-FIXES = re.findall(r"`(yolosurgery \w+ [^`]+)`", (material.PROJECT / "docs" / "errors.md").read_text())
+FIXES = re.findall(r"`(yolosurgery \w+ [^`]+)`", (material.PROJECT / "docs" / "errors.md").read_text("utf-8"))
 SHELL = [(page, block) for page, block in blocks("sh") if block.startswith("yolosurgery")]
 SHELL += [("errors", command) for command in dict.fromkeys(FIXES)]
 PYTHON = [(page, block) for page, block in blocks("python") if not block.startswith("#")]
@@ -34,7 +34,7 @@ def workplace(few_images, tmp_path, monkeypatch):
     """The files that the docs speak of."""
     monkeypatch.chdir(tmp_path)
     model = tiny.model(nc=80)
-    model.names = yaml.safe_load(few_images.read_text())["names"]
+    model.names = yaml.safe_load(few_images.read_text("utf-8"))["names"]
     yolosurgery.save({"epoch": -1, "model": model.half(), "optimizer": None}, "old.pt")
     (tmp_path / "model.yaml").write_text(yaml.safe_dump(tiny.config()))
     shutil.copy(few_images, "data.yaml")
@@ -100,7 +100,7 @@ def test_the_example_of_a_new_block(saved, convert):
 
 
 def test_every_part_is_on_the_map():
-    text = (material.PROJECT / "docs" / "architecture.md").read_text()
+    text = (material.PROJECT / "docs" / "architecture.md").read_text("utf-8")
     parts = [path for path in (material.PROJECT / "yolosurgery").iterdir() if not path.name.startswith(("_", "py."))]
     assert [part.name for part in parts if f"`{part.name}" not in text] == []
     assert len([part for part in parts if part.is_file() and part.suffix == ".py"]) + 2 <= 8
@@ -118,17 +118,17 @@ def test_every_name_on_the_map_exists():
 
 
 def test_every_json_key_is_documented():
-    text = (material.PROJECT / "docs" / "reports.md").read_text()
+    text = (material.PROJECT / "docs" / "reports.md").read_text("utf-8")
     classes = [value for value in vars(results).values() if dataclasses.is_dataclass(value)]
     assert [field.name for cls in classes for field in dataclasses.fields(cls) if f"`{field.name}`" not in text] == []
 
 
 def test_links():
     def anchors(page):
-        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
         return {"", *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings)}
 
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^):]+)\)", page.read_text())]
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^):]+)\)", page.read_text("utf-8"))]
     assert len(links) > 20
     for page, link in links:
         name, _, anchor = link.partition("#")

@@ -105,10 +105,10 @@ __all__ = [
 ]
 
 
-def _format_report(report: Document) -> str:
+def _format_report(report: Document, verbose: bool) -> str:
     from yolosurgery.report.terminal import as_text  # rich is imported only when a report is printed
 
-    return as_text(report)
+    return as_text(report, verbose=verbose)
 
 
 Document.formatter = _format_report

@@ -47,15 +47,19 @@ class Document:
 
     kind: ClassVar[str]
     # Gives the text that the command prints. The package's `__init__` sets it, since `report/` imports this module.
-    formatter: ClassVar[Callable[["Document"], str]]
+    formatter: ClassVar[Callable[["Document", bool], str]]
 
     def to_json(self) -> dict[str, Any]:
         """Return the document that `--json` prints."""
         heading = {"format_version": FORMAT_VERSION, "tool_version": __version__, "kind": self.kind}
         return heading | _json_safe(asdict(self))
 
+    def to_text(self, verbose: bool = False) -> str:
+        """Return the text that the command prints. `verbose` adds the diagnostics, as `--verbose` does."""
+        return Document.formatter(self, verbose)
+
     def __repr__(self) -> str:
-        return Document.formatter(self)
+        return self.to_text()
 
 
 @dataclass(frozen=True)

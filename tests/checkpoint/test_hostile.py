@@ -14,15 +14,18 @@ from tests.hostile import FILES
 
 pytestmark = pytest.mark.slow
 
-# Converts each file that it is given, with 1 GiB of spare address space, and prints the error messages.
+# Converts each file that it is given, and prints the error messages. On Linux it has 1 GiB of spare address space.
 CONVERT_UNDER_CAPS = """
-import json, resource, signal, sys, pathlib, yolosurgery
+import json, signal, sys, pathlib, yolosurgery
 yolosurgery.convert  # imports torch, before the cap is set
-mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (mapped + (1 << 30),) * 2)
+if sys.platform == "linux":
+    import resource
+    mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + (1 << 30),) * 2)
 messages = {}
 for name in sys.argv[1:]:
-    signal.setitimer(signal.ITIMER_PROF, 20)  # of processor time; it kills the process
+    if hasattr(signal, "setitimer"):
+        signal.setitimer(signal.ITIMER_PROF, 20)  # of processor time; it kills the process
     try:
         yolosurgery.convert(name, "out" + pathlib.Path(name).suffix)
     except yolosurgery.InputError as error:

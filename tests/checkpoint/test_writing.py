@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import signal
 from pathlib import Path
 from unittest.mock import Mock
@@ -84,6 +83,7 @@ def test_stock_loads_and_trains_a_saved_model(yolov5, tmp_path, name):
 
 
 def test_a_full_disk_leaves_nothing(small, tmp_path):
+    resource = pytest.importorskip("resource", reason="needs POSIX's limit on a file's size")
     soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (small.stat().st_size // 2, hard_limit))

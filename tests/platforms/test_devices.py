@@ -9,9 +9,19 @@ import torch
 import yolosurgery
 from tests import edits, forks, material, tiny
 from tests.platforms.imitated import imitating
+from yolosurgery.backends.device import resolve_device
 from yolosurgery.recovery import precision
 
-IS_REAL = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+
+def works(device):
+    """Virtual Macs, such as a CI service's, report a GPU on which nothing can be allocated."""
+    try:
+        return bool(resolve_device(device))
+    except yolosurgery.RequestError:
+        return False
+
+
+IS_REAL = {"cuda": works("cuda"), "mps": works("mps")}
 needs_cuda = pytest.mark.skipif(not IS_REAL["cuda"], reason="needs a CUDA device")
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 
@@ -28,6 +38,16 @@ def device(request, small):
 
 def is_on(device, model):
     return all(tensor.device.type == device for tensor in model.state_dict().values())
+
+
+def test_an_apple_gpu_that_cannot_allocate_is_refused(small, monkeypatch):
+    def fail(*arguments, **options):
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 0 bytes)")
+
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.raises(yolosurgery.RequestError, match='cannot use it .*Use device="cpu"'):
+        yolosurgery.verify(small, small, device="mps")
 
 
 def test_a_mix_up_raises(device):

@@ -103,7 +103,7 @@ def test_a_hangup_leaves_no_temporary_file(small, cli, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [small]
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_closed_or_full_stdout_gives_no_traceback(small):
     reading, closed = os.pipe()
     os.close(reading)
@@ -113,7 +113,7 @@ def test_a_closed_or_full_stdout_gives_no_traceback(small):
             assert (result.returncode, result.stderr.count("\n")) == (status, bool(status)), result.stderr
 
 
-@pytest.mark.skipif(not Path("/proc").exists(), reason="needs a folder that not even root can write to")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a folder that not even root can write to")
 def test_outputs_are_tried_before_the_work(small, converted, tmp_path, monkeypatch):
     monkeypatch.setattr(convert, "rewrite_checkpoint", None)
     for report in ("/proc/page.html", tmp_path / f"{'long' * 80}.html"):

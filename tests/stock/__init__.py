@@ -90,6 +90,8 @@ class Session:
 
     def run(self, script, *arguments, cwd):
         """Run a script as `run_script` does, but in a fork of this session, which has done its imports already."""
+        if sys.platform != "linux":  # Windows has no fork, and on macOS it is unsafe once torch is imported
+            return run_script(self.release, script, *arguments, cwd=cwd)
         script_path = _script_path(self.release, script)
         status, log = self.call("inside.run_script", script_path, list(map(str, arguments)), cwd)
         assert status == 0, log[-_QUOTED_LOG_LENGTH:]

@@ -2,8 +2,16 @@
 
 import torch
 
-from yolosurgery.errors import RequestError
+from yolosurgery.errors import RequestError, first_line
 from yolosurgery.flags import flag
+
+
+def _check_mps_can_allocate(advice: str) -> None:
+    """Refuse an Apple GPU that torch reports but cannot use, as in a virtual machine."""
+    try:
+        torch.ones(1, device="mps").cpu()
+    except RuntimeError as error:
+        raise RequestError(f"torch finds an Apple GPU, but cannot use it ({first_line(error)}). {advice}") from error
 
 
 def resolve_device(name: str | int) -> str:
@@ -20,4 +28,6 @@ def resolve_device(name: str | int) -> str:
         raise RequestError(f"There is no CUDA device for {flag('--device', name)}. {advice}")
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise RequestError(f"{flag('--device', 'mps')} needs an Apple GPU, and this torch finds none. {advice}")
+    if device.type == "mps":
+        _check_mps_can_allocate(advice)
     return str(device) if device.type == "cuda" else device.type

@@ -71,7 +71,7 @@ def _show_notice(message: str) -> None:
         print("Note:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
 
 
-def _emit(document: Document, as_json: bool) -> bool:
+def _emit(document: Document, as_json: bool, verbose: bool = False) -> bool:
     """Print a report, and return False if that failed."""
     if as_json:
         return _print(json.dumps(document.to_json(), indent=2, allow_nan=False))
@@ -82,7 +82,7 @@ def _emit(document: Document, as_json: bool) -> bool:
     from yolosurgery.report.terminal import as_text
 
     console = Console()
-    return _print(as_text(document, console.encoding, console))
+    return _print(as_text(document, console.encoding, console, verbose))
 
 
 def fail(error: BaseException, message: str, as_json: bool, status: int = UNUSABLE) -> NoReturn:
@@ -184,8 +184,9 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
     """Turn a function that returns a report into a command that prints it and sets the exit status."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout, and all else on stderr.")
+    @click.option("-v", "--verbose", is_flag=True, help="Also print the diagnostics and the details.")
     @wraps(command)
-    def run(as_json: bool, **arguments: Any) -> None:
+    def run(as_json: bool, verbose: bool, **arguments: Any) -> None:
         try:
             with _treat_termination_as_ctrl_c(), redirect_stdout(sys.stderr), _scratch_settings():
                 _import_torch()
@@ -199,7 +200,7 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
             fail(error, str(error), as_json)
         except KeyboardInterrupt as error:
             fail(error, "Interrupted. No partial file was left.", as_json, INTERRUPTED)
-        is_printed = _emit(document, as_json)
+        is_printed = _emit(document, as_json, verbose)
         if not getattr(document, "passed", True):
             sys.exit(DIFFERENT)
         if not is_printed:

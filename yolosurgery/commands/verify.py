@@ -20,7 +20,6 @@ from yolosurgery.options import VerifyOptions
 from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.parity.verification import ImageComparison
 from yolosurgery.pipeline.verify import build_report, judge_comparison, verify_accuracy
-from yolosurgery.report.command_line import command_line
 from yolosurgery.report.page import write_page
 from yolosurgery.results import Verification
 from yolosurgery.safety import files
@@ -72,8 +71,7 @@ def verify(options: VerifyOptions) -> Verification:
             detections = judgement.evidence.detections
 
     if options.report:
-        command = command_line("verify", [options.a, options.b], options)
-        write_page(options.report, report, detections, (a.network, b.network), command, options.force)
+        write_page(report, [options.a, options.b], options, detections, (a.network, b.network))
     return report
 
 

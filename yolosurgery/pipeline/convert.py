@@ -31,7 +31,6 @@ from yolosurgery.pipeline.recovery_stage import RecoveryStage
 from yolosurgery.pipeline.repo_checks import ModelFile, judge_in_repo, notes_on_rebuilding
 from yolosurgery.pipeline.stages import start_job
 from yolosurgery.recovery.progress import InterruptHandler
-from yolosurgery.report.command_line import command_line
 from yolosurgery.results import Conversion, FileInfo, Transfer
 from yolosurgery.safety import files
 from yolosurgery.safety.memory import translate_out_of_memory
@@ -228,10 +227,7 @@ def _write_page(options: ConvertOptions, report: Conversion, job: Job, written: 
         detections: DetectionSummary | None = parts.recovery.detections
     else:
         detections = None if report.unknown_blocks else _sample_detections(job, written)
-    command = command_line("convert", [options.old, options.new], options)
-    write_page(
-        options.report, report, detections, (job.original.predicting, written.predicting), command, options.force
-    )
+    write_page(report, [options.old, options.new], options, detections, (job.original.predicting, written.predicting))
 
 
 def _sample_detections(job: Job, written: Weights) -> DetectionSummary | None:

@@ -35,7 +35,6 @@ from yolosurgery.parity.tolerances import UserTolerances
 from yolosurgery.parity.verification import ImageComparison
 from yolosurgery.pipeline import preflight, verify
 from yolosurgery.pipeline.export_nms import add_and_verify_nms
-from yolosurgery.report.command_line import command_line
 from yolosurgery.report.findings import require_decided
 from yolosurgery.report.summaries import NOTHING_WRITTEN, float_layers_advice
 from yolosurgery.results import Export, FileInfo, TensorInfo, ToolchainPlan
@@ -310,9 +309,7 @@ class _Exporter:
             return
         from yolosurgery.report.page import write_page  # a plain export does without its imports
 
-        command = command_line("export", [options.model, options.output], options)
-        networks = self._network, None
-        write_page(options.report, report.verification, self._detections, networks, command, options.force)
+        write_page(report, [options.model, options.output], options, self._detections)
 
 
 def _sample(images: Sequence[Path], count: int) -> list[Path]:

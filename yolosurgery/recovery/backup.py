@@ -78,6 +78,7 @@ class Backup:
             with suppress(Exception):  # the first failure is the one to report
                 network = build_trained()
                 history.record(Weights(network), self.history)
-                save(network.root, folder / name)
+                model: Any = network.root
+                save(model, folder / name)
                 return folder / name
         return None

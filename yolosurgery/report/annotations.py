@@ -17,6 +17,7 @@ from PIL import Image, ImageDraw, ImageFont
 from yolosurgery.data.images import ImageFile, assign_unique_names
 from yolosurgery.errors import OutputError, format_names
 from yolosurgery.flags import flag
+from yolosurgery.report.box_labels import Rectangle, place_labels
 from yolosurgery.results import Detection, ImagePredictions
 from yolosurgery.safety import files
 
@@ -58,19 +59,21 @@ def draw(pixels: np.ndarray, result: ImagePredictions, masks: Sequence[np.ndarra
     font = _font(max(6 * line_width, 11))
     caption_height = round(1.3 * font.size)
     scale = image.width / result.size[1]  # below 1 only for a huge JPEG, which was decoded at a smaller size
-    for rank, detection in reversed(list(enumerate(result.detections))):  # so that the best one is on top
-        colour = _colour_of(detection.label)
-        left, top = 0.0, float(rank * caption_height)
+    outlines = []
+    for rank, detection in enumerate(result.detections):
+        row = Rectangle(0, (rank + 1) * caption_height, 0, (rank + 1) * caption_height)
+        outlines.append(Rectangle(*(scale * side for side in detection.box)) if detection.box else row)
+    captions = list(map(_caption, result.detections))
+    widths = [font.getlength(caption) + 2 * line_width for caption in captions]
+    places = place_labels(outlines, widths, caption_height, Rectangle(0, 0, *image.size))
+
+    for detection, outline in reversed(list(zip(result.detections, outlines, strict=True))):  # the best is on top
         if detection.box:
-            box = [scale * side for side in detection.box]
-            canvas.rectangle(box, outline=colour, width=line_width)
-            left = box[0]
-            top = box[1] - caption_height if box[1] >= caption_height else box[1]
-        caption = _caption(detection)
-        caption_width = font.getlength(caption) + 2 * line_width
-        left = max(min(left, image.width - caption_width), 0)
-        canvas.rectangle([left, top, left + caption_width, top + caption_height], fill=colour)
-        canvas.text((left + line_width, top), caption, fill="white", font=font)
+            canvas.rectangle(outline, outline=_colour_of(detection.label), width=line_width)
+    for detection, caption, place in zip(result.detections, captions, places, strict=True):
+        if place:
+            canvas.rectangle(place, fill=_colour_of(detection.label))
+            canvas.text((place.left + line_width, place.top), caption, fill="white", font=font)
     return image
 
 

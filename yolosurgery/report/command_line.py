@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from yolosurgery.options import ChannelPrices, Options, PixelFormat
@@ -11,12 +11,17 @@ from yolosurgery.options.declaration import Option
 _MAX_REPEATS = 8
 
 
-def command_line(command: str, arguments: Sequence[object], options: Options) -> str:
-    """Return the command with its arguments, and a flag for each option that the caller gave."""
+def command_line(
+    command: str, arguments: Sequence[object], options: Options, show_word: Callable[[str], str] = str
+) -> str:
+    """Return the command with its arguments, and a flag for each option that the caller gave.
+
+    `show_word` may shorten each word before it is quoted.
+    """
     words = ["yolosurgery", command, *map(_as_word, arguments)]
     for name, value in options.given.items():
         words += _flag_words(options.declared()[name], value)
-    return shlex.join(words)
+    return shlex.join(map(show_word, words))
 
 
 def _as_word(value: Any) -> str:

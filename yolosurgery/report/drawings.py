@@ -4,8 +4,12 @@ import base64
 import io
 import math
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+from unicodedata import east_asian_width
 
 import torch
+from markupsafe import Markup
 from PIL import Image
 from torch import Tensor
 
@@ -16,19 +20,59 @@ from yolosurgery.model.network import Network
 from yolosurgery.model.weights import Weights
 from yolosurgery.nn.block import round_up
 from yolosurgery.nn.phases import PHASES, STOCK_ORDER
+from yolosurgery.parity.metrics.detections import Box, Status
+from yolosurgery.report.box_labels import Rectangle, place_labels
 from yolosurgery.results import LayerDifference
 from yolosurgery.rewrites.stem import Stem, recognise_stem
 
 _FILTERS_SHOWN = 32
-_TOP_MARGIN = 8  # of a chart, in SVG units
+_TOP_MARGIN = 14  # of a chart, in SVG units
+_LINES_ACROSS_PHOTO = 30  # a label's font size is the photo's longer side over this
+_LABEL_HEIGHT = 1.35  # these two are in font sizes
+_CHARACTER_WIDTH = 0.58
+_MAX_NAME_LENGTH = 24
+_MAX_LABELS = 10  # on one photo; more would hide the boxes that differ
 
 
-def data_url(rgb: Tensor, kind: str = "png") -> str:
+def data_url(rgb: Tensor, kind: str = "png") -> Markup:
     """Encode a (3, height, width) image in 0..1 as a URL that holds its bytes."""
     buffer = io.BytesIO()
     pixels = (rgb.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).contiguous()
     Image.fromarray(pixels.numpy()).save(buffer, kind, quality=82)
-    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return Markup(f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}")
+
+
+class DrawnBox(NamedTuple):
+    """A detection on a photo, with its label."""
+
+    outline: Rectangle
+    status: Status
+    title: str  # with the whole class name
+    text: str
+    label: Rectangle | None  # None if there is no room
+    font_size: float
+
+
+def _text_width(text: str) -> float:
+    """Estimate the width of a text in font sizes. Chinese and Japanese characters are twice as wide."""
+    return _CHARACTER_WIDTH * sum(2 if east_asian_width(character) in "WF" else 1 for character in text)
+
+
+def label_boxes(boxes: Sequence[Box], names: Sequence[str], height: int, width: int) -> list[DrawnBox]:
+    """Lay out one model's detections on a photo. Those that differ come first, and so get room for their labels."""
+    image = Rectangle(0.0, 0.0, float(width), float(height))
+    font_size = max(height, width) / _LINES_ACROSS_PHOTO
+    drawn = []
+    for box in sorted(boxes, key=lambda box: (box.status == "matched", box.status == "borderline", -box.score)):
+        name = names[box.label] if box.label < len(names) else str(box.label)
+        short_name = name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 1]}…"
+        ending = f"{box.score:.2f}" if box.status in ("matched", "borderline") else f"{box.score:.2f} {box.status}"
+        outline = Rectangle(*box.corners) if box.corners else image
+        drawn.append(DrawnBox(outline, box.status, f"{name} {ending}", f"{short_name} {ending}", None, font_size))
+    labelled = drawn if len(drawn) <= _MAX_LABELS else [box for box in drawn if box.status != "matched"]
+    widths = [font_size * (_text_width(box.text) + 0.5) for box in labelled]
+    labels = place_labels([box.outline for box in labelled], widths, font_size * _LABEL_HEIGHT, image)
+    return [box._replace(label=label) for box, label in zip_longest(drawn, labels)]
 
 
 class LogAxis:

@@ -16,9 +16,10 @@ _VERDICT_COLOURS = {"PASS": "green", "DONE": "green", "OPTIMIZED": "green", "FAI
 
 
 class Screen:
-    """A rich console, for a stream with the given encoding."""
+    """A rich console, for a stream with the given encoding. `is_verbose` says whether diagnostics are wanted."""
 
-    def __init__(self, console: Console, encoding: str) -> None:
+    def __init__(self, console: Console, encoding: str, is_verbose: bool) -> None:
+        self.is_verbose = is_verbose
         self._console = console
         self._encoding = encoding
 
@@ -33,8 +34,21 @@ class Screen:
         self._console.print(self._text(value, style), soft_wrap=True)
 
     def caption(self, text: str) -> None:
-        """Print a dim line under a table."""
-        self.line(f"  {text}", "dim")
+        """Print a dim line under a table, unless the text is empty."""
+        if text:
+            self.line(f"  {text}", "dim")
+
+    def heading(self, text: str) -> None:
+        """Print a bold line after an empty one."""
+        self.line()
+        self.line(text, "bold")
+
+    def diagnostics(self, headers: Sequence[str], rows: Sequence[Sequence[str]], mark_column: int = -1) -> bool:
+        """Print a table of checks if one failed, or if diagnostics are wanted. Return whether it was printed."""
+        is_shown = any(self.is_verbose or row[mark_column] in BAD_MARKS for row in rows)
+        if is_shown:
+            self.table(headers, rows, mark_column)
+        return is_shown
 
     def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]], mark_column: int | None = None) -> None:
         """Print a table, unless it has no rows. `mark_column` holds words such as "ok" or "FAIL", which are coloured.
@@ -67,7 +81,6 @@ class Screen:
 
     def verdict(self, word: str, sentences: Sequence[str]) -> None:
         """Print the verdict's word, with its sentences aligned beside it."""
-        self.line()
         coloured_word = self._text(word, f"bold {_VERDICT_COLOURS.get(word, 'yellow')}")
         self.line(coloured_word + self._text(f"  {sentences[0]}", "not bold default"))
         for sentence in sentences[1:]:

@@ -8,8 +8,9 @@ from yolosurgery.errors import format_count, format_names, format_ranges, format
 from yolosurgery.flags import flag
 from yolosurgery.options import DEFAULT_STEPS
 from yolosurgery.parity.checks.recovery import MIN_MAP_RATIO, trusted_accuracy
+from yolosurgery.parity.metrics.errors import CONFIDENT_BOXES, SILENT_SCORES
 from yolosurgery.report.findings import describe_nms, sentence
-from yolosurgery.report.formatting import percent, size_change
+from yolosurgery.report.formatting import error, percent, size_change
 from yolosurgery.results import (
     Accuracy,
     Conversion,
@@ -17,6 +18,8 @@ from yolosurgery.results import (
     Finding,
     ImagePredictions,
     LayerLoss,
+    Measure,
+    Merge,
     Parity,
     Predictions,
     Recovery,
@@ -28,6 +31,7 @@ from yolosurgery.safety.files import is_yaml
 STOCK_LEGEND = "Stock means as in an official YOLOv5 release. Other blocks run only in their own code: see --repo."
 NOTHING_WRITTEN = "Nothing was written."
 _PLENTY_OF_PHOTOS = 500
+_PRECISION_NAMES = {"fp16": "fp16", "int8": "INT8"}
 
 
 def _find(findings: Sequence[Finding], code: str) -> Finding | None:
@@ -62,13 +66,36 @@ def conversion_summary(report: Conversion) -> list[str]:
     if report.verdict == "PASS":
         in_repo = ", in your repo's code too" if report.repo_parity else ""
         scope = [_find(report.findings, code) for code in ("kept_levels_only", "other_channels")]
-        return [" ".join([f"The new model computes the same{in_repo}.", *map(sentence, filter(None, scope))])]
+        claim = " ".join([f"The new model computes the same{in_repo}.", *map(sentence, filter(None, scope))])
+        parity = report.repo_parity or report.parity
+        assert parity
+        return [claim, f"Both models were run on {parity.inputs}.", *_largest_errors(parity.outputs)]
 
     assert report.parity
     checked = "Each rewritten block computes the same" if report.changes else "Every layer is unchanged"
     repo_would_help = report.unknown_blocks and report.source and not report.repo_parity
     advice = " --repo runs it in your own code." if repo_would_help else ""
-    return [f"{checked}. {report.parity.limitation}{advice}"]
+    return [f"{checked}.", f"{report.parity.limitation}{advice}"]
+
+
+def _largest_errors(measures: Sequence[Measure]) -> list[str]:
+    """Return a sentence on the worst error of each kind of output that has a tolerance, if any has."""
+    worst: dict[str, Measure] = {}
+    for measure in sorted(measures, key=lambda measure: measure.worst):  # of the model and of its EMA
+        worst[measure.name] = measure
+    decisive = dict.fromkeys(measure.name for measure in measures if measure.tolerance is not None)
+    names = [name for name in decisive if name not in (SILENT_SCORES, CONFIDENT_BOXES)]
+    errors = [f"{error(worst[name].worst, worst[name].unit)} in the {name}" for name in names]
+    if not errors:
+        return []
+    listed = " and ".join(filter(None, (", ".join(errors[:-1]), errors[-1])))
+    return [f"The largest difference is {listed}."]
+
+
+def _coverage(report: Verification) -> list[str]:
+    """Return sentences on the images that a verification ran on, and in fp32 on how closely the models agree."""
+    images = f"Both were run on {format_count(report.images, 'image')} at {format_size(report.image_size)}."
+    return [images, *_largest_errors(report.outputs)] if report.precision == "fp32" else [images]
 
 
 def _recovery_summary(recovery: Recovery) -> list[str]:
@@ -83,9 +110,10 @@ def _recovery_summary(recovery: Recovery) -> list[str]:
             f"little as {recovery.estimate.at_least:.0%}."
         )
     if not recovery.shortfalls:
-        return [f"{sentence(Finding('distilled', 'limitation'))} {result}"]
+        return [sentence(Finding("distilled", "limitation")), result]
     return [
-        f"The model computes something else now, and does not count as recovered. {result}",
+        "The model computes something else now, and does not count as recovered.",
+        result,
         *recovery.shortfalls,
         f"What would help: {'; '.join(recovery.remedies)}.",
     ]
@@ -170,6 +198,17 @@ def _renumbering_notes(layer_map: Sequence[Sequence[int]]) -> list[str]:
     return [f"Layers go by their old numbers here. In the new model: {'; '.join(runs)}."] if runs else []
 
 
+def merge_summary(report: Merge) -> list[str]:
+    """Return the sentences that go with a merge's verdict."""
+    if not report.passed:
+        return [f"{report.failure} {NOTHING_WRITTEN}"]
+    measures = [measure for part in report.sources for measure in part.parity.outputs]
+    return [
+        "The merged model gives each model's boxes and scores, on that model's anchors.",
+        *_largest_errors(measures),
+    ]
+
+
 def verification_summary(report: Verification) -> list[str]:
     """Return the sentences that go with a verification's verdict."""
     if not report.passed:
@@ -191,8 +230,12 @@ def verification_summary(report: Verification) -> list[str]:
     if limitation := _find(report.findings, "detections_only"):
         claim = f"finds what A finds {report.scope or ''}".rstrip()
         coverage = [sentence(limitation)]
-    opening = f"B {claim}, within the {report.precision} tolerances shown."
-    return [opening, *coverage, *_limitations(report), *_cost_of_size(report)]
+    opening = f"B {claim}{_but_for_rounding(report)}."
+    return [opening, *_coverage(report), *coverage, *_limitations(report), *_cost_of_size(report)]
+
+
+def _but_for_rounding(report: Verification) -> str:
+    return "" if report.precision == "fp32" else f", apart from {_PRECISION_NAMES[report.precision]} rounding"
 
 
 def _limitations(report: Verification) -> list[str]:
@@ -225,12 +268,11 @@ def export_summary(report: Export) -> list[str]:
         advice = float_layers_advice(quantisation.costliest, quantisation.float_layers) if quantisation else []
         return [*verification_summary(verification), *advice, NOTHING_WRITTEN]
     scope = f" {verification.scope}" if verification.scope else ""
-    rounding = "" if verification.precision == "fp32" else f" but for {verification.precision} rounding"
-    where = "" if _find(verification.findings, "runtime_emulated") else f", on {report.runtime}"
-    claim = f"The graph computes the same as the checkpoint{scope}{rounding}{where}."
+    where = "" if _find(verification.findings, "runtime_emulated") else f" in {report.runtime}"
+    claim = f"The graph computes the same as the checkpoint{scope}{where}{_but_for_rounding(verification)}."
     if verification.nms:
         claim += f" It ends in {describe_nms(verification.nms)}."
-    return [claim, *_limitations(verification), *_cost_of_size(verification)]
+    return [claim, *_coverage(verification), *_limitations(verification), *_cost_of_size(verification)]
 
 
 def float_layers_advice(costliest: Sequence[LayerLoss], float_layers: Sequence[int]) -> list[str]:
@@ -246,10 +288,10 @@ def float_layers_advice(costliest: Sequence[LayerLoss], float_layers: Sequence[i
 
 
 def export_notes(report: Export, most: int) -> list[str]:
-    """Return an export's own notes, and the skipped calibration images that its verification has not named."""
+    """Return the notes of an export and of its verification, with the calibration images that were skipped."""
     skipped = report.calibration.skipped_images if report.calibration else []
     unnamed = [image for image in skipped if image not in report.verification.skipped_images]
-    return [*report.notes, *skipped_notes(unnamed, most)]
+    return [*verification_notes(report.verification, most), *report.notes, *skipped_notes(unnamed, most)]
 
 
 def found_in(image: ImagePredictions) -> str:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import get_args
 
-from yolosurgery.errors import format_count, format_ranges
+from yolosurgery.errors import format_count, format_ranges, format_size
 from yolosurgery.parity.evidence import HEAD_SCOPE, MAIN_SCOPE
 from yolosurgery.parity.metrics.black_box_stats import CONFIDENT_SCOPE
 from yolosurgery.report.formatting import count_change, error, full_count, percent, short_count
 from yolosurgery.results import (
+    Accuracy,
     Aspect,
     ClassAccuracy,
     Conversion,
@@ -41,8 +42,8 @@ TRANSFER_HEADERS = (">old layer", ">new layer", "block", ">kept", ">new", ">drop
 WIDTH_HEADERS = (">layer", "block", ">channels out", ">hidden", ">bottlenecks")
 MERGE_HEADERS = ("model", "its new classes", "its new layers", ">parameters", ">MACs")
 AGREEMENT_HEADERS = ("on the held-out photos", ">agreement", ">matched", ">lost", ">gained", ">relabelled")
-AGREEMENT_LEGEND = "Agreement is the fraction of the two models' scores that falls on shared objects, times their IoU."
-STATISTICS_LEGEND = "Each figure is for the worst column, and is followed by what rounding may cause."
+AGREEMENT_LEGEND = "Agreement is the part of the two models' scores that goes to the same objects, weighted by IoU."
+STATISTICS_LEGEND = "Each cell has the error of the worst output column, and then the most that rounding may cause."
 
 _SCOPE_TITLES = {
     MAIN_SCOPE: "over all candidates",
@@ -236,3 +237,50 @@ def detection_line(counts: DetectionCounts) -> str:
     """Describe how the detections paired up."""
     line = f"{counts.matched} matched, {counts.lost} lost, {counts.gained} gained, {counts.relabelled} relabelled"
     return f"{line}, {counts.borderline} borderline" if counts.borderline else line
+
+
+def detections_legend(counts: DetectionCounts) -> str:
+    """Return a sentence on what borderline means, or an empty text if no detection is."""
+    if not counts.borderline:
+        return ""
+    return "Borderline ones pass the threshold or NMS in only one model, by no more than rounding explains."
+
+
+def measures_legend(measures: Sequence[Measure]) -> str:
+    """Return a sentence on the errors that have no tolerance, or an empty text if all have one."""
+    if all(measure.tolerance is not None for measure in measures):
+        return ""
+    return "Rows with no tolerance do not decide. The worst error is mostly in a box that scores too low to be kept."
+
+
+def detection_rows(counts: DetectionCounts) -> list[Row]:
+    """Return the row that says what happened to the detections."""
+    return [["detections", detection_line(counts)]]
+
+
+def _map_rows(accuracy: Accuracy | None) -> list[Row]:
+    if accuracy is None:
+        return []
+    sizes = ""
+    if accuracy.image_size_a != accuracy.image_size_b:
+        sizes = f", from {format_size(accuracy.image_size_a)} to {format_size(accuracy.image_size_b)}"
+    return [
+        [title, f"{ap.a:.3f} → {ap.b:.3f} ({round(ap.difference, 3) + 0:+.3f}){sizes}"]  # + 0 turns -0.0 into 0.0
+        for title, ap in (("mAP50", accuracy.overall.map50), ("mAP50-95", accuracy.overall.map50_95))
+    ]
+
+
+def outcome_rows(report: Verification) -> list[Row]:
+    """Return what happened to the detections and to the mAP, from A to B."""
+    rows = detection_rows(report.detections.counts) if report.detections else []
+    return rows + _map_rows(report.accuracy) + _map_rows(report.accuracy_at_trained_size)
+
+
+def recovery_outcome_rows(recovery: Recovery) -> list[Row]:
+    """Return what happened to the detections and to the mAP, from the original to the recovered model."""
+    return detection_rows(recovery.after.counts) + _map_rows(recovery.accuracy)
+
+
+def held_out_caption(recovery: Recovery) -> str:
+    """Return a sentence on the photos that a recovery's detections were counted on."""
+    return f"The detections were counted on {recovery.held_out} photos that the model did not learn from."

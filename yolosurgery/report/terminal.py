@@ -1,10 +1,15 @@
-"""Each kind of report, as the terminal shows it."""
+"""Each kind of report, as the terminal shows it.
+
+A report starts with its verdict and what that covers. What happened to the detections and the mAP comes next.
+Diagnostics are shown only with --verbose, or where they explain a failure.
+"""
 
 import io
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, singledispatch
 from itertools import pairwise
+from pathlib import PurePath
 from typing import Any
 
 from rich.console import Console
@@ -31,6 +36,7 @@ from yolosurgery.results import (
     Optimization,
     Parity,
     Predictions,
+    Recovery,
     RewriteStatus,
     SearchSettings,
     Timing,
@@ -46,24 +52,24 @@ _MAX_METADATA_LENGTH = 400
 _NO_HEADERS = ["", ""]
 
 
-def as_text(report: Document, encoding: str = "utf-8", like: Console | None = None) -> str:
+def as_text(report: Document, encoding: str = "utf-8", like: Console | None = None, verbose: bool = False) -> str:
     """Return a report as text: with the width and the colours of `like` if that is a terminal, else as for a pipe."""
-    return _capture(partial(_draw, report), encoding, like)
+    return _capture(partial(_draw, report), encoding, like, verbose)
 
 
 def candidates_as_text(candidates: Sequence[Candidate], settings: SearchSettings) -> str:
     """Return the table of `optimize`'s candidates, for a search that is still running."""
-    return _capture(partial(_draw_candidates, candidates, settings), "utf-8", None)
+    return _capture(partial(_draw_candidates, candidates, settings), "utf-8", None, verbose=False)
 
 
-def _capture(draw: Callable[[Screen], None], encoding: str, like: Console | None) -> str:
+def _capture(draw: Callable[[Screen], None], encoding: str, like: Console | None, verbose: bool) -> str:
     settings: dict[str, Any] = {"width": _PIPED_WIDTH, "force_terminal": False, "color_system": None}
     if like and like.is_terminal:
         colour_system = None if like.legacy_windows else like.color_system
         settings = {"width": like.width, "force_terminal": True, "color_system": colour_system}
     text = io.StringIO()
     console = Console(file=text, highlight=False, force_jupyter=False, legacy_windows=False, **settings)
-    draw(Screen(console, encoding))
+    draw(Screen(console, encoding, verbose))
     return text.getvalue().strip("\n")
 
 
@@ -73,10 +79,12 @@ def _draw(report: Document, screen: Screen) -> None:
 
 
 def _draw_paths(screen: Screen, source: FileInfo | None, output: FileInfo | None) -> None:
-    screen.line(" → ".join(info.path for info in (source, output) if info), "bold")
+    if source:
+        screen.heading(" → ".join(info.path for info in (source, output) if info))
 
 
-def _draw_parity(screen: Screen, title: str, parity: Parity) -> None:
+def _draw_parity(screen: Screen, title: str, parity: Parity) -> bool:
+    """Draw a conversion's check as a table of diagnostics, and return whether that was shown."""
     rows = []
     for label, is_rewritten in (("rewritten blocks", True), ("other layers", False)):
         if errors := [layer.error for layer in parity.layers if layer.rewritten == is_rewritten]:
@@ -84,19 +92,21 @@ def _draw_parity(screen: Screen, title: str, parity: Parity) -> None:
             rows.append([f"{label} (relative)", error(max(errors)), "", error(parity.layer_tolerance), mark])
     if parity.precision == "fp64":
         title += " (in fp64: fp32 rounding swamps this model)"
-    screen.table([title, *MEASURE_HEADERS], rows + measure_rows(parity.outputs), mark_column=-1)
+    return screen.diagnostics([title, *MEASURE_HEADERS], rows + measure_rows(parity.outputs))
 
 
 def _draw_accuracy(screen: Screen, accuracy: Accuracy | None, headers: Sequence[str], labels: Sequence[str]) -> None:
     if accuracy is None:
         return
-    moved = [entry for entry in accuracy.classes if abs(entry.map50_95.difference) >= _MIN_SHOWN_AP_CHANGE]
-    moved.sort(key=lambda entry: -abs(entry.map50_95.difference))
-    title = headers[0] + size_change(accuracy.image_size_a, accuracy.image_size_b, ", {a} → {b}")
-    screen.table([title, *headers[1:]], tables.accuracy_rows([accuracy.overall, *moved[:_MAX_CLASSES]]))
+    entries = sorted(accuracy.classes, key=lambda entry: -abs(entry.map50_95.difference))
     allowed = f"A drop of {accuracy.max_drop:g} is allowed. " if accuracy.max_drop < math.inf else ""
-    shown = "The classes that moved most are shown" if moved else f"No class moved by {_MIN_SHOWN_AP_CHANGE}"
-    screen.caption(f"{allowed}{shown}; --json and --report list all.")
+    shown = "The classes that moved most come first."
+    if not screen.is_verbose:
+        entries = [entry for entry in entries[:_MAX_CLASSES] if abs(entry.map50_95.difference) >= _MIN_SHOWN_AP_CHANGE]
+        shown = "These classes moved most; --verbose lists all."
+    title = headers[0] + size_change(accuracy.image_size_a, accuracy.image_size_b, ", {a} → {b}")
+    screen.table([title, *headers[1:]], tables.accuracy_rows(entries))
+    screen.caption(allowed + (shown if entries else f"No class moved by {_MIN_SHOWN_AP_CHANGE}."))
     screen.caption(summaries.accuracy_caption(accuracy, labels))
 
 
@@ -111,40 +121,46 @@ def _change_row(change: Change) -> Row:
     return row
 
 
+def _draw_recovery(screen: Screen, recovery: Recovery) -> None:
+    screen.table(_NO_HEADERS, tables.recovery_outcome_rows(recovery))
+    screen.caption(tables.held_out_caption(recovery))
+    screen.caption(tables.detections_legend(recovery.after.counts))
+    _draw_accuracy(screen, recovery.accuracy, tables.RECOVERED_ACCURACY_HEADERS, ("the old", "the new"))
+    screen.table(_NO_HEADERS, tables.recovery_rows(recovery))
+    if screen.is_verbose:
+        screen.table(tables.AGREEMENT_HEADERS, tables.agreement_rows(recovery))
+        screen.caption(tables.AGREEMENT_LEGEND)
+
+
 @_draw.register
 def _draw_conversion(report: Conversion, screen: Screen) -> None:
+    screen.verdict(report.verdict, summaries.conversion_summary(report))
+    if report.recovery:
+        _draw_recovery(screen, report.recovery)
     _draw_paths(screen, report.source, report.output)
     screen.table([">layer", "change", ">parameters", ">MACs"], map(_change_row, report.changes))
     screen.table(tables.TRANSFER_HEADERS, tables.transfer_rows(report.transfer))
     screen.table(_NO_HEADERS, tables.total_rows(report))
-    screen.table(tables.WIDTH_HEADERS, tables.width_rows(report.widths))
-    if recovery := report.recovery:
-        screen.table(_NO_HEADERS, tables.recovery_rows(recovery))
-        screen.table(tables.AGREEMENT_HEADERS, tables.agreement_rows(recovery))
-        screen.caption(tables.AGREEMENT_LEGEND)
-        _draw_accuracy(screen, recovery.accuracy, tables.RECOVERED_ACCURACY_HEADERS, ("the old", "the new"))
-    else:
+    if screen.is_verbose:
+        screen.table(tables.WIDTH_HEADERS, tables.width_rows(report.widths))
+    if screen.is_verbose and not report.recovery:
         without_tolerances = [row[:3] for row in measure_rows(report.lossy_difference)]
         screen.table(["change in the outputs", *MEASURE_HEADERS[:2]], without_tolerances)
     for title, parity in summaries.titled_parities(report):
-        _draw_parity(screen, title, parity)
-        has_figures = parity.layers or parity.outputs
-        if has_figures and (report.lossy_difference or not parity.whole_model):
+        if _draw_parity(screen, title, parity) and (report.lossy_difference or not parity.whole_model):
             screen.caption(summaries.what_was_compared(report, parity))
     screen.notes(summaries.conversion_notes(report, _MAX_SKIPPED_IMAGES))
-    screen.verdict(report.verdict, summaries.conversion_summary(report))
 
 
 @_draw.register
 def _draw_merge(report: Merge, screen: Screen) -> None:
+    screen.verdict(report.verdict, summaries.merge_summary(report))
     output = f" → {report.output.path}" if report.output else ""
-    screen.line(" + ".join(part.source.path for part in report.sources) + output, "bold")
+    screen.heading(" + ".join(part.source.path for part in report.sources) + output)
     screen.table(tables.MERGE_HEADERS, tables.merge_rows(report))
     for part in report.sources:
         _draw_parity(screen, f"difference from {part.source.path}", part.parity)
     screen.notes(report.notes)
-    summary = "The merged model gives each model's boxes and scores, on that model's anchors."
-    screen.verdict(report.verdict, [summary if report.passed else f"{report.failure} {summaries.NOTHING_WRITTEN}"])
 
 
 def _anchor_rows(title: str, levels: list[list[float]] | None) -> list[Row]:
@@ -198,7 +214,7 @@ def _rewrite_row(rewrite: RewriteStatus) -> Row:
 
 def _draw_history(screen: Screen, steps: Sequence[HistoryStep]) -> None:
     if steps:
-        screen.table(history.HEADERS, history.rows(steps, has_whole_hashes=False))
+        screen.table(history.HEADERS, history.rows(steps, has_whole_hashes=screen.is_verbose))
         screen.caption(history.caption(steps))
 
 
@@ -243,33 +259,42 @@ def _agreement_rows(report: Verification) -> list[Row]:
     return rows
 
 
-def _draw_measurements(screen: Screen, report: Verification, more_notes: Sequence[str] = ()) -> None:
-    if report.accuracy_only:
-        screen.table([""], [[tables.inputs_line(report)]])
-    screen.table([tables.inputs_line(report), *MEASURE_HEADERS], measure_rows(report.outputs), mark_column=-1)
-    for headers, rows in tables.statistics_tables(report.statistics):
-        screen.table(headers, rows, mark_column=-1)
-    if report.statistics:
-        screen.caption(tables.STATISTICS_LEGEND)
-    screen.table(["", "", ""], _agreement_rows(report), mark_column=1)
-    detections = report.detections
-    if detections and (detections.counts.changed or not report.passed):
-        rows = [
-            [image.path, tables.detection_line(image.counts), error(image.score_error)]
-            for image in detections.worst_images
-        ]
-        screen.table(["worst images", "", ">score error"], rows)
+def _draw_outcome(screen: Screen, report: Verification) -> None:
+    """Draw what happened to the detections and to the mAP."""
+    screen.table(_NO_HEADERS, tables.outcome_rows(report))
+    if report.detections:
+        screen.caption(tables.detections_legend(report.detections.counts))
     for accuracy in (report.accuracy, report.accuracy_at_trained_size):
         _draw_accuracy(screen, accuracy, tables.ACCURACY_HEADERS, ("A", "B"))
-    screen.notes([*summaries.verification_notes(report, _MAX_SKIPPED_IMAGES), *more_notes])
+
+
+def _draw_diagnostics(screen: Screen, report: Verification) -> None:
+    if screen.diagnostics([tables.inputs_line(report), *MEASURE_HEADERS], measure_rows(report.outputs)):
+        screen.caption(tables.measures_legend(report.outputs))
+    were_shown = [screen.diagnostics(*table) for table in tables.statistics_tables(report.statistics)]
+    if any(were_shown):
+        screen.caption(tables.STATISTICS_LEGEND)
+    screen.diagnostics(["", "", ""], _agreement_rows(report), mark_column=1)
+    if report.detections and (screen.is_verbose or not report.passed):
+        rows = [
+            [PurePath(image.path).name, tables.detection_line(image.counts), error(image.score_error)]
+            for image in report.detections.worst_images
+        ]
+        screen.table(["worst images", "", ">score error"], rows)
+
+
+def _draw_models(screen: Screen, report: Verification) -> None:
+    screen.heading(f"A  {tables.model_line(report.a)}")
+    screen.line(f"B  {tables.model_line(report.b)}", "bold")
 
 
 @_draw.register
 def _draw_verification(report: Verification, screen: Screen) -> None:
-    screen.line(f"A  {tables.model_line(report.a)}", "bold")
-    screen.line(f"B  {tables.model_line(report.b)}", "bold")
-    _draw_measurements(screen, report)
     screen.verdict(report.verdict, summaries.verification_summary(report))
+    _draw_models(screen, report)
+    _draw_outcome(screen, report)
+    screen.notes(summaries.verification_notes(report, _MAX_SKIPPED_IMAGES))
+    _draw_diagnostics(screen, report)
 
 
 def _operator_counts(counts: dict[str, int]) -> str:
@@ -289,19 +314,21 @@ def _draw_graph(report: GraphInspection, screen: Screen) -> None:
     for title, tensors in (("input", report.inputs), ("output", report.outputs)):
         screen.table([title, "shape", "type", ""], tables.tensor_rows(tensors))
     metadata = [
-        [key, value if len(value) < _MAX_METADATA_LENGTH else f"{value[:_MAX_METADATA_LENGTH]} …"]
+        [key, value if screen.is_verbose or len(value) < _MAX_METADATA_LENGTH else f"{value[:_MAX_METADATA_LENGTH]} …"]
         for key, value in report.metadata.items()
     ]
     screen.table(["metadata", ""], metadata)
     screen.notes(report.notes if report.metadata else [*report.notes, "It has no metadata: no names, and no anchors."])
 
 
-def _export_rows(report: Export) -> list[Row]:
+def _export_rows(report: Export, is_verbose: bool) -> list[Row]:
     rows = [[name, " × ".join(map(str, shape))] for name, shape in {**report.inputs, **report.outputs}.items()]
     if report.input:
         rows.append(["takes", ", ".join(report.input)])
-    if report.operators:
-        rows.append([f"opset {report.opset}" if report.opset else "operators", _operator_counts(report.operators)])
+    if report.opset:
+        rows.append(["opset", str(report.opset)])
+    if report.operators and is_verbose:
+        rows.append(["operators", _operator_counts(report.operators)])
     if report.companions:
         rows.append(["with", ", ".join(info.path for info in report.companions)])
     if int8 := report.quantisation:
@@ -310,7 +337,7 @@ def _export_rows(report: Export) -> list[Row]:
         rows.append(["INT8", method + in_floats])
         if int8.agreement is None:
             rows.append(["agreement", "unknown: it finds nothing"])
-        else:
+        elif is_verbose or not report.passed:
             images = "held-out images" if int8.held_out else "the calibration images"
             rows.append(["agreement", f"{percent(int8.agreement)}, on {images}"])
     if side_files := [info.path for info in (report.sidecar, *report.decoders) if info]:
@@ -325,12 +352,17 @@ def _export_rows(report: Export) -> list[Row]:
 @_draw.register
 def _draw_export(report: Export, screen: Screen) -> None:
     plan = report.toolchain
-    _draw_paths(screen, report.source, report.output)
+    screen.verdict(report.verdict, summaries.export_summary(report))
+    if not report.passed:  # its sentences speak of A and B
+        _draw_models(screen, report.verification)
+    _draw_outcome(screen, report.verification)
+    if report.passed:
+        _draw_paths(screen, report.source, report.output)
+    screen.table(_NO_HEADERS, _export_rows(report, screen.is_verbose))
     if plan:
         screen.table([f"for {plan.name}", "because"], [[choice.what, choice.why] for choice in plan.choices])
-    screen.table(_NO_HEADERS, _export_rows(report))
-    _draw_measurements(screen, report.verification, summaries.export_notes(report, _MAX_SKIPPED_IMAGES))
-    screen.verdict(report.verdict, summaries.export_summary(report))
+    screen.notes(summaries.export_notes(report, _MAX_SKIPPED_IMAGES))
+    _draw_diagnostics(screen, report.verification)
     _draw_next_steps(screen, report)
 
 
@@ -338,30 +370,31 @@ def _draw_next_steps(screen: Screen, report: Export) -> None:
     plan = report.toolchain
     for number, step in enumerate(plan.next_steps if plan else (), 1):
         language = "In Python: " if step.language == "python" else ""
-        screen.line()
-        screen.line(f"{number}. {language}{step.purpose}.", "bold")
+        screen.heading(f"{number}. {language}{step.purpose}.")
         screen.line()
         for line in step.code.split("\n"):
             screen.line(line)
 
 
 def _draw_candidates(candidates: Sequence[Candidate], settings: SearchSettings, screen: Screen) -> None:
-    screen.table(optimization.candidate_headers(settings), optimization.candidate_rows(candidates, settings))
+    screen.table(
+        optimization.candidate_headers(settings), optimization.candidate_rows(candidates, settings, screen.is_verbose)
+    )
 
 
 @_draw.register
 def _draw_optimization(report: Optimization, screen: Screen) -> None:
+    screen.verdict(report.verdict, optimization.optimization_summary(report))
     _draw_paths(screen, report.source, report.output)
     _draw_candidates(report.candidates, report.settings, screen)
     screen.caption(optimization.method_caption(report))
-    screen.caption("Those that another beats in both speed and accuracy are left out; --json and --report list all.")
+    if not screen.is_verbose:
+        screen.caption("Those that another beats in both speed and accuracy are left out; --verbose lists all.")
     screen.notes(optimization.optimization_notes(report, _MAX_SKIPPED_IMAGES))
     if report.commands:
-        screen.line()
-        screen.line("To make it again:", "bold")
+        screen.heading("To make it again:")
         for command in report.commands:
             screen.line(f"  {command}")
-    screen.verdict(report.verdict, optimization.optimization_summary(report))
     if report.export:
         _draw_next_steps(screen, report.export)
 
@@ -372,6 +405,10 @@ def _draw_predictions(report: Predictions, screen: Screen) -> None:
     screen.line()
     for image in report.images:
         screen.line(f"  {image.path}  {format_size(image.size)}  {summaries.found_in(image)}")
+        for detection in image.detections if screen.is_verbose else ():
+            if detection.box:
+                corners = ", ".join(f"{side:.0f}" for side in detection.box)
+                screen.line(f"      {detection.name} {detection.score:.2f} at {corners}")
     screen.notes(summaries.prediction_notes(report, _MAX_SKIPPED_IMAGES))
     screen.line()
     screen.line(summaries.prediction_summary(report))
@@ -385,13 +422,17 @@ def _draw_timings(screen: Screen, timings: Sequence[Timing], shows_sizes: bool) 
         name = timing.model if has_one_runtime else f"{timing.model} ({timing.runtime})"
         if shows_sizes:
             name += f" at {format_size(timing.image_size)}"
-        row = [name, f"{timing.median_ms:.1f} ms", "{:.1f}–{:.1f}".format(*timing.quartiles_ms)]
+        row = [name, f"{timing.median_ms:.1f} ms"]
+        if screen.is_verbose:
+            row.append("{:.1f}–{:.1f}".format(*timing.quartiles_ms))
         if rows:
             direction = "slower" if timing.ratio > 1 else "faster"
             row += [f"{timing.ratio:.2f}×", "{:.2f}–{:.2f}".format(*timing.ratio_interval)]
             row.append("within the noise" if timing.within_noise else direction)
         rows.append(row)
-    headers = [timings[0].runtime if has_one_runtime else "", ">median", ">25% to 75% of runs"]
+    headers = [timings[0].runtime if has_one_runtime else "", ">median"]
+    if screen.is_verbose:
+        headers.append(">25% to 75% of runs")
     if len(timings) > 1:
         headers += [">ratio", ">95% interval", ""]
     screen.table(headers, rows)

@@ -22,7 +22,6 @@ from yolosurgery.nn.block import round_up
 from yolosurgery.options import OptimizeOptions
 from yolosurgery.pipeline.export import ExportInputs, WrittenGraph
 from yolosurgery.recovery.scoring import Scorer, load_photos, make_scorer
-from yolosurgery.report.command_line import command_line
 from yolosurgery.report.optimization import optimization_summary
 from yolosurgery.report.terminal import candidates_as_text
 from yolosurgery.results import FileInfo, Optimization, SearchSettings
@@ -63,10 +62,8 @@ def optimize_model(inputs: ExportInputs, options: OptimizeOptions, loader: RepoL
 def _write_page(report: Optimization, options: OptimizeOptions) -> None:
     from yolosurgery.report.page import write_page
 
-    assert options.report
-    command = command_line("optimize", [options.model, options.output], options)
     try:
-        write_page(options.report, report, None, (None, None), command, options.force)
+        write_page(report, [options.model, options.output], options)
     except OutputError as error:
         if report.passed:
             raise OutputError(f"{options.output} was written, but its page was not. {error}") from error
