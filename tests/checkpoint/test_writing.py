@@ -65,9 +65,9 @@ def test_unusable_destinations(small, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["b.safetensors", "b.ONNX", "b.engine", "b.tflite", "b.npz", "b.torchscript.pt"])
 def test_the_suffix_of_another_format_is_refused(small, tmp_path, name):
-    with pytest.raises(RequestError, match="ending .pt"):
+    with pytest.raises(RequestError, match="suffix .pt"):
         yolosurgery.convert(small, tmp_path / name)
-    with pytest.raises(RequestError, match="ending .pt"):
+    with pytest.raises(RequestError, match="suffix .pt"):
         yolosurgery.save(tiny.model(), tmp_path / name)
     assert list(tmp_path.iterdir()) == [small]
 

@@ -19,7 +19,7 @@ def no_work(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ("m.engine", "chooses no format. End it in one of .onnx, .tflite"),
+        ("m.engine", "does not say which format to write. End it in one of .onnx, .tflite"),
         ("m.tflite --dynamic", "compiled for one input size. Leave out --dynamic"),
         ("m.tflite --for rknn", "RKNN loads no .tflite file"),
         ("m.xml --opset 12", "has no ONNX opset"),

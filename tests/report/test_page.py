@@ -21,9 +21,10 @@ from yolosurgery.report.private_paths import make_path_filter
 MISPLACED_LABELS = """[...document.querySelectorAll(".photo")].flatMap(photo => {
     const frame = photo.querySelector("image").getBBox();
     const areas = [...photo.querySelectorAll(".label")].map(label => [label.textContent, label.getBBox()]);
-    const shared = (a, b, start, size) => Math.min(a[start] + a[size], b[start] + b[size]) - Math.max(a[start], b[start]);
+    const shared = (a, b, at, size) => Math.min(a[at] + a[size], b[at] + b[size]) - Math.max(a[at], b[at]);
     const overlap = (a, b) => shared(a, b, "x", "width") > 0.5 && shared(a, b, "y", "height") > 0.5;
-    const inside = a => shared(a, frame, "x", "width") > a.width - 0.5 && shared(a, frame, "y", "height") > a.height - 0.5;
+    const inside = a => shared(a, frame, "x", "width") > a.width - 0.5
+        && shared(a, frame, "y", "height") > a.height - 0.5;
     return areas.filter(([, a]) => !inside(a) || areas.some(([, b]) => a !== b && overlap(a, b))).map(([text]) => text);
 })"""
 

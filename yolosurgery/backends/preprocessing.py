@@ -45,7 +45,9 @@ class ImageInput:
         """Interpret a graph's inputs. Raises InputError unless they are one batch of images that fits `pixels`."""
         if len(inputs) != 1 or not _is_image_batch(inputs[0]):
             found = ", ".join(f"{tensor.dtype} {tensor.shape}" for tensor in inputs[:_MAX_INPUTS_LISTED])
-            raise InputError(f"it takes {found or 'no input'}, not one batch of float or uint8 images. Export it so.")
+            raise InputError(
+                f"it takes {found or 'no input'}, not one batch of float or uint8 images. Export it with such an input."
+            )
         tensor = inputs[0]
         limits.enforce(math.prod(size or 1 for size in tensor.shape), limits.TENSOR_ELEMENTS, "its input's size")
         is_channels_last = _has_channels_last(tensor.shape, pixels)

@@ -148,7 +148,8 @@ class TensorFolder(BlackBoxRunner):
         unused = sum(path.suffix.lower() == ".npz" for path in folder.iterdir()) - len(self._summaries)
         if unused:
             self.notes = (
-                f"{folder} has {format_count(unused, 'more file')} that no image is named after: not compared.",
+                f"{folder} has {format_count(unused, 'more file')} that no image is named after, so those were "
+                "not compared.",
             )
 
     def select_image(self, path: Path, images: Tensor) -> None:

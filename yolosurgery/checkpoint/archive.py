@@ -40,7 +40,9 @@ def _select_checkpoint_entries(entries: Mapping[str, ArchiveEntry]) -> dict[str,
     folders = [name.removesuffix(PICKLE_NAME) for name in pickles]
     if len(folders) > 1:
         first, second = (folder or "its top" for folder in folders[:2])
-        raise InputError(f"it holds several checkpoints, in {first} and {second}. Unzipped, each folder can be named.")
+        raise InputError(
+            f"it holds several checkpoints, in {first} and {second}. Unzip it, and name one of those folders."
+        )
     folder = folders[0]
     return {name.removeprefix(folder): entry for name, entry in entries.items() if name.startswith(folder)}
 

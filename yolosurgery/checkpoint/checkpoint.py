@@ -122,7 +122,7 @@ class Checkpoint:
         notes = []
         if not isinstance(self.content, dict):
             self.content = _finished_checkpoint_dict(self.content)
-            notes.append("The file is a model alone. It is read as the checkpoint dict that YOLOv5 loads.")
+            notes.append("The file holds a model with no checkpoint dict around it. We add the dict that YOLOv5 loads.")
         for key, value in list(self.content.items()):
             if not (isinstance(value, nn.Module) and (key in _MODEL_LABELS or is_transparent_wrapper(value))):
                 continue
@@ -387,8 +387,8 @@ def check_checkpoint_suffix(path: PathLike) -> None:
     if Path(name).suffix not in _CHECKPOINT_SUFFIXES or name.endswith(".torchscript.pt"):
         export_hint = " For ONNX, run `yolosurgery export` on it afterwards." if files.is_onnx(path) else ""
         raise RequestError(
-            f"A checkpoint is torch's pickle format, which {Path(path).name} does not promise. "
-            f"Give it the ending .pt.{export_hint}"
+            f"{Path(path).name} has the suffix of another format, and a checkpoint is a torch pickle. "
+            f"Give it the suffix .pt.{export_hint}"
         )
 
 

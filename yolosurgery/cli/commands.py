@@ -43,8 +43,8 @@ def main() -> None:
       yolosurgery predict model.tflite photos           # see what it finds
       yolosurgery verify old.pt model.onnx              # is that still my model?
 
-    Exit status: 0 done, 1 the models differ or a goal is missed, 2 unusable input or request, or no verdict, 3 a bug
-    of ours.
+    The exit status is 0 on success, and 1 if the models differ or a goal is missed. It is 2 if the input or the request
+    is unusable, or if there is too little evidence for a verdict. It is 3 for a bug in yolosurgery.
     """
 
 
@@ -52,11 +52,13 @@ def main() -> None:
     cls=Command,
     examples={
         "Replace Focus, which many exporters reject, with a convolution": "old.pt new.pt",
-        "Load it in another release of YOLOv5": "old.pt new.pt --target v5.0",
+        "Turn that convolution back into Focus": "old.pt new.pt --stem focus",
+        "Replace each C3 with full-width bottlenecks": "old.pt new.pt --c3 full",
+        "Make it load in another release of YOLOv5": "old.pt new.pt --target v5.0",
         "Use ReLU for an NPU, and get the accuracy back with no labels": "old.pt new.pt --act relu --recover photos",
         "Remove 35% of the MACs; for speed, try `optimize` first": "old.pt new.pt --prune 0.35 --recover photos",
         "Add a class, and keep the trained ones": "old.pt new.pt --add-classes drone",
-        "Get its yaml, to edit": "old.pt model.yaml",
+        "Write the model's yaml, so that you can edit it": "old.pt model.yaml",
         "Transfer the weights into the edited yaml": "old.pt new.pt --cfg model.yaml",
     },
 )
@@ -67,8 +69,8 @@ def main() -> None:
 def convert(old: str, new: str, **options: Any) -> Document:
     """Rewrite a checkpoint or model yaml, and check the result.
 
-    NEW is written only if it computes the same as OLD, unless you ask for a change. With no option that says what to
-    do, this means --stem conv.
+    NEW is written only if it computes the same as OLD, unless you ask for a lossy change. With no options, convert
+    replaces Focus with a 6×6 convolution, as --stem conv does.
     """
     if options["recover"]:
         keep_freed_memory()
@@ -81,16 +83,20 @@ def convert(old: str, new: str, **options: Any) -> Document:
 @flags_from(MergeOptions)
 @reporting
 def merge(models: tuple[str, ...], **options: Any) -> Document:
-    """Make one model that finds what several find, with no training.
+    """Merge several detectors into one model, with no training.
 
-    Layers that they have in common are shared. If they have a class name in common, choose --shared-classes.
+    The result has the classes of all. Identical layers are shared. If two models have the same class name, you have to
+    choose --shared-classes.
     """
     return _command("merge")(*models, **options)
 
 
 @main.command(
     cls=Command,
-    examples={"Its release, classes, anchors and layers": "old.pt", "A graph's inputs and outputs": "model.onnx"},
+    examples={
+        "Show its release, classes, anchors, history and layers": "old.pt",
+        "Show a graph's inputs and outputs": "model.onnx",
+    },
 )
 @click.argument("file")
 @flags_from(InspectOptions)
@@ -98,7 +104,7 @@ def merge(models: tuple[str, ...], **options: Any) -> Document:
 def inspect(file: str, **options: Any) -> Document:
     """Describe a checkpoint, a model yaml or an exported graph.
 
-    For the first two, it also says which rewrites apply, and what each toolchain would reject.
+    For a checkpoint or a yaml, it also says which rewrites apply, and what each toolchain would reject.
     """
     return _command("inspect")(file, **options)
 
@@ -119,8 +125,8 @@ def inspect(file: str, **options: Any) -> Document:
 def verify(a: str, b: str, **options: Any) -> Document:
     """Check that B is still the model A, and say where it differs.
 
-    Each is a checkpoint, or an .onnx, .tflite, OpenVINO .xml, ncnn .param or .mlpackage file, or the folder that
-    holds one. B may also be a folder of tensors that a device saved: one .npz for each of --images, named after it.
+    A and B are each a checkpoint, or an .onnx, .tflite, OpenVINO .xml, ncnn .param or .mlpackage file, or a folder
+    that holds one. B may also be a folder of outputs that a device saved, with one .npz file for each of --images.
     """
     keep_freed_memory()
     with progress_bar("images") as progress:
@@ -130,12 +136,12 @@ def verify(a: str, b: str, **options: Any) -> Document:
 @main.command(
     cls=Command,
     examples={
-        "As YOLOv5's export.py writes it": "old.pt model.onnx",
-        "With final detections, for a browser": "old.pt model.onnx --nms --input uint8,nhwc",
-        "For ultralytics' YOLO() and its apps": "old.pt model.onnx --layout ultralytics",
-        "For OpenVINO, as a folder that detect.py reads": "old.pt best_openvino_model",
-        "For a Rockchip NPU, with code that decodes its outputs": "old.pt model.rknn --chip rk3588 --decoder",
-        "As TFLite in INT8, with its cost in mAP": "old.pt model.tflite --int8 --images photos --data data.yaml",
+        "Write ONNX with the inputs and outputs of YOLOv5's export.py": "old.pt model.onnx",
+        "Put NMS into the graph, for a browser": "old.pt model.onnx --nms --input uint8,nhwc",
+        "Write a file for ultralytics' YOLO() and its apps": "old.pt model.onnx --layout ultralytics",
+        "Write an OpenVINO folder that detect.py reads": "old.pt best_openvino_model",
+        "Compile for a Rockchip NPU, and write a decoder": "old.pt model.rknn --chip rk3588 --decoder",
+        "Write INT8 TFLite, and measure its mAP": ("old.pt model.tflite --int8 --images photos --data data.yaml"),
     },
 )
 @click.argument("model")
@@ -145,7 +151,7 @@ def verify(a: str, b: str, **options: Any) -> Document:
 def export(model: str, output: str, **options: Any) -> Document:
     """Export a checkpoint, and verify the file in its own runtime.
 
-    The end of OUT chooses the format: .onnx, .tflite, .xml or _openvino_model (OpenVINO), .param or _ncnn_model (ncnn),
+    The suffix of OUT chooses the format: .onnx, .tflite, .xml or _openvino_model (OpenVINO), .param or _ncnn_model (ncnn),
     .mlpackage (Core ML), and .rknn or _rknn_model.
     """
     with progress_bar() if options["images"] or options["data"] else nullcontext() as progress:
@@ -155,14 +161,16 @@ def export(model: str, output: str, **options: Any) -> Document:
 @main.command(
     cls=Command,
     examples={
-        "Twice as fast, at the least loss, with no labels": "best.pt fast.onnx --images photos --speedup 2",
-        "The fastest that loses 0.02 of mAP": "best.pt fast.tflite --data data.yaml --max-map-drop 0.02",
-        "For a device that fixes the size": "best.pt fast.onnx --images photos --speedup 2 --imgsz 416",
+        "Make it twice as fast, with no labels": "best.pt fast.onnx --images photos --speedup 2",
+        "Find the fastest model that loses at most 0.02 of mAP": (
+            "best.pt fast.tflite --data data.yaml --max-map-drop 0.02"
+        ),
+        "Keep the input size that a device needs": "best.pt fast.onnx --images photos --speedup 2 --imgsz 416",
     },
 )
 @click.argument("model")
 @click.argument("output", metavar="OUT")
-@flags_from(OptimizeOptions)
+@flags_from(OptimizeOptions, first_sections=("Goal", "Search"))
 @reporting
 def optimize(model: str, output: str, **options: Any) -> Document:
     """Find the fastest export within an accuracy budget, by measuring.
@@ -210,5 +218,5 @@ def bench(models: tuple[str, ...], **options: Any) -> Document:
 @main.command(cls=Command, examples={"See what a conversion prints": ""})
 @reporting
 def demo() -> Document:
-    """Show four rewrites on an untrained model. Needs no download."""
+    """Convert a small untrained model. This needs no download."""
     return _command("demo")()

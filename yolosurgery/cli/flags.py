@@ -21,10 +21,14 @@ class Flag(click.Option):
         self.section = section
 
 
-def flags_from(options_class: type[Options]) -> Callable[[Any], Any]:
-    """Return a decorator that gives a click command one flag for each declared option that has a help text."""
+def flags_from(options_class: type[Options], first_sections: Sequence[str] = ()) -> Callable[[Any], Any]:
+    """Return a decorator that gives a click command one flag for each declared option that has a help text.
+
+    `first_sections` lead in --help, even if the class inherits other options.
+    """
+    ranks = {section: number - len(first_sections) for number, section in enumerate(first_sections)} | _LAST_SECTIONS
     options = [option for option in options_class.declared().values() if option.declaration.help]
-    options.sort(key=lambda option: _LAST_SECTIONS.get(option.declaration.section, 0))
+    options.sort(key=lambda option: ranks.get(option.declaration.section, 0))
 
     def decorate(function: Any) -> Any:
         for option in reversed(options):

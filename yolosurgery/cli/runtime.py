@@ -183,7 +183,7 @@ def progress_bar(label: str = "") -> Iterator[Callable[..., None]]:
 def reporting(command: Callable[..., Document]) -> Callable[..., None]:
     """Turn a function that returns a report into a command that prints it and sets the exit status."""
 
-    @click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout, and all else on stderr.")
+    @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON. Everything else goes to stderr.")
     @click.option("-v", "--verbose", is_flag=True, help="Also print the diagnostics and the details.")
     @wraps(command)
     def run(as_json: bool, verbose: bool, **arguments: Any) -> None:

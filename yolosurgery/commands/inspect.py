@@ -49,7 +49,7 @@ def inspect(options: InspectOptions) -> Inspection | GraphInspection:
     path = resolve_export_folder(options.path)
     repo = Repo.from_options(options, [path])
     if repo and is_path(path) and (files.is_graph(path) or files.is_yaml(path)):
-        raise RequestError(f"{flag('--repo')} runs a checkpoint, and {path} is none. Leave it out.")
+        raise RequestError(f"{flag('--repo')} runs a checkpoint, and {path} is not one. Leave it out.")
     if is_path(path) and files.is_graph(path):
         return _inspect_graph(path)
     return run_with_repo(repo, _inspect_model, replace(options, path=path))
@@ -67,7 +67,7 @@ def _inspect_graph(path: PathLike) -> GraphInspection:
             replace(output, shape=list(arrays[output.name].shape)) for output in outputs if output.name in arrays
         ]
         height, width = input_format.size
-        notes.append(f"It declares no shapes. These are for one {width}×{height} image.")
+        notes.append(f"The graph declares no shapes. Those shown are for one {width}×{height} image.")
     return GraphInspection(
         source=FileInfo.of(path),
         format=graph.info.format,

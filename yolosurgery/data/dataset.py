@@ -234,4 +234,6 @@ class Dataset:
             return []
         scored = self.map_classes_to_model(model_names)
         unscored = [name for index, name in enumerate(model_names) if index not in scored]
-        return [f"The data set has no class called {format_names(unscored)}: not scored."] if unscored else []
+        return (
+            [f"The data set has no class called {format_names(unscored)}, so that was not scored."] if unscored else []
+        )

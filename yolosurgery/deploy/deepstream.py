@@ -40,7 +40,10 @@ def engine_path(graph: Path, config: ExportConfig, is_int8: bool) -> Path:
 def check_file_name(graph: Path) -> None:
     """Refuse a name for the graph that its config could not hold."""
     if _BREAKS_A_VALUE.search(graph.name):
-        raise RequestError(f"DeepStream's config cannot hold the name {graph.name!r}. Choose a plainer one.")
+        raise RequestError(
+            f"DeepStream's config cannot hold the name {graph.name!r}. Choose a name with only letters, digits "
+            "and underscores."
+        )
 
 
 def _render_labels(network: Network) -> str:

@@ -33,7 +33,9 @@ class Destination:
                 ending, graph_name = file_format.folder
                 return cls(file_format, path / graph_name.format(stem=path.name.removesuffix(ending) or "model"), path)
         endings = [each.suffix for each in FILE_FORMATS] + [each.folder[0] for each in FILE_FORMATS if each.folder]
-        raise RequestError(f"The name {output} chooses no format. End it in one of {', '.join(endings)}.")
+        raise RequestError(
+            f"The name {output} does not say which format to write. End it in one of {', '.join(endings)}."
+        )
 
     @property
     def weights(self) -> Path | None:

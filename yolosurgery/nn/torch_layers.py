@@ -14,7 +14,7 @@ from yolosurgery.nn.stock import KINDS, NEVER, Stock, Width, WidthError, run_thr
 
 # The attributes of a convolution or pool that a yaml row decides, beside its widths.
 GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "output_padding", "groups", "padding_mode", "ceil_mode")
-# Attributes that today's torch reads and that older versions did not store, with their defaults.
+# Attributes that torch 2 reads and that older versions did not store, with their defaults.
 NEWER_TORCH_ATTRIBUTES: dict[type[nn.Module], dict[str, Any]] = {
     nn.Upsample: {"recompute_scale_factor": None},
     nn.Hardswish: {"inplace": False},

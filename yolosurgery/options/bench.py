@@ -13,7 +13,7 @@ from yolosurgery.options.shared import ImageSizeOption, Progress, RepoOptions
 Runtime = Literal["torch", "onnxruntime", "openvino", "litert", "ncnn"]
 
 _MIN_ROUNDS = 6  # the fewest that give a 95% interval for a median
-_TIMING = "How to time them"
+_TIMING = "Timing"
 
 
 def _parse_runtimes(runtimes: Sequence[str], name: str) -> list[str]:
@@ -40,7 +40,7 @@ class BenchOptions(RepoOptions):
     _: KW_ONLY
     runtimes: Sequence[Runtime] = option(
         (),
-        "The runtime for checkpoints and ONNX files. Repeatable.",
+        "The runtime to time checkpoints and ONNX files in. You can repeat this option.",
         section=_TIMING,
         shown_default="torch, or onnxruntime beside any graph",
         repeated="list",
@@ -49,7 +49,9 @@ class BenchOptions(RepoOptions):
     )
     imgsz: ImageSizeOption = shared.imgsz(section=_TIMING)
     device: str | int = shared.device("cpu", section=_TIMING)
-    rounds: int = option(30, "Timing rounds. Each runs every model once.", section=_TIMING, parse=_parse_rounds)
+    rounds: int = option(
+        30, "The number of timing rounds. Each round runs every model once.", section=_TIMING, parse=_parse_rounds
+    )
     progress: Progress | None = None
 
     def check(self) -> None:

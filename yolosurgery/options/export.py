@@ -27,11 +27,11 @@ DEFAULT_OPSET = 17
 _PER_CHANNEL_OPSET = 13  # the first whose QuantizeLinear takes a scale for each filter
 _NEEDS_IMAGES = Needs("images", "a hundred or so images like those that the model will see, with or without labels")
 
-_TOOLCHAIN = "For a toolchain"
-_INPUT = "Its input"
-_OUTPUTS = "Its outputs"
-_PRECISION = "Its precision"
-_CHECK = "The check"
+_TOOLCHAIN = "Toolchain"
+_INPUT = "Input"
+_OUTPUTS = "Outputs"
+_PRECISION = "Precision"
+_CHECK = "Verification"
 
 
 @dataclass
@@ -55,7 +55,7 @@ class ExportOptions(RepoOptions):
     )
     toolchain_python: PathLike | None = option(
         None,
-        "The interpreter that has rknn-toolkit2, for an .rknn file.",
+        "The Python interpreter that has rknn-toolkit2, for an .rknn file.",
         section=_TOOLCHAIN,
         metavar="EXE",
         shown_default="this one",
@@ -63,55 +63,69 @@ class ExportOptions(RepoOptions):
     )
     decoder: bool = option(
         False,
-        "Also write OUT_decode.py and OUT_decode.h, which turn outputs into detections.",
+        "Also write OUT_decode.py and OUT_decode.h, which turn the graph's outputs into detections.",
         section=_TOOLCHAIN,
         in_history=False,
     )
     opset: int | None = option(
         None,
-        "ONNX opset version.",
+        "The ONNX opset version.",
         section=_TOOLCHAIN,
         shown_default=f"{DEFAULT_OPSET}, or that of --for",
         parse=parsers.integer_in(OPSETS[0], OPSETS[-1]),
     )
 
     imgsz: ImageSizeOption = shared.imgsz(section=_INPUT)
-    batch: int = option(1, "Images in each run.", section=_INPUT, parse=parsers.integer_in(1, 1024))
-    dynamic: bool = option(False, "Accept any batch and image size.", section=_INPUT)
+    batch: int = option(1, "The fixed batch size.", section=_INPUT, parse=parsers.integer_in(1, 1024))
+    dynamic: bool = option(False, "Let the graph take any batch size and image size.", section=_INPUT)
     input: PixelFormatOption = shared.pixel_format(
-        "Build the preprocessing for such images into the graph: any of bgr, 0-255, gray, nhwc, uint8.", section=_INPUT
+        "Build the preprocessing into the graph, so that it takes images in this form. Give any of bgr, 0-255, "
+        "gray, nhwc and uint8, separated by commas.",
+        section=_INPUT,
     )
 
     layout: Layout | None = option(
         None,
-        "Arrange the decoded boxes for this reader. deepstream also writes its labels.txt and nvinfer config.",
+        "Arrange the decoded boxes as this program expects them. deepstream also writes labels.txt and an nvinfer "
+        "config.",
         section=_OUTPUTS,
         shown_default="yolov5, or ultralytics for a model of that package",
     )
-    nms: bool = option(False, "End in final detections: corners, score and class index.", section=_OUTPUTS)
+    nms: bool = option(
+        False,
+        "Put NMS into the graph. It then gives the corners, score and class index of each detection.",
+        section=_OUTPUTS,
+    )
     conf: Parsed[float | None, float] = shared.conf(NmsSettings.conf, section=_OUTPUTS, belongs_to="nms")
     iou: Parsed[float | None, float] = shared.iou(NmsSettings.iou, section=_OUTPUTS, belongs_to="nms")
     max_det: Parsed[int | None, int] = shared.max_det(NmsSettings.max_det, section=_OUTPUTS, belongs_to="nms")
     raw_heads: bool = option(
-        False, "End at the head's convolutions, and write OUT.json for decoding.", section=_OUTPUTS
+        False,
+        "End the graph at the head's convolutions, and write OUT.json with the anchors for decoding.",
+        section=_OUTPUTS,
     )
     split_heads: bool = option(
-        False, "Raw heads, with the boxes and the scores in outputs of their own.", section=_OUTPUTS
+        False, "Write raw heads, with the boxes and the scores in separate outputs.", section=_OUTPUTS
     )
-    sigmoid_heads: bool = option(False, "Raw heads, after a Sigmoid.", section=_OUTPUTS)
+    sigmoid_heads: bool = option(False, "Write raw heads, each followed by a Sigmoid.", section=_OUTPUTS)
 
     half: bool = option(
         False,
         "Use fp16 weights. An ONNX graph then takes and gives fp16 too, unless it is for TensorRT.",
         section=_PRECISION,
     )
-    int8: bool = option(False, "Quantise it, calibrated on --images.", section=_PRECISION, needs=_NEEDS_IMAGES)
+    int8: bool = option(
+        False, "Quantise the graph to INT8, with --images for calibration.", section=_PRECISION, needs=_NEEDS_IMAGES
+    )
     float_layers: LayersOption = shared.layers(
-        "Keep these layers in floats under --int8.", section=_PRECISION, metavar="0,2", belongs_to="int8"
+        "Keep these layers in floating point when --int8 quantises the others.",
+        section=_PRECISION,
+        metavar="0,2",
+        belongs_to="int8",
     )
     calibration: PathLike | None = option(
         None,
-        "Write --images there, preprocessed, for another quantiser.",
+        "Write preprocessed copies of --images into this folder, to calibrate another tool's quantiser.",
         section=_PRECISION,
         metavar="DIR",
         repeated="error",
@@ -120,11 +134,13 @@ class ExportOptions(RepoOptions):
     )
 
     images: ImageSources | None = shared.images(
-        "Images to calibrate and check on: a folder, file, quoted glob, .txt list or data yaml.",
+        "The images to calibrate and to verify on. Give a folder, a file, a quoted glob, a .txt list or a data yaml.",
         section=_CHECK,
         in_history=False,
     )
-    data: PathLike | None = shared.data("Check on this data set's validation images, with mAP.", section=_CHECK)
+    data: PathLike | None = shared.data(
+        "Verify on this data set's validation images, and measure the mAP.", section=_CHECK
+    )
     max_map_drop: float | None = shared.max_map_drop(section=_CHECK)
 
     report: PathLike | None = shared.report(section=_CHECK)

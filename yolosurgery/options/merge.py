@@ -23,11 +23,12 @@ class MergeOptions(Options):
     output: PathLike | None = None
     shared_classes: SharedClasses | None = option(
         None,
-        "For a class name that several models have. join: one class, which finds what any of them found, mistakes "
-        "included. first: only the first model's. separate: a class for each, such as person and person_2.",
+        "Choose what becomes of a class name that several models have. first keeps only that of the first model. "
+        "separate gives each model its own, such as person and person_2. join makes one class that has the "
+        "detections of all, mistakes included.",
     )
     target: Target | None = option(
-        None, "Write a file for this release.", shown_default="v7.0, which also serves master"
+        None, "Write a checkpoint for this YOLOv5 release.", shown_default="v7.0, which also serves master"
     )
     force: bool = shared.force()
 

@@ -22,8 +22,8 @@ _GROUPS = {"prune": ("channels", "bottlenecks"), "training": _TRAINED_LEVERS}
 # These describe the search here, and are not passed on to each export.
 _NOT_FOR_EXPORT = ("images", "data", "max_map_drop", "report", "imgsz", "int8", "float_layers")
 
-_GOAL = "The goal"
-_SEARCH = "The search"
+_GOAL = "Goal"
+_SEARCH = "Search"
 
 
 def _parse_levers(value: object, name: str) -> frozenset[str]:
@@ -47,20 +47,21 @@ class OptimizeOptions(ExportOptions):
 
     speedup: float | None = option(
         None,
-        "Be this many times as fast as the fp32 export at the trained size, and lose as little as possible.",
+        "Choose the most accurate model that is X times as fast as the fp32 export at the trained size.",
         section=_GOAL,
         metavar="X",
         repeated="error",
         parse=parsers.number_above(1, "must be above 1. For twice as fast, write 2."),
     )
     max_map_drop: float | None = shared.max_map_drop(
-        help="Lose at most this much mAP50 and mAP50-95, and be as fast as possible. 0.02 is two points.",
+        help="Choose the fastest model that loses at most this much mAP50 and mAP50-95. Write 0.02 for two points.",
         section=_GOAL,
         repeated="error",
         needs=None,
     )
     images: ImageSources | None = shared.images(
-        "A few hundred photos like those that the model will see, with no labels: a folder, quoted glob or .txt list.",
+        "A few hundred photos like those that the model will see. They need no labels. Give a folder, a quoted "
+        "glob or a .txt list.",
         section=_GOAL,
         shown_default="the training images of --data",
     )
@@ -70,7 +71,7 @@ class OptimizeOptions(ExportOptions):
 
     minutes: float = option(
         10,
-        "The time limit for the search.",
+        "The time limit for the search, in minutes.",
         section=_SEARCH,
         metavar="N",
         parse=parsers.number_above(0, "takes a positive number."),
@@ -85,12 +86,14 @@ class OptimizeOptions(ExportOptions):
         parse=_parse_levers,
     )
     imgsz: ImageSizeOption = shared.imgsz(
-        help="Give every candidate this size, or height and width.", section=_SEARCH, shown_default="any size"
+        help="Fix the input size of every candidate, or its height and width.",
+        section=_SEARCH,
+        shown_default="any size",
     )
-    int8: bool = option(False, "Give every candidate INT8.", section=_SEARCH)
+    int8: bool = option(False, "Quantise every candidate to INT8.", section=_SEARCH)
     trained_imgsz: int | None = option(
         None,
-        "The size that the model was trained at, which is the baseline's.",
+        "The size that the model was trained at. The baseline runs at this size.",
         section=_SEARCH,
         metavar="SIZE",
         shown_default="what the model records, or else --imgsz, or 640",
@@ -108,7 +111,6 @@ class OptimizeOptions(ExportOptions):
         None,
         help="Train on this device: cpu, cuda, cuda:N or mps. Candidates are timed on the CPU.",
         section=_SEARCH,
-        metavar="DEVICE",
         shown_default="cuda if there is one",
     )
     seed: int = shared.seed(section=_SEARCH)

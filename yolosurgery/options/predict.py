@@ -12,7 +12,7 @@ from yolosurgery.results import NmsSettings
 from yolosurgery.safety import files
 from yolosurgery.safety.files import PathLike
 
-_UNRECORDED = "What a graph does not record"
+_UNRECORDED = "Settings that a graph does not record"
 
 
 @dataclass
@@ -26,7 +26,9 @@ class PredictOptions(RepoOptions):
     _: KW_ONLY
 
     out: PathLike | None = option(
-        None, "Write the images there with what was found drawn, and YOLO label files in labels/.", metavar="DIR"
+        None,
+        "Write each image with its detections drawn into this folder, and YOLO label files into its labels/.",
+        metavar="DIR",
     )
     conf: float = shared.conf(NmsSettings.conf)
     iou: float = shared.iou(NmsSettings.iou)
@@ -35,12 +37,12 @@ class PredictOptions(RepoOptions):
 
     weights: Any = option(
         None,
-        "The checkpoint that it was exported from, for its anchors and names.",
+        "Take the anchors and class names from this checkpoint, which the graph was exported from.",
         section=_UNRECORDED,
         metavar="FILE.pt",
     )
     input: PixelFormatOption = shared.pixel_format(
-        "The images that it takes: any of bgr, 0-255, gray, nhwc, uint8.", section=_UNRECORDED
+        "The form of the images that the graph takes: any of bgr, 0-255, gray, nhwc and uint8.", section=_UNRECORDED
     )
 
     force: bool = shared.force()

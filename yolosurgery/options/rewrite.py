@@ -26,11 +26,11 @@ DEFAULT_STEPS = 2000
 DEFAULT_BATCH = 8
 NOT_GIVEN: Any = object()  # for `ema` and `optimizer`, where None says that there is none
 
-_RELEASE = "Load it elsewhere"
-_EXACT = "Other blocks that compute the same"
-_INTERFACE = "Other classes, levels, images or layers"
-_LOSSY = "Changes to what it computes, which need --recover or --allow-lossy"
-_RECOVERY = "Getting the accuracy back"
+_RELEASE = "Releases"
+_EXACT = "Exact rewrites, which keep what the model computes"
+_INTERFACE = "Classes, levels, channels and layers"
+_LOSSY = "Lossy changes, which need --recover or --allow-lossy"
+_RECOVERY = "Recovering the accuracy"
 
 
 @dataclass(kw_only=True)
@@ -39,35 +39,42 @@ class RewriteOptions(Options):
 
     target: Target | None = option(
         None,
-        "Write a file that this release loads and trains. v7.0 serves master; ultralytics cannot train it.",
+        "Write a checkpoint that this YOLOv5 release loads and trains. Use v7.0 for master too. The ultralytics "
+        "package predicts with the trained head, but trains a new one.",
         section=_RELEASE,
     )
     strip: bool = option(
-        False, "Keep the weights that predict (the EMA), and drop the training state.", section=_RELEASE
+        False, "Drop the training state, and keep the EMA weights, which YOLOv5 predicts with.", section=_RELEASE
     )
 
     stem: StemForm | None = option(
         None,
-        "The first layer. conv: one 6×6 convolution, as from v6.0. focus: Focus, as up to v5.0. conv7: a 7×7, where "
-        "even kernels are rejected. conv2-3: a 2×2 and a 3×3, where kernels over 3×3 are slow.",
+        "Rewrite the first layer. conv is one 6×6 convolution, as from v6.0 on. focus is the Focus block of v5.0 "
+        "and earlier. conv7 is a 7×7 convolution, for devices that reject even kernels. conv2-3 is a 2×2 and a "
+        "3×3, for devices that are slow at large kernels.",
         section=_EXACT,
     )
     spp: SppForm | None = option(
-        None, "The pooling block. sppf: as from v6.0. spp: as before. pool3: with only 3×3 pools.", section=_EXACT
+        None,
+        "Rewrite the pooling block. sppf is that of v6.0 and later, and spp is the earlier one. pool3 uses only "
+        "3×3 pools.",
+        section=_EXACT,
     )
     upsample: UpsampleForm | None = option(
-        None, "Upsample as a transposed convolution, for a device with no Resize.", section=_EXACT
+        None,
+        "Replace each Upsample with a transposed convolution, for a device that has no Resize operator.",
+        section=_EXACT,
     )
     c3: C3Form | None = option(
         None,
-        "C3 as a plain chain of bottlenecks, with no split and no Concat, as for an ablation. full: exact, at about "
-        "three times the MACs. full-fresh: ResNet-style blocks, which need --recover or training.",
+        "Replace each C3 with a plain chain of full-width bottlenecks. full is exact, and about triples the MACs. "
+        "full-fresh puts in new ResNet-style blocks, so it needs --recover or --allow-lossy.",
         section=_EXACT,
     )
 
     classes: Parsed[Iterable[str | int] | int | None, str | Sequence[str | int] | None] = option(
         None,
-        "Keep only these classes, in this order: names or indices.",
+        "Keep only these classes, in this order. Give names or indices, separated by commas.",
         section=_INTERFACE,
         metavar="NAMES",
         repeated="join",
@@ -83,7 +90,7 @@ class RewriteOptions(Options):
     )
     rename_class: Mapping[str, str] | None = option(
         None,
-        "Rename a class. Repeatable.",
+        "Rename a class. You can repeat this option.",
         section=_INTERFACE,
         metavar="OLD=NEW",
         repeated="list",
@@ -92,7 +99,7 @@ class RewriteOptions(Options):
     )
     strides: Parsed[Iterable[int] | int | str | None, Sequence[int] | None] = option(
         None,
-        "Keep only these detection levels, and the layers that feed them.",
+        "Keep only the detection levels with these strides, and remove the layers that fed only the others.",
         section=_INTERFACE,
         metavar="8,16",
         repeated="join",
@@ -100,7 +107,7 @@ class RewriteOptions(Options):
     )
     channels: int | None = option(
         None,
-        "Take images of 1 channel, or of more than 3.",
+        "Make the model take images with 1 channel, or with more than 3.",
         section=_INTERFACE,
         metavar="N",
         repeated="error",
@@ -108,7 +115,8 @@ class RewriteOptions(Options):
     )
     cfg: PathLike | Mapping[str, Any] | None = option(
         None,
-        "Transfer the weights into this architecture. For a state dict, the one that it was trained with.",
+        "Transfer the weights into the architecture of this yaml. If OLD is a state dict, give the yaml that it "
+        "was trained with.",
         section=_INTERFACE,
         metavar="MODEL.yaml",
         repeated="error",
@@ -117,7 +125,7 @@ class RewriteOptions(Options):
     rewrites: _UserRewritesOption = option((), None, parse=parsers.parse_functions)
     lossy_rewrites: _UserRewritesOption = option((), None, parse=parsers.parse_functions)
 
-    act: ActForm | None = option(None, "Replace every activation.", section=_LOSSY)
+    act: ActForm | None = option(None, "Replace every activation function with this one.", section=_LOSSY)
     slope: float | None = option(
         None,
         "The negative slope of --act leaky, such as 26/256.",
@@ -138,22 +146,29 @@ class RewriteOptions(Options):
             "is the fraction of the MACs to remove, from 0 to 1. For 35%, write 0.35."
         ),
     )
-    prune_only: PrunedParts | None = option(None, "Remove only these.", section=_LOSSY, belongs_to="prune")
+    prune_only: PrunedParts | None = option(
+        None, "Let --prune remove only channels, or only whole bottlenecks.", section=_LOSSY, belongs_to="prune"
+    )
     prices: Parsed[str | tuple[int, float] | None, ChannelPrices] = option(
         ChannelPrices(),
-        "What --prune counts as time: the runtime's channel multiple, and the cost of one output value in MACs. "
-        "`optimize` measures both.",
+        "Tell --prune how the runtime spends its time: it computes channels in blocks of MULTIPLE, and each "
+        "output value costs as much as COST MACs. `optimize` measures both.",
         section=_LOSSY,
         metavar="MULTIPLE,COST",
         repeated="error",
         parse=ChannelPrices.parse,
         belongs_to="prune",
     )
-    allow_lossy: bool = option(False, "Write the changed model as it is, to train it yourself.", section=_LOSSY)
+    allow_lossy: bool = option(
+        False,
+        "Write the changed model without recovering its accuracy, so that you can train it yourself.",
+        section=_LOSSY,
+    )
 
     recover: Parsed[ImageSources | None, Sequence[PathLike] | None] = option(
         None,
-        "Distil OLD into it on unlabelled photos: a folder, quoted glob, list or data yaml.",
+        "Train the changed model to imitate OLD on these photos, which need no labels. Give a folder, a quoted "
+        "glob, a .txt list or a data yaml.",
         section=_RECOVERY,
         metavar="IMAGES",
         repeated="list",
@@ -161,25 +176,25 @@ class RewriteOptions(Options):
     )
     steps: Parsed[int | None, int] = option(
         DEFAULT_STEPS,
-        "Number of distillation steps. 0 runs only the layer-wise least-squares fit.",
+        "The number of distillation steps. With 0, only the layer-wise least-squares fit runs.",
         section=_RECOVERY,
         parse=parsers.integer_in(0, 10**7),
         belongs_to="recover",
     )
     batch: Parsed[int | None, int] = option(
         DEFAULT_BATCH,
-        "Photos in each step.",
+        "The number of photos in each step.",
         section=_RECOVERY,
         parse=parsers.integer_in(1, 4096),
         belongs_to="recover",
     )
     imgsz: ImageSizeOption = shared.imgsz(section=_RECOVERY, belongs_to="recover")
     device: str | int | None = shared.device(
-        None, section=_RECOVERY, metavar="DEVICE", shown_default="cuda if there is one", belongs_to="recover"
+        None, section=_RECOVERY, shown_default="cuda if there is one", belongs_to="recover"
     )
     seed: Parsed[int | None, int] = shared.seed(section=_RECOVERY, belongs_to="recover")
     data: PathLike | None = shared.data(
-        "Afterwards, measure mAP on this data set's validation images.", section=_RECOVERY, belongs_to="recover"
+        "Measure the mAP of both models on this data set's validation images.", section=_RECOVERY, belongs_to="recover"
     )
     max_map_drop: float | None = shared.max_map_drop(section=_RECOVERY, belongs_to="recover")
 

@@ -30,7 +30,7 @@ NEEDS_LABELS = Needs("data", "labels to measure mAP on")
 imgsz = partial(
     option,
     None,
-    help="Image size, or height and width.",
+    help="The input size in pixels, or its height and width.",
     metavar="SIZE|H,W",
     shown_default="the size that the model was trained at",
     parse=parsers.parse_image_size,
@@ -41,32 +41,32 @@ data = partial(option, None, metavar="DATA.yaml", repeated="error")
 max_map_drop = partial(
     option,
     None,
-    help="Write nothing if mAP50 or mAP50-95 is more than this below the original's at its trained size: 0.02 is two "
-    "points.",
+    help="Write nothing if mAP50 or mAP50-95 drops by more than this, compared with the original at its trained "
+    "size. Write 0.02 for two points.",
     metavar="NUMBER",
     parse=parsers.parse_map_drop,
     needs=NEEDS_LABELS,
 )
 pixel_format = partial(option, None, metavar="WORDS", repeated="join", parse=lambda words, _: PixelFormat.parse(words))
 _FRACTION = parsers.tolerance(1, "must be below 1. For 25%, write 0.25.")
-conf = partial(option, help="The lowest score to keep.", metavar="NUMBER", parse=_FRACTION)
+conf = partial(option, help="The lowest score that a detection may have.", metavar="NUMBER", parse=_FRACTION)
 iou = partial(option, help="The IoU above which NMS drops the weaker of two boxes.", metavar="NUMBER", parse=_FRACTION)
-max_det = partial(option, help="The most detections in one image.", parse=parsers.integer_in(1, 10_000))
+max_det = partial(option, help="The largest number of detections in one image.", parse=parsers.integer_in(1, 10_000))
 layers = partial(option, None, repeated="join", parse=parsers.parse_layer_numbers)
 # `backends.device.resolve_device` validates it, since that takes torch.
-device = partial(option, help="cpu, cuda, cuda:N or mps.")
+device = partial(option, help="The device to run on: cpu, cuda, cuda:N or mps.", metavar="DEVICE")
 report = partial(
     option,
     None,
-    "Also write an HTML page with the figures and sample detections.",
+    "Also write an HTML page with the verdict and sample detections.",
     metavar="OUT.html",
     in_history=False,
 )
 force = partial(option, False, "Replace output files that exist.", in_history=False)
 
-seed = partial(option, 0, "Random seed.", parse=parsers.integer_in(0, 2**32 - 1))
+seed = partial(option, 0, "The random seed.", parse=parsers.integer_in(0, 2**32 - 1))
 
-FORK_SECTION = "A fork, whose blocks are not stock (as in an official YOLOv5 release)"
+FORK_SECTION = "Forks of YOLOv5 with blocks of their own"
 
 
 @dataclass(kw_only=True)
@@ -74,11 +74,11 @@ class RepoOptions(Options):
     """The options for running a fork's own code."""
 
     repo: PathLike | None = option(
-        None, "The folder of the code that trained it. This RUNS THAT CODE.", section=FORK_SECTION, metavar="DIR"
+        None, "The folder of the code that trained the model. This RUNS THAT CODE.", section=FORK_SECTION, metavar="DIR"
     )
     python: PathLike | None = option(
         None,
-        "The interpreter for --repo, if it has its own environment.",
+        "The Python interpreter for --repo, if that code has its own environment.",
         section=FORK_SECTION,
         metavar="EXE",
         in_history=False,
@@ -86,7 +86,7 @@ class RepoOptions(Options):
     )
     timeout: Parsed[float | None, float] = option(
         300,
-        "Time limit for each step of the code in --repo.",
+        "The time limit for each call into the code of --repo.",
         section=FORK_SECTION,
         metavar="SECONDS",
         parse=parsers.parse_timeout,

@@ -11,9 +11,9 @@ from yolosurgery.options.shared import ImageSizeOption, ImageSources, PixelForma
 from yolosurgery.results import Precision
 from yolosurgery.safety.files import PathLike
 
-_INPUTS = "What to run them on"
-_ABOUT_B = "What B does not record"
-_LIMITS = "What passes. The defaults follow from the precision"
+_INPUTS = "Images"
+_ABOUT_B = "Settings that B does not record"
+_LIMITS = "Tolerances, whose defaults depend on the precision"
 
 
 @dataclass
@@ -25,44 +25,57 @@ class VerifyOptions(RepoOptions):
     _: KW_ONLY
 
     images: ImageSources | None = shared.images(
-        "A folder, file, quoted glob, .txt list or data yaml.", section=_INPUTS, shown_default="two sample photos"
+        "The images to compare on. Give a folder, a file, a quoted glob, a .txt list or a data yaml.",
+        section=_INPUTS,
+        shown_default="two sample photos",
     )
-    data: PathLike | None = shared.data("This data set's validation images, with mAP.", section=_INPUTS)
+    data: PathLike | None = shared.data(
+        "Compare on this data set's validation images, and measure the mAP of both models.", section=_INPUTS
+    )
     imgsz: ImageSizeOption = shared.imgsz(section=_INPUTS)
     device: str | int = shared.device("cpu", section=_INPUTS)
 
     input: PixelFormatOption = shared.pixel_format(
-        "The images that it takes: any of bgr, 0-255, gray, nhwc, uint8.", section=_ABOUT_B
+        "The form of the images that B takes: any of bgr, 0-255, gray, nhwc and uint8.", section=_ABOUT_B
     )
     precision: Precision | None = option(
         None, "The precision that a folder of tensors was computed in.", section=_ABOUT_B
     )
-    conf: float | None = shared.conf(None, help="The lowest score that its NMS should keep.", section=_ABOUT_B)
-    iou: float | None = shared.iou(None, help="The IoU threshold that its NMS should have.", section=_ABOUT_B)
-    max_det: int | None = shared.max_det(None, help="The most detections that its NMS should give.", section=_ABOUT_B)
+    conf: float | None = shared.conf(None, help="The score threshold that B's NMS should have.", section=_ABOUT_B)
+    iou: float | None = shared.iou(None, help="The IoU threshold that B's NMS should have.", section=_ABOUT_B)
+    max_det: int | None = shared.max_det(
+        None, help="The largest number of detections that B's NMS should give.", section=_ABOUT_B
+    )
 
     box_tolerance: float | None = option(
-        None, "Largest error of any box coordinate.", section=_LIMITS, metavar="PIXELS", parse=parsers.tolerance()
+        None,
+        "The largest error that a box coordinate may have.",
+        section=_LIMITS,
+        metavar="PIXELS",
+        parse=parsers.tolerance(),
     )
     score_tolerance: float | None = option(
         None,
-        "Largest error of any score, and largest relative error of other outputs.",
+        "The largest error that a score may have, and the largest relative error of any other output.",
         section=_LIMITS,
         metavar="NUMBER",
         parse=parsers.tolerance(1, "must be below 1, since scores run from 0 to 1. For 5 points, write 0.05."),
     )
     max_changed: float | None = option(
         None,
-        "Fraction of the detections that may be lost, gained or relabelled.",
+        "The fraction of the detections that may be lost, gained or relabelled.",
         section=_LIMITS,
         metavar="FRACTION",
         parse=parsers.tolerance(1, "is a fraction of the boxes, and must be below 1. For 5%, write 0.05."),
     )
     max_map_drop: float | None = shared.max_map_drop(
-        help="Largest drop in mAP50 or mAP50-95: 0.02 is two points.", section=_LIMITS
+        help="The largest drop in mAP50 or mAP50-95 that passes. Write 0.02 for two points.", section=_LIMITS
     )
     accuracy_only: bool = option(
-        False, "For models that are meant to differ: gate on the mAP alone.", section=_LIMITS, needs=shared.NEEDS_LABELS
+        False,
+        "Compare only the mAP. Use this for models that are meant to differ.",
+        section=_LIMITS,
+        needs=shared.NEEDS_LABELS,
     )
 
     report: PathLike | None = shared.report()

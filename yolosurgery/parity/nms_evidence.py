@@ -31,7 +31,8 @@ def check_nms_is_comparable(pair: ModelPair, given: Mapping[str, Any]) -> None:
     """Refuse an A that ends in NMS, and settings of NMS for a B that has none."""
     if pair.a.layout.is_after_nms:
         raise InputError(
-            f"{pair.a.runner.info.path} ends in NMS, so it is no reference. Name the checkpoint first, as A."
+            f"{pair.a.runner.info.path} ends in NMS, so it cannot serve as the reference. Name the checkpoint "
+            "first, as A."
         )
     if pair.b.layout.is_after_nms and pair.a.layout.task not in ("detect", "segment"):
         raise InputError(

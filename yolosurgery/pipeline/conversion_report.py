@@ -21,7 +21,9 @@ from yolosurgery.pipeline.job import Job
 from yolosurgery.report.findings import first_sentence, require_decided
 from yolosurgery.results import Change, Conversion, Cost, FileInfo, LayerDifference, Measure, Parity, Recovery
 
-_ONLY_LOSSY = "A lossy result has nothing to equal. Its other layers, its weights and its wiring are the original's."
+_ONLY_LOSSY = (
+    "A lossy result is not meant to equal the original. Its other layers, its weights and its wiring were checked."
+)
 
 
 class JudgedParity(NamedTuple):

@@ -127,7 +127,7 @@ def _choose_classes(models: Sequence[OpenedModel], choice: SharedClasses | None)
 def _prepare_source(model: OpenedModel, target: Target) -> Job:
     """Rewrite a copy of one source for the target.
 
-    A Focus becomes a convolution, since today's export.py fails on one.
+    A Focus becomes a convolution, since the export.py of YOLOv5's master branch fails on one.
     """
     network = model.network.clone()
     options = RewriteOptions(stem="conv" if kind_of(network.layers[0]) is Focus else None, target=target)

@@ -173,4 +173,6 @@ def check_reference(evidence: VerificationEvidence) -> None:
     name = reference.runner.info.path
     if reference.runner.network:
         _require_finite(reference.runner.network, name)
-    raise InputError(f"{name}: its outputs hold NaN or infinity, so it is no reference. Use an earlier epoch.")
+    raise InputError(
+        f"{name}: its outputs hold NaN or infinity, so it cannot serve as the reference. Use an earlier epoch."
+    )

@@ -70,7 +70,9 @@ class RecoveryStage:
         copy = replace(job.draft, weights=job.draft.weights.clone(), training=None)
         rehearsal = stages.apply_rewrites(replace(job, draft=copy))
         if rehearsal.to_baseline is None:
-            return stages.apply_rewrites(job).with_notes("--recover had nothing to mend, and did not run.")
+            return stages.apply_rewrites(job).with_notes(
+                "--recover did not run, because no option changed what the model computes."
+            )
         preflight.check_teacher(job.original.predicting)
         if try_delivery:
             try_delivery(rehearsal)

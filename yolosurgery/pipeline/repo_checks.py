@@ -66,7 +66,9 @@ def _judge_that_it_runs(runner: Runner, network: Network) -> tuple[JudgedParity 
         runner.run(probes_for(network)[0])
     except RunError as error:
         return parity_without_figures(judge_lossy_rewrites(LossyEvidence(crash=str(error)))), []
-    return None, ["In your repo's code the new file loads and runs. After a lossy change there is no more to compare."]
+    return None, [
+        "In your repo's code the new file loads and runs. Its outputs were not compared, because the change is lossy."
+    ]
 
 
 def _open_in_repo(loader: RepoLoader, model: ModelFile) -> Runner:
@@ -106,7 +108,7 @@ def notes_on_rebuilding(old: Network, new: Network, numbers: Sequence[int]) -> l
 
     if not held_before(_tensor_shapes):
         return []
-    opening = "The model predicts rightly, but this repo's train.py rebuilds it from its yaml"
+    opening = "The model predicts correctly, but this repo's train.py rebuilds it from its yaml"
     rebuilt_new = _rebuild_layers(new)
     if rebuilt_new is None or len(rebuilt_new) != len(new.layers):
         return [f"{opening}, and its parser does not read the new rows. To fine-tune, train the loaded model itself."]

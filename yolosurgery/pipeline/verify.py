@@ -189,7 +189,7 @@ def _notes(comparison: ImageComparison, judgement: Judgement[VerificationEvidenc
     elif (
         evidence.profile.precision == "int8" and not evidence.accuracy and not comparison.input_format.is_centre_cropped
     ):
-        yield "INT8 rounding has a cost in accuracy of its own, even with no fault. Only --data measures it."
+        yield "INT8 rounding costs some accuracy even in a correct file. Pass --data to measure how much."
 
 
 def _notes_on_pairing(pair: ModelPair) -> Iterator[str]:

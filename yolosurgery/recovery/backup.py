@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from yolosurgery.checkpoint.checkpoint import save
 from yolosurgery.errors import OutputError, ParityError, YolosurgeryError

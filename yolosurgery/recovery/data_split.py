@@ -151,7 +151,8 @@ def _check_teacher_finds_something(
     else:
         return
     raise InputError(
-        f"The original model {problem}, so they cannot teach what it knows. Give {flag('--recover')} photos of what "
+        f"The original model {problem}, so the new model cannot learn from them. Give {flag('--recover')} photos "
+        "of what "
         f"it was trained on, or another {flag('--imgsz')}."
     )
 

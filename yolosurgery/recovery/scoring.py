@@ -205,7 +205,9 @@ def make_scorer(
     """Return the scorer for this model, with or without labels."""
     is_classifier = original.metadata.task == "classify"
     if dataset and is_classifier:
-        raise RequestError(f"{flag('--data')} measures box mAP, which a classifier has not. Use {flag('--images')}.")
+        raise RequestError(
+            f"{flag('--data')} measures box mAP, which does not apply to a classifier. Use {flag('--images')}."
+        )
     if dataset:
         return LabelScorer(photos, original, trained, max_drop, tick, dataset)
     return (ClassifierScorer if is_classifier else PseudoLabelScorer)(photos, original, trained, max_drop, tick)

@@ -27,7 +27,9 @@ class Validator:
         """Score the original now, so that a fault in the data set does not wait for the training."""
         assert options.data
         if original.metadata.task == "classify":
-            raise RequestError(f"{flag('--data')} measures box mAP, which a classifier has not. Leave it out.")
+            raise RequestError(
+                f"{flag('--data')} measures box mAP, which does not apply to a classifier. Leave it out."
+            )
         self._names = selected_names(original, classes)
         self._size = size
         self._max_drop = options.max_map_drop

@@ -173,7 +173,7 @@ def tolerances_raised(rounding: Mapping[str, float], factor: float) -> str:
 
 @_sentence
 def precision_assumed() -> str:
-    return "B does not show its precision, and was held to fp32's."
+    return "B does not show its precision, so the tolerances of fp32 were applied."
 
 
 @_sentence
@@ -205,7 +205,7 @@ def class_ap_dropped(classes: Sequence[Mapping[str, Any]], limit: float, sizes: 
 
 @_sentence
 def most_images_skipped(skipped: int, total: int) -> str:
-    return f"{skipped} of the {total} images were skipped, so the mAP proves little. Mend them."
+    return f"{skipped} of the {total} images were skipped, so the mAP proves little. Repair or remove those images."
 
 
 @_sentence
@@ -533,7 +533,7 @@ def needs_whole_model(error: str | None) -> str:
 
 @_sentence
 def output_ignores_input() -> str:
-    return "The model's output barely depends on its input, as in one that is untrained, so it proves nothing."
+    return "The model's output barely depends on its input, as in an untrained model, so comparing it proves nothing."
 
 
 @_sentence
@@ -571,12 +571,12 @@ def some_classes_only(missing: Sequence[str | int], of_classes: int) -> str:
 
 @_sentence
 def kept_levels_only() -> str:
-    return "That holds on the kept levels."
+    return "That is true of the detection levels that were kept."
 
 
 @_sentence
 def other_channels(channels: int) -> str:
-    return "That holds for gray images." if channels == 1 else "That holds from the channels that it had."
+    return "That is true for gray images." if channels == 1 else "It ignores the new channels."
 
 
 # optimize
@@ -644,7 +644,7 @@ def classes_lost(classes: Sequence[Mapping[str, Any]]) -> str:
     by_labels = "{name!r} (AP50 {ap50_a:.3f} to {ap50_b:.3f})"
     by_pseudo_labels = "{name!r} ({kept:.0%} of the original's {instances} detections)"
     listed = [(by_pseudo_labels if "kept" in entry else by_labels).format(**entry) for entry in classes]
-    return f"It has all but lost {format_names(listed, 5)}."
+    return f"It has lost nearly all detections of {format_names(listed, 5)}."
 
 
 @_sentence

@@ -91,7 +91,7 @@ def _draw_parity(screen: Screen, title: str, parity: Parity) -> bool:
             mark = "ok" if max(errors) <= parity.layer_tolerance else "FAIL"
             rows.append([f"{label} (relative)", error(max(errors)), "", error(parity.layer_tolerance), mark])
     if parity.precision == "fp64":
-        title += " (in fp64: fp32 rounding swamps this model)"
+        title += " (in fp64: this model amplifies fp32 rounding)"
     return screen.diagnostics([title, *MEASURE_HEADERS], rows + measure_rows(parity.outputs))
 
 
@@ -238,7 +238,7 @@ def _draw_inspection(report: Inspection, screen: Screen) -> None:
     if report.unknown_blocks:
         notes.append(summaries.STOCK_LEGEND)
     if report.yaml_anchors:
-        notes.append("The yaml's anchors are not the ones the model uses. Copy the live ones.")
+        notes.append("The yaml's anchors are not the ones the model uses. In a decoder, use the model's.")
     screen.notes(notes + report.notes)
 
 
@@ -318,7 +318,11 @@ def _draw_graph(report: GraphInspection, screen: Screen) -> None:
         for key, value in report.metadata.items()
     ]
     screen.table(["metadata", ""], metadata)
-    screen.notes(report.notes if report.metadata else [*report.notes, "It has no metadata: no names, and no anchors."])
+    screen.notes(
+        report.notes
+        if report.metadata
+        else [*report.notes, "It has no metadata, so it records neither class names nor anchors."]
+    )
 
 
 def _export_rows(report: Export, is_verbose: bool) -> list[Row]:
@@ -389,7 +393,7 @@ def _draw_optimization(report: Optimization, screen: Screen) -> None:
     _draw_candidates(report.candidates, report.settings, screen)
     screen.caption(optimization.method_caption(report))
     if not screen.is_verbose:
-        screen.caption("Those that another beats in both speed and accuracy are left out; --verbose lists all.")
+        screen.caption("A candidate is left out if another is both faster and more accurate. --verbose lists all.")
     screen.notes(optimization.optimization_notes(report, _MAX_SKIPPED_IMAGES))
     if report.commands:
         screen.heading("To make it again:")

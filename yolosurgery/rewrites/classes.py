@@ -170,7 +170,7 @@ def _check_names_are_new(added: list[str], names: list[str], options: RewriteOpt
 
 def _notes_on_added(site: Site, added: list[str], names: list[str]) -> list[str]:
     notes = [
-        f"The new class {new!r} is another than the trained {old!r}."
+        f"The new class {new!r} is not the same as the trained {old!r}."
         for new in added
         for old in names
         if new.casefold() == old.casefold()

@@ -88,7 +88,7 @@ def _note(old_channels: int, new_channels: int) -> str:
     if old_channels == 1 and new_channels == 3:
         return "It sees a colour image as its luma, until it is trained."
     used = 3 if old_channels == 1 and new_channels > 3 else old_channels
-    return f"The channels after the first {used} count for nothing until it is trained. {_LOADERS_NOTE}"
+    return f"The channels after the first {used} have no effect until the model is trained. {_LOADERS_NOTE}"
 
 
 def plan(site: Site, options: RewriteOptions) -> Outcome:

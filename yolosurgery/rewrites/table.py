@@ -195,8 +195,8 @@ def _check_lossy_options(rewrites: Sequence[Rewrite], options: RewriteOptions) -
         )
     if options.recover and not (first_lossy or options.cfg):
         raise RequestError(
-            f"{flag('--recover')} mends what {flag('--act')}, {flag('--prune')}, {flag('--cfg')} or "
-            f"{flag('--c3', 'full-fresh')} changes. Add one, or leave it out."
+            f"{flag('--recover')} gets back the accuracy after {flag('--act')}, {flag('--prune')}, {flag('--cfg')} or "
+            f"{flag('--c3', 'full-fresh')}. Add one, or leave it out."
         )
 
 

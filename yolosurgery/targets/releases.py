@@ -122,7 +122,7 @@ def rank_dialects(source_dialect: Dialect, stays_in_release: bool) -> list[Diale
     """Return the yaml dialects to write new rows in, best first.
 
     A model that goes on training in the release that it came from prefers that release's dialect. A finished model is
-    most likely fine-tuned in today's code. v1.0's and ultralytics' dialects have no alternative.
+    most likely fine-tuned in v7.0 or master. v1.0's and ultralytics' dialects have no alternative.
     """
     if source_dialect not in YOLOV5_DIALECTS:
         return [source_dialect]

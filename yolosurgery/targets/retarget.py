@@ -109,7 +109,7 @@ def _check_training_state(checkpoint: Checkpoint, release: Release) -> None:
     else:
         return
     raise RequestError(
-        f"The training state cannot cross to {flag('--target', release.name)}: {reason}. "
+        f"The training state cannot be kept for {flag('--target', release.name)}: {reason}. "
         f"Pass {flag('--strip', True)} to keep the EMA weights and drop the rest."
     )
 

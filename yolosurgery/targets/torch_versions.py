@@ -73,4 +73,6 @@ def notes_on_portability(checkpoint: Checkpoint) -> list[str]:
         needs.append("a recent numpy")
     if not needs:
         return []
-    return [f"torch loads this file only with {' and '.join(needs)}. Any conversion cures that, such as --strip."]
+    return [
+        f"torch loads this file only with {' and '.join(needs)}. Any conversion removes that need, such as --strip."
+    ]

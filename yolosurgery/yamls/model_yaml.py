@@ -284,7 +284,7 @@ class ModelYaml:
         if is_count(self.dropped_channel_multiple) and self.dropped_channel_multiple % 8:
             advice = (
                 f"Its width needs `channel_multiple: {self.dropped_channel_multiple}`, which no release reads. "
-                f"Today's master does: use the model there, without {flag('--target')}."
+                f"Only YOLOv5's master branch does: use the model there, without {flag('--target')}."
             )
         return RequestError(
             f"The {class_name(layer)} at layer {entry.number} cannot be written as a yaml row for {self.dialect.name}, "
