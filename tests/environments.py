@@ -1,6 +1,7 @@
 """Toolchains that cannot live beside ours, each in its own environment: `python -m tests.environments NAME ...`."""
 
 import os
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -24,6 +25,13 @@ PACKAGES = {
         ["--no-deps", "rknn-toolkit2==2.5.0"],
     ],
 }
+
+
+def shell_words(line):
+    """Split a command that we printed, as this system's shell would."""
+    if sys.platform != "win32":
+        return shlex.split(line)
+    return [word.strip('"') for word in shlex.split(line, posix=False)]
 
 
 def installed(name):

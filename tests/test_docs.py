@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import yolosurgery
-from tests import material, stock, tiny
+from tests import material, option_reference, stock, tiny
 from yolosurgery import results
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.nn.stock import KINDS, _kinds_by_path
@@ -44,16 +44,16 @@ def workplace(few_images, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("page", "block"), SHELL, ids=[page for page, _ in SHELL])
 def test_commands(workplace, cli, release, request, photos, brief, tmp_path, page, block):
     if "--recover" in block:  # briefly, and on enough photos. The gate has tests of its own
-        block = block.replace("--recover photos", f"--recover {photos} --imgsz 64 --steps 1")
+        block = block.replace("--recover photos", f"--recover {photos.as_posix()} --imgsz 64 --steps 1")
         block = block.replace("--data data.yaml --max-map-drop 0.08", "")
     if "--int8" in block:
-        block = block.replace("--data data.yaml", "").replace("--images photos", f"--images {photos}")
+        block = block.replace("--data data.yaml", "").replace("--images photos", f"--images {photos.as_posix()}")
     if "--max-map-drop" in block or "--int8" in block:  # needs a model that finds something
         shutil.copyfile(request.getfixturevalue("shared")(material.YOLOV5N), "old.pt")
     if "--repo" in block:
-        (tmp_path / "my-yolov5").symlink_to(stock.root_of(release()))
-        block = block.replace("old-env/bin/python", sys.executable)
-    for line in block.splitlines():
+        block = block.replace("my-yolov5", shlex.quote(str(stock.root_of(release()))))
+        block = block.replace("old-env/bin/python", shlex.quote(sys.executable))
+    for line in block.replace("--imgsz 640", "").splitlines():
         arguments = shlex.split(line, comments=True)[1:]
         takes_size = arguments[0] in ("export", "bench") or "--data" in arguments
         result = cli(*arguments, *["--imgsz", 96] * (takes_size and "--imgsz" not in arguments))  # for speed
@@ -121,6 +121,10 @@ def test_every_json_key_is_documented():
     text = (material.PROJECT / "docs" / "reports.md").read_text("utf-8")
     classes = [value for value in vars(results).values() if dataclasses.is_dataclass(value)]
     assert [field.name for cls in classes for field in dataclasses.fields(cls) if f"`{field.name}`" not in text] == []
+
+
+def test_the_option_reference_is_current():
+    assert option_reference.PAGE.read_text("utf-8") == option_reference.render(), "run python -m tests.option_reference"
 
 
 def test_links():

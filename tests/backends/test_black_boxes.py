@@ -97,7 +97,7 @@ def test_int8_tensors_pass_on_images_of_what_the_model_finds(shared, crop_photos
     folder = formats.as_tensors(int8, crop_photos, tmp_path / "device")
     result = cli("verify", shared("crops_n"), folder, "--images", crop_photos, "--report", tmp_path / "page.html")
     assert result.exit_code == 0, result.output
-    assert "judged as int8" in result.stdout, result.output
+    assert "apart from INT8 rounding" in result.stdout, result.output
     assert "on the confident boxes" in (tmp_path / "page.html").read_text()
     with pytest.raises(UndecidedError, match="too few confident boxes"):
         yolosurgery.verify(shared("crops_n"), folder, images=sorted(crop_photos.glob("*.png"))[:3])

@@ -11,6 +11,7 @@ import pytest
 
 import yolosurgery
 from tests import forks, material, stock, tiny
+from tests.environments import shell_words
 from yolosurgery import InputError, ParityError, RequestError
 from yolosurgery.data.probes import sample_photos
 
@@ -24,6 +25,10 @@ def weights(tmp_path_factory):
 
 def other_python(folder, *packages):
     """An interpreter that has these folders to import from too."""
+    if sys.platform == "win32":
+        python = folder / "python.bat"
+        python.write_text(f'@set "PYTHONPATH={os.pathsep.join(map(str, packages))}"\n@"{sys.executable}" %*\n')
+        return python
     (python := folder / "python").write_text(
         f'#!/bin/sh\nPYTHONPATH={shlex.quote(":".join(map(str, packages)))} exec {shlex.quote(sys.executable)} "$@"\n'
     )
@@ -60,7 +65,7 @@ def test_export_then_the_printed_verify_on_an_unzipped_file(weights, cli, tmp_pa
     assert "Pass --repo" in refused.output
     options = {"images": sample_photos(), "calibration": tmp_path / "calibration", "repo": forks.FOLDER}
     report = yolosurgery.export(folder, tmp_path / "m.param", imgsz=64, **options)
-    check = shlex.split(report.toolchain.next_steps[0].code.splitlines()[-1])
+    check = shell_words(report.toolchain.next_steps[0].code.splitlines()[-1])
     assert check[-2:] == ["--repo", str(forks.FOLDER)]
     assert cli("verify", check[2], tmp_path / "m.param", *check[4:]).exit_code == 0
 
@@ -113,8 +118,8 @@ def test_nothing_is_downloaded_or_installed(weights, cli, tmp_path, command):
             ImageFont.truetype("no such font.ttf")
             with contextlib.suppress(OSError):
                 urllib.request.urlopen("http://127.0.0.1:{server.getsockname()[1]}/Arial.ttf", timeout=1)
-            os.system("touch {tmp_path}/installed")
-            subprocess.run("touch {tmp_path}/installed", shell=True)
+            os.system("echo > {tmp_path.as_posix()}/installed")
+            subprocess.run("echo > {tmp_path.as_posix()}/installed", shell=True)
             """,
         )
         assert cli(command, weights, *[weights, "--imgsz", 64] * (command == "verify"), "--repo", fork).exit_code == 0

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 
 import yolosurgery
 from tests import built, material, tiny
+from tests.environments import shell_words
 from yolosurgery import InputError, OutputError, ParityError, RequestError
 from yolosurgery.data.probes import sample_photos
 from yolosurgery.deploy import onnx_quantiser
@@ -57,7 +57,7 @@ def replay(report, cli):
     for path in written:
         path.unlink()
     for command in report.commands:
-        result = cli(*shlex.split(command)[1:])
+        result = cli(*shell_words(command)[1:])
         assert result.exit_code == 0, result.output
     return [path.read_bytes() for path in written] == contents
 

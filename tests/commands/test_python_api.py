@@ -57,7 +57,9 @@ def test_accuracy_only(shared, converted, cli, few_images, tmp_path):
     assert cli("verify", old, coarse, *arguments, "--max-map-drop", 0.1).exit_code == 0
     assert not yolosurgery.verify(old, converted(old, classes="person"), **options).passed
     misspelt = converted(old, rename_class={"person": "persn"})
-    assert "no class called persn: not scored" in yolosurgery.verify(misspelt, misspelt, **options).notes[-1]
+    assert (
+        "no class called persn, so that was not scored" in yolosurgery.verify(misspelt, misspelt, **options).notes[-1]
+    )
     with pytest.raises(UndecidedError, match="could not drop"):
         yolosurgery.verify(tiny.model(nc=80, seed=1), tiny.model(nc=80), **options)
     assert "Add --data" in cli("verify", old, coarse, "--accuracy-only").stderr

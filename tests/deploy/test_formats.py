@@ -3,7 +3,6 @@
 import json
 import re
 import runpy
-import shlex
 import sys
 import zipfile
 from dataclasses import replace
@@ -17,6 +16,7 @@ import yaml
 
 import yolosurgery
 from tests import environments, forks, material, tiny
+from tests.environments import shell_words
 from yolosurgery import InputError, ParityError, RequestError
 from yolosurgery.backends import coreml
 from yolosurgery.backends.formats import open_graph
@@ -260,7 +260,7 @@ def test_ncnns_int8_steps_read_a_set_whose_path_has_a_space(detector, photos, tm
         "mean=[0,0,0] norm=[0.00392157,0.00392157,0.00392157] shape=[64,64,3] pixel=BGR"
         in (tmp_path / "my model_int8.table").read_text()
     )
-    assert shlex.split(verify_line)[:4] == ["yolosurgery", "verify", str(detector), "my model_int8.param"]
+    assert shell_words(verify_line)[:4] == ["yolosurgery", "verify", str(detector), "my model_int8.param"]
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_a_callable_that_ends_in_nms(checkpoint):
 
 
 def test_a_graph_with_nms_is_no_reference(checkpoint, graph_in):
-    with pytest.raises(InputError, match="ends in NMS, so it is no reference"):
+    with pytest.raises(InputError, match="ends in NMS, so it cannot serve as the reference"):
         yolosurgery.verify(graph_in("NMS as padded rows"), checkpoint)
 
 

@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -16,7 +17,7 @@ from yolosurgery.search.clock import Clock
 from yolosurgery.search.explorer import Explorer
 from yolosurgery.search.goal import Goal
 from yolosurgery.search.sizes import Sizes, area
-from yolosurgery.search.trained_levers import find_early_layers
+from yolosurgery.search.trained_levers import TrainedLevers, choose_relu_layers
 from yolosurgery.search.training_plans import Planner, ReluOption
 from yolosurgery.search.variants import Speed, Trial, Variant
 
@@ -162,8 +163,35 @@ def test_relu_is_planned_where_it_pays():
     early, everywhere = ReluOption((0, 1), 0.2, 1.5), ReluOption(None, 1, 1.55)
     assert relu_of(early, everywhere) is early
     assert relu_of(early._replace(speedup=1.05), everywhere._replace(speedup=2.1)).layers is None
-    layers, share = find_early_layers(Network(tiny.model()))
-    assert layers == (0, 1) and share < 0.2
+    (fewest, share), *more, last = choose_relu_layers(Network(tiny.model()), left_out=[0])
+    assert fewest == (1,) and share < 0.2
+    assert more and all(0 not in layers and 1 in layers for layers, _ in more)
+    assert last == (None, 1)
+
+
+def test_pruning_that_saves_little_time_gives_way_to_relu():
+    bases = [trial(1.8, 0.02)]
+    relu = ReluOption((1, 2), 0.2, 1.15)
+    assert Planner(Goal(2, False), [relu], 0.5, time_per_mac=0.85).propose(bases, None).relu is None
+    assert Planner(Goal(2, False), [relu], 0.5, time_per_mac=0.3).propose(bases, None).relu is relu
+
+
+@pytest.mark.parametrize(("speedup_in_trials", "trials", "trained"), [(2.1, 1, 1), (1.9, 3, 0)])
+def test_a_pruned_model_is_trained_only_if_its_trial_was_fast_enough(speedup_in_trials, trials, trained):
+    best = trial(2.4, 0.05, size=(448, 448))
+    levers = TrainedLevers(
+        Mock(goal=Goal(2, False), best=best, is_settled=False), Mock(device="cpu"), Mock(), Mock(), []
+    )
+    levers._options.allows = lambda lever: lever != "relu"
+    levers._explorer.sizes.trained = TRAINED
+    levers._clock.remaining = 600
+    levers._space = Mock(max_fraction=0.8)
+    levers._time_model = prices.TimeModel(ChannelPrices(), 0.85)
+    levers._measure_bases = lambda: [best, trial(1.8, 0.01)]
+    levers._try = Mock(return_value=trial(speedup_in_trials, 0.015))
+    levers._train = Mock()
+    levers.run(baseline_seconds=0.001)
+    assert (levers._try.call_count, levers._train.call_count) == (trials, trained)
 
 
 @pytest.mark.parametrize("planted", [ChannelPrices(8, 0), ChannelPrices(16, 40), ChannelPrices(32, 160)], ids=str)

@@ -151,8 +151,8 @@ def verify(a: str, b: str, **options: Any) -> Document:
 def export(model: str, output: str, **options: Any) -> Document:
     """Export a checkpoint, and verify the file in its own runtime.
 
-    The suffix of OUT chooses the format: .onnx, .tflite, .xml or _openvino_model (OpenVINO), .param or _ncnn_model (ncnn),
-    .mlpackage (Core ML), and .rknn or _rknn_model.
+    The suffix of OUT chooses the format: .onnx, .tflite, .xml or _openvino_model (OpenVINO), .param or _ncnn_model
+    (ncnn), .mlpackage (Core ML), and .rknn or _rknn_model.
     """
     with progress_bar() if options["images"] or options["data"] else nullcontext() as progress:
         return _command("export")(model, output, progress=progress, **options)

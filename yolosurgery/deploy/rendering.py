@@ -5,15 +5,13 @@ can never become code.
 """
 
 import os
-import re
-import shlex
 import string
-import sys
 from functools import cache
 from typing import Any
 
+from yolosurgery.report.command_line import quote_for_shell
+
 _PLAIN_IN_C = (string.ascii_letters + string.digits + " _-.").encode()
-_PLAIN_IN_CMD = re.compile(r"[\w.:\\/-]+", re.ASCII)
 
 
 def _quote_for_c(text: str) -> str:
@@ -22,15 +20,10 @@ def _quote_for_c(text: str) -> str:
     return f'"{"".join(characters)}"'
 
 
-def _quote_for_shell(path: object) -> str:
+def _quote_path_for_shell(path: object) -> str:
     """Return a path as one shell word that no program can take for an option."""
     text = str(path)
-    if text.startswith("-"):
-        text = os.path.join(".", text)
-    if sys.platform != "win32":
-        return shlex.quote(text)
-    # cmd.exe has only double quotes. It expands %NAME% even inside them, so a percent sign is escaped outside.
-    return text if _PLAIN_IN_CMD.fullmatch(text) else '"{}"'.format(text.replace("%", '"^%"'))
+    return quote_for_shell(os.path.join(".", text) if text.startswith("-") else text)
 
 
 def _quote_path_for_python(path: object) -> str:
@@ -48,7 +41,7 @@ def _environment() -> Any:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(c=_quote_for_c, sh=_quote_for_shell, py=ascii, path=_quote_path_for_python)
+    environment.filters.update(c=_quote_for_c, sh=_quote_path_for_shell, py=ascii, path=_quote_path_for_python)
     return environment
 
 

@@ -1,14 +1,15 @@
 """The levers that need training: ReLU, and pruning channels and bottlenecks.
 
 Each promising kind of change first gets a trial, which is a refit and a few steps. Only a plan that is still expected
-to beat the best candidate then gets the rest of the time.
+to beat the best candidate then gets the rest of the time. What pruning saves is hard to predict, so under a goal for
+speed, a pruned model is trained only once a trial of that same architecture has been fast enough.
 """
 
 import math
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate
 from statistics import median
 
 import numpy as np
@@ -26,11 +27,12 @@ from yolosurgery.search.goal import MIN_SPEED_GAIN
 from yolosurgery.search.photos import MIN_TRAINING_PHOTOS, PhotoSplit
 from yolosurgery.search.prices import TimeModel, measure_time_model
 from yolosurgery.search.sizes import area
-from yolosurgery.search.training_plans import Plan, Planner, ReluOption
+from yolosurgery.search.training_plans import LIKELY_TIME_PER_MAC, Plan, Planner, ReluOption
 from yolosurgery.search.variants import Trial, Variant
 
 _TRIAL_STEPS = 20
 _MIN_STEPS = 100
+_MAX_PRUNING_TRIALS = 3
 _EVALUATION_OVERHEAD = 1.15  # of a recovery's steps with its evaluations, over the steps alone
 _TRIALS_PER_TRAINING = 3  # the time of a trial, a second refit, and at least as much for the steps
 # A trial on a CPU takes about as long as this many forward passes of the fp32 baseline at the same size.
@@ -38,23 +40,29 @@ _PASSES_PER_TRIAL = 4000
 _MAX_BASES = 4
 _MIN_AREA_RATIO = 1.12  # between the sizes of two bases
 _MAX_SAVING = 0.5
-_LIKELY_TIME_PER_MAC = 0.85
 _LIKELY_RELU_SPEEDUP = 1.3  # the most that it gains on a CPU
-_EARLY_SHARE = 0.6  # of all activation values, for "ReLU only where it pays"
+_RELU_SHARES = (0.3, 0.6, 0.8)  # of all activation values, for ReLU in only some layers
 
 
-def find_early_layers(network: Network) -> tuple[tuple[int, ...], float]:
-    """Return the first layers, which hold most of the activation values, and their share of the convolutions."""
+def choose_relu_layers(network: Network, left_out: Sequence[int]) -> Iterator[tuple[tuple[int, ...] | None, float]]:
+    """Yield ever larger sets of layers for ReLU, each with its share of the convolutions. The last is None, for all.
+
+    ReLU saves time on each activation value, and costs accuracy in each convolution. So the layers with the largest
+    feature maps come first. The sets before the last do not have the layers in `left_out`.
+    """
     trace = trace_any_model(network, 4 * int(network.largest_stride or 32))
     values = np.zeros(len(network.layers) - 1)
     convs = np.zeros_like(values)
     for name, width in trace.widths.items():
         (layer,) = prune.find_layers([name])
-        if layer < len(values):
+        if layer < len(values) and layer not in left_out:
             values[layer] += width / max(trace.output_strides[name], 1) ** 2
             convs[layer] += 1
-    count = next(index for index, total in enumerate(accumulate(values), 1) if total >= _EARLY_SHARE * values.sum())
-    return tuple(np.flatnonzero(convs[:count]).tolist()), float(convs[:count].sum() / convs.sum())
+    order = sorted(np.flatnonzero(convs).tolist(), key=lambda layer: -values[layer] / convs[layer])
+    counts = np.searchsorted(values[order].cumsum(), values.sum() * np.array(_RELU_SHARES)) + 1
+    for count in sorted(set(counts[counts < len(order)].tolist())):
+        yield tuple(sorted(order[:count])), float(convs[order[:count]].sum() / convs.sum())
+    yield None, 1.0
 
 
 class TrainedLevers:
@@ -72,6 +80,7 @@ class TrainedLevers:
         self._time_model: TimeModel | None = None
         self._trial_seconds = 0.0  # of the last trial
         self._step_seconds = math.inf
+        self._pruning_trials = 0
 
     @cached_property
     def _prune_only(self) -> PrunedParts | None:
@@ -88,9 +97,14 @@ class TrainedLevers:
         return space if space.max_fraction > 0 else None
 
     @property
+    def _time_per_mac(self) -> float:
+        return max(self._time_model.time_per_mac, 0) if self._time_model else LIKELY_TIME_PER_MAC
+
+    @property
     def _max_saving(self) -> float:
-        time_per_mac = max(self._time_model.time_per_mac, 0) if self._time_model else _LIKELY_TIME_PER_MAC
-        return min(time_per_mac * prune.floor_to_percent(self._space.max_fraction), _MAX_SAVING) if self._space else 0
+        if self._space is None:
+            return 0
+        return min(self._time_per_mac * prune.floor_to_percent(self._space.max_fraction), _MAX_SAVING)
 
     def run(self, baseline_seconds: float) -> None:
         """Plan, try and train. `baseline_seconds` is the time of one forward pass here, at the trained size."""
@@ -123,17 +137,33 @@ class TrainedLevers:
         while plan := planner.propose(bases, explorer.best):
             if plan.saving and self._time_model is None:
                 self._time_model = self._measure_time_model(plan.base)
-            elif planner.is_tried(plan):
+                self._tell_about_pruning(planner)
+                continue
+            is_speed_in_doubt = bool(plan.saving and explorer.goal.speedup)
+            needs_trial = is_speed_in_doubt or not planner.is_tried(plan)
+            if needs_trial and not self._has_time_to_train():
+                return
+            if not needs_trial or self._passes_trial(plan, planner, bases):
                 self._train(plan)
                 return
-            elif self._has_time_to_train():
-                planner.learn(plan, self._try(plan))
-            else:
-                return
-            planner.max_saving = self._max_saving
         trials = f" after {format_count(len(planner.difficulty), 'short trial')}" if planner.difficulty else ""
         aim = "beat the best candidate" if explorer.best else "meet the goal"
         self._notes.append(f"No time was spent on training: ReLU and pruning were not expected to {aim}{trials}.")
+
+    def _tell_about_pruning(self, planner: Planner) -> None:
+        planner.time_per_mac = self._time_per_mac
+        planner.max_saving = self._max_saving if self._pruning_trials < _MAX_PRUNING_TRIALS else 0
+
+    def _passes_trial(self, plan: Plan, planner: Planner, bases: list[Trial]) -> bool:
+        """Try a plan, and return whether it meets a goal for speed and is still about the best that could."""
+        explorer = self._explorer
+        trial = self._try(plan)
+        planner.learn(plan, trial)
+        self._pruning_trials += bool(plan.saving)
+        self._tell_about_pruning(planner)
+        if not explorer.goal.speedup or trial.speed.interval[0] < explorer.goal.speedup:
+            return False
+        return planner.is_worth_training(plan, bases, explorer.best)
 
     def _has_time_to_train(self) -> bool:
         needed = _TRIALS_PER_TRAINING * self._trial_seconds
@@ -160,11 +190,12 @@ class TrainedLevers:
         return bases
 
     def _time_relu(self, base: Trial) -> list[ReluOption]:
-        """Time ReLU in the early layers and in all, and return the options that are measurably faster."""
+        """Time ReLU in more and more layers, and return the options that are measurably faster."""
         options = []
         to_beat = MIN_SPEED_GAIN
+        # Outside the quantised layers, an activation costs little.
         with self._explorer.timing_against(base.variant, base.size) as time_variant:
-            for layers, share in (find_early_layers(self._network), (None, 1.0)):
+            for layers, share in choose_relu_layers(self._network, left_out=base.variant.float_layers):
                 with suppress(Unavailable):
                     speedup = time_variant(base.variant.with_changes(act="relu", layers=layers), to_beat).speedup
                     if speedup > to_beat:
@@ -188,7 +219,7 @@ class TrainedLevers:
             variant = variant.with_changes(act="relu", layers=plan.relu.layers)
         if plan.saving:
             assert self._time_model and self._space
-            fraction = math.ceil(100 * plan.saving / self._time_model.time_per_mac) / 100
+            fraction = math.ceil(100 * plan.pruned) / 100
             fraction = min(fraction, prune.floor_to_percent(self._space.max_fraction))
             variant = variant.with_changes(prune=fraction, prune_only=self._prune_only, prices=self._time_model.prices)
         return variant
@@ -218,14 +249,14 @@ class TrainedLevers:
         start = time.monotonic()
         variant = self._variant_for(plan, _TRIAL_STEPS)
         step_ends = self._convert(variant, deadline_stops_it=False)
-        # The first steps are slower, since each of them updates the optimizer's preconditioners.
-        self._step_seconds = median(np.diff(step_ends[-_TRIAL_STEPS // 2 :]).tolist() or [math.inf])
         trial = self._explorer.measure(variant, plan.base.size)
-        self._trial_seconds = time.monotonic() - start
+        if len(step_ends) > 1:  # it has none if this variant was tried before
+            # The first steps are slower, since each of them updates the optimizer's preconditioners.
+            self._step_seconds = median(np.diff(step_ends[-_TRIAL_STEPS // 2 :]).tolist())
+            self._trial_seconds = time.monotonic() - start
         if self._time_model and variant.changes.prune:
             saving = 1 - Plan(plan.base, plan.relu, 0).speedup / trial.speed.speedup
-            if saving >= 2 * (MIN_SPEED_GAIN - 1):
-                self._time_model = self._time_model._replace(time_per_mac=saving / variant.changes.prune)
+            self._time_model = self._time_model._replace(time_per_mac=saving / variant.changes.prune)
         return trial
 
     def _train(self, plan: Plan) -> None:

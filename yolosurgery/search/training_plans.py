@@ -15,11 +15,12 @@ from yolosurgery.search.variants import Trial
 Kind = Literal["relu", "prune"]
 
 _RELU_LOSS = 0.045  # with ReLU in every layer
-_PRUNING_LOSS = 0.4  # times the square of the fraction of the time that is saved
+_PRUNING_LOSS = 0.29  # times the square of the fraction of the MACs that is removed
 _OPTIMISM = 0.6  # until a trial has shown otherwise, a change may lose only this much of the above
 _LOSS_AFTER_TRAINING = 0.45  # of the loss after a trial
 _MIN_SAVING = 0.05  # of the time, for pruning
 _MIN_SPEED_GAIN = 1.05
+LIKELY_TIME_PER_MAC = 0.85  # the fraction of the time that pruning saves, over the fraction of the MACs
 _SPEED_MARGIN = 1.02  # over the goal, since a candidate has to meet it at the slow end of its interval
 
 
@@ -38,13 +39,19 @@ class Plan:
     base: Trial
     relu: ReluOption | None
     saving: float  # the fraction of the time that pruning has to save
+    time_per_mac: float = LIKELY_TIME_PER_MAC
+
+    @property
+    def pruned(self) -> float:
+        """The fraction of the MACs that pruning has to remove."""
+        return self.saving / self.time_per_mac if self.saving else 0
 
     @property
     def losses(self) -> dict[Kind, float]:
         """What each of its changes would lose in an easy model."""
         losses: dict[Kind, float] = {"relu": _RELU_LOSS * self.relu.share} if self.relu else {}
         if self.saving:
-            losses["prune"] = _PRUNING_LOSS * self.saving**2
+            losses["prune"] = _PRUNING_LOSS * self.pruned**2
         return losses
 
     @property
@@ -60,6 +67,7 @@ class Planner:
     goal: Goal
     relu_options: Sequence[ReluOption]
     max_saving: float  # of the time, by pruning
+    time_per_mac: float = LIKELY_TIME_PER_MAC
     difficulty: dict[Kind, float] = field(default_factory=dict)  # each tried kind's loss, over an easy model's
 
     def is_tried(self, plan: Plan) -> bool:
@@ -82,6 +90,8 @@ class Planner:
         """Set the difficulty of the kinds that a trial was the first to have."""
         known = {kind: loss for kind, loss in plan.losses.items() if kind in self.difficulty}
         new = {kind: loss for kind, loss in plan.losses.items() if kind not in known}
+        if not new:
+            return
         loss = _LOSS_AFTER_TRAINING * (trial.drop - plan.base.drop) - self._expected_loss(plan.base, known)
         factor = loss / (plan.base.accuracy.overall.map50_95.a * sum(new.values()))
         self.difficulty |= dict.fromkeys(new, max(factor, 0.1))
@@ -95,11 +105,11 @@ class Planner:
                 saving = max(needed, _MIN_SAVING) if needed > 0 else 0
             else:
                 slack = self.goal.allowed_drop(base) - self.expected_drop(without_pruning)
-                saving = math.sqrt(max(slack, 0) / self._expected_loss(base, {"prune": _PRUNING_LOSS}))
-                saving = min(0.95 * saving, self.max_saving)
+                pruned = math.sqrt(max(slack, 0) / self._expected_loss(base, {"prune": _PRUNING_LOSS}))
+                saving = min(0.95 * pruned * self.time_per_mac, self.max_saving)
                 saving = saving if saving >= _MIN_SAVING else 0
             if saving <= self.max_saving and (relu or saving):
-                yield Plan(base, relu, saving)
+                yield Plan(base, relu, saving, self.time_per_mac)
 
     def propose(self, bases: Sequence[Trial], best: Trial | None) -> Plan | None:
         """Return the best plan that could meet the goal and beat the best candidate so far, if there is one."""
@@ -111,3 +121,11 @@ class Planner:
             return min(promising, key=self.expected_drop, default=None)
         to_beat = _MIN_SPEED_GAIN * (best.speed.speedup if best else 1)
         return max((plan for plan in plans if plan.speedup > to_beat), key=lambda plan: plan.speedup, default=None)
+
+    def is_worth_training(self, plan: Plan, bases: Sequence[Trial], best: Trial | None) -> bool:
+        """Return whether a plan that is fast enough may beat the best candidate, and no other is clearly better."""
+        drop = self.expected_drop(plan)
+        if drop > self.goal.allowed_drop(plan.base) or (best and drop >= best.drop - MIN_ACCURACY_GAIN):
+            return False
+        other = self.propose(bases, best)
+        return other is None or drop <= self.expected_drop(other) + MIN_ACCURACY_GAIN
