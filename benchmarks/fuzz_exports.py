@@ -36,17 +36,22 @@ def main(first=0, count=2000):
             dependencies.import_onnx,
             dependencies.import_onnxruntime,
             dependencies.import_litert,
+            dependencies.import_coremltools,
             ultralytics_tools._import_ultralytics,
         ):
             load()
-        for command in ("verify", "inspect"):
+        for command in ("verify", "inspect", "predict"):
             getattr(fuzz_exports.yolosurgery, command)
         for seed in range(first, first + count):
             (case := forking.Process(target=attempt, args=(Path(name), seed, answers := forking.SimpleQueue()))).start()
             case.join(_SECONDS)
             ending = "hung" if case.is_alive() else f"died with {case.exitcode}"
             case.kill()
-            outcome = f"BUG: {fuzz_exports.KINDS[seed % 5]} {ending}" if answers.empty() else answers.get()
+            outcome = (
+                f"BUG: {fuzz_exports.KINDS[seed % len(fuzz_exports.KINDS)]} {ending}"
+                if answers.empty()
+                else answers.get()
+            )
             if outcome.startswith("BUG") and not outcomes[outcome]:
                 print(f"seed {seed}: {outcome}", flush=True)
             outcomes[outcome] += 1

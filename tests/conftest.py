@@ -13,6 +13,7 @@ import itertools  # noqa: E402
 import random  # noqa: E402
 import shutil  # noqa: E402
 import sys  # noqa: E402
+from contextlib import suppress  # noqa: E402
 
 import pytest  # noqa: E402
 from click.testing import CliRunner  # noqa: E402
@@ -174,6 +175,19 @@ def saved(tmp_path):
 def small(saved):
     """A small seeded Focus checkpoint of our own making."""
     return saved(tiny.model().half())
+
+
+@pytest.fixture
+def symlink():
+    """As `os.symlink`. It skips the test where that takes a privilege, as on Windows, or does nothing, as in Wine."""
+
+    def link(target, path):
+        with suppress(OSError):
+            os.symlink(target, path, os.path.isdir(target))
+        if not os.path.islink(path):
+            missing("needs symbolic links")
+
+    return link
 
 
 @pytest.fixture

@@ -66,9 +66,15 @@ def run(code, language, folder, name=None):
     ours = Path(sys.executable).parent
     programs = provided(name) if name else ours
     # CI turns off OpenVINO's and NNCF's usage reports.
-    settings = {**os.environ, "PATH": f"{programs}:{ours}:{os.environ['PATH']}", "CI": "true", "TQDM_DISABLE": "1"}
-    command = ["bash", "-ec", code] if language == "sh" else [programs / "python", "-c", code]
-    done = subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True)
+    search_path = os.pathsep.join(map(str, [programs, ours, sysconfig.get_path("scripts"), os.environ["PATH"]]))
+    settings = {**os.environ, "PATH": search_path, "CI": "true", "TQDM_DISABLE": "1"}
+    command = (
+        ["bash", "-ec", code] if language == "sh" else [programs / "python" if name else sys.executable, "-c", code]
+    )
+    is_for_cmd = language == "sh" and sys.platform == "win32"
+    if is_for_cmd:
+        command = " && ".join(code.splitlines())
+    done = subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True, shell=is_for_cmd)
     assert done.returncode == 0, f"{code}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
     return done.stdout + done.stderr
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import pickletools
 import random
 import shutil
@@ -18,10 +19,13 @@ from yolosurgery.checkpoint import pickler
 from yolosurgery.checkpoint.container import unpickle_file
 from yolosurgery.checkpoint.saved_optimizer import PARAM_GROUP_LAYOUTS, group_parameters
 from yolosurgery.data.dataset import Dataset
+from yolosurgery.model import history
 from yolosurgery.model.copies import clone
 from yolosurgery.model.network import Network
+from yolosurgery.model.weights import Weights
 from yolosurgery.nn import family
 from yolosurgery.nn.standin import stand_in_class
+from yolosurgery.options import ConvertOptions
 from yolosurgery.yamls import text
 
 ODD = [
@@ -174,9 +178,21 @@ class Fuzzer:
         optimizer["state"] = {0: {"momentum_buffer": groups[0][0].detach().float()}}
         return {"epoch": 1, "model": model, "optimizer": optimizer, "opt": {"freeze": [2], "imgsz": 64}}
 
+    def with_damaged_history(self, rng):
+        checkpoint = self.checkpoint()
+        options = ConvertOptions("a.pt", "b.pt", stem="conv", classes=["cat"], rename_class={"cat": "lynx"})
+        steps = history.with_verdict(history.add_step([], "convert", ["0" * 64], options), "PASS")
+        history.record(Weights(Network(checkpoint["model"])), history.join([steps, steps]))
+        stored = vars(checkpoint["model"])
+        if rng.random() < 0.7:
+            stored[history.KEY] = json.dumps(mutate_values(json.loads(stored[history.KEY]), rng, ODD))
+        else:
+            stored[history.KEY] = mutate_bytes(stored[history.KEY].encode(), rng, TOKENS).decode("latin-1")
+        return checkpoint
+
     def write_case(self, rng):
         kinds = ["container", "pickle", "opcodes", "values", "values", "text", "rows", "rows", "data"]
-        kind = rng.choice([*kinds, "unusual", "unusual", "unusual pickle", "repacked", "state dict"])
+        kind = rng.choice([*kinds, "unusual", "unusual", "unusual pickle", "repacked", "state dict", "history"])
         path = self.folder / {"text": "case.yaml", "rows": "case.yaml", "data": "data.yaml"}.get(kind, "case.pt")
         if kind == "state dict":
             pickler.write(
@@ -196,6 +212,8 @@ class Fuzzer:
                     archive.writestr(
                         name, mutate_bytes(source.read(name), rng) if name.endswith(".pkl") else source.read(name)
                     )
+        elif kind == "history":
+            pickler.write(self.with_damaged_history(rng), path, legacy=False)
         elif kind == "container":
             path.write_bytes(mutate_bytes(rng.choice(self.files), rng))
         elif kind in ("pickle", "opcodes"):

@@ -11,7 +11,16 @@ import yolosurgery
 from tests import built, formats, material, tiny
 from tests.fuzz import TOKENS, mutate_bytes
 
-KINDS = ("tensors", "onnx", "openvino", "ncnn", "tflite")
+# Our own exports, with their metadata and histories, by the name and the options that make each.
+_OURS = {
+    "our nms": ("m.onnx", {"nms": True}),
+    "our deepstream": ("m.onnx", {"layout": "deepstream"}),
+    "our tflite": ("m.tflite", {"nms": True}),
+    "our openvino": ("m.xml", {}),
+    "our ncnn": ("m.param", {}),
+    "our coreml": ("m.mlpackage", {"nms": True}),
+}
+KINDS = ("tensors", "onnx", "openvino", "ncnn", "tflite", *_OURS)
 _NUMBERS = [b"0", b"-1", b"7", b"99999999", b"=", b'"', b" ", b"\n", b"<", b"/>"]
 _ARRAYS = [
     np.zeros(0),
@@ -39,6 +48,9 @@ def write_seeds(folder, kinds=KINDS):
         graph = makers[kind](folder / "m.onnx")
         for path in {graph, graph if kind == "onnx" else graph.with_suffix(".bin")}:
             shutil.copy(path, folder / kind)
+    for kind in set(kinds) & _OURS.keys():
+        name, ours = _OURS[kind]
+        yolosurgery.export(folder / "model.pt", folder / kind / name, imgsz=64, **ours)
     if "tflite" in kinds:
         shutil.copyfile(
             material.SHARED / "checkpoints" / "trained" / "crops_n_raw_int8.tflite", folder / "tflite" / "m.tflite"
@@ -79,13 +91,17 @@ def run(folder, seed, kinds=KINDS):
     kind = kinds[seed % len(kinds)]
     case = folder / "case"
     shutil.rmtree(case, ignore_errors=True)
-    paths = sorted(shutil.copytree(folder / kind, case).iterdir())
+    paths = sorted(path for path in shutil.copytree(folder / kind, case).rglob("*") if path.is_file())
     target = case if kind == "tensors" else paths[-1]
+    if kind in _OURS:
+        target = case / _OURS[kind][0]
     spoil = rng.choice([_other_arrays, _other_header, _other_bytes]) if kind == "tensors" else _other_bytes
-    spoil(rng.choice([*paths, paths[-1], paths[-1]]), rng)
+    spoil(rng.choice(paths if kind in _OURS else [*paths, paths[-1], paths[-1]]), rng)
     try:
         if kind == "tflite" or (kind != "tensors" and rng.random() < 0.3):
             report = yolosurgery.inspect(target)
+        elif kind in _OURS and rng.random() < 0.4:
+            report = yolosurgery.predict(target, folder / "set")
         else:
             report = yolosurgery.verify(folder / "model.pt", target, images=folder / "set", imgsz=64)
     except yolosurgery.YolosurgeryError as error:

@@ -17,6 +17,8 @@ OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_demo_and_a_conversion(small, tmp_path, route):
+    if route == "git" and not shutil.which("git"):
+        pytest.skip("needs git")
     source = tmp_path / "source"
     site = tmp_path / "site"
     shutil.copytree(material.PROJECT, source, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__"))

@@ -5,6 +5,7 @@ import torch
 import yolosurgery
 from yolosurgery.checkpoint.equality import find_first_difference, is_identical_tensor
 from yolosurgery.commands.demo import seed_weights
+from yolosurgery.model import history
 from yolosurgery.model.network import Network
 from yolosurgery.nn import family
 from yolosurgery.nn.convs import conv_blocks, fuse_conv_bn
@@ -98,7 +99,9 @@ def assert_same_tensors(first, second):
 
 
 def assert_same_content(first, second):
-    assert find_first_difference(yolosurgery.load(first).content, yolosurgery.load(second).content) is None
+    """Their histories may differ, since those name their sources."""
+    contents = (yolosurgery.load(path).content for path in (first, second))
+    assert find_first_difference(*contents, ignore=frozenset({history.KEY})) is None
 
 
 def classes(path):

@@ -1,4 +1,4 @@
-from yolosurgery.cli import main
+from yolosurgery.cli import run
 
 if __name__ == "__main__":
-    main(prog_name="yolosurgery")
+    run()

@@ -115,7 +115,7 @@ def test_paths_and_numpy_values_become_plain(shared, converted):
 def test_save_makes_paths_and_numpy_values_plain(saved):
     path = saved(tiny.model(), folder=pathlib.Path("a/b"), score=np.float32(0.5))
     content = yolosurgery.load(path).content
-    assert content["folder"] == "a/b"
+    assert content["folder"] == str(pathlib.Path("a/b"))
     assert content["score"] == 0.5
 
 

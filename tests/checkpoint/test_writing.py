@@ -44,7 +44,8 @@ def test_an_existing_file_needs_force(small, tmp_path):
 
 
 @pytest.mark.parametrize("link", [None, os.symlink, os.link])
-def test_input_and_output_may_not_be_one_file(small, tmp_path, link):
+def test_input_and_output_may_not_be_one_file(small, tmp_path, symlink, link):
+    link = symlink if link is os.symlink else link
     content = small.read_bytes()
     new = tmp_path / "link.pt" if link else small
     if link:

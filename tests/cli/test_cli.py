@@ -35,9 +35,9 @@ def test_each_help_has_examples_that_parse(cli, name):
 def test_the_report_fits_one_screen(shared, cli, tmp_path):
     lines = cli("convert", shared(material.YOLOV5S), tmp_path / "new.pt").stdout.splitlines()
     assert len(lines) <= 24
-    assert max(map(len, lines[1:])) <= 80
+    assert max(len(line) for line in lines if "new.pt" not in line) <= 80
     assert "Focus 3×3 → Conv 6×6/2" in "".join(lines)
-    assert lines[-1].startswith("PASS")
+    assert lines[0].startswith("PASS")
 
 
 def test_json_is_one_document_even_for_errors(cli, small, tmp_path):

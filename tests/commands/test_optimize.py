@@ -231,7 +231,7 @@ def test_the_command_line_times_it_for_real(shared, crops, cli, tmp_path):
         ("a.onnx", {"for_": "ncnn"}, "End the output's name in .param"),
         ("a.onnx", {"imgsz": 100}, "multiple of the stride"),
         ("a.onnx", {"cost": 3}, "takes a function"),
-        ("a.pt", {}, "chooses no format"),
+        ("a.pt", {}, "does not say which format"),
     ],
 )
 def test_bad_requests(small, tmp_path, output, options, message):

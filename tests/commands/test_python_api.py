@@ -16,7 +16,7 @@ def test_a_report_prints_as_the_command_does(small, cli, tmp_path):
     report = yolosurgery.convert(*arguments, c3="full", force=True)
     assert str(report) == repr(report) == printed
     assert str(yolosurgery.inspect(small)) == cli("inspect", small).stdout.strip()
-    assert str(yolosurgery.rewrite(tiny.model(), optimizer=None)).startswith("  layer  change")
+    assert str(yolosurgery.rewrite(tiny.model(), optimizer=None)).startswith("PASS  The new model computes the same.")
     assert pickle.loads(pickle.dumps(yolosurgery.convert)) is yolosurgery.convert
 
 

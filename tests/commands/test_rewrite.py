@@ -79,7 +79,8 @@ def test_other_live_models(shared, yolov5, tmp_path):
 
 
 def test_a_distributed_model_is_told_to_rewrite_first(tmp_path):
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         for wrapper in (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel):
             with pytest.raises(RequestError, match="Rewrite it first"):

@@ -53,7 +53,7 @@ def test_a_data_yaml_as_each_tool_writes_it(root, yaml_path, text):
 
 def test_polygons_and_class_subsets(root):
     (root / "data.yaml").write_text(f"val: valid/images\n{NAMES}")
-    (root / "valid" / "labels" / "a.b.txt").write_text("\ufeff2 0.1 0.2 0.5 0.1 0.3 0.9\r\n")
+    (root / "valid" / "labels" / "a.b.txt").write_bytes("\ufeff2 0.1 0.2 0.5 0.1 0.3 0.9\r\n".encode())
     dataset = Dataset.read(root / "data.yaml")
     assert torch.allclose(dataset.read_labels(dataset.images[0]), torch.tensor([[2, 0.1, 0.1, 0.5, 0.9]]))
     assert dataset.map_classes_to_model(["bird", "cat"]).tolist() == [1, -1, 0]
@@ -72,11 +72,11 @@ def test_names_that_differ_only_in_case_can_be_two_classes():
     assert match_class_names(["x", "Crane"], ["crane", "CRANE"]) == {}
 
 
-def test_a_linked_folder_leads_where_yolov5_goes(root, small, cli, tmp_path):
+def test_a_linked_folder_leads_where_yolov5_goes(root, small, cli, tmp_path, symlink):
     """Past the link, `..` is the parent of its target. Another data set lies where the text alone would lead."""
     (root / "configs").mkdir()
     (root / "configs" / "data.yaml").write_text(f"val: ../valid/images\n{NAMES}")
-    (tmp_path / "link").symlink_to(root / "configs")
+    symlink(root / "configs", tmp_path / "link")
     shutil.copytree(root / "valid", tmp_path / "valid")
     (tmp_path / "valid" / "labels" / "a.b.txt").write_text("0 0.5 0.5 0.2 0.4\n2 0.2 0.2 0.1 0.1\n")
     arguments = ["verify", small, small, "--data", tmp_path / "link" / "data.yaml", "--imgsz", 64]

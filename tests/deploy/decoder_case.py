@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import yolosurgery
 from tests.conftest import missing
-from yolosurgery.backends import ultralytics_tools
+from yolosurgery.backends.nms import non_max_suppression
 from yolosurgery.backends.open_model import open_runner
 from yolosurgery.data.images import InputFormat, load_image
 from yolosurgery.parity.decoding.pairing import match_outputs
@@ -53,7 +53,7 @@ class DecoderCase:
         prediction = self._predict(open_runner(model))
         best_scores = prediction.confidences.amax(2).flatten().topk(CANDIDATES + 1).values
         self.confidence = float(best_scores[-2:].mean())
-        detections, kept = ultralytics_tools.non_max_suppression(
+        detections, kept = non_max_suppression(
             prediction.boxes[0], prediction.confidences[0], self.confidence, NMS_IOU, False
         )
         self.expected = self._to_photo_pixels(detections, image)

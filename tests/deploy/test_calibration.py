@@ -29,7 +29,7 @@ def test_images_are_letterboxed_named_uniquely_and_listed(export, photos, tmp_pa
     (tmp_path / "in" / "broken.png").write_text("no image")
     written = export(tmp_path / "in").calibration
     listed = list(map(Path, Path(written.list_file).read_text().splitlines()))
-    assert [path.name for path in listed] == ["one_two.png", "ONE_TWO-2.png", "one_two-3.png"]
+    assert [path.name.lower() for path in listed] == ["one_two.png", "one_two-2.png", "one_two-3.png"]
     assert [Path(image.path).name for image in written.skipped_images] == ["broken.png"]
     pixels = np.array(Image.open(listed[0]))
     assert pixels.shape == (64, 64, 3)

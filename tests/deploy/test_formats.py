@@ -241,6 +241,7 @@ def test_on_macos_apples_runtime_gives_the_verdict(coremltools, detector, tmp_pa
     assert verify_with(0.01).verdict == "FAIL"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-ins for ncnn's tools are functions of bash")
 def test_ncnns_int8_steps_read_a_set_whose_path_has_a_space(detector, photos, tmp_path, monkeypatch):
     """Scripts stand in for ncnn's tools. As the real one does, ncnn2table ends a path at a space."""
     monkeypatch.chdir(tmp_path)
@@ -272,8 +273,8 @@ def test_ncnns_int8_steps_read_a_set_whose_path_has_a_space(detector, photos, tm
     ],
 )
 def test_on_windows_paths_are_quoted_for_cmd(monkeypatch, path, word):
-    monkeypatch.setattr(rendering.sys, "platform", "win32")
-    assert rendering._quote_for_shell(path) == word
+    monkeypatch.setattr("sys.platform", "win32")
+    assert rendering._quote_path_for_shell(path) == word
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 
 from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.backends.graph_runner import Arrays
+from yolosurgery.backends.nms import non_max_suppression
 from yolosurgery.errors import InputError
 from yolosurgery.results import NmsSettings, TensorInfo
 from yolosurgery.safety import dependencies
@@ -22,7 +23,7 @@ def emulate_nms(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings) ->
     """Return (detections, 6) of corners, score and class index, from centres and sizes and (candidates, classes)."""
     xywh, confidences = (torch.from_numpy(np.array(array, np.float32)) for array in (boxes, scores))
     limit = settings.max_det or _NO_LIMIT
-    table, _ = tools.non_max_suppression(
+    table, _ = non_max_suppression(
         xywh, confidences, settings.conf, settings.iou, settings.multi_label, limit, settings.agnostic
     )
     return table.numpy()

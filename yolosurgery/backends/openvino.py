@@ -43,7 +43,9 @@ def _core() -> Any:
 
     Each Core swaps the stack that signal handlers run on, and two that end out of order leave a freed one in place.
     """
-    return dependencies.import_openvino().Core()
+    core = dependencies.import_openvino().Core()
+    core.set_property({"ENABLE_MMAP": False})  # on Windows, a mapped file can be neither replaced nor moved
+    return core
 
 
 def read_model(path: Path) -> Any:

@@ -1,9 +1,8 @@
-"""NMS and accuracy metrics, taken from ultralytics. Every use of its non-public API is in this file."""
+"""Box arithmetic and accuracy metrics, taken from ultralytics. Every use of its non-public API is in this file."""
 
 import os
 import sys
 from functools import cache
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,12 +13,8 @@ from torch import Tensor
 
 from yolosurgery.safety import dependencies
 
-MAX_DETECTIONS = 300  # detections in one image, as in val.py
 IOU_THRESHOLDS = torch.linspace(0.5, 0.95, 10)
 _OFFLINE_ENVIRONMENT = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
-# ultralytics' NMS takes an input with six boxes for the output of an end-to-end model, so there must always be more.
-_PADDING_BOXES = 7
-_NO_TIME_LIMIT = 1e9  # seconds
 _AP_POSITION = 5  # among the results of `ap_per_class`
 
 
@@ -27,7 +22,6 @@ class _UltralyticsParts(NamedTuple):
     """The modules and the one method that we use."""
 
     metrics: Any
-    nms: Any
     ops: Any
     match_predictions: Any
 
@@ -46,49 +40,13 @@ def _import_ultralytics() -> _UltralyticsParts:
         os.environ.update(_OFFLINE_ENVIRONMENT)
     try:
         from ultralytics.engine.validator import BaseValidator
-        from ultralytics.utils import metrics, nms, ops
+        from ultralytics.utils import metrics, ops
     finally:
         Image.open = original_open
         for name in (*_OFFLINE_ENVIRONMENT, "OMP_NUM_THREADS"):
             os.environ.pop(name, None)
         os.environ.update(original_environment)
-    return _UltralyticsParts(metrics, nms, ops, BaseValidator.match_predictions)
-
-
-def enable_compiled_nms() -> None:
-    """Import torchvision, which takes a second or two. Only then does ultralytics use its compiled NMS."""
-    import_module("torchvision")
-
-
-def non_max_suppression(
-    boxes: Tensor,
-    scores: Tensor,
-    confidence: float,
-    iou: float,
-    multi_label: bool,
-    limit: int = MAX_DETECTIONS,
-    agnostic: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Run NMS on one image's candidates: `boxes` as (candidates, 4) in xywh, and `scores` as (candidates, classes).
-
-    A box may be kept for several classes, or only for its best one, as `multi_label` says. Returns the detections
-    as rows of (x1, y1, x2, y2, score, class), and the index of the candidate that each came from.
-    """
-    rows = torch.cat([boxes, scores], 1)
-    padding = boxes.new_zeros(_PADDING_BOXES, rows.shape[1])
-    # NMS shifts each box by its class. In fp32, that would round a box according to its class's number.
-    prediction = torch.cat([rows, padding]).T[None].double()
-    detections, indices = _import_ultralytics().nms.non_max_suppression(
-        prediction,
-        confidence,
-        iou,
-        agnostic=agnostic,
-        multi_label=multi_label,
-        max_det=limit,
-        max_time_img=_NO_TIME_LIMIT,
-        return_idxs=True,
-    )
-    return detections[0].to(boxes), indices[0].flatten().long()
+    return _UltralyticsParts(metrics, ops, BaseValidator.match_predictions)
 
 
 def xywh_to_xyxy(centred: Tensor) -> Tensor:

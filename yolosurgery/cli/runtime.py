@@ -1,5 +1,6 @@
 """What every command shares: `--json`, exit codes, and a process that cleans up after itself."""
 
+import atexit
 import ctypes
 import errno
 import gc
@@ -114,6 +115,29 @@ def keep_freed_memory() -> None:
     if mallopt:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+@contextmanager
+def exit_without_teardown() -> Iterator[None]:
+    """End the process soon after a `sys.exit` in this block. Freeing torch's objects one by one takes 0.3 s or more.
+
+    Threads are still joined, and the exit handlers that were registered inside the block still run.
+    """
+    status = None
+
+    def end_process() -> None:
+        if isinstance(status, int):
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                with suppress(OSError, ValueError):
+                    stream.flush()
+            os._exit(status)
+
+    atexit.register(end_process)  # handlers run in reverse order, so this one is the last
+    try:
+        yield
+    except SystemExit as ending:
+        status = ending.code
+        raise
 
 
 def _import_torch() -> None:

@@ -19,7 +19,7 @@ from yolosurgery.parity.decoding.prediction import Prediction
 from yolosurgery.parity.metrics.black_box_stats import ConfidentBoxStats, OutlierImages
 from yolosurgery.parity.metrics.class_choice import ClassChoiceStats
 from yolosurgery.parity.metrics.detections import DetectionSummary, Pairing, pair_predictions
-from yolosurgery.parity.metrics.errors import CONFIDENT, CONFIDENT_BOXES, ErrorAccumulator
+from yolosurgery.parity.metrics.errors import CONFIDENT, CONFIDENT_BOXES, ErrorAccumulator, differ_clearly
 from yolosurgery.parity.metrics.kernels import ChangedKernel, find_changed_kernel
 from yolosurgery.parity.metrics.layer_errors import measure_layer_errors
 from yolosurgery.parity.metrics.layer_isolation import IsolatedLayers, isolate_layers
@@ -135,12 +135,24 @@ class VerificationEvidence(Evidence):
         super().__post_init__()
         self.detections = DetectionSummary((self.pair.a.class_names, self.pair.b.class_names))
         self._layer_errors: dict[bool, list[LayerDifference]] = {}
+        self._first_two: list[tuple[torch.Size, Prediction]] = []  # of A's predictions, each with its image's shape
 
     def add(self, images: Tensor, output_a: Output, output_b: Output) -> tuple[Prediction, Prediction, float]:
         a, b, score_error = super().add(images, output_a, output_b)
         self._update_highest_scores(0, a)
         self._update_highest_scores(1, b)
+        if len(self._first_two) < 2:
+            self._first_two.append((images.shape, a))
         return a, b, score_error
+
+    @cached_property
+    def is_input_independent(self) -> bool:
+        """Whether A's output barely depends on the image. The first two images mostly show that it does."""
+        if len(self._first_two) == 2 and self.are_comparable:
+            (first_shape, first), (second_shape, second) = self._first_two
+            if first_shape == second_shape and differ_clearly(first, second):
+                return False
+        return super().is_input_independent
 
     def pair_detections(self, a: Prediction, b: Prediction) -> Pairing | None:
         """Pair the detections in the two predictions that `add` has just returned."""

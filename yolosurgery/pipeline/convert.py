@@ -1,6 +1,5 @@
 """Converting one checkpoint file into another: read, rewrite, write, read back, judge, publish."""
 
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,10 +8,8 @@ from typing import NamedTuple
 
 from yolosurgery.backends.open_model import open_model
 from yolosurgery.backends.repo.loader import NotImportable, RepoLoader
-from yolosurgery.backends.torch_runner import TorchRunner
 from yolosurgery.checkpoint.checkpoint import Checkpoint, read_state_dict, replace_history, write_and_reread
 from yolosurgery.checkpoint.saved_optimizer import SavedOptimizer
-from yolosurgery.data.probes import sample_photos
 from yolosurgery.errors import InputError, OutputError, ParityError, RequestError
 from yolosurgery.flags import flag
 from yolosurgery.graph import cost
@@ -21,9 +18,6 @@ from yolosurgery.model import history, one_class
 from yolosurgery.model.weights import Weights
 from yolosurgery.model.wrappers import refresh_wrappers
 from yolosurgery.options import ConvertOptions
-from yolosurgery.parity.layer_mapping import adapt_input
-from yolosurgery.parity.metrics.detections import DetectionSummary
-from yolosurgery.parity.verification import ImageComparison
 from yolosurgery.pipeline import preflight
 from yolosurgery.pipeline.conversion_report import JudgedParts, build_report, judge_rewrites
 from yolosurgery.pipeline.job import Job
@@ -219,24 +213,7 @@ def _try_in_repo(source: Checkpoint, options: ConvertOptions, loader: RepoLoader
 
 
 def _write_page(options: ConvertOptions, report: Conversion, job: Job, written: Weights, parts: JudgedParts) -> None:
-    if not options.report:
-        return
-    from yolosurgery.report.page import write_page  # a plain conversion does without its imports
+    if options.report:
+        from yolosurgery.pipeline.conversion_page import write_conversion_page  # a plain conversion is faster without
 
-    if parts.recovery:
-        detections: DetectionSummary | None = parts.recovery.detections
-    else:
-        detections = None if report.unknown_blocks else _sample_detections(job, written)
-    write_page(report, [options.old, options.new], options, detections, (job.original.predicting, written.predicting))
-
-
-def _sample_detections(job: Job, written: Weights) -> DetectionSummary | None:
-    """Return both models' detections in the sample photos, for the page."""
-    interface = job.draft.interface
-    if interface.kept_classes[0] == []:  # they have no class in common
-        return None
-    old = adapt_input(TorchRunner.for_report(job.original.predicting, "old", None), interface)
-    new = TorchRunner.for_report(written.predicting, "new", None)
-    with suppress(InputError):  # a model that failed may not run at all
-        return ImageComparison(old, new, sample_photos(), classes=interface.kept_classes).measure().detections
-    return None
+        write_conversion_page(options, report, job, written, parts)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yolosurgery.backends import ultralytics_tools as tools
 from yolosurgery.backends.image_size import deployed_format, size_step
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.dataset import Dataset
@@ -148,7 +147,6 @@ class PseudoLabelScorer(Scorer):
         return self._accuracy(*self._labels.compare(self._baseline, scores), size)
 
     def start(self, baseline: Runner) -> Accuracy:
-        tools.enable_compiled_nms()
         self._labels = PseudoLabels(self._detect(self._original, self._trained, is_shifted=True), self._names)
         objects = int(self._labels.confident_objects.sum())
         if objects < max(_MIN_OBJECTS, _MIN_OBJECTS_PER_PHOTO * len(self.photos)):

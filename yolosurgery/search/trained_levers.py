@@ -250,9 +250,9 @@ class TrainedLevers:
         variant = self._variant_for(plan, _TRIAL_STEPS)
         step_ends = self._convert(variant, deadline_stops_it=False)
         trial = self._explorer.measure(variant, plan.base.size)
-        if len(step_ends) > 1:  # it has none if this variant was tried before
+        if step_ends:  # it has none if this variant was tried before
             # The first steps are slower, since each of them updates the optimizer's preconditioners.
-            self._step_seconds = median(np.diff(step_ends[-_TRIAL_STEPS // 2 :]).tolist())
+            self._step_seconds = median(np.diff(step_ends[-_TRIAL_STEPS // 2 :]).tolist() or [math.inf])
             self._trial_seconds = time.monotonic() - start
         if self._time_model and variant.changes.prune:
             saving = 1 - Plan(plan.base, plan.relu, 0).speedup / trial.speed.speedup

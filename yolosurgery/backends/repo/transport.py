@@ -38,7 +38,8 @@ class ChildProcess:
         self, command: Sequence[str], environment: Callable[[Path], Mapping[str, str]], cwd: Path | None = None
     ) -> None:
         """Start `command`. `environment` makes its variables from the scratch folder."""
-        self._scratch = tempfile.TemporaryDirectory(prefix="yolosurgery-")
+        # On Windows, the log cannot be deleted while a process that the child started still has it open.
+        self._scratch = tempfile.TemporaryDirectory(prefix="yolosurgery-", ignore_cleanup_errors=True)
         self.folder = Path(self._scratch.name)
         with open(self.folder / "log", "wb") as log:
             self._process = Popen(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from yolosurgery.backends import ultralytics_tools as tools
+from yolosurgery.backends.nms import MAX_DETECTIONS, non_max_suppression
 from yolosurgery.graph.interface import Anchors
 from yolosurgery.results import NmsSettings
 
@@ -91,7 +92,7 @@ class Prediction:
 
     def apply_nms(self, settings: NmsSettings) -> "Prediction":
         """Return the first image's final detections, as a graph with these settings would give them."""
-        limit = settings.max_det or tools.MAX_DETECTIONS
+        limit = settings.max_det or MAX_DETECTIONS
         table, _ = self.run_nms(settings.conf, settings.iou, settings.multi_label, limit, settings.agnostic)
         boxes = tools.xyxy_to_xywh(table[None, :, :4])
         return Prediction(boxes, table[None, :, 4:5], labels=table[None, :, 5].long(), is_after_nms=True)
@@ -109,7 +110,7 @@ class Prediction:
         confidence: float,
         iou: float,
         multi_label: bool,
-        limit: int = tools.MAX_DETECTIONS,
+        limit: int = MAX_DETECTIONS,
         agnostic: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Run NMS on the first image. Return (detections, 6) of corners, score and class, and each one's candidate.
@@ -131,7 +132,7 @@ class Prediction:
             scores = self.confidences_at(rows)
             if multi_label:
                 threshold = _top_k_threshold(scores.flatten(), considered, threshold)
-            detections, survivors = tools.non_max_suppression(
+            detections, survivors = non_max_suppression(
                 self.boxes[0, rows], scores, threshold, iou, multi_label, limit, agnostic
             )
             if threshold == confidence or len(detections) == limit:

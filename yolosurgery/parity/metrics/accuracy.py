@@ -40,7 +40,6 @@ class MapMeter:
         Both arguments are lookup tables. `label_classes[i]` is the class under which a label of class i is scored, or
         -1 to ignore it. `model_classes` does the same for the model's detections, and None changes nothing.
         """
-        tools.enable_compiled_nms()
         self._label_classes = label_classes
         self._model_classes = model_classes
         # Flat buffers, because small tensors that are kept among large ones fragment the heap.
