@@ -1,6 +1,6 @@
 """The faults of benchmarks/verdicts.py in every other format: `python -m benchmarks.formats [FORMAT ...]`.
 
-Prints the table of docs/verifying.md, and exits 1 on a wrong verdict. Each verdict is logged on stderr. The model is
+Prints the table of docs/benchmarks.md, and exits 1 on a wrong verdict. Each verdict is logged on stderr. The model is
 crops_n. Needs ../shared and the test extra; TensorFlow gets an environment of its own. 40 minutes on one core.
 """
 

@@ -1,6 +1,6 @@
 """The planted faults in other people's layouts: `python -m benchmarks.layouts [MODEL ...]`.
 
-Prints the table of docs/verifying.md, and exits 1 if a right file fails, or a fault passes that costs 0.02 mAP or more.
+Prints the table of docs/benchmarks.md, and exits 1 if a right file fails, or a fault passes that costs 0.02 mAP.
 Each verdict is logged on stderr. Needs ../shared; each of the two models takes a quarter of an hour on one core.
 """
 

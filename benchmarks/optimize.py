@@ -1,6 +1,6 @@
 """What `optimize` and `--prune` reach: `python -m benchmarks.optimize [CASE ...] [--photos FOLDER] [--against COMMIT]`.
 
-Prints the figures of docs/optimizing.md, and exits 1 if one misses its floor. Candidates are timed in ONNX Runtime on
+Prints the figures of docs/benchmarks.md, and exits 1 if one misses its floor. Candidates are timed in ONNX Runtime on
 one thread. No search gets labels, and each written file is scored on labelled images that its search never saw. The
 COCO models search on --photos and are scored on coco128, or else search on one half of it and are scored on the other.
 Needs ../shared. All cases together take about an hour and a half of one core.

@@ -1,6 +1,6 @@
 """Shampoo against a tuned AdamW in distillation: `python -m benchmarks.optimizers PHOTOS`.
 
-Prints the table of docs/recovery.md. PHOTOS is a folder of everyday photos for the COCO model to learn from, none of
+Prints the table of docs/benchmarks.md. PHOTOS is a folder of everyday photos for the COCO model to learn from, none of
 them in coco128. Needs ../shared, and takes about an hour of one core.
 """
 

@@ -1,6 +1,6 @@
 """What `export --for` gains over the plain `--raw-heads` graph: `python -m benchmarks.presets [PART ...]`.
 
-Prints the table of docs/deployment.md. The parts are `onnxruntime`, `in_opencv`, `rknn`, `ethos` and `loading`.
+Prints the table of docs/benchmarks.md. The parts are `onnxruntime`, `in_opencv`, `rknn`, `ethos` and `loading`.
 It needs what benchmarks/toolchains.py does, and takes a quarter of an hour on one core.
 """
 

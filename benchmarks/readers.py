@@ -1,7 +1,7 @@
 """The files for other people's programs: `python -m benchmarks.readers [PART ...]`.
 
 The parts are `nms_time`, `nms_map`, `tensorrt`, `ultralytics_time` and `training`. They give the figures of
-docs/exporting.md, docs/deployment.md and docs/releases.md. Needs ../shared; TensorRT-RTX gets an environment of its
+docs/benchmarks.md. Needs ../shared; TensorRT-RTX gets an environment of its
 own. Half an hour on one core.
 """
 

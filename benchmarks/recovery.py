@@ -1,6 +1,6 @@
 """What --recover gets back: `python -m benchmarks.recovery [CASE ...]`.
 
-Prints the figures of docs/recovery.md, and exits 1 if one is under its floor. Stock val.py does the scoring. Needs
+Prints the figures of docs/benchmarks.md, and exits 1 if one is under its floor. Stock val.py does the scoring. Needs
 ../shared and a YOLOv5 install; all cases together take about two hours of one core.
 """
 

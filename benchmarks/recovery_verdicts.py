@@ -1,6 +1,6 @@
 """The verdict of a recovery with no labels, against its real mAP: `python -m benchmarks.recovery_verdicts`.
 
-Prints the table of docs/recovery.md, and exits 1 if a model is called RECOVERED that the labels would not call so.
+Prints the table of docs/benchmarks.md, and exits 1 if a model is called RECOVERED that the labels would not call so.
 None of these cases was used to calibrate the estimate. Needs ../shared, and about 15 minutes on two cores.
 """
 

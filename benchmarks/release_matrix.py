@@ -1,4 +1,4 @@
-"""Print the table of docs/releases.md: `python -m benchmarks.release_matrix`, with YOLOSURGERY_RELEASES set."""
+"""Print the table of docs/benchmarks.md: `python -m benchmarks.release_matrix`, with YOLOSURGERY_RELEASES set."""
 
 import re
 import sys

@@ -1,6 +1,6 @@
 """Added classes, a merged model and edited yamls, in stock YOLOv5: `python -m benchmarks.surgery [CASE ...]`.
 
-Prints the figures of docs/extending.md. Needs ../shared and a YOLOv5 install, and about 50 minutes of one core.
+Prints the figures of docs/benchmarks.md. Needs ../shared and a YOLOv5 install, and about 50 minutes of one core.
 """
 
 import csv

@@ -1,6 +1,6 @@
 """Each format of `export` against YOLOv5's own route to it: `python -m benchmarks.toolchains [PART ...] [MODEL ...]`.
 
-Prints the tables of docs/exporting.md. The parts are `floats`, `int8`, `export_time` and `predict`. Needs ../shared,
+Prints the tables of docs/benchmarks.md. The parts are `floats`, `int8`, `export_time` and `predict`. Needs ../shared,
 YOLOv5 v7.0 and the test extra; TensorFlow and rknn-toolkit2 get environments of their own. An hour on one core.
 """
 

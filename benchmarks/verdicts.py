@@ -1,6 +1,6 @@
 """Every planted fault and every right file, in each precision: `python -m benchmarks.verdicts [MODEL ...]`.
 
-Prints the tables of docs/verifying.md, and exits 1 if a right file fails, or a fault passes that adds 0.02 mAP
+Prints the tables of docs/benchmarks.md, and exits 1 if a right file fails, or a fault passes that adds 0.02 mAP
 or more to its cost. Each verdict is logged on stderr. Needs ../shared; all five models take half an hour on two cores.
 """
 

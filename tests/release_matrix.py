@@ -1,4 +1,4 @@
-"""One cell of the table in docs/releases.md: a shared checkpoint, converted for a target and judged there."""
+"""One cell of the table in docs/benchmarks.md: a shared checkpoint, converted for a target and judged there."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""What one version writes, for `stored/`: `python -m tests.store`. It uses only what 0.1.0 had, but for `merge`."""
+"""What one version writes, for `stored/`: `python -m tests.store`."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 import yolosurgery
+from tests import built, material, tiny
 
 STORED = Path(__file__).with_name("stored")
 
@@ -26,22 +27,42 @@ def documents():
         yolosurgery.export("new.pt", "new.onnx", imgsz=64, raw_heads=True),
         yolosurgery.verify("new.pt", "new.onnx", images="photo.png"),
         yolosurgery.bench("old.pt", "new.pt", imgsz=64, rounds=6),
+        yolosurgery.merge("detect.pt", "detect.pt", "both.pt", shared_classes="join"),
+        yolosurgery.inspect("new.onnx"),
+        yolosurgery.predict("new.onnx", "photo.png", conf=0.001),
+        optimization(),
     ]
-    if hasattr(yolosurgery, "merge"):
-        reports += [
-            yolosurgery.merge("detect.pt", "detect.pt", "both.pt", shared_classes="join"),
-            yolosurgery.inspect("new.onnx"),
-        ]
     texts = {report.kind: json.dumps(report.to_json()) for report in reports} | {
         "sidecar": Path("new.json").read_text()
     }
     return {kind: json.loads(text) for kind, text in texts.items()}
 
 
+def optimization():
+    """Return the report of a search among the exact rewrites, in which a graph's cost is its number of operators."""
+
+    def operators(path):
+        return sum(yolosurgery.inspect(path).operators.values())
+
+    Path("photos").mkdir()
+    built.crops_of_the_sample_photos(Path("photos"), 32)
+    yolosurgery.save(tiny.model(), "slow.pt")
+    options = {"max_map_drop": 0.02, "trained_imgsz": 64, "without": "size,shape,int8,levels,training"}
+    return yolosurgery.optimize("slow.pt", "fast.onnx", images="photos", cost=operators, **options)
+
+
+def histories():
+    """A checkpoint and its graphs, each with the steps that made it."""
+    folder = STORED / f"{yolosurgery.__version__}_history"
+    folder.mkdir()
+    shutil.copyfile("new.pt", folder / "model.pt")
+    for name in ("model.onnx", "model.tflite"):
+        yolosurgery.export("new.pt", name, imgsz=64)
+        shutil.copyfile(name, folder / name)
+
+
 def checkpoints():
     """Those for ultralytics, whose form is ours to keep readable."""
-    from tests import material, tiny
-
     yolosurgery.save(tiny.model(), "plain.pt")
     yolosurgery.convert("plain.pt", "more.pt", add_classes="fox")
     yolosurgery.merge("plain.pt", "more.pt", "merged.pt", target="ultralytics", shared_classes="join")
@@ -60,3 +81,4 @@ if __name__ == "__main__":
         with open(STORED / f"{yolosurgery.__version__}_reports.json", "x") as stream:
             stream.write(re.sub(r'"/[^"]*/', '"', text))  # the sample photos' folder
         checkpoints()
+        histories()

@@ -132,7 +132,8 @@ def test_links():
         headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
         return {"", *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings)}
 
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^):]+)\)", page.read_text("utf-8"))]
+    pages = [*PAGES, material.PROJECT / "CHANGELOG.md"]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\(([^):]+)\)", page.read_text("utf-8"))]
     assert len(links) > 20
     for page, link in links:
         name, _, anchor = link.partition("#")

@@ -10,6 +10,7 @@ import pytest
 import torch
 from ultralytics import YOLO
 
+import yolosurgery
 from tests import material
 from tests.store import STORED, documents
 
@@ -28,6 +29,15 @@ def test_it_opens_here_and_in_ultralytics(path, convert):
     assert report.parity.whole_model
 
 
+@pytest.mark.parametrize("path", sorted(STORED.glob("*_history/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_stored_history_still_describes_its_file(path):
+    steps = yolosurgery.inspect(path).history
+    commands = ["convert"] if path.suffix == ".pt" else ["convert", "export"]
+    assert [(step.command, step.verdict) for step in steps] == [(command, "PASS") for command in commands]
+    assert steps[0].options == {"stem": "conv7", "target": "v7.0"}
+    assert yolosurgery.verify(path.with_suffix(".pt"), path, imgsz=64).passed
+
+
 def keys_and_types(value, path=""):
     """Return the schema of a JSON value, as a set of (path, type). Integers count as floats, and nulls are left out."""
     has_free_keys = path.endswith(("operators", "metadata"))
@@ -44,13 +54,13 @@ def format_versions(reports):
     return {report["format_version"] for report in reports.values()}
 
 
-def test_todays_reports_have_all_that_stored_ones_had(tmp_path, monkeypatch):
+def test_the_reports_have_all_that_stored_ones_had(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    today = documents()
+    current = documents()
     paths = sorted(STORED.glob("*_reports.json"))
     assert len(paths) > 1
     for path in paths:
         stored = json.loads(path.read_text())
-        assert keys_and_types(stored) - keys_and_types(today) == set(), path.name
-        assert format_versions(stored) == format_versions(today)
-        assert stored["sidecar"]["anchors"] == today["sidecar"]["anchors"]
+        assert keys_and_types(stored) - keys_and_types(current) == set(), path.name
+        assert format_versions(stored) == format_versions(current)
+        assert stored["sidecar"]["anchors"] == current["sidecar"]["anchors"]

@@ -1,6 +1,6 @@
 """The limits that two models are held to, by the precision that they compute in.
 
-They were calibrated on right and faulty exports of real models: docs/verifying.md has the measurements.
+They were calibrated on right and faulty exports of real models: docs/benchmarks.md has the measurements.
 """
 
 from collections.abc import Mapping

@@ -1,6 +1,6 @@
 """The export preset of each toolchain, and the operators that toolchains reject or run slowly.
 
-Each preset holds the choices that measured best. docs/deployment.md has the figures.
+Each preset holds the choices that measured best. docs/benchmarks.md has the figures.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Checks of whether a distilled model counts as recovered. docs/recovery.md has the measurements behind the limits."""
+"""Checks of whether a distilled model counts as recovered. docs/benchmarks.md has the figures behind the limits."""
 
 from collections.abc import Iterator
 from typing import Any
