@@ -54,7 +54,7 @@ def test_python_takes_every_flag_of_the_command_line(name):
     flags = {parameter.name for parameter in main.commands[name].params if parameter.param_type_name == "option"}
     parameters = inspect.signature(getattr(yolosurgery, name)).parameters.values()
     keywords = {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
-    assert flags - {"as_json"} == keywords - PYTHON_ONLY
+    assert flags - {"as_json", "verbose"} == keywords - PYTHON_ONLY
 
 
 def test_help_in_python_shows_the_choices():

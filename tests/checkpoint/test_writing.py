@@ -23,7 +23,8 @@ def test_metadata_is_kept(shared, converted):
         assert list(old.content) == list(new.content)
         for key in old.content.keys() - {"model", "ema", "optimizer"}:
             assert old.content[key] == new.content[key]
-        assert find_first_difference(old.model, new.model, ignore=frozenset({"_modules", "yaml"})) is None
+        changed = frozenset({"_modules", "yaml", "yolosurgery_history"})
+        assert find_first_difference(old.model, new.model, ignore=changed) is None
 
 
 def test_stale_grids_are_reset(shared, converted):

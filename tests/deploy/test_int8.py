@@ -30,7 +30,7 @@ def test_a_decoded_graph_survives_quantisation_to_7_bit_weights(shared, crop_pho
 def test_the_agreement_says_which_images_it_is_for(shared, crops, tmp_path, count, phrase):
     images = crops.with_name("train.txt").read_text().splitlines()[:count]
     report = yolosurgery.export(shared("crops_n"), tmp_path / "m.onnx", imgsz=192, int8=True, images=images)
-    assert phrase in str(report)
+    assert phrase in report.to_text(verbose=True)
     assert report.quantisation.images == count - count // 4
 
 

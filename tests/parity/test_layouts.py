@@ -170,7 +170,7 @@ def test_segmentation(verify_with, postprocess):
 def test_the_layouts_of_other_exporters_are_named(shared, cli, checkpoint, graph, layout):
     result = cli("verify", CASE_FILES / checkpoint, CASE_FILES / graph)
     assert result.exit_code == 0
-    assert layout in result.stdout.splitlines()[1]
+    assert layout in next(line for line in result.stdout.splitlines() if line.startswith("B  "))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])

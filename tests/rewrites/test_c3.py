@@ -122,7 +122,7 @@ def test_frozen_layers_follow_the_renumbering(saved, converted):
 
 
 def test_fresh_blocks(small, cli, tmp_path):
-    result = cli("convert", small, tmp_path / "new.pt", "--c3", "full-fresh", "--allow-lossy")
+    result = cli("convert", small, tmp_path / "new.pt", "--c3", "full-fresh", "--allow-lossy", "--verbose")
     assert result.exit_code == 0
     assert "PASS" not in result.stdout
     for words in ("change in the outputs", "needs training", "yolosurgery is installed"):

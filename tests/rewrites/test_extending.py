@@ -197,7 +197,7 @@ def test_all_together_with_a_recovery_and_a_page(small, convert, quick, tmp_path
     assert report.recovery.after.score > report.recovery.before.score / 4
     _, report = convert(small, channels=1, c3="full", force=True, **options)
     assert report.parity.whole_model
-    assert "Detections" in (tmp_path / "page.html").read_text()
+    assert "The images that differ most" in (tmp_path / "page.html").read_text()
 
 
 def test_in_a_yaml(converted, yolov5):

@@ -156,7 +156,7 @@ def read_documented_code(marker):
 
 
 def test_the_documented_lines_in_train_py(shared, release, yolov5, few_images, tmp_path):
-    lines = "".join(f"    {line}\n" for line in read_documented_code("# train.py, before").splitlines())
+    lines = "".join(f"    {line}\n" for line in read_documented_code("# train.py, above").splitlines())
     script = write_patched_train_py(release(), tmp_path, r"(?=    # DP mode\n)", lines)
     weights = shutil.copyfile(shared(material.YOLOV5N), tmp_path / "start.pt")
     arguments = ["--weights", weights, "--data", few_images, "--epochs", 3, "--project", tmp_path]

@@ -89,7 +89,7 @@ def _largest_errors(measures: Sequence[Measure]) -> list[str]:
     if not errors:
         return []
     listed = " and ".join(filter(None, (", ".join(errors[:-1]), errors[-1])))
-    return [f"The largest difference is {listed}."]
+    return [f"They differ by at most {listed}."]
 
 
 def _coverage(report: Verification) -> list[str]:
