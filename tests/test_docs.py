@@ -50,6 +50,8 @@ def test_commands(workplace, cli, release, request, photos, brief, tmp_path, pag
         block = block.replace("--data data.yaml", "").replace("--images photos", f"--images {photos.as_posix()}")
     if "--max-map-drop" in block or "--int8" in block:  # needs a model that finds something
         shutil.copyfile(request.getfixturevalue("shared")(material.YOLOV5N), "old.pt")
+    if ".mlpackage" in block:
+        request.getfixturevalue("coremltools")
     if "--repo" in block:
         block = block.replace("my-yolov5", shlex.quote(str(stock.root_of(release()))))
         block = block.replace("old-env/bin/python", shlex.quote(sys.executable))

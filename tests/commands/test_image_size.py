@@ -108,6 +108,7 @@ def test_the_cost_of_another_size_is_gated(shared, crops, tmp_path):
     loss = report.accuracy_at_trained_size.overall.map50_95
     assert report.accuracy.overall.map50_95.difference == pytest.approx(0, abs=1e-3)
     assert loss.difference < -0.1
+    assert "The verdict does not cover what the other size costs." in report.to_text()
 
     alone = yolosurgery.verify(old, graph, accuracy_only=True, **gate)
     assert not alone.passed

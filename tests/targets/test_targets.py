@@ -202,5 +202,5 @@ def test_only_a_remedy_that_changes_the_stem_asks_for_the_repo(stem_status, stem
     assert [obstacle.remedy for obstacle in obstacles] == [
         stem_remedy,
         "--act relu --recover PHOTOS",
-        "export --for or --int8",
+        "yolosurgery export --int8",
     ]

@@ -180,7 +180,7 @@ def optimize(model: str, output: str, **options: Any) -> Document:
     ends the search, and writes the best candidate so far.
     """
     keep_freed_memory()
-    with progress_bar() as progress:
+    with progress_bar(shows_count=False) as progress:
         return _command("optimize")(model, output, progress=progress, **options)
 
 

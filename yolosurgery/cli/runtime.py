@@ -167,10 +167,11 @@ def _scratch_settings() -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(label: str = "") -> Iterator[Callable[..., None]]:
+def progress_bar(label: str = "", shows_count: bool = True) -> Iterator[Callable[..., None]]:
     """Yield a progress callback that draws a bar on stderr, or prints a line now and then if that is a log.
 
-    A count that starts again, or has another total, is a new stage.
+    A count that starts again, or has another total, is a new stage. Without `shows_count`, only a percentage
+    is shown.
     """
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -180,7 +181,7 @@ def progress_bar(label: str = "") -> Iterator[Callable[..., None]]:
     last_line_time = time.monotonic()
     bar = Progress(
         *Progress.get_default_columns(),
-        MofNCompleteColumn(),
+        *[MofNCompleteColumn()] * shows_count,
         console=console,
         transient=True,
         auto_refresh=False,
@@ -199,7 +200,8 @@ def progress_bar(label: str = "") -> Iterator[Callable[..., None]]:
             if is_log and time.monotonic() - last_line_time > _LOG_INTERVAL:
                 last_line_time = time.monotonic()
                 time_left = f", {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
-                click.echo(f"{stage}: {done}/{total}{time_left}", err=True)
+                count = f"{done}/{total}" if shows_count else f"{task.percentage:.0f}%"
+                click.echo(f"{stage}: {count}{time_left}", err=True)
 
         yield advance
 

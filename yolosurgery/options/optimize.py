@@ -78,7 +78,8 @@ class OptimizeOptions(ExportOptions):
     )
     without: Parsed[str | Iterable[str] | None, frozenset[str]] = option(
         frozenset(),
-        f"Do not try these: {', '.join(get_args(Lever))}. prune is the last two, and training is the last three.",
+        f"Do not try these: {', '.join(get_args(Lever))}. size is a smaller square input, and shape is a rectangular "
+        "one. prune stands for the last two, and training for the last three.",
         section=_SEARCH,
         metavar="LEVERS",
         shown_default="none",

@@ -10,6 +10,7 @@ from yolosurgery.report.findings import sentence
 from yolosurgery.report.tables import Row
 from yolosurgery.results import Candidate, Optimization, SearchSettings
 
+REPRODUCTION_TITLE = "The same file can be made again with"
 _RUNTIME_TITLES = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
@@ -100,6 +101,10 @@ def optimization_notes(report: Optimization, most: int) -> list[str]:
         if candidate.rejection and is_fast and is_accurate:
             rejected.setdefault(candidate.rejection, candidate.description)
     notes += [f"Rejected {description}. {reason}" for reason, description in list(rejected.items())[:3]]
+    if report.result and report.settings.is_estimate:
+        notes.append("The real loss can differ from the estimate by 0.02. Pass --data to measure it with labels.")
+    if report.image_list:
+        notes.append(f"{report.image_list.path} lists the photos that the file was calibrated or trained on.")
     export_notes = report.export.notes if report.export else []
     return [*notes, *report.notes, *export_notes, *summaries.skipped_notes(report.skipped_images, most)]
 

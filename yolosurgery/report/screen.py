@@ -1,5 +1,6 @@
 """Drawing lines and tables in a terminal. All text is escaped, so a file's words stay words."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -33,10 +34,17 @@ class Screen:
         """Print one line, without wrapping it."""
         self._console.print(self._text(value, style), soft_wrap=True)
 
+    def _wrap(self, text: str, indent: int) -> list[str]:
+        """Break text between words to fit a terminal. A pipe gets one line, which a program can search."""
+        if not self._console.is_terminal:
+            return [text]
+        width = max(self._console.width - indent, 1)
+        return textwrap.wrap(self._text(text).plain, width, break_long_words=False, break_on_hyphens=False)
+
     def caption(self, text: str) -> None:
         """Print a dim line under a table, unless the text is empty."""
-        if text:
-            self.line(f"  {text}", "dim")
+        for line in self._wrap(text, indent=2) if text else ():
+            self.line(f"  {line}", "dim")
 
     def heading(self, text: str) -> None:
         """Print a bold line after an empty one."""
@@ -82,6 +90,8 @@ class Screen:
     def verdict(self, word: str, sentences: Sequence[str]) -> None:
         """Print the verdict's word, with its sentences aligned beside it."""
         coloured_word = self._text(word, f"bold {_VERDICT_COLOURS.get(word, 'yellow')}")
-        self.line(coloured_word + self._text(f"  {sentences[0]}", "not bold default"))
-        for sentence in sentences[1:]:
-            self.line(" " * (len(word) + 2) + sentence)
+        indent = len(word) + 2
+        first_line, *other_lines = (line for sentence in sentences for line in self._wrap(sentence, indent))
+        self.line(coloured_word + self._text(f"  {first_line}", "not bold default"))
+        for line in other_lines:
+            self.line(" " * indent + line)

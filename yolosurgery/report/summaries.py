@@ -1,5 +1,6 @@
 """The sentences that follow each report's verdict, and its notes."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -249,10 +250,13 @@ def _cost_of_size(report: Verification) -> list[str]:
     if accuracy is None:
         return []
     mean_ap = accuracy.overall.map50_95
-    return [
+    sentences = [
         f"Its mAP50-95 is {mean_ap.b:.3f} at {format_size(accuracy.image_size_b)}. The original has {mean_ap.a:.3f} at "
         f"its trained size, {format_size(accuracy.image_size_a)}."
     ]
+    if accuracy.max_drop == math.inf:
+        sentences.append("The verdict does not cover what the other size costs. `verify --accuracy-only` judges that.")
+    return sentences
 
 
 def verification_notes(report: Verification, most: int) -> list[str]:

@@ -4,6 +4,7 @@ A header that starts with ">" marks a right-aligned column of numbers.
 """
 
 from collections.abc import Sequence
+from dataclasses import astuple
 from itertools import groupby
 from typing import get_args
 
@@ -240,7 +241,12 @@ def detection_line(counts: DetectionCounts) -> str:
 
 
 def detections_legend(counts: DetectionCounts) -> str:
-    """Return a sentence on what borderline means, or an empty text if no detection is."""
+    """Return sentences on counts that need explaining, or an empty text."""
+    if not any(astuple(counts)):
+        return (
+            "Neither model finds an object in these images, but all of their raw outputs were compared. To compare "
+            "detections too, pass --images that show your objects."
+        )
     if not counts.borderline:
         return ""
     return "Borderline ones pass the threshold or NMS in only one model, by no more than rounding explains."
@@ -258,10 +264,10 @@ def detection_rows(counts: DetectionCounts) -> list[Row]:
     return [["detections", detection_line(counts)]]
 
 
-def _map_rows(accuracy: Accuracy | None) -> list[Row]:
+def _map_rows(accuracy: Accuracy | None, names_size: bool = False) -> list[Row]:
     if accuracy is None:
         return []
-    sizes = ""
+    sizes = f", both at {format_size(accuracy.image_size_a)}" if names_size else ""
     if accuracy.image_size_a != accuracy.image_size_b:
         sizes = f", from {format_size(accuracy.image_size_a)} to {format_size(accuracy.image_size_b)}"
     return [
@@ -273,7 +279,8 @@ def _map_rows(accuracy: Accuracy | None) -> list[Row]:
 def outcome_rows(report: Verification) -> list[Row]:
     """Return what happened to the detections and to the mAP, from A to B."""
     rows = detection_rows(report.detections.counts) if report.detections else []
-    return rows + _map_rows(report.accuracy) + _map_rows(report.accuracy_at_trained_size)
+    across_sizes = _map_rows(report.accuracy_at_trained_size)
+    return rows + _map_rows(report.accuracy, names_size=bool(across_sizes)) + across_sizes
 
 
 def recovery_outcome_rows(recovery: Recovery) -> list[Row]:

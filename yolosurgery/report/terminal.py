@@ -232,7 +232,12 @@ def _draw_inspection(report: Inspection, screen: Screen) -> None:
         [each.construct, format_ranges(each.layers), ", ".join(each.rejected_by), ", ".join(each.slows), each.remedy]
         for each in report.deployment
     ]
-    screen.table(["in deployment", "layers", "fails in", "slows", "removed by"], obstacles)
+    screen.table(["in deployment", "layers", "fails in", "slows", "fixed by"], obstacles)
+    if obstacles:
+        screen.caption(
+            "This table matters if you run those tools yourself. `yolosurgery export` makes the exact changes that "
+            "its format needs. A decoded output is one in which the graph has already computed the boxes."
+        )
 
     notes = [f"Not stock: {block}." for block in report.unknown_blocks]
     if report.unknown_blocks:
@@ -264,8 +269,10 @@ def _draw_outcome(screen: Screen, report: Verification) -> None:
     screen.table(_NO_HEADERS, tables.outcome_rows(report))
     if report.detections:
         screen.caption(tables.detections_legend(report.detections.counts))
-    for accuracy in (report.accuracy, report.accuracy_at_trained_size):
-        _draw_accuracy(screen, accuracy, tables.ACCURACY_HEADERS, ("A", "B"))
+    _draw_accuracy(screen, report.accuracy, tables.ACCURACY_HEADERS, ("A", "B"))
+    across_sizes = report.accuracy_at_trained_size
+    if across_sizes and (screen.is_verbose or across_sizes.max_drop < math.inf):
+        _draw_accuracy(screen, across_sizes, tables.ACCURACY_HEADERS, ("A", "B"))
 
 
 def _draw_diagnostics(screen: Screen, report: Verification) -> None:
@@ -364,7 +371,7 @@ def _draw_export(report: Export, screen: Screen) -> None:
         _draw_paths(screen, report.source, report.output)
     screen.table(_NO_HEADERS, _export_rows(report, screen.is_verbose))
     if plan:
-        screen.table([f"for {plan.name}", "because"], [[choice.what, choice.why] for choice in plan.choices])
+        screen.table([f"applied for {plan.name}", "because"], [[choice.what, choice.why] for choice in plan.choices])
     screen.notes(summaries.export_notes(report, _MAX_SKIPPED_IMAGES))
     _draw_diagnostics(screen, report.verification)
     _draw_next_steps(screen, report)
@@ -396,7 +403,7 @@ def _draw_optimization(report: Optimization, screen: Screen) -> None:
         screen.caption("A candidate is left out if another is both faster and more accurate. --verbose lists all.")
     screen.notes(optimization.optimization_notes(report, _MAX_SKIPPED_IMAGES))
     if report.commands:
-        screen.heading("To make it again:")
+        screen.heading(f"{optimization.REPRODUCTION_TITLE}:")
         for command in report.commands:
             screen.line(f"  {command}")
     if report.export:
@@ -405,10 +412,12 @@ def _draw_optimization(report: Optimization, screen: Screen) -> None:
 
 @_draw.register
 def _draw_predictions(report: Predictions, screen: Screen) -> None:
-    screen.line(f"{tables.model_line(report.model)}, at {format_size(report.image_size)}", "bold")
+    screen.line(f"{report.model.path}, run at {format_size(report.image_size)}", "bold")
+    if screen.is_verbose:
+        screen.line(tables.model_line(report.model))
     screen.line()
     for image in report.images:
-        screen.line(f"  {image.path}  {format_size(image.size)}  {summaries.found_in(image)}")
+        screen.line(f"  {image.path}  {summaries.found_in(image)}")
         for detection in image.detections if screen.is_verbose else ():
             if detection.box:
                 corners = ", ".join(f"{side:.0f}" for side in detection.box)

@@ -150,7 +150,7 @@ def _pruning_status(rewrite: Rewrite, draft: Draft) -> RewriteStatus:
     if not limit:
         return RewriteStatus(label, "no", [], rewrite.if_absent)
     layers = prune.find_layers(chain(*space.width_groups, space.full.depths))
-    return RewriteStatus(label, "applies", layers, f"up to {limit:g}; {_LOSSY_DETAIL}")
+    return RewriteStatus(label, "applies", layers, f"up to {limit:g} of the MACs; {_LOSSY_DETAIL}")
 
 
 REWRITES = [

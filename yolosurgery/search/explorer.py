@@ -81,7 +81,7 @@ class Explorer:
         self.trials.append(trial)
         self.set_speed(trial, trial.speed)
         if best := self.best:
-            self.clock.best = f"{best.description} ({best.speed.speedup:.2f}×, {-best.drop:+.3f})"
+            self.clock.best = f"{best.description} ({best.speed.speedup:.2f}×, loses {max(best.drop, 0):.3f})"
 
     def set_speed(self, trial: Trial, speed: Speed) -> None:
         """Record a candidate's speed, in place of any earlier measurement."""

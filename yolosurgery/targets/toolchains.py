@@ -261,8 +261,8 @@ def find_obstacles(
             Obstacle(
                 construct="decoded output",
                 layers=[len(network.layers) - 1],
-                remedy="export --for or --int8",
-                rejected_by=["INT8 in RKNN, LiteRT and ONNX Runtime's own quantiser"],
+                remedy="yolosurgery export --int8",
+                rejected_by=["the INT8 quantisers of RKNN, LiteRT and ONNX Runtime"],
                 slows=["Ethos-U"],
             )
         )
