@@ -61,7 +61,7 @@ def test_escapes_and_markup_in_names_stay_text(saved, cli, tmp_path):
 
 
 def test_a_slice_of_the_fuzzer_for_ultralytics_files(tmp_path):
-    rare_seeds = (134, 460, 721)
+    rare_seeds = (134, 460, 721, 4049, 5259)
     assert {"ok", "InputError"} <= set(map(UltralyticsFuzzer(tmp_path).run, [*range(10), *rare_seeds]))
 
 

@@ -194,7 +194,7 @@ def test_it_trains_if_nothing_else_meets_the_goal(saved, brief, cli, monkeypatch
     assert report.result.speedup >= 1.1
     assert files_here() == ["fast.onnx", "fast_onnx_images.txt", "fast_onnx_optimized.pt"]
     assert report.export.source.path == "fast_onnx_optimized.pt"
-    assert "--prices 8,0" in report.commands[0]  # which is what counting MACs comes to
+    assert "--prices 8,0" in " ".join(shell_words(report.commands[0]))  # which is what counting MACs comes to
     assert replay(report, cli)
 
 

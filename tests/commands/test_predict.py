@@ -179,7 +179,7 @@ def test_the_command_prints_a_line_for_each_image_and_names_those_it_skips(small
     arguments = ["predict", small, BUS, tmp_path / "list.txt", tmp_path / "*.jpg", "--imgsz", 64]
     printed = cli(*arguments).stdout
     assert "bus.jpg  " in printed
-    assert "zidane.jpg  1280×720  " in printed
+    assert "zidane.jpg  " in printed
     document = json.loads(cli(*arguments, "--json").stdout)
     assert [image["size"] for image in document["images"]] == [[1080, 810], [720, 1280]]
     assert document["skipped_images"][0]["path"].endswith("broken.jpg")

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -80,7 +82,12 @@ def test_other_live_models(shared, yolov5, tmp_path):
 
 def test_a_distributed_model_is_told_to_rewrite_first(tmp_path):
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    except RuntimeError as error:
+        if sys.platform != "win32":
+            raise
+        pytest.skip(f"this torch cannot start a process group: {error}")
     try:
         for wrapper in (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel):
             with pytest.raises(RequestError, match="Rewrite it first"):

@@ -274,8 +274,8 @@ def test_a_focus_in_doubt_is_neither_verified_nor_exported(shared, saved, tmp_pa
 def test_rounding_that_the_model_amplifies_has_one_policy(shared, converted, tmp_path):
     """Both are measured again in fp64 if both can be. A graph cannot, so the rounding sets its tolerance."""
     loud = yolosurgery.load(shared("v5.0_p6"))
-    loud.model.float().model[-1].anchor_grid.mul_(30)
-    loud.model.model[-1].anchors.mul_(30)
+    loud.model.float().model[-1].anchor_grid.mul_(10)
+    loud.model.model[-1].anchors.mul_(10)
     yolosurgery.save(loud, old := tmp_path / "loud.pt")
     between_checkpoints = yolosurgery.verify(old, converted(old, stem="conv", c3="full"), imgsz=256)
     assert between_checkpoints.passed

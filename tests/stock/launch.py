@@ -60,6 +60,19 @@ def shim_libraries():
         numpy.int = int
 
 
+def allow_other_drives():
+    """Let a release's scripts start on Windows from another drive than their own, where no relative path exists."""
+    relpath = os.path.relpath
+
+    def relative_or_absolute(path, start=None):
+        try:
+            return relpath(path, start)
+        except ValueError:
+            return os.path.abspath(path)
+
+    os.path.relpath = relative_or_absolute
+
+
 def alias_runtimes():
     """Let detect.py find LiteRT and OpenVINO under the names that they had, and keep OpenVINO's telemetry off."""
 
@@ -117,6 +130,7 @@ def main():
     with tempfile.TemporaryDirectory() as config_folder:
         isolate(config_folder)
         shim_libraries()
+        allow_other_drives()
         alias_runtimes()
         import_release(root)
         disable_downloads()

@@ -172,7 +172,7 @@ def _restore_classifier(network: Network) -> bool:
 def may_be_stored_form(network: Network) -> bool:
     """Return whether a model has the root class and the first or last layer of the stored form."""
     python_module, root_class = class_path(network.root)
-    if python_module != _TASKS_MODULE or root_class not in _ADAPTER_ROOT_CLASSES:
+    if python_module != _TASKS_MODULE or root_class not in _ADAPTER_ROOT_CLASSES or not network.is_wired:
         return False
     if _ADAPTER_ROOT_CLASSES[root_class] == _CLASSIFIER:
         return type(network.layers[0]) is nn.Conv2d
