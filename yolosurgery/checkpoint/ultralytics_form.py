@@ -145,7 +145,7 @@ def _restore_head(network: Network) -> bool:
     *layers, expressed = network.layers
     sources = vars(expressed).get("f")
     levels = vars(expressed).get("nl")
-    if not (isinstance(sources, list) and sources and len(sources) == levels):
+    if not (isinstance(sources, list) and sources and type(levels) is int and len(sources) == levels):
         return False
     # The anchors of one level share its input and its stride. Two levels of a merged model may share those too, and
     # regrouping them computes the same.
@@ -172,19 +172,26 @@ def _restore_classifier(network: Network) -> bool:
 def may_be_stored_form(network: Network) -> bool:
     """Return whether a model has the root class and the first or last layer of the stored form."""
     python_module, root_class = class_path(network.root)
-    if python_module != _TASKS_MODULE or root_class not in _ADAPTER_ROOT_CLASSES or not network.is_wired:
+    if python_module != _TASKS_MODULE or root_class not in _ADAPTER_ROOT_CLASSES:
         return False
     if _ADAPTER_ROOT_CLASSES[root_class] == _CLASSIFIER:
         return type(network.layers[0]) is nn.Conv2d
-    return vars(network.head.module).get("reg_max") == 1
+    bins = vars(network.head.module).get("reg_max")
+    return type(bins) is int and bins == 1
+
+
+def _has_numbered_sources(layer: Block) -> bool:
+    """Return whether a layer's `f` holds only numbers. The lint skips that for a root class that it does not know."""
+    sources = vars(layer).get("f")
+    return all(type(source) is int for source in (sources if isinstance(sources, list | tuple) else [sources]))
 
 
 def restore(network: Network) -> bool:
     """Change a model from the stored form to the one in memory, in place, and return whether it was in that form.
 
-    Any other model is left alone. Its wiring must have been linted.
+    Any other model is left alone.
     """
-    if not may_be_stored_form(network):
+    if not may_be_stored_form(network) or not all(map(_has_numbered_sources, network.layers)):
         return False
     root = network.root
     adapter_class = _ADAPTER_ROOT_CLASSES[class_name(root)]

@@ -280,7 +280,7 @@ class _Exporter:
         graph_path = self._destination.graph
 
         def stage(path: Path, text: str) -> FileInfo:
-            staging.path_for(path).write_text(side_files.add_checksum(text), encoding="ascii")
+            staging.path_for(path).write_text(side_files.add_checksum(text), encoding="ascii", newline="\n")
             return FileInfo.of(path, staging.path_for(path))
 
         if writes_json(self._options, self._destination):

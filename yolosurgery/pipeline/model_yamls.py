@@ -62,7 +62,7 @@ def _report(job: Job, options: ConvertOptions, temporary: Path) -> Conversion:
 def _write_and_read_back(config: Config, job: Job, path: Path) -> list[str]:
     """Write a yaml, and return sentences on any rows that, read back, do not build the job's layers."""
     network = job.draft.weights.trained
-    path.write_text(text.render(config), encoding="ascii")
+    path.write_text(text.render(config), encoding="ascii", newline="\n")
     setattr(network.root, network.yaml_key or "yaml", text.read(path))
     dialects = [job.draft.model_yaml.dialect] if job.draft.model_yaml else []
     return yaml_problems(*ModelYaml.read(network, dialects, job.draft.input_numbers), network)

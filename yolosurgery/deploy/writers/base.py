@@ -130,7 +130,7 @@ class Writer:
         self._yaml_entries = entries
         text = side_files.YAML_HEADER + yaml.safe_dump({**self.metadata, **entries}, sort_keys=False)
         for path in self.destination.yamls:
-            self.staging.path_for(path).write_text(side_files.add_checksum(text), encoding="ascii")
+            self.staging.path_for(path).write_text(side_files.add_checksum(text), encoding="ascii", newline="\n")
 
     def unsupported(self, operator: object, route: str) -> RequestError:
         """Return the error for an operator that this format's converter lacks. `route` says what to do instead."""
