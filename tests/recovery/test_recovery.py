@@ -100,7 +100,7 @@ def test_a_narrower_bottleneck_csp(saved, convert, quick):
 
 
 def test_a_fused_model(saved, convert, quick):
-    new, report = convert(saved(tiny.fuse(tiny.model(**WIDE))), **RELU, prune=0.2, **quick)
+    new, report = convert(saved(tiny.fuse(tiny.model(**WIDE))), **RELU, prune=0.1, **quick)
     recovery = report.recovery
     assert yolosurgery.inspect(new).fused
     assert 1 - recovery.after.score < 0.7 * (1 - recovery.before.score)
@@ -112,7 +112,7 @@ def test_a_classifier(shared, converted, few_steps, crops, yolov5):
     paths = map(Path, crops.with_name("valid.txt").read_text().splitlines()[:8])
     images = normalise_imagenet(torch.cat([load_image(p, InputFormat((96, 96), 3, None, True)).tensor for p in paths]))
     files = (
-        old,
+        converted(old),  # the original holds a PosixPath, which YOLOv5 cannot load on Windows
         converted(old, **options, allow_lossy=True),
         converted(old, **options, **{**few_steps, "recover": crops, "imgsz": 96}),
     )

@@ -124,7 +124,7 @@ def test_labels_of_crowded_boxes_keep_apart():
 def test_a_page_says_what_made_it_and_what_it_compared(small, saved, convert, tmp_path):
     convert(small, act="relu", allow_lossy=True, classes=["dog", "cat"], report=tmp_path / "a.html")
     text = (tmp_path / "a.html").read_text(encoding="utf-8")
-    assert " --classes dog,cat --act relu --allow-lossy --report " in text
+    assert " --classes dog,cat --act relu --allow-lossy --report " in text.replace("&#34;", "")  # cmd's quotes
     assert "does not mean that it equals" in text
     fork = tiny.model()
     tiny.make_foreign(fork.model[5], "Attention")
