@@ -178,6 +178,13 @@ def small(saved):
 
 
 @pytest.fixture
+def midrun(shared, saved):
+    """A checkpoint from the middle of a run. Its PosixPath would stop YOLOv5 on Windows, so there it is saved anew."""
+    path = shared(material.MIDRUN)
+    return saved(yolosurgery.load(path)) if sys.platform == "win32" else path
+
+
+@pytest.fixture
 def symlink():
     """As `os.symlink`. It skips the test where that takes a privilege, as on Windows, or does nothing, as in Wine."""
 

@@ -1,6 +1,9 @@
 """How a message names an option: as a flag on the command line, and as a keyword argument in Python."""
 
 import json
+import re
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,6 +11,7 @@ from dataclasses import dataclass
 from keyword import iskeyword
 
 _USES_KEYWORDS: ContextVar[bool] = ContextVar("uses_keywords", default=False)
+_PLAIN_IN_CMD = re.compile(r"[\w.:\\/-]+", re.ASCII)
 
 
 def flag(name: str, value: object = None, keyword: str | None = None) -> str:
@@ -41,6 +45,14 @@ def _python_literal(value: object) -> str:
     if isinstance(value, int | float | tuple):
         return repr(value)
     return json.dumps(str(value), ensure_ascii=False)
+
+
+def quote_for_shell(text: str) -> str:
+    """Return a text as one word for this system's shell."""
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    # cmd.exe has only double quotes. It expands %NAME% even inside them, so a percent sign is escaped outside.
+    return text if _PLAIN_IN_CMD.fullmatch(text) else '"{}"'.format(text.replace('"', '""').replace("%", '"^%"'))
 
 
 def uses_keywords() -> bool:

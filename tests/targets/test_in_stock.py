@@ -59,10 +59,10 @@ def test_the_output_loads_where_the_input_did(shared, converted, yolov5, name):
 
 
 @pytest.mark.parametrize(("name", "optimizer"), [(None, "SGD"), (None, "Adam"), (None, "AdamW"), ("v5.0", "SGD")])
-def test_stepping_and_converting_commute(shared, converted, yolov5, tmp_path, name, optimizer):
+def test_stepping_and_converting_commute(shared, midrun, converted, yolov5, tmp_path, name, optimizer):
     session = yolov5(name)
     if (name, optimizer) == (None, "SGD"):
-        start = shared(material.MIDRUN)
+        start = midrun
     else:
         start = tmp_path / "start.pt"
         session.start_training(shared("v5.0"), start, optimizer)
@@ -141,9 +141,9 @@ def test_train_py_resumes(shared, converted, yolov5, few_images, saved, tmp_path
 def write_patched_train_py(release, folder, pattern, lines):
     """Copy the release's train.py into `folder`, with `lines` inserted after `pattern`. Returns the copy's path."""
     original = stock.root_of(release) / "train.py"
-    patched, count = re.subn(pattern, lambda match: f"{match[0]}{lines}", original.read_text(), count=1)
+    patched, count = re.subn(pattern, lambda match: f"{match[0]}{lines}", original.read_text("utf-8"), count=1)
     assert count == 1
-    (folder / "train.py").write_text(patched.replace("Path(__file__)", f"Path({str(original)!r})"))
+    (folder / "train.py").write_text(patched.replace("Path(__file__)", f"Path({str(original)!r})"), "utf-8")
     return folder / "train.py"
 
 

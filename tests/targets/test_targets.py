@@ -125,17 +125,16 @@ def assert_same_momentum(expected, found):
         assert np.array_equal(state.get("momentum_buffer"), found[name].get("momentum_buffer")), name
 
 
-def test_training_state_crosses_both_ways(shared, converted, yolov5):
-    original = shared(material.MIDRUN)
-    for_v5 = converted(original, target="v5.0")
-    expected = yolov5().training_state(original)
+def test_training_state_crosses_both_ways(midrun, converted, yolov5):
+    for_v5 = converted(midrun, target="v5.0")
+    expected = yolov5().training_state(midrun)
     found = yolov5("v5.0").training_state(for_v5)
     assert expected.keys() == found.keys()
     assert all("momentum_buffer" in state for state in expected.values())
     assert_same_momentum(expected, found)
     groups = yolosurgery.load(for_v5).content["optimizer"]["param_groups"]
     assert [group["weight_decay"] for group in groups] == [0, 0.0005, 0]
-    tiny.assert_same_tensors(original, converted(for_v5, target="v7.0"))
+    tiny.assert_same_tensors(midrun, converted(for_v5, target="v7.0"))
 
 
 def test_state_that_the_target_has_no_place_for(shared, converted, yolov5, tmp_path):

@@ -171,10 +171,10 @@ def test_in_a_training_repo(small, converted, yolov5, name):
     assert yolov5(name).call("live_cases.another_architecture", converted(small, target=name or "v7.0")) is None
 
 
-def test_a_run_resumes(shared, converted, yolov5, tmp_path):
-    config = yolosurgery.load(shared(material.MIDRUN)).model.yaml
-    new = converted(shared(material.MIDRUN), cfg=edits.inserted(config, 2, [-1, 1, "Bottleneck", [128]]))
-    before, after = (yolov5().training_state(path) for path in (shared(material.MIDRUN), new))
+def test_a_run_resumes(midrun, converted, yolov5, tmp_path):
+    config = yolosurgery.load(midrun).model.yaml
+    new = converted(midrun, cfg=edits.inserted(config, 2, [-1, 1, "Bottleneck", [128]]))
+    before, after = (yolov5().training_state(path) for path in (midrun, new))
     momentum = before["model.3.conv.weight"]["momentum_buffer"]
     assert np.array_equal(after["model.4.conv.weight"]["momentum_buffer"], momentum)
     yolov5().resume_and_step(new, tmp_path / "stepped.pt")

@@ -9,7 +9,7 @@ import string
 from functools import cache
 from typing import Any
 
-from yolosurgery.report.command_line import quote_for_shell
+from yolosurgery.flags import quote_for_shell
 
 _PLAIN_IN_C = (string.ascii_letters + string.digits + " _-.").encode()
 

@@ -1,25 +1,14 @@
 """The command line that a call stands for, for its HTML page or to be run again."""
 
 import os
-import re
-import shlex
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from yolosurgery.flags import quote_for_shell
 from yolosurgery.options import ChannelPrices, Options, PixelFormat
 from yolosurgery.options.declaration import Option
 
 _MAX_REPEATS = 8
-_PLAIN_IN_CMD = re.compile(r"[\w.:\\/-]+", re.ASCII)
-
-
-def quote_for_shell(text: str) -> str:
-    """Return a text as one word for this system's shell."""
-    if sys.platform != "win32":
-        return shlex.quote(text)
-    # cmd.exe has only double quotes. It expands %NAME% even inside them, so a percent sign is escaped outside.
-    return text if _PLAIN_IN_CMD.fullmatch(text) else '"{}"'.format(text.replace('"', '""').replace("%", '"^%"'))
 
 
 def command_line(

@@ -6,10 +6,10 @@ in the file.
 
 import os
 import re
-import shlex
 
 from yolosurgery.checkpoint.checkpoint import Checkpoint
 from yolosurgery.errors import format_layers, format_ranges
+from yolosurgery.flags import quote_for_shell
 from yolosurgery.graph.engine import Draft
 from yolosurgery.model.network import Network
 from yolosurgery.nn.activations import SILU, Activation
@@ -115,7 +115,8 @@ def notes_on_dropped_levels(network: Network, path: PathLike) -> list[str]:
         ]
     script = "segment/train.py" if head.masks else "train.py"
     size_argument = f" --img {network.trained_size}" if network.trained_size else ""
-    command = f"python {script} --weights {shlex.quote(os.fspath(path))} --data data.yaml{size_argument} --noautoanchor"
+    weights = quote_for_shell(os.fspath(path))
+    command = f"python {script} --weights {weights} --data data.yaml{size_argument} --noautoanchor"
     note = f"To fine-tune it, run `{command}`. Without the last flag, AutoAnchor replaces the trained anchors."
     if deepest_stride > max(head.strides):
         note += (
