@@ -100,7 +100,7 @@ def test_a_narrower_bottleneck_csp(saved, convert, quick):
 
 
 def test_a_fused_model(saved, convert, quick):
-    new, report = convert(saved(tiny.fuse(tiny.model(**WIDE))), **RELU, prune=0.1, **quick)
+    new, report = convert(saved(tiny.fuse(tiny.model(**WIDE))), **RELU, prune=0.2, **quick | {"steps": 20})
     recovery = report.recovery
     assert yolosurgery.inspect(new).fused
     assert 1 - recovery.after.score < 0.7 * (1 - recovery.before.score)
