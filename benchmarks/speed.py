@@ -31,19 +31,16 @@ for group, (dy, dx) in enumerate([(0, 0), (1, 0), (0, 1), (1, 1)]):
 stem.bn, stem.i, stem.f, layers[0] = focus.conv.bn, 0, -1, stem
 torch.save(checkpoint, sys.argv[2])
 """
-# The two forward passes for each image that `verify` needs, on images of the shapes that it makes, and nothing else.
+# The two forward passes for each image that `verify` needs, and nothing else. It pads labelled images to a square.
 FORWARD = """
 import sys, torch, yolosurgery
 from pathlib import Path
-from PIL import Image
 from yolosurgery.cli.runtime import keep_freed_memory
 from yolosurgery.model.copies import fused_eval_copy
 keep_freed_memory()
 models = [fused_eval_copy(yolosurgery.load(path).model).to(memory_format=torch.channels_last) for path in sys.argv[2:]]
 for path in Path(sys.argv[1]).rglob("*.jpg"):
-    size = Image.open(path).size
-    width, height = (-(-(-(-side * 640 // max(size)) + 16) // 32) * 32 for side in size)
-    images = torch.rand(1, 3, height, width).to(memory_format=torch.channels_last)
+    images = torch.rand(1, 3, 640, 640).to(memory_format=torch.channels_last)
     with torch.no_grad():
         for model in models:
             model(images)
