@@ -1,8 +1,9 @@
 """Every command, from the shell and from Python: `python -m benchmarks.interfaces [n] [x] [COMMAND ...]`.
 
-The small model is `crops_n`. The large one is that model grown to a yolov5x with `--cfg`, so it detects the same. Each
-command that reads images gets a few of them, and then ten times as many. A shell's time is the whole process. Python's
-is the first call in a process that has imported torch. Prints the table of docs/benchmarks.md. Needs ../shared.
+The small model is `crops_n`. The large one is that model grown with `--cfg` to the widths and the backbone of a
+yolov5x, so it detects the same. Each command that reads images gets a few of them, and then ten times as many. A
+shell's time is the whole process. Python's is the first call in a process that has imported torch. Prints the table of
+docs/benchmarks.md. Needs ../shared.
 """
 
 import json
@@ -68,6 +69,8 @@ def prepare(size, folder):
     else:
         run([*TOOL, "convert", SMALL, folder / "n.yaml"])
         config = yaml.safe_load((folder / "n.yaml").read_text())
+        for row in config["head"]:
+            row[1] = 1  # more bottlenecks without shortcuts would change what it computes
         (folder / "x.yaml").write_text(yaml.safe_dump({**config, "depth_multiple": 1.33, "width_multiple": 1.25}))
         run([*TOOL, "convert", SMALL, folder / "old.pt", "--cfg", folder / "x.yaml"])
     run([*TOOL, "export", folder / "old.pt", folder / "old.onnx", "--imgsz", IMAGE_SIZE])
