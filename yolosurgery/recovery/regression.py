@@ -9,8 +9,8 @@ where j runs over the columns of W, and λⱼ is a small fraction of the varianc
 prior P and not towards zero. P is the current weights, with the best gain on each input channel.
 
 What matters in the end is the output after the activation, and the student's activation may not be the teacher's. So a
-few Gauss-Newton iterations with momentum then reduce the error after it. They all reuse the ridge regression's inverse
-matrix in place of the true Gauss-Newton matrix, which would differ for each output channel and each iteration.
+few Gauss-Newton iterations with momentum then reduce the error after it. They all reuse the ridge regression's Cholesky
+factor in place of the true Gauss-Newton matrix, which would differ for each output channel and each iteration.
 
 Each group of a grouped convolution is a separate problem, and they are solved as one batch.
 """
@@ -37,6 +37,7 @@ _HOMOGENEOUS_ACTIVATIONS = ("ReLU", "LeakyReLU")  # act(g·x) = g·act(x) for an
 _SHIFT_GRID = (-2, 4, 31)  # the first and the last shift to try before such an activation, and their number
 _POSITIONS_FOR_SHIFT_SEARCH = 2048
 _POSITIONS_FOR_ACTIVATION_CHECK = 256
+_GRAM_BLOCK_COLUMNS = 256
 
 
 class RegressionTarget(NamedTuple):
@@ -111,6 +112,18 @@ def _fit_prior(weight: Tensor, covariance: Tensor, cross_covariance: Tensor, tap
     return weight * gains.repeat(1, taps)[:, None]
 
 
+def _gram_matrix(design: Tensor) -> Tensor:
+    """Return `design.mT @ design`. It is symmetric, so only the blocks on and above the diagonal are computed."""
+    groups, _, columns = design.shape
+    gram = design.new_empty(groups, columns, columns)
+    for start in range(0, columns, _GRAM_BLOCK_COLUMNS):
+        block = slice(start, start + _GRAM_BLOCK_COLUMNS)
+        rows = design[:, :, block].mT @ design[:, :, start:]
+        gram[:, block, start:] = rows
+        gram[:, start:, block] = rows.mT
+    return gram
+
+
 class _Solution(NamedTuple):
     """An affine map of centred patches."""
 
@@ -119,7 +132,7 @@ class _Solution(NamedTuple):
 
 
 class _LeastSquares:
-    """One convolution's weighted patches, with the inverse matrix that both stages of the fit use.
+    """One convolution's weighted patches, with the Cholesky factor that both stages of the fit use.
 
     Its methods take targets of (groups, positions, outputs).
     """
@@ -131,13 +144,20 @@ class _LeastSquares:
         x = patches.float()
         self.patch_mean = self._weighted_mean(x)  # (groups, 1, taps × inputs)
         self._design = x.sub_(self.patch_mean).mul_(self._root_weights)  # in place, as this is the largest tensor
-        self._covariance = self._design.mT @ self._design
+        self._covariance = _gram_matrix(self._design)
 
         variance = self._covariance.diagonal(0, 1, 2)
         ridge = _RIDGE * (variance + _VARIANCE_FLOOR * variance.mean(1, keepdim=True)) + 1e-12
         self._ridge = ridge[:, None]  # (groups, 1, taps × inputs)
-        regularised = to_fp64(self._covariance + torch.diag_embed(ridge))
-        self._inverse = torch.linalg.inv(regularised).float().to(patches.device)
+        regularised = to_fp64(self._covariance)
+        regularised.diagonal(0, 1, 2).add_(to_fp64(ridge))
+        # Patches that are not finite give a fit that is not finite, which the evaluation rejects.
+        self._factor = torch.linalg.cholesky_ex(regularised).L.float()
+
+    def _times_inverse(self, rows: Tensor) -> Tensor:
+        """Multiply (groups, outputs, taps × inputs) by the inverse of the regularised covariance."""
+        halfway = torch.linalg.solve_triangular(self._factor.mT, rows.to(self._factor), upper=True, left=False)
+        return torch.linalg.solve_triangular(self._factor, halfway, upper=False, left=False).to(rows.device)
 
     def _weighted_mean(self, values: Tensor) -> Tensor:
         return self._weights.T @ values
@@ -147,7 +167,7 @@ class _LeastSquares:
         target_mean = self._weighted_mean(target)
         cross_covariance = (self._root_weights * (target - target_mean)).mT @ self._design
         prior = _fit_prior(current_weight, self._covariance, cross_covariance, taps)
-        return _Solution((cross_covariance + prior * self._ridge) @ self._inverse, target_mean)
+        return _Solution(self._times_inverse(cross_covariance + prior * self._ridge), target_mean)
 
     def refine(self, start: _Solution, act: Block, target: Tensor, arithmetic: Arithmetic) -> _Solution:
         """Run the Gauss-Newton iterations on the target after `act`. Their ridge penalty pulls towards `start`."""
@@ -162,7 +182,7 @@ class _LeastSquares:
             with arithmetic.autocast():
                 data_term = (self._root_weights * error).mT @ self._design
             ridge_term = (start.weight - weight) * self._ridge
-            weight_velocity = _MOMENTUM * weight_velocity + (data_term + ridge_term) @ self._inverse
+            weight_velocity = _MOMENTUM * weight_velocity + self._times_inverse(data_term + ridge_term)
             bias_velocity = _MOMENTUM * bias_velocity + self._weighted_mean(error)
             weight = weight + weight_velocity
             bias = bias + bias_velocity
