@@ -26,13 +26,13 @@ def _without_archive(path: Path) -> bytes:
 def graph_digest(path: Path, text: str | None = None) -> str:
     """Return the SHA-256 of a graph and its weights. Storing the history `text` with them does not change it."""
     runtime = files.RUNTIME_BY_SUFFIX[path.suffix.lower()]
-    if runtime == "onnxruntime":
-        parts = [path.read_bytes() if text is None else path.read_bytes().replace(onnx_entry(text), b"")]
+    if runtime == "onnxruntime" and text is not None:
+        parts = path.read_bytes().rsplit(onnx_entry(text), maxsplit=1)  # the entry is at or near the end
     elif runtime == "litert":
         parts = [_without_archive(path)]
     elif runtime == "coreml":
         parts = coreml.read_without_metadata(path)
-    elif runtime == "rknn":
+    elif runtime in ("onnxruntime", "rknn"):
         parts = [path.read_bytes()]
     else:
         parts = [path.read_bytes(), path.with_suffix(".bin").read_bytes()]

@@ -17,12 +17,12 @@ _SPATIAL_PADS = [2, 3, 6, 7]
 def replace_nodes(graph: Any, nodes: list[Any]) -> None:
     """Make `nodes` the graph's only nodes. Drop the initializers that none of them reads, and all inferred shapes."""
     used_names = {name for node in nodes for name in _inputs_with_subgraphs(node)}
-    initializers = [tensor for tensor in graph.initializer if tensor.name in used_names]
+    for index in reversed(range(len(graph.initializer))):  # in place, since a new list would copy every weight
+        if graph.initializer[index].name not in used_names:
+            del graph.initializer[index]
     del graph.node[:]
-    del graph.initializer[:]
     del graph.value_info[:]
     graph.node.extend(nodes)
-    graph.initializer.extend(initializers)
 
 
 def replace_name_prefix(graph: Any, old: str, new: str) -> None:

@@ -236,7 +236,8 @@ class Network:
         return [
             name
             for name, tensor in self.root.state_dict().items()
-            if isinstance(tensor, Tensor) and not tensor.isfinite().all()
+            # A finite sum rules both out, and is much faster. One that is not finite may only have overflowed.
+            if isinstance(tensor, Tensor) and not tensor.sum().isfinite() and not tensor.isfinite().all()
         ]
 
     def anchor_warnings(self) -> list[str]:
