@@ -34,6 +34,10 @@ from yolosurgery.recovery.scoring import load_photos, make_scorer
 CROPS = material.SHARED / "crops"
 NOISE = 0.01  # of a difference in mAP on these images
 STRIDE = 32
+RECOVERED_CHANGES = {
+    "ReLU in two layers": {"act": "relu", "layers": [1, 2]},
+    "ReLU in six layers": {"act": "relu", "layers": [1, 2, 3, 4, 5, 6]},
+}
 
 
 class Subject(NamedTuple):
@@ -140,7 +144,7 @@ def search(name, goal, floor, settings, folder):
 
 def estimates(name, settings, folder):
     """Both figures are from the same images, so they differ by the estimate's error and the labels' own noise."""
-    subject = Subject.named(name, argparse.Namespace(photos=material.COCO128))  # which has all of its labels scored
+    subject = Subject.named(name, argparse.Namespace(photos=settings.photos or material.COCO128))  # scored on all
     scorers = subject.scorer(), subject.scorer(with_labels=False)
     side = subject.side
     candidates = [(subject.path, (side * tenths // 10,) * 2) for tenths in (9, 8, 7, 6)]
@@ -148,6 +152,10 @@ def estimates(name, settings, folder):
     for strides in ("16,32", "8,16"):
         yolosurgery.convert(subject.path, folder / f"strides {strides}.pt", strides=strides)
         candidates.append((folder / f"strides {strides}.pt", (side, side)))
+    for title, change in RECOVERED_CHANGES.items():
+        path = folder / f"{title}.pt"
+        yolosurgery.convert(subject.path, path, recover=subject.photos[:256], steps=0, imgsz=side, **change)
+        candidates.append((path, (side, side)))
     with suppress(yolosurgery.ParityError):
         yolosurgery.export(subject.path, folder / "int8.onnx", imgsz=side, int8=True, images=subject.photos[:48])
         candidates.append((folder / "int8.onnx", (side, side)))

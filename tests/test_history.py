@@ -201,3 +201,18 @@ def test_an_onnx_file_may_be_saved_again_but_not_changed(small, tmp_path):
     next(node for node in model.graph.node if node.op_type == "Sigmoid").op_type = "Relu"
     onnx.save(model, path)
     assert steps(path) == [("export", "PASS"), ("unknown", None)]
+
+
+def test_a_failing_graph_that_was_changed_on_purpose_points_to_accuracy_only(shared, cli, tmp_path):
+    old = shared("crops_n")
+    yolosurgery.convert(old, tmp_path / "new.pt", strides="16,32")
+    yolosurgery.export(tmp_path / "new.pt", tmp_path / "changed.onnx", imgsz=96)
+    yolosurgery.export(old, tmp_path / "plain.onnx", imgsz=96)
+
+    changed = cli("verify", old, tmp_path / "changed.onnx", "--report", tmp_path / "page.html")
+    assert changed.exit_code == 1
+    assert "--accuracy-only" in changed.stdout
+    assert "page.html" in changed.stderr
+    plain = cli("verify", tmp_path / "new.pt", tmp_path / "plain.onnx")
+    assert plain.exit_code == 1
+    assert "--accuracy-only" not in plain.stdout

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import yolosurgery
 from tests import material
 from yolosurgery.backends.image_size import deployed_format
 from yolosurgery.backends.open_model import open_runner
@@ -19,9 +20,11 @@ def detections(seed, jitter):
     return list(rows + noise)
 
 
-def drops(candidate):
+def drops(candidate, is_resized=True):
+    """The estimates for the original at another size, or else for other weights at the same size."""
     labels = PseudoLabels(detections(0, 0.01), ["cat", "dog"])
-    overall, classes = labels.compare(labels.score(detections(1, 0.01)), labels.score(candidate))
+    baseline, scores = labels.score(detections(1, 0.01)), labels.score(candidate)
+    overall, classes = labels.compare(baseline, scores if is_resized else baseline, scores)
     return [-entry.map50_95.difference for entry in (overall, *classes)]
 
 
@@ -34,8 +37,9 @@ def test_worse_boxes_lose():
     assert 0.03 < drops(detections(2, 0.02))[0] < drops(detections(2, 0.04))[0]
 
 
-def test_a_lost_class_shows_as_that_class():
-    _, cat, dog = drops([rows[:1] for rows in detections(1, 0.01)])
+@pytest.mark.parametrize("is_resized", [True, False])
+def test_a_lost_class_shows_as_that_class(is_resized):
+    _, cat, dog = drops([rows[:1] for rows in detections(1, 0.01)], is_resized)
     assert cat == 0
     assert dog > 0.3
 
@@ -44,16 +48,22 @@ def test_no_detections_at_all():
     assert min(drops([torch.zeros(0, 6)] * 40)) > 0.3
 
 
-def test_it_follows_the_real_map(shared):
+def test_it_follows_the_real_map(shared, tmp_path):
     dataset = Dataset.read(material.SHARED / "crops" / "data.yaml")
     original = open_runner(shared("crops_n"))
     size = (320, 320)
-    photos, _ = load_photos(dataset.images[::6], dataset, deployed_format([original.metadata], size), lambda *_: None)
+    photos, _ = load_photos(dataset.images[::2], dataset, deployed_format([original.metadata], size), lambda *_: None)
+    photos_to_learn = sorted((material.SHARED / "crops" / "train" / "images").iterdir())[::50]
+    change = {"act": "relu", "layers": [1, 2, 3, 4, 5, 6, 13, 17, 20], "recover": photos_to_learn, "steps": 0}
+    yolosurgery.convert(shared("crops_n"), tmp_path / "relu.pt", **change)
+    candidates = [(original, 256), (original, 128), (open_runner(tmp_path / "relu.pt"), 320)]
     figures = []
     for labels in (dataset, None):
         scorer = make_scorer(photos, original, size, None, lambda: None, labels)
         scorer.start(original)
-        figures.append([-scorer.compare(original, (side, side)).overall.map50_95.difference for side in (256, 128)])
-    (mild, severe), (mild_estimate, severe_estimate) = figures
+        figures.append([-scorer.compare(model, (side, side)).overall.map50_95.difference for model, side in candidates])
+    (mild, severe, refitted), (mild_estimate, severe_estimate, refitted_estimate) = figures
+    assert refitted_estimate == pytest.approx(refitted, abs=0.02)
+    assert refitted_estimate > 0.75 * refitted, "a refit must not look better than a smaller size that loses less"
     assert mild_estimate == pytest.approx(mild, abs=0.02)
     assert severe_estimate == pytest.approx(severe, rel=0.35)

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from yolosurgery.backends.graph_runner import GraphRunner
 from yolosurgery.backends.image_size import announce_assumed_size, is_size_assumed, trained_size
 from yolosurgery.backends.runner import ModelMetadata, Runner
 from yolosurgery.data.dataset import Dataset
 from yolosurgery.data.images import Size
 from yolosurgery.errors import RequestError, format_count, format_names, format_size
 from yolosurgery.flags import flag
+from yolosurgery.model import history
 from yolosurgery.options import Progress
 from yolosurgery.parity.accuracy_comparison import choose_input_formats, compare_accuracy
 from yolosurgery.parity.checks.metadata import compare_metadata
@@ -164,6 +166,12 @@ def _scope(pair: ModelPair) -> str | None:
     return ", ".join(limits) or None
 
 
+def _records_a_conversion(model: Runner) -> bool:
+    """Return whether a graph's history says that its checkpoint was changed before the export."""
+    text = model.raw_metadata.get(history.KEY) if isinstance(model, GraphRunner) else None
+    return any(step.command == "convert" for step in history.decode(text, compute_digest=lambda: ""))
+
+
 def _notes(comparison: ImageComparison, judgement: Judgement[VerificationEvidence]) -> Iterator[str]:
     a = comparison.a
     b = comparison.b
@@ -184,7 +192,8 @@ def _notes(comparison: ImageComparison, judgement: Judgement[VerificationEvidenc
         else:
             yield "Both were given gray images. Only --data measures what the model loses without colour."
     if judgement.verdict.failed:
-        if evidence.are_torch_models and a.metadata.task == b.metadata.task != "classify":
+        may_be_meant_to_differ = evidence.are_torch_models or _records_a_conversion(b)
+        if may_be_meant_to_differ and a.metadata.task == b.metadata.task != "classify":
             yield "If they are meant to differ, --data with --accuracy-only compares just their mAP."
     elif (
         evidence.profile.precision == "int8" and not evidence.accuracy and not comparison.input_format.is_centre_cropped

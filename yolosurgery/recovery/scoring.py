@@ -79,6 +79,10 @@ class Scorer:
         """Return the accuracy of the baseline, and that of a candidate at its size."""
         raise NotImplementedError
 
+    def compare_resized(self, original: Runner, size: Size) -> Accuracy:
+        """Do as `compare`, for the original or its plain export. Knowing that can save an estimate some work."""
+        return self.compare(original, size)
+
     def _input_format(self, model: Runner, size: Size) -> InputFormat:
         return deployed_format([model.metadata], size)
 
@@ -143,8 +147,11 @@ class PseudoLabelScorer(Scorer):
     def _detect(self, model: Runner, size: Size, is_shifted: bool = False) -> list[Tensor]:
         return [find_detections(*result) for result in self._predict(model, size, is_shifted)]
 
+    def _score(self, model: Runner, size: Size) -> ClassScores:
+        return self._labels.score(self._detect(model, size))
+
     def _estimate(self, scores: ClassScores, size: Size) -> Accuracy:
-        return self._accuracy(*self._labels.compare(self._baseline, scores), size)
+        return self._accuracy(*self._labels.compare(self._baseline, self._original_scores[size], scores), size)
 
     def start(self, baseline: Runner) -> Accuracy:
         self._labels = PseudoLabels(self._detect(self._original, self._trained, is_shifted=True), self._names)
@@ -154,11 +161,18 @@ class PseudoLabelScorer(Scorer):
                 f"The model finds {format_count(objects, 'object')} in {len(self.photos)} of the photos, so they "
                 f"cannot show what a faster one loses. Give {flag('--images')} photos of what it was trained on."
             )
-        self._baseline = self._labels.score(self._detect(baseline, self._trained))
+        self._baseline = self._score(baseline, self._trained)
+        self._original_scores = {self._trained: self._baseline}  # by the input size
         return self._estimate(self._baseline, self._trained)
 
+    def compare_resized(self, original: Runner, size: Size) -> Accuracy:
+        if size not in self._original_scores:
+            self._original_scores[size] = self._score(original, size)
+        return self._estimate(self._original_scores[size], size)
+
     def compare(self, candidate: Runner, size: Size) -> Accuracy:
-        return self._estimate(self._labels.score(self._detect(candidate, size)), size)
+        self.compare_resized(self._original, size)
+        return self._estimate(self._score(candidate, size), size)
 
 
 class ClassifierScorer(Scorer):

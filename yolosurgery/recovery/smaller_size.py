@@ -51,7 +51,7 @@ def notes_on_smaller_size(
         photos, _ = load_photos(paths, dataset, deployed_format(metadata, max(trained, size)), tick)
         scorer = make_scorer(photos, original, trained, None, tick, dataset)
         scorer.start(original)
-        of_smaller = scorer.compare(original, smaller).overall.map50_95
+        of_smaller = scorer.compare_resized(original, smaller).overall.map50_95
         of_pruned = scorer.compare(pruned, size).overall.map50_95
     except InputError:  # these photos cannot tell, which is no reason to lose the training
         return []

@@ -38,4 +38,7 @@ def caption(history: Sequence[HistoryStep]) -> str:
     """Return a sentence on what a history, which is not empty, says of the file as it is now."""
     if history[-1].verdict is None:
         return "No verdict above holds for the model as it is now. `yolosurgery verify` measures it."
-    return "This is what the file says of itself. `yolosurgery verify` measures it."
+    return (
+        "A verdict covers one step, and not the loss from dropped levels or a smaller size. This is only what the file "
+        "says of itself. `yolosurgery verify` measures it."
+    )

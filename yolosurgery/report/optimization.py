@@ -80,9 +80,10 @@ def method_caption(report: Optimization) -> str:
     labels = "with the original's detections as labels" if settings.is_estimate else "with their labels"
     if settings.metric == "top-1 accuracy":
         labels = "against the original's answers"
+    rule = " The whole interval has to reach the goal." if settings.runtime and settings.goal_speedup else ""
     return (
         f"{format_count(len(report.candidates) - 1, 'candidate')} in {report.seconds:.0f} s. Measured "
-        f"{_where(settings)}, and scored on {settings.selection_images} images {labels}."
+        f"{_where(settings)}, and scored on {settings.selection_images} images {labels}.{rule}"
     )
 
 
@@ -102,7 +103,11 @@ def optimization_notes(report: Optimization, most: int) -> list[str]:
             rejected.setdefault(candidate.rejection, candidate.description)
     notes += [f"Rejected {description}. {reason}" for reason, description in list(rejected.items())[:3]]
     if report.result and report.settings.is_estimate:
-        notes.append("The real loss can differ from the estimate by 0.02. Pass --data to measure it with labels.")
+        notes.append("The real loss can differ from the estimate by 0.02.")
+        if report.settings.metric == "mAP50-95":
+            notes[-1] += " `yolosurgery verify OLD NEW --data data.yaml --accuracy-only` measures it with labels."
+    if report.checkpoint:
+        notes.append(f"{report.checkpoint.path} is the changed checkpoint that the file was exported from.")
     if report.image_list:
         notes.append(f"{report.image_list.path} lists the photos that the file was calibrated or trained on.")
     export_notes = report.export.notes if report.export else []
@@ -135,9 +140,9 @@ def optimization_summary(report: Optimization) -> list[str]:
         change = f"Its {settings.metric} is {result.accuracy:.3f} against {before:.3f} ({_change(result.drop)})"
     return [
         f"{report.output.path} is {result.speedup:.2f}×{interval} as fast as the baseline, {_where(settings)}.",
-        f"{change}, on {settings.report_images} images that had no part in the choice.",
+        f"{change}, on {settings.report_images} images that were kept apart from those of the table.",
         f"It takes images of {format_size(result.image_size)}. At that size, it was verified against "
-        f"{report.export.source.path}: {report.export.verdict}.",
+        f"{'the changed checkpoint' if report.checkpoint else report.export.source.path}: {report.export.verdict}.",
     ]
 
 

@@ -324,4 +324,4 @@ def accuracy_caption(accuracy: Accuracy, labels: Sequence[str]) -> str:
     template = f"Scored at {{a}} for {labels[0]}, and at {{b}} for {labels[1]}."
     sizes = size_change(accuracy.image_size_a, accuracy.image_size_b, template)
     sizes = sizes or f"Both were scored at {format_size(accuracy.image_size_a)}."
-    return f"{sizes} The labelled images are those in {' and '.join(accuracy.sources)}."
+    return f"{sizes} The labelled images are the validation set, in {' and '.join(accuracy.sources)}."

@@ -132,7 +132,8 @@ class Explorer:
             return known
         with self._trying(variant, size), self.builder.write(variant, size) as graph:
             speed = self._meter.measure(graph, size, self.goal.min_speedup)
-            trial = Trial(variant, size, speed, self._scorer.compare(graph.runner, size), graph.file_bytes)
+            compare = self._scorer.compare_resized if variant == Variant() else self._scorer.compare
+            trial = Trial(variant, size, speed, compare(graph.runner, size), graph.file_bytes)
         trial.rejection = self.builder.convert(variant.changes).damage
         self.add(trial)
         return trial

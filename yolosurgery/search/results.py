@@ -85,8 +85,11 @@ def build_report(
     notes = []
     if recovery and recovery.steps < recovery.planned_steps:
         notes.append(f"Its training ended at step {recovery.steps}, so the first command would give other weights.")
-    if delivered.chosen.variant.changes.strides:
-        notes.append("It lacks a detection level. Objects of sizes that these photos do not show may be missed.")
+    if strides := delivered.chosen.variant.changes.strides:
+        notes.append(
+            f"The new model detects only at strides {' and '.join(map(str, strides))}, so it may miss objects that are "
+            "smaller or larger than those in these photos. --without levels keeps every detection level."
+        )
     return replace(
         report,
         notes=notes,

@@ -173,7 +173,9 @@ class TrainedLevers:
 
     def _note_lack_of_time(self, needed: float) -> None:
         minutes = math.ceil(2 * (self._clock.elapsed + needed) / 60)
-        self._notes.append(f"ReLU or pruning might do better, but there was no time. Try --minutes {minutes}.")
+        self._notes.append(
+            f"ReLU or pruning might do better, but too little time was left to train. Try --minutes {minutes}."
+        )
 
     def _measure_bases(self) -> list[Trial]:
         """Return the best untrained candidate, and its variant at some larger sizes. Training can only lose more."""

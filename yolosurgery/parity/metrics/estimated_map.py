@@ -6,9 +6,12 @@ The original's detections at its trained size are the pseudo-labels. Two things 
   labels, and a candidate's boxes are not wrong merely for being other ones.
 - Each counts as the square of its score, which stands for the probability that it is a real object.
 
-Two drops are measured from the baseline to the candidate, and the larger counts. One is in the AP against those
-pseudo-labels. The other is in each class's summed probability, which shows objects that are lost altogether, as
-when a detection level is dropped.
+The drop is the sum of two steps: from the baseline to the original at the candidate's size, and from there to the
+candidate. Resizing gives other boxes, many of which are as good, so only part of its disagreement is a real loss.
+Changed weights add noise, nearly all of which is.
+
+Each step is measured in two ways, and the larger figure counts. One is the AP against the pseudo-labels. The other is
+each class's summed probability, which shows objects that are lost altogether, as when a detection level is dropped.
 """
 
 from typing import NamedTuple
@@ -26,9 +29,10 @@ from yolosurgery.results import ClassAccuracy
 SHIFT = 12  # pixels, down and to the right: no whole number of cells on any level
 _MIN_LABEL_SCORE = 0.05
 _MIN_DETECTION_SCORE = 0.01
-# The real drop for each unit of the two measured ones, fitted to the mAP of four models at several sizes.
-_AP_DROP_FACTOR = 0.37
-_PROBABILITY_DROP_FACTOR = 0.7
+# The real drop for each unit of a measured one, fitted to the mAP of the candidates in benchmarks/optimize.py.
+_AP_FACTOR_FOR_RESIZING = 0.37
+_AP_FACTOR_FOR_CHANGES = 0.9
+_PROBABILITY_FACTOR = 0.7
 _THRESHOLDS = tools.IOU_THRESHOLDS.numpy()
 
 
@@ -70,6 +74,13 @@ class ClassScores(NamedTuple):
     probability: np.ndarray  # (classes,): of its own detections, summed
 
 
+class _Drop(NamedTuple):
+    """An estimated drop in AP."""
+
+    overall: np.ndarray  # (IoU thresholds,)
+    by_class: np.ndarray  # (classes, IoU thresholds)
+
+
 class PseudoLabels:
     """The original's detections in some images, which other models are scored against."""
 
@@ -79,6 +90,7 @@ class PseudoLabels:
         self._names = names
         rows = torch.cat(detections).numpy()
         self._objects = self._sum_by_class(rows, _probabilities(rows))  # the expected number in each class
+        self._class_weights = np.minimum(self._objects, 1)  # a class that is probably absent counts for less
         self.confident_objects = self._sum_by_class(rows, rows[:, 4] > CONFIDENT).astype(int)
 
     def _sum_by_class(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -97,16 +109,33 @@ class PseudoLabels:
             ap[index] = (envelope * found).sum(0) / self._objects[index]
         return ClassScores(ap, self._sum_by_class(rows, _probabilities(rows)))
 
-    def compare(self, baseline: ClassScores, candidate: ClassScores) -> tuple[ClassAccuracy, list[ClassAccuracy]]:
-        """Return the estimated accuracy of both models: over all classes, and for each that the original finds."""
-        weights = np.minimum(self._objects, 1)  # a class that is probably absent counts for less
-        kept = np.minimum((candidate.probability + 1e-9) / (baseline.probability + 1e-9), 2)
+    def _mean(self, by_class: np.ndarray) -> np.ndarray:
+        return np.average(by_class, 0, self._class_weights)
 
-        def estimate(name: str, instances: int, before: np.ndarray, after: np.ndarray, kept: float) -> ClassAccuracy:
-            drop = np.maximum(_AP_DROP_FACTOR * (before - after), _PROBABILITY_DROP_FACTOR * before * (1 - kept))
-            return summarise_class(name, int(instances), before, before - drop)
+    def _estimate_drop(self, before: ClassScores, after: ClassScores, ap_factor: float) -> _Drop:
+        kept = np.minimum((after.probability + 1e-9) / (before.probability + 1e-9), 2)[:, None]
 
-        before, after = (np.average(scores.ap, 0, weights) for scores in (baseline, candidate))
-        overall = estimate("all", self.confident_objects.sum(), before, after, float(np.average(kept, 0, weights)))
-        columns = zip(self._names, self.confident_objects, baseline.ap, candidate.ap, kept, strict=True)
-        return overall, [estimate(*figures) for figures in columns if figures[1]]
+        def larger_drop(ap_before: np.ndarray, ap_after: np.ndarray, kept: np.ndarray) -> np.ndarray:
+            return np.maximum(ap_factor * (ap_before - ap_after), _PROBABILITY_FACTOR * ap_before * (1 - kept))
+
+        by_class = before.ap, after.ap, kept
+        return _Drop(larger_drop(*map(self._mean, by_class)), larger_drop(*by_class))
+
+    def compare(
+        self, baseline: ClassScores, resized: ClassScores, candidate: ClassScores
+    ) -> tuple[ClassAccuracy, list[ClassAccuracy]]:
+        """Return the estimated accuracy of the baseline and the candidate: overall, and for each class that is found.
+
+        `resized` has the scores of the original at the candidate's size.
+        """
+        resizing = self._estimate_drop(baseline, resized, _AP_FACTOR_FOR_RESIZING)
+        changes = self._estimate_drop(resized, candidate, _AP_FACTOR_FOR_CHANGES)
+
+        def summarise(name: str, instances: int, before: np.ndarray, drop: np.ndarray) -> ClassAccuracy:
+            return summarise_class(name, int(instances), before, np.maximum(before - drop, 0))
+
+        overall_drop = resizing.overall + changes.overall
+        overall = summarise("all", self.confident_objects.sum(), self._mean(baseline.ap), overall_drop)
+        class_drops = resizing.by_class + changes.by_class
+        columns = zip(self._names, self.confident_objects, baseline.ap, class_drops, strict=True)
+        return overall, [summarise(*figures) for figures in columns if figures[1]]
