@@ -208,11 +208,12 @@ def test_a_failing_graph_that_was_changed_on_purpose_points_to_accuracy_only(sha
     yolosurgery.convert(old, tmp_path / "new.pt", strides="16,32")
     yolosurgery.export(tmp_path / "new.pt", tmp_path / "changed.onnx", imgsz=96)
     yolosurgery.export(old, tmp_path / "plain.onnx", imgsz=96)
+    yolosurgery.convert(old, tmp_path / "relu.pt", act="relu", allow_lossy=True)
 
     changed = cli("verify", old, tmp_path / "changed.onnx", "--report", tmp_path / "page.html")
     assert changed.exit_code == 1
     assert "--accuracy-only" in changed.stdout
     assert "page.html" in changed.stderr
-    plain = cli("verify", tmp_path / "new.pt", tmp_path / "plain.onnx")
+    plain = cli("verify", tmp_path / "relu.pt", tmp_path / "plain.onnx")
     assert plain.exit_code == 1
     assert "--accuracy-only" not in plain.stdout
