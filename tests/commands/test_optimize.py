@@ -1,5 +1,6 @@
 """`optimize` on a real model. Most tests count MACs as the cost, so that no outcome depends on the machine's load."""
 
+import itertools
 import json
 import math
 import os
@@ -179,17 +180,46 @@ def test_the_time_limit_ends_the_search(optimize):
 
 
 @pytest.mark.slow
-def test_it_trains_if_nothing_else_meets_the_goal(saved, brief, cli, monkeypatch, tmp_path_factory):
+def test_an_int8_candidate_is_the_file_that_is_written(optimize):
+    timed = []
+
+    def cost(path):
+        timed.append(path.read_bytes())
+        return macs(path)
+
+    optimize(speedup=1.1, imgsz=160, int8=True, cost=cost)
+    assert timed[-1] in timed[:-1]
+
+
+@pytest.fixture
+def optimize_by_pruning(saved, brief, monkeypatch, tmp_path_factory):
+    """Optimise a tiny model into the current folder, with pruning as the only lever and two steps for a trial."""
     monkeypatch.setattr(photo_split, "_MIN_PART", 16)
     monkeypatch.setattr(photo_split, "MIN_TRAINING_PHOTOS", 16)
     monkeypatch.setattr(trained_levers, "_TRIAL_STEPS", 2)
-    monkeypatch.setattr(trained_levers, "_MIN_STEPS", 10**9)
     monkeypatch.chdir(tmp_path_factory.mktemp("outputs"))
     photos = built.crops_of_the_sample_photos(tmp_path_factory.mktemp("photos"), 48)
-    options = {"imgsz": 64, "cost": macs, "without": "rewrites,int8,levels,relu"}
-    report = yolosurgery.optimize(
-        saved(tiny.model(width_multiple=2.0, nc=2)), "fast.onnx", images=photos, speedup=1.1, **options
+    model = saved(tiny.model(width_multiple=2.0, nc=2))
+    options = {"images": photos, "speedup": 1.1, "imgsz": 64, "without": "rewrites,int8,levels,relu"}
+    return lambda cost: yolosurgery.optimize(model, "fast.onnx", cost=cost, **options)
+
+
+def test_a_trained_model_has_the_speed_of_its_trial(optimize_by_pruning, monkeypatch):
+    variant_for = trained_levers.TrainedLevers._variant_for
+    monkeypatch.setattr(trained_levers, "_TRIAL_STEPS", 4)
+    monkeypatch.setattr(
+        trained_levers.TrainedLevers, "_variant_for", lambda self, plan, steps: variant_for(self, plan, min(steps, 5))
     )
+    drift = itertools.count()
+    report = optimize_by_pruning(lambda path: macs(path) + next(drift))
+    speedups = {candidate.description: candidate.speedup for candidate in report.candidates}
+    (trained,) = (description for description in speedups if "5 steps" in description)
+    assert speedups[trained] == speedups[trained.replace("5 steps", "4 steps")]
+
+
+def test_it_trains_if_nothing_else_meets_the_goal(optimize_by_pruning, cli, monkeypatch):
+    monkeypatch.setattr(trained_levers, "_MIN_STEPS", 10**9)
+    report = optimize_by_pruning(macs)
     assert "pruned by" in report.result.description
     assert report.result.speedup >= 1.1
     assert files_here() == ["fast.onnx", "fast_onnx_images.txt", "fast_onnx_optimized.pt"]

@@ -22,9 +22,6 @@ from yolosurgery.search.clock import Clock
 from yolosurgery.search.photos import PhotoSplit
 from yolosurgery.search.variants import Changes, Variant
 
-_CALIBRATION_PHOTOS = 24  # for a candidate that is scored. The file that is written gets all that `export` takes
-_CALIBRATION_PHOTOS_FOR_TIMING = 1
-
 
 @dataclass(frozen=True)
 class Converted:
@@ -127,8 +124,9 @@ class CandidateBuilder:
         """
         self._clock.tick()
         options = self.export_options(variant, size, self.convert(variant.changes).path, self._output, **more)
-        count = _CALIBRATION_PHOTOS_FOR_TIMING if only_to_time else _CALIBRATION_PHOTOS
-        inputs = ExportInputs(Destination.from_name(self._output), self._photos.calibration[:count], None)
+        # A candidate that is scored is calibrated as the final file will be. Fewer photos would clip its scores.
+        calibration = self._photos.calibration[:1] if only_to_time else self._photos.calibration
+        inputs = ExportInputs(Destination.from_name(self._output), calibration, None)
         return write_unverified(inputs, replace(options, progress=self._clock.tick), model or self.open(variant))
 
     def open(self, variant: Variant) -> Runner:

@@ -126,12 +126,12 @@ class Explorer:
         """Record a likely speed-up of a variant, so that `explore` need not time it first."""
         self._speeds[variant].setdefault(size, Speed(self._meter.baseline.cost / speedup, speedup, (speedup, speedup)))
 
-    def measure(self, variant: Variant, size: Size) -> Trial:
-        """Return a candidate, which is timed and scored on the first call. Raises Unavailable."""
+    def measure(self, variant: Variant, size: Size, speed: Speed | None = None) -> Trial:
+        """Return a candidate. The first call scores it, and times it unless `speed` is given. Raises Unavailable."""
         if known := next((trial for trial in self._trials_of(variant) if trial.size == size), None):
             return known
         with self._trying(variant, size), self.builder.write(variant, size) as graph:
-            speed = self._meter.measure(graph, size, self.goal.min_speedup)
+            speed = speed or self._meter.measure(graph, size, self.goal.min_speedup)
             compare = self._scorer.compare_resized if variant == Variant() else self._scorer.compare
             trial = Trial(variant, size, speed, compare(graph.runner, size), graph.file_bytes)
         trial.rejection = self.builder.convert(variant.changes).damage

@@ -78,6 +78,7 @@ class TrainedLevers:
         self._photos = photos
         self._notes = notes
         self._time_model: TimeModel | None = None
+        self._last_trial: Trial | None = None
         self._trial_seconds = 0.0  # of the last trial
         self._step_seconds = math.inf
         self._pruning_trials = 0
@@ -144,7 +145,7 @@ class TrainedLevers:
             if needs_trial and not self._has_time_to_train():
                 return
             if not needs_trial or self._passes_trial(plan, planner, bases):
-                self._train(plan)
+                self._train(plan, has_had_trial=needs_trial)
                 return
         trials = f" after {format_count(len(planner.difficulty), 'short trial')}" if planner.difficulty else ""
         aim = "beat the best candidate" if explorer.best else "meet the goal"
@@ -251,7 +252,7 @@ class TrainedLevers:
         start = time.monotonic()
         variant = self._variant_for(plan, _TRIAL_STEPS)
         step_ends = self._convert(variant, deadline_stops_it=False)
-        trial = self._explorer.measure(variant, plan.base.size)
+        trial = self._last_trial = self._explorer.measure(variant, plan.base.size)
         if step_ends:  # it has none if this variant was tried before
             # The first steps are slower, since each of them updates the optimizer's preconditioners.
             self._step_seconds = median(np.diff(step_ends[-_TRIAL_STEPS // 2 :]).tolist() or [math.inf])
@@ -261,7 +262,7 @@ class TrainedLevers:
             self._time_model = self._time_model._replace(time_per_mac=saving / variant.changes.prune)
         return trial
 
-    def _train(self, plan: Plan) -> None:
+    def _train(self, plan: Plan, has_had_trial: bool) -> None:
         """Give a plan the rest of the time. Ctrl-C and the time limit end its training early, and keep the result."""
         clock = self._clock
         seconds_for_steps = clock.remaining - 1.2 * self._trial_seconds
@@ -270,7 +271,9 @@ class TrainedLevers:
             self._note_lack_of_time(_TRIALS_PER_TRAINING * self._trial_seconds)
             return
         variant = self._variant_for(plan, steps)
+        # Training changes only the weights. A second timing could, by its noise, favour the trial over its result.
+        speed = self._last_trial.speed if has_had_trial and self._last_trial else None
         with clock.stoppable(False):
             self._convert(variant, deadline_stops_it=True)
-            self._explorer.measure(variant, plan.base.size)
+            self._explorer.measure(variant, plan.base.size, speed)
         self._explorer.explore(variant)

@@ -21,7 +21,7 @@ _LOSS_AFTER_TRAINING = 0.45  # of the loss after a trial
 _MIN_SAVING = 0.05  # of the time, for pruning
 _MIN_SPEED_GAIN = 1.05
 LIKELY_TIME_PER_MAC = 0.85  # the fraction of the time that pruning saves, over the fraction of the MACs
-_SPEED_MARGIN = 1.02  # over the goal, since a candidate has to meet it at the slow end of its interval
+_SPEED_MARGIN = 1.04  # over the goal, since a candidate has to meet it at the slow end of its interval
 
 
 class ReluOption(NamedTuple):
