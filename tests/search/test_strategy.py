@@ -111,6 +111,12 @@ def test_the_simpler_candidate_wins_within_the_noise():
     assert Goal(2, False).best_of([first, trial(2, 0.005)]) is not first
 
 
+@pytest.mark.parametrize(("speedup", "better"), [(2, (2.2, 0.0105)), (None, (2.01, 0.005))])
+def test_a_tie_goes_to_a_candidate_that_is_better_in_both_ways(speedup, better):
+    first = trial(2, 0.011)
+    assert Goal(speedup, False).best_of([first, trial(*better)]) is not first
+
+
 def test_the_nearest_candidate_is_usable():
     usable = trial(3, 0.1)
     assert Goal(9, False).nearest_of([trial(2, 0.01), usable, trial(8, 0.5)]) is usable

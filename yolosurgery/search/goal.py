@@ -62,9 +62,12 @@ class Goal:
         return best
 
     def _is_clearly_better(self, trial: Trial, other: Trial) -> bool:
+        """Return whether a candidate is better at what the goal asks, or as good at that and better otherwise."""
+        is_more_accurate = trial.drop < other.drop - MIN_ACCURACY_GAIN
+        is_faster = trial.speed.speedup > other.speed.speedup * MIN_SPEED_GAIN
         if self.speedup:
-            return trial.drop < other.drop - MIN_ACCURACY_GAIN
-        return trial.speed.speedup > other.speed.speedup * MIN_SPEED_GAIN
+            return is_more_accurate or (is_faster and trial.drop <= other.drop)
+        return is_faster or (is_more_accurate and trial.speed.speedup >= other.speed.speedup)
 
     def nearest_of(self, trials: Sequence[Trial]) -> Trial | None:
         """Return the fastest candidate that is accurate enough, or else the most accurate that is fast enough."""
