@@ -61,6 +61,8 @@ class World:
         small = synthetic.class_accuracy("small", 100, 0.6, after * (max(size) >= self.small_class_dies_below))
         return synthetic.accuracy(0.6, after, self.limit, [small, synthetic.class_accuracy("large", 100, 0.6, after)])
 
+    compare_resized = compare
+
     def search(self, speedup):
         ladders = self.sizes.ladders(may_shrink=True, may_reshape=True)
         explorer = Explorer(Goal(speedup, False), self, self, self, self.sizes, ladders, Clock(10, None))
