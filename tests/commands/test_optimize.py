@@ -121,6 +121,7 @@ def test_a_file_that_is_slower_when_timed_again_is_not_written(optimize):
     report = optimize(speedup=1.4, cost=slow_once_exported)
     assert report.result.image_size == [128, 128]  # 160 px is fast enough only in the search
     assert report.result.speedup >= 1.4
+    assert any(note.startswith("160 px was passed over") for note in report.notes)
 
 
 def test_a_file_that_loses_too_much_on_the_other_photos_is_not_written(optimize, monkeypatch):

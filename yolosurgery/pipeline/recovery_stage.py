@@ -116,7 +116,9 @@ class RecoveryStage:
         trainer, result = self._trained
         network = delivered.predicting
         recovery, detections = trainer.evaluate(result, network, job.draft.interface.kept_classes[1])
-        if job.options.prune and not job.draft.interface.classes and self._compares_with_smaller_size:
+        # A smaller size is no substitute for another activation, which a device may need.
+        is_only_pruned = job.options.prune and not job.options.act and not job.draft.interface.classes
+        if is_only_pruned and self._compares_with_smaller_size:
             trainer.compare_with_smaller_size(network)
         verdict = judge_recovery(RecoveryEvidence(recovery, has_masks=bool(network.head.masks)))
         self._exceeded_map_limit = verdict.failed

@@ -77,7 +77,9 @@ def _where(settings: SearchSettings) -> str:
 def method_caption(report: Optimization) -> str:
     """Return sentences on how the candidates were measured."""
     settings = report.settings
-    labels = "with the original's detections as labels" if settings.is_estimate else "with their labels"
+    labels = (
+        "against the original's detections in shifted copies of them" if settings.is_estimate else "with their labels"
+    )
     if settings.metric == "top-1 accuracy":
         labels = "against the original's answers"
     rule = " The whole interval has to reach the goal." if settings.runtime and settings.goal_speedup else ""
@@ -106,6 +108,8 @@ def optimization_notes(report: Optimization, most: int) -> list[str]:
         notes.append("The real loss can differ from the estimate by 0.02.")
         if report.settings.metric == "mAP50-95":
             notes[-1] += " `yolosurgery verify OLD NEW --data data.yaml --accuracy-only` measures it with labels."
+    if report.result:
+        notes.append("The written file was timed and scored again for the verdict. Quote that, and not its table row.")
     if report.checkpoint:
         notes.append(f"{report.checkpoint.path} is the changed checkpoint that the file was exported from.")
     if report.image_list:

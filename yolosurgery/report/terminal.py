@@ -99,7 +99,7 @@ def _draw_accuracy(screen: Screen, accuracy: Accuracy | None, headers: Sequence[
     if accuracy is None:
         return
     entries = sorted(accuracy.classes, key=lambda entry: -abs(entry.map50_95.difference))
-    allowed = f"A drop of {accuracy.max_drop:g} is allowed. " if accuracy.max_drop < math.inf else ""
+    allowed = f"--max-map-drop allows {accuracy.max_drop:g}. " if accuracy.max_drop < math.inf else ""
     shown = "The classes that moved most come first."
     if not screen.is_verbose:
         entries = [entry for entry in entries[:_MAX_CLASSES] if abs(entry.map50_95.difference) >= _MIN_SHOWN_AP_CHANGE]

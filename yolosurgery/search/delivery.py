@@ -78,6 +78,7 @@ class Delivery:
     explorer: Explorer
     meter: SpeedMeter
     report_scorer: Callable[[], Scorer]  # of the photos that had no part in the search
+    notes: list[str]  # the report's, which this adds to
 
     def run(self) -> Delivered | None:
         """Return what was written, or None if no candidate meets the goal."""
@@ -104,6 +105,7 @@ class Delivery:
         goal = self.explorer.goal
         if missed.codes == {"too_slow"}:
             self.explorer.set_speed(trial, missed.result.speed)
+            self.notes.append(f"{trial.description} was passed over, since it missed the goal when it was timed again.")
         else:
             trial.rejection = f"It missed the goal on the other images. {missed}"
         if "over_accuracy_budget" in missed.codes:

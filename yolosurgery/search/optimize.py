@@ -221,6 +221,7 @@ class _Search:
             self._explorer,
             self._meter,
             lambda: self._report_scorer,
+            self._notes,
         ).run()
         report = results.build_report(
             self._explorer,
