@@ -67,3 +67,16 @@ def test_it_follows_the_real_map(shared, tmp_path):
     assert refitted_estimate > 0.75 * refitted, "a refit must not look better than a smaller size that loses less"
     assert mild_estimate == pytest.approx(mild, abs=0.02)
     assert severe_estimate == pytest.approx(severe, rel=0.35)
+
+
+def test_a_gray_export_at_another_size_loses_only_what_that_size_costs(shared, tmp_path):
+    original = open_runner(shared("crops_n"))
+    size = (192, 192)
+    paths = sorted((material.SHARED / "crops" / "valid" / "images").iterdir())[::12]
+    photos, _ = load_photos(paths, None, deployed_format([original.metadata], size), lambda *_: None)
+    for side in (192, 160):
+        yolosurgery.export(shared("crops_n"), tmp_path / f"{side}.onnx", imgsz=side, input="gray")
+    scorer = make_scorer(photos, original, size, None, lambda: None, None)
+    scorer.start(open_runner(tmp_path / "192.onnx"))
+    exported = scorer.compare(open_runner(tmp_path / "160.onnx"), (160, 160)).overall.map50_95
+    assert exported.b == pytest.approx(scorer.compare_resized(original, (160, 160)).overall.map50_95.b, abs=0.002)

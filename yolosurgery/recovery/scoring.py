@@ -68,6 +68,7 @@ class Scorer:
         self._trained = trained
         self._max_drop = math.inf if max_drop is None else max_drop
         self._tick = tick
+        self._is_gray = False  # whether even a colour model is given gray images
         class_numbers = map(str, range(original.metadata.classes or 0))
         self._names = original.metadata.names or list(class_numbers)
 
@@ -84,7 +85,8 @@ class Scorer:
         return self.compare(original, size)
 
     def _input_format(self, model: Runner, size: Size) -> InputFormat:
-        return deployed_format([model.metadata], size)
+        input_format = deployed_format([model.metadata], size)
+        return replace(input_format, is_gray=True) if self._is_gray else input_format
 
     def _predictor(self, model: Runner, size: Size) -> Predictor:
         image = preprocess_pixels(self.photos[0].pixels, self._input_format(model, size))
@@ -161,6 +163,7 @@ class PseudoLabelScorer(Scorer):
                 f"The model finds {format_count(objects, 'object')} in {len(self.photos)} of the photos, so they "
                 f"cannot show what a faster one loses. Give {flag('--images')} photos of what it was trained on."
             )
+        self._is_gray = baseline.metadata.is_gray  # at other sizes, the original stands in for the baseline
         self._baseline = self._score(baseline, self._trained)
         self._original_scores = {self._trained: self._baseline}  # by the input size
         return self._estimate(self._baseline, self._trained)
