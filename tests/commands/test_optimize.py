@@ -126,13 +126,15 @@ def test_a_file_that_is_slower_when_timed_again_is_not_written(optimize):
 
 def test_a_file_that_loses_too_much_on_the_other_photos_is_not_written(optimize, monkeypatch):
     scorers = []
-    compare = scoring.PseudoLabelScorer.compare
 
-    def worse_on_the_second_part(self, candidate, size):
-        scorers.extend([self] * (self not in scorers))
-        return compare(self, candidate, size) if self is scorers[0] else compare(self, self._original, (64, 64))
+    def worse_on_the_second_part(photos, original, *arguments):
+        scorer = scoring.make_scorer(photos, original, *arguments)
+        if scorers:
+            scorer.compare = lambda candidate, size: scorer.compare_resized(original, (64, 64))
+        scorers.append(scorer)
+        return scorer
 
-    monkeypatch.setattr(scoring.PseudoLabelScorer, "compare", worse_on_the_second_part)
+    monkeypatch.setattr("yolosurgery.search.optimize.make_scorer", worse_on_the_second_part)
     with pytest.raises(ParityError) as caught:
         optimize(max_map_drop=0.15, imgsz=160)
     assert "missed the goal on the other images" in repr(caught.value.report)
