@@ -190,8 +190,9 @@ def test_an_int8_candidate_is_the_file_that_is_written(optimize):
         timed.append(path.read_bytes())
         return macs(path)
 
-    optimize(speedup=1.1, imgsz=160, int8=True, cost=cost)
-    assert timed[-1] in timed[:-1]
+    optimize(speedup=1.1, imgsz=160, int8=True, cost=cost, without="rewrites,levels,training")
+    *candidates, written = timed
+    assert written.startswith(tuple(candidates))  # its history follows the graph
 
 
 @pytest.fixture
@@ -213,6 +214,7 @@ def test_a_trained_model_has_the_speed_of_its_trial(optimize_by_pruning, monkeyp
     monkeypatch.setattr(
         trained_levers.TrainedLevers, "_variant_for", lambda self, plan, steps: variant_for(self, plan, min(steps, 5))
     )
+    monkeypatch.setattr(trained_levers.Planner, "is_worth_training", lambda *_: True)  # this model has nothing to lose
     drift = itertools.count()
     report = optimize_by_pruning(lambda path: macs(path) + next(drift))
     speedups = {candidate.description: candidate.speedup for candidate in report.candidates}
