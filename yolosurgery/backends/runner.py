@@ -138,6 +138,9 @@ class Runner:
         """
         raise NotImplementedError
 
+    def free_memory(self) -> None:
+        """Drop whatever the next run can build again."""
+
     def run_with_conv_inputs(self, images: Tensor) -> Output:
         """Run, and also return the input of every convolution, in execution order, if those are visible."""
         return self.run(images)

@@ -100,6 +100,9 @@ class TorchRunner(Runner):
             return fused_eval_copy(self.network.root, self.device).to(memory_format=torch.channels_last)
         return eval_copy(self.network.root, self.device, self.dtype)
 
+    def free_memory(self) -> None:
+        vars(self).pop("_model", None)
+
     def _to_device(self, tensor: Tensor) -> Tensor:
         """Copy a tensor for the model, which may change its input in place."""
         memory_format = torch.channels_last if self.fused else torch.contiguous_format

@@ -124,6 +124,9 @@ class _Measurement:
             for span in self._mapping.spans
             if span in self._errors
         ]
+        # The evidence keeps both runners, while an EMA of the same size may be measured next.
+        self._old_runner.free_memory()
+        self._new_runner.free_memory()
         return self._evidence
 
     def _number(self, span: Span) -> int:
