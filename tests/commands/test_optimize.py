@@ -208,6 +208,7 @@ def optimize_by_pruning(saved, brief, monkeypatch, tmp_path_factory):
     return lambda cost: yolosurgery.optimize(model, "fast.onnx", cost=cost, **options)
 
 
+@pytest.mark.slow
 def test_a_trained_model_has_the_speed_of_its_trial(optimize_by_pruning, monkeypatch):
     variant_for = trained_levers.TrainedLevers._variant_for
     monkeypatch.setattr(trained_levers, "_TRIAL_STEPS", 4)
@@ -222,6 +223,7 @@ def test_a_trained_model_has_the_speed_of_its_trial(optimize_by_pruning, monkeyp
     assert speedups[trained] == speedups[trained.replace("5 steps", "4 steps")]
 
 
+@pytest.mark.slow
 def test_it_trains_if_nothing_else_meets_the_goal(optimize_by_pruning, cli, monkeypatch):
     monkeypatch.setattr(trained_levers, "_MIN_STEPS", 10**9)
     report = optimize_by_pruning(macs)

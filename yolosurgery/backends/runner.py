@@ -139,7 +139,7 @@ class Runner:
         raise NotImplementedError
 
     def free_memory(self) -> None:
-        """Drop whatever the next run can build again."""
+        """Free any cached copy of the model. The next run makes it again."""
 
     def run_with_conv_inputs(self, images: Tensor) -> Output:
         """Run, and also return the input of every convolution, in execution order, if those are visible."""

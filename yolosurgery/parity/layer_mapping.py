@@ -149,6 +149,9 @@ class InputAdapter(Runner):
     def run(self, images: Tensor, with_layers: bool = False) -> Output:
         return self._original.run(self._interface.to_old_images(images), with_layers)
 
+    def free_memory(self) -> None:
+        self._original.free_memory()
+
     def with_dtype(self, dtype: torch.dtype) -> Runner | None:
         original = self._original.with_dtype(dtype)
         return original and InputAdapter(original, self._interface)

@@ -169,7 +169,8 @@ def _scope(pair: ModelPair) -> str | None:
 def _records_a_conversion(model: Runner) -> bool:
     """Return whether a graph's history says that its checkpoint was changed before the export."""
     text = model.raw_metadata.get(history.KEY) if isinstance(model, GraphRunner) else None
-    return any(step.command == "convert" for step in history.decode(text, compute_digest=lambda: ""))
+    steps = history.decode(text, compute_digest=lambda: "")  # only for a hint, so the file is not hashed
+    return any(step.command == "convert" for step in steps)
 
 
 def _notes(comparison: ImageComparison, judgement: Judgement[VerificationEvidence]) -> Iterator[str]:

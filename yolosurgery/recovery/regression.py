@@ -156,8 +156,8 @@ class _LeastSquares:
 
     def _times_inverse(self, rows: Tensor) -> Tensor:
         """Multiply (groups, outputs, taps × inputs) by the inverse of the regularised covariance."""
-        halfway = torch.linalg.solve_triangular(self._factor.mT, rows.to(self._factor), upper=True, left=False)
-        return torch.linalg.solve_triangular(self._factor, halfway, upper=False, left=False).to(rows.device)
+        whitened = torch.linalg.solve_triangular(self._factor.mT, rows.to(self._factor), upper=True, left=False)
+        return torch.linalg.solve_triangular(self._factor, whitened, upper=False, left=False).to(rows.device)
 
     def _weighted_mean(self, values: Tensor) -> Tensor:
         return self._weights.T @ values

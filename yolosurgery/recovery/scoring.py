@@ -81,7 +81,10 @@ class Scorer:
         raise NotImplementedError
 
     def compare_resized(self, original: Runner, size: Size) -> Accuracy:
-        """Do as `compare`, for the original or its plain export. Knowing that can save an estimate some work."""
+        """Compare the baseline with the original, or its unquantised export, at another size.
+
+        The result is that of `compare`. But an estimate needs the original's scores at each size, and so reuses these.
+        """
         return self.compare(original, size)
 
     def _input_format(self, model: Runner, size: Size) -> InputFormat:
@@ -152,8 +155,15 @@ class PseudoLabelScorer(Scorer):
     def _score(self, model: Runner, size: Size) -> ClassScores:
         return self._labels.score(self._detect(model, size))
 
-    def _estimate(self, scores: ClassScores, size: Size) -> Accuracy:
-        return self._accuracy(*self._labels.compare(self._baseline, self._original_scores[size], scores), size)
+    def _score_original(self, original: Runner, size: Size) -> ClassScores:
+        """Return the original's scores at a size. They are measured once, with whichever runner of it comes first."""
+        if size not in self._original_scores:
+            self._original_scores[size] = self._score(original, size)
+        return self._original_scores[size]
+
+    def _estimate(self, resized: ClassScores, candidate: ClassScores, size: Size) -> Accuracy:
+        baseline = self._original_scores[self._trained]
+        return self._accuracy(*self._labels.compare(baseline, resized, candidate), size)
 
     def start(self, baseline: Runner) -> Accuracy:
         self._labels = PseudoLabels(self._detect(self._original, self._trained, is_shifted=True), self._names)
@@ -164,18 +174,15 @@ class PseudoLabelScorer(Scorer):
                 f"cannot show what a faster one loses. Give {flag('--images')} photos of what it was trained on."
             )
         self._is_gray = baseline.metadata.is_gray  # at other sizes, the original stands in for the baseline
-        self._baseline = self._score(baseline, self._trained)
-        self._original_scores = {self._trained: self._baseline}  # by the input size
-        return self._estimate(self._baseline, self._trained)
+        self._original_scores: dict[Size, ClassScores] = {}
+        return self.compare_resized(baseline, self._trained)
 
     def compare_resized(self, original: Runner, size: Size) -> Accuracy:
-        if size not in self._original_scores:
-            self._original_scores[size] = self._score(original, size)
-        return self._estimate(self._original_scores[size], size)
+        resized = self._score_original(original, size)
+        return self._estimate(resized, resized, size)
 
     def compare(self, candidate: Runner, size: Size) -> Accuracy:
-        self.compare_resized(self._original, size)
-        return self._estimate(self._score(candidate, size), size)
+        return self._estimate(self._score_original(self._original, size), self._score(candidate, size), size)
 
 
 class ClassifierScorer(Scorer):

@@ -109,7 +109,7 @@ def optimization_notes(report: Optimization, most: int) -> list[str]:
         if report.settings.metric == "mAP50-95":
             notes[-1] += " `yolosurgery verify OLD NEW --data data.yaml --accuracy-only` measures it with labels."
     if report.result:
-        notes.append("The written file was timed and scored again for the verdict. Quote that, and not its table row.")
+        notes.append("The verdict is from measuring the written file again, so it may differ from the table.")
     if report.checkpoint:
         notes.append(f"{report.checkpoint.path} is the changed checkpoint that the file was exported from.")
     if report.image_list:

@@ -28,7 +28,7 @@ from yolosurgery.search.photos import MIN_TRAINING_PHOTOS, PhotoSplit
 from yolosurgery.search.prices import TimeModel, measure_time_model
 from yolosurgery.search.sizes import area
 from yolosurgery.search.training_plans import LIKELY_TIME_PER_MAC, Plan, Planner, ReluOption
-from yolosurgery.search.variants import Trial, Variant
+from yolosurgery.search.variants import Speed, Trial, Variant
 
 _TRIAL_STEPS = 20
 _MIN_STEPS = 100
@@ -78,7 +78,6 @@ class TrainedLevers:
         self._photos = photos
         self._notes = notes
         self._time_model: TimeModel | None = None
-        self._last_trial: Trial | None = None
         self._trial_seconds = 0.0  # of the last trial
         self._step_seconds = math.inf
         self._pruning_trials = 0
@@ -141,11 +140,15 @@ class TrainedLevers:
                 self._tell_about_pruning(planner)
                 continue
             is_speed_in_doubt = bool(plan.saving and explorer.goal.speedup)
-            needs_trial = is_speed_in_doubt or not planner.is_tried(plan)
-            if needs_trial and not self._has_time_to_train():
+            if planner.is_tried(plan) and not is_speed_in_doubt:
+                self._train(plan)
                 return
-            if not needs_trial or self._passes_trial(plan, planner, bases):
-                self._train(plan, has_had_trial=needs_trial)
+            if not self._has_time_to_train():
+                return
+            trial = self._try(plan)
+            if self._passes_trial(plan, trial, planner, bases):
+                # Training changes only the weights. Noise in a second timing could favour the trial over its result.
+                self._train(plan, trial.speed)
                 return
         trials = f" after {format_count(len(planner.difficulty), 'short trial')}" if planner.difficulty else ""
         aim = "beat the best candidate" if explorer.best else "meet the goal"
@@ -155,10 +158,9 @@ class TrainedLevers:
         planner.time_per_mac = self._time_per_mac
         planner.max_saving = self._max_saving if self._pruning_trials < _MAX_PRUNING_TRIALS else 0
 
-    def _passes_trial(self, plan: Plan, planner: Planner, bases: list[Trial]) -> bool:
-        """Try a plan, and return whether it meets a goal for speed and is still about the best that could."""
+    def _passes_trial(self, plan: Plan, trial: Trial, planner: Planner, bases: list[Trial]) -> bool:
+        """Learn from a plan's trial, and return whether it meets a goal for speed and is still worth training."""
         explorer = self._explorer
-        trial = self._try(plan)
         planner.learn(plan, trial)
         self._pruning_trials += bool(plan.saving)
         self._tell_about_pruning(planner)
@@ -252,7 +254,7 @@ class TrainedLevers:
         start = time.monotonic()
         variant = self._variant_for(plan, _TRIAL_STEPS)
         step_ends = self._convert(variant, deadline_stops_it=False)
-        trial = self._last_trial = self._explorer.measure(variant, plan.base.size)
+        trial = self._explorer.measure(variant, plan.base.size)
         if step_ends:  # it has none if this variant was tried before
             # The first steps are slower, since each of them updates the optimizer's preconditioners.
             self._step_seconds = median(np.diff(step_ends[-_TRIAL_STEPS // 2 :]).tolist() or [math.inf])
@@ -262,7 +264,7 @@ class TrainedLevers:
             self._time_model = self._time_model._replace(time_per_mac=saving / variant.changes.prune)
         return trial
 
-    def _train(self, plan: Plan, has_had_trial: bool) -> None:
+    def _train(self, plan: Plan, speed: Speed | None = None) -> None:
         """Give a plan the rest of the time. Ctrl-C and the time limit end its training early, and keep the result."""
         clock = self._clock
         seconds_for_steps = clock.remaining - 1.2 * self._trial_seconds
@@ -271,8 +273,6 @@ class TrainedLevers:
             self._note_lack_of_time(_TRIALS_PER_TRAINING * self._trial_seconds)
             return
         variant = self._variant_for(plan, steps)
-        # Training changes only the weights. A second timing could, by its noise, favour the trial over its result.
-        speed = self._last_trial.speed if has_had_trial and self._last_trial else None
         with clock.stoppable(False):
             self._convert(variant, deadline_stops_it=True)
             self._explorer.measure(variant, plan.base.size, speed)

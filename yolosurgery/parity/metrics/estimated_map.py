@@ -8,7 +8,7 @@ The original's detections at its trained size are the pseudo-labels. Two things 
 
 The drop is the sum of two steps: from the baseline to the original at the candidate's size, and from there to the
 candidate. Resizing gives other boxes, many of which are as good, so only part of its disagreement is a real loss.
-Changed weights add noise, nearly all of which is.
+Changed weights only add noise, so nearly all of their disagreement is a real loss.
 
 Each step is measured in two ways, and the larger figure counts. One is the AP against the pseudo-labels. The other is
 each class's summed probability, which shows objects that are lost altogether, as when a detection level is dropped.
