@@ -37,6 +37,11 @@ def test_worse_boxes_lose():
     assert 0.03 < drops(detections(2, 0.02))[0] < drops(detections(2, 0.04))[0]
 
 
+def test_scores_that_all_fall_alike_cost_little_after_a_change_of_weights():
+    lowered = [rows * torch.tensor([1, 1, 1, 1, 0.96, 1]) for rows in detections(1, 0.01)]
+    assert drops(lowered, is_resized=False)[0] < 0.02 < drops(lowered)[0]
+
+
 @pytest.mark.parametrize("is_resized", [True, False])
 def test_a_lost_class_shows_as_that_class(is_resized):
     _, cat, dog = drops([rows[:1] for rows in detections(1, 0.01)], is_resized)

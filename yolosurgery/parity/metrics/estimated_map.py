@@ -8,10 +8,11 @@ The original's detections at its trained size are the pseudo-labels. Two things 
 
 The drop is the sum of two steps: from the baseline to the original at the candidate's size, and from there to the
 candidate. Resizing gives other boxes, many of which are as good, so only part of its disagreement is a real loss.
-Changed weights only add noise, so nearly all of their disagreement is a real loss.
+Changed weights only add noise, so all of their disagreement is a real loss.
 
 Each step is measured in two ways, and the larger figure counts. One is the AP against the pseudo-labels. The other is
-each class's summed probability, which shows objects that are lost altogether, as when a detection level is dropped.
+each class's summed probability, which shows objects that are lost altogether, as when they become too small. It counts
+for less after a change of weights, which tends to lower all scores alike, and AP depends only on their order.
 """
 
 from typing import NamedTuple
@@ -29,11 +30,19 @@ from yolosurgery.results import ClassAccuracy
 SHIFT = 12  # pixels, down and to the right: no whole number of cells on any level
 _MIN_LABEL_SCORE = 0.05
 _MIN_DETECTION_SCORE = 0.01
-# The real drop for each unit of a measured one, fitted to the mAP of the candidates in benchmarks/optimize.py.
-_AP_FACTOR_FOR_RESIZING = 0.37
-_AP_FACTOR_FOR_CHANGES = 0.9
-_PROBABILITY_FACTOR = 0.7
 _THRESHOLDS = tools.IOU_THRESHOLDS.numpy()
+
+
+class _Factors(NamedTuple):
+    """The real drop in AP for each unit of a measured one."""
+
+    ap: float
+    probability: float
+
+
+# These are fitted to the mAP of the candidates in benchmarks/optimize.py.
+_RESIZING = _Factors(ap=0.37, probability=0.7)
+_CHANGED_WEIGHTS = _Factors(ap=1, probability=0.3)
 
 
 def find_detections(prediction: Prediction, content_box: Tensor) -> Tensor:
@@ -112,11 +121,11 @@ class PseudoLabels:
     def _mean(self, by_class: np.ndarray) -> np.ndarray:
         return np.average(by_class, 0, self._class_weights)
 
-    def _estimate_drop(self, before: ClassScores, after: ClassScores, ap_factor: float) -> _Drop:
+    def _estimate_drop(self, before: ClassScores, after: ClassScores, factors: _Factors) -> _Drop:
         kept = np.minimum((after.probability + 1e-9) / (before.probability + 1e-9), 2)[:, None]
 
         def larger_drop(ap_before: np.ndarray, ap_after: np.ndarray, kept: np.ndarray) -> np.ndarray:
-            return np.maximum(ap_factor * (ap_before - ap_after), _PROBABILITY_FACTOR * ap_before * (1 - kept))
+            return np.maximum(factors.ap * (ap_before - ap_after), factors.probability * ap_before * (1 - kept))
 
         by_class = before.ap, after.ap, kept
         return _Drop(larger_drop(*map(self._mean, by_class)), larger_drop(*by_class))
@@ -128,8 +137,8 @@ class PseudoLabels:
 
         `resized` has the scores of the original at the candidate's size.
         """
-        resizing = self._estimate_drop(baseline, resized, _AP_FACTOR_FOR_RESIZING)
-        changes = self._estimate_drop(resized, candidate, _AP_FACTOR_FOR_CHANGES)
+        resizing = self._estimate_drop(baseline, resized, _RESIZING)
+        changes = self._estimate_drop(resized, candidate, _CHANGED_WEIGHTS)
 
         def summarise(name: str, instances: int, before: np.ndarray, drop: np.ndarray) -> ClassAccuracy:
             return summarise_class(name, int(instances), before, np.maximum(before - drop, 0))
