@@ -22,13 +22,18 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from torch.nn import functional
+
 import yolosurgery
 from tests import environments, material
 from yolosurgery.backends.image_size import deployed_format
 from yolosurgery.backends.open_model import open_runner
 from yolosurgery.backends.timed_calls import limit_threads
 from yolosurgery.data.dataset import Dataset
+from yolosurgery.data.images import LETTERBOX_GRAY, preprocess_pixels
 from yolosurgery.data.sources import find_images
+from yolosurgery.parity.decoding.single_model import find_predictor
+from yolosurgery.parity.metrics.accuracy import MapMeter, average_precision
 from yolosurgery.recovery.scoring import load_photos, make_scorer
 
 CROPS = material.SHARED / "crops"
@@ -171,6 +176,27 @@ def estimates(name, settings, folder):
     return max(errors) <= 0.02
 
 
+def label_noise(name, settings, folder):
+    """How far the real mAP moves when the images are only shifted. No estimate can follow it more closely than that."""
+    subject = Subject.named(name, argparse.Namespace(photos=material.COCO128))
+    original = open_runner(subject.path)
+    input_format = deployed_format([original.metadata], (subject.side, subject.side))
+    photos, _ = load_photos(subject.dataset.images, subject.dataset, input_format, ignore)
+    predictor = find_predictor(original, None, preprocess_pixels(photos[0].pixels, input_format).tensor)
+    maps = []
+    for shift in range(0, STRIDE, 4):
+        meter = MapMeter(subject.dataset.map_classes_to_model(original.metadata.names))
+        for photo in photos:
+            image = preprocess_pixels(photo.pixels, input_format)
+            padding = (shift, -shift % STRIDE) * 2
+            shifted = functional.pad(image.tensor, padding, value=LETTERBOX_GRAY / 255)
+            meter.add(predictor(shifted), photo.labels, image.content_box + shift)
+        maps.append(average_precision([meter]).mean())
+    print(
+        f"{name}, shifted by 0, 4, … px:", *(f"{value:.3f}" for value in maps), f"; range {max(maps) - min(maps):.3f}"
+    )
+
+
 def pruning(settings, folder):
     old, new = material.checkpoint_path("crops_n"), folder / "pruned.pt"
     report = yolosurgery.convert(old, new, prune=0.38, recover=CROPS / "train" / "images", data=CROPS / "data.yaml")
@@ -257,6 +283,10 @@ CASES = {
     "estimates-yolov5n": partial(estimates, material.YOLOV5N),
     "estimates-yolov5s": partial(estimates, material.YOLOV5S),
     "estimates-c3x": partial(estimates, "c3x_dwconv_coco_n"),
+    "noise-crops": partial(label_noise, "crops_n"),
+    "noise-yolov5n": partial(label_noise, material.YOLOV5N),
+    "noise-yolov5s": partial(label_noise, material.YOLOV5S),
+    "noise-c3x": partial(label_noise, "c3x_dwconv_coco_n"),
     "prune": pruning,
     "refit": refit,
     "first-table": first_table,
