@@ -89,7 +89,7 @@ def test_the_layout_of_yolov5s_own_tflite(shared, crop_photos):
 
     report = yolosurgery.verify(shared("crops_n"), own, imgsz=320)
     assert report.passed
-    assert report.b.layout == "decoded rows in normalised coordinates, anchors side by side"
+    assert report.b.layout == "decoded rows in normalised coordinates, ordered by grid cell"
     assert not yolosurgery.verify(shared("crops_n"), lambda images: own(images, 1.01), imgsz=320).passed
 
 

@@ -99,7 +99,7 @@ def test_openvinos_int8_is_compared_layer_by_layer(crops_bench, monkeypatch):
     assert report.precision == "int8"
     assert len(report.layers) == 18
     assert len(open_graph(path).kernels()) == 60
-    assert any("Given the same features, B's box sizes" in failure for failure in report.failures)
+    assert any("Even when both heads get the same input, B's box sizes" in failure for failure in report.failures)
 
 
 def test_a_signal_after_two_openvino_models_does_not_crash_the_host(crop_photos):

@@ -80,7 +80,7 @@ def test_a_linked_folder_leads_where_yolov5_goes(root, small, cli, tmp_path, sym
     shutil.copytree(root / "valid", tmp_path / "valid")
     (tmp_path / "valid" / "labels" / "a.b.txt").write_text("0 0.5 0.5 0.2 0.4\n2 0.2 0.2 0.1 0.1\n")
     arguments = ["verify", small, small, "--data", tmp_path / "link" / "data.yaml", "--imgsz", 64]
-    assert f"validation set, in {root / 'valid' / 'images'}." in cli(*arguments).stdout
+    assert f"validation set. It is in {root / 'valid' / 'images'}." in cli(*arguments).stdout
     assert json.loads(cli(*arguments, "--json").stdout)["accuracy"]["overall"]["instances"] == 1
 
 

@@ -132,7 +132,7 @@ def test_other_inputs(detector, tmp_path, name, options):
 def test_a_tflite_has_yolov5s_layout_and_metadata(detector, tmp_path):
     report = yolosurgery.export(detector, tmp_path / "m.tflite", imgsz=SIZE)
     assert (report.inputs, report.outputs) == ({"images": [1, 64, 96, 3]}, {"output0": [1, 240, 8]})
-    assert report.verification.b.layout == "decoded rows in normalised coordinates, anchors side by side"
+    assert report.verification.b.layout == "decoded rows in normalised coordinates, ordered by grid cell"
     assert "TRANSPOSE" not in report.operators
     assert zipfile.ZipFile(tmp_path / "m.tflite").namelist() == ["meta.txt"]
     assert yolosurgery.export(detector, tmp_path / "again.tflite", imgsz=SIZE).output.sha256 == report.output.sha256

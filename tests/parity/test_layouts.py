@@ -77,7 +77,7 @@ LAYOUTS = {
     "decoded heads": decoded_heads,
     "decoded rows, transposed": lambda maps, metadata: [decoded_table(maps, metadata).transpose(1, 2)],
     "decoded rows, strides 16, 8": lambda maps, metadata: [rows_of(decoded_heads(maps, metadata)[::-1])],
-    "decoded rows, anchors side by side": cell_major_rows,
+    "decoded rows, ordered by grid cell": cell_major_rows,
     "decoded rows, one output for each level": rows_for_each_level,
     "decoded rows, columns apart, no objectness column": confidences_then_boxes,
 }

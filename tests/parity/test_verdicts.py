@@ -164,7 +164,7 @@ def test_between_two_graphs_the_head_is_isolated(bench, few_crops, tmp_path):
     floats = shutil.copyfile(crops.file(RIGHT[0], "fp32"), tmp_path / "fp32.onnx")
     assert yolosurgery.verify(floats, crops.file(RIGHT[0], STATIC), images=images).passed
     report = yolosurgery.verify(floats, crops.file(BY_NAME["anchors too large 4%"], STATIC), images=images)
-    assert "Given the same features, B's box sizes" in report.failures[0]
+    assert "Even when both heads get the same input, B's box sizes" in report.failures[0]
 
 
 def test_the_layers_of_a_repos_code_are_isolated(bench, release):
@@ -172,7 +172,7 @@ def test_the_layers_of_a_repos_code_are_isolated(bench, release):
     repo = stock.root_of(release())
     assert yolosurgery.verify(crops.path, crops.file(RIGHT[0], STATIC), repo=repo).passed
     report = yolosurgery.verify(crops.path, crops.file(BY_NAME["anchors too large 4%"], STATIC), repo=repo)
-    assert "Given the same features, B's box sizes" in report.failures[0]
+    assert "Even when both heads get the same input, B's box sizes" in report.failures[0]
 
 
 @pytest.mark.parametrize("precision", ["fp32", STATIC])

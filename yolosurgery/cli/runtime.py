@@ -227,7 +227,7 @@ def reporting(command: Callable[..., Document]) -> Callable[..., None]:
         except KeyboardInterrupt as error:
             fail(error, "Interrupted. No partial file was left.", as_json, INTERRUPTED)
         is_printed = _emit(document, as_json, verbose)
-        if (page := arguments.get("report")) and os.path.isfile(page):
+        if page := arguments.get("report"):
             _show_notice(f"The report page is {page}.")
         if not getattr(document, "passed", True):
             sys.exit(DIFFERENT)

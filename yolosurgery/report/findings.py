@@ -103,7 +103,7 @@ def objectness_unresolved() -> str:
 
 _STATISTIC_OPENINGS = {
     MAIN_SCOPE: "B's",
-    HEAD_SCOPE: "Given the same features, B's",
+    HEAD_SCOPE: "Even when both heads get the same input, B's",
     CONFIDENT_SCOPE: "On the confident boxes, B's",
 }
 

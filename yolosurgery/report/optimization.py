@@ -77,16 +77,19 @@ def _where(settings: SearchSettings) -> str:
 def method_caption(report: Optimization) -> str:
     """Return sentences on how the candidates were measured."""
     settings = report.settings
-    labels = (
-        "against the original's detections in shifted copies of them" if settings.is_estimate else "with their labels"
-    )
+    candidates = format_count(len(report.candidates) - 1, "candidate")
+    sentences = [f"The search tried {candidates} in {report.seconds:.0f} s.", f"Speed was measured {_where(settings)}."]
+    if settings.runtime and settings.goal_speedup:
+        sentences.append("A candidate is fast enough only if the low end of its interval is.")
+    images = f"{settings.selection_images} images"
     if settings.metric == "top-1 accuracy":
-        labels = "against the original's answers"
-    rule = " The whole interval has to reach the goal." if settings.runtime and settings.goal_speedup else ""
-    return (
-        f"{format_count(len(report.candidates) - 1, 'candidate')} in {report.seconds:.0f} s. Measured "
-        f"{_where(settings)}, and scored on {settings.selection_images} images {labels}.{rule}"
-    )
+        sentences.append(f"Accuracy was estimated on {images}, with the original's answers as their labels.")
+    elif settings.is_estimate:
+        sentences.append(f"Accuracy was estimated on {images}, with the original's detections as pseudo-labels.")
+        sentences.append("Go by the change, since the estimated mAP itself is only a rough guide to the real one.")
+    else:
+        sentences.append(f"Accuracy was measured on {images} with their labels.")
+    return " ".join(sentences)
 
 
 def optimization_notes(report: Optimization, most: int) -> list[str]:
@@ -113,7 +116,7 @@ def optimization_notes(report: Optimization, most: int) -> list[str]:
     if report.checkpoint:
         notes.append(f"{report.checkpoint.path} is the changed checkpoint that the file was exported from.")
     if report.image_list:
-        notes.append(f"{report.image_list.path} lists the photos that the file was calibrated or trained on.")
+        notes.append(f"{report.image_list.path} lists the photos that calibration and training could draw on.")
     export_notes = report.export.notes if report.export else []
     return [*notes, *report.notes, *export_notes, *summaries.skipped_notes(report.skipped_images, most)]
 

@@ -320,8 +320,13 @@ def prediction_summary(report: Predictions) -> str:
 
 
 def accuracy_caption(accuracy: Accuracy, labels: Sequence[str]) -> str:
-    """Return sentences on the image sizes and the images behind a mAP. `labels` name the two models."""
+    """Return sentences on the limit, the image sizes and the images of a mAP. `labels` name the two models."""
+    limit = ""
+    if accuracy.max_drop < math.inf:
+        limit = f"--max-map-drop allows the mean to drop by {accuracy.max_drop:g}. "
+        if len(accuracy.classes) > 1:
+            limit += "A single class may drop by up to three times that, or by more if it has few objects. "
     template = f"Scored at {{a}} for {labels[0]}, and at {{b}} for {labels[1]}."
     sizes = size_change(accuracy.image_size_a, accuracy.image_size_b, template)
     sizes = sizes or f"Both were scored at {format_size(accuracy.image_size_a)}."
-    return f"{sizes} The labelled images are the validation set, in {' and '.join(accuracy.sources)}."
+    return f"{limit}{sizes} The labelled images are the data yaml's validation set."

@@ -44,11 +44,15 @@ WIDTH_HEADERS = (">layer", "block", ">channels out", ">hidden", ">bottlenecks")
 MERGE_HEADERS = ("model", "its new classes", "its new layers", ">parameters", ">MACs")
 AGREEMENT_HEADERS = ("on the held-out photos", ">agreement", ">matched", ">lost", ">gained", ">relabelled")
 AGREEMENT_LEGEND = "Agreement is the part of the two models' scores that goes to the same objects, weighted by IoU."
-STATISTICS_LEGEND = "Each cell has the error of the worst output column, and then the most that rounding may cause."
+STATISTICS_LEGEND = (
+    "Each cell has the error of the worst output column, and then the most that rounding may cause. Bias is the mean "
+    "error, and local bias is that of one anchor on one level. Scale is the change in the standard deviation, and "
+    "noise is the standard deviation of the error. Mix-up is high if two columns have changed places."
+)
 
 _SCOPE_TITLES = {
     MAIN_SCOPE: "over all candidates",
-    HEAD_SCOPE: "given the same features",
+    HEAD_SCOPE: "in the head, given the same input",
     CONFIDENT_SCOPE: "on the confident boxes",
 }
 

@@ -99,15 +99,14 @@ def _draw_accuracy(screen: Screen, accuracy: Accuracy | None, headers: Sequence[
     if accuracy is None:
         return
     entries = sorted(accuracy.classes, key=lambda entry: -abs(entry.map50_95.difference))
-    allowed = f"--max-map-drop allows {accuracy.max_drop:g}. " if accuracy.max_drop < math.inf else ""
     shown = "The classes that moved most come first."
     if not screen.is_verbose:
         entries = [entry for entry in entries[:_MAX_CLASSES] if abs(entry.map50_95.difference) >= _MIN_SHOWN_AP_CHANGE]
         shown = "These classes moved most; --verbose lists all."
     title = headers[0] + size_change(accuracy.image_size_a, accuracy.image_size_b, ", {a} → {b}")
     screen.table([title, *headers[1:]], tables.accuracy_rows(entries))
-    screen.caption(allowed + (shown if entries else f"No class moved by {_MIN_SHOWN_AP_CHANGE}."))
-    screen.caption(summaries.accuracy_caption(accuracy, labels))
+    screen.caption(shown if entries else f"No class moved by {_MIN_SHOWN_AP_CHANGE}.")
+    screen.caption(f"{summaries.accuracy_caption(accuracy, labels)} It is in {' and '.join(accuracy.sources)}.")
 
 
 def _change_row(change: Change) -> Row:

@@ -261,7 +261,7 @@ def _describe_rows(join: _Join, is_cell_major: bool) -> list[str]:
     if len(join.widths) > 1:
         details.append("columns apart")
     if is_cell_major:
-        details.append("anchors side by side")
+        details.append("ordered by grid cell")
     return details
 
 
