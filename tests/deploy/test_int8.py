@@ -26,6 +26,18 @@ def test_a_decoded_graph_survives_quantisation_to_7_bit_weights(shared, crop_pho
     assert max(np.abs(onnx.numpy_helper.to_array(tensor)).max() for tensor in int8_tensors) <= 64
 
 
+def test_concatenated_tensors_share_one_scale(saved, photos, tmp_path):
+    """Otherwise the runtime requantises each of them."""
+    yolosurgery.export(saved(tiny.model()), tmp_path / "m.onnx", imgsz=64, int8=True, images=photos)
+    graph = onnx.load(tmp_path / "m.onnx").graph
+    values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    scales = {node.output[0]: values.get(node.input[1]) for node in graph.node if node.op_type == "DequantizeLinear"}
+    concats = [node for node in graph.node if node.op_type == "Concat" and set(node.input) <= scales.keys()]
+    assert len(concats) > 2
+    for node in concats:
+        assert len({float(scales[name]) for name in node.input}) == 1, node.name
+
+
 @pytest.mark.parametrize(("count", "phrase"), [(1, "on the calibration images"), (32, "on held-out images")])
 def test_the_agreement_says_which_images_it_is_for(shared, crops, tmp_path, count, phrase):
     images = crops.with_name("train.txt").read_text().splitlines()[:count]

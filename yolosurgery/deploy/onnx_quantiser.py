@@ -21,13 +21,21 @@ import torch
 from yolosurgery.backends.graph_runner import find_last_convs
 from yolosurgery.backends.onnx_graph import layer_of
 from yolosurgery.backends.onnx_runtime import open_session
-from yolosurgery.deploy.activation_ranges import HARDSWISH_FLOOR, SIGMOID_FLOOR, ActivationRange, typical_ranges
+from yolosurgery.deploy.activation_ranges import (
+    HARDSWISH_FLOOR,
+    SIGMOID_FLOOR,
+    ActivationRange,
+    share_ranges,
+    typical_ranges,
+)
 from yolosurgery.deploy.bias_correction import correct_bias
 from yolosurgery.deploy.onnx_passes import find_stem_tensors, find_upstream_nodes, replace_nodes
 from yolosurgery.safety import dependencies
 
 _MAX_WEIGHT = 64  # the largest integer weight under ONNX Runtime's `reduce_range`
 _FLAT_BELOW = {"Sigmoid": SIGMOID_FLOOR, "HardSwish": HARDSWISH_FLOOR, "HardSigmoid": HARDSWISH_FLOOR}
+# These only move or select values. With one scale for their inputs and their output, they need not requantise.
+_SCALE_PRESERVING = ("Concat", "Resize", "MaxPool")
 
 
 @contextmanager
@@ -134,9 +142,13 @@ class Quantiser:
     def _range_overrides(self, nodes: list[Any]) -> dict[str, list[dict[str, np.float32]]]:
         """Return the ranges of these nodes' tensors, as ONNX Runtime's `TensorQuantOverrides`."""
         names = {name for node in nodes for name in (*node.input, *node.output)}
+        joined = [
+            {*node.input, *node.output} & self._ranges.keys() for node in nodes if node.op_type in _SCALE_PRESERVING
+        ]
+        ranges = share_ranges(self._ranges, joined)
         overrides = {}
-        for name in names & self._ranges.keys():
-            low, high = self._ranges[name]
+        for name in names & ranges.keys():
+            low, high = ranges[name]
             overrides[name] = [{"rmin": np.float32(low), "rmax": np.float32(high)}]
         return overrides
 

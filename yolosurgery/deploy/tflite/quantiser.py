@@ -18,7 +18,13 @@ import numpy as np
 import torch
 
 from yolosurgery.backends.litert_trial import open_interpreter
-from yolosurgery.deploy.activation_ranges import HARDSWISH_FLOOR, SIGMOID_FLOOR, ActivationRange, typical_ranges
+from yolosurgery.deploy.activation_ranges import (
+    HARDSWISH_FLOOR,
+    SIGMOID_FLOOR,
+    ActivationRange,
+    share_ranges,
+    typical_ranges,
+)
 from yolosurgery.deploy.bias_correction import correct_bias
 from yolosurgery.deploy.tflite.flatbuffer import serialise
 from yolosurgery.deploy.tflite.graph import (
@@ -191,17 +197,12 @@ class Quantiser:
 
         Those that a scale-preserving operator joins share one, over all their ranges.
         """
-        groups = {tensor: {tensor} for tensor in self._ranges}
-        for operator in self._quantisable:
-            if operator in chosen and operator.op_type in _SCALE_PRESERVING:
-                members = [operator.result, *filter(_is_activation, operator.inputs)]
-                joined = set().union(*(groups[member] for member in members))
-                groups.update(dict.fromkeys(joined, joined))
-        parameters = {}
-        for tensor, group in groups.items():
-            lows, highs = zip(*(self._ranges[member] for member in group), strict=True)
-            parameters[tensor] = _parameters_for(ActivationRange(min(lows), max(highs)))
-        return parameters
+        joined = [
+            [operator.result, *filter(_is_activation, operator.inputs)]
+            for operator in chosen
+            if operator.op_type in _SCALE_PRESERVING
+        ]
+        return {tensor: _parameters_for(shared) for tensor, shared in share_ranges(self._ranges, joined).items()}
 
     def quantise(self, takes_layer: Callable[[int | None], bool], box_channels: int | None = None) -> Graph:
         """Return the graph with the layers that `takes_layer` accepts in INT8.
