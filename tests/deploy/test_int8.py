@@ -8,6 +8,7 @@ import torch
 import yolosurgery
 from tests import tiny
 from yolosurgery import ParityError
+from yolosurgery.deploy.onnx_quantiser import Quantiser
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +37,25 @@ def test_concatenated_tensors_share_one_scale(saved, photos, tmp_path):
     assert len(concats) > 2
     for node in concats:
         assert len({float(scales[name]) for name in node.input}) == 1, node.name
+
+
+@pytest.mark.parametrize("activation", [torch.nn.ReLU(), torch.nn.ReLU6()], ids=["ReLU", "ReLU6"])
+def test_a_relu_still_clips_when_it_is_concatenated_with_other_activations(saved, tmp_path, activation):
+    """The quantiser removes a ReLU, and leaves its work to the range of its output."""
+    model = tiny.model()
+    block = model.model[3]
+    block.cv2.act = activation
+    with torch.no_grad():
+        block.m[0].cv2.bn.bias[0] = 9  # the other half of the concatenation reaches past 6
+    yolosurgery.export(saved(model), tmp_path / "m.onnx", imgsz=64)
+    images = np.random.default_rng(0).random((4, 1, 3, 64, 64), np.float32)
+    quantiser = Quantiser(onnx.load(tmp_path / "m.onnx"), images, full_range=images[0])
+    graph = onnx.load_from_string(quantiser.quantise(lambda layer: True)).graph
+    values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    (quantise,) = (node for node in graph.node if node.op_type == "QuantizeLinear" and "3/cv2/act" in node.input[0])
+    scale, zero_point = (values[name] for name in quantise.input[1:])
+    ends = torch.tensor((np.array([0, 255]) - zero_point) * scale)
+    torch.testing.assert_close(activation(ends), ends)
 
 
 @pytest.mark.parametrize(("count", "phrase"), [(1, "on the calibration images"), (32, "on held-out images")])

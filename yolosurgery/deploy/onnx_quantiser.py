@@ -146,6 +146,13 @@ class Quantiser:
             {*node.input, *node.output} & self._ranges.keys() for node in nodes if node.op_type in _SCALE_PRESERVING
         ]
         ranges = share_ranges(self._ranges, joined)
+        # The quantiser removes a ReLU or a ReLU6, and leaves the clipping to the range of its output.
+        for node in nodes:
+            name = node.output[0]
+            if node.op_type == "Relu" and name in ranges:
+                ranges[name] = ranges[name]._replace(low=0)
+            elif node.op_type == "Clip" and name in ranges:
+                ranges[name] = self._ranges[name]
         overrides = {}
         for name in names & ranges.keys():
             low, high = ranges[name]
