@@ -179,13 +179,27 @@ def test_relu_is_planned_where_it_pays():
 
 def test_pruning_that_saves_little_time_gives_way_to_relu():
     bases = [trial(1.8, 0.02)]
-    relu = ReluOption((1, 2), 0.2, 1.15)
+    relu = ReluOption((1, 2, 3, 4), 0.6, 1.2)
     assert Planner(Goal(2, False), [relu], 0.5, time_per_mac=0.85).propose(bases, None).relu is None
     assert Planner(Goal(2, False), [relu], 0.5, time_per_mac=0.3).propose(bases, None).relu is relu
 
 
-@pytest.mark.parametrize(("speedup_in_trials", "trials", "trained"), [(2.1, 1, 1), (1.9, 3, 0)])
-def test_a_pruned_model_is_trained_only_if_its_trial_was_fast_enough(speedup_in_trials, trials, trained):
+def test_relu_that_was_too_slow_in_its_trial_is_not_planned_again():
+    bases = [trial(1.8, 0.02)]
+    few, many = ReluOption((1, 2), 0.2, 1.2), ReluOption(None, 1, 1.4)
+    planner = Planner(Goal(2, False), [few, many], max_saving=0)
+    plan = planner.propose(bases, None)
+    assert plan.relu is few
+    planner.learn(plan, trial(1.95, 0.03))
+    assert planner.propose(bases, None).relu is many
+
+
+@pytest.mark.parametrize(
+    ("speedup_in_trials", "margin", "trials", "trained"),
+    [(2.1, 0.01, 1, 1), (1.9, 0.01, 3, 0), (2.03, 0.01, 3, 0), (2.03, 0, 1, 1)],
+    ids=["fast", "slow", "within the drift of a timing", "an exact cost"],
+)
+def test_a_pruned_model_is_trained_only_if_its_trial_was_fast_enough(speedup_in_trials, margin, trials, trained):
     best = trial(2.4, 0.05, size=(448, 448))
     levers = TrainedLevers(
         Mock(goal=Goal(2, False), best=best, is_settled=False), Mock(device="cpu"), Mock(), Mock(), []
@@ -196,7 +210,7 @@ def test_a_pruned_model_is_trained_only_if_its_trial_was_fast_enough(speedup_in_
     levers._space = Mock(max_fraction=0.8)
     levers._time_model = prices.TimeModel(ChannelPrices(), 0.85)
     levers._measure_bases = lambda: [best, trial(1.8, 0.01)]
-    levers._try = Mock(return_value=trial(speedup_in_trials, 0.015))
+    levers._try = Mock(return_value=trial(speedup_in_trials, 0.015, margin=margin))
     levers._train = Mock()
     levers.run(baseline_seconds=0.001)
     assert (levers._try.call_count, levers._train.call_count) == (trials, trained)

@@ -164,7 +164,8 @@ class TrainedLevers:
         planner.learn(plan, trial)
         self._pruning_trials += bool(plan.saving)
         self._tell_about_pruning(planner)
-        if not explorer.goal.speedup or trial.speed.interval[0] < explorer.goal.speedup:
+        # The training is wasted if its result misses the goal when the file is timed again.
+        if not explorer.goal.speedup or trial.speed.interval[0] < trial.speed.drift * explorer.goal.speedup:
             return False
         return planner.is_worth_training(plan, bases, explorer.best)
 

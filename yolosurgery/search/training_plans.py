@@ -15,7 +15,8 @@ from yolosurgery.search.variants import Trial
 Kind = Literal["relu", "prune"]
 
 _RELU_LOSS = 0.045  # with ReLU in every layer
-_PRUNING_LOSS = 0.29  # times the square of the fraction of the MACs that is removed
+_PRUNING_LOSS = 0.35  # times the fraction of the MACs that is removed, to the power below
+_PRUNING_EXPONENT = 1.5
 _OPTIMISM = 0.6  # until a trial has shown otherwise, a change may lose only this much of the above
 _LOSS_AFTER_TRAINING = 0.45  # of the loss after a trial
 _MIN_SAVING = 0.05  # of the time, for pruning
@@ -51,7 +52,7 @@ class Plan:
         """What each of its changes would lose in an easy model."""
         losses: dict[Kind, float] = {"relu": _RELU_LOSS * self.relu.share} if self.relu else {}
         if self.saving:
-            losses["prune"] = _PRUNING_LOSS * self.pruned**2
+            losses["prune"] = _PRUNING_LOSS * self.pruned**_PRUNING_EXPONENT
         return losses
 
     @property
@@ -87,7 +88,10 @@ class Planner:
         return plan.base.drop + self._expected_loss(plan.base, plan.losses)
 
     def learn(self, plan: Plan, trial: Trial) -> None:
-        """Set the difficulty of the kinds that a trial was the first to have."""
+        """Set the difficulty of the kinds that a trial was the first to have, and correct what its ReLU saves."""
+        if plan.relu and not plan.saving:
+            timed = plan.relu._replace(speedup=trial.speed.speedup / plan.base.speed.speedup)
+            self.relu_options = [timed if option == plan.relu else option for option in self.relu_options]
         known = {kind: loss for kind, loss in plan.losses.items() if kind in self.difficulty}
         new = {kind: loss for kind, loss in plan.losses.items() if kind not in known}
         if not new:
@@ -101,11 +105,13 @@ class Planner:
         for relu in (None, *self.relu_options):
             without_pruning = Plan(base, relu, 0)
             if self.goal.speedup:
-                needed = 1 - without_pruning.speedup / (_SPEED_MARGIN * self.goal.speedup)
+                aim = _SPEED_MARGIN * base.speed.drift * self.goal.speedup
+                needed = 1 - without_pruning.speedup / aim
                 saving = max(needed, _MIN_SAVING) if needed > 0 else 0
             else:
                 slack = self.goal.allowed_drop(base) - self.expected_drop(without_pruning)
-                pruned = math.sqrt(max(slack, 0) / self._expected_loss(base, {"prune": _PRUNING_LOSS}))
+                loss_at_full_pruning = self._expected_loss(base, {"prune": _PRUNING_LOSS})
+                pruned = (max(slack, 0) / loss_at_full_pruning) ** (1 / _PRUNING_EXPONENT)
                 saving = min(0.95 * pruned * self.time_per_mac, self.max_saving)
                 saving = saving if saving >= _MIN_SAVING else 0
             if saving <= self.max_saving and (relu or saving):

@@ -8,6 +8,8 @@ from yolosurgery.errors import format_ranges, format_size
 from yolosurgery.options import ChannelPrices, PrunedParts
 from yolosurgery.results import Accuracy
 
+_TIMING_DRIFT = 1.03
+
 
 @dataclass(frozen=True)
 class Changes:
@@ -76,6 +78,12 @@ class Speed:
     cost: float  # milliseconds under the load that the baseline was first timed in, or what `cost=` returned
     speedup: float
     interval: tuple[float, float]  # of the speed-up, at 95%
+
+    @property
+    def drift(self) -> float:
+        """The factor by which a later timing may fall below the interval, under another load. A cost is exact."""
+        low, high = self.interval
+        return _TIMING_DRIFT if low < high else 1
 
 
 @dataclass
