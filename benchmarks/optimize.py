@@ -198,11 +198,17 @@ def label_noise(name, settings, folder):
 
 
 def pruning(settings, folder):
+    """What a fraction saves depends on the processor, so a refit first finds one that leaves 0.67 of the time here."""
     old, new = material.checkpoint_path("crops_n"), folder / "pruned.pt"
-    report = yolosurgery.convert(old, new, prune=0.38, recover=CROPS / "train" / "images", data=CROPS / "data.yaml")
+    prune = partial(yolosurgery.convert, old, new, recover=CROPS / "train" / "images", force=True)
+    for fraction in (0.3, 0.33, 0.36, 0.39, 0.42):
+        prune(prune=fraction, steps=0)
+        if 1 / speedup_of(old, new) <= 0.67:
+            break
+    report = prune(prune=fraction, data=CROPS / "data.yaml")
     kept = report.recovery.accuracy.overall.map50_95.b
     time_left = 1 / speedup_of(old, new)
-    print(f"prune: mAP50-95 {kept:.3f} at {time_left:.2f} of the time", *report.notes, sep="\n")
+    print(f"--prune {fraction}: mAP50-95 {kept:.3f} at {time_left:.2f} of the time", *report.notes, sep="\n")
     return kept >= 0.595 and time_left <= 0.68
 
 
