@@ -60,7 +60,7 @@ def notes_on_smaller_size(
     loses = "loses" if dataset else "is estimated to lose"
     metric = "top-1 accuracy" if original.metadata.task == "classify" else "mAP50-95"
     return [
-        f"A smaller input does better, with no training. The original is about as fast at {format_size(smaller)}, and "
-        f"{loses} {max(-of_smaller.difference, 0):.3f} of {metric} there, against {-of_pruned.difference:.3f} for this "
-        "model. `yolosurgery optimize` compares such choices by their measured time."
+        f"A smaller input does better, with no training. The original is as fast or faster at {format_size(smaller)}, "
+        f"and {loses} {max(-of_smaller.difference, 0):.3f} of {metric} there, against {-of_pruned.difference:.3f} for "
+        "this model. `yolosurgery optimize` compares such choices by their measured time."
     ]
