@@ -119,6 +119,13 @@ def test_a_tie_goes_to_a_candidate_that_is_better_in_both_ways(speedup, better):
     assert Goal(speedup, False).best_of([first, trial(*better)]) is not first
 
 
+@pytest.mark.parametrize(("drop", "is_a_tie"), [(0.014, True), (0.016, False)])
+def test_a_tie_in_accuracy_goes_to_the_larger_input(drop, is_a_tie):
+    small, large = trial(2.3, 0.013, size=(384, 512)), trial(2.1, drop, size=(448, 576))
+    for trials in ([small, large], [large, small]):
+        assert Goal(2, False).best_of(trials) is (large if is_a_tie else small)
+
+
 def test_the_nearest_candidate_is_usable():
     usable = trial(3, 0.1)
     assert Goal(9, False).nearest_of([trial(2, 0.01), usable, trial(8, 0.5)]) is usable

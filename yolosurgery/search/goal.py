@@ -15,6 +15,11 @@ MIN_ACCURACY_GAIN = 0.002
 _UNUSABLE = ("most_accuracy_lost", "class_suffers")
 
 
+def _has_larger_input(trial: Trial, other: Trial) -> bool:
+    """Return whether a candidate's input is both higher and wider than another's."""
+    return all(side > other_side for side, other_side in zip(trial.size, other.size, strict=True))
+
+
 @dataclass
 class Goal:
     """A speed-up to reach at the least loss, or a loss to stay within at the most speed. Both may be set."""
@@ -66,6 +71,11 @@ class Goal:
         is_more_accurate = trial.drop < other.drop - MIN_ACCURACY_GAIN
         is_faster = trial.speed.speedup > other.speed.speedup * MIN_SPEED_GAIN
         if self.speedup:
+            # What a smaller input loses depends on the sizes of the objects, so it is the less certain loss.
+            if _has_larger_input(trial, other):
+                return trial.drop < other.drop + MIN_ACCURACY_GAIN
+            if _has_larger_input(other, trial):
+                return is_more_accurate
             return is_more_accurate or (is_faster and trial.drop <= other.drop)
         return is_faster or (is_more_accurate and trial.speed.speedup >= other.speed.speedup)
 
