@@ -126,6 +126,15 @@ def test_a_tie_in_accuracy_goes_to_the_larger_input(drop, is_a_tie):
         assert Goal(2, False).best_of(trials) is (large if is_a_tie else small)
 
 
+def test_ties_neither_add_up_nor_go_to_a_candidate_with_fewer_levels():
+    small, medium, large = (
+        trial(2.1, drop, size=(side, side)) for side, drop in ((416, 0.01), (512, 0.0115), (640, 0.013))
+    )
+    assert Goal(2, False).best_of([small, medium, large]) is medium
+    medium.variant = Variant().with_changes(strides=(16, 32))
+    assert Goal(2, False).best_of([medium, small]) is small
+
+
 def test_the_nearest_candidate_is_usable():
     usable = trial(3, 0.1)
     assert Goal(9, False).nearest_of([trial(2, 0.01), usable, trial(8, 0.5)]) is usable

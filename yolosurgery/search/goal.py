@@ -15,9 +15,29 @@ MIN_ACCURACY_GAIN = 0.002
 _UNUSABLE = ("most_accuracy_lost", "class_suffers")
 
 
-def _has_larger_input(trial: Trial, other: Trial) -> bool:
-    """Return whether a candidate's input is both higher and wider than another's."""
+def _suits_more_object_sizes(trial: Trial, other: Trial) -> bool:
+    """Return whether a candidate keeps a detection level that another drops, or else has a higher and wider input."""
+    if trial.variant.changes.strides != other.variant.changes.strides:
+        return trial.variant.changes.strides is None
     return all(side > other_side for side, other_side in zip(trial.size, other.size, strict=True))
+
+
+def _is_faster(trial: Trial, other: Trial) -> bool:
+    return trial.speed.speedup > other.speed.speedup * MIN_SPEED_GAIN
+
+
+def _wins_tie_in_accuracy(trial: Trial, other: Trial) -> bool:
+    """Return whether a candidate is better than another that is as accurate, within the noise."""
+    # Later photos may have objects of other sizes, so a loss that depends on those is the less certain one.
+    if _suits_more_object_sizes(other, trial):
+        return False
+    return _suits_more_object_sizes(trial, other) or (_is_faster(trial, other) and trial.drop <= other.drop)
+
+
+def _wins_on_speed(trial: Trial, other: Trial) -> bool:
+    """Return whether a candidate is faster than another, or as fast and more accurate."""
+    is_more_accurate = trial.drop < other.drop - MIN_ACCURACY_GAIN
+    return _is_faster(trial, other) or (is_more_accurate and trial.speed.speedup >= other.speed.speedup)
 
 
 @dataclass
@@ -60,24 +80,16 @@ class Goal:
 
     def best_of(self, trials: Sequence[Trial]) -> Trial | None:
         """Return the best of the candidates that meet the goal. They are in the order in which they were tried."""
+        contenders = list(filter(self.is_met_by, trials))
+        if self.speedup and contenders:
+            least_drop = min(trial.drop for trial in contenders)
+            contenders = [trial for trial in contenders if trial.drop <= least_drop + MIN_ACCURACY_GAIN]
+        wins = _wins_tie_in_accuracy if self.speedup else _wins_on_speed
         best = None
-        for trial in filter(self.is_met_by, trials):
-            if best is None or self._is_clearly_better(trial, best):
+        for trial in contenders:
+            if best is None or wins(trial, best):
                 best = trial
         return best
-
-    def _is_clearly_better(self, trial: Trial, other: Trial) -> bool:
-        """Return whether a candidate is better at what the goal asks, or as good at that and better otherwise."""
-        is_more_accurate = trial.drop < other.drop - MIN_ACCURACY_GAIN
-        is_faster = trial.speed.speedup > other.speed.speedup * MIN_SPEED_GAIN
-        if self.speedup:
-            # What a smaller input loses depends on the sizes of the objects, so it is the less certain loss.
-            if _has_larger_input(trial, other):
-                return trial.drop < other.drop + MIN_ACCURACY_GAIN
-            if _has_larger_input(other, trial):
-                return is_more_accurate
-            return is_more_accurate or (is_faster and trial.drop <= other.drop)
-        return is_faster or (is_more_accurate and trial.speed.speedup >= other.speed.speedup)
 
     def nearest_of(self, trials: Sequence[Trial]) -> Trial | None:
         """Return the fastest candidate that is accurate enough, or else the most accurate that is fast enough."""
