@@ -60,7 +60,7 @@ class OptimizeOptions(ExportOptions):
         needs=None,
     )
     images: ImageSources | None = shared.images(
-        "A few hundred photos like those that the model will see. They need no labels. Give a folder, a quoted "
+        "Photos like those that the model will see, about 800 if you can. They need no labels. Give a folder, a quoted "
         "glob or a .txt list.",
         section=_GOAL,
         shown_default="the training images of --data",

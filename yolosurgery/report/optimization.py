@@ -78,7 +78,10 @@ def method_caption(report: Optimization) -> str:
     """Return sentences on how the candidates were measured."""
     settings = report.settings
     candidates = format_count(len(report.candidates) - 1, "candidate")
-    sentences = [f"The search tried {candidates} in {report.seconds:.0f} s.", f"Speed was measured {_where(settings)}."]
+    sentences = [
+        f"The search scored {candidates} in {report.seconds:.0f} s.",
+        f"Speed was measured {_where(settings)}.",
+    ]
     if settings.runtime and settings.goal_speedup:
         sentences.append("A candidate is fast enough only if the low end of its interval is.")
     images = f"{settings.selection_images} images"
@@ -112,7 +115,7 @@ def optimization_notes(report: Optimization, most: int) -> list[str]:
         if report.settings.metric == "mAP50-95":
             notes[-1] += " `yolosurgery verify OLD NEW --data data.yaml --accuracy-only` measures it with labels."
     if report.result:
-        notes.append("The verdict is from measuring the written file again, so it may differ from the table.")
+        notes.append("Go by the figures at the top, which are the written file's. The table only compares candidates.")
     if report.checkpoint:
         notes.append(f"{report.checkpoint.path} is the changed checkpoint that the file was exported from.")
     if report.image_list:

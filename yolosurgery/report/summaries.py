@@ -323,7 +323,7 @@ def accuracy_caption(accuracy: Accuracy, labels: Sequence[str]) -> str:
     """Return sentences on the limit, the image sizes and the images of a mAP. `labels` name the two models."""
     limit = ""
     if accuracy.max_drop < math.inf:
-        limit = f"--max-map-drop allows the mean to drop by {accuracy.max_drop:g}. "
+        limit = f"The mean may drop by {accuracy.max_drop:g}, a limit that --max-map-drop sets. "
         if len(accuracy.classes) > 1:
             limit += "A single class may drop by up to three times that, or by more if it has few objects. "
     template = f"Scored at {{a}} for {labels[0]}, and at {{b}} for {labels[1]}."
