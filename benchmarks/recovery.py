@@ -45,7 +45,7 @@ CASES = {
     "relu-200": Case({**RELU, "steps": 200}, 0.54),
     "relu": Case(RELU, 0.58),
     "prune-35": Case({"prune": 0.35}, 0.58),
-    "prune-50": Case({"prune": 0.5}, 0.53),
+    "prune-50": Case({"prune": 0.5, "steps": 2000}, 0.53),
     "fresh": Case({"c3": "full-fresh"}, 0.45),
     "relu-100-photos": Case(RELU, photos=100),
 }

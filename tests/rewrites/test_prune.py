@@ -178,3 +178,10 @@ def test_refusals(saved, converted, small, tmp_path):
     for options, reason in (({"prune": 0.3}, "recover=.*allow_lossy=True"), ({"prune": 35}, "write 0.35")):
         with pytest.raises(RequestError, match=reason):
             converted(small, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"), [({"act": "relu"}, 2000), ({"prune": 0.3}, 4000), ({"prune": 0.3, "steps": 0}, 0)]
+)
+def test_pruning_gets_a_longer_recovery_unless_the_steps_are_given(photos, options, steps):
+    assert RewriteOptions.parse({"recover": photos, **options}).steps == steps

@@ -23,6 +23,7 @@ UserRewrite = Callable[[Any], Any]  # from a Site to an Edit, a Refusal or None
 _UserRewritesOption = Parsed[Iterable[UserRewrite] | UserRewrite | None, Sequence[UserRewrite]]
 
 DEFAULT_STEPS = 2000
+_PRUNING_STEPS = 4000  # a narrower model has more to relearn
 DEFAULT_BATCH = 8
 NOT_GIVEN: Any = object()  # for `ema` and `optimizer`, where None says that there is none
 
@@ -178,6 +179,7 @@ class RewriteOptions(Options):
         DEFAULT_STEPS,
         "The number of distillation steps. With 0, only the layer-wise least-squares fit runs.",
         section=_RECOVERY,
+        shown_default=f"{DEFAULT_STEPS}, or {_PRUNING_STEPS} with --prune",
         parse=parsers.integer_in(0, 10**7),
         belongs_to="recover",
     )
@@ -224,7 +226,9 @@ class RewriteOptions(Options):
             )
 
     def implied(self) -> dict[str, Any]:
-        """Return `--stem conv` if no option says what to do."""
+        """Return `--stem conv` if no option says what to do, and more steps for the recovery of a pruned model."""
+        if self.prune and self.recover and "steps" not in self.given:
+            return {"steps": _PRUNING_STEPS}
         requested = self.given.keys() & RewriteOptions.declared().keys()
         return {} if requested - {"allow_lossy"} else {"stem": "conv"}
 
