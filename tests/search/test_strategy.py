@@ -16,6 +16,7 @@ from yolosurgery.search.builder import Converted
 from yolosurgery.search.clock import Clock
 from yolosurgery.search.explorer import Explorer
 from yolosurgery.search.goal import Goal
+from yolosurgery.search.results import list_candidates
 from yolosurgery.search.sizes import Sizes, area
 from yolosurgery.search.trained_levers import TrainedLevers, choose_relu_layers
 from yolosurgery.search.training_plans import Planner, ReluOption
@@ -133,6 +134,12 @@ def test_ties_neither_add_up_nor_go_to_a_candidate_with_fewer_levels():
     assert Goal(2, False).best_of([small, medium, large]) is medium
     medium.variant = Variant().with_changes(strides=(16, 32))
     assert Goal(2, False).best_of([medium, small]) is small
+
+
+def test_a_short_trial_is_not_worth_having_beside_its_trained_model():
+    baseline, short, trained = trial(1, 0), trial(2.2, 0.05), trial(2.2, 0.02)
+    explorer = Mock(goal=Goal(2, False), trials=[baseline, short, trained])
+    assert [each.is_worth_having for each in list_candidates(explorer, baseline, None)] == [True, False, True]
 
 
 def test_the_nearest_candidate_is_usable():

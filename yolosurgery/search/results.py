@@ -31,6 +31,13 @@ def _to_candidate(trial: Trial, float_precision: Precision) -> Candidate:
     )
 
 
+def _beats(trial: Trial, other: Trial) -> bool:
+    """Return whether a candidate is faster or more accurate than another, and worse in neither."""
+    if trial.speed.speedup == other.speed.speedup:  # a trained model takes the timing of its short trial
+        return trial.drop < other.drop
+    return trial.speed.speedup > other.speed.speedup and trial.drop <= other.drop
+
+
 def list_candidates(explorer: Explorer, baseline: Trial, chosen: Trial | None) -> list[Candidate]:
     """Return the baseline, and then the other candidates from slow to fast."""
     goal = explorer.goal
@@ -38,7 +45,7 @@ def list_candidates(explorer: Explorer, baseline: Trial, chosen: Trial | None) -
     usable = [baseline, *(trial for trial in others if not goal.why_unusable(trial))]
 
     def is_worth_having(trial: Trial) -> bool:
-        is_beaten = any(other.speed.speedup > trial.speed.speedup and other.drop <= trial.drop for other in usable)
+        is_beaten = any(_beats(other, trial) for other in usable)
         return trial is chosen or not (is_beaten or goal.why_unusable(trial))
 
     return [replace(_to_candidate(baseline, "fp32"), is_worth_having=is_worth_having(baseline))] + [
