@@ -29,6 +29,7 @@ def test_a_jpeg_past_pillows_limit_is_read_at_a_fraction(small, tmp_path, monkey
     report = yolosurgery.verify(small, small, images=[sample_photos()[0], tmp_path / "large.png"], imgsz=64)
     assert report.images == 1
     assert "too many pixels" in report.skipped_images[0].reason
+    assert Image.MAX_IMAGE_PIXELS == 100_000
 
 
 @pytest.mark.parametrize("command", ["convert", "export", "verify", "merge"])

@@ -5,7 +5,9 @@ import math
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from io import BytesIO
@@ -13,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torch.nn import functional
 
@@ -34,6 +36,7 @@ _MAX_JPEG_PIXELS = 1 << 30
 _MAX_JPEG_REDUCTION = 8  # libjpeg can decode at down to 1/8 of each side
 _REDUCTION_KEY = "yolosurgery_reduction"  # in the `info` of an image that had to be decoded at a smaller size
 _TOO_LARGE = "it has too many pixels to decode safely; scale it down"
+_PIXEL_LIMIT_LOCK = threading.Lock()  # so that no other thread of ours opens an image while the limit is lifted
 _EXTRA_CHANNEL_SHIFT = 17  # pixels
 
 
@@ -72,14 +75,17 @@ def _open_image(source: Path | BytesIO) -> Image.Image:
     """Open an image without decoding it. A JPEG that is past Pillow's limit is set to decode at a reduced size."""
     # Once imported, ultralytics has replaced `open` with one that runs pip when it meets a file that is no image.
     unpatched_open = getattr(sys.modules.get("ultralytics.utils.patches"), "_image_open", Image.open)
-    try:
-        return unpatched_open(source)
-    except Image.DecompressionBombError as error:
-        rewound = source if isinstance(source, Path) else BytesIO(source.getvalue())
+    with _PIXEL_LIMIT_LOCK:
+        with suppress(Image.DecompressionBombError):
+            return unpatched_open(source)
+        # Pillow has only a global limit. It is lifted just for reading a JPEG's header.
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
-            jpeg = JpegImagePlugin.JpegImageFile(rewound)
-        except SyntaxError:  # it is no JPEG
+            jpeg = unpatched_open(source, formats=["JPEG"])
+        except UnidentifiedImageError as error:
             raise UnusableImageError(_TOO_LARGE) from error
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
     if jpeg.width * jpeg.height > _MAX_JPEG_PIXELS:
         jpeg.close()
         raise UnusableImageError(_TOO_LARGE)
