@@ -147,12 +147,26 @@ def search(name, goal, floor, settings, folder):
     return drop <= floor and drop <= grid_drop + NOISE and abs(speedup / result.speedup - 1) <= 0.1
 
 
-def estimates(name, settings, folder):
-    """Both figures are from the same images, so they differ by the estimate's error and the labels' own noise."""
+def estimates(name, settings, folder, side=None):
     subject = Subject.named(name, argparse.Namespace(photos=settings.photos or material.COCO128))  # scored on all
+    return compare_estimates(subject._replace(side=side or subject.side), folder)
+
+
+def estimates_of_any_model(settings, folder):
+    if not (settings.model and settings.data and settings.photos):
+        print("estimates-any: needs --model, --data and --photos")
+        return None
+    side = yolosurgery.inspect(settings.model).trained_imgsz or 640
+    return compare_estimates(
+        Subject(settings.model, side, find_images(settings.photos), Dataset.read(settings.data)), folder
+    )
+
+
+def compare_estimates(subject, folder):
+    """Both figures are from the same images, so they differ by the estimate's error and the labels' own noise."""
     scorers = subject.scorer(), subject.scorer(with_labels=False)
     side = subject.side
-    candidates = [(subject.path, (side * tenths // 10,) * 2) for tenths in (9, 8, 7, 6)]
+    candidates = [(subject.path, (round(side * tenths / 10 / STRIDE) * STRIDE,) * 2) for tenths in (9, 8, 7, 6)]
     candidates.append((subject.path, (side * 3 // 4 // STRIDE * STRIDE, side)))
     for strides in ("16,32", "8,16"):
         yolosurgery.convert(subject.path, folder / f"strides {strides}.pt", strides=strides)
@@ -170,7 +184,7 @@ def estimates(name, settings, folder):
         print(f"  {path.stem} at {size}: {real:.3f}, estimated {estimated:.3f}", flush=True)
         errors += [abs(estimated - real)] * (real < 0.05)
     print(
-        f"{name}: {len(errors)} lose under 0.05; the error is {sum(errors) / len(errors):.3f}, {max(errors):.3f} at "
+        f"{subject.path.stem}: {len(errors)} lose under 0.05; the error is {sum(errors) / len(errors):.3f}, {max(errors):.3f} at "
         "most"
     )
     return max(errors) <= 0.02
@@ -289,6 +303,8 @@ CASES = {
     "estimates-yolov5n": partial(estimates, material.YOLOV5N),
     "estimates-yolov5s": partial(estimates, material.YOLOV5S),
     "estimates-c3x": partial(estimates, "c3x_dwconv_coco_n"),
+    "estimates-crops-448": partial(estimates, "crops_n", side=448),
+    "estimates-any": estimates_of_any_model,
     "noise-crops": partial(label_noise, "crops_n"),
     "noise-yolov5n": partial(label_noise, material.YOLOV5N),
     "noise-yolov5s": partial(label_noise, material.YOLOV5S),
@@ -304,6 +320,8 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--photos", help="photos that the COCO models find objects in, and that are not coco128's")
+    parser.add_argument("--model", type=Path, help="for estimates-any: a detector, which is refitted on --photos")
+    parser.add_argument("--data", type=Path, help="for estimates-any: its data yaml")
     parser.add_argument("--against", help="the commit whose refit is timed beside this one's")
     settings = parser.parse_args()
     outcomes = []

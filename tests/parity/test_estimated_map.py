@@ -42,6 +42,31 @@ def test_scores_that_all_fall_alike_cost_little_after_a_change_of_weights():
     assert drops(lowered, is_resized=False)[0] < 0.02 < drops(lowered)[0]
 
 
+def test_higher_scores_are_a_gain_only_at_another_size():
+    raised = [rows * torch.tensor([1, 1, 1, 1, 1.05, 1]) for rows in detections(1, 0.01)]
+    assert drops(raised)[0] < -0.02
+    assert drops(raised, is_resized=False)[0] == pytest.approx(0, abs=1e-6)
+
+
+def test_the_credit_for_confidence_is_what_higher_scores_take_off_the_drop():
+    worse = detections(2, 0.02)
+    raised = [rows * torch.tensor([1, 1, 1, 1, 1.05, 1]) for rows in worse]
+    labels = PseudoLabels(detections(0, 0.01), ["cat", "dog"])
+    baseline = labels.score(detections(1, 0.01))
+    assert labels.credit_for_confidence(baseline, labels.score(worse)) == 0
+    credit = labels.credit_for_confidence(baseline, labels.score(raised))
+    assert credit == pytest.approx(drops(worse)[0] - drops(raised)[0])
+
+
+def test_a_few_doubtful_detections_are_no_gain():
+    def with_a_bird(images, score):
+        return [torch.cat([images[0], torch.tensor([[0.6, 0.1, 0.9, 0.4, score, 2]])]), *images[1:]]
+
+    labels = PseudoLabels(with_a_bird(detections(0, 0.01), 0.4), ["cat", "dog", "bird"])
+    before, after = (labels.score(with_a_bird(detections(1, 0.01), score)) for score in (0.2, 0.4))
+    assert labels.credit_for_confidence(before, after) < 0.002
+
+
 @pytest.mark.parametrize("is_resized", [True, False])
 def test_a_lost_class_shows_as_that_class(is_resized):
     _, cat, dog = drops([rows[:1] for rows in detections(1, 0.01)], is_resized)
@@ -72,6 +97,23 @@ def test_it_follows_the_real_map(shared, tmp_path):
     assert refitted_estimate > 0.75 * refitted, "a refit must not look better than a smaller size that loses less"
     assert mild_estimate == pytest.approx(mild, abs=0.02)
     assert severe_estimate == pytest.approx(severe, rel=0.35)
+
+
+def test_it_sees_a_real_gain_at_a_smaller_size(shared):
+    """At 448 px, the objects are larger than those that this model learned from."""
+    dataset = Dataset.read(material.SHARED / "crops" / "data.yaml")
+    original = open_runner(shared("crops_n"))
+    size = (448, 448)
+    photos, _ = load_photos(dataset.images[::3], dataset, deployed_format([original.metadata], size), lambda *_: None)
+    gains = []
+    for labels in (dataset, None):
+        scorer = make_scorer(photos, original, size, None, lambda: None, labels)
+        scorer.start(original)
+        gains.append(scorer.compare_resized(original, (320, 320)).overall.map50_95.difference)
+    real, estimated = gains
+    assert real > 0.04
+    assert estimated == pytest.approx(real, abs=0.02)
+    assert scorer.credit_for_confidence((320, 320)) > estimated
 
 
 def test_a_gray_export_at_another_size_loses_only_what_that_size_costs(shared, tmp_path):

@@ -16,7 +16,7 @@ from yolosurgery.search.builder import Converted
 from yolosurgery.search.clock import Clock
 from yolosurgery.search.explorer import Explorer
 from yolosurgery.search.goal import Goal
-from yolosurgery.search.results import list_candidates
+from yolosurgery.search.results import list_candidates, notes_on_passed_over
 from yolosurgery.search.sizes import Sizes, area
 from yolosurgery.search.trained_levers import TrainedLevers, choose_relu_layers
 from yolosurgery.search.training_plans import Planner, ReluOption
@@ -63,6 +63,9 @@ class World:
         return synthetic.accuracy(0.6, after, self.limit, [small, synthetic.class_accuracy("large", 100, 0.6, after)])
 
     compare_resized = compare
+
+    def credit_for_confidence(self, size):
+        return 0
 
     def search(self, speedup):
         ladders = self.sizes.ladders(may_shrink=True, may_reshape=True)
@@ -134,6 +137,16 @@ def test_ties_neither_add_up_nor_go_to_a_candidate_with_fewer_levels():
     assert Goal(2, False).best_of([small, medium, large]) is medium
     medium.variant = Variant().with_changes(strides=(16, 32))
     assert Goal(2, False).best_of([medium, small]) is small
+
+
+@pytest.mark.parametrize(("drop", "is_chosen"), [(-0.005, False), (-0.03, True)])
+def test_higher_confidence_wins_only_with_a_clear_gain(drop, is_chosen):
+    small, large = trial(2.1, drop, size=(448, 448)), trial(2.1, 0.01, size=(576, 576))
+    small.confidence_credit = 0.03 - drop
+    explorer = SimpleNamespace(goal=Goal(2, False), trials=[small, large])
+    best = explorer.goal.best_of(explorer.trials)
+    assert best is (small if is_chosen else large)
+    assert [note[:6] for note in notes_on_passed_over(explorer, best)] == ([] if is_chosen else ["448 px"])
 
 
 def test_a_short_trial_is_not_worth_having_beside_its_trained_model():

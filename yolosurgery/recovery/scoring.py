@@ -87,6 +87,10 @@ class Scorer:
         """
         return self.compare(original, size)
 
+    def credit_for_confidence(self, size: Size) -> float:
+        """Return how much an estimate at this size was lowered because the original is more confident there."""
+        return 0
+
     def _input_format(self, model: Runner, size: Size) -> InputFormat:
         input_format = deployed_format([model.metadata], size)
         return replace(input_format, is_gray=True) if self._is_gray else input_format
@@ -183,6 +187,10 @@ class PseudoLabelScorer(Scorer):
 
     def compare(self, candidate: Runner, size: Size) -> Accuracy:
         return self._estimate(self._score_original(self._original, size), self._score(candidate, size), size)
+
+    def credit_for_confidence(self, size: Size) -> float:
+        baseline = self._original_scores[self._trained]
+        return self._labels.credit_for_confidence(baseline, self._score_original(self._original, size))
 
 
 class ClassifierScorer(Scorer):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from yolosurgery.errors import format_count, format_size
+from yolosurgery.parity.metrics.estimated_map import ESTIMATE_ERROR
 from yolosurgery.report import summaries
 from yolosurgery.report.findings import sentence
 from yolosurgery.report.tables import Row
@@ -111,7 +112,7 @@ def optimization_notes(report: Optimization, most: int) -> list[str]:
             rejected.setdefault(candidate.rejection, candidate.description)
     notes += [f"Rejected {description}. {reason}" for reason, description in list(rejected.items())[:3]]
     if report.result and report.settings.is_estimate:
-        notes.append("The real loss can differ from the estimate by 0.02.")
+        notes.append(f"The real loss can differ from the estimate by {ESTIMATE_ERROR}.")
         if report.settings.metric == "mAP50-95":
             notes[-1] += " `yolosurgery verify OLD NEW --data data.yaml --accuracy-only` measures it with labels."
     if report.result:
@@ -145,7 +146,8 @@ def optimization_summary(report: Optimization) -> list[str]:
     interval = f" ({low:.2f}–{high:.2f})" if settings.runtime else ""
     before = result.accuracy + result.drop
     if settings.is_estimate:
-        change = f"It is estimated to lose {max(result.drop, 0):.3f} of {settings.metric}"
+        verb = "gain" if round(result.drop, 3) < 0 else "lose"
+        change = f"It is estimated to {verb} {abs(result.drop):.3f} of {settings.metric}"
     else:
         change = f"Its {settings.metric} is {result.accuracy:.3f} against {before:.3f} ({_change(result.drop)})"
     return [

@@ -74,7 +74,7 @@ class Explorer:
         best = self.best
         if not (self.goal.speedup and best):
             return False
-        return best.drop < MIN_ACCURACY_GAIN and self.sizes.zoom(best.size) > _SAFE_ZOOM
+        return best.cautious_drop < MIN_ACCURACY_GAIN and self.sizes.zoom(best.size) > _SAFE_ZOOM
 
     def add(self, trial: Trial) -> None:
         """Record a candidate."""
@@ -134,6 +134,7 @@ class Explorer:
             speed = speed or self._meter.measure(graph, size, self.goal.min_speedup)
             compare = self._scorer.compare_resized if variant == Variant() else self._scorer.compare
             trial = Trial(variant, size, speed, compare(graph.runner, size), graph.file_bytes)
+        trial.confidence_credit = self._scorer.credit_for_confidence(size)
         trial.rejection = self.builder.convert(variant.changes).damage
         self.add(trial)
         return trial

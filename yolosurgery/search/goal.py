@@ -31,7 +31,9 @@ def _wins_tie_in_accuracy(trial: Trial, other: Trial) -> bool:
     # Later photos may have objects of other sizes, so a loss that depends on those is the less certain one.
     if _suits_more_object_sizes(other, trial):
         return False
-    return _suits_more_object_sizes(trial, other) or (_is_faster(trial, other) and trial.drop <= other.drop)
+    return _suits_more_object_sizes(trial, other) or (
+        _is_faster(trial, other) and trial.cautious_drop <= other.cautious_drop
+    )
 
 
 def _wins_on_speed(trial: Trial, other: Trial) -> bool:
@@ -82,8 +84,8 @@ class Goal:
         """Return the best of the candidates that meet the goal. They are in the order in which they were tried."""
         contenders = list(filter(self.is_met_by, trials))
         if self.speedup and contenders:
-            least_drop = min(trial.drop for trial in contenders)
-            contenders = [trial for trial in contenders if trial.drop <= least_drop + MIN_ACCURACY_GAIN]
+            least_drop = min(trial.cautious_drop for trial in contenders)
+            contenders = [trial for trial in contenders if trial.cautious_drop <= least_drop + MIN_ACCURACY_GAIN]
         wins = _wins_tie_in_accuracy if self.speedup else _wins_on_speed
         best = None
         for trial in contenders:

@@ -14,6 +14,7 @@ from yolosurgery.results import (
 )
 from yolosurgery.search.delivery import Delivered
 from yolosurgery.search.explorer import Explorer
+from yolosurgery.search.goal import MIN_ACCURACY_GAIN
 from yolosurgery.search.variants import Trial
 
 
@@ -60,6 +61,18 @@ def list_candidates(explorer: Explorer, baseline: Trial, chosen: Trial | None) -
     ]
 
 
+def notes_on_passed_over(explorer: Explorer, chosen: Trial) -> list[str]:
+    """Return a note if another candidate that meets a goal for speed has a better estimate than the chosen one."""
+    rivals = [trial for trial in explorer.trials if trial.confidence_credit and explorer.goal.is_met_by(trial)]
+    rival = min(rivals, key=lambda trial: trial.drop, default=chosen)
+    if not explorer.goal.speedup or rival.drop >= chosen.drop - MIN_ACCURACY_GAIN:
+        return []
+    return [
+        f"{rival.description} has a better estimate, but only because the model is more confident at that size. "
+        "That is too weak a sign to choose it. With --data, labels would decide."
+    ]
+
+
 def build_report(
     explorer: Explorer,
     baseline: Trial,
@@ -89,7 +102,7 @@ def build_report(
 
     conversion = explorer.builder.convert(delivered.chosen.variant.changes).conversion
     recovery = conversion.recovery if conversion else None
-    notes = []
+    notes = notes_on_passed_over(explorer, delivered.chosen)
     if recovery and recovery.steps < recovery.planned_steps:
         notes.append(f"Its training ended at step {recovery.steps}, so the first command would give other weights.")
     if strides := delivered.chosen.variant.changes.strides:

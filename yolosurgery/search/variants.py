@@ -6,6 +6,7 @@ from typing import Any
 from yolosurgery.data.images import Size
 from yolosurgery.errors import format_ranges, format_size
 from yolosurgery.options import ChannelPrices, PrunedParts
+from yolosurgery.parity.metrics.estimated_map import ESTIMATE_ERROR
 from yolosurgery.results import Accuracy
 
 _TIMING_DRIFT = 1.03
@@ -96,6 +97,7 @@ class Trial:
     accuracy: Accuracy = field(repr=False)  # on the images for selection
     file_bytes: int
     rejection: str | None = None  # why it cannot be written, although its figures here may meet the goal
+    confidence_credit: float = 0  # taken off its estimated drop, since the model is more confident at its size
 
     @property
     def description(self) -> str:
@@ -106,3 +108,11 @@ class Trial:
     def drop(self) -> float:
         """The accuracy that it loses against the baseline."""
         return -self.accuracy.overall.map50_95.difference
+
+    @property
+    def cautious_drop(self) -> float:
+        """The drop without its credit for confidence, unless that leads to a gain beyond the estimate's error.
+
+        The credit is the least certain part of an estimate, and it holds only for objects as large as the photos'.
+        """
+        return self.drop if self.drop < -ESTIMATE_ERROR else self.drop + self.confidence_credit

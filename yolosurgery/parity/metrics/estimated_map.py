@@ -13,6 +13,9 @@ Changed weights only add noise, so all of their disagreement is a real loss.
 Each step is measured in two ways, and the larger figure counts. One is the AP against the pseudo-labels. The other is
 each class's summed probability, which shows objects that are lost altogether, as when they become too small. It counts
 for less after a change of weights, which tends to lower all scores alike, and AP depends only on their order.
+
+A model can also be more accurate at a smaller size, if the objects are larger than those that it learned from. The
+pseudo-labels cannot show that, but its best scores rise. The first step gets a credit for that rise in confidence.
 """
 
 from typing import NamedTuple
@@ -27,9 +30,15 @@ from yolosurgery.parity.metrics.accuracy import detect_for_map, summarise_class
 from yolosurgery.parity.metrics.errors import CONFIDENT
 from yolosurgery.results import ClassAccuracy
 
+ESTIMATE_ERROR = 0.02  # about the most by which the real drop has been found to differ
 SHIFT = 12  # pixels, down and to the right: no whole number of cells on any level
 _MIN_LABEL_SCORE = 0.05
 _MIN_DETECTION_SCORE = 0.01
+# A class's confidence is the sum of its scores to this power. YOLOv5 trains a score to predict its box's IoU, and the
+# high power lets the well-placed boxes dominate.
+_CONFIDENCE_POWER = 4
+_CONFIDENCE_PRIOR = 1  # added to that sum, so that a few doubtful detections cannot multiply it
+_MAX_RATIO = 2  # of a class's summed probability or confidence, after a change to before it
 _THRESHOLDS = tools.IOU_THRESHOLDS.numpy()
 
 
@@ -38,11 +47,12 @@ class _Factors(NamedTuple):
 
     ap: float
     probability: float
+    confidence: float  # a rise in it lowers the drop
 
 
 # These are fitted to the mAP of the candidates in benchmarks/optimize.py.
-_RESIZING = _Factors(ap=0.37, probability=0.7)
-_CHANGED_WEIGHTS = _Factors(ap=1, probability=0.3)
+_RESIZING = _Factors(ap=0.37, probability=0.7, confidence=0.55)
+_CHANGED_WEIGHTS = _Factors(ap=1, probability=0.3, confidence=0)
 
 
 def find_detections(prediction: Prediction, content_box: Tensor) -> Tensor:
@@ -81,6 +91,7 @@ class ClassScores(NamedTuple):
 
     ap: np.ndarray  # (classes, IoU thresholds)
     probability: np.ndarray  # (classes,): of its own detections, summed
+    confidence: np.ndarray  # (classes,)
 
 
 class _Drop(NamedTuple):
@@ -116,19 +127,28 @@ class PseudoLabels:
             precision = found.cumsum(0) / np.arange(1, len(found) + 1)[:, None]
             envelope = np.maximum.accumulate(precision[::-1])[::-1]
             ap[index] = (envelope * found).sum(0) / self._objects[index]
-        return ClassScores(ap, self._sum_by_class(rows, _probabilities(rows)))
+        confidence = self._sum_by_class(rows, rows[:, 4] ** _CONFIDENCE_POWER) + _CONFIDENCE_PRIOR
+        return ClassScores(ap, self._sum_by_class(rows, _probabilities(rows)), confidence)
 
     def _mean(self, by_class: np.ndarray) -> np.ndarray:
         return np.average(by_class, 0, self._class_weights)
 
     def _estimate_drop(self, before: ClassScores, after: ClassScores, factors: _Factors) -> _Drop:
-        kept = np.minimum((after.probability + 1e-9) / (before.probability + 1e-9), 2)[:, None]
+        kept = np.minimum((after.probability + 1e-9) / (before.probability + 1e-9), _MAX_RATIO)[:, None]
+        rise = np.minimum(after.confidence / before.confidence, _MAX_RATIO)[:, None] - 1
 
-        def larger_drop(ap_before: np.ndarray, ap_after: np.ndarray, kept: np.ndarray) -> np.ndarray:
-            return np.maximum(factors.ap * (ap_before - ap_after), factors.probability * ap_before * (1 - kept))
+        def combine(ap_before: np.ndarray, ap_after: np.ndarray, kept: np.ndarray, rise: np.ndarray) -> np.ndarray:
+            loss = np.maximum(factors.ap * (ap_before - ap_after), factors.probability * ap_before * (1 - kept))
+            return loss - factors.confidence * ap_before * np.maximum(rise, 0)
 
-        by_class = before.ap, after.ap, kept
-        return _Drop(larger_drop(*map(self._mean, by_class)), larger_drop(*by_class))
+        by_class = before.ap, after.ap, kept, rise
+        return _Drop(combine(*map(self._mean, by_class)), combine(*by_class))
+
+    def credit_for_confidence(self, baseline: ClassScores, resized: ClassScores) -> float:
+        """Return how much a rise in confidence lowers the estimated drop in mAP50-95 at another size."""
+        with_credit = self._estimate_drop(baseline, resized, _RESIZING)
+        without_credit = self._estimate_drop(baseline, resized, _RESIZING._replace(confidence=0))
+        return float((without_credit.overall - with_credit.overall).mean())
 
     def compare(
         self, baseline: ClassScores, resized: ClassScores, candidate: ClassScores
@@ -141,7 +161,7 @@ class PseudoLabels:
         changes = self._estimate_drop(resized, candidate, _CHANGED_WEIGHTS)
 
         def summarise(name: str, instances: int, before: np.ndarray, drop: np.ndarray) -> ClassAccuracy:
-            return summarise_class(name, int(instances), before, np.maximum(before - drop, 0))
+            return summarise_class(name, int(instances), before, np.clip(before - drop, 0, 1))
 
         overall_drop = resizing.overall + changes.overall
         overall = summarise("all", self.confident_objects.sum(), self._mean(baseline.ap), overall_drop)
