@@ -97,6 +97,15 @@ def test_an_accuracy_goal_gets_the_most_speed(photo, limit):
     assert explorer.best.speed.speedup >= most / 1.04
 
 
+@pytest.mark.parametrize("photo", [(500, 500), (1080, 1920)])
+def test_a_speed_goal_follows_a_gain_to_the_most_accurate_size(photo):
+    world = World(photo=photo)
+    world.drop = lambda variant, size: (world.sizes.zoom(size) - 0.45) ** 2 - 0.55**2 + 0.003 * variant.int8
+    explorer = world.search(2)
+    assert explorer.best.drop <= min(world.drop(*each) for each in world.all) + 0.005
+    assert len(explorer.trials) <= 12
+
+
 def test_a_size_that_kills_one_class_is_never_chosen():
     assert World(0.1).search(None).best.size < (448, 448)
     assert World(0.1, small_class_dies_below=448).search(None).best.size == (448, 448)

@@ -145,9 +145,10 @@ def optimization_summary(report: Optimization) -> list[str]:
     low, high = result.speedup_interval
     interval = f" ({low:.2f}–{high:.2f})" if settings.runtime else ""
     before = result.accuracy + result.drop
-    if settings.is_estimate:
-        verb = "gain" if round(result.drop, 3) < 0 else "lose"
-        change = f"It is estimated to {verb} {abs(result.drop):.3f} of {settings.metric}"
+    if settings.is_estimate and result.drop < -ESTIMATE_ERROR:
+        change = f"It is estimated to gain {-result.drop:.3f} of {settings.metric}"
+    elif settings.is_estimate:
+        change = f"It is estimated to lose {max(result.drop, 0):.3f} of {settings.metric}"
     else:
         change = f"Its {settings.metric} is {result.accuracy:.3f} against {before:.3f} ({_change(result.drop)})"
     return [

@@ -1,6 +1,7 @@
 """Measuring candidates, and finding the input size at which a variant serves the goal best.
 
-It assumes that a smaller input is faster, about in proportion to its area, and no more accurate.
+It assumes that a smaller input is faster, about in proportion to its area. It also assumes that a smaller input is no
+more accurate, until a candidate has clearly gained accuracy.
 """
 
 from collections import defaultdict
@@ -13,6 +14,7 @@ import numpy as np
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.images import Size
 from yolosurgery.errors import ParityError, RequestError, UndecidedError
+from yolosurgery.parity.metrics.estimated_map import ESTIMATE_ERROR
 from yolosurgery.recovery.scoring import Scorer
 from yolosurgery.search.builder import CandidateBuilder
 from yolosurgery.search.clock import Clock
@@ -23,6 +25,7 @@ from yolosurgery.search.variants import Speed, Trial, Variant
 
 _NEAR_MISS = 0.96  # a size is tried if its predicted speed-up is at least this much of the goal's
 _MAX_TRIALS_PER_LADDER = 6
+_SHRINK_STEP = 0.87  # of the area, from one size to the next while smaller ones gain accuracy
 _SAFE_ZOOM = 0.9  # below this, a candidate that loses nothing was probably lucky in its photos
 
 
@@ -167,6 +170,16 @@ class Explorer:
                 if size is None or self.is_settled:
                     break
                 self.measure(variant, size)
+        if self.goal.speedup:
+            self._shrink_while_it_gains(variant)
+
+    def _shrink_while_it_gains(self, variant: Variant) -> None:
+        """Try ever smaller sizes if the best candidate is clearly more accurate than the baseline."""
+        while (best := self.best) and best.variant == variant and best.drop < -ESTIMATE_ERROR:
+            ladder = next((ladder for ladder in self.ladders if best.size in ladder), [])
+            smaller = [size for size in ladder if area(size) <= _SHRINK_STEP * area(best.size)]
+            if not smaller or self.measure(variant, smaller[0]) is not self.best:
+                return
 
     def _open_sizes(self, variant: Variant, ladder: Ladder) -> Ladder:
         """Return the untried sizes that show the photos larger than one at which the variant loses too much."""
