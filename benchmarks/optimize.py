@@ -183,10 +183,8 @@ def compare_estimates(subject, folder):
         real, estimated = drops_of(scorers, path, size)
         print(f"  {path.stem} at {size}: {real:.3f}, estimated {estimated:.3f}", flush=True)
         errors += [abs(estimated - real)] * (real < 0.05)
-    print(
-        f"{subject.path.stem}: {len(errors)} lose under 0.05; the error is {sum(errors) / len(errors):.3f}, {max(errors):.3f} at "
-        "most"
-    )
+    mean = sum(errors) / len(errors)
+    print(f"{subject.path.stem}: {len(errors)} lose under 0.05; the error is {mean:.3f}, {max(errors):.3f} at most")
     return max(errors) <= 0.02
 
 
