@@ -158,6 +158,14 @@ def test_higher_confidence_wins_only_with_a_clear_gain(drop, is_chosen):
     assert [note[:6] for note in notes_on_passed_over(explorer, best)] == ([] if is_chosen else ["448 px"])
 
 
+@pytest.mark.parametrize(("drop", "is_chosen"), [(0.004, True), (0.008, False)])
+def test_higher_confidence_counts_against_a_candidate_with_fewer_levels(drop, is_chosen):
+    small, fewer_levels = trial(3.1, drop, size=(512, 512)), trial(3.1, 0.003)
+    small.confidence_credit = 0.01
+    fewer_levels.variant = Variant().with_changes(strides=(16, 32))
+    assert Goal(3, False).best_of([small, fewer_levels]) is (small if is_chosen else fewer_levels)
+
+
 def test_a_short_trial_is_not_worth_having_beside_its_trained_model():
     baseline, short, trained = trial(1, 0), trial(2.2, 0.05), trial(2.2, 0.02)
     explorer = Mock(goal=Goal(2, False), trials=[baseline, short, trained])

@@ -22,6 +22,15 @@ def _suits_more_object_sizes(trial: Trial, other: Trial) -> bool:
     return all(side > other_side for side, other_side in zip(trial.size, other.size, strict=True))
 
 
+def _is_as_accurate(trial: Trial, other: Trial) -> bool:
+    """Return whether a candidate is as accurate as another, within the noise."""
+    if trial.cautious_drop <= other.cautious_drop + MIN_ACCURACY_GAIN:
+        return True
+    # Dropping a level relies on the objects' sizes no less than a credit for confidence does, so that counts here.
+    keeps_more_levels = bool(other.variant.changes.strides) and not trial.variant.changes.strides
+    return keeps_more_levels and trial.drop <= other.drop + MIN_ACCURACY_GAIN
+
+
 def _is_faster(trial: Trial, other: Trial) -> bool:
     return trial.speed.speedup > other.speed.speedup * MIN_SPEED_GAIN
 
@@ -84,8 +93,8 @@ class Goal:
         """Return the best of the candidates that meet the goal. They are in the order in which they were tried."""
         contenders = list(filter(self.is_met_by, trials))
         if self.speedup and contenders:
-            least_drop = min(trial.cautious_drop for trial in contenders)
-            contenders = [trial for trial in contenders if trial.cautious_drop <= least_drop + MIN_ACCURACY_GAIN]
+            most_accurate = min(contenders, key=lambda trial: trial.cautious_drop)
+            contenders = [trial for trial in contenders if _is_as_accurate(trial, most_accurate)]
         wins = _wins_tie_in_accuracy if self.speedup else _wins_on_speed
         best = None
         for trial in contenders:
