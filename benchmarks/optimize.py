@@ -89,7 +89,9 @@ def drops_of(scorers, path, size):
         return outputs[key]
 
     runner.run = run_once if len(scorers) > 1 else run
-    return [-scorer.compare(runner, tuple(size)).overall.map50_95.difference for scorer in scorers]
+    drops = [-scorer.compare(runner, tuple(size)).overall.map50_95.difference for scorer in scorers]
+    outputs.clear()  # gigabytes, which a reference cycle would keep
+    return drops
 
 
 def drop_of(scorer, path, size):
