@@ -74,6 +74,18 @@ def test_a_lost_class_shows_as_that_class(is_resized):
     assert dog > 0.3
 
 
+def test_a_rare_class_barely_moves_the_mean_but_shows_as_that_class():
+    def with_birds(images, shift):
+        bird = torch.tensor([[0.6 + shift, 0.1, 0.9 + shift, 0.4, 0.9, 2]])
+        return [torch.cat([images[0], bird]), *images[1:]]
+
+    labels = PseudoLabels(with_birds(detections(0, 0.01), 0), ["cat", "dog", "bird"])
+    before, after = (labels.score(with_birds(detections(1, 0.01), shift)) for shift in (0, 0.03))
+    overall, (*_, bird) = labels.compare(before, before, after)
+    assert -bird.map50_95.difference > 0.2
+    assert 0 < -overall.map50_95.difference < 0.03
+
+
 def test_no_detections_at_all():
     assert min(drops([torch.zeros(0, 6)] * 40)) > 0.3
 

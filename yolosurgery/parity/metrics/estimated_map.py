@@ -39,6 +39,8 @@ _MIN_DETECTION_SCORE = 0.01
 _CONFIDENCE_POWER = 4
 _CONFIDENCE_PRIOR = 1  # added to that sum, so that a few doubtful detections cannot multiply it
 _MAX_RATIO = 2  # of a class's summed probability or confidence, after a change to before it
+_RARE_SHARE = 0.25  # of the mean number of objects in a class
+_ENOUGH_OBJECTS = 20  # a class with this many is never rare
 _THRESHOLDS = tools.IOU_THRESHOLDS.numpy()
 
 
@@ -86,6 +88,14 @@ def _credits(detections: Tensor, labels: Tensor) -> np.ndarray:
     return credits
 
 
+def _weigh_classes(objects: np.ndarray) -> np.ndarray:
+    """Return each class's weight in the mean, from its expected number of objects.
+
+    A rare class counts for less. One object can move its AP by a tenth, which would otherwise decide the search.
+    """
+    return np.minimum(objects / np.clip(_RARE_SHARE * objects.mean(), 1, _ENOUGH_OBJECTS), 1)
+
+
 class ClassScores(NamedTuple):
     """One model's results for every class."""
 
@@ -110,7 +120,7 @@ class PseudoLabels:
         self._names = names
         rows = torch.cat(detections).numpy()
         self._objects = self._sum_by_class(rows, _probabilities(rows))  # the expected number in each class
-        self._class_weights = np.minimum(self._objects, 1)  # a class that is probably absent counts for less
+        self._class_weights = _weigh_classes(self._objects)
         self.confident_objects = self._sum_by_class(rows, rows[:, 4] > CONFIDENT).astype(int)
 
     def _sum_by_class(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
