@@ -20,6 +20,12 @@ def detections(seed, jitter):
     return list(rows + noise)
 
 
+def with_a_bird(images, score, shift=0):
+    """The same detections, and one of a third class in the first image."""
+    bird = torch.tensor([[0.6 + shift, 0.1, 0.9 + shift, 0.4, score, 2]])
+    return [torch.cat([images[0], bird]), *images[1:]]
+
+
 def drops(candidate, is_resized=True):
     """The estimates for the original at another size, or else for other weights at the same size."""
     labels = PseudoLabels(detections(0, 0.01), ["cat", "dog"])
@@ -48,23 +54,20 @@ def test_higher_scores_are_a_gain_only_at_another_size():
     assert drops(raised, is_resized=False)[0] == pytest.approx(0, abs=1e-6)
 
 
-def test_the_credit_for_confidence_is_what_higher_scores_take_off_the_drop():
+def test_the_gain_from_confidence_is_what_higher_scores_take_off_the_drop():
     worse = detections(2, 0.02)
     raised = [rows * torch.tensor([1, 1, 1, 1, 1.05, 1]) for rows in worse]
     labels = PseudoLabels(detections(0, 0.01), ["cat", "dog"])
     baseline = labels.score(detections(1, 0.01))
-    assert labels.credit_for_confidence(baseline, labels.score(worse)) == 0
-    credit = labels.credit_for_confidence(baseline, labels.score(raised))
-    assert credit == pytest.approx(drops(worse)[0] - drops(raised)[0])
+    assert labels.gain_from_confidence(baseline, labels.score(worse)) == 0
+    gain = labels.gain_from_confidence(baseline, labels.score(raised))
+    assert gain == pytest.approx(drops(worse)[0] - drops(raised)[0])
 
 
 def test_a_few_doubtful_detections_are_no_gain():
-    def with_a_bird(images, score):
-        return [torch.cat([images[0], torch.tensor([[0.6, 0.1, 0.9, 0.4, score, 2]])]), *images[1:]]
-
     labels = PseudoLabels(with_a_bird(detections(0, 0.01), 0.4), ["cat", "dog", "bird"])
     before, after = (labels.score(with_a_bird(detections(1, 0.01), score)) for score in (0.2, 0.4))
-    assert labels.credit_for_confidence(before, after) < 0.002
+    assert labels.gain_from_confidence(before, after) < 0.002
 
 
 @pytest.mark.parametrize("is_resized", [True, False])
@@ -75,12 +78,8 @@ def test_a_lost_class_shows_as_that_class(is_resized):
 
 
 def test_a_rare_class_barely_moves_the_mean_but_shows_as_that_class():
-    def with_birds(images, shift):
-        bird = torch.tensor([[0.6 + shift, 0.1, 0.9 + shift, 0.4, 0.9, 2]])
-        return [torch.cat([images[0], bird]), *images[1:]]
-
-    labels = PseudoLabels(with_birds(detections(0, 0.01), 0), ["cat", "dog", "bird"])
-    before, after = (labels.score(with_birds(detections(1, 0.01), shift)) for shift in (0, 0.03))
+    labels = PseudoLabels(with_a_bird(detections(0, 0.01), 0.9), ["cat", "dog", "bird"])
+    before, after = (labels.score(with_a_bird(detections(1, 0.01), 0.9, shift)) for shift in (0, 0.03))
     overall, (*_, bird) = labels.compare(before, before, after)
     assert -bird.map50_95.difference > 0.2
     assert 0 < -overall.map50_95.difference < 0.03
@@ -125,7 +124,7 @@ def test_it_sees_a_real_gain_at_a_smaller_size(shared):
     real, estimated = gains
     assert real > 0.04
     assert estimated == pytest.approx(real, abs=0.02)
-    assert scorer.credit_for_confidence((320, 320)) > estimated
+    assert scorer.gain_from_confidence((320, 320)) > estimated
 
 
 def test_a_gray_export_at_another_size_loses_only_what_that_size_costs(shared, tmp_path):

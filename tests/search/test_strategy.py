@@ -64,7 +64,7 @@ class World:
 
     compare_resized = compare
 
-    def credit_for_confidence(self, size):
+    def gain_from_confidence(self, size):
         return 0
 
     def search(self, speedup):
@@ -151,7 +151,7 @@ def test_ties_neither_add_up_nor_go_to_a_candidate_with_fewer_levels():
 @pytest.mark.parametrize(("drop", "is_chosen"), [(-0.005, False), (-0.03, True)])
 def test_higher_confidence_wins_only_with_a_clear_gain(drop, is_chosen):
     small, large = trial(2.1, drop, size=(448, 448)), trial(2.1, 0.01, size=(576, 576))
-    small.confidence_credit = 0.03 - drop
+    small.gain_from_confidence = 0.03 - drop
     explorer = SimpleNamespace(goal=Goal(2, False), trials=[small, large])
     best = explorer.goal.best_of(explorer.trials)
     assert best is (small if is_chosen else large)
@@ -161,7 +161,7 @@ def test_higher_confidence_wins_only_with_a_clear_gain(drop, is_chosen):
 @pytest.mark.parametrize(("drop", "is_chosen"), [(0.004, True), (0.008, False)])
 def test_higher_confidence_counts_against_a_candidate_with_fewer_levels(drop, is_chosen):
     small, fewer_levels = trial(3.1, drop, size=(512, 512)), trial(3.1, 0.003)
-    small.confidence_credit = 0.01
+    small.gain_from_confidence = 0.01
     fewer_levels.variant = Variant().with_changes(strides=(16, 32))
     assert Goal(3, False).best_of([small, fewer_levels]) is (small if is_chosen else fewer_levels)
 

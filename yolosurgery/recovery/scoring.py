@@ -87,7 +87,7 @@ class Scorer:
         """
         return self.compare(original, size)
 
-    def credit_for_confidence(self, size: Size) -> float:
+    def gain_from_confidence(self, size: Size) -> float:
         """Return how much an estimate at this size was lowered because the original is more confident there."""
         return 0
 
@@ -188,9 +188,9 @@ class PseudoLabelScorer(Scorer):
     def compare(self, candidate: Runner, size: Size) -> Accuracy:
         return self._estimate(self._score_original(self._original, size), self._score(candidate, size), size)
 
-    def credit_for_confidence(self, size: Size) -> float:
+    def gain_from_confidence(self, size: Size) -> float:
         baseline = self._original_scores[self._trained]
-        return self._labels.credit_for_confidence(baseline, self._score_original(self._original, size))
+        return self._labels.gain_from_confidence(baseline, self._score_original(self._original, size))
 
 
 class ClassifierScorer(Scorer):

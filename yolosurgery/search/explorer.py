@@ -14,7 +14,6 @@ import numpy as np
 from yolosurgery.backends.runner import Runner
 from yolosurgery.data.images import Size
 from yolosurgery.errors import ParityError, RequestError, UndecidedError
-from yolosurgery.parity.metrics.estimated_map import ESTIMATE_ERROR
 from yolosurgery.recovery.scoring import Scorer
 from yolosurgery.search.builder import CandidateBuilder
 from yolosurgery.search.clock import Clock
@@ -77,7 +76,7 @@ class Explorer:
         best = self.best
         if not (self.goal.speedup and best):
             return False
-        return best.cautious_drop < MIN_ACCURACY_GAIN and self.sizes.zoom(best.size) > _SAFE_ZOOM
+        return best.conservative_drop < MIN_ACCURACY_GAIN and self.sizes.zoom(best.size) > _SAFE_ZOOM
 
     def add(self, trial: Trial) -> None:
         """Record a candidate."""
@@ -137,7 +136,7 @@ class Explorer:
             speed = speed or self._meter.measure(graph, size, self.goal.min_speedup)
             compare = self._scorer.compare_resized if variant == Variant() else self._scorer.compare
             trial = Trial(variant, size, speed, compare(graph.runner, size), graph.file_bytes)
-        trial.confidence_credit = self._scorer.credit_for_confidence(size)
+        trial.gain_from_confidence = self._scorer.gain_from_confidence(size)
         trial.rejection = self.builder.convert(variant.changes).damage
         self.add(trial)
         return trial
@@ -175,7 +174,7 @@ class Explorer:
 
     def _shrink_while_it_gains(self, variant: Variant) -> None:
         """Try ever smaller sizes if the best candidate is clearly more accurate than the baseline."""
-        while (best := self.best) and best.variant == variant and best.drop < -ESTIMATE_ERROR:
+        while (best := self.best) and best.variant == variant and best.has_clear_gain:
             ladder = next((ladder for ladder in self.ladders if best.size in ladder), [])
             smaller = [size for size in ladder if area(size) <= _SHRINK_STEP * area(best.size)]
             if not smaller or self.measure(variant, smaller[0]) is not self.best:

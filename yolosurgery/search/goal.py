@@ -24,9 +24,10 @@ def _suits_more_object_sizes(trial: Trial, other: Trial) -> bool:
 
 def _is_as_accurate(trial: Trial, other: Trial) -> bool:
     """Return whether a candidate is as accurate as another, within the noise."""
-    if trial.cautious_drop <= other.cautious_drop + MIN_ACCURACY_GAIN:
+    if trial.conservative_drop <= other.conservative_drop + MIN_ACCURACY_GAIN:
         return True
-    # Dropping a level relies on the objects' sizes no less than a credit for confidence does, so that counts here.
+    # The gain from confidence depends on the objects' sizes. So does the loss from dropping a level, so against a
+    # candidate with fewer levels, the gain counts.
     keeps_more_levels = bool(other.variant.changes.strides) and not trial.variant.changes.strides
     return keeps_more_levels and trial.drop <= other.drop + MIN_ACCURACY_GAIN
 
@@ -41,7 +42,7 @@ def _wins_tie_in_accuracy(trial: Trial, other: Trial) -> bool:
     if _suits_more_object_sizes(other, trial):
         return False
     return _suits_more_object_sizes(trial, other) or (
-        _is_faster(trial, other) and trial.cautious_drop <= other.cautious_drop
+        _is_faster(trial, other) and trial.conservative_drop <= other.conservative_drop
     )
 
 
@@ -93,7 +94,7 @@ class Goal:
         """Return the best of the candidates that meet the goal. They are in the order in which they were tried."""
         contenders = list(filter(self.is_met_by, trials))
         if self.speedup and contenders:
-            most_accurate = min(contenders, key=lambda trial: trial.cautious_drop)
+            most_accurate = min(contenders, key=lambda trial: trial.conservative_drop)
             contenders = [trial for trial in contenders if _is_as_accurate(trial, most_accurate)]
         wins = _wins_tie_in_accuracy if self.speedup else _wins_on_speed
         best = None

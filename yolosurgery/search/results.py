@@ -63,13 +63,13 @@ def list_candidates(explorer: Explorer, baseline: Trial, chosen: Trial | None) -
 
 def notes_on_passed_over(explorer: Explorer, chosen: Trial) -> list[str]:
     """Return a note if another candidate that meets a goal for speed has a better estimate than the chosen one."""
-    rivals = [trial for trial in explorer.trials if trial.confidence_credit and explorer.goal.is_met_by(trial)]
+    rivals = [trial for trial in explorer.trials if trial.gain_from_confidence and explorer.goal.is_met_by(trial)]
     rival = min(rivals, key=lambda trial: trial.drop, default=chosen)
     if not explorer.goal.speedup or rival.drop >= chosen.drop - MIN_ACCURACY_GAIN:
         return []
     return [
         f"{rival.description} has a better estimate, but only because the model is more confident at that size. "
-        "That is too weak a sign to choose it. With --data, labels would decide."
+        "That does not prove it more accurate, so it was not chosen. Pass --data to compare them with labels."
     ]
 
 

@@ -97,7 +97,7 @@ class Trial:
     accuracy: Accuracy = field(repr=False)  # on the images for selection
     file_bytes: int
     rejection: str | None = None  # why it cannot be written, although its figures here may meet the goal
-    confidence_credit: float = 0  # taken off its estimated drop, since the model is more confident at its size
+    gain_from_confidence: float = 0  # already subtracted from its estimated drop; 0 with labels
 
     @property
     def description(self) -> str:
@@ -110,9 +110,14 @@ class Trial:
         return -self.accuracy.overall.map50_95.difference
 
     @property
-    def cautious_drop(self) -> float:
-        """The drop without its credit for confidence, unless that leads to a gain beyond the estimate's error.
+    def has_clear_gain(self) -> bool:
+        """Whether it is more accurate than the baseline, by more than an estimate's error."""
+        return self.drop < -ESTIMATE_ERROR
 
-        The credit is the least certain part of an estimate, and it holds only for objects as large as the photos'.
+    @property
+    def conservative_drop(self) -> float:
+        """The drop that ranks it under a goal for speed. The gain from confidence counts only in a clear gain.
+
+        That is the least certain part of an estimate, and it holds only for objects as large as the photos'.
         """
-        return self.drop if self.drop < -ESTIMATE_ERROR else self.drop + self.confidence_credit
+        return self.drop if self.has_clear_gain else self.drop + self.gain_from_confidence

@@ -15,7 +15,8 @@ each class's summed probability, which shows objects that are lost altogether, a
 for less after a change of weights, which tends to lower all scores alike, and AP depends only on their order.
 
 A model can also be more accurate at a smaller size, if the objects are larger than those that it learned from. The
-pseudo-labels cannot show that, but its best scores rise. The first step gets a credit for that rise in confidence.
+pseudo-labels cannot show that, but its best scores rise. A gain that is estimated from that rise in confidence is
+subtracted from the first step.
 """
 
 from typing import NamedTuple
@@ -30,7 +31,7 @@ from yolosurgery.parity.metrics.accuracy import detect_for_map, summarise_class
 from yolosurgery.parity.metrics.errors import CONFIDENT
 from yolosurgery.results import ClassAccuracy
 
-ESTIMATE_ERROR = 0.02  # about the most by which the real drop has been found to differ
+ESTIMATE_ERROR = 0.02  # in mAP50-95: a usual bound on the estimate's error, for drops and gains under 0.05
 SHIFT = 12  # pixels, down and to the right: no whole number of cells on any level
 _MIN_LABEL_SCORE = 0.05
 _MIN_DETECTION_SCORE = 0.01
@@ -38,7 +39,7 @@ _MIN_DETECTION_SCORE = 0.01
 # high power lets the well-placed boxes dominate.
 _CONFIDENCE_POWER = 4
 _CONFIDENCE_PRIOR = 1  # added to that sum, so that a few doubtful detections cannot multiply it
-_MAX_RATIO = 2  # of a class's summed probability or confidence, after a change to before it
+_MAX_RATIO = 2  # caps the factor by which a class's summed probability or confidence can rise
 _RARE_SHARE = 0.25  # of the mean number of objects in a class
 _ENOUGH_OBJECTS = 20  # a class with this many is never rare
 _THRESHOLDS = tools.IOU_THRESHOLDS.numpy()
@@ -154,11 +155,11 @@ class PseudoLabels:
         by_class = before.ap, after.ap, kept, rise
         return _Drop(combine(*map(self._mean, by_class)), combine(*by_class))
 
-    def credit_for_confidence(self, baseline: ClassScores, resized: ClassScores) -> float:
+    def gain_from_confidence(self, baseline: ClassScores, resized: ClassScores) -> float:
         """Return how much a rise in confidence lowers the estimated drop in mAP50-95 at another size."""
-        with_credit = self._estimate_drop(baseline, resized, _RESIZING)
-        without_credit = self._estimate_drop(baseline, resized, _RESIZING._replace(confidence=0))
-        return float((without_credit.overall - with_credit.overall).mean())
+        with_gain = self._estimate_drop(baseline, resized, _RESIZING)
+        without_gain = self._estimate_drop(baseline, resized, _RESIZING._replace(confidence=0))
+        return float((without_gain.overall - with_gain.overall).mean())
 
     def compare(
         self, baseline: ClassScores, resized: ClassScores, candidate: ClassScores
